@@ -1,0 +1,98 @@
+"""TFDS builders that describe the three stores and open them, without TensorFlow."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import file_utils, gcs_utils
+
+# Keep TFDS from asking Google Cloud about data sets or credentials.
+gcs_utils._is_gcs_disabled = True
+os.environ.setdefault("NO_GCE_CHECK", "true")
+
+
+def default_data_dir() -> Path:
+  return Path(file_utils.get_default_data_dir())
+
+
+def _array(shape: tuple[int | None, ...], dtype: Any) -> tfds.features.Tensor:
+  return tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
+
+
+def _texts() -> tfds.features.Sequence:
+  return tfds.features.Sequence(tfds.features.Text())
+
+
+class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):
+  """One record for each image. The TFDS config is the key of the contents."""
+
+  VERSION = tfds.core.Version("1.0.0")
+  SHARD_SIZE = 8192
+
+  def __init__(self, data_dir: Path, key: str, settings: dict[str, Any]) -> None:
+    self.settings = settings
+    super().__init__(
+      data_dir=data_dir,
+      config=tfds.core.BuilderConfig(name=key),
+      file_format="array_record",
+    )
+
+  def _features(self) -> dict[str, Any]:
+    raise NotImplementedError
+
+  def _create_builder_config(self, builder_config: Any, version: Any) -> Any:
+    return builder_config  # TFDS would warn about each config that it has not met.
+
+  def _info(self) -> tfds.core.DatasetInfo:
+    features = {"image_id": tfds.features.Text(), **self._features()}
+    return tfds.core.DatasetInfo(
+      builder=self,
+      description=self.__doc__,
+      features=tfds.features.FeaturesDict(features),
+      disable_shuffling=True,
+    )
+
+  def _download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("TFDS cannot resume; `Store.write` writes the shards.")
+
+
+class SgcapCaptions(Builder, skip_registration=True):
+  """An image's split and its captions, as written and as tokens."""
+
+  def _features(self) -> dict[str, Any]:
+    return {
+      "split": tfds.features.Text(),
+      "file_name": tfds.features.Text(),
+      "captions": _texts(),
+      "tokens": _texts(),
+    }
+
+
+class SgcapRegions(Builder, skip_registration=True):
+  """Features of an image's regions and of the whole image."""
+
+  SHARD_SIZE = 512
+
+  def _features(self) -> dict[str, Any]:
+    width = self.settings["width"]
+    return {
+      "features": _array((None, width), np.float16),
+      "boxes": _array((None, 4), np.float32),
+      "whole": _array((width,), np.float16),
+    }
+
+
+class SgcapGraphs(Builder, skip_registration=True):
+  """An image's whole scene graph, with its labels as text."""
+
+  def _features(self) -> dict[str, Any]:
+    return {
+      "labels": _texts(),
+      "boxes": _array((None, 4), np.float32),
+      "object_scores": _array((None,), np.float32),
+      "pairs": _array((None, 2), np.int32),
+      "predicates": _texts(),
+      "relation_scores": _array((None,), np.float32),
+    }

@@ -1,0 +1,1 @@
+"""Readers of other projects' file formats, one to a file."""

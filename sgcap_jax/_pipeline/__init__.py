@@ -1,0 +1,1 @@
+"""The commands: each reads the config and wires the other packages together."""

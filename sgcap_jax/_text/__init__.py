@@ -1,0 +1,1 @@
+"""Words: tokeniser, vocabulary and word vectors."""

@@ -1,0 +1,52 @@
+"""The fixed-shape pytrees that pass between data, models and decoding.
+
+Axis letters: B images, K captions of an image, T tokens, R regions, N objects,
+E relations, D features, W word-vector width. Masks are true on real entries. Boxes
+are (left, top, right, bottom) as fractions of the image.
+
+Shapes are those of one image, which is what a model sees. In a `Batch` every array
+has a leading B axis as well.
+"""
+
+from flax import struct
+from jax import Array
+
+__all__ = ["Batch", "Regions", "SceneGraph"]
+
+
+@struct.dataclass
+class Regions:
+  """What an image looks like."""
+
+  features: Array  # [R, D]
+  boxes: Array  # [R, 4]
+  mask: Array  # [R]
+  whole: Array  # [D] the feature of the whole image
+
+
+@struct.dataclass
+class SceneGraph:
+  """An image's objects and the relations between them, best relation first.
+
+  Objects and predicates index one vocabulary of labels. The vectors of the labels are
+  looked up on the device, so they are set in a model and None in a batch.
+  """
+
+  labels: Array  # [N]
+  boxes: Array  # [N, 4]
+  object_mask: Array  # [N]
+  pairs: Array  # [E, 2] the subject's and the object's position in `labels`
+  predicates: Array  # [E]
+  relation_mask: Array  # [E]
+  label_vectors: Array | None = None  # [N, W]
+  predicate_vectors: Array | None = None  # [E, W]
+
+
+@struct.dataclass
+class Batch:
+  """Images with their captions. An input that the run does not use is None."""
+
+  index: Array  # [B] each image's position in its split
+  regions: Regions | None
+  graph: SceneGraph | None
+  captions: Array  # [B, K, T] words, then EOS unless cut short, then PAD
