@@ -1,0 +1,23 @@
+"""Captioners, graph encoders and their layers. Each is written for one image."""
+
+from sgcap_jax.models._attention import Attention, Items, KeyedItems
+from sgcap_jax.models._captioners.cascade import CascadeCaptioner
+from sgcap_jax.models._captioners.combined import CombinedCaptioner
+from sgcap_jax.models._captioners.hierarchical import HierarchicalCaptioner
+from sgcap_jax.models._captioners.protocol import Captioner
+from sgcap_jax.models._dropout import Dropout
+from sgcap_jax.models._gcn import GatedGCN
+from sgcap_jax.models._triples import TripleEncoder
+
+__all__ = [
+  "Attention",
+  "Captioner",
+  "CascadeCaptioner",
+  "CombinedCaptioner",
+  "Dropout",
+  "GatedGCN",
+  "HierarchicalCaptioner",
+  "Items",
+  "KeyedItems",
+  "TripleEncoder",
+]

@@ -1,0 +1,19 @@
+"""The combined captioner on COCO. `configs/coco.py:small` is sized for a laptop."""
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import UserError, defaults
+
+
+def get_config(size: str = "full") -> ConfigDict:
+  if size not in ("full", "small"):
+    raise UserError(f"configs/coco.py has the sizes full and small, not {size!r}.")
+  config = defaults.captioning()
+  if size == "small":
+    config.model.hidden = config.model.encoder.hidden = 512
+    config.model.attention = 256
+    config.train.batch_size = 16
+    config.train.cross_entropy.update(epochs=6, learning_rate=1e-3)
+    config.train.self_critical.update(epochs=2, learning_rate=1e-4)
+    config.evaluate.batch_size = 64
+  return config

@@ -1,0 +1,104 @@
+"""Turns a config and prepared data into batches, a model and its tasks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax import _targets
+from sgcap_jax._data.batching import Batches, Example
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.lexicon import Lexicon
+from sgcap_jax._pipeline.prepare import Prepared
+from sgcap_jax._text.vocabulary import Vocabulary
+from sgcap_jax.metrics import CiderD
+from sgcap_jax.models import Captioner
+from sgcap_jax.tasks import Captioning, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Assembly:
+  config: ConfigDict
+  prepared: Prepared
+  lexicon: Lexicon
+
+  def batches(self, split: str) -> Batches:
+    return Batches(
+      examples(self.prepared, split),
+      self.prepared.stores.get("regions"),
+      words=self.lexicon.words,
+      labels=self.lexicon.labels,
+      max_length=self.config.data.max_length,
+      max_objects=self.config.graphs.max_objects,
+      max_relations=self.config.graphs.max_relations,
+    )
+
+  def model(self, extra_words: int = 0, extra_labels: int = 0) -> Captioner:
+    model = _targets.build(
+      self.config.model.to_dict(),
+      "model",
+      vocab_size=len(self.lexicon.words) + extra_words,
+      num_labels=len(self.lexicon.labels) + extra_labels,
+    )
+    if not isinstance(model, Captioner):
+      raise UserError("model.target should be a subclass of sgcap_jax.models.Captioner.")
+    return model
+
+  @functools.cached_property
+  def captioning(self) -> Captioning:
+    train, on_cpu = self.config.train, jax.default_backend() == "cpu"
+    automatic = "float32" if on_cpu else "bfloat16"
+    return Captioning(
+      model=self.model(),
+      score=lambda captions: self._validation_cider(captions),
+      max_length=self.config.decode.max_length,
+      label_vectors=self.lexicon.label_vectors(),
+      dtype=jnp.dtype(automatic if train.dtype == "auto" else train.dtype),
+      skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+    )
+
+  def task(self, stage: str) -> Task:
+    references = _encoded(self.prepared.splits["train"], self.lexicon.words)
+    return _targets.build(
+      self.config.train[stage].task.to_dict(),
+      f"train.{stage}.task",
+      captioning=self.captioning,
+      references=references,
+    )
+
+  @functools.cached_property
+  def _validation_cider(self) -> Callable[[np.ndarray], float]:
+    """CIDEr-D as `score` gives it with the Python tokeniser, but on the device."""
+    validation, known = examples(self.prepared, "val"), self.lexicon.words.words
+    seen = {word for e in validation for text in e.tokens for word in text.split()}
+    every_word = Vocabulary([*known, *sorted(seen.difference(known))])
+    cider = CiderD.from_references(_encoded(validation, every_word), count_eos=False)
+    return lambda captions: float(_mean_score(cider, captions))
+
+
+@jax.jit
+def _mean_score(cider: CiderD, captions: Any) -> Any:
+  def score(row: Any) -> Any:
+    caption, image = row
+    return cider(caption[None, None], image[None])
+
+  rows = (captions, jnp.arange(len(captions)))
+  return jax.lax.map(score, rows, batch_size=256).mean()
+
+
+def examples(prepared: Prepared, split: str) -> list[Example]:
+  if not prepared.splits[split]:
+    raise UserError(
+      f"The {split} split has no images. Add images, or check the split files, or "
+      "without those, data.val_fraction and data.test_fraction."
+    )
+  return prepared.splits[split]
+
+
+def _encoded(examples: Sequence[Example], words: Vocabulary) -> list[list[list[int]]]:
+  return [[words.encode(text.split()) for text in e.tokens] for e in examples]

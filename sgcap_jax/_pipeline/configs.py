@@ -1,0 +1,173 @@
+"""Loads a config from a file or a workdir, applies overrides and checks it."""
+
+import difflib
+import importlib.resources
+import inspect
+import runpy
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from sgcap_jax import defaults
+from sgcap_jax._errors import UserError, check_choice
+
+_PATHS = (
+  *("data.root", "data.captions", "data.dir"),
+  *("graphs.files", "vectors.file", "train.init_from"),
+)
+# Under these keys stand a target's own arguments, which we cannot know.
+_TARGETS = ("model", "train.cross_entropy.task", "train.self_critical.task")
+_CHOICES = {
+  "data.source": ("coco", "scenes"),
+  "regions.source": ("grid", "none"),
+  "graphs.source": ("files", "none"),
+  "graphs.missing": ("error", "skip", "empty"),
+  "train.dtype": ("auto", "float32", "bfloat16"),
+  "train.parallel": ("shard_map", "pmap"),
+  "decode.method": ("beam", "greedy", "sample"),
+}
+# What numbers may be, by the last part of their key. None may be negative.
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+  "above 0": (
+    lambda x: x > 0,
+    "max_images scenes min_count max_length max_objects max_relations width hidden "
+    "attention count batch_size accumulate max_steps log_every checkpoint_every "
+    "decay_every validate_every sampling_every beam_size temperature top_p",
+  ),
+  "below 1": (lambda x: x < 1, "val_fraction test_fraction dropout label_smoothing b1 b2"),
+  "at most 1": (lambda x: x <= 1, "top_p decay scheduled_sampling"),
+  "at most 256": (lambda x: x <= 256, "max_length beam_size"),
+  "between 32 and 2048": (lambda x: 32 <= x <= 2048, "image_size"),
+  "below 2**31": (lambda x: x < 2**31, "seed"),
+}
+
+
+def from_file(name: str) -> ConfigDict:
+  """Runs `FILE.py[:ARGUMENT]`. A shipped config's name works from anywhere."""
+  file, has_argument, argument = name.partition(".py:")
+  path = _find(Path(file + ".py" if has_argument else name).expanduser())
+  arguments = [argument] if has_argument else []
+  try:
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+      raise UserError(f"{path} defines no get_config().")
+    if arguments and not inspect.signature(get_config).parameters:
+      raise UserError(f"{path} takes no argument: leave out ':{argument}'.")
+    config = get_config(*arguments)
+  except UserError:
+    raise
+  except Exception as error:  # It is the user's own code.
+    raise UserError(f"{path} failed with {type(error).__name__}: {error}") from error
+  if not isinstance(config, ConfigDict):
+    raise UserError(f"get_config() in {path} should return a ConfigDict.")
+  return from_values(config.to_dict())
+
+
+def _find(path: Path) -> Path:
+  if path.is_file():
+    return path
+  shipped = Path(__file__).parents[2] / "configs"
+  if not (shipped.parent / "pyproject.toml").exists() or not shipped.is_dir():
+    shipped = Path(str(importlib.resources.files("sgcap_jax") / "_configs"))
+  names = sorted(file.name for file in shipped.glob("*.py"))
+  if str(path.parent) in (".", "configs") and f"{path.stem}.py" in names:
+    return shipped / f"{path.stem}.py"
+  raise UserError(f"There is no config {path}. Shipped ones: {', '.join(names)}.")
+
+
+def from_values(values: Mapping[str, Any]) -> ConfigDict:
+  """The defaults with these values over them, so that unset keys keep their types."""
+  config = defaults.captioning()
+  for key, value in flatten(values, stop_at=_TARGETS).items():
+    _check_known(key, flatten(config.to_dict(), stop_at=_TARGETS))
+    section, name = _section(config, key)
+    try:
+      section[name] = value
+    except TypeError as error:
+      raise UserError(f"{key} cannot be {value!r}: {error}") from error
+  return config
+
+
+def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
+  """Applies `--config.KEY=VALUE` flags, makes paths absolute and checks the result."""
+  known = flatten(config.to_dict())
+  for argument in arguments:
+    if argument.startswith("--config."):
+      _check_known(argument.removeprefix("--config.").partition("=")[0], known)
+  argv, values = ["sgcap", *arguments], flags.FlagValues()
+  config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
+  try:
+    values(argv)
+  except (flags.Error, TypeError, ValueError) as error:
+    raise UserError(str(error)) from error
+  config = values.config
+  for key in _PATHS:
+    section, name = _section(config, key)
+    section[name] = _absolute(section[name]) if section[name] else None
+  if Path(config.regions.backbone).expanduser().exists():
+    config.regions.backbone = _absolute(config.regions.backbone)
+  _check(config)
+  return config
+
+
+def _absolute(path: str) -> str:
+  return str(local_path(path))
+
+
+def local_path(path: str) -> Path:
+  if "://" in path:
+    raise UserError(f"{path} is remote; only local or mounted folders are supported.")
+  return Path(path).expanduser().resolve()
+
+
+def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str, Any]:
+  """Values by dotted key."""
+
+  def walk(prefix: str, section: Mapping[str, Any]) -> Any:
+    for name, value in section.items():
+      if isinstance(value, Mapping) and prefix + name not in stop_at:
+        yield from walk(f"{prefix}{name}.", value)
+      else:
+        yield prefix + name, list(value) if isinstance(value, tuple) else value
+
+  return dict(walk("", values))
+
+
+def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
+  """For each key that differs, how."""
+  a, b = flatten(old.to_dict()), flatten(new.to_dict())
+  changed = (key for key in sorted(a | b) if a.get(key) != b.get(key))
+  return {key: f"{key} was {a.get(key)!r} and is {b.get(key)!r}" for key in changed}
+
+
+def _section(config: ConfigDict, key: str) -> tuple[Any, str]:
+  *parents, name = key.split(".")
+  return (config[".".join(parents)] if parents else config), name
+
+
+def _check_known(key: str, known: Mapping[str, Any]) -> None:
+  if key not in known:
+    close = difflib.get_close_matches(key, known, 1)
+    hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists them."
+    raise UserError(f"{key} is not a config key. {hint}")
+
+
+def _check(config: ConfigDict) -> None:
+  for key, choices in _CHOICES.items():
+    check_choice(key, config[key], choices)
+  ours = flatten(defaults.captioning().to_dict())
+  for key, value in flatten(config.to_dict()).items():
+    if key in ours and value is None and ours[key] is not None and "encoder" not in key:
+      raise UserError(f"{key} needs a value.")
+    if key not in ours or type(value) not in (int, float):
+      continue
+    if not 0 <= value < float("inf"):
+      raise UserError(f"{key} is {value}, but must be finite and not negative.")
+    for words, (allows, names) in _RANGES.items():
+      if key.rpartition(".")[2] in names.split() and not allows(value):
+        raise UserError(f"{key} is {value}, but must be {words}.")
+  if config.regions.source == config.graphs.source == "none":
+    raise UserError("regions.source and graphs.source are both none. Set one of them.")

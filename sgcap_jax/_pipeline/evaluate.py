@@ -1,0 +1,131 @@
+"""Decodes a split with a run's best checkpoint, and scores the captions."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+from jax import Array
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files, decoding, metrics
+from sgcap_jax._data import digests
+from sgcap_jax._data.formats import coco
+from sgcap_jax._data.records import SPLITS
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.assembly import Assembly, examples
+from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.workdir import Checkpoint, Workdir
+from sgcap_jax._training import loop
+from sgcap_jax._training.parallel import Parallel
+from sgcap_jax.decoding import _keys
+from sgcap_jax.metrics import _coco
+from sgcap_jax.structs import Batch
+
+_log = logging.getLogger(__name__)
+
+# Keys that cannot change a caption or a score. The contents behind a path can.
+_NEUTRAL = (
+  *("data.root", "data.captions", "data.dir", "graphs.files", "vectors.file"),
+  *("regions.backbone", "train.parallel", "evaluate.batch_size", "evaluate.show"),
+)
+_METHOD_KEYS = {
+  "beam": ("beam_size", "length_penalty"),
+  "greedy": (),
+  "sample": ("temperature", "top_k", "top_p"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+  scores: dict[str, Any]
+  captions: dict[str, str]  # by image id
+  references: dict[str, list[str]]
+
+
+def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Results:
+  """With other settings or data than the run's, results go to a folder of their own."""
+  check_choice("--split", split, SPLITS)
+  _coco.metric_names(config.evaluate.metrics.split(","))
+  workdir.best()
+  differences = configs.differences(workdir.config(), config)
+  if refused := [how for key, how in differences.items() if key.startswith("model.")]:
+    raise UserError(f"The model cannot change after training: {'; '.join(refused)}.")
+  prepared = prepare(config)
+  workdir.check_same_features(prepared.recipes)
+  changes = [how for key, how in differences.items() if key not in _NEUTRAL]
+  changes += workdir.data_changes(prepared.recipes)
+  assembly = Assembly(config, prepared, workdir.lexicon())
+  parallel = Parallel(config.train.parallel)
+  return decode_and_score(assembly, workdir, split, parallel, changes, again=True)
+
+
+def decode_and_score(
+  assembly: Assembly,
+  workdir: Workdir,
+  split: str,
+  parallel: Parallel,
+  changes: list[str] | None = None,
+  again: bool = False,
+) -> Results:
+  """Writes `results/<split>/`, unless it holds these very results and not `again`."""
+  config, checkpoint = assembly.config, workdir.best()
+  keys = ("method", "max_length", "no_repeat_ngram", *_METHOD_KEYS[config.decode.method])
+  method = {
+    "split": split,
+    "decoding": {key: config.decode[key] for key in keys},
+    "checkpoint": checkpoint._asdict(),
+    "metrics": _coco.metric_names(config.evaluate.metrics.split(",")),
+  }
+  folder = workdir.path / "results" / split
+  if changes:
+    _log.warning("This differs from the run: %s.", "; ".join(changes))
+    method["changes"] = changes
+    data = [recipe.key for recipe in assembly.prepared.recipes.values()]
+    folder = folder.with_name(f"{split}-{digests.of_value([changes, data])[:8]}")
+  references = {e.image_id: e.captions for e in examples(assembly.prepared, split)}
+
+  scores_file, captions_file = folder / "scores.json", folder / "captions.json"
+  if not again and scores_file.exists() and captions_file.exists():
+    scores = _files.read_json(scores_file)
+    if all(scores.get(key) == value for key, value in method.items()):
+      return Results(scores, coco.read_results(captions_file), references)
+
+  texts = _decode(assembly, workdir, checkpoint, split, parallel)
+  captions = dict(zip(references, texts, strict=True))
+  scores = metrics.score_captions(captions, references, method["metrics"]) | method
+  scores_file.unlink(missing_ok=True)  # It must never stand beside other captions.
+  coco.write_results(captions_file, captions)
+  _files.write_json(scores_file, scores)
+  _log.info("Wrote %s.", folder)
+  return Results(scores, captions, references)
+
+
+def _decode(
+  assembly: Assembly, workdir: Workdir, best: Checkpoint, split: str, parallel: Parallel
+) -> list[str]:
+  config, captioning = assembly.config, assembly.captioning
+  method = config.decode.method
+  keys = ("max_length", "no_repeat_ngram", *_METHOD_KEYS[method])
+  options = {key: config.decode[key] for key in keys}
+
+  def search(params: Any, label_vectors: Any, batch: Batch) -> Array:
+    encoded = captioning.encode(params, label_vectors, batch)
+    if method == "beam":
+      return decoding.beam_search(*encoded, **options)[0]
+    if method == "greedy":
+      return decoding.greedy(*encoded, **options)
+    image_keys = _keys.fold(jax.random.key(config.seed), batch.index)
+    return decoding.sample(*encoded, image_keys, **options)[:, 0]
+
+  params = workdir.params(best, parallel.replicated)
+  vectors = parallel.replicate(captioning.label_vectors)
+  mapped = parallel.map(search, is_update=False)
+  tokens = loop.predict_all(
+    parallel,
+    lambda batch: mapped(params, vectors, batch),
+    assembly.batches(split),
+    config.evaluate.batch_size,
+  )
+  return [assembly.lexicon.words.decode(row) for row in tokens]

@@ -1,0 +1,85 @@
+"""A run's words, graph labels and word vectors, all from its training images."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files
+from sgcap_jax._data.batching import Example
+from sgcap_jax._errors import UserError
+from sgcap_jax._text import word_vectors
+from sgcap_jax._text.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
+_VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lexicon:
+  words: Vocabulary
+  labels: Vocabulary  # of objects and predicates
+  vectors: word_vectors.WordVectors | None  # None without graphs
+
+  @classmethod
+  def fit(
+    cls, examples: Sequence[Example], config: ConfigDict, parent: "Lexicon | None" = None
+  ) -> "Lexicon":
+    """`parent` is the lexicon of the run that this one starts from."""
+    captions = [text.split() for example in examples for text in example.tokens]
+    words = Vocabulary.count((w for c in captions for w in c), config.data.min_count)
+    if not words.words:
+      raise UserError(
+        f"No word occurs {config.data.min_count} times in the training captions. "
+        "Lower data.min_count."
+      )
+    graphs = [example.graph for example in examples if example.graph is not None]
+    if not graphs:
+      return cls(words, Vocabulary([]), None)
+    names = [label for graph in graphs for label in (*graph.labels, *graph.predicates)]
+    labels = Vocabulary.count(names, config.graphs.min_count)
+    if not labels.words:
+      raise UserError(
+        f"No label occurs {config.graphs.min_count} times in the training graphs. "
+        "Lower graphs.min_count."
+      )
+
+    if config.vectors.file:
+      needed = (word for label in labels.words for word in label.split())
+      vectors = word_vectors.read(Path(config.vectors.file), needed)
+    elif parent and parent.vectors:
+      vectors = parent.vectors  # Vectors trained anew would mean nothing to its weights.
+    else:
+      _log.info("Training word vectors on the captions and triples.")
+      triples = [
+        f"{graph.labels[s]} {predicate} {graph.labels[o]}".split()
+        for graph in graphs
+        for (s, o), predicate in zip(graph.pairs, graph.predicates, strict=True)
+      ]
+      sentences = captions + triples + [label.split() for label in labels.words]
+      vectors = word_vectors.train(sentences, config.vectors.width, config.seed)
+    return cls(words, labels, vectors)
+
+  def label_vectors(self) -> np.ndarray | None:
+    return self.vectors.for_labels(self.labels.tokens) if self.vectors else None
+
+  def save(self, folder: Path) -> None:
+    lists = {"words": self.words.words, "labels": self.labels.words}
+    _files.write_json(folder / _VOCABULARY, lists)
+    if self.vectors:
+      with _files.replacing(folder / _VECTORS) as scratch:
+        np.savez(scratch, **vars(self.vectors))
+
+  @classmethod
+  def load(cls, folder: Path) -> "Lexicon":
+    lists = _files.read_json(folder / _VOCABULARY)
+    vectors = None
+    if lists["labels"]:
+      with np.load(folder / _VECTORS) as stored:
+        vectors = word_vectors.WordVectors(
+          stored["words"].tolist(), stored["vectors"], float(stored["mean_norm"])
+        )
+    return cls(Vocabulary(lists["words"]), Vocabulary(lists["labels"]), vectors)

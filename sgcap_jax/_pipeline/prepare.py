@@ -1,0 +1,165 @@
+"""Prepares the three stores, and joins them by image id."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import grain
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax._data import builders, captions, digests, graphs, scenes
+from sgcap_jax._data.batching import Example
+from sgcap_jax._data.formats import visual_genome
+from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._data.records import SPLITS, Graph
+from sgcap_jax._data.store import Record, Store
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline import regions
+from sgcap_jax._text import tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+  splits: dict[str, list[Example]]
+  stores: dict[str, Store]  # captions, and regions and graphs where they are used
+  recipes: dict[str, Recipe]  # of the stores, and of the user's word vectors
+
+  def summary(self) -> dict[str, Any]:
+    counts = {
+      split: {"images": len(examples), "captions": sum(len(e.tokens) for e in examples)}
+      for split, examples in self.splits.items()
+    }
+    return counts | {"stores": {name: str(s.path) for name, s in self.stores.items()}}
+
+
+def prepare(config: ConfigDict) -> Prepared:
+  """Makes what is missing or stale. The cheap steps come first, to fail early."""
+  data = config.data
+  data_dir = Path(data.dir) if data.dir else builders.default_data_dir()
+  root = Path(data.root) if data.root else None
+  if data.source == "scenes":
+    root = scenes.write(data_dir, data.scenes, data.split_seed)
+  elif root and not root.is_dir():
+    raise UserError(f"data.root is {root}, which is no folder.\n{captions.HOW_TO_GET_COCO}")
+  caption_files = captions.find(root, Path(data.captions) if data.captions else None)
+  graph_files = _find_graphs(config, root)
+  if root is None and config.regions.source != "none":
+    raise UserError("Set data.root to the folder that holds the photographs.")
+  origin = str(root or data.captions)
+
+  recipes = {}
+  if graph_files and config.vectors.file:
+    if not (file := Path(config.vectors.file)).is_file():
+      raise UserError(f"vectors.file is {file}, which is not a file.")
+    recipes["vectors"] = Recipe({}, {"vectors.file": digests.of_files([file], data_dir)[0]})
+
+  def from_files(
+    builder: Any, paths: list[Path], settings: Any, read: Callable[[], dict[str, Record]]
+  ) -> Store:
+    hashes = zip(paths, digests.of_files(paths, data_dir), strict=True)
+    recipe = Recipe(settings, {path.name: digest for path, digest in hashes})
+    store = Store(builder, data_dir, recipe, origin)
+    _log.info("%s: from %s.", builder.name, some(paths))
+    if not store.is_complete():
+      records = read()
+      store.write(list(records), lambda ids: (records[image_id] for image_id in ids))
+    return store
+
+  split = {key: data[key] for key in ("split_seed", "val_fraction", "test_fraction")}
+  stores = {
+    "captions": from_files(
+      builders.SgcapCaptions,
+      caption_files.paths(),
+      {f"data.{key}": split[key] for key in split} | {"tokenizer": tokenizer.VERSION},
+      lambda: captions.read(caption_files, **split),
+    )
+  }
+  images = _read(stores["captions"], stores["captions"].ids)
+  if graph_files:
+    stores["graphs"] = from_files(
+      builders.SgcapGraphs,
+      graph_files,
+      {"graphs.source": "files"},
+      lambda: {k: vars(g) for k, g in visual_genome.read_graphs(*graph_files).items()},
+    )
+    if config.graphs.missing == "skip":
+      with_graph = set(stores["graphs"].ids)
+      skipped = [image_id for image_id in images if image_id not in with_graph]
+      _log.info("Skipping %d images without a graph: %s", len(skipped), some(skipped))
+      images = {i: image for i, image in images.items() if i in with_graph}
+  images = _select(images, data.max_images)
+  best_graphs = _best_graphs(stores["graphs"], list(images), config) if graph_files else {}
+  if root and config.regions.source == "grid":
+    stores["regions"] = regions.prepare_grid(
+      root,
+      {image_id: image["file_name"] for image_id, image in images.items()},
+      data_dir,
+      backbone_name=config.regions.backbone,
+      image_size=config.regions.image_size,
+    )
+
+  rows = {i: row for row, i in enumerate(stores["regions"].ids)} if "regions" in stores else {}
+  splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
+  for i, image in images.items():
+    example = Example(i, image["captions"], image["tokens"], best_graphs.get(i), rows.get(i))
+    splits[image["split"]].append(example)
+  recipes |= {name: store.recipe for name, store in stores.items()}
+  return Prepared(splits, stores, recipes)
+
+
+def _find_graphs(config: ConfigDict, root: Path | None) -> list[Path]:
+  """`scene_graphs.json` and `image_data.json`, or nothing if no graphs are used."""
+  if config.graphs.source == "none":
+    return []
+  place = Path(config.graphs.files or root or ".")
+  file = place / visual_genome.GRAPHS if place.is_dir() else place
+  paths = [file, file.with_name(visual_genome.IMAGE_DATA)]
+  if missing := [path for path in paths if not path.is_file()]:
+    raise UserError(
+      f"Found no {some(missing)}. Point graphs.files at the folder with Visual Genome's "
+      "scene_graphs.json and image_data.json, or add --config.graphs.source=none."
+    )
+  return paths
+
+
+def _read(store: Store, ids: list[str]) -> dict[str, Record]:
+  """Those of the images that the store has."""
+  wanted = set(ids)
+  rows = [row for row, image_id in enumerate(store.ids) if image_id in wanted]
+  records = grain.MapDataset.source(rows).map(store.__getitem__)
+  in_turn = records.to_iter_dataset(grain.ReadOptions(0, 0))
+  return {record.pop("image_id"): record for record in in_turn}
+
+
+def _select(images: dict[str, Record], most: int | None) -> dict[str, Record]:
+  """At most so many of each split, by a hash, so that a larger sample holds a smaller."""
+  kept: set[str] = set()
+  for split in SPLITS:
+    ids = [image_id for image_id, image in images.items() if image["split"] == split]
+    kept.update(sorted(ids, key=lambda i: captions.hashed_fraction(i, "sample"))[:most])
+  if not kept:
+    raise UserError("No image has both captions and a graph: their ids do not match.")
+  return {image_id: image for image_id, image in images.items() if image_id in kept}
+
+
+def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, Graph]:
+  found = _read(store, ids)
+  missing = [image_id for image_id in ids if image_id not in found]
+  if missing and config.graphs.missing == "error":
+    raise UserError(
+      f"{len(missing):,} of {len(ids):,} images have no scene graph: {some(missing)}. "
+      "Set --config.graphs.missing=skip to leave them out of every split, or =empty "
+      "to give them empty graphs."
+    )
+  if missing:
+    _log.info("%d images get an empty graph: %s", len(missing), some(missing))
+  limits = config.graphs.max_objects, config.graphs.max_relations
+  empty = Graph.certain([], np.zeros(0), [])
+  return {
+    i: graphs.keep_best(Graph(**found[i]), *limits) if i in found else empty for i in ids
+  }

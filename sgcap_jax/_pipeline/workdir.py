@@ -1,0 +1,101 @@
+"""The folder that holds a run."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files
+from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.lexicon import Lexicon
+from sgcap_jax._training import checkpoints
+
+FORMAT_VERSION = 1
+STAGES = ("cross_entropy", "self_critical")
+_CONFIG, _DATA = "config.json", "data.json"
+
+
+class Checkpoint(NamedTuple):
+  stage: str
+  step: int
+  validation_score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Workdir:
+  path: Path
+
+  def has_checkpoints(self, stage: str) -> bool:
+    return any(path.name.isdigit() for path in self.checkpoints(stage).glob("*"))
+
+  def is_started(self) -> bool:
+    """Whether there is training to lose. Until there is, a run may start afresh."""
+    return any(map(self.has_checkpoints, STAGES))
+
+  def describe(self, config: ConfigDict, recipes: Mapping[str, Recipe]) -> None:
+    stored = {name: dataclasses.asdict(recipe) for name, recipe in recipes.items()}
+    data = {"format_version": FORMAT_VERSION, "recipes": stored}
+    _files.write_json(self.path / _DATA, data, indent=None)
+    _files.write_json(self.path / _CONFIG, config.to_dict())
+
+  def config(self) -> ConfigDict:
+    if not (self.path / _CONFIG).exists():
+      raise UserError(f"{self.path} is not the workdir of a run: it has no {_CONFIG}.")
+    self.recipes()  # Checks the format.
+    return configs.from_values(_files.read_json(self.path / _CONFIG))
+
+  def recipes(self) -> dict[str, Recipe]:
+    data = _files.read_json(self.path / _DATA)
+    if data["format_version"] > FORMAT_VERSION:
+      raise UserError(f"{self.path} was written by a newer sgcap_jax. Upgrade to read it.")
+    return {name: Recipe(**recipe) for name, recipe in data["recipes"].items()}
+
+  def data_changes(self, recipes: Mapping[str, Recipe]) -> list[str]:
+    """How these data differ from those that the run was trained on."""
+    old, none = self.recipes(), Recipe({}, {})
+    return [
+      f"{name}: {change}"
+      for name in sorted({*old, *recipes})
+      for change in recipes.get(name, none).changes_since(old.get(name, none))
+    ]
+
+  def check_same_features(self, recipes: Mapping[str, Recipe]) -> None:
+    """Refuses inputs that the run's weights could not make sense of."""
+
+    def features(recipes: Mapping[str, Recipe]) -> Recipe:
+      settings: dict[str, Any] = {"regions.source": "none"}
+      if "regions" in recipes:
+        settings = recipes["regions"].settings
+      vectors = recipes["vectors"].inputs if "vectors" in recipes else {}
+      return Recipe(settings | {"use of graphs": "graphs" in recipes}, vectors)
+
+    if changes := features(recipes).changes_since(features(self.recipes())):
+      raise UserError(
+        f"The weights in {self.path} were trained on other features: "
+        f"{'; '.join(changes)}. Use the settings in its {_CONFIG}."
+      )
+
+  def lexicon(self) -> Lexicon:
+    return Lexicon.load(self.path)
+
+  def checkpoints(self, stage: str) -> Path:
+    return self.path / "checkpoints" / stage
+
+  def best(self, stages: Sequence[str] = STAGES) -> Checkpoint:
+    """The checkpoint with the best validation score; the earlier one of equals."""
+    found = []
+    for stage in filter(self.has_checkpoints, stages):
+      with checkpoints.reading(self.checkpoints(stage)) as stored:
+        if best := stored.best():
+          found.append(Checkpoint(stage, best[1], best[0]))
+    if not found:
+      raise UserError(f"{self.path} has no validated checkpoint yet. Finish its training.")
+    return max(found, key=lambda checkpoint: checkpoint.validation_score)
+
+  def params(self, checkpoint: Checkpoint, sharding: Any) -> Any:
+    with checkpoints.reading(self.checkpoints(checkpoint.stage)) as stored:
+      return stored.params(checkpoint.step, sharding)

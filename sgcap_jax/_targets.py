@@ -1,0 +1,63 @@
+"""Builds what a config names by `target`, ours exactly as a user's."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from sgcap_jax._errors import UserError
+
+
+def build(spec: Mapping[str, Any], key: str, **offered: Any) -> Any:
+  """Calls `spec["target"]` with the other entries of `spec` as its arguments.
+
+  Args:
+    spec: a target and its arguments. An argument with a target is built first.
+    key: where `spec` stands in the config, for messages.
+    **offered: what the data decides, such as `vocab_size`. A target receives those
+      that it names among its parameters.
+  """
+  factory = resolve(spec, key, offered)
+  arguments = {name: offered[name] for name in offered if name in _parameters(factory)}
+  for name, value in spec.items():
+    if _is_spec(value):
+      arguments[name] = build(value, f"{key}.{name}", **offered)
+    elif name != "target":
+      arguments[name] = tuple(value) if isinstance(value, list) else value
+  try:
+    inspect.signature(factory).bind(**arguments)
+  except TypeError as error:
+    raise UserError(f"{key}: {spec['target']} is {error}.") from error
+  return factory(**arguments)
+
+
+def resolve(spec: Mapping[str, Any], key: str, offered: Any = ()) -> Any:
+  """Imports the target, and checks that it and those within take their arguments."""
+  target = spec.get("target")
+  try:
+    factory = pkgutil.resolve_name(str(target))
+  except (ImportError, AttributeError, ValueError) as error:
+    raise UserError(
+      f"{key}.target is {target!r}, which cannot be imported ({error}). Write it as "
+      "'package.module:Class', with the package installed or on PYTHONPATH."
+    ) from error
+  parameters = _parameters(factory)
+  takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+  for name, value in spec.items():
+    if name != "target" and name not in parameters and not takes_any:
+      known = [name for name in parameters if name not in ("parent", "name", *offered)]
+      raise UserError(
+        f"{key}.{name} is not an argument of {target}, which takes: "
+        f"{', '.join(known)}. To change the target, set all of {key} in a config file."
+      )
+    if _is_spec(value):
+      resolve(value, f"{key}.{name}", offered)
+  return factory
+
+
+def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+  return inspect.signature(factory).parameters
+
+
+def _is_spec(value: Any) -> bool:
+  return isinstance(value, Mapping) and "target" in value

@@ -1,0 +1,146 @@
+"""The one loop: it trains any task, and owns devices, checkpoints and logging."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import grain
+import jax
+import numpy as np
+import optax
+import tqdm
+
+from sgcap_jax._training.checkpoints import Checkpoints
+from sgcap_jax._training.logs import Logs
+from sgcap_jax._training.optimizers import Plan
+from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.state import TrainState
+from sgcap_jax._training.step import make_step
+from sgcap_jax._training.task import Task
+
+_log = logging.getLogger(__name__)
+
+
+class Data(Protocol):
+  def __len__(self) -> int: ...
+
+  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[Any]: ...
+
+  def in_order(self, batch_size: int) -> grain.MapDataset[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+  number: int
+  name: str
+  task: Task
+  plan: Plan
+  checkpoints: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+  workdir: Path
+  parallel: Parallel
+  optimizer: optax.GradientTransformation
+  train: Data
+  validation: Data
+  seed: int
+  batch_size: int
+  validation_batch_size: int
+  accumulate: int
+  log_every: int
+  checkpoint_every: int
+
+  def run(self, stage: Stage, params: Any) -> None:
+    """Trains from the stage's latest checkpoint, or else from `params`."""
+
+    def create(params: Any) -> TrainState:
+      return TrainState.create(params, self.optimizer, stage.number)
+
+    with contextlib.closing(Checkpoints(stage.checkpoints)) as checkpoints:
+      state = checkpoints.latest(jax.eval_shape(create, params), self.parallel.replicated)
+      if state is None:
+        state = jax.jit(create, out_shardings=self.parallel.replicated)(params)
+      start = int(state.step)
+      if stage.plan.is_over(start, int(state.stale)):
+        return
+      if start:
+        _log.info("%s: resuming after step %d.", stage.name, start)
+      began = time.monotonic()
+      logs = Logs(self.workdir, stage.name, start, stage.plan.steps)
+      with contextlib.closing(logs):
+        self._train(stage, state, checkpoints, logs)
+      _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
+
+  def _train(
+    self, stage: Stage, state: TrainState, checkpoints: Checkpoints, logs: Logs
+  ) -> None:
+    task, plan, parallel = stage.task, stage.plan, self.parallel
+    step_function = make_step(task, self.optimizer, plan, self.accumulate)
+    update = parallel.map(step_function, is_update=True)
+    predict = parallel.map(task.predict, is_update=False)
+    key, constants = parallel.replicate((jax.random.key(self.seed), task.constants))
+    start = int(state.step)
+    order_seed = int(np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0])
+    batches = self.train.shuffled(self.batch_size, order_seed)[start : plan.steps]
+
+    for step, batch in enumerate(parallel.prefetch(batches), start + 1):
+      state, metrics = update(state, (key, constants), batch)
+      logs.advance()
+      validates, new_best = plan.validates_at(step), None
+      saves = validates or step % self.checkpoint_every == 0
+      if saves:
+        logs.check_finite(step, metrics)
+      if validates:
+        predictions = predict_all(
+          parallel,
+          lambda batch, params=state.params: predict(params, constants, batch),
+          self.validation,
+          self.validation_batch_size,
+        )
+        metrics["validation_score"] = score = np.float32(task.score(predictions))
+        state = parallel.replicate(_after_validation(state, score, plan))
+        new_best = float(score) if int(state.best_step) == step else None
+        _log.info(
+          "%s, step %d: validation score %.4f, best %.4f.",
+          *(stage.name, step, score, state.best_score),
+        )
+      if validates or step % self.log_every == 0:
+        logs.add(step, metrics)
+      if saves:
+        logs.flush()
+        checkpoints.save(state, step, new_best)
+        if plan.is_over(step, int(state.stale)):
+          return
+
+
+def _after_validation(state: TrainState, score: np.float32, plan: Plan) -> TrainState:
+  if score > float(state.best_score):
+    return state.replace(
+      best_score=score, best_step=np.int32(state.step), stale=np.int32(0)
+    )
+  stale = int(state.stale) + 1
+  cut = plan.decay if plan.cuts_rate(stale) else 1
+  return state.replace(stale=np.int32(stale), rate_scale=state.rate_scale * cut)
+
+
+def predict_all(
+  parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
+) -> Any:
+  """Runs a mapped function over a split. Returns one row for each example, in order."""
+  devices = len(parallel.devices)
+  batches = data.in_order(devices * -(-min(batch_size, len(data)) // devices))
+  progress = tqdm.tqdm(
+    parallel.prefetch(batches), "decoding", len(batches), leave=False, disable=None
+  )
+
+  def join(*parts: Any) -> np.ndarray:
+    rows = np.concatenate([np.asarray(part) for part in parts])
+    return rows.reshape(-1, *rows.shape[2:])[: len(data)]
+
+  return jax.tree.map(join, *map(predict, progress))

@@ -1,0 +1,35 @@
+"""What the loop asks of the thing that it trains."""
+
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+
+class Totals(NamedTuple):
+  """A sum over one device's examples and its count, to be divided after reduction."""
+
+  total: Array
+  count: Array
+
+
+class Task(Protocol):
+  """A loss, predictions and a score. `loss` and `predict` run on each device."""
+
+  constants: Any  # arrays that every device needs, such as reward tables
+
+  def loss(
+    self, params: Any, constants: Any, batch: Any, key: Array, epoch: Array
+  ) -> dict[str, Totals]:
+    """Returns `loss`, which is minimised, and anything else to log.
+
+    `key` is the same on all devices: fold each example's index into it.
+    """
+    ...
+
+  def predict(self, params: Any, constants: Any, batch: Any) -> Any:
+    """Returns arrays with a leading example axis."""
+    ...
+
+  def score(self, predictions: Any) -> float:
+    """Judges the predictions for the whole validation split. Higher is better."""
+    ...

@@ -1,0 +1,66 @@
+"""The parts of pycocoevalcap that run on Java."""
+
+import importlib.resources
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_TOKENIZER_JAR = "stanford-corenlp-3.4.1.jar"
+
+
+class UnavailableError(RuntimeError):
+  """A metric or the tokeniser cannot run on this machine."""
+
+
+def _require_java() -> None:
+  if shutil.which("java") is None:
+    raise UnavailableError("it needs Java, and there is no `java` on the PATH")
+
+
+def official_tokens(captions: Sequence[str]) -> list[str]:
+  """Stanford's PTB tokeniser, through a pipe: its wrapper writes into site-packages."""
+  from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
+
+  _require_java()
+  jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)
+  command = ["java", "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer"]
+  # Any kind of line break in a caption would shift all the later ones.
+  text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
+  try:
+    output = subprocess.run(
+      [*command, "-preserveLines", "-lowerCase"],
+      input=text,
+      capture_output=True,
+      encoding="utf-8",
+      check=True,
+    ).stdout
+  except (OSError, subprocess.CalledProcessError) as error:
+    reason = getattr(error, "stderr", None) or error
+    raise UnavailableError(f"Java failed: {str(reason).strip():.200}") from error
+  lines = output.removesuffix("\n").split("\n")
+  if len(lines) != len(captions):
+    raise UnavailableError(f"it made {len(lines)} lines of {len(captions)} captions")
+  return [
+    " ".join(token for token in line.rstrip().split(" ") if token not in PUNCTUATIONS)
+    for line in lines
+  ]
+
+
+def meteor(references: Mapping[Any, list[str]], results: Mapping[Any, list[str]]) -> float:
+  """METEOR 1.5 of tokenised captions, which hold no line break and no `|||`."""
+  from pycocoevalcap.meteor.meteor import Meteor
+
+  _require_java()
+  scorer = Meteor()
+  try:
+    return scorer.compute_score(references, results)[0]
+  except (OSError, ValueError) as error:
+    raise UnavailableError(f"its Java process failed ({error})") from error
+  finally:
+    # After a failure the scorer's finaliser would wait for its own lock for ever, and
+    # then trip over the broken pipe.
+    if scorer.lock.locked():
+      scorer.lock.release()
+    scorer.meteor_p.kill()
+    scorer.meteor_p.communicate()

@@ -1,0 +1,69 @@
+"""An exact table from n-grams of token ids to numbers, for use on the device."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+MAX_ORDER = 4
+MAX_TOKEN = 2**16 - 1
+
+
+def pack(tokens: Any, xp: Any = jnp) -> tuple[Any, Any, Any]:
+  """Packs the n-grams that start at each position into two 32-bit words.
+
+  A token takes 16 bits, and 0 stands for none, so every n-gram has its own key.
+
+  Args:
+    tokens: [..., T] ids, padded at the end with 0.
+    xp: `jax.numpy` or `numpy`.
+
+  Returns:
+    The high words, the low words and a mask, each [..., 4, T]: orders 1 to 4.
+  """
+  length = tokens.shape[-1]
+  padding = [(0, 0)] * (tokens.ndim - 1) + [(0, MAX_ORDER - 1)]
+  padded = xp.pad(tokens.astype(np.uint32), padding)
+  a, b, c, d = (padded[..., i : i + length] for i in range(MAX_ORDER))
+  ab, none = a << 16 | b, xp.zeros_like(a)
+  high = xp.stack([a << 16, ab, ab, ab], axis=-2)
+  low = xp.stack([none, none, c << 16, c << 16 | d], axis=-2)
+  return high, low, xp.stack([a, b, c, d], axis=-2) != 0
+
+
+def _bucket(high: Any, low: Any, bits: int) -> Any:
+  mixed = high * np.uint32(0x9E3779B1)
+  mixed = (mixed ^ (mixed >> 15) ^ low) * np.uint32(0x85EBCA6B)
+  return ((mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)) >> (32 - bits)
+
+
+@struct.dataclass
+class NgramTable:
+  """Rows sorted by hash bucket. A look-up compares whole keys, so none collide."""
+
+  starts: Array  # [2 ** bits] the first row of each bucket
+  high: Array  # [rows + window]
+  low: Array
+  values: Array
+  bits: int = struct.field(pytree_node=False)
+  window: int = struct.field(pytree_node=False)  # the size of the fullest bucket
+
+  @classmethod
+  def build(cls, keys: np.ndarray, values: np.ndarray) -> "NgramTable":
+    """`keys` are distinct and 64 bits wide: the high word, then the low."""
+    high, low = (keys >> 32).astype(np.uint32), keys.astype(np.uint32)
+    bits = max(1, len(keys).bit_length())
+    buckets = _bucket(high, low, bits)
+    sizes = np.bincount(buckets, minlength=2**bits)
+    window, order = max(1, int(sizes.max())), np.argsort(buckets)
+    starts = (np.cumsum(sizes) - sizes).astype(np.int32)
+    columns = (np.pad(x[order], (0, window)) for x in (high, low, np.float32(values)))
+    return cls(*map(jnp.asarray, (starts, *columns)), bits=bits, window=window)
+
+  def get(self, high: Array, low: Array) -> Array:
+    """The value of each key, or 0 where the table has none."""
+    rows = self.starts[_bucket(high, low, self.bits)][..., None] + jnp.arange(self.window)
+    found = (self.high[rows] == high[..., None]) & (self.low[rows] == low[..., None])
+    return jnp.sum(jnp.where(found, self.values[rows], 0), axis=-1)

@@ -1,0 +1,66 @@
+"""The cascaded-attention captioner of Wang, Beck and Cohn (2019)."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax.models._attention import Attention, KeyedItems
+from sgcap_jax.models._captioners.layers import with_boxes
+from sgcap_jax.models._captioners.two_layer import Memory, State, TwoLayerCaptioner
+from sgcap_jax.structs import Regions, SceneGraph
+
+
+class CascadeCaptioner(TwoLayerCaptioner):
+  """Attends to the graph's nodes f_j, and with the result to the regions v_i.
+
+    h1_t = LSTM_1([h2_{t-1}; mean(v); mean(f); e(y_{t-1})])
+    f_t  = Att({f_j}, h1_t)
+    v_t  = Att({v_i}, [h1_t; f_t])
+    h2_t = LSTM_2([h1_t; f_t; v_t])
+
+  Attributes:
+    vocab_size: V.
+    hidden: width of the word embedding, both LSTMs and attention.
+    dropout: on the h2_t that is read out.
+    variant: `i+g` is as above; `i` deletes the f terms and `g` the v terms.
+    encoder: maps a graph to nodes; the paper's is `GatedGCN`.
+  """
+
+  variant: str = "i+g"
+  encoder: nn.Module | None = None
+
+  def setup(self) -> None:
+    check_choice("model.variant", self.variant, ("i", "g", "i+g"))
+    super().setup()
+    self.attend_nodes = Attention(self.hidden, nn.relu)
+    self.attend_regions = Attention(self.hidden, nn.relu)
+
+  def encode(
+    self, regions: Regions | None, graph: SceneGraph | None
+  ) -> tuple[Memory, State]:
+    means, items = [], {}
+    if self.variant != "g":
+      if regions is None:
+        raise UserError(f"model.variant={self.variant} needs a regions.source.")
+      v = with_boxes(regions)
+      means.append(v.mean())
+      items["regions"] = self.attend_regions.prepare(v)
+    if self.variant != "i":
+      if graph is None or self.encoder is None:
+        raise UserError(
+          f"model.variant={self.variant} needs a graphs.source and a model.encoder."
+        )
+      f = self.encoder(graph)
+      means.append(f.mean())
+      items["nodes"] = self.attend_nodes.prepare(f)
+    return self._start(means, items)
+
+  def _attend(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
+    contexts = []
+    if "nodes" in items:
+      contexts.append(self.attend_nodes(items["nodes"], h1))
+    if "regions" in items:
+      query = jnp.concatenate([h1, *contexts])
+      contexts.append(self.attend_regions(items["regions"], query))
+    return contexts

@@ -1,0 +1,92 @@
+"""The default captioner, which joins the two papers'."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax._errors import UserError
+from sgcap_jax.models._attention import Attention, Items, KeyedItems
+from sgcap_jax.models._captioners.layers import Projection
+from sgcap_jax.models._captioners.two_layer import Memory, State, TwoLayerCaptioner
+from sgcap_jax.models._dropout import Dropout
+from sgcap_jax.models._triples import TripleEncoder
+from sgcap_jax.structs import Regions, SceneGraph
+
+
+class CombinedCaptioner(TwoLayerCaptioner):
+  """Wang et al.'s cascade, with Li and Jiang's second level over two views of a graph.
+
+    h1_t = LSTM_1([h2_{t-1}; mean(v); mean(f); e(y_{t-1})])
+    f_t  = Att({f_j}, h1_t)           nodes
+    s_t  = Att({r_j}, h1_t)           triples
+    g_t  = Att({f_t, s_t}, h1_t)
+    v_t  = Att({v_i}, [h1_t; g_t])    regions
+    h2_t = LSTM_2([h1_t; g_t; v_t])
+
+  An absent input deletes its terms. Without a graph this is Up-Down (Anderson et al.
+  2018).
+
+  Attributes:
+    vocab_size: V.
+    hidden: width of the word embedding, both LSTMs, and the projected v_i, f_j and r_j.
+    dropout: on those projections, the word embedding and the h2_t that is read out.
+    attention: width of the four attentions.
+    encoder: maps a graph to nodes; usually `GatedGCN`.
+    triple_encoder: maps a graph to triples.
+  """
+
+  attention: int = 512
+  feature_dropout: float = 0.0
+  feature_norm: str = "none"
+  embed_dropout: float = 0.5
+  encoder: nn.Module | None = None
+  triple_encoder: nn.Module = TripleEncoder()  # noqa: RUF009
+
+  def setup(self) -> None:
+    super().setup()
+    self.project_regions = Projection(self.hidden, self.dropout)
+    self.project_nodes = Projection(self.hidden, self.dropout)
+    self.project_triples = Projection(self.hidden, self.dropout)
+    self.attend_regions = Attention(self.attention)
+    self.attend_nodes = Attention(self.attention)
+    self.attend_triples = Attention(self.attention)
+    self.attend_views = Attention(self.attention)
+    self.drop_features = Dropout(self.feature_dropout)
+    self.drop_embed = Dropout(self.embed_dropout)
+
+  def encode(
+    self, regions: Regions | None, graph: SceneGraph | None
+  ) -> tuple[Memory, State]:
+    means, items = [], {}
+    if regions is not None:
+      features = regions.features
+      if "sqrt" in self.feature_norm:
+        features = jnp.sqrt(features)
+      if "layer" in self.feature_norm:
+        features = nn.standardize(features)
+      v = self.project_regions(Items(self.drop_features(features), regions.mask))
+      means.append(v.mean())
+      items["regions"] = self.attend_regions.prepare(v)
+    if graph is not None:
+      if self.encoder is None:
+        raise UserError("To read graphs, the combined captioner needs a model.encoder.")
+      f = self.project_nodes(self.encoder(graph))
+      r = self.project_triples(self.triple_encoder(graph))
+      means.append(f.mean())
+      items["nodes"] = self.attend_nodes.prepare(f)
+      items["triples"] = self.attend_triples.prepare(r)
+    return self._start(means, items)
+
+  def embed(self, word: Array) -> Array:
+    return self.word_gates(self.drop_embed(self.embedding(word)))
+
+  def _attend(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
+    contexts = []
+    if "nodes" in items:
+      f = self.attend_nodes(items["nodes"], h1)
+      s = self.attend_triples(items["triples"], h1)
+      contexts.append(self.attend_views.choose([f, s], h1))
+    if "regions" in items:
+      query = jnp.concatenate([h1, *contexts])
+      contexts.append(self.attend_regions(items["regions"], query))
+    return contexts

@@ -1,0 +1,91 @@
+"""The edge-gated graph convolutional network of Wang, Beck and Cohn (2019)."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax import _boxes
+from sgcap_jax.models._attention import Items
+from sgcap_jax.structs import SceneGraph
+
+_SUBJ, _OBJ, _SUBJ_REVERSED, _OBJ_REVERSED = range(4)
+
+
+class GCNLayer(nn.Module):
+  """One layer (Marcheggiani and Titov 2017), for edges u -> v of type l, direction d.
+
+    g_uv = sigmoid(w_d' h_u + c_l)
+    h'_v = ReLU(sum_u g_uv (W_d h_u + b_l))
+
+  A triple (s, p, o) has the forward edges s -> p (subj) and p -> o (obj), and their
+  reverses. Every node has a self loop, which has no biases.
+  """
+
+  gated: bool
+
+  @nn.compact
+  def __call__(self, h: Array, subjects: Array, objects: Array) -> Array:
+    """Updates [N + E, H] nodes, objects first.
+
+    Args:
+      h: the nodes.
+      subjects: [E, N] one-hot subject of each relation; all zero for padding.
+      objects: [E, N] likewise.
+    """
+    n, width = subjects.shape[1], h.shape[-1]
+    dense = functools.partial(
+      nn.Dense, use_bias=False, kernel_init=nn.initializers.glorot_normal()
+    )
+    directions = ("forward", "reverse", "self")
+    sent = {d: dense(width, name=d)(h) for d in directions}
+    b = self.param("b", nn.initializers.zeros, (4, width))
+    if self.gated:
+      gate = {d: dense(1, name=f"{d}_gate")(h) for d in directions}
+      c = self.param("c", nn.initializers.ones, (4,))
+
+    def message(direction: str, edge_type: int, senders: slice) -> Array:
+      g = nn.sigmoid(gate[direction][senders] + c[edge_type]) if self.gated else 1
+      return g * (sent[direction][senders] + b[edge_type])
+
+    of_objects, of_relations = slice(None, n), slice(n, None)
+    to_objects = objects.T @ message("forward", _OBJ, of_relations)
+    to_objects += subjects.T @ message("reverse", _SUBJ_REVERSED, of_relations)
+    to_relations = subjects @ message("forward", _SUBJ, of_objects)
+    to_relations += objects @ message("reverse", _OBJ_REVERSED, of_objects)
+    to_self = (nn.sigmoid(gate["self"]) if self.gated else 1) * sent["self"]
+    return nn.relu(to_self + jnp.concatenate([to_objects, to_relations]))
+
+
+class GatedGCN(nn.Module):
+  """Encodes each object and each relation as a node, from learned label embeddings.
+
+  Attributes:
+    num_labels: size of the vocabulary of object and predicate labels.
+    hidden: width H of embeddings and layers.
+    layers: rounds of messages.
+    gated: if false, every gate is 1.
+  """
+
+  num_labels: int
+  hidden: int = 1024
+  layers: int = 2
+  gated: bool = True
+
+  @nn.compact
+  def __call__(self, graph: SceneGraph) -> Items:
+    """Returns [N + E, H + 4] nodes f_j with their boxes; a relation's is the union."""
+    labels = jnp.concatenate([graph.labels, graph.predicates])
+    unit_normal = nn.initializers.normal(1.0)
+    h = nn.Embed(self.num_labels, self.hidden, embedding_init=unit_normal, name="embed")(
+      labels
+    )
+    ends = jax.nn.one_hot(graph.pairs.T, len(graph.labels), dtype=h.dtype)
+    subjects, objects = ends * graph.relation_mask[:, None]
+    for layer in range(self.layers):
+      h = GCNLayer(self.gated, name=f"layer{layer}")(h, subjects, objects)
+    boxes = jnp.concatenate([graph.boxes, _boxes.union(*graph.boxes[graph.pairs.T])])
+    mask = jnp.concatenate([graph.object_mask, graph.relation_mask])
+    return Items(jnp.concatenate([h, boxes], axis=-1), mask)

@@ -1,0 +1,52 @@
+"""Li and Jiang's (2019) embeddings of (subject, predicate, object) triples."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax.models._attention import Items
+from sgcap_jax.models._lstm import LSTMState
+from sgcap_jax.structs import SceneGraph
+
+
+class TripleEncoder(nn.Module):
+  """Pools the three frozen word vectors of each of a graph's best triples.
+
+  Attributes:
+    pooling: `mean`, elementwise `max`, or the last state of an `lstm`.
+    count: the paper's N. A triple with the labels of a better one is passed over.
+  """
+
+  pooling: str = "mean"
+  count: int = 10
+
+  @nn.compact
+  def __call__(self, graph: SceneGraph) -> Items:
+    """Returns [min(count, E), W] vectors r_j."""
+    check_choice("The triple encoder's pooling", self.pooling, ("mean", "max", "lstm"))
+    if graph.label_vectors is None or graph.predicate_vectors is None:
+      raise UserError("The triple encoder needs the word vectors of the labels.")
+    best, mask = _best_distinct(graph, self.count)
+    subjects, objects = graph.label_vectors[graph.pairs[best].T]
+    slots = jnp.stack([subjects, graph.predicate_vectors[best], objects])  # [3, N, W]
+    if self.pooling == "mean":
+      return Items(slots.mean(axis=0), mask)
+    if self.pooling == "max":
+      return Items(slots.max(axis=0), mask)
+
+    width = slots.shape[-1]
+    recurrent_gates = nn.Dense(4 * width, use_bias=False, name="recurrent_gates")
+    state = LSTMState.zeros(width, slots.dtype)
+    for word_gates in nn.Dense(4 * width, name="word_gates")(slots):
+      state = state.update(word_gates + recurrent_gates(state.h))
+    return Items(state.h, mask)
+
+
+def _best_distinct(graph: SceneGraph, count: int) -> tuple[Array, Array]:
+  """Positions and mask of the first `count` relations with distinct labels."""
+  labels = jnp.column_stack([graph.labels[graph.pairs], graph.predicates])  # [E, 3]
+  same = (labels[:, None] == labels[None]).all(axis=-1) & graph.relation_mask
+  is_first = graph.relation_mask & ~jnp.tril(same, -1).any(axis=1)
+  best = jnp.argsort(~is_first, stable=True)[:count]
+  return best, is_first[best]

@@ -1,0 +1,89 @@
+"""Self-critical sequence training (Rennie et al. 2017)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from sgcap_jax import decoding
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._text.vocabulary import EOS, PAD
+from sgcap_jax._training.task import Totals
+from sgcap_jax.decoding import _keys, _rules
+from sgcap_jax.structs import Batch
+from sgcap_jax.tasks._captioning import Captioning, CaptionTask
+
+
+class SelfCritical(CaptionTask):
+  """L = -sum_k sum_t (r_k - b_k) log p(y_kt) / (total tokens), over sampled captions.
+
+  Tokens run through the first EOS. The update sees the distribution that was sampled:
+  the same dropout masks, and no PAD, BOS or UNK.
+
+  Args:
+    captioning: the model and how it is run.
+    reward: a pytree that maps [B, K, T] captions and [B] image indices to [B, K].
+    samples: K.
+    baseline: b_k is the mean reward of the other samples (`leave_one_out`, Luo 2020),
+      or the reward of the `greedy` caption without dropout.
+  """
+
+  def __init__(
+    self,
+    captioning: Captioning,
+    reward: Callable[[Array, Array], Array],
+    samples: int = 5,
+    baseline: str = "leave_one_out",
+  ) -> None:
+    check_choice("The self-critical baseline", baseline, ("leave_one_out", "greedy"))
+    if samples < (least := 2 if baseline == "leave_one_out" else 1):
+      raise UserError(f"The {baseline} baseline needs {least} or more samples.")
+    super().__init__(captioning)
+    self.constants["reward"] = reward
+    self._samples, self._baseline = samples, baseline
+
+  def loss(
+    self, params: Any, constants: Any, batch: Batch, key: Array, epoch: Array
+  ) -> dict[str, Totals]:
+    dropout_key, sampling_key = jax.random.split(key)
+    vectors, reward = constants["label_vectors"], constants["reward"]
+    decoder, encoding = self.captioning.encode(params, vectors, batch, dropout_key)
+    frozen = decoding.Decoder(decoder.model, jax.lax.stop_gradient(decoder.params))
+    length = batch.captions.shape[-1]
+    captions = decoding.sample(
+      frozen,
+      jax.lax.stop_gradient(encoding),
+      _keys.fold(sampling_key, batch.index),
+      max_length=length,
+      count=self._samples,
+    )
+
+    r = reward(captions, batch.index)  # [B, K]
+    if self._baseline == "greedy":
+      plain = self.captioning.encode(frozen.params, vectors, batch)
+      b = reward(decoding.greedy(*plain, max_length=length)[:, None], batch.index)
+    else:
+      b = (r.sum(axis=1, keepdims=True) - r) / (self._samples - 1)
+    total = decoding.teacher_forced_loss(
+      decoder,
+      encoding,
+      captions,
+      weights=r - b,
+      token_loss=_surprise,
+      skip_padding=self.captioning.skip_padding,
+    )
+    tokens, count = jnp.sum(captions != PAD), jnp.asarray(r.size)
+    return {
+      "loss": Totals(total, tokens),
+      "reward": Totals(r.sum(), count),
+      "sample_length": Totals(tokens, count),
+    }
+
+
+def _surprise(logits: Array, tokens: Array) -> Array:
+  """-log p under the sampler. EOS stands in for PAD, whose loss would be infinite."""
+  tokens = jnp.where(tokens == PAD, EOS, tokens)
+  return optax.softmax_cross_entropy_with_integer_labels(_rules.ban_special(logits), tokens)
