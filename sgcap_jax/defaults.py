@@ -44,7 +44,9 @@ def captioning() -> ConfigDict:
     feature_norm="none",
     embed_dropout=0.5,
     encoder=dict(target="sgcap_jax.models:GatedGCN", hidden=1024, layers=2, gated=True),
-    triple_encoder=dict(target="sgcap_jax.models:TripleEncoder", pooling="mean", count=10),
+    triple_encoder=dict(
+      target="sgcap_jax.models:TripleEncoder", pooling="mean", count=10
+    ),
   )
   config.train = dict(
     init_from=placeholder(str),
@@ -104,5 +106,7 @@ def captioning() -> ConfigDict:
 
 
 def _stage(**settings: Any) -> dict[str, Any]:
-  shared = dict(schedule="cosine", decay=0.8, decay_every=3, validate_every=1.0, patience=5)
+  shared = dict(
+    schedule="cosine", decay=0.8, decay_every=3, validate_every=1.0, patience=5
+  )
   return shared | settings

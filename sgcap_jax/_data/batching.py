@@ -53,7 +53,9 @@ class Batches:
       tokens = [*words.encode(text.split()), EOS][:max_length]
       row[: len(tokens)] = tokens
     found = [example.graph for example in examples if example.graph is not None]
-    self._graphs = graphs.stack(found, labels, max_objects, max_relations) if found else None
+    self._graphs = (
+      graphs.stack(found, labels, max_objects, max_relations) if found else None
+    )
 
   def __len__(self) -> int:
     return len(self.examples)

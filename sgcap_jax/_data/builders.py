@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core.utils import file_utils, gcs_utils
+from tensorflow_datasets.core.utils import gcs_utils
 
 # Keep TFDS from asking Google Cloud about data sets or credentials.
 gcs_utils._is_gcs_disabled = True
@@ -14,7 +14,7 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 
 
 def default_data_dir() -> Path:
-  return Path(file_utils.get_default_data_dir())
+  return Path(tfds.core.constants.get_default_data_dir())
 
 
 def _array(shape: tuple[int | None, ...], dtype: Any) -> tfds.features.Tensor:

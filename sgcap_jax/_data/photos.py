@@ -30,7 +30,9 @@ def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
         if image["coco_id"] in file_names and path.is_file():
           found.setdefault(image["coco_id"], path)
 
-  if missing := [name for image_id, name in file_names.items() if image_id not in found]:
+  if missing := [
+    name for image_id, name in file_names.items() if image_id not in found
+  ]:
     raise UserError(
       f"{len(missing):,} of {len(file_names):,} photographs are not under {root}: "
       f"{some(missing)}. Put them in train2014/, val2014/ or images/ there, or set "

@@ -17,7 +17,12 @@ from sgcap_jax._data.formats import visual_genome
 _VERSION = 1
 SIZE = 96
 _QUARTER = SIZE // 2
-_COLOURS = {"red": "#e03131", "green": "#2f9e44", "blue": "#1c7ed6", "yellow": "#fab005"}
+_COLOURS = {
+  "red": "#e03131",
+  "green": "#2f9e44",
+  "blue": "#1c7ed6",
+  "yellow": "#fab005",
+}
 _SHAPES = ("circle", "square", "triangle")
 # Where subject and object go in their quarter of the picture: centre x, y and radius.
 _LAYOUTS = {

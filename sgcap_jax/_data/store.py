@@ -81,7 +81,9 @@ class Store:
     todo = [(path, members) for path, members in shards if not _is_done(path)]
     done = len(ids) - sum(len(members) for _, members in todo)
     if done:
-      _log.info("%s: going on after %d of %d images.", self._builder.name, done, len(ids))
+      _log.info(
+        "%s: going on after %d of %d images.", self._builder.name, done, len(ids)
+      )
     serialize = self._builder.info.features.serialize_example
     with tqdm.tqdm(
       desc=self._builder.name, total=len(ids), initial=done, unit="image", mininterval=1

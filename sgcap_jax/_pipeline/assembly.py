@@ -46,7 +46,9 @@ class Assembly:
       num_labels=len(self.lexicon.labels) + extra_labels,
     )
     if not isinstance(model, Captioner):
-      raise UserError("model.target should be a subclass of sgcap_jax.models.Captioner.")
+      raise UserError(
+        "model.target should be a subclass of sgcap_jax.models.Captioner."
+      )
     return model
 
   @functools.cached_property

@@ -37,7 +37,10 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "attention count batch_size accumulate max_steps log_every checkpoint_every "
     "decay_every validate_every sampling_every beam_size temperature top_p",
   ),
-  "below 1": (lambda x: x < 1, "val_fraction test_fraction dropout label_smoothing b1 b2"),
+  "below 1": (
+    lambda x: x < 1,
+    "val_fraction test_fraction dropout label_smoothing b1 b2",
+  ),
   "at most 1": (lambda x: x <= 1, "top_p decay scheduled_sampling"),
   "at most 256": (lambda x: x <= 256, "max_length beam_size"),
   "between 32 and 2048": (lambda x: 32 <= x <= 2048, "image_size"),

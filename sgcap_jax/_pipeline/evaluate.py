@@ -71,7 +71,12 @@ def decode_and_score(
 ) -> Results:
   """Writes `results/<split>/`, unless it holds these very results and not `again`."""
   config, checkpoint = assembly.config, workdir.best()
-  keys = ("method", "max_length", "no_repeat_ngram", *_METHOD_KEYS[config.decode.method])
+  keys = (
+    "method",
+    "max_length",
+    "no_repeat_ngram",
+    *_METHOD_KEYS[config.decode.method],
+  )
   method = {
     "split": split,
     "decoding": {key: config.decode[key] for key in keys},

@@ -26,7 +26,10 @@ class Lexicon:
 
   @classmethod
   def fit(
-    cls, examples: Sequence[Example], config: ConfigDict, parent: "Lexicon | None" = None
+    cls,
+    examples: Sequence[Example],
+    config: ConfigDict,
+    parent: "Lexicon | None" = None,
   ) -> "Lexicon":
     """`parent` is the lexicon of the run that this one starts from."""
     captions = [text.split() for example in examples for text in example.tokens]
@@ -51,7 +54,9 @@ class Lexicon:
       needed = (word for label in labels.words for word in label.split())
       vectors = word_vectors.read(Path(config.vectors.file), needed)
     elif parent and parent.vectors:
-      vectors = parent.vectors  # Vectors trained anew would mean nothing to its weights.
+      vectors = (
+        parent.vectors
+      )  # Vectors trained anew would mean nothing to its weights.
     else:
       _log.info("Training word vectors on the captions and triples.")
       triples = [

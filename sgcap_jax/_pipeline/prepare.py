@@ -45,7 +45,9 @@ def prepare(config: ConfigDict) -> Prepared:
   if data.source == "scenes":
     root = scenes.write(data_dir, data.scenes, data.split_seed)
   elif root and not root.is_dir():
-    raise UserError(f"data.root is {root}, which is no folder.\n{captions.HOW_TO_GET_COCO}")
+    raise UserError(
+      f"data.root is {root}, which is no folder.\n{captions.HOW_TO_GET_COCO}"
+    )
   caption_files = captions.find(root, Path(data.captions) if data.captions else None)
   graph_files = _find_graphs(config, root)
   if root is None and config.regions.source != "none":
@@ -56,10 +58,15 @@ def prepare(config: ConfigDict) -> Prepared:
   if graph_files and config.vectors.file:
     if not (file := Path(config.vectors.file)).is_file():
       raise UserError(f"vectors.file is {file}, which is not a file.")
-    recipes["vectors"] = Recipe({}, {"vectors.file": digests.of_files([file], data_dir)[0]})
+    recipes["vectors"] = Recipe(
+      {}, {"vectors.file": digests.of_files([file], data_dir)[0]}
+    )
 
   def from_files(
-    builder: Any, paths: list[Path], settings: Any, read: Callable[[], dict[str, Record]]
+    builder: Any,
+    paths: list[Path],
+    settings: Any,
+    read: Callable[[], dict[str, Record]],
   ) -> Store:
     hashes = zip(paths, digests.of_files(paths, data_dir), strict=True)
     recipe = Recipe(settings, {path.name: digest for path, digest in hashes})
@@ -93,7 +100,9 @@ def prepare(config: ConfigDict) -> Prepared:
       _log.info("Skipping %d images without a graph: %s", len(skipped), some(skipped))
       images = {i: image for i, image in images.items() if i in with_graph}
   images = _select(images, data.max_images)
-  best_graphs = _best_graphs(stores["graphs"], list(images), config) if graph_files else {}
+  best_graphs = (
+    _best_graphs(stores["graphs"], list(images), config) if graph_files else {}
+  )
   if root and config.regions.source == "grid":
     stores["regions"] = regions.prepare_grid(
       root,
@@ -103,10 +112,16 @@ def prepare(config: ConfigDict) -> Prepared:
       image_size=config.regions.image_size,
     )
 
-  rows = {i: row for row, i in enumerate(stores["regions"].ids)} if "regions" in stores else {}
+  rows = (
+    {i: row for row, i in enumerate(stores["regions"].ids)}
+    if "regions" in stores
+    else {}
+  )
   splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
   for i, image in images.items():
-    example = Example(i, image["captions"], image["tokens"], best_graphs.get(i), rows.get(i))
+    example = Example(
+      i, image["captions"], image["tokens"], best_graphs.get(i), rows.get(i)
+    )
     splits[image["split"]].append(example)
   recipes |= {name: store.recipe for name, store in stores.items()}
   return Prepared(splits, stores, recipes)
@@ -161,5 +176,6 @@ def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, 
   limits = config.graphs.max_objects, config.graphs.max_relations
   empty = Graph.certain([], np.zeros(0), [])
   return {
-    i: graphs.keep_best(Graph(**found[i]), *limits) if i in found else empty for i in ids
+    i: graphs.keep_best(Graph(**found[i]), *limits) if i in found else empty
+    for i in ids
   }

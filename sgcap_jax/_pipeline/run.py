@@ -71,7 +71,9 @@ def run(config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None) 
       params = workdir.params(workdir.best(earlier), parallel.replicated)
     elif config.train.init_from:
       parent = Workdir(Path(config.train.init_from))
-      params = transfer.inherited_params(assembly, _one(train), parent, parallel.replicated)
+      params = transfer.inherited_params(
+        assembly, _one(train), parent, parallel.replicated
+      )
     else:
       params = transfer.random_params(assembly, _one(train))
     trainer.run(stage, params)
@@ -107,7 +109,9 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
   try:
     json.dumps(config.to_dict())
   except TypeError as error:
-    raise UserError(f"A config may hold only numbers, text and lists: {error}.") from error
+    raise UserError(
+      f"A config may hold only numbers, text and lists: {error}."
+    ) from error
 
   if workdir.is_started():
     waiting = STAGES[1:] if not workdir.has_checkpoints(STAGES[1]) else ()

@@ -21,7 +21,9 @@ def random_params(assembly: Assembly, batch: Batch) -> Any:
   return jax.jit(captioning._init)(key, captioning.label_vectors, batch)
 
 
-def inherited_params(assembly: Assembly, batch: Batch, parent: Workdir, sharding: Any) -> Any:
+def inherited_params(
+  assembly: Assembly, batch: Batch, parent: Workdir, sharding: Any
+) -> Any:
   """The parent's best weights. Rows of words and labels that it lacks are random."""
 
   def flat(params: Any) -> dict[str, Any]:

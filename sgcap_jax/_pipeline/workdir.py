@@ -51,7 +51,9 @@ class Workdir:
   def recipes(self) -> dict[str, Recipe]:
     data = _files.read_json(self.path / _DATA)
     if data["format_version"] > FORMAT_VERSION:
-      raise UserError(f"{self.path} was written by a newer sgcap_jax. Upgrade to read it.")
+      raise UserError(
+        f"{self.path} was written by a newer sgcap_jax. Upgrade to read it."
+      )
     return {name: Recipe(**recipe) for name, recipe in data["recipes"].items()}
 
   def data_changes(self, recipes: Mapping[str, Recipe]) -> list[str]:
@@ -93,7 +95,9 @@ class Workdir:
         if best := stored.best():
           found.append(Checkpoint(stage, best[1], best[0]))
     if not found:
-      raise UserError(f"{self.path} has no validated checkpoint yet. Finish its training.")
+      raise UserError(
+        f"{self.path} has no validated checkpoint yet. Finish its training."
+      )
     return max(found, key=lambda checkpoint: checkpoint.validation_score)
 
   def params(self, checkpoint: Checkpoint, sharding: Any) -> Any:

@@ -68,7 +68,9 @@ class Logs:
       file.write(json.dumps({"stage": self._stage, "step": step, **values}) + "\n")
     for name, value in values.items():
       self._board.add_scalar(f"{self._stage}/{name}", value, step)
-    shown = {name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values}
+    shown = {
+      name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values
+    }
     self._bar.set_postfix(shown, refresh=False)
 
   def _forget_after(self, step: int) -> None:

@@ -63,7 +63,9 @@ class Trainer:
       return TrainState.create(params, self.optimizer, stage.number)
 
     with contextlib.closing(Checkpoints(stage.checkpoints)) as checkpoints:
-      state = checkpoints.latest(jax.eval_shape(create, params), self.parallel.replicated)
+      state = checkpoints.latest(
+        jax.eval_shape(create, params), self.parallel.replicated
+      )
       if state is None:
         state = jax.jit(create, out_shardings=self.parallel.replicated)(params)
       start = int(state.step)
@@ -86,7 +88,9 @@ class Trainer:
     predict = parallel.map(task.predict, is_update=False)
     key, constants = parallel.replicate((jax.random.key(self.seed), task.constants))
     start = int(state.step)
-    order_seed = int(np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0])
+    order_seed = int(
+      np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0]
+    )
     batches = self.train.shuffled(self.batch_size, order_seed)[start : plan.steps]
 
     for step, batch in enumerate(parallel.prefetch(batches), start + 1):

@@ -33,7 +33,9 @@ def make_optimizer(
     optax.clip(clip_value) if clip_value else optax.identity(),
     optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
     _OPTIMIZERS[name](b1=b1, b2=b2, eps=eps),
-    optax.add_decayed_weights(weight_decay, matrices) if weight_decay else optax.identity(),
+    optax.add_decayed_weights(weight_decay, matrices)
+    if weight_decay
+    else optax.identity(),
   )
 
 

@@ -29,7 +29,9 @@ class Parallel:
 
   def shard(self, batch: Any) -> Any:
     """Puts [B, ...] arrays on the devices as [devices, B / devices, ...]."""
-    split = jax.tree.map(lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), batch)
+    split = jax.tree.map(
+      lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), batch
+    )
     return jax.device_put(split, NamedSharding(self._mesh, PartitionSpec(AXIS)))
 
   def prefetch(self, batches: grain.MapDataset[Any]) -> Iterator[Any]:

@@ -42,7 +42,9 @@ def loss(
     return value, (grads, *others)
 
   def backward(gradients: Any, scale: Array) -> Any:
-    grads, d_memory, d_state = jax.tree.map(lambda g: g * scale.astype(g.dtype), gradients)
+    grads, d_memory, d_state = jax.tree.map(
+      lambda g: g * scale.astype(g.dtype), gradients
+    )
     return ({path: grads.get(path) for path in paths}, d_memory, d_state), None
 
   function = jax.custom_vjp(lambda *args: forward(*args)[0])
@@ -101,7 +103,9 @@ class _Sweep:
     (value, d_readout), d_outputs = packing.on_real_tokens(
       readout_and_back, trace.outputs, keys, targets, weights
     )
-    d_step, d_memory, d_state, d_embedded, *dense = self._back(embedded, trace, d_outputs)
+    d_step, d_memory, d_state, d_embedded, *dense = self._back(
+      embedded, trace, d_outputs
+    )
     d_dense, _ = packing.on_real_tokens(self._dense_gradients, *dense)
     d_embed, _ = packing.on_real_tokens(embed_back, d_embedded, words, keys)
     d_params = _sum([*part.items()] for part in (d_readout, d_step, d_dense, d_embed))
@@ -120,11 +124,15 @@ class _Sweep:
       state, now = take_step(t, carry[0], width)
       return state, packing.write(carry[1], t, now)
 
-    state = jax.tree.map(lambda x: x[packing.order // packing.slots], self.encoding.state)
+    state = jax.tree.map(
+      lambda x: x[packing.order // packing.slots], self.encoding.state
+    )
     trace = packing.zeros(jax.eval_shape(lambda: take_step(0, state, packing.rows)[1]))
     for width, first, end in packing.phases():
       carry = (jax.tree.map(lambda x, width=width: x[:width], state), trace)
-      state, trace = jax.lax.fori_loop(first, end, functools.partial(advance, width), carry)
+      state, trace = jax.lax.fori_loop(
+        first, end, functools.partial(advance, width), carry
+      )
     return trace
 
   def _back(self, embedded: Any, trace: _Trace, d_outputs: Any) -> Any:
@@ -180,7 +188,11 @@ class _Sweep:
         x, d_y = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
         both = {(*path, "kernel"): x.T @ d_y, (*path, "bias"): d_y.sum(axis=0)}
         terms.append(
-          [(p, d.astype(self.params[p].dtype)) for p, d in both.items() if p in self.params]
+          [
+            (p, d.astype(self.params[p].dtype))
+            for p, d in both.items()
+            if p in self.params
+          ]
         )
     return _sum(terms), None
 
@@ -229,4 +241,6 @@ def _sum(parts: Any) -> Params:
 
 def _only_floats(tree: Any) -> Any:
   """Masks and other integers have no gradient."""
-  return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
+  return jax.tree.map(
+    lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree
+  )

@@ -69,7 +69,9 @@ class Packing:
 
   def zeros(self, rows: Any) -> Any:
     """[C, ...] room for all the tokens of arrays shaped like [width, ...] `rows`."""
-    return jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape[1:]), x.dtype), rows)
+    return jax.tree.map(
+      lambda x: jnp.zeros((self.capacity, *x.shape[1:]), x.dtype), rows
+    )
 
   def on_real_tokens(self, function: Callable[..., Any], *packed: Any) -> Any:
     """Runs `function` on the shortest of a few prefixes that holds every real token.

@@ -104,7 +104,9 @@ def _unroll(
 
   def advance(carry: Any) -> Any:
     t, state, words, tokens = carry
-    state, logits = decoder._next_logits(encoding.memory, state, words, at_time(keys, t))
+    state, logits = decoder._next_logits(
+      encoding.memory, state, words, at_time(keys, t)
+    )
     logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
     words = jnp.where(has_ended(words), PAD, choose(logits, t))
     return t + 1, state, words, tokens.at[:, :, t].set(words)

@@ -14,7 +14,9 @@ from sgcap_jax.decoding._decoder import Decoder, Encoding
 from sgcap_jax.decoding._sampling import draw
 
 
-def teacher_forced_logits(decoder: Decoder, encoding: Encoding, captions: Array) -> Array:
+def teacher_forced_logits(
+  decoder: Decoder, encoding: Encoding, captions: Array
+) -> Array:
   """The [B, K, T, V] logits of each token of [B, K, T] captions, given those before."""
   return _logits(decoder, encoding, _shift(captions))
 

@@ -98,7 +98,9 @@ class CiderD:
 
     # Sums run over positions, so each term is divided by its n-gram's own count.
     own, theirs = occurrences(caption), jax.vmap(occurrences)(references)
-    idf_squared = jnp.where(is_real, self._unseen_idf + self._idf.get(high, low), 0) ** 2
+    idf_squared = (
+      jnp.where(is_real, self._unseen_idf + self._idf.get(high, low), 0) ** 2
+    )
     norm = jnp.sqrt(jnp.sum(own * idf_squared, axis=-1))
     clipped = jnp.minimum(own, theirs) * theirs / jnp.maximum(own, 1)
     overlap = jnp.sum(clipped * idf_squared, axis=-1)  # [R, 4]
@@ -108,7 +110,9 @@ class CiderD:
     def bigrams(tokens: Array) -> Array:
       return jnp.maximum(jnp.sum(tokens != PAD, axis=-1) - 1, 0)
 
-    penalty = jnp.exp(-((bigrams(caption) - bigrams(references)) ** 2) / (2 * _SIGMA**2))
+    penalty = jnp.exp(
+      -((bigrams(caption) - bigrams(references)) ** 2) / (2 * _SIGMA**2)
+    )
     count = jnp.maximum(jnp.sum(references[:, 0] != PAD), 1)
     return 10 * jnp.sum(similarity.mean(axis=-1) * penalty) / count
 

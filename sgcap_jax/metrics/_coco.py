@@ -93,7 +93,10 @@ def score_captions(
     tokenized, tokenizer_name = _java.official_tokens(texts), "official"
   except _java.UnavailableError as error:
     _log.warning("Using the Python tokeniser in place of the official one: %s.", error)
-    tokenized, tokenizer_name = [" ".join(tokenizer.tokenize(t)) for t in texts], "python"
+    tokenized, tokenizer_name = (
+      [" ".join(tokenizer.tokenize(t)) for t in texts],
+      "python",
+    )
   stream = iter(tokenized)
   candidates = {image_id: [next(stream)] for image_id in results}
   truths = {i: list(itertools.islice(stream, len(references[i]))) for i in results}

@@ -47,7 +47,9 @@ def official_tokens(captions: Sequence[str]) -> list[str]:
   ]
 
 
-def meteor(references: Mapping[Any, list[str]], results: Mapping[Any, list[str]]) -> float:
+def meteor(
+  references: Mapping[Any, list[str]], results: Mapping[Any, list[str]]
+) -> float:
   """METEOR 1.5 of tokenised captions, which hold no line break and no `|||`."""
   from pycocoevalcap.meteor.meteor import Meteor
 

@@ -64,6 +64,8 @@ class NgramTable:
 
   def get(self, high: Array, low: Array) -> Array:
     """The value of each key, or 0 where the table has none."""
-    rows = self.starts[_bucket(high, low, self.bits)][..., None] + jnp.arange(self.window)
+    rows = self.starts[_bucket(high, low, self.bits)][..., None] + jnp.arange(
+      self.window
+    )
     found = (self.high[rows] == high[..., None]) & (self.low[rows] == low[..., None])
     return jnp.sum(jnp.where(found, self.values[rows], 0), axis=-1)

@@ -79,9 +79,9 @@ class GatedGCN(nn.Module):
     """Returns [N + E, H + 4] nodes f_j with their boxes; a relation's is the union."""
     labels = jnp.concatenate([graph.labels, graph.predicates])
     unit_normal = nn.initializers.normal(1.0)
-    h = nn.Embed(self.num_labels, self.hidden, embedding_init=unit_normal, name="embed")(
-      labels
-    )
+    h = nn.Embed(
+      self.num_labels, self.hidden, embedding_init=unit_normal, name="embed"
+    )(labels)
     ends = jax.nn.one_hot(graph.pairs.T, len(graph.labels), dtype=h.dtype)
     subjects, objects = ends * graph.relation_mask[:, None]
     for layer in range(self.layers):

@@ -53,7 +53,9 @@ class Captioning:
     if graph is not None and label_vectors is not None:
       table = jnp.asarray(label_vectors)
       graph = dataclasses.replace(
-        graph, label_vectors=table[graph.labels], predicate_vectors=table[graph.predicates]
+        graph,
+        label_vectors=table[graph.labels],
+        predicate_vectors=table[graph.predicates],
       )
     return self._cast((batch.regions, graph))
 

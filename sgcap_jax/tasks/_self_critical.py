@@ -86,4 +86,6 @@ class SelfCritical(CaptionTask):
 def _surprise(logits: Array, tokens: Array) -> Array:
   """-log p under the sampler. EOS stands in for PAD, whose loss would be infinite."""
   tokens = jnp.where(tokens == PAD, EOS, tokens)
-  return optax.softmax_cross_entropy_with_integer_labels(_rules.ban_special(logits), tokens)
+  return optax.softmax_cross_entropy_with_integer_labels(
+    _rules.ban_special(logits), tokens
+  )

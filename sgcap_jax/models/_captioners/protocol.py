@@ -18,7 +18,9 @@ class Captioner(nn.Module):
   Parameters and inputs arrive in the compute type, which may be bfloat16.
   """
 
-  def encode(self, regions: Regions | None, graph: SceneGraph | None) -> tuple[Any, Any]:
+  def encode(
+    self, regions: Regions | None, graph: SceneGraph | None
+  ) -> tuple[Any, Any]:
     """Returns the image's memory and the first recurrent state: pytrees of arrays."""
     raise NotImplementedError
 
