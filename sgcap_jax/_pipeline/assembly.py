@@ -18,6 +18,7 @@ from sgcap_jax._pipeline.prepare import Prepared
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.metrics import CiderD
 from sgcap_jax.models import Captioner
+from sgcap_jax.structs import Batch
 from sgcap_jax.tasks import Captioning, Task
 
 
@@ -27,9 +28,9 @@ class Assembly:
   prepared: Prepared
   lexicon: Lexicon
 
-  def batches(self, split: str) -> Batches:
+  def batches(self, split: str, most: int | None = None) -> Batches:
     return Batches(
-      examples(self.prepared, split),
+      examples(self.prepared, split)[:most],
       self.prepared.stores.get("regions"),
       words=self.lexicon.words,
       labels=self.lexicon.labels,
@@ -37,6 +38,10 @@ class Assembly:
       max_objects=self.config.graphs.max_objects,
       max_relations=self.config.graphs.max_relations,
     )
+
+  @functools.cached_property
+  def first_image(self) -> Batch:
+    return self.batches("train", most=1).load(np.zeros(1, int))
 
   def model(self, extra_words: int = 0, extra_labels: int = 0) -> Captioner:
     model = _targets.build(

@@ -1,7 +1,9 @@
 """Decodes a split with a run's best checkpoint, and scores the captions."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.workdir import Checkpoint, Workdir
+from sgcap_jax._pipeline.workdir import Workdir
 from sgcap_jax._training import loop
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.decoding import _keys
@@ -71,15 +73,9 @@ def decode_and_score(
 ) -> Results:
   """Writes `results/<split>/`, unless it holds these very results and not `again`."""
   config, checkpoint = assembly.config, workdir.best()
-  keys = (
-    "method",
-    "max_length",
-    "no_repeat_ngram",
-    *_METHOD_KEYS[config.decode.method],
-  )
   method = {
     "split": split,
-    "decoding": {key: config.decode[key] for key in keys},
+    "decoding": {"method": config.decode.method} | _search_options(config),
     "checkpoint": checkpoint._asdict(),
     "metrics": _coco.metric_names(config.evaluate.metrics.split(",")),
   }
@@ -97,7 +93,10 @@ def decode_and_score(
     if all(scores.get(key) == value for key, value in method.items()):
       return Results(scores, coco.read_results(captions_file), references)
 
-  texts = _decode(assembly, workdir, checkpoint, split, parallel)
+  params = workdir.params(checkpoint, parallel.replicated)
+  search, data = make_search(assembly, params, parallel), assembly.batches(split)
+  tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
+  texts = map(assembly.lexicon.words.decode, tokens)
   captions = dict(zip(references, texts, strict=True))
   scores = metrics.score_captions(captions, references, method["metrics"]) | method
   scores_file.unlink(missing_ok=True)  # It must never stand beside other captions.
@@ -107,13 +106,12 @@ def decode_and_score(
   return Results(scores, captions, references)
 
 
-def _decode(
-  assembly: Assembly, workdir: Workdir, best: Checkpoint, split: str, parallel: Parallel
-) -> list[str]:
+def make_search(
+  assembly: Assembly, params: Any, parallel: Parallel
+) -> Callable[[Batch], Array]:
+  """Maps a sharded batch to its captions, decoded as the config says."""
   config, captioning = assembly.config, assembly.captioning
-  method = config.decode.method
-  keys = ("max_length", "no_repeat_ngram", *_METHOD_KEYS[method])
-  options = {key: config.decode[key] for key in keys}
+  method, options = config.decode.method, _search_options(config)
 
   def search(params: Any, label_vectors: Any, batch: Batch) -> Array:
     encoded = captioning.encode(params, label_vectors, batch)
@@ -124,13 +122,10 @@ def _decode(
     image_keys = _keys.fold(jax.random.key(config.seed), batch.index)
     return decoding.sample(*encoded, image_keys, **options)[:, 0]
 
-  params = workdir.params(best, parallel.replicated)
   vectors = parallel.replicate(captioning.label_vectors)
-  mapped = parallel.map(search, is_update=False)
-  tokens = loop.predict_all(
-    parallel,
-    lambda batch: mapped(params, vectors, batch),
-    assembly.batches(split),
-    config.evaluate.batch_size,
-  )
-  return [assembly.lexicon.words.decode(row) for row in tokens]
+  return functools.partial(parallel.map(search, is_update=False), params, vectors)
+
+
+def _search_options(config: ConfigDict) -> dict[str, Any]:
+  keys = ("max_length", "no_repeat_ngram", *_METHOD_KEYS[config.decode.method])
+  return {key: config.decode[key] for key in keys}

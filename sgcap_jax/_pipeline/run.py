@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
-from sgcap_jax._data.batching import Batches
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs, evaluate, transfer
@@ -61,32 +59,23 @@ def run(config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None) 
   stages = [
     loop.Stage(number, name, assembly.task(name), plan, workdir.checkpoints(name))
     for number, name in enumerate(STAGES)
-    if (plan := _plan(config, name, len(train))).steps
+    if (plan := plan_of(config, name, len(train))).steps
   ]
   for position, stage in enumerate(stages):
     earlier = [other.name for other in stages[:position]]
     if workdir.has_checkpoints(stage.name):
-      params = jax.eval_shape(lambda: transfer.random_params(assembly, _one(train)))
+      params = jax.eval_shape(lambda: transfer.random_params(assembly))
     elif earlier:
       params = workdir.params(workdir.best(earlier), parallel.replicated)
-    elif config.train.init_from:
-      parent = Workdir(Path(config.train.init_from))
-      params = transfer.inherited_params(
-        assembly, _one(train), parent, parallel.replicated
-      )
     else:
-      params = transfer.random_params(assembly, _one(train))
+      params = transfer.first_params(assembly, parallel.replicated)
     trainer.run(stage, params)
 
   evaluate.decode_and_score(assembly, workdir, "val", parallel)
   return evaluate.decode_and_score(assembly, workdir, "test", parallel)
 
 
-def _one(batches: Batches) -> Any:
-  return batches.load(np.zeros(1, int))
-
-
-def _plan(config: ConfigDict, stage: str, images: int) -> optimizers.Plan:
+def plan_of(config: ConfigDict, stage: str, images: int) -> optimizers.Plan:
   settings = {key: value for key, value in config.train[stage].items() if key != "task"}
   steps_per_epoch = math.ceil(images / config.train.batch_size)
   return optimizers.Plan(steps_per_epoch, config.train.max_steps, **settings)
@@ -100,7 +89,7 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
       f"train.batch_size={train.batch_size} does not divide among {devices} devices "
       f"with train.accumulate={train.accumulate}. Use a multiple of {pieces}."
     )
-  if not sum(_plan(config, stage, images=1).steps for stage in STAGES):
+  if not sum(plan_of(config, stage, images=1).steps for stage in STAGES):
     raise UserError("Both stages have 0 epochs. Give one of them some.")
   _coco.metric_names(config.evaluate.metrics.split(","))
   _targets.resolve(config.model.to_dict(), "model")

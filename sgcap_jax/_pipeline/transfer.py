@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,19 +12,22 @@ from flax import traverse_util
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.assembly import Assembly
 from sgcap_jax._pipeline.workdir import Workdir
-from sgcap_jax.structs import Batch
 
 _log = logging.getLogger(__name__)
 
 
-def random_params(assembly: Assembly, batch: Batch) -> Any:
+def first_params(assembly: Assembly, sharding: Any) -> Any:
+  if init_from := assembly.config.train.init_from:
+    return _inherited_params(assembly, Workdir(Path(init_from)), sharding)
+  return random_params(assembly)
+
+
+def random_params(assembly: Assembly) -> Any:
   captioning, key = assembly.captioning, jax.random.key(assembly.config.seed)
-  return jax.jit(captioning._init)(key, captioning.label_vectors, batch)
+  return jax.jit(captioning._init)(key, captioning.label_vectors, assembly.first_image)
 
 
-def inherited_params(
-  assembly: Assembly, batch: Batch, parent: Workdir, sharding: Any
-) -> Any:
+def _inherited_params(assembly: Assembly, parent: Workdir, sharding: Any) -> Any:
   """The parent's best weights. Rows of words and labels that it lacks are random."""
 
   def flat(params: Any) -> dict[str, Any]:
@@ -31,11 +35,11 @@ def inherited_params(
 
   def shapes(**extra: int) -> dict[str, Any]:
     captioning = dataclasses.replace(assembly.captioning, model=assembly.model(**extra))
-    arguments = (jax.random.key(0), captioning.label_vectors, batch)
+    arguments = (jax.random.key(0), captioning.label_vectors, assembly.first_image)
     return flat(jax.eval_shape(captioning._init, *arguments))
 
   old = flat(jax.device_get(parent.params(parent.best(), sharding)))
-  new = flat(jax.device_get(random_params(assembly, batch)))
+  new = flat(jax.device_get(random_params(assembly)))
   if different := sorted(old.keys() ^ new.keys()):
     raise UserError(
       f"train.init_from: {parent.path} holds another model; only one of the two has "

@@ -17,10 +17,10 @@ class Checkpoints:
 
   def __init__(self, directory: Path, read_only: bool = False) -> None:
     best = policies.BestN(
-      lambda metrics: metrics["score"], n=1, keep_checkpoints_without_metrics=False
+      get_metric_fn=_score, n=1, keep_checkpoints_without_metrics=False
     )
     options = ocp.CheckpointManagerOptions(
-      best_fn=lambda metrics: metrics["score"],
+      best_fn=_score,
       preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(2), best]),
       read_only=read_only,
       create=not read_only,
@@ -71,3 +71,7 @@ def _abstract(tree: Any, sharding: Any) -> Any:
   return jax.tree.map(
     lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
   )
+
+
+def _score(metrics: Any) -> float:
+  return metrics["score"]

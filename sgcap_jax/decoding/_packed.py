@@ -38,8 +38,7 @@ def loss(
     params, memory, state = differentiable
     keys, inputs, targets, weights = data
     sweep = _Sweep(decoder, params, Encoding(memory, state, keys), targets)
-    value, (grads, *others) = sweep.run(inputs, targets, weights, weighted_loss)
-    return value, (grads, *others)
+    return sweep.run(inputs, targets, weights, weighted_loss)
 
   def backward(gradients: Any, scale: Array) -> Any:
     grads, d_memory, d_state = jax.tree.map(
@@ -51,8 +50,8 @@ def loss(
   function.defvjp(forward, backward)
   params = traverse_util.flatten_dict(decoder.params)
   return function(
-    (params, encoding.memory, encoding.state),
-    (encoding.dropout_keys, inputs, targets, weights),
+    jax.tree.map(jnp.asarray, (params, encoding.memory, encoding.state)),
+    jax.tree.map(jnp.asarray, (encoding.dropout_keys, inputs, targets, weights)),
   )
 
 
@@ -91,11 +90,13 @@ class _Sweep:
 
     def readout_and_back(*args: Any) -> Any:
       params = self._read_by(readout, *args)
-      value, (d_params, d_outputs) = jax.value_and_grad(readout, (0, 1))(params, *args)
-      return (value, d_params), d_outputs
+      differentiate = jax.value_and_grad(readout, (0, 1), allow_int=True)
+      value, (d_params, d_outputs) = differentiate(params, *args)
+      return (value, d_params), _only_floats(d_outputs)
 
     def embed_back(d_embedded: Any, *args: Any) -> Any:
-      _, back = jax.vjp(lambda p: embed(p, *args), self._read_by(embed, *args))
+      params = self._read_by(embed, *args)
+      _, back = jax.vjp(lambda p: _only_floats(embed(p, *args)), params)
       return back(d_embedded)[0], None
 
     _, embedded = packing.on_real_tokens(lambda *a: (None, embed({}, *a)), words, keys)
@@ -113,9 +114,9 @@ class _Sweep:
 
   def _forward(self, embedded: Any) -> _Trace:
     packing = self.packing
-    step = self._on_rows(functools.partial(_tape.record, self.decoder_step({})))
+    step = self._on_rows(functools.partial(_tape.record, self._step({})))
 
-    def take_step(t: Array, state: Any, width: int) -> tuple[Any, _Trace]:
+    def take_step(t: Array | int, state: Any, width: int) -> tuple[Any, _Trace]:
       keys, x = packing.read((self.keys, embedded), t, width)
       (new_state, outputs), dense_outputs = step(keys, self.encoding.memory, state, x)
       return new_state, _Trace(state, dense_outputs, outputs)
@@ -141,14 +142,14 @@ class _Sweep:
     def replay(params: Params, memory: Any, state: Any, x: Any, keys: Any) -> Any:
       def step(key: Any, memory: Any, state: Any, x: Any) -> Any:
         embedded, dense_outputs = x
-        function = self.decoder_step(params)
-        return _tape.replay(
-          function, dense_outputs, self.params, key, memory, state, embedded
+        results, dense_inputs = _tape.replay(
+          self._step(params), dense_outputs, self.params, key, memory, state, embedded
         )
+        return _only_floats(results), dense_inputs
 
       return self._on_rows(step)(keys, memory, state, x)
 
-    def read(t: Array, width: int) -> Any:
+    def read(t: Array | int, width: int) -> Any:
       x = (embedded, trace.dense_outputs)
       return packing.read((trace.states, x, self.keys), t, width)
 
@@ -165,12 +166,12 @@ class _Sweep:
       sums = jax.tree.map(jnp.add, sums, (d_params, d_memory))
       return d_state, sums, packing.write(packed, t, (d_x, dense_inputs))
 
-    example = (memory, *read(0, packing.rows))
-    params = self._read_by(replay, *example)
-    dense_inputs = jax.eval_shape(replay, params, *example)[1]
-    packed = packing.zeros((example[2], dense_inputs))
+    state, x, keys = read(0, packing.rows)
+    params = self._read_by(replay, memory, state, x, keys)
+    dense_inputs = jax.eval_shape(replay, params, memory, state, x, keys)[1]
+    packed = packing.zeros((_only_floats(x), dense_inputs))
     sums = jax.tree.map(jnp.zeros_like, _only_floats((params, memory)))
-    d_state = jax.tree.map(lambda x: x[:0], example[1])
+    d_state = jax.tree.map(lambda x: x[:0], _only_floats(state))
     for width, first, end in reversed(packing.phases()):
       d_state = jax.tree.map(functools.partial(pad_rows, rows=width), d_state)
       d_state, sums, packed = jax.lax.fori_loop(
@@ -196,7 +197,7 @@ class _Sweep:
         )
     return _sum(terms), None
 
-  def decoder_step(self, params: Params) -> Callable[..., Any]:
+  def _step(self, params: Params) -> Callable[..., Any]:
     return self._with(params)._method("step")
 
   def _on_rows(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,7 +208,8 @@ class _Sweep:
       width = len(jax.tree.leaves((state, x))[0])
       if width < packing.rows:
         images = packing.order[:width] // packing.slots
-        return jax.vmap(step)(keys, jax.tree.map(lambda m: m[images], memory), state, x)
+        own = jax.tree.map(lambda m: jnp.take(m, images, axis=0, mode="clip"), memory)
+        return jax.vmap(step)(keys, own, state, x)
       # With every row there, an image's captions can share one copy of its memory.
       keys, state, x = jax.tree.map(self._by_image, (keys, state, x))
       results = over_captions(step)(keys, memory, state, x)

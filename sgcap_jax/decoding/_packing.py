@@ -48,7 +48,7 @@ class Packing:
     ends = [(self.alive > narrower).sum() for narrower in [*widths[1:], 0]]
     return list(zip(widths, [jnp.int32(0), *ends[:-1]], ends, strict=True))
 
-  def read(self, tree: Any, t: Array, width: int) -> Any:
+  def read(self, tree: Any, t: Array | int, width: int) -> Any:
     """The tokens of the first `width` rows at time t. Finished rows read others'."""
     return jax.tree.map(
       lambda x: jax.lax.dynamic_slice_in_dim(x, self.starts[t], width), tree
