@@ -13,7 +13,7 @@ def get_config(size: str = "full") -> ConfigDict:
     config.model.hidden = config.model.encoder.hidden = 512
     config.model.attention = 256
     config.train.batch_size = 16
-    config.train.cross_entropy.update(epochs=6, learning_rate=1e-3)
+    config.train.cross_entropy.update(epochs=8, learning_rate=1e-3)
     config.train.self_critical.update(epochs=2, learning_rate=1e-4)
     config.evaluate.batch_size = 64
   return config

@@ -40,9 +40,6 @@ def captioning() -> ConfigDict:
     hidden=1024,
     attention=512,
     dropout=0.5,
-    feature_dropout=0.0,
-    feature_norm="none",
-    embed_dropout=0.5,
     encoder=dict(target="sgcap_jax.models:GatedGCN", hidden=1024, layers=2, gated=True),
     triple_encoder=dict(
       target="sgcap_jax.models:TripleEncoder", pooling="mean", count=10

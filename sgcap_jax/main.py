@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
-  # ml_collections parses the overrides later, once there is a config to give them types.
+  # ml_collections parses the overrides later, once a config gives them types.
   overrides, own = [], []
   stream = iter(arguments)
   for argument in stream:

@@ -12,7 +12,6 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ from sgcap_jax._pipeline import configs, evaluate, run, transfer
 from sgcap_jax._pipeline.assembly import Assembly
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.workdir import STAGES, Workdir
+from sgcap_jax._pipeline.workdir import STAGES
 from sgcap_jax._training import optimizers
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax._training.state import TrainState
@@ -83,8 +82,7 @@ def main() -> None:
   arguments, overrides = parser.parse_known_args()
   config = configs.override(configs.from_file(arguments.config), overrides)
   prepared, parallel = prepare(config), Parallel(config.train.parallel)
-  parent = Workdir(Path(config.train.init_from)) if config.train.init_from else None
-  lexicon = Lexicon.fit(prepared.splits["train"], config, parent and parent.lexicon())
+  lexicon = Lexicon.fit(prepared.splits["train"], config)
   assembly = Assembly(config, prepared, lexicon)
   params = jax.device_get(transfer.first_params(assembly, parallel.replicated))
   report = {

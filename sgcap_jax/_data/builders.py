@@ -1,5 +1,8 @@
 """TFDS builders that describe the three stores and open them, without TensorFlow."""
 
+# TFDS has no types, so mypy does not know `skip_registration`.
+# mypy: disable-error-code="call-arg"
+
 import os
 from pathlib import Path
 from typing import Any

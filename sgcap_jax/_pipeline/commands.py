@@ -66,6 +66,6 @@ def _cache_compilations() -> None:
   """Keeps compiled programs on disk: in JAX_COMPILATION_CACHE_DIR, if that is set."""
   import jax
 
-  if jax.config.jax_compilation_cache_dir is None:
+  if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     jax.config.update("jax_compilation_cache_dir", str(cache / "sgcap_jax" / "xla"))

@@ -73,7 +73,7 @@ def decode_and_score(
 ) -> Results:
   """Writes `results/<split>/`, unless it holds these very results and not `again`."""
   config, checkpoint = assembly.config, workdir.best()
-  method = {
+  method: dict[str, Any] = {
     "split": split,
     "decoding": {"method": config.decode.method} | _search_options(config),
     "checkpoint": checkpoint._asdict(),
@@ -83,8 +83,8 @@ def decode_and_score(
   if changes:
     _log.warning("This differs from the run: %s.", "; ".join(changes))
     method["changes"] = changes
-    data = [recipe.key for recipe in assembly.prepared.recipes.values()]
-    folder = folder.with_name(f"{split}-{digests.of_value([changes, data])[:8]}")
+    keys = [recipe.key for recipe in assembly.prepared.recipes.values()]
+    folder = folder.with_name(f"{split}-{digests.of_value([changes, keys])[:8]}")
   references = {e.image_id: e.captions for e in examples(assembly.prepared, split)}
 
   scores_file, captions_file = folder / "scores.json", folder / "captions.json"

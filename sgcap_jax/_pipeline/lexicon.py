@@ -25,13 +25,7 @@ class Lexicon:
   vectors: word_vectors.WordVectors | None  # None without graphs
 
   @classmethod
-  def fit(
-    cls,
-    examples: Sequence[Example],
-    config: ConfigDict,
-    parent: "Lexicon | None" = None,
-  ) -> "Lexicon":
-    """`parent` is the lexicon of the run that this one starts from."""
+  def fit(cls, examples: Sequence[Example], config: ConfigDict) -> "Lexicon":
     captions = [text.split() for example in examples for text in example.tokens]
     words = Vocabulary.count((w for c in captions for w in c), config.data.min_count)
     if not words.words:
@@ -53,10 +47,8 @@ class Lexicon:
     if config.vectors.file:
       needed = (word for label in labels.words for word in label.split())
       vectors = word_vectors.read(Path(config.vectors.file), needed)
-    elif parent and parent.vectors:
-      vectors = (
-        parent.vectors
-      )  # Vectors trained anew would mean nothing to its weights.
+    elif inherited := _inherited_vectors(config):
+      vectors = inherited
     else:
       _log.info("Training word vectors on the captions and triples.")
       triples = [
@@ -88,3 +80,9 @@ class Lexicon:
           stored["words"].tolist(), stored["vectors"], float(stored["mean_norm"])
         )
     return cls(Vocabulary(lists["words"]), Vocabulary(lists["labels"]), vectors)
+
+
+def _inherited_vectors(config: ConfigDict) -> word_vectors.WordVectors | None:
+  """Vectors trained anew would mean nothing to the weights that a run starts from."""
+  parent = config.train.init_from
+  return Lexicon.load(Path(parent)).vectors if parent else None

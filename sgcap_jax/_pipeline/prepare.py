@@ -136,8 +136,9 @@ def _find_graphs(config: ConfigDict, root: Path | None) -> list[Path]:
   paths = [file, file.with_name(visual_genome.IMAGE_DATA)]
   if missing := [path for path in paths if not path.is_file()]:
     raise UserError(
-      f"Found no {some(missing)}. Point graphs.files at the folder with Visual Genome's "
-      "scene_graphs.json and image_data.json, or add --config.graphs.source=none."
+      f"Found no {some(missing)}. Point graphs.files at the folder with Visual "
+      "Genome's scene_graphs.json and image_data.json, or add "
+      "--config.graphs.source=none."
     )
   return paths
 
@@ -152,7 +153,7 @@ def _read(store: Store, ids: list[str]) -> dict[str, Record]:
 
 
 def _select(images: dict[str, Record], most: int | None) -> dict[str, Record]:
-  """At most so many of each split, by a hash, so that a larger sample holds a smaller."""
+  """At most so many of each split, by a hash, so a larger sample holds a smaller."""
   kept: set[str] = set()
   for split in SPLITS:
     ids = [image_id for image_id, image in images.items() if image["split"] == split]

@@ -121,10 +121,9 @@ def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> Lexicon:
       raise _start_again(workdir, "data", changes)
     lexicon = workdir.lexicon()
   else:
-    parent = Workdir(Path(config.train.init_from)) if config.train.init_from else None
-    if parent:
-      parent.check_same_features(prepared.recipes)
-    lexicon = Lexicon.fit(prepared.splits["train"], config, parent and parent.lexicon())
+    if parent := config.train.init_from:
+      Workdir(Path(parent)).check_same_features(prepared.recipes)
+    lexicon = Lexicon.fit(prepared.splits["train"], config)
     lexicon.save(workdir.path)
     (workdir.path / "metrics.jsonl").unlink(missing_ok=True)
   workdir.describe(config, prepared.recipes)

@@ -53,8 +53,9 @@ def read(path: Path, words: Iterable[str]) -> WordVectors:
     )
   except (OSError, ValueError, EOFError, TypeError) as error:
     raise UserError(
-      f"vectors.file: cannot read {path} as word2vec or GloVe vectors ({error!s:.200}). "
-      "Text must be UTF-8 without blank lines; a binary file's name must end in .bin."
+      f"vectors.file: cannot read {path} as word2vec or GloVe vectors "
+      f"({error!s:.200}). Text must be UTF-8 without blank lines; a binary file's "
+      "name must end in .bin."
     ) from error
   if marked := [word for word in table.index_to_key[:1] if word.startswith("\ufeff")]:
     table.key_to_index[marked[0][1:]] = 0  # The byte-order mark is no part of the word.

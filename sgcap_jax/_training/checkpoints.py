@@ -13,7 +13,7 @@ from sgcap_jax._training.state import TrainState
 
 
 class Checkpoints:
-  """Saves go on in the background. A save carries a score only if that is a new best."""
+  """Saves go on in the background. Only that of a new best carries a score."""
 
   def __init__(self, directory: Path, read_only: bool = False) -> None:
     best = policies.BestN(

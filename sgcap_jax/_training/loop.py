@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -103,7 +104,7 @@ class Trainer:
       if validates:
         predictions = predict_all(
           parallel,
-          lambda batch, params=state.params: predict(params, constants, batch),
+          functools.partial(predict, state.params, constants),
           self.validation,
           self.validation_batch_size,
         )

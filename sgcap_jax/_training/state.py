@@ -8,8 +8,7 @@ from flax import struct
 from jax import Array
 
 
-@struct.dataclass
-class TrainState:
+class TrainState(struct.PyTreeNode):
   """With the config, this decides the rest of a stage: data and keys follow `step`."""
 
   params: Any

@@ -1,11 +1,13 @@
 """What the loop asks of the thing that it trains."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from flax import struct
 from jax import Array
 
 
-class Totals(NamedTuple):
+@struct.dataclass
+class Totals:
   """A sum over one device's examples and its count, to be divided after reduction."""
 
   total: Array

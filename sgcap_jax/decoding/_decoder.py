@@ -77,7 +77,7 @@ class Decoder:
   def _next_logits(
     self, memory: Any, state: Any, words: Array, keys: Array | None
   ) -> tuple[Any, Array]:
-    """One whole step of search: the new state and [B, K, V] logits after [B, K] words."""
+    """One step of search: the new state and [B, K, V] logits after [B, K] words."""
     state, outputs = self._step(memory, state, self._embed(words, keys), keys)
     return state, self._readout(outputs, keys, axes=2)
 

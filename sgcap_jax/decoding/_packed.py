@@ -76,7 +76,7 @@ class _Sweep:
   def run(
     self, inputs: Array, targets: Array, weights: Array, weighted_loss: Any
   ) -> tuple[Array, tuple[Params, Any, Any]]:
-    """The loss, and its gradients for the parameters, the memory and the first state."""
+    """The loss, and its gradients for parameters, memory and first state."""
     packing, keys = self.packing, self.keys
     words = packing.pack(inputs)
     weights = packing.pack(jnp.broadcast_to(weights[..., None], targets.shape))
@@ -157,9 +157,8 @@ class _Sweep:
       d_state, sums, packed = carry
       t = end - 1 - i
       state, x, keys = read(t, width)
-      _, back, dense_inputs = jax.vjp(
-        lambda *args: replay(*args, keys), params, memory, state, x, has_aux=True
-      )
+      step = functools.partial(replay, keys=keys)
+      _, back, dense_inputs = jax.vjp(step, params, memory, state, x, has_aux=True)
       d_output = packing.read(d_outputs, t, width)
       d_output = jax.tree.map(lambda d: packing.if_alive(t, d, 0), d_output)
       d_params, d_memory, d_state, d_x = _only_floats(back((d_state, d_output)))
@@ -226,7 +225,7 @@ class _Sweep:
     return dataclasses.replace(self.decoder, params=merged)
 
   def _read_by(self, function: Callable[..., Any], *args: Any) -> Params:
-    """The parameters that `function(params, *args)` reads: the rest need no gradient."""
+    """The parameters that `function(params, *args)` reads. Others need no gradient."""
     jaxpr = jax.make_jaxpr(lambda params: function(params, *args))(self.params).jaxpr
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
     pairs = zip(sorted(self.params), jaxpr.invars, strict=True)

@@ -91,7 +91,7 @@ def _unroll(
   max_length: int,
   no_repeat_ngram: int,
 ) -> Array:
-  """Runs until every caption has ended. `choose` maps [B, K, V] logits and t to words."""
+  """Runs until all captions end. `choose` maps [B, K, V] logits and t to words."""
   rows = (encoding._images, slots)
   keys = encoding._token_keys(slots, max_length)
 

@@ -67,7 +67,8 @@ def scheduled_history(
 
   def advance(carry: Any, now: Any) -> Any:
     true_words, dropout_keys, draw_keys, coin_keys = now
-    state, logits = decoder._next_logits(encoding.memory, *carry, dropout_keys)
+    state, words = carry
+    state, logits = decoder._next_logits(encoding.memory, state, words, dropout_keys)
     swap = jax.vmap(jax.vmap(jax.random.uniform))(coin_keys) < probability
     words = jnp.where(swap, draw(logits, draw_keys), true_words)
     return (state, words), words

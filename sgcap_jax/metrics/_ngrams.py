@@ -59,13 +59,16 @@ class NgramTable:
     sizes = np.bincount(buckets, minlength=2**bits)
     window, order = max(1, int(sizes.max())), np.argsort(buckets)
     starts = (np.cumsum(sizes) - sizes).astype(np.int32)
-    columns = (np.pad(x[order], (0, window)) for x in (high, low, np.float32(values)))
-    return cls(*map(jnp.asarray, (starts, *columns)), bits=bits, window=window)
+
+    def column(x: np.ndarray) -> Array:
+      return jnp.asarray(np.pad(x[order], (0, window)))
+
+    numbers = column(values.astype(np.float32))
+    return cls(jnp.asarray(starts), column(high), column(low), numbers, bits, window)
 
   def get(self, high: Array, low: Array) -> Array:
     """The value of each key, or 0 where the table has none."""
-    rows = self.starts[_bucket(high, low, self.bits)][..., None] + jnp.arange(
-      self.window
-    )
+    starts = self.starts[_bucket(high, low, self.bits)]
+    rows = starts[..., None] + jnp.arange(self.window)
     found = (self.high[rows] == high[..., None]) & (self.low[rows] == low[..., None])
     return jnp.sum(jnp.where(found, self.values[rows], 0), axis=-1)

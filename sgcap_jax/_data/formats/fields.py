@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from sgcap_jax._errors import UserError
 
 T = TypeVar("T")
-_JSON_NAMES = {list: "a list", str: "text", dict: "an object"}
+_JSON_NAMES: dict[type, str] = {list: "a list", str: "text", dict: "an object"}
 MAX_CAPTION_CHARACTERS = 2000
 
 

@@ -65,7 +65,8 @@ def read_graphs(path: Path, image_data: Path) -> dict[str, Graph]:
 def _parse_graph(
   entry: Any, size: list[float], where: str, dropped: collections.Counter[str]
 ) -> Graph:
-  labels, boxes = [], []
+  labels: list[str] = []
+  boxes = []
   positions: dict[str, int] = {}
   for item in fields.field(entry, "objects", list, where):
     object_id = fields.identifier(item, "object_id", f"{where}, an object")

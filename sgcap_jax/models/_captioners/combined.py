@@ -8,7 +8,6 @@ from sgcap_jax._errors import UserError
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
 from sgcap_jax.models._captioners.layers import Projection
 from sgcap_jax.models._captioners.two_layer import Memory, State, TwoLayerCaptioner
-from sgcap_jax.models._dropout import Dropout
 from sgcap_jax.models._triples import TripleEncoder
 from sgcap_jax.structs import Regions, SceneGraph
 
@@ -36,11 +35,8 @@ class CombinedCaptioner(TwoLayerCaptioner):
   """
 
   attention: int = 512
-  feature_dropout: float = 0.0
-  feature_norm: str = "none"
-  embed_dropout: float = 0.5
   encoder: nn.Module | None = None
-  triple_encoder: nn.Module = TripleEncoder()  # noqa: RUF009
+  triple_encoder: nn.Module = TripleEncoder()
 
   def setup(self) -> None:
     super().setup()
@@ -51,20 +47,13 @@ class CombinedCaptioner(TwoLayerCaptioner):
     self.attend_nodes = Attention(self.attention)
     self.attend_triples = Attention(self.attention)
     self.attend_views = Attention(self.attention)
-    self.drop_features = Dropout(self.feature_dropout)
-    self.drop_embed = Dropout(self.embed_dropout)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
   ) -> tuple[Memory, State]:
     means, items = [], {}
     if regions is not None:
-      features = regions.features
-      if "sqrt" in self.feature_norm:
-        features = jnp.sqrt(features)
-      if "layer" in self.feature_norm:
-        features = nn.standardize(features)
-      v = self.project_regions(Items(self.drop_features(features), regions.mask))
+      v = self.project_regions(Items(regions.features, regions.mask))
       means.append(v.mean())
       items["regions"] = self.attend_regions.prepare(v)
     if graph is not None:
@@ -78,7 +67,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     return self._start(means, items)
 
   def embed(self, word: Array) -> Array:
-    return self.word_gates(self.drop_embed(self.embedding(word)))
+    return self.word_gates(self.drop(self.embedding(word)))
 
   def _attend(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
     contexts = []

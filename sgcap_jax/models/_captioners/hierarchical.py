@@ -38,7 +38,7 @@ class HierarchicalCaptioner(Captioner):
   variant: str = "obj+rel-a"
   hidden: int = 512
   dropout: float = 0.5
-  encoder: nn.Module = TripleEncoder()  # noqa: RUF009
+  encoder: nn.Module = TripleEncoder()
 
   def setup(self) -> None:
     check_choice("model.variant", self.variant, _VARIANTS)

@@ -2,7 +2,6 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
 
 from sgcap_jax.models._attention import Items
 from sgcap_jax.models._dropout import Dropout
