@@ -1,5 +1,6 @@
 """Four devices, no network, and the switches for tests that need more."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import jax
 import pytest
+
+from sgcap_jax import main
 
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
@@ -50,3 +53,23 @@ def downloads():
 @pytest.fixture
 def no_java(monkeypatch, tmp_path):
   monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture
+def sgcap(capsys):
+  """Runs a command line. Returns the JSON that it prints, or with `fails`, its error."""
+
+  def run(*arguments, fails=False):
+    capsys.readouterr()
+    status = main.main([str(argument) for argument in arguments])
+    run.out, run.err = capsys.readouterr()
+    assert status == int(fails), run.err
+    return run.err if fails else json.JSONDecoder().raw_decode(run.out)[0]
+
+  return run
+
+
+@pytest.fixture(scope="session")
+def slow():
+  if os.environ.get("SGCAP_TEST_SLOW") != "1":
+    pytest.skip("trains for minutes: set SGCAP_TEST_SLOW=1")

@@ -1,5 +1,7 @@
 """Small models and random inputs."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -128,3 +130,33 @@ def captions(seed, lengths, room):
   time = np.arange(room)
   words = np.where((time == lengths - 1) & (lengths < room), EOS, words)
   return (words * (time < lengths)).astype(np.int32)
+
+
+class Table(models.Captioner):
+  """The logits of every word are parameters, one row for each time and last word."""
+
+  vocab_size: int
+  length: int
+
+  def setup(self):
+    shape = (self.length, self.vocab_size, self.vocab_size)
+    self.rows = self.param("rows", nn.initializers.zeros, shape)
+
+  def encode(self, regions, graph):
+    return regions.whole, jnp.int32(0)
+
+  def embed(self, word):
+    return word
+
+  def step(self, memory, time, word):
+    return time + 1, self.rows[time, word]
+
+  def readout(self, output):
+    return output
+
+
+def every_caption(vocab_size, length):
+  """All that a search may return: words then EOS, or `length` words."""
+  words = range(NUM_SPECIAL, vocab_size)
+  ended = [(*c, EOS) for n in range(length) for c in itertools.product(words, repeat=n)]
+  return ended + list(itertools.product(words, repeat=length))

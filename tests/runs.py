@@ -1,0 +1,47 @@
+"""Whole runs, small enough for a test."""
+
+import json
+
+from sgcap_jax._pipeline import configs
+
+TINY = {
+  "data.scenes": 70,
+  "data.min_count": 1,
+  "regions.image_size": 32,
+  "vectors.width": 8,
+  "model.hidden": 16,
+  "model.attention": 8,
+  "model.encoder.hidden": 8,
+  "model.encoder.layers": 1,
+  "train.batch_size": 8,
+  "train.log_every": 1,
+  "train.dtype": "float32",
+  "train.cross_entropy.epochs": 3,
+  "train.cross_entropy.learning_rate": 0.03,
+  "train.self_critical.epochs": 1,
+  "evaluate.metrics": "CIDEr",
+}
+
+
+def flags(settings):
+  return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def tiny_config(settings=()):
+  demo = configs.from_file("configs/demo.py")
+  return configs.override(demo, flags(TINY | dict(settings)))
+
+
+def read(path):
+  return json.loads(path.read_bytes())
+
+
+def logged(workdir, name, stage):
+  rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+  return [row[name] for row in rows if row["stage"] == stage and name in row]
+
+
+def write(path, value):
+  path.parent.mkdir(parents=True, exist_ok=True)
+  path.write_text(json.dumps(value))
+  return path

@@ -1,0 +1,124 @@
+"""COCO's and Karpathy's files, and the splits."""
+
+import collections
+
+import pytest
+import runs
+
+from sgcap_jax import UserError
+from sgcap_jax._data import captions
+
+COCO = "annotations/captions_val2014.json"
+
+
+def coco(ids):
+  return {
+    "images": [{"id": i, "file_name": f"{i}.jpg"} for i in ids],
+    "annotations": [{"image_id": i, "caption": f"Café {i}."} for i in ids],
+  }
+
+
+def karpathy(*splits):
+  shared = {"filepath": "val2014", "sentences": [{"raw": "A Dog.", "tokens": ["x"]}]}
+  images = [
+    {"cocoid": i, "imgid": 9, "filename": f"{i}.jpg", "split": split, **shared}
+    for i, split in enumerate(splits, 1)
+  ]
+  return {"images": images}
+
+
+def read(root, file=None, seed=0):
+  files = captions.find(root, file)
+  return captions.read(files, split_seed=seed, val_fraction=0.1, test_fraction=0.2)
+
+
+def splits(*args, **options):
+  return {i: record["split"] for i, record in read(*args, **options).items()}
+
+
+def write_lists(root, val, test="3\n"):
+  runs.write(root / COCO, coco([1, 2, 3, 40]))
+  (root / "karpathy_val_images.txt").write_bytes(val.encode(errors="surrogateescape"))
+  (root / "karpathy_test_images.txt").write_text(test)
+
+
+def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path):
+  runs.write(tmp_path / "dataset_coco.json", karpathy("restval", "val", "test"))
+  assert read(tmp_path)["1"] == {
+    "split": "train",
+    "file_name": "val2014/1.jpg",
+    "captions": ["A Dog."],
+    "tokens": ["a dog"],
+  }
+  own = runs.write(tmp_path / "mine.json", coco([3, 2]))
+  assert splits(tmp_path, own) == {"2": "val", "3": "test"}
+  assert read(tmp_path, own)["3"]["tokens"] == ["café 3"]
+  with pytest.raises(UserError, match="gives no split for images 4"):
+    read(tmp_path, runs.write(own, coco([3, 4])))
+
+
+@pytest.mark.parametrize(
+  "text",
+  [
+    "val2014/COCO_val2014_000000000002.jpg 2\nval2014/COCO_val2014_000000000040.jpg 40\n",
+    "\ufeff2\r\n\r\n 040 \r\n",
+    "COCO_val2014_000000000002.JPG\rmy photos\\COCO_val2014_000000000040.jpg",
+    "a/2.jpg\t2\na/40.jpg,40\n",
+  ],
+)
+def test_split_lists_as_people_save_them(tmp_path, text):
+  write_lists(tmp_path, text)
+  assert splits(tmp_path) == {"1": "train", "2": "val", "3": "test", "40": "val"}
+
+
+@pytest.mark.parametrize(
+  ("text", "message"),
+  [
+    ("2\n3\n", "Images 3 are in both"),
+    ("2\nimage two\n", "line 2"),
+    ("\n", "lists no images"),
+    ("\udcff\udcfe2\0", "Save it as UTF-8"),
+  ],
+)
+def test_bad_split_lists(tmp_path, text, message):
+  write_lists(tmp_path, text)
+  with pytest.raises(UserError, match=message):
+    read(tmp_path)
+
+
+def test_the_hashed_split_follows_the_seed_and_adding_images_moves_none(tmp_path):
+  few = splits(None, runs.write(tmp_path / "few.json", coco(range(900, 0, -3))))
+  many_file = runs.write(tmp_path / "many.json", coco(range(3000)))
+  many = splits(None, many_file)
+  assert few.items() <= many.items()
+  assert many != splits(None, many_file, seed=1)
+  expected = {"train": 2100, "val": 300, "test": 600}
+  assert collections.Counter(many.values()) == pytest.approx(expected, abs=60)
+
+
+@pytest.mark.parametrize(
+  ("content", "message"),
+  [
+    (coco([1, "01"]), "images listed twice: 1"),
+    (coco([1]) | {"images": []}, "captions for image 1, which its 'images' list lacks"),
+    (coco([1]) | {"annotations": [{"image_id": 1, "bbox": []}]}, "has no 'caption'"),
+    (coco([1]) | {"annotations": [{"image_id": 1, "caption": "."}]}, "no captions"),
+    (karpathy("dev"), r"images\[0\]: 'split' is 'dev'"),
+    ([1], "should be a JSON object"),
+  ],
+)
+def test_bad_captions_are_named(tmp_path, content, message):
+  runs.write(tmp_path / COCO, content)
+  with pytest.raises(UserError, match=message) as error:
+    read(tmp_path)
+  assert "captions_val2014.json" in str(error.value)
+
+
+def test_real_files(real_data):
+  found = collections.Counter(splits(real_data / "coco_val2014").values())
+  assert found == {"train": 6098, "val": 1017, "test": 1012}
+  records = read(real_data / "specimens" / "coco2017")
+  assert (len(records), sum(len(r["captions"]) for r in records.values())) == (16, 80)
+  ((image_id, record),) = read(real_data / "specimens" / "karpathy").items()
+  assert record["file_name"].endswith(f"2014_{int(image_id):012d}.jpg")
+  assert len(record["tokens"]) == 5

@@ -1,0 +1,92 @@
+"""Flags, configs and the messages for mistakes in them."""
+
+import subprocess
+import sys
+
+import pytest
+import runs
+
+from sgcap_jax._pipeline import configs
+
+DEMO = "--config=configs/demo.py"
+
+
+def test_help_imports_nothing_heavy():
+  command = [sys.executable, "-X", "importtime", "-m", "sgcap_jax.main", "--help"]
+  done = subprocess.run(command, capture_output=True, text=True, check=True)
+  assert "--workdir" in done.stdout
+  imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+  assert "absl" in imported
+  assert not imported & {"jax", "numpy", "tensorflow_datasets"}
+
+
+def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
+  sgcap, tmp_path, monkeypatch
+):
+  monkeypatch.chdir(tmp_path)
+  error = sgcap("--config=configs/coco.py", fails=True)
+  for part in ("dataset_coco.json", "images.cocodataset.org", "--config.data.root="):
+    assert part in error
+  assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+  ("arguments", "message"),
+  [
+    (["train", DEMO], "choose one of: prepare, evaluate, score"),
+    (["evaluate"], "needs --workdir"),
+    (["evaluate", "--workdir=nowhere"], "it has no config.json"),
+    ([DEMO, "--split=val"], "takes no --split"),
+    ([DEMO, "--wrokdir=x"], "wrokdir"),
+    ([DEMO, "--workdir=gs://bucket/run"], "is remote"),
+    (["--config=configs/cocoa.py"], "Shipped ones: coco.py"),
+    (["--config=configs/coco.py:tiny"], "full and small"),
+    (["--config=configs/coco.py", "--config.data.root=nowhere"], "is no folder"),
+    ([DEMO, "--config.train.batchsize=8"], "Did you mean train.batch_size?"),
+    ([DEMO, "--config.seed"], "needs a value"),
+    ([DEMO, "--config.seed=one"], "seed"),
+    ([DEMO, "--config.model.dropout=1"], "must be below 1"),
+    ([DEMO, "--config.train.cross_entropy.epochs=nan"], "must be finite"),
+    ([DEMO, "--config.train.accumulate=3"], "does not divide"),
+    ([DEMO, "--config.train.optimizer.name=sgd"], "adam, adamax"),
+    ([DEMO, "--config.train.self_critical.schedule=linear"], "cosine, plateau"),
+    ([DEMO, "--config.train.init_from=nowhere"], "not the workdir of a run"),
+    ([DEMO, "--config.evaluate.metrics=cidre"], "choose one of: Bleu"),
+    ([DEMO, "--config.regions.source=yolo"], "choose one of: grid"),
+    (["--config=configs/demo.py:graph", "--config.graphs.source=none"], "both none"),
+    ([DEMO, "--config.model.target=my_lab:Model"], "cannot be imported"),
+    (
+      [DEMO, "--config.model.target=sgcap_jax.models:CascadeCaptioner"],
+      "model.attention is not an argument",
+    ),
+  ],
+)
+def test_a_mistake_is_named_before_any_work(
+  sgcap, tmp_path, monkeypatch, arguments, message
+):
+  monkeypatch.chdir(tmp_path)
+  monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+  assert message in sgcap(*arguments, fails=True)
+  assert not list(tmp_path.iterdir())
+
+
+def test_overrides_have_the_types_of_their_keys(monkeypatch, tmp_path):
+  monkeypatch.setenv("HOME", str(tmp_path))
+  settings = {"train.max_steps": 7, "train.skip_padding": "false", "data.root": "~/a b"}
+  settings["train.cross_entropy.epochs"] = 0.5
+  config = configs.override(configs.from_file("coco.py:small"), runs.flags(settings))
+  assert [config[key] for key in settings] == [7, False, str(tmp_path / "a b"), 0.5]
+
+
+def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  (tmp_path / "mine.py").write_text(
+    "import runs\n"
+    "def get_config():\n"
+    "  config = runs.tiny_config({'graphs.source': 'none'})\n"
+    "  config.model = dict(target='samples:Unusual', hidden=16)\n"
+    "  return config\n"
+  )
+  assert sgcap("--config", "mine.py", "--config.seed", "3")["CIDEr"] > 0
+  losses = runs.logged(tmp_path / "runs" / "mine", "loss", "cross_entropy")
+  assert losses[-1] < 0.7 * losses[0]

@@ -1,0 +1,151 @@
+"""Searches against exhaustive and step-by-step ones in NumPy."""
+
+import collections
+import dataclasses
+import functools
+
+import equations
+import jax
+import numpy as np
+import pytest
+import samples
+
+from sgcap_jax import decoding
+from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
+
+VOCAB, LENGTH = 7, 4  # three words and EOS
+MODEL = dataclasses.replace(samples.MODELS["obj"], vocab_size=VOCAB)
+ALLOWED = [EOS, *range(UNK + 1, VOCAB)]
+
+
+def compiled(search, model=MODEL, **options):
+  def run(params, inputs, *args):
+    decoder = decoding.Decoder(model, params)
+    return search(decoder, decoder.encode(*inputs), *args, **options)
+
+  return jax.jit(run)
+
+
+def setting(seed):
+  inputs = samples.inputs("obj", seed)
+  params = samples.params(MODEL, *inputs, seed, scale=1.0)
+  params["logits"]["bias"][EOS] -= 1.5  # Or most best captions would be empty.
+
+  @functools.cache
+  def next_word(image, prefix):
+    logits = equations.logits(MODEL, params, inputs, image, (BOS, *prefix))
+    return equations.log_softmax(logits[-1])
+
+  def log_prob(image, caption):
+    return sum(next_word(image, caption[:t])[w] for t, w in enumerate(caption))
+
+  return params, inputs, next_word, log_prob
+
+
+def unpadded(tokens):
+  return tuple(np.trim_zeros(np.asarray(tokens), "b").tolist())
+
+
+def repeats(caption, n):
+  grams = [caption[i : i + n] for i in range(len(caption) - n + 1)]
+  return n > 0 and len(set(grams)) < len(grams)
+
+
+def normalised(log_prob, caption, penalty):
+  return log_prob / ((5 + len(caption)) / 6) ** penalty
+
+
+@pytest.mark.parametrize(("penalty", "n"), [(0, 0), (0.7, 0), (3, 0), (3, 1), (3, 2)])
+def test_a_wide_beam_agrees_with_exhaustive_search(penalty, n):
+  options = dict(length_penalty=penalty, no_repeat_ngram=n)
+  search = compiled(decoding.beam_search, max_length=LENGTH, beam_size=108, **options)
+  captions = [c for c in samples.every_caption(VOCAB, LENGTH) if not repeats(c, n)]
+  lengths = set()
+  for seed in range(8):
+    params, inputs, _, log_prob = setting(seed)
+    for image, (tokens, score) in enumerate(zip(*search(params, inputs), strict=True)):
+      best = max((normalised(log_prob(image, c), c, penalty), c) for c in captions)
+      assert (float(score), unpadded(tokens)) == (
+        pytest.approx(best[0], abs=1e-4),
+        best[1],
+      )
+      lengths.add(len(best[1]))
+  assert len(lengths) > 1
+
+
+@pytest.mark.parametrize("beam_size", [1, 2, 3])
+def test_a_narrow_beam_agrees_with_one_that_never_stops_early(beam_size):
+  options = dict(max_length=6, beam_size=beam_size, length_penalty=0.7)
+  search = compiled(decoding.beam_search, **options)
+  for seed in range(8):
+    params, inputs, _, log_prob = setting(seed)
+    for image, tokens in enumerate(search(params, inputs)[0]):
+      live, finished = [()], []
+      for t in range(1, 7):
+        grown = [(*c, word) for c in live for word in ALLOWED]
+        kept = sorted(grown, key=functools.partial(log_prob, image))[-beam_size:]
+        finished += [c for c in kept if c[-1] == EOS or t == 6]
+        live = [c for c in kept if c[-1] != EOS]
+      _, best = max((normalised(log_prob(image, c), c, 0.7), c) for c in finished)
+      assert unpadded(tokens) == best
+
+
+@pytest.mark.parametrize("n", [0, 2])
+def test_greedy_takes_the_likeliest_allowed_word(n):
+  search = compiled(decoding.greedy, max_length=6, no_repeat_ngram=n)
+  for seed in range(8):
+    params, inputs, next_word, _ = setting(seed)
+    for image, tokens in enumerate(search(params, inputs)):
+      caption = ()
+      while len(caption) < 6 and EOS not in caption:
+        words = [w for w in ALLOWED if not repeats((*caption, w), n)]
+        caption += (max(words, key=next_word(image, caption).__getitem__),)
+      assert unpadded(tokens) == caption
+
+
+@pytest.mark.parametrize(
+  ("options", "weights"),
+  [
+    ({}, [1, 2, 3, 4]),
+    ({"temperature": 0.5}, [1, 4, 9, 16]),
+    ({"top_k": 2}, [0, 0, 3, 4]),
+    ({"top_p": 0.75}, [0, 2, 3, 4]),
+    ({"top_p": 0.01}, [0, 0, 0, 4]),
+    ({"top_k": 3, "top_p": 0.75}, [0, 0, 3, 4]),
+  ],
+)
+def test_samples_follow_the_distribution(options, weights):
+  rows = np.full((2, VOCAB, VOCAB), 5.0, np.float32)  # Favours PAD, BOS and UNK.
+  rows[..., ALLOWED] = np.log([1, 2, 3, 4])
+  model = samples.Table(VOCAB, 2)
+  draw = compiled(decoding.sample, model, max_length=2, count=4000, **options)
+  keys = jax.random.split(jax.random.key(0), 3)
+  drawn = np.asarray(draw({"rows": rows}, samples.inputs("", 0), keys)).reshape(-1, 2)
+  counts = collections.Counter(map(tuple, drawn.tolist()))
+  p = dict(zip(ALLOWED, np.divide(weights, sum(weights)), strict=True))
+  expected = {(a, b): p[a] * p[b] for a in ALLOWED[1:] for b in ALLOWED}
+  expected[EOS, PAD] = p[EOS]
+  assert set(counts) == {caption for caption in expected if expected[caption]}
+  for caption, chance in expected.items():
+    error = np.sqrt(chance * (1 - chance) / len(drawn))
+    assert abs(counts[caption] / len(drawn) - chance) <= 4 * error
+
+
+def test_teacher_forcing_replays_the_dropout_of_sampling():
+  """Else the self-critical update would be for a policy that drew no sample."""
+  model, inputs = samples.MODELS["combined"], samples.inputs("", 0)
+
+  @jax.jit
+  def draw_and_replay(params):
+    decoder, keys = (
+      decoding.Decoder(model, params),
+      jax.random.split(jax.random.key(0), 3),
+    )
+    encoding = decoder.encode(*inputs, keys)
+    drawn = decoding.sample(decoder, encoding, keys, max_length=6, count=4, top_k=1)
+    return drawn, decoding.teacher_forced_logits(decoder, encoding, drawn)
+
+  drawn, logits = map(np.array, draw_and_replay(samples.params(model, *inputs, 1, 1.0)))
+  logits[..., [PAD, BOS, UNK]] = -np.inf
+  np.testing.assert_array_equal(np.where(drawn == PAD, PAD, logits.argmax(-1)), drawn)
+  assert len(np.unique(drawn[0], axis=0)) > 1

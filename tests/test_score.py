@@ -1,0 +1,124 @@
+"""The `score` command."""
+
+import json
+
+import pytest
+
+from sgcap_jax import metrics
+
+RESULTS = {1: "A man riding a red bike.", 2: "Dog, dog!"}
+REFERENCES = {
+  1: ["a man riding a bike", "a man rides a red bike"],
+  2: ["a dog on a sofa", "The dog sleeps."],
+}
+NAMES = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+KNOWN = (0.772185, 0.753575, 0.721676, 0.576640, 0.655159, 2.891938)
+# From pycocoevalcap 1.2 with its own tokeniser wrapper.
+MEASURED = {
+  "fakecap/captions_val2014_fakecap_results.json": (5794, 4044, 2785, 1908, 3963, 5998),
+  "karpathy_test/sg2caps_vis.json": (7507, 5840, 4358, 3208, 5486, 10470),
+  "karpathy_test/er_san_vis.json": (8207, 6750, 5355, 4173, 6038, 13497),
+}
+WITHOUT_METEOR = "--metrics=Bleu,ROUGE_L,CIDEr"
+
+
+@pytest.fixture
+def score(sgcap, tmp_path):
+  def run(results, *flags, encoding="utf-8", **options):
+    if isinstance(results, dict):
+      results = [{"image_id": i, "caption": text} for i, text in results.items()]
+    text = results if isinstance(results, str) else json.dumps(results)
+    (tmp_path / "r.json").write_text(text, encoding)
+    truths = [{"image_id": i, "caption": c} for i in REFERENCES for c in REFERENCES[i]]
+    (tmp_path / "c.json").write_text(json.dumps({"annotations": truths}))
+    files = f"--results={tmp_path}/r.json", f"--references={tmp_path}/c.json"
+    return sgcap("score", *files, *flags, **options)
+
+  return run
+
+
+def assert_known(scores):
+  assert [scores[name] for name in NAMES] == pytest.approx(KNOWN, abs=1e-6)
+
+
+def test_without_java_meteor_is_unavailable_and_the_rest_is_right(score, no_java):
+  scores = score(RESULTS)
+  assert_known(scores)
+  assert (scores["tokenizer"], scores["images"]) == ("python", 2)
+  assert "METEOR" not in scores
+  assert "Java" in scores["unavailable"]["METEOR"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_broken_java_costs_only_meteor(score, no_java, tmp_path):
+  (tmp_path / "java").write_text("#!/bin/sh\necho no runtime >&2\nexit 1\n")
+  (tmp_path / "java").chmod(0o755)
+  scores = score(RESULTS)
+  assert_known(scores)
+  assert (scores["tokenizer"], list(scores["unavailable"])) == ("python", ["METEOR"])
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\v", "\f", "\x85", "\u2028"])
+def test_a_line_break_shifts_no_caption(score, java, line_break):
+  scores = score(RESULTS | {1: RESULTS[1].replace(" ", line_break)}, WITHOUT_METEOR)
+  assert_known(scores)
+  assert scores["tokenizer"] == "official"
+
+
+def test_an_empty_last_caption_keeps_its_place(java):
+  scores = metrics.score_captions(RESULTS | {2: ""}, REFERENCES, ["CIDEr"])
+  assert scores["tokenizer"] == "official"
+  assert scores["CIDEr"] == pytest.approx(5.109566 / 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_encodings_and_spellings_of_ids_change_nothing(score, no_java, encoding):
+  assert_known(score({"0002": RESULTS[2], 1.0: RESULTS[1]}, encoding=encoding))
+
+
+@pytest.mark.parametrize(
+  ("results", "message"),
+  [
+    ({1: "a", 3: "b"}, "no references for images 3"),
+    ({1: "a", "1": "b"}, "entry 1 is a second caption for image 1"),
+    ({1: None}, "'caption' should be text"),
+    ({1: "a" * 2001}, "the limit is 2,000"),
+    ({1.5: "a"}, "'image_id' should be an integer or text"),
+    ([{"id": 1, "caption": "a"}], "has no 'image_id'"),
+    ([], "non-empty JSON list"),
+    ('{"image_id": 1}\n{"image_id": 2}', "not one JSON value"),
+  ],
+)
+def test_bad_results_are_refused_by_name(score, results, message):
+  error = score(results, fails=True)
+  assert "r.json" in error
+  assert message in error
+
+
+def test_metrics_are_chosen_by_any_usual_spelling(score, no_java):
+  scores = score(RESULTS, "--metrics=cider-d, rouge")
+  assert [name for name in NAMES if name in scores] == ["ROUGE_L", "CIDEr"]
+  assert "choose one of: Bleu" in score(RESULTS, "--metrics=blue", fails=True)
+
+
+def score_real(sgcap, real_data, name, flag):
+  path = real_data / "metric_checks" / name
+  references = path.with_name("captions_val2014.json")
+  return sgcap("score", f"--results={path}", f"--references={references}", flag)
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_real_results_to_four_decimals(sgcap, real_data, java, name):
+  scores = score_real(sgcap, real_data, name, WITHOUT_METEOR)
+  assert tuple(round(scores[metric] * 1e4) for metric in NAMES) == MEASURED[name]
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_real_results_without_java(sgcap, real_data, no_java, name):
+  scores = score_real(sgcap, real_data, name, WITHOUT_METEOR)
+  assert [scores[m] * 1e4 for m in NAMES] == pytest.approx(MEASURED[name], abs=10)
+
+
+def test_meteor_is_the_published_one(sgcap, real_data, java):
+  scores = score_real(sgcap, real_data, next(iter(MEASURED)), "--metrics=METEOR")
+  assert round(scores["METEOR"], 3) == 0.195

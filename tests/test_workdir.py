@@ -1,0 +1,193 @@
+"""A finished run: what it holds, and what later commands do with it."""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import runs
+
+from sgcap_jax import main
+from sgcap_jax._data import scenes
+from sgcap_jax._pipeline import transfer
+from sgcap_jax._pipeline.assembly import Assembly
+from sgcap_jax._pipeline.lexicon import Lexicon
+from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.workdir import STAGES, Workdir
+from sgcap_jax._training.checkpoints import Checkpoints
+from sgcap_jax._training.parallel import Parallel
+
+
+def command(workdir, settings=()):
+  settings = runs.TINY | dict(settings)
+  return ["--config=configs/demo.py", f"--workdir={workdir}", *runs.flags(settings)]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("run")
+  assert main.main(command(folder)) == 0
+  return folder
+
+
+@pytest.fixture
+def workdir(finished, tmp_path):
+  return shutil.copytree(finished, tmp_path / "moved run")
+
+
+@pytest.fixture
+def root(tmp_path):
+  """The run's scenes, as a user's own data set."""
+  return scenes.write(tmp_path, runs.TINY["data.scenes"], 0)
+
+
+def edit_captions(root, old, new):
+  file = root / "annotations" / "captions_train2014.json"
+  file.write_text(file.read_text().replace(old, new))
+  return {"data.source": "coco", "data.root": root}
+
+
+def contents(folder):
+  return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_scores_are_those_of_the_captions_and_the_best_checkpoint(
+  sgcap, finished, root
+):
+  results = finished / "results" / "test"
+  stored = runs.read(results / "scores.json")
+  again = sgcap(
+    "score",
+    f"--results={results / 'captions.json'}",
+    f"--references={root / 'annotations' / 'captions_train2014.json'}",
+    "--metrics=CIDEr",
+  )
+  assert again.items() <= stored.items()
+  assert (stored["split"], stored["decoding"]["beam_size"]) == ("test", 3)
+  validated = [
+    s for stage in STAGES for s in runs.logged(finished, "validation_score", stage)
+  ]
+  assert stored["checkpoint"]["validation_score"] == max(validated) > 0
+
+
+def test_validation_is_the_cider_of_greedy_captions(sgcap, workdir):
+  flags = "--split=val", "--config.decode.method=greedy"
+  scores = sgcap("evaluate", f"--workdir={workdir}", *flags)
+  expected = scores["checkpoint"]["validation_score"]
+  assert scores["CIDEr"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_run_again_it_does_nothing(sgcap, workdir):
+  before = contents(workdir)
+  assert sgcap(*command(workdir)) == runs.read(workdir / "results/test/scores.json")
+  assert contents(workdir) == before
+
+
+def test_a_run_stopped_in_each_stage_ends_the_same(
+  sgcap, finished, tmp_path, monkeypatch
+):
+  save = Checkpoints.save
+
+  def save_and_stop(self, state, step, best_score):
+    save(self, state, step, best_score)
+    if step == 5:
+      raise KeyboardInterrupt
+
+  monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+  arguments = command(tmp_path, {"train.checkpoint_every": 5})
+  assert [main.main(arguments) for _ in range(3)] == [130, 130, 0]
+  for stage in STAGES:
+    expected = runs.logged(finished, "loss", stage)
+    assert runs.logged(tmp_path, "loss", stage) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["beam", "sample"])
+def test_the_batch_size_of_evaluation_changes_no_caption(sgcap, workdir, method):
+  def captions(batch_size):
+    settings = {"evaluate.batch_size": batch_size, "decode.method": method}
+    sgcap("evaluate", f"--workdir={workdir}", *runs.flags(settings))
+    (file,) = workdir.glob("results/test*/captions.json")
+    return runs.read(file)
+
+  shutil.rmtree(workdir / "results")
+  assert captions(3) == captions(128)
+
+
+def test_other_settings_get_a_folder_of_their_own(sgcap, workdir):
+  before = contents(workdir)
+  scores = sgcap("evaluate", f"--workdir={workdir}", "--config.decode.beam_size=2")
+  assert scores["changes"] == ["decode.beam_size was 3 and is 2"]
+  assert before.items() < contents(workdir).items()
+
+
+@pytest.mark.parametrize(
+  ("flag", "message"),
+  [
+    ("--split=dev", "choose one of: train, val, test"),
+    ("--config.model.hidden=4", "model.hidden was 16 and is 4"),
+    ("--config.regions.image_size=48", "trained on other features"),
+  ],
+)
+def test_evaluate_refuses_what_the_weights_cannot_do(sgcap, workdir, flag, message):
+  assert message in sgcap("evaluate", f"--workdir={workdir}", flag, fails=True)
+
+
+def test_other_settings_or_data_are_refused_and_nothing_is_lost(sgcap, workdir, root):
+  settings = {"data.source": "coco", "data.root": root}
+  config = workdir / "config.json"
+  config.write_text(
+    config.read_text().replace('"source": "scenes"', '"source": "coco"')
+  )
+  before = contents(workdir)
+  error = sgcap(*command(workdir, settings | {"seed": 1}), fails=True)
+  assert "seed was 0 and is 1" in error
+  error = sgcap(*command(workdir, edit_captions(root, "picture", "photo")), fails=True)
+  assert "captions: changed: captions_train2014.json" in error
+  assert contents(workdir) == before
+
+
+def test_a_newer_format_is_refused(sgcap, workdir):
+  (workdir / "data.json").write_text('{"format_version": 99}')
+  assert "Upgrade" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
+
+
+def test_init_from_maps_the_vocabulary_by_word(finished, root):
+  settings = edit_captions(root, " a ", " one small ") | {"train.init_from": finished}
+  config, parent = runs.tiny_config(settings), Workdir(finished)
+  prepared, sharding = prepare(config), Parallel().replicated
+  lexicon, old_lexicon = Lexicon.fit(prepared.splits["train"], config), parent.lexicon()
+  assembly = Assembly(config, prepared, lexicon)
+  new, old = (
+    transfer.first_params(assembly, sharding),
+    parent.params(parent.best(), sharding),
+  )
+  fresh = transfer.random_params(assembly)
+
+  def rows(params, words, word):
+    i = words.tokens.index(word)
+    logits, table = params["logits"], params["embedding"]["embedding"]
+    return np.concatenate([table[i], logits["kernel"][:, i], logits["bias"][i, None]])
+
+  assert lexicon.words.encode(["red"]) != old_lexicon.words.encode(["red"])
+  for word in lexicon.words.tokens:
+    source = (
+      (fresh, lexicon.words) if word in ("one", "small") else (old, old_lexicon.words)
+    )
+    np.testing.assert_array_equal(rows(new, lexicon.words, word), rows(*source, word))
+  jax.tree.map(np.testing.assert_array_equal, new["encoder"], old["encoder"])
+  np.testing.assert_array_equal(lexicon.label_vectors(), old_lexicon.label_vectors())
+
+
+@pytest.mark.parametrize(
+  ("settings", "message"),
+  [
+    ({"regions.image_size": 48}, "regions.image_size was 32 and is 48"),
+    ({"graphs.source": "none"}, "use of graphs was True and is False"),
+    ({"model.hidden": 12}, "Use the model settings in its config.json"),
+  ],
+)
+def test_init_from_refuses_other_features_or_sizes(
+  sgcap, finished, tmp_path, settings, message
+):
+  arguments = command(tmp_path, settings | {"train.init_from": finished})
+  assert message in sgcap(*arguments, fails=True)
