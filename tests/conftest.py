@@ -57,7 +57,7 @@ def no_java(monkeypatch, tmp_path):
 
 @pytest.fixture
 def sgcap(capsys):
-  """Runs a command line. Returns the JSON that it prints, or with `fails`, its error."""
+  """Runs a command line. Returns the JSON that it prints or, if it `fails`, why."""
 
   def run(*arguments, fails=False):
     capsys.readouterr()

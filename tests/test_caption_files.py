@@ -60,7 +60,7 @@ def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path
 @pytest.mark.parametrize(
   "text",
   [
-    "val2014/COCO_val2014_000000000002.jpg 2\nval2014/COCO_val2014_000000000040.jpg 40\n",
+    "val2014/COCO_val2014_000000000002.jpg 2\nCOCO_val2014_000000000040.jpg 40\n",
     "\ufeff2\r\n\r\n 040 \r\n",
     "COCO_val2014_000000000002.JPG\rmy photos\\COCO_val2014_000000000040.jpg",
     "a/2.jpg\t2\na/40.jpg,40\n",

@@ -70,6 +70,13 @@ def test_a_mistake_is_named_before_any_work(
   assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["config.json", "data.json", "metrics.jsonl"])
+def test_a_folder_of_other_files_is_not_taken_for_a_workdir(sgcap, tmp_path, name):
+  file = runs.write(tmp_path / name, {"mine": 1})
+  assert f"write over its {name}" in sgcap(DEMO, f"--workdir={tmp_path}", fails=True)
+  assert runs.read(file) == {"mine": 1}
+
+
 def test_overrides_have_the_types_of_their_keys(monkeypatch, tmp_path):
   monkeypatch.setenv("HOME", str(tmp_path))
   settings = {"train.max_steps": 7, "train.skip_padding": "false", "data.root": "~/a b"}

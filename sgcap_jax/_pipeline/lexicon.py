@@ -15,7 +15,7 @@ from sgcap_jax._text import word_vectors
 from sgcap_jax._text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
-_VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
+FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import Any
 
 import jax
 from ml_collections import ConfigDict
@@ -17,7 +16,7 @@ from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import Prepared, prepare
 from sgcap_jax._pipeline.workdir import STAGES, Workdir
-from sgcap_jax._training import loop, optimizers
+from sgcap_jax._training import logs, loop, optimizers
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.metrics import _coco
 
@@ -31,7 +30,9 @@ _HARMLESS = (
 )
 
 
-def run(config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None) -> Any:
+def run(
+  config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None
+) -> evaluate.Results:
   """Does whatever is left to do, and returns the test results."""
   parallel = parallel or Parallel(config.train.parallel)
   _check_before_preparing(config, workdir, len(parallel.devices))
@@ -102,6 +103,7 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
       f"A config may hold only numbers, text and lists: {error}."
     ) from error
 
+  workdir.check_is_ours()
   if workdir.is_started():
     waiting = STAGES[1:] if not workdir.has_checkpoints(STAGES[1]) else ()
     harmless = (*_HARMLESS, *(f"train.{stage}." for stage in waiting))
@@ -119,14 +121,14 @@ def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> Lexicon:
   if workdir.is_started():
     if changes := workdir.data_changes(prepared.recipes):
       raise _start_again(workdir, "data", changes)
-    lexicon = workdir.lexicon()
-  else:
-    if parent := config.train.init_from:
-      Workdir(Path(parent)).check_same_features(prepared.recipes)
-    lexicon = Lexicon.fit(prepared.splits["train"], config)
-    lexicon.save(workdir.path)
-    (workdir.path / "metrics.jsonl").unlink(missing_ok=True)
+    workdir.describe(config, prepared.recipes)
+    return workdir.lexicon()
+  if parent := config.train.init_from:
+    Workdir(Path(parent)).check_same_features(prepared.recipes)
+  lexicon = Lexicon.fit(prepared.splits["train"], config)
   workdir.describe(config, prepared.recipes)
+  lexicon.save(workdir.path)
+  (workdir.path / logs.METRICS).unlink(missing_ok=True)
   return lexicon
 
 

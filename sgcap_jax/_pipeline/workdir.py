@@ -9,14 +9,15 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import _files
 from sgcap_jax._data.recipes import Recipe
-from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import configs
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline import configs, lexicon
 from sgcap_jax._pipeline.lexicon import Lexicon
-from sgcap_jax._training import checkpoints
+from sgcap_jax._training import checkpoints, logs
 
 FORMAT_VERSION = 1
 STAGES = ("cross_entropy", "self_critical")
 _CONFIG, _DATA = "config.json", "data.json"
+_CONTENTS = (_CONFIG, _DATA, *lexicon.FILES, logs.METRICS, "checkpoints", "results")
 
 
 class Checkpoint(NamedTuple):
@@ -35,6 +36,17 @@ class Workdir:
   def is_started(self) -> bool:
     """Whether there is training to lose. Until there is, a run may start afresh."""
     return any(map(self.has_checkpoints, STAGES))
+
+  def check_is_ours(self) -> None:
+    """Refuses a folder in which a run would write over files that no run made."""
+    data = _files.read_json(self.path / _DATA) if (self.path / _DATA).exists() else {}
+    if isinstance(data, dict) and "format_version" in data:
+      return
+    if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+      raise UserError(
+        f"{self.path} is not the workdir of a run, and a run would write over its "
+        f"{some(taken)}. Name another --workdir."
+      )
 
   def describe(self, config: ConfigDict, recipes: Mapping[str, Recipe]) -> None:
     stored = {name: dataclasses.asdict(recipe) for name, recipe in recipes.items()}

@@ -14,13 +14,15 @@ import tqdm
 from sgcap_jax import _files
 from sgcap_jax._errors import UserError
 
+METRICS = "metrics.jsonl"
+
 
 class Logs:
   """Metrics wait on the device until they are ready, so logging holds up no step."""
 
   def __init__(self, workdir: Path, stage: str, start: int, steps: int) -> None:
     self._stage = stage
-    self._path = workdir / "metrics.jsonl"
+    self._path = workdir / METRICS
     self._forget_after(start)
     self._pending: collections.deque[tuple[int, Any]] = collections.deque()
     self._board = tensorboardX.SummaryWriter(

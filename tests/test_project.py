@@ -1,0 +1,80 @@
+"""The layout and the docs stay true."""
+
+import ast
+import re
+import runpy
+import tomllib
+from pathlib import Path
+
+import jax
+import numpy as np
+import samples
+
+from sgcap_jax import _targets, decoding, defaults, models
+from sgcap_jax._pipeline import configs
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+  return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def examples(name):
+  return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_imports_run_in_the_documented_direction():
+  table = page("development.md").split("## Layout")[1].split("##")[0]
+  rows = [
+    re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?)\|", table, re.M)
+  ]
+  level = {name: number for number, row in enumerate(rows) for name in row}
+  level |= {"__init__": 0, "UserError": 0}
+  for file in (ROOT / "sgcap_jax").rglob("*.py"):
+    own = file.relative_to(ROOT).parts[1].removesuffix(".py")
+    for node in ast.walk(ast.parse(file.read_bytes())):
+      if isinstance(node, ast.ImportFrom) and node.module.startswith("sgcap_jax"):
+        for alias in node.names:
+          other = f"{node.module}.{alias.name}".split(".")[1]
+          assert other == own or level[other] < max(1, level[own]), (file, other)
+
+
+def test_every_package_is_installed():
+  project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+  folders = {file.parent.relative_to(ROOT) for file in ROOT.glob("sgcap_jax/**/*.py")}
+  listed = set(project["tool"]["setuptools"]["packages"]) - {"sgcap_jax._configs"}
+  assert listed == {".".join(folder.parts) for folder in folders}
+
+
+def test_every_config_key_is_documented():
+  for key in configs.flatten(defaults.captioning().to_dict()):
+    name = re.sub(r"train\.(cross_entropy|self_critical)\.", "", key)
+    assert f"`{name}`" in page("configuration.md")
+
+
+def test_the_example_config_builds_its_model(tmp_path):
+  (tmp_path / "mine.py").write_text(examples("configuration.md")[0])
+  config = configs.override(configs.from_file(str(tmp_path / "mine.py")), [])
+  assert _targets.build(config.model.to_dict(), "model", vocab_size=9) == (
+    models.HierarchicalCaptioner(9, "rel", encoder=models.TripleEncoder("lstm"))
+  )
+
+
+def test_the_example_captioner_decodes(tmp_path):
+  definition, usage = examples("models.md")
+  (tmp_path / "my_lab.py").write_text(definition)
+  model = runpy.run_path(str(tmp_path / "my_lab.py"))["GRUCaptioner"](samples.WORDS, 4)
+  regions, graph = samples.inputs("", 0)
+
+  @jax.jit
+  def run(params):
+    names = dict(model=model, params=params, regions=regions, graph=graph)
+    exec(usage, {"decoding": decoding}, names)
+    tokens = names["tokens"][:, None]
+    loss = decoding.teacher_forced_loss(
+      names["decoder"], names["encoding"], tokens, skip_padding=True
+    )
+    return names["scores"].sum(), -loss
+
+  np.testing.assert_allclose(*run(samples.params(model, regions, graph)), rtol=1e-5)
