@@ -14,6 +14,8 @@ def get_config(size: str = "full") -> ConfigDict:
     config.model.attention = 256
     config.train.batch_size = 16
     config.train.cross_entropy.update(epochs=8, learning_rate=1e-3)
-    config.train.self_critical.update(epochs=2, learning_rate=1e-4)
+    config.train.self_critical.update(epochs=2, learning_rate=2e-4)
+    # A short stage pays only if its samples are near the model's best captions.
+    config.train.self_critical.task.update(temperature=0.5, dropout=False)
     config.evaluate.batch_size = 64
   return config

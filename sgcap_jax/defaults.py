@@ -82,6 +82,8 @@ def captioning() -> ConfigDict:
         reward=dict(target="sgcap_jax.metrics:CiderD.from_references"),
         samples=5,
         baseline="leave_one_out",
+        temperature=1.0,
+        dropout=True,
       ),
       epochs=15.0,
       learning_rate=5e-5,

@@ -7,6 +7,7 @@ from sgcap_jax._pipeline import configs
 TINY = {
   "data.scenes": 70,
   "data.min_count": 1,
+  "graphs.min_count": 1,
   "regions.image_size": 32,
   "vectors.width": 8,
   "model.hidden": 16,

@@ -44,16 +44,16 @@ def encoded(candidates, references):
 
 
 def random_corpus(seed):
-  """Few words, so that n-grams repeat; ids up to the largest; empty candidates."""
+  """Few words, so that n-grams repeat; ids up to the largest; empty captions."""
   rng = np.random.default_rng(seed)
   words = [65535, *rng.integers(4, 65535, rng.integers(1, 9))]
 
-  def caption(least):
-    return rng.choice(words, rng.integers(least, 14)).tolist()
+  def caption():
+    return rng.choice(words, rng.integers(14)).tolist()
 
-  references = [[caption(1) for _ in range(rng.integers(1, 7))] for _ in range(30)]
+  references = [[caption() for _ in range(rng.integers(1, 7))] for _ in range(30)]
   return [
-    image[0] if rng.random() < 0.2 else caption(0) for image in references
+    image[0] if rng.random() < 0.2 else caption() for image in references
   ], references
 
 

@@ -115,17 +115,17 @@ def self_critical_gradient(rows, reward, images, **options):
   [
     dict(baseline="leave_one_out", samples=2),
     dict(baseline="leave_one_out", samples=3, skip_padding=True),
-    dict(baseline="greedy", samples=2),
+    dict(baseline="greedy", samples=2, temperature=0.5),
   ],
 )
 def test_the_self_critical_gradient_is_that_of_the_expected_reward(options):
   rng = np.random.default_rng(0)
   rows = rng.normal(size=(LENGTH, VOCAB, VOCAB)) / 2
-  table = rng.random((VOCAB,) * LENGTH)
+  table, temperature = rng.random((VOCAB,) * LENGTH), options.get("temperature", 1)
 
   def expected_reward(rows):
     p = np.zeros_like(rows)
-    p[..., ALLOWED] = np.exp(equations.log_softmax(rows[..., ALLOWED]))
+    p[..., ALLOWED] = np.exp(equations.log_softmax(rows[..., ALLOWED] / temperature))
     return sum(
       p[np.arange(len(c)), [BOS, *c[:-1]], c].prod() * table[(*c, PAD, PAD)[:LENGTH]]
       for c in samples.every_caption(VOCAB, LENGTH)
@@ -155,6 +155,17 @@ def test_the_sampled_eos_receives_gradient(skip_padding):
   )
   np.testing.assert_allclose(-found[0, BOS, ALLOWED] * 9, [2, -1, -1], atol=0.1)
   assert not found[1:].any()
+
+
+def test_dropout_can_be_off_in_the_self_critical_stage():
+  model, params, batch = real_setting("obj")
+  reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 6]], [[7]]])
+
+  def loss(rate, **options):
+    task = tasks.SelfCritical(captioning(model.clone(dropout=rate)), reward, **options)
+    return float(totals(task, params, batch)["loss"].total)
+
+  assert loss(0.5, dropout=False) == pytest.approx(loss(0.0)) != loss(0.5)
 
 
 def test_a_self_critical_step_stays_on_the_device():

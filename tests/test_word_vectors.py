@@ -17,6 +17,8 @@ FILES = {
   "glove.txt": GLOVE.encode(),
   "windows.txt": GLOVE.replace("\n", "\r\n").encode("utf-8-sig"),
   "word2vec.vec": f"4 2\n{GLOVE}".encode(),
+  "typed.vec": f"4 2\n\n{GLOVE}\n".replace(" ", " \t").encode("utf-8-sig"),
+  "text.bin": f"4 2\n{GLOVE}".encode(),
   "word2vec.bin": BINARY,
   "word2vec.bin.gz": gzip.compress(BINARY, mtime=0),
 }
@@ -40,18 +42,27 @@ def test_a_label_is_the_mean_of_its_known_words(tmp_path, name):
 @pytest.mark.parametrize(
   ("content", "message"),
   [
-    (BINARY, r"must end in \.bin"),
-    (b"on 1 2\ntop 1 2 3\n", "cannot read"),
-    (b"on 1 2\ntop 1\n", "cannot read"),
+    (BINARY[:-3], "cannot read"),
+    (GLOVE.encode("utf-16"), "must be UTF-8"),
+    (b"on 1 2\ntop 1 2 3\n", "line 2 is not a word and 2 numbers"),
+    (b"on 1 2\ntop 1\n", "line 2 is not a word and 2 numbers"),
+    (b"1 2\non 1 2\ntop 1 2\n", "has 2 rows and should have 1"),
     (b"on 1,5 2\n", "cannot read"),
     (b"", "cannot read"),
     (b"ON 1 2\n", "has no word of any label"),
     (b"on nan 2\n", "not finite"),
   ],
+  ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files_are_refused(tmp_path, content, message):
   with pytest.raises(UserError, match=message):
     read(tmp_path, "vectors.txt", content)
+
+
+def test_a_word_is_found_far_down_a_long_file(tmp_path):
+  rows = "".join(f"w{i} 0 2\n" for i in range(20_000))
+  vectors = read(tmp_path, "long.txt", f"{rows}.\xa0. 1 1\ntop 7 8".encode())
+  assert (vectors.vectors.tolist(), vectors.mean_norm) == ([[7, 8]], 2)
 
 
 def test_trained_vectors_follow_the_seed():

@@ -84,7 +84,7 @@ def test_run_again_it_does_nothing(sgcap, workdir):
 
 
 def test_a_run_stopped_in_each_stage_ends_the_same(
-  sgcap, finished, tmp_path, monkeypatch
+  sgcap, finished, tmp_path, monkeypatch, caplog
 ):
   save = Checkpoints.save
 
@@ -96,6 +96,7 @@ def test_a_run_stopped_in_each_stage_ends_the_same(
   monkeypatch.setattr(Checkpoints, "save", save_and_stop)
   arguments = command(tmp_path, {"train.checkpoint_every": 5})
   assert [main.main(arguments) for _ in range(3)] == [130, 130, 0]
+  assert [r.getMessage() for r in caplog.records if r.name == "absl"] == []
   for stage in STAGES:
     expected = runs.logged(finished, "loss", stage)
     assert runs.logged(tmp_path, "loss", stage) == pytest.approx(expected, abs=1e-4)

@@ -15,16 +15,13 @@ from sgcap_jax._training.state import TrainState
 class Checkpoints:
   """Saves go on in the background. Only that of a new best carries a score."""
 
-  def __init__(self, directory: Path, read_only: bool = False) -> None:
-    best = policies.BestN(
-      get_metric_fn=_score, n=1, keep_checkpoints_without_metrics=False
-    )
+  def __init__(self, directory: Path, writes: bool = True) -> None:
+    best = policies.BestN(get_metric_fn=_score, n=1)
     options = ocp.CheckpointManagerOptions(
       best_fn=_score,
       preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(2), best]),
-      read_only=read_only,
-      create=not read_only,
-      cleanup_tmp_directories=not read_only,
+      create=writes,
+      cleanup_tmp_directories=writes,
     )
     self._manager = ocp.CheckpointManager(directory.absolute(), options=options)
 
@@ -32,7 +29,7 @@ class Checkpoints:
     self._manager.close()
 
   def save(self, state: TrainState, step: int, best_score: float | None) -> None:
-    metrics = None if best_score is None else {"score": best_score}
+    metrics = {} if best_score is None else {"score": best_score}
     args = ocp.args.Composite(state=ocp.args.StandardSave(state))
     self._manager.save(step, args=args, metrics=metrics, force=True)
 
@@ -46,14 +43,14 @@ class Checkpoints:
   def best(self) -> tuple[float, int] | None:
     """The best validation score and its step, if there has been a validation."""
     step = self._manager.best_step()
-    return None if step is None else (self._manager.metrics(step)["score"], step)
+    metrics = None if step is None else self._manager.metrics(step)
+    return (metrics["score"], step) if metrics else None
 
   def params(self, step: int, sharding: Any) -> Any:
     """The weights alone, for which no model or optimiser need be known."""
     path = self._manager.directory / str(step) / "state"
-    with ocp.PyTreeCheckpointer() as reader:
-      stored = reader.metadata(path).item_metadata.tree["params"]
-      item = {"params": _abstract(stored, sharding)}
+    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+      item = {"params": _abstract(reader.metadata(path).tree["params"], sharding)}
       restore = ocp.args.PyTreeRestore(
         item, ocp.checkpoint_utils.construct_restore_args(item), partial_restore=True
       )
@@ -62,7 +59,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def reading(directory: Path) -> Iterator[Checkpoints]:
-  with contextlib.closing(Checkpoints(directory, read_only=True)) as checkpoints:
+  with contextlib.closing(Checkpoints(directory, writes=False)) as checkpoints:
     yield checkpoints
 
 
@@ -74,4 +71,4 @@ def _abstract(tree: Any, sharding: Any) -> Any:
 
 
 def _score(metrics: Any) -> float:
-  return metrics["score"]
+  return metrics.get("score", float("-inf"))

@@ -31,6 +31,7 @@ class CiderD:
 
   _references: Array  # [I, R, L] padded with PAD
   _norms: Array  # [I, R, 4] |w_r|
+  _counts: Array  # [I] references
   _idf: _ngrams.NgramTable  # less `_unseen_idf`, for n-grams of two images or more
   _unseen_idf: Array
   _count_eos: bool = struct.field(pytree_node=False)
@@ -75,19 +76,19 @@ class CiderD:
     # Rounded as the device will add them, so an n-gram of every image weighs exactly 0.
     table = _ngrams.NgramTable.build(np.concatenate(keys), np.concatenate(offsets))
     norm_rows = np.stack(norms, axis=1).astype(np.float32)
-    return cls(
-      by_image(tokens), by_image(norm_rows), table, jnp.float32(unseen_idf), count_eos
-    )
+    per_image = by_image(tokens), by_image(norm_rows), jnp.asarray(counts)
+    return cls(*per_image, table, jnp.float32(unseen_idf), count_eos)
 
   def __call__(self, captions: Array, images: Array) -> Array:
     """Scores [B, K, T] captions (words, EOS, PAD) of [B] images. Returns [B, K]."""
     if not self._count_eos:
       captions = jnp.where(captions == EOS, PAD, captions)
     score = jax.vmap(jax.vmap(self._score, in_axes=(0, None, None)))
-    return score(captions, self._references[images], self._norms[images])
+    totals = score(captions, self._references[images], self._norms[images])
+    return 10 * totals / jnp.maximum(self._counts[images, None], 1)
 
   def _score(self, caption: Array, references: Array, reference_norms: Array) -> Array:
-    """One [T] caption against [R, L] references."""
+    """The sum of the similarities of one [T] caption to [R, L] references."""
     high, low, is_real = _ngrams.pack(caption)  # [4, T]
 
     def occurrences(tokens: Array) -> Array:
@@ -113,8 +114,7 @@ class CiderD:
     penalty = jnp.exp(
       -((bigrams(caption) - bigrams(references)) ** 2) / (2 * _SIGMA**2)
     )
-    count = jnp.maximum(jnp.sum(references[:, 0] != PAD), 1)
-    return 10 * jnp.sum(similarity.mean(axis=-1) * penalty) / count
+    return jnp.sum(similarity.mean(axis=-1) * penalty)
 
 
 def _count(

@@ -21,7 +21,7 @@ class SelfCritical(CaptionTask):
   """L = -sum_k sum_t (r_k - b_k) log p(y_kt) / (total tokens), over sampled captions.
 
   Tokens run through the first EOS. The update sees the distribution that was sampled:
-  the same dropout masks, and no PAD, BOS or UNK.
+  the same temperature and dropout masks, and no PAD, BOS or UNK.
 
   Args:
     captioning: the model and how it is run.
@@ -29,6 +29,9 @@ class SelfCritical(CaptionTask):
     samples: K.
     baseline: b_k is the mean reward of the other samples (`leave_one_out`, Luo 2020),
       or the reward of the `greedy` caption without dropout.
+    temperature: divides the logits. Below 1, samples come nearer to the captions that
+      a search would find, so less of the training goes to sharpening the model.
+    dropout: whether the model's dropout is on in this stage.
   """
 
   def __init__(
@@ -37,6 +40,8 @@ class SelfCritical(CaptionTask):
     reward: Callable[[Array, Array], Array],
     samples: int = 5,
     baseline: str = "leave_one_out",
+    temperature: float = 1.0,
+    dropout: bool = True,
   ) -> None:
     check_choice("The self-critical baseline", baseline, ("leave_one_out", "greedy"))
     if samples < (least := 2 if baseline == "leave_one_out" else 1):
@@ -44,13 +49,16 @@ class SelfCritical(CaptionTask):
     super().__init__(captioning)
     self.constants["reward"] = reward
     self._samples, self._baseline = samples, baseline
+    self._temperature, self._dropout = temperature, dropout
 
   def loss(
     self, params: Any, constants: Any, batch: Batch, key: Array, epoch: Array
   ) -> dict[str, Totals]:
     dropout_key, sampling_key = jax.random.split(key)
     vectors, reward = constants["label_vectors"], constants["reward"]
-    decoder, encoding = self.captioning.encode(params, vectors, batch, dropout_key)
+    decoder, encoding = self.captioning.encode(
+      params, vectors, batch, dropout_key if self._dropout else None
+    )
     frozen = decoding.Decoder(decoder.model, jax.lax.stop_gradient(decoder.params))
     length = batch.captions.shape[-1]
     captions = decoding.sample(
@@ -59,6 +67,7 @@ class SelfCritical(CaptionTask):
       _keys.fold(sampling_key, batch.index),
       max_length=length,
       count=self._samples,
+      temperature=self._temperature,
     )
 
     r = reward(captions, batch.index)  # [B, K]
@@ -72,7 +81,7 @@ class SelfCritical(CaptionTask):
       encoding,
       captions,
       weights=r - b,
-      token_loss=_surprise,
+      token_loss=self._surprise,
       skip_padding=self.captioning.skip_padding,
     )
     tokens, count = jnp.sum(captions != PAD), jnp.asarray(r.size)
@@ -82,10 +91,9 @@ class SelfCritical(CaptionTask):
       "sample_length": Totals(tokens, count),
     }
 
-
-def _surprise(logits: Array, tokens: Array) -> Array:
-  """-log p under the sampler. EOS stands in for PAD, whose loss would be infinite."""
-  tokens = jnp.where(tokens == PAD, EOS, tokens)
-  return optax.softmax_cross_entropy_with_integer_labels(
-    _rules.ban_special(logits), tokens
-  )
+  def _surprise(self, logits: Array, tokens: Array) -> Array:
+    """-log p under the sampler. EOS stands in for PAD, whose loss would be infinite."""
+    return optax.softmax_cross_entropy_with_integer_labels(
+      _rules.ban_special(logits / self._temperature),
+      jnp.where(tokens == PAD, EOS, tokens),
+    )
