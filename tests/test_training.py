@@ -13,7 +13,7 @@ import pytest
 from sgcap_jax import UserError, defaults
 from sgcap_jax._training import checkpoints, loop
 from sgcap_jax._training.optimizers import Plan, make_optimizer
-from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.parallel import AXIS, Parallel
 from sgcap_jax.tasks import Totals
 
 PLAN = Plan(2, None, 6, 0.1, "constant", 0, 0.5, 2, validate_every=1, patience=0)
@@ -156,7 +156,22 @@ def test_a_diverged_state_is_not_saved(tmp_path):
 @pytest.mark.parametrize("mode", ["shard_map", "pmap"])
 def test_an_update_takes_over_the_buffers_of_its_state(mode):
   parallel = Parallel(mode)
-  update = parallel.map(lambda state, constants, batch: state + 1, is_update=True)
-  state = update(parallel.replicate(jnp.zeros(8)), None, parallel.shard(X))
+  update = parallel.map(lambda state, constants, batch: (state + 1, {}), is_update=True)
+  state, _ = update(parallel.replicate(jnp.zeros(8)), None, parallel.shard(X))
   jax.block_until_ready(update(state, None, parallel.shard(X)))
   assert state.is_deleted()
+
+
+def test_the_host_runs_only_a_few_steps_ahead():
+  def step(state, constants, batch):
+    total = jax.lax.psum(jnp.tanh(batch @ state).T @ batch, AXIS)
+    return state - 1e-6 * total, total.sum()
+
+  parallel, results = Parallel(), []
+  update = parallel.map(step, is_update=True)
+  state = parallel.replicate(jnp.ones((256, 256)))
+  batch = parallel.shard(np.ones((2048, 256), np.float32))
+  for _ in range(25):
+    state, result = update(state, None, batch)
+    results.append(result)
+  assert all(result.is_ready() for result in results[:-8])

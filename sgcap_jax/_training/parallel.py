@@ -1,5 +1,6 @@
 """Runs per-device functions on all devices, each on its share of a batch."""
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from sgcap_jax._errors import check_choice
 
 AXIS = "images"
 _PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+# How far the host may run ahead. With no limit, XLA's collectives deadlock on CPUs.
+_MAX_QUEUED_CALLS = 8
 
 
 class Parallel:
@@ -41,9 +44,24 @@ class Parallel:
   def map(self, function: Callable[..., Any], *, is_update: bool) -> Callable[..., Any]:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.
 
-    An update returns the same on every device, and takes over its state's buffers.
-    Otherwise the results keep the shape of a sharded batch.
+    An update returns the same (state, metrics) on every device, and takes over the old
+    state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
+    compiled = self._compile(function, is_update)
+    queued: collections.deque[Any] = collections.deque()
+
+    def call(state: Any, constants: Any, batch: Any) -> Any:
+      if len(queued) == _MAX_QUEUED_CALLS:
+        jax.block_until_ready(queued.popleft())
+      result = compiled(state, constants, batch)
+      queued.append(result[1] if is_update else result)
+      return result
+
+    return call
+
+  def _compile(
+    self, function: Callable[..., Any], is_update: bool
+  ) -> Callable[..., Any]:
     donated = (0,) if is_update else ()
     if self._mode == "pmap":
       return jax.pmap(
