@@ -6,7 +6,7 @@ from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioners.layers import Projection, word_embedding
+from sgcap_jax.models._captioners.layers import Projection, word_embedding, word_logits
 from sgcap_jax.models._captioners.protocol import Captioner
 from sgcap_jax.models._dropout import Dropout
 from sgcap_jax.models._lstm import LSTMState
@@ -52,7 +52,7 @@ class HierarchicalCaptioner(Captioner):
     self.word_gates = nn.Dense(4 * self.hidden)
     self.recurrent_gates = nn.Dense(4 * self.hidden, use_bias=False)
     self.drop = Dropout(self.dropout)
-    self.logits = nn.Dense(self.vocab_size)
+    self.logits = word_logits(self.vocab_size)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None

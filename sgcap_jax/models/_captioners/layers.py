@@ -1,7 +1,10 @@
 """Layers that the three captioners share."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
+from jax import Array
 
 from sgcap_jax.models._attention import Items
 from sgcap_jax.models._dropout import Dropout
@@ -22,6 +25,18 @@ class Projection(nn.Module):
 
 def word_embedding(vocab_size: int, width: int) -> nn.Embed:
   return nn.Embed(vocab_size, width, embedding_init=nn.initializers.normal(1.0))
+
+
+def word_logits(vocab_size: int) -> nn.Dense:
+  """The output layer. Words are numbered commonest first, so it starts at Zipf's law.
+
+  From a uniform start, models learn far more slowly to read their inputs.
+  """
+
+  def zipf(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+    return -jnp.log1p(jnp.arange(vocab_size, dtype=dtype))
+
+  return nn.Dense(vocab_size, bias_init=zipf)
 
 
 def with_boxes(regions: Regions) -> Items:

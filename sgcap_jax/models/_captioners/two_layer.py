@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax.models._attention import KeyedItems
-from sgcap_jax.models._captioners.layers import word_embedding
+from sgcap_jax.models._captioners.layers import word_embedding, word_logits
 from sgcap_jax.models._captioners.protocol import Captioner
 from sgcap_jax.models._dropout import Dropout
 from sgcap_jax.models._lstm import LSTMState
@@ -41,7 +41,7 @@ class TwoLayerCaptioner(Captioner):
     self.first_gates = nn.Dense(4 * self.hidden, use_bias=False)
     self.second_gates = nn.Dense(4 * self.hidden)
     self.drop = Dropout(self.dropout)
-    self.logits = nn.Dense(self.vocab_size)
+    self.logits = word_logits(self.vocab_size)
 
   def _attend(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
     """The contexts that the second LSTM reads."""
