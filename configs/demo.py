@@ -12,18 +12,19 @@ def get_config(inputs: str = "all") -> ConfigDict:
   if inputs not in ("all", "graph"):
     raise UserError(f"configs/demo.py has the inputs all and graph, not {inputs!r}.")
   config = defaults.captioning()
-  config.data.update(source="scenes", max_length=12)
+  config.data.update(source="scenes", scenes=4000, max_length=12)
   config.regions.update(backbone="tiny", image_size=64)
   if inputs == "graph":
     config.regions.source = "none"
   config.graphs.update(max_objects=4, max_relations=2)
   config.vectors.width = 32
-  config.model.update(hidden=64, attention=32, dropout=0.1)
+  config.model.update(hidden=64, attention=32, dropout=0.0)
   config.model.encoder.hidden = 64
   # The captions are all of a length, so there is little padding to skip.
   config.train.update(batch_size=16, skip_padding=False)
-  config.train.cross_entropy.update(epochs=12, learning_rate=5e-3, validate_every=2)
-  config.train.self_critical.update(epochs=2, learning_rate=3e-4)
+  config.train.cross_entropy.update(epochs=7, learning_rate=1e-2)
+  config.train.self_critical.update(epochs=0.5, learning_rate=1e-4)
+  config.train.self_critical.task.temperature = 0.5
   config.decode.update(beam_size=3, max_length=14)
   config.evaluate.update(metrics="Bleu,ROUGE_L,CIDEr", show=4)
   return config

@@ -12,6 +12,7 @@ TINY = {
   "vectors.width": 8,
   "model.hidden": 16,
   "model.attention": 8,
+  "model.dropout": 0.1,
   "model.encoder.hidden": 8,
   "model.encoder.layers": 1,
   "train.batch_size": 8,
@@ -19,7 +20,10 @@ TINY = {
   "train.dtype": "float32",
   "train.cross_entropy.epochs": 3,
   "train.cross_entropy.learning_rate": 0.03,
+  "train.cross_entropy.validate_every": 2,
   "train.self_critical.epochs": 1,
+  "train.self_critical.learning_rate": 3e-4,
+  "train.self_critical.task.temperature": 1,
   "evaluate.metrics": "CIDEr",
 }
 
