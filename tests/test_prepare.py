@@ -17,6 +17,7 @@ from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax.models._vision import backbones
 
 CAPTIONS = "annotations/captions_train2014.json"
+READ = photos.read
 
 
 @pytest.fixture
@@ -31,11 +32,11 @@ def settings(root, tmp_path):
 
 @pytest.fixture
 def photos_read(monkeypatch):
-  names, read = [], photos.read
+  names = []
 
   def noting(path, size):
     names.append(path.name)
-    return read(path, size)
+    return READ(path, size)
 
   monkeypatch.setattr(photos, "read", noting)
   monkeypatch.setattr(builders.SgcapRegions, "SHARD_SIZE", 8)
@@ -129,17 +130,14 @@ def test_an_edit_that_keeps_size_and_date_is_seen(tmp_path, monkeypatch):
 def test_an_interrupted_store_goes_on_from_its_last_shard(
   sgcap, stores, settings, root, photos_read, monkeypatch
 ):
-  read = photos.read
-
   def failing(path, size):
     if path.name == "000019.png":
       raise UserError("unplugged")
-    return read(path, size)
+    return READ(path, size)  # Unnoted, since its threads may outlive the failure.
 
   with monkeypatch.context() as patch:
     patch.setattr(photos, "read", failing)
     assert "unplugged" in stores(fails=True)
-  photos_read.clear()
   stores()
   assert "going on after 16 of 20" in sgcap.err
   assert sorted(photos_read) == [f"0000{i}.png" for i in range(17, 21)]
