@@ -15,6 +15,7 @@ TINY = {
   "model.dropout": 0.1,
   "model.encoder.hidden": 8,
   "model.encoder.layers": 1,
+  "model.triple_encoder.pooling": "mean",
   "train.batch_size": 8,
   "train.log_every": 1,
   "train.dtype": "float32",

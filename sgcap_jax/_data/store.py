@@ -78,8 +78,8 @@ class Store:
     reusable = self._reusable_records(earlier) if one_input_each else {}
 
     shards = self._shards()
-    todo = [(path, members) for path, members in shards if not _is_done(path)]
-    done = len(ids) - sum(len(members) for _, members in todo)
+    missing = [(path, members) for path, members in shards if not _is_done(path)]
+    done = len(ids) - sum(len(members) for _, members in missing)
     if done:
       _log.info(
         "%s: going on after %d of %d images.", self._builder.name, done, len(ids)
@@ -88,7 +88,7 @@ class Store:
     with tqdm.tqdm(
       desc=self._builder.name, total=len(ids), initial=done, unit="image", mininterval=1
     ) as bar:
-      for path, members in todo:
+      for path, members in missing:
         fresh = make_records([i for i in members if i not in reusable])
         with _files.replacing(path) as scratch:
           writer = array_record.ArrayRecordWriter(

@@ -23,7 +23,7 @@ class TinyBackbone(nn.Module):
 
   @nn.compact
   def __call__(self, pixels: Array) -> Array:
-    x = nn.relu(nn.Conv(16, (3, 3), 2)(4 * (1 - pixels)))
+    x = nn.relu(nn.Conv(16, (3, 3), 2)(1 - pixels))
     x = nn.relu(nn.Conv(32, (3, 3), 2)(x))
     return nn.max_pool(x, (4, 4), (4, 4))
 
