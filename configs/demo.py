@@ -14,8 +14,6 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config = defaults.captioning()
   config.data.update(source="scenes", scenes=3000, max_length=12)
   config.regions.update(backbone="tiny", image_size=64)
-  if inputs == "graph":
-    config.regions.source = "none"
   config.graphs.update(max_objects=4, max_relations=2)
   config.vectors.width = 32
   config.model.update(hidden=64, attention=32, dropout=0.0)
@@ -29,4 +27,7 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.train.self_critical.task.temperature = 0.5
   config.decode.update(beam_size=3, max_length=14)
   config.evaluate.update(metrics="Bleu,ROUGE_L,CIDEr", show=4)
+  if inputs == "graph":
+    config.regions.source = "none"
+    config.train.cross_entropy.epochs = 12
   return config
