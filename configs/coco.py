@@ -12,6 +12,8 @@ def get_config(size: str = "full") -> ConfigDict:
   if size == "small":
     config.model.hidden = config.model.encoder.hidden = 512
     config.model.attention = 256
+    config.detector.image_size = 320
+    config.graphs.update(max_objects=12, max_relations=16)
     config.train.batch_size = 16
     config.train.cross_entropy.update(epochs=8, learning_rate=1e-3)
     config.train.self_critical.update(epochs=2, learning_rate=2e-4)

@@ -1,6 +1,7 @@
 """The whole job on drawn scenes, with no data, network or Java.
 
-`configs/demo.py:graph` hides the pixels, so that captions come from the graph alone.
+It goes from pixels through proposals and a parser to captions. `configs/demo.py:graph`
+gives the captioner the true graphs and no pixels instead.
 """
 
 from ml_collections import ConfigDict
@@ -11,10 +12,11 @@ from sgcap_jax import UserError, defaults
 def get_config(inputs: str = "all") -> ConfigDict:
   if inputs not in ("all", "graph"):
     raise UserError(f"configs/demo.py has the inputs all and graph, not {inputs!r}.")
-  config = defaults.captioning()
+  config = defaults.captioning(defaults.parsing("scenes"))
   config.data.update(source="scenes", scenes=3000, max_length=12)
-  config.regions.update(backbone="tiny", image_size=64)
-  config.graphs.update(max_objects=4, max_relations=2)
+  config.regions.update(source="rpn", count=6, backbone="tiny", image_size=96)
+  config.graphs.update(max_objects=4, max_relations=4)
+  config.parser.train.relations.epochs = 4
   config.vectors.width = 32
   config.model.update(hidden=64, attention=32, dropout=0.0)
   config.model.encoder.hidden = 64
@@ -29,5 +31,6 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.evaluate.update(metrics="Bleu,ROUGE_L,CIDEr", show=4)
   if inputs == "graph":
     config.regions.source = "none"
+    config.graphs.update(source="files", max_relations=2)
     config.train.cross_entropy.epochs = 12
   return config

@@ -3,6 +3,7 @@
   sgcap --config=FILE [--workdir=DIR]      prepare, train and score; resumes if rerun
   sgcap prepare --config=FILE              only prepare the data
   sgcap evaluate --workdir=DIR [--split=S] decode and score the best checkpoint
+  sgcap caption --workdir=DIR PATH...      caption photographs, or folders of them
   sgcap score --results=FILE --references=FILE [--metrics=CIDEr,Bleu]
 
 Override any setting with --config.KEY=VALUE. To begin: --config=configs/demo.py
@@ -23,6 +24,7 @@ for _name, _help in {
   "config": "A config file, or FILE:ARGUMENT, such as configs/coco.py:small.",
   "workdir": "The run's folder; by default runs/<config name>.",
   "split": "The split to evaluate: train, val or, by default, test.",
+  "draw": "A folder for pictures of what `caption` finds.",
   "results": "A COCO results file.",
   "references": "Captions in COCO's layout or Karpathy's.",
 }.items():
@@ -36,6 +38,7 @@ _COMMANDS = {
   "": ({"config"}, {"workdir"}),
   "prepare": ({"config"}, {"workdir"}),
   "evaluate": ({"workdir"}, {"split"}),
+  "caption": ({"workdir"}, {"draw"}),
   "score": ({"results", "references"}, {"metrics"}),
 }
 
@@ -72,7 +75,12 @@ def _dispatch(arguments: list[str]) -> None:
     else:
       overrides.append(f"{argument}={value}")
   _FLAGS.unparse_flags()
-  command = " ".join(_FLAGS(["sgcap", *own])[1:])
+  words = _FLAGS(["sgcap", *own])[1:]
+  command, paths = " ".join(words), words[1:]
+  if words[:1] == ["caption"]:
+    command = "caption"
+    if not paths:
+      raise UserError("`caption` needs photographs or folders. See --help.")
   if command:
     check_choice("The command", command, [name for name in _COMMANDS if name])
   needed, optional = _COMMANDS[command]
@@ -92,6 +100,8 @@ def _dispatch(arguments: list[str]) -> None:
     commands.score(_FLAGS.results, _FLAGS.references, _FLAGS.metrics)
   elif command == "evaluate":
     commands.evaluate(_FLAGS.workdir, _FLAGS.split or "test", overrides)
+  elif command == "caption":
+    commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
   elif command == "prepare":
     commands.prepare(_FLAGS.config, overrides)
   else:

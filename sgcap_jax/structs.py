@@ -11,7 +11,7 @@ has a leading B axis as well.
 from flax import struct
 from jax import Array
 
-__all__ = ["Batch", "Regions", "SceneGraph"]
+__all__ = ["Batch", "Candidates", "GraphBatch", "Parse", "Regions", "SceneGraph"]
 
 
 @struct.dataclass
@@ -28,8 +28,9 @@ class Regions:
 class SceneGraph:
   """An image's objects and the relations between them, best relation first.
 
-  Objects and predicates index one vocabulary of labels. The vectors of the labels are
-  looked up on the device, so they are set in a model and None in a batch.
+  For a captioner, objects and predicates index one vocabulary of labels. Their vectors
+  are looked up on the device, so they are set in a model and None in a batch. For a
+  parser, they index its classes and its predicates, each from 1.
   """
 
   labels: Array  # [N]
@@ -50,3 +51,34 @@ class Batch:
   regions: Regions | None
   graph: SceneGraph | None
   captions: Array  # [B, K, T] words, then EOS unless cut short, then PAD
+
+
+@struct.dataclass
+class GraphBatch:
+  """Images with the graphs that people drew, for a parser to learn."""
+
+  index: Array  # [B] each image's position in its split
+  pixels: Array | None  # [B, S, S, 3] bytes; None if the parser reads none
+  graph: SceneGraph
+
+
+@struct.dataclass
+class Candidates:
+  """The boxes, and the ordered pairs of them, that a parser is asked about."""
+
+  boxes: Array  # [N, 4]
+  labels: Array  # [N] the class where it is given, else 0
+  scores: Array  # [N] how sure the boxes' source is
+  object_mask: Array  # [N]
+  pairs: Array  # [E, 2] the subject's and the object's position
+  pair_mask: Array  # [E]
+  features: Array | None  # [rows, columns, D] the backbone's map of the image
+
+
+@struct.dataclass
+class Parse:
+  """A parser's answer. One that reads no pixels leaves the objects as they are."""
+
+  predicate_logits: Array  # [E, predicates]; 0 is "none"
+  class_logits: Array | None = None  # [N, classes]; 0 is the background
+  deltas: Array | None = None  # [N, classes, 4] standardised corrections of the boxes

@@ -73,3 +73,8 @@ def sgcap(capsys):
 def slow():
   if os.environ.get("SGCAP_TEST_SLOW") != "1":
     pytest.skip("trains for minutes: set SGCAP_TEST_SLOW=1")
+
+
+@pytest.fixture(scope="session")
+def real_photos(real_data):
+  return sorted((real_data / "specimens" / "coco2017" / "val2017").glob("*.jpg"))

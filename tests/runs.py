@@ -8,6 +8,9 @@ TINY = {
   "data.scenes": 70,
   "data.min_count": 1,
   "graphs.min_count": 1,
+  "graphs.source": "files",
+  "graphs.max_relations": 2,
+  "regions.source": "grid",
   "regions.image_size": 32,
   "vectors.width": 8,
   "model.hidden": 16,
@@ -26,6 +29,22 @@ TINY = {
   "train.self_critical.learning_rate": 3e-4,
   "train.self_critical.task.temperature": 1,
   "evaluate.metrics": "CIDEr",
+}
+
+# Over `configs/parser.py:scenes`.
+TINY_PARSER = {
+  "regions.image_size": 48,
+  "proposals.sizes": "8,20",
+  "proposals.width": 8,
+  "proposals.min_side": 2,
+  "inference.max_objects": 5,
+  "train.batch_size": 8,
+  "train.log_every": 1,
+  "train.proposals.epochs": 2,
+  "train.relations.epochs": 3,
+  "train.relations.task.boxes": 6,
+  "train.relations.task.pairs": 8,
+  "evaluate.batch_size": 8,
 }
 
 

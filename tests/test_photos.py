@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from sgcap_jax import UserError
 from sgcap_jax._data import photos
 
 GREYS = np.kron([[0, 80], [160, 255]], np.ones((16, 16))).astype(np.uint8)
@@ -15,12 +16,22 @@ def turned():
   return Image.fromarray(np.rot90(GREYS)), "jpg", {"exif": exif}
 
 
+def see_through():
+  image = Image.fromarray(GREYS // 80).convert("P")
+  image.putpalette(np.repeat([0, 80, 160, 7], 3).tolist())
+  return image
+
+
 FORMS = {
   "grey": (Image.fromarray(GREYS), "JPG", {}),
   "cmyk": (Image.fromarray(GREYS).convert("CMYK"), "jpg", {}),
   "palette": (Image.fromarray(GREYS).convert("P"), "png", {}),
   "16 bits": (Image.fromarray(GREYS.astype(np.uint16) * 257), "png", {}),
   "transparent": (Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), "png", {}),
+  "16-bit tiff": (Image.fromarray(GREYS.astype(np.uint16) * 257), "tif", {}),
+  "16-bit pgm": (Image.fromarray(GREYS.astype(np.uint16) * 257), "pgm", {}),
+  "webp": (Image.fromarray(GREYS), "webp", {"lossless": True}),
+  "transparent palette": (see_through(), "gif", {"transparency": 3}),
   "turned": turned(),
 }
 
@@ -29,4 +40,21 @@ FORMS = {
 def test_every_form_gives_the_same_pixels(tmp_path, form):
   image, suffix, options = FORMS[form]
   image.save(path := tmp_path / f"a photo.{suffix}", **options)
-  np.testing.assert_allclose(photos.read(path, 32), np.dstack([GREYS] * 3), atol=2)
+  np.testing.assert_allclose(
+    photos.squash(photos.load(path), 32, 32), np.dstack([GREYS] * 3), atol=2
+  )
+
+
+def test_values_without_a_known_range_are_refused(tmp_path):
+  Image.fromarray(GREYS / np.float32(255)).save(tmp_path / "float.tif")
+  with pytest.raises(UserError, match=r"float.tif: 32-bit"):
+    photos.load(tmp_path / "float.tif")
+
+
+def test_a_folder_gives_its_visible_photographs_in_order(tmp_path):
+  names = ["a.JPG", "b.heic", "trip/c.webp", "._a.JPG", "notes.txt", ".cache/d.png"]
+  for name in names:
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+  assert photos.expand(tmp_path) == [tmp_path / name for name in names[:3]]
+  assert photos.expand(tmp_path / "notes.txt") == [tmp_path / "notes.txt"]

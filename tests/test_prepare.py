@@ -17,7 +17,7 @@ from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax.models._vision import backbones
 
 CAPTIONS = "annotations/captions_train2014.json"
-READ = photos.read
+READ = photos.load
 
 
 @pytest.fixture
@@ -34,11 +34,11 @@ def settings(root, tmp_path):
 def photos_read(monkeypatch):
   names = []
 
-  def noting(path, size):
+  def noting(path):
     names.append(path.name)
-    return READ(path, size)
+    return READ(path)
 
-  monkeypatch.setattr(photos, "read", noting)
+  monkeypatch.setattr(photos, "load", noting)
   monkeypatch.setattr(builders.SgcapRegions, "SHARD_SIZE", 8)
   return names
 
@@ -61,8 +61,8 @@ def assert_batches_hold_each_images_own_data(settings, root):
   batch = data.load(np.arange(len(data)))
   for row, example in enumerate(data.examples):
     scene = scenes.invent(0, int(example.image_id))
-    pixels = photos.read(root / "images" / f"{int(example.image_id):06d}.png", 32)
-    grid = tiny.module.apply({"params": tiny.params}, pixels[None] / 255).reshape(4, -1)
+    pixels = READ(root / "images" / f"{int(example.image_id):06d}.png")
+    grid = tiny(photos.squash(pixels, 32, 32)[None]).last.reshape(4, -1)
     np.testing.assert_allclose(batch.regions.features[row], grid, atol=4e-3)
     np.testing.assert_allclose(batch.regions.whole[row], grid.mean(0), atol=4e-3)
     assert batch.regions.boxes[row, 1].tolist() == [0.5, 0, 1, 0.5]
@@ -130,13 +130,13 @@ def test_an_edit_that_keeps_size_and_date_is_seen(tmp_path, monkeypatch):
 def test_an_interrupted_store_goes_on_from_its_last_shard(
   sgcap, stores, settings, root, photos_read, monkeypatch
 ):
-  def failing(path, size):
+  def failing(path):
     if path.name == "000019.png":
       raise UserError("unplugged")
-    return READ(path, size)  # Unnoted, since its threads may outlive the failure.
+    return READ(path)  # Unnoted, since its threads may outlive the failure.
 
   with monkeypatch.context() as patch:
-    patch.setattr(photos, "read", failing)
+    patch.setattr(photos, "load", failing)
     assert "unplugged" in stores(fails=True)
   stores()
   assert "going on after 16 of 20" in sgcap.err

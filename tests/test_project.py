@@ -48,9 +48,14 @@ def test_every_package_is_installed():
 
 
 def test_every_config_key_is_documented():
-  for key in configs.flatten(defaults.captioning().to_dict()):
-    name = re.sub(r"train\.(cross_entropy|self_critical)\.", "", key)
-    assert f"`{name}`" in page("configuration.md")
+  parsers = [
+    defaults.parsing("full", name) for name in ("message_passing", "factorizable")
+  ]
+  for config in (defaults.captioning(), *parsers):
+    for key in configs.flatten(config.to_dict()):
+      stages = "cross_entropy|self_critical|proposals|relations"
+      name = re.sub(rf"^parser\.|train\.({stages})\.", "", key)
+      assert f"`{name}`" in page("configuration.md")
 
 
 def test_the_example_config_builds_its_model(tmp_path):

@@ -67,6 +67,7 @@ def held_out_cider(source, folder, model, shuffled):
     "data.captions": source / "captions_val2014.json",
     "data.test_fraction": 0.15,
     "regions.source": "none",
+    "graphs.source": "files",
     "graphs.files": runs.write(folder / "scene_graphs.json", graphs),
     "graphs.missing": "skip",
     "graphs.max_objects": 16,
@@ -96,6 +97,7 @@ def test_captions_come_from_the_graphs(real_data, slow, tmp_path, model):
 def test_photographs_and_graphs_to_scores(sgcap, real_data, downloads, tmp_path):
   settings = {
     "data.root": real_data / "visual_genome_photos",
+    "regions.source": "grid",
     "graphs.source": "files",
     "model.hidden": 64,
     "model.attention": 32,

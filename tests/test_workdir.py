@@ -147,6 +147,11 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(sgcap, workdir, 
   assert contents(workdir) == before
 
 
+def test_a_run_on_imported_graphs_refuses_a_bare_photograph(sgcap, finished, root):
+  error = sgcap("caption", f"--workdir={finished}", root / "images", fails=True)
+  assert "trained on graphs imported from files" in error
+
+
 def test_a_newer_format_is_refused(sgcap, workdir):
   (workdir / "data.json").write_text('{"format_version": 99}')
   assert "Upgrade" in sgcap("evaluate", f"--workdir={workdir}", fails=True)

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from sgcap_jax._pipeline import configs, evaluate, run, transfer
+from sgcap_jax._pipeline import configs, evaluate, training, transfer
 from sgcap_jax._pipeline.assembly import Assembly
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import prepare
@@ -51,7 +51,7 @@ def time_stage(
 ) -> Any:
   config, task, data = assembly.config, assembly.task(stage), assembly.batches("train")
   optimizer = optimizers.make_optimizer(**config.train.optimizer)
-  plan, size = run.plan_of(config, stage, len(data)), config.train.batch_size
+  plan, size = training.plan_of(config, stage, len(data)), config.train.batch_size
   step = make_step(task, optimizer, plan, config.train.accumulate)
   update = parallel.map(step, is_update=True)
   state = parallel.replicate(TrainState.create(params, optimizer, stage=0))
@@ -68,7 +68,8 @@ def time_stage(
 
 def time_search(assembly: Assembly, params: Any, parallel: Parallel) -> Any:
   size = assembly.config.evaluate.batch_size
-  search = evaluate.make_search(assembly, parallel.replicate(params), parallel)
+  params = parallel.replicate(params)
+  search = evaluate.make_search(assembly.config, assembly.captioning, params, parallel)
   batches = list(parallel.prefetch(assembly.batches("val").in_order(size)[:4]))
   return measure(search, batches, size)
 

@@ -1,9 +1,10 @@
 """Turns the images of a split into fixed-shape batches."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import grain
 import jax
@@ -11,9 +12,11 @@ import numpy as np
 
 from sgcap_jax._data import graphs
 from sgcap_jax._data.records import Graph
-from sgcap_jax._data.store import Store
+from sgcap_jax._data.store import Record, Store
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.structs import Batch, Regions
+
+B = TypeVar("B")
 
 
 @dataclasses.dataclass
@@ -27,7 +30,29 @@ class Example:
   regions_row: int | None
 
 
-class Batches:
+class Batched(abc.ABC, Generic[B]):
+  """The two orders in which a split is read."""
+
+  @abc.abstractmethod
+  def __len__(self) -> int: ...
+
+  @abc.abstractmethod
+  def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> B: ...
+
+  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[B]:
+    """An endless sequence whose n-th batch depends on the seed and n alone."""
+    order = grain.MapDataset.range(len(self)).shuffle(seed).repeat()
+    with_epoch = order.map_with_index(lambda i, index: (index, i // len(self)))
+    return with_epoch.batch(batch_size).map(lambda pair: self.load(*pair))
+
+  def in_order(self, batch_size: int) -> grain.MapDataset[B]:
+    """Every image once. The last batch is filled up with repeats of the last image."""
+    rows = np.arange(math.ceil(len(self) / batch_size) * batch_size)
+    indices = np.minimum(rows, len(self) - 1).reshape(-1, batch_size)
+    return grain.MapDataset.source(list(indices)).map(self.load)
+
+
+class Batches(Batched[Batch]):
   """Captions and graphs are held in memory, and regions read as they are needed."""
 
   def __init__(
@@ -53,24 +78,11 @@ class Batches:
       tokens = [*words.encode(text.split()), EOS][:max_length]
       row[: len(tokens)] = tokens
     found = [example.graph for example in examples if example.graph is not None]
-    self._graphs = (
-      graphs.stack(found, labels, max_objects, max_relations) if found else None
-    )
+    layout = labels.encode, labels.encode, max_objects, max_relations
+    self._graphs = graphs.stack(found, *layout) if found else None
 
   def __len__(self) -> int:
     return len(self.examples)
-
-  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[Batch]:
-    """An endless sequence whose n-th batch depends on the seed and n alone."""
-    order = grain.MapDataset.range(len(self)).shuffle(seed).repeat()
-    with_epoch = order.map_with_index(lambda i, index: (index, i // len(self)))
-    return with_epoch.batch(batch_size).map(lambda pair: self.load(*pair))
-
-  def in_order(self, batch_size: int) -> grain.MapDataset[Batch]:
-    """Every image once. The last batch is filled up with repeats of the last image."""
-    rows = np.arange(math.ceil(len(self) / batch_size) * batch_size)
-    indices = np.minimum(rows, len(self) - 1).reshape(-1, batch_size)
-    return grain.MapDataset.source(list(indices)).map(self.load)
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> Batch:
     """The images at these positions. With more captions than slots, they take turns."""
@@ -88,19 +100,24 @@ class Batches:
   def _load_regions(self, index: np.ndarray) -> Regions | None:
     if self._regions is None:
       return None
-    settings = self._regions.recipe.settings
-    shape, width = (len(index), settings["count"]), settings["width"]
-    arrays: dict[str, Any] = dict(
-      features=np.zeros((*shape, width), np.float16),
-      boxes=np.zeros((*shape, 4), np.float32),
-      mask=np.zeros(shape, bool),
-      whole=np.zeros((len(index), width), np.float16),
-    )
-    for row, position in enumerate(index):
-      record = self._regions[self.examples[position].regions_row]
-      count = len(record["boxes"])
-      arrays["features"][row, :count] = record["features"]
-      arrays["boxes"][row, :count] = record["boxes"]
-      arrays["mask"][row, :count] = True
-      arrays["whole"][row] = record["whole"]
-    return Regions(**arrays)
+    rows = (self.examples[position].regions_row for position in index)
+    records = [self._regions[row] for row in rows]  # type: ignore[index]
+    return stack_regions(records, self._regions.recipe.settings)
+
+
+def stack_regions(records: Sequence[Record], settings: dict[str, Any]) -> Regions:
+  """Pads records to the `count` and `width` in the settings of their store."""
+  shape, width = (len(records), settings["count"]), settings["width"]
+  arrays: dict[str, Any] = dict(
+    features=np.zeros((*shape, width), np.float16),
+    boxes=np.zeros((*shape, 4), np.float32),
+    mask=np.zeros(shape, bool),
+    whole=np.zeros((len(records), width), np.float16),
+  )
+  for row, record in enumerate(records):
+    count = len(record["boxes"])
+    arrays["features"][row, :count] = record["features"]
+    arrays["boxes"][row, :count] = record["boxes"]
+    arrays["mask"][row, :count] = True
+    arrays["whole"][row] = record["whole"]
+  return Regions(**arrays)

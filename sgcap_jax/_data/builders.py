@@ -1,4 +1,4 @@
-"""TFDS builders that describe the three stores and open them, without TensorFlow."""
+"""TFDS builders that describe the stores and open them, without TensorFlow."""
 
 # TFDS has no types, so mypy does not know `skip_registration`.
 # mypy: disable-error-code="call-arg"
@@ -16,8 +16,8 @@ gcs_utils._is_gcs_disabled = True
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
 
-def default_data_dir() -> Path:
-  return Path(tfds.core.constants.get_default_data_dir())
+def data_dir(chosen: str | None) -> Path:
+  return Path(chosen or tfds.core.constants.get_default_data_dir())
 
 
 def _array(shape: tuple[int | None, ...], dtype: Any) -> tfds.features.Tensor:
@@ -85,6 +85,14 @@ class SgcapRegions(Builder, skip_registration=True):
       "boxes": _array((None, 4), np.float32),
       "whole": _array((width,), np.float16),
     }
+
+
+class SgcapDetections(SgcapRegions, skip_registration=True):
+  """A detector's regions, best first, with the label and score of each."""
+
+  def _features(self) -> dict[str, Any]:
+    found = {"labels": _texts(), "scores": _array((None,), np.float32)}
+    return super()._features() | found
 
 
 class SgcapGraphs(Builder, skip_registration=True):

@@ -23,9 +23,8 @@ Download and unpack into one folder, say ~/coco:
                                                                -> dataset_coco.json
 COCO's own annotations/captions_{train,val}2014.json can stand in for the last.
 Then add:  --config.data.root=~/coco
-For scene graphs, put Visual Genome's scene_graphs.json and image_data.json there too
-(https://homes.cs.washington.edu/~ranjay/visualgenome/api.html), or do without:
-  --config.graphs.source=none
+For scene graphs, add a folder of Visual Genome's or VRD's to train a parser on,
+--config.graphs.root=FOLDER, or take them from boxes: --config.graphs.source=spatial
 To try the program with no data at all:  --config=configs/demo.py"""
 
 

@@ -18,15 +18,19 @@ def of_value(value: Any) -> str:
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def of_files(paths: Sequence[Path], cache_dir: Path) -> list[str]:
+def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
+  return "".join(of_files(paths, cache_dir))
+
+
+def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   """Hashes files, reading only those that were written since the last call.
 
   The inode's change time is part of the test, so an edit that keeps size and
   modification time (`cp -p`, `rsync -t`) is still seen.
   """
   names = [str(path.absolute()) for path in paths]
-  cache = cache_dir / "sgcap_digests" / f"{of_value(names)}.json"
-  known = _files.read_json(cache) if cache.exists() else {}
+  cache = cache_dir and cache_dir / "sgcap_digests" / f"{of_value(names)}.json"
+  known = _files.read_json(cache) if cache and cache.exists() else {}
   settled = {}
 
   def digest(name: str) -> str:
@@ -43,6 +47,6 @@ def of_files(paths: Sequence[Path], cache_dir: Path) -> list[str]:
 
   with concurrent.futures.ThreadPoolExecutor(8) as pool:
     digests = list(pool.map(digest, names))
-  if settled != known:
+  if cache and settled != known:
     _files.write_json(cache, settled, indent=None)
   return digests

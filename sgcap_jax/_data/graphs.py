@@ -1,14 +1,16 @@
 """Cuts scene graphs down to their best parts, and pads them to fixed shapes."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sgcap_jax import _boxes
 from sgcap_jax._data.records import Graph
-from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.structs import SceneGraph
+
+Encode = Callable[[Sequence[str]], list[int]]
 
 
 def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
@@ -20,11 +22,18 @@ def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
   area = _boxes.area(graph.boxes)
   is_related = np.bincount(graph.pairs.ravel(), minlength=len(area)) > 0
   objects = np.lexsort((-area, ~is_related, -graph.object_scores))[:max_objects]
-  position = np.full(len(area), -1, np.int32)
+  relations = np.lexsort((-area[graph.pairs].prod(axis=1), -graph.relation_scores))
+  return select(graph, objects, relations, max_relations)
+
+
+def select(
+  graph: Graph, objects: np.ndarray, relations: np.ndarray, most: int | None = None
+) -> Graph:
+  """These objects, and at `most` so many of these relations as join them, in order."""
+  position = np.full(len(graph.labels), -1, np.int32)
   position[objects] = np.arange(len(objects))
   pairs = position[graph.pairs]
-  relations = np.lexsort((-area[graph.pairs].prod(axis=1), -graph.relation_scores))
-  relations = relations[(pairs[relations] >= 0).all(axis=1)][:max_relations]
+  relations = relations[(pairs[relations] >= 0).all(axis=1)][:most]
   return Graph(
     labels=[graph.labels[i] for i in objects],
     boxes=graph.boxes[objects],
@@ -35,8 +44,25 @@ def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
   )
 
 
+def shuffle_predicates(graphs: Sequence[Graph], share: float, seed: int) -> list[Graph]:
+  """A control: this share of all the graphs' relations swap their predicates."""
+  rng = np.random.default_rng(seed)
+  predicates = np.array([p for graph in graphs for p in graph.predicates], object)
+  chosen = np.flatnonzero(rng.random(len(predicates)) < share)
+  predicates[chosen] = predicates[rng.permutation(chosen)]
+  dealt = iter(predicates)
+  return [
+    dataclasses.replace(graph, predicates=[next(dealt) for _ in graph.predicates])
+    for graph in graphs
+  ]
+
+
 def stack(
-  graphs: Sequence[Graph], labels: Vocabulary, max_objects: int, max_relations: int
+  graphs: Sequence[Graph],
+  encode_labels: Encode,
+  encode_predicates: Encode,
+  max_objects: int,
+  max_relations: int,
 ) -> SceneGraph:
   """One `SceneGraph` of NumPy arrays with a leading image axis."""
   objects, relations = (len(graphs), max_objects), (len(graphs), max_relations)
@@ -50,10 +76,10 @@ def stack(
   )
   for i, graph in enumerate(graphs):
     n, e = len(graph.labels), len(graph.predicates)
-    arrays["labels"][i, :n] = labels.encode(graph.labels)
+    arrays["labels"][i, :n] = encode_labels(graph.labels)
     arrays["boxes"][i, :n] = graph.boxes
     arrays["object_mask"][i, :n] = True
     arrays["pairs"][i, :e] = graph.pairs
-    arrays["predicates"][i, :e] = labels.encode(graph.predicates)
+    arrays["predicates"][i, :e] = encode_predicates(graph.predicates)
     arrays["relation_mask"][i, :e] = True
   return SceneGraph(**arrays)

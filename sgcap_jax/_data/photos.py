@@ -1,6 +1,7 @@
 """Finds photographs on disk and reads their pixels."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,40 @@ from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._errors import UserError, some
 
 _COCO_FOLDERS = ("train2014", "val2014", "train2017", "val2017", "")
+# With those that Pillow may not open, which then get an error and are not passed over.
+_SUFFIXES = {
+  *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
+  *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
+}
+
+
+def is_photo(path: Path) -> bool:
+  """By its name. Hidden files, such as macOS's `._` companions, are not."""
+  return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+
+
+def expand(path: Path) -> list[Path]:
+  """The photographs in a folder and its visible subfolders; failing those, the path."""
+  found = []
+  for folder, inner, names in os.walk(path):
+    inner[:] = sorted(name for name in inner if not name.startswith("."))
+    found += filter(is_photo, (Path(folder, name) for name in sorted(names)))
+  return found or [path]
+
+
+def by_stem(folders: Iterable[Path]) -> dict[str, Path]:
+  paths = (path for folder in folders for path in sorted(folder.glob("*")))
+  return {path.stem: path for path in paths if is_photo(path)}
+
+
+def coco_folders(root: Path) -> list[Path]:
+  folders = [root / top / sub for top in ("", "images") for sub in _COCO_FOLDERS]
+  return [folder for folder in folders if folder.is_dir()]
 
 
 def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
   """Each image's photograph: by its COCO name, else by its Visual Genome id."""
-  folders = [root / top / sub for top in ("", "images") for sub in _COCO_FOLDERS]
-  folders = [folder for folder in folders if folder.is_dir()]
-  found = {}
+  folders, found = coco_folders(root), {}
   for image_id, name in file_names.items():
     paths = (folder / n for n in (name, Path(name).name) for folder in folders)
     if path := next(filter(Path.is_file, paths), None):
@@ -36,25 +64,36 @@ def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
     raise UserError(
       f"{len(missing):,} of {len(file_names):,} photographs are not under {root}: "
       f"{some(missing)}. Put them in train2014/, val2014/ or images/ there, or set "
-      "regions.source=none to train on graphs alone."
+      "regions.source=none and graphs.source=files to train on annotated graphs alone."
     )
   return {image_id: found[image_id] for image_id in file_names}
 
 
-def read(path: Path, size: int) -> np.ndarray:
-  """The upright photograph, squashed to [size, size, 3] bytes, on white."""
+def load(path: Path) -> Image.Image:
   try:
     with Image.open(path) as stored:
-      image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16"):
-      image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-      white = Image.new("RGBA", image.size, "white")
-      image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC)
+      return upright(stored)
   except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-    raise UserError(
-      f"Cannot read the photograph {path}: {error}. Replace it and run again; "
-      "the features computed so far are kept."
-    ) from error
-  return np.asarray(image)
+    raise UserError(f"Cannot read the photograph {path}: {error}.") from error
+
+
+def upright(stored: Image.Image) -> Image.Image:
+  """As a viewer shows it: turned by its EXIF tag, on white, in 8-bit RGB."""
+  image = ImageOps.exif_transpose(stored)
+  is_16_bit = image.mode.startswith("I;16") or (stored.format, image.mode) == (
+    "PPM",
+    "I",
+  )
+  if is_16_bit:
+    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+  if image.mode in ("I", "F"):
+    raise UserError("32-bit values have no agreed white; save it with 8 or 16 bits")
+  if image.has_transparency_data:
+    white = Image.new("RGBA", image.size, "white")
+    image = Image.alpha_composite(white, image.convert("RGBA"))
+  return image.convert("RGB")
+
+
+def squash(image: Image.Image, height: int, width: int) -> np.ndarray:
+  """[height, width, 3] bytes, whatever the aspect ratio."""
+  return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))

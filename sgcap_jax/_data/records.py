@@ -39,3 +39,21 @@ class Graph:
       predicates=[predicate for _, predicate, _ in relations],
       relation_scores=np.ones(len(relations), np.float32),
     )
+
+
+@dataclasses.dataclass
+class AnnotatedImage:
+  image_id: str
+  stem: str  # of its photograph's file name
+  graph: Graph  # as annotated, with any repeats and relations of an object to itself
+  coco_id: str | None = None
+  split: str | None = None
+
+
+@dataclasses.dataclass
+class Annotations:
+  """A data set of graphs. Where its labels are free text, it has no lists of them."""
+
+  images: list[AnnotatedImage]
+  classes: list[str] | None
+  predicates: list[str] | None

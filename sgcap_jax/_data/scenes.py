@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 from sgcap_jax import _files
 from sgcap_jax._data.formats import visual_genome
 
-_VERSION = 1
+_VERSION = 2
 SIZE = 96
 _QUARTER = SIZE // 2
 _COLOURS = {
@@ -108,7 +108,7 @@ def write(data_dir: Path, count: int, seed: int) -> Path:
     size = {"width": SIZE, "height": SIZE}
     images.append({"id": image_id, "file_name": name, **size})
     annotations += [{"image_id": image_id, "caption": text} for text in scene.captions]
-    image_data.append({"image_id": image_id, "coco_id": image_id, **size})
+    image_data.append({"image_id": image_id, "coco_id": image_id, "url": name, **size})
     graphs.append({"image_id": image_id, **_as_visual_genome(scene)})
   _files.write_json(root / visual_genome.GRAPHS, graphs, indent=None)
   _files.write_json(root / visual_genome.IMAGE_DATA, image_data, indent=None)

@@ -44,29 +44,12 @@ class Assembly:
     return self.batches("train", most=1).load(np.zeros(1, int))
 
   def model(self, extra_words: int = 0, extra_labels: int = 0) -> Captioner:
-    model = _targets.build(
-      self.config.model.to_dict(),
-      "model",
-      vocab_size=len(self.lexicon.words) + extra_words,
-      num_labels=len(self.lexicon.labels) + extra_labels,
-    )
-    if not isinstance(model, Captioner):
-      raise UserError(
-        "model.target should be a subclass of sgcap_jax.models.Captioner."
-      )
-    return model
+    return _make_model(self.config, self.lexicon, extra_words, extra_labels)
 
   @functools.cached_property
   def captioning(self) -> Captioning:
-    train, on_cpu = self.config.train, jax.default_backend() == "cpu"
-    automatic = "float32" if on_cpu else "bfloat16"
-    return Captioning(
-      model=self.model(),
-      score=lambda captions: self._validation_cider(captions),
-      max_length=self.config.decode.max_length,
-      label_vectors=self.lexicon.label_vectors(),
-      dtype=jnp.dtype(automatic if train.dtype == "auto" else train.dtype),
-      skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+    return make_captioning(
+      self.config, self.lexicon, lambda captions: self._validation_cider(captions)
     )
 
   def task(self, stage: str) -> Task:
@@ -86,6 +69,35 @@ class Assembly:
     every_word = Vocabulary([*known, *sorted(seen.difference(known))])
     cider = CiderD.from_references(_encoded(validation, every_word), count_eos=False)
     return lambda captions: float(_mean_score(cider, captions))
+
+
+def make_captioning(
+  config: ConfigDict, lexicon: Lexicon, score: Callable[[np.ndarray], float]
+) -> Captioning:
+  train, on_cpu = config.train, jax.default_backend() == "cpu"
+  automatic = "float32" if on_cpu else "bfloat16"
+  return Captioning(
+    model=_make_model(config, lexicon),
+    score=score,
+    max_length=config.decode.max_length,
+    label_vectors=lexicon.label_vectors(),
+    dtype=jnp.dtype(automatic if train.dtype == "auto" else train.dtype),
+    skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+  )
+
+
+def _make_model(
+  config: ConfigDict, lexicon: Lexicon, extra_words: int = 0, extra_labels: int = 0
+) -> Captioner:
+  model = _targets.build(
+    config.model.to_dict(),
+    "model",
+    vocab_size=len(lexicon.words) + extra_words,
+    num_labels=len(lexicon.labels) + extra_labels,
+  )
+  if not isinstance(model, Captioner):
+    raise UserError("model.target should be a subclass of sgcap_jax.models.Captioner.")
+  return model
 
 
 @jax.jit

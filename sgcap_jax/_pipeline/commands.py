@@ -1,5 +1,6 @@
 """The commands behind `main.py`. Each imports only what it needs, to start quickly."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -14,11 +15,16 @@ from sgcap_jax._pipeline import configs
 def run(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None:
   config = configs.override(configs.from_file(config_name), overrides)
   from sgcap_jax._pipeline import run
+  from sgcap_jax._pipeline.parsing import job
+  from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
   name = Path(config_name.replace(".py:", "_")).name.removesuffix(".py")
-  results = run.run(config, Workdir(configs.local_path(workdir or f"runs/{name}")))
+  folder = Workdir(configs.local_path(workdir or f"runs/{name}"))
+  if config.job == "parsing":
+    return _print(job.run(Corpus(config), folder).scores)
+  results = run.run(config, folder)
   _print(results.scores)
   for image_id in itertools.islice(results.captions, config.evaluate.show):
     print(f"\nImage {image_id}\n  caption:    {results.captions[image_id]}")
@@ -29,19 +35,55 @@ def run(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None
 def prepare(config_name: str, overrides: Sequence[str]) -> None:
   config = configs.override(configs.from_file(config_name), overrides)
   from sgcap_jax._pipeline import prepare
+  from sgcap_jax._pipeline.parsing.corpus import Corpus
 
   _cache_compilations()
-  _print(prepare.prepare(config).summary())
+  data = Corpus(config) if config.job == "parsing" else prepare.prepare(config)
+  _print(data.summary())
 
 
 def evaluate(workdir: str, split: str, overrides: Sequence[str]) -> None:
   from sgcap_jax._pipeline import evaluate
+  from sgcap_jax._pipeline.parsing import job
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
   folder = Workdir(configs.local_path(workdir))
   config = configs.override(folder.config(), overrides)
+  if config.job == "parsing":
+    return _print(job.evaluate(config, folder, split))
   _print(evaluate.evaluate(config, folder, split).scores)
+
+
+def caption(
+  workdir: str, paths: Sequence[str], draw: str | None, overrides: Sequence[str]
+) -> None:
+  """Prints a line for each photograph. Raises at the end if any could not be read."""
+  from sgcap_jax._data import photos
+  from sgcap_jax._pipeline import caption, drawing
+  from sgcap_jax._pipeline.workdir import Workdir
+
+  _cache_compilations()
+  folder = Workdir(configs.local_path(workdir))
+  captioner = caption.PhotoCaptioner(folder, overrides)
+  files = [file for path in paths for file in photos.expand(Path(path).expanduser())]
+  album = drawing.Album(configs.local_path(draw), files) if draw else None
+  failed = 0
+  for file in files:
+    try:
+      if file.is_dir():
+        raise UserError(f"There are no photographs in the folder {file}.")
+      image = photos.load(file)
+    except UserError as error:
+      line, failed = {"error": str(error)}, failed + 1
+    else:
+      found = captioner(image)
+      line = dataclasses.asdict(found)
+      if album:
+        line["drawing"] = str(album.add(file, drawing.draw(image, found)))
+    print(json.dumps({"file": str(file), **line}), flush=True)
+  if failed:
+    raise UserError(f"{failed:,} of {len(files):,} paths got an error and no caption.")
 
 
 def score(results: str, references: str, names: Sequence[str] | None) -> None:

@@ -14,20 +14,33 @@ from ml_collections import ConfigDict, config_flags
 from sgcap_jax import defaults
 from sgcap_jax._errors import UserError, check_choice
 
-_PATHS = (
-  *("data.root", "data.captions", "data.dir"),
-  *("graphs.files", "vectors.file", "train.init_from"),
+_DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
+  "captioning": defaults.captioning,
+  "parsing": defaults.parsing,
+}
+# Keys that name inputs. What counts is their contents, so they may move.
+INPUTS = (
+  *("data.root", "data.captions", "data.photos", "data.dir", "vectors.file"),
+  *("graphs.files", "graphs.parser", "graphs.root"),
 )
+NETWORKS = ("regions.backbone", "detector.weights", "parser.regions.backbone")
 # Under these keys stand a target's own arguments, which we cannot know.
-_TARGETS = ("model", "train.cross_entropy.task", "train.self_critical.task")
+_TARGETS = (
+  *("model", "parser.model"),
+  *("train.cross_entropy.task", "train.self_critical.task"),
+)
 _CHOICES = {
-  "data.source": ("coco", "scenes"),
-  "regions.source": ("grid", "none"),
-  "graphs.source": ("files", "none"),
-  "graphs.missing": ("error", "skip", "empty"),
-  "train.dtype": ("auto", "float32", "bfloat16"),
-  "train.parallel": ("shard_map", "pmap"),
-  "decode.method": ("beam", "greedy", "sample"),
+  "captioning": {
+    "data.source": ("coco", "scenes"),
+    "regions.source": ("grid", "detr", "rpn", "parser", "none"),
+    "graphs.source": ("parser", "spatial", "files", "none"),
+    "graphs.objects": ("auto", "detr", "parser"),
+    "graphs.missing": ("error", "skip", "empty"),
+    "train.dtype": ("auto", "float32", "bfloat16"),
+    "train.parallel": ("shard_map", "pmap"),
+    "decode.method": ("beam", "greedy", "sample"),
+  },
+  "parsing": {"data.source": ("files", "scenes")},
 }
 # What numbers may be, by the last part of their key. None may be negative.
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -35,13 +48,20 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     lambda x: x > 0,
     "max_images scenes min_count max_length max_objects max_relations width hidden "
     "attention count batch_size accumulate max_steps log_every checkpoint_every "
-    "decay_every validate_every sampling_every beam_size temperature top_p",
+    "decay_every validate_every sampling_every beam_size temperature top_p "
+    "max_classes max_predicates before_nms anchors pool_size fc_width subgraphs",
   ),
+  "at least 2": (lambda x: x >= 2, "boxes pairs"),
   "below 1": (
     lambda x: x < 1,
     "val_fraction test_fraction dropout label_smoothing b1 b2",
   ),
-  "at most 1": (lambda x: x <= 1, "top_p decay scheduled_sampling"),
+  "at most 1": (
+    lambda x: x <= 1,
+    "top_p decay scheduled_sampling threshold predicates object_nms triple_nms "
+    "background_iou hidden_labels",
+  ),
+  "at most 512": (lambda x: x <= 512, "max_objects boxes"),
   "at most 256": (lambda x: x <= 256, "max_length beam_size"),
   "between 32 and 2048": (lambda x: 32 <= x <= 2048, "image_size"),
   "below 2**31": (lambda x: x < 2**31, "seed"),
@@ -83,9 +103,11 @@ def _find(path: Path) -> Path:
 
 def from_values(values: Mapping[str, Any]) -> ConfigDict:
   """The defaults with these values over them, so that unset keys keep their types."""
-  config = defaults.captioning()
+  check_choice("job", job := values.get("job", "captioning"), _DEFAULTS)
+  config = _DEFAULTS[job]()
+  known = flatten(config.to_dict(), stop_at=_TARGETS)
   for key, value in flatten(values, stop_at=_TARGETS).items():
-    _check_known(key, flatten(config.to_dict(), stop_at=_TARGETS))
+    _check_known(key, known)
     section, name = _section(config, key)
     try:
       section[name] = value
@@ -97,6 +119,7 @@ def from_values(values: Mapping[str, Any]) -> ConfigDict:
 def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   """Applies `--config.KEY=VALUE` flags, makes paths absolute and checks the result."""
   known = flatten(config.to_dict())
+  del known["job"]  # It decides which keys there are.
   for argument in arguments:
     if argument.startswith("--config."):
       _check_known(argument.removeprefix("--config.").partition("=")[0], known)
@@ -107,11 +130,15 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   except (flags.Error, TypeError, ValueError) as error:
     raise UserError(str(error)) from error
   config = values.config
-  for key in _PATHS:
+  for key in known.keys() & {*INPUTS, "train.init_from"}:
     section, name = _section(config, key)
     section[name] = _absolute(section[name]) if section[name] else None
-  if Path(config.regions.backbone).expanduser().exists():
-    config.regions.backbone = _absolute(config.regions.backbone)
+  for key in known.keys() & set(NETWORKS):
+    section, name = _section(config, key)
+    if (
+      section[name] not in (None, "tiny") and Path(section[name]).expanduser().exists()
+    ):
+      section[name] = _absolute(section[name])
   _check(config)
   return config
 
@@ -146,6 +173,12 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
   return {key: f"{key} was {a.get(key)!r} and is {b.get(key)!r}" for key in changed}
 
 
+def check_unchanged(changes: Mapping[str, str], fixed: tuple[str, ...]) -> None:
+  """Refuses `differences` in keys that start with one of `fixed`."""
+  if refused := [how for key, how in changes.items() if key.startswith(fixed)]:
+    raise UserError(f"These cannot change after training: {'; '.join(refused)}.")
+
+
 def _section(config: ConfigDict, key: str) -> tuple[Any, str]:
   *parents, name = key.split(".")
   return (config[".".join(parents)] if parents else config), name
@@ -159,9 +192,9 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
 
 
 def _check(config: ConfigDict) -> None:
-  for key, choices in _CHOICES.items():
+  for key, choices in _CHOICES[config.job].items():
     check_choice(key, config[key], choices)
-  ours = flatten(defaults.captioning().to_dict())
+  ours = flatten(_DEFAULTS[config.job]().to_dict())
   for key, value in flatten(config.to_dict()).items():
     if key in ours and value is None and ours[key] is not None and "encoder" not in key:
       raise UserError(f"{key} needs a value.")
@@ -172,5 +205,5 @@ def _check(config: ConfigDict) -> None:
     for words, (allows, names) in _RANGES.items():
       if key.rpartition(".")[2] in names.split() and not allows(value):
         raise UserError(f"{key} is {value}, but must be {words}.")
-  if config.regions.source == config.graphs.source == "none":
+  if config.get("regions.source") == config.get("graphs.source") == "none":
     raise UserError("regions.source and graphs.source are both none. Set one of them.")

@@ -11,10 +11,9 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files, decoding, metrics
-from sgcap_jax._data import digests
 from sgcap_jax._data.formats import coco
 from sgcap_jax._data.records import SPLITS
-from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._errors import check_choice
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.prepare import prepare
@@ -24,13 +23,15 @@ from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.decoding import _keys
 from sgcap_jax.metrics import _coco
 from sgcap_jax.structs import Batch
+from sgcap_jax.tasks import Captioning
 
 _log = logging.getLogger(__name__)
 
 # Keys that cannot change a caption or a score. The contents behind a path can.
-_NEUTRAL = (
-  *("data.root", "data.captions", "data.dir", "graphs.files", "vectors.file"),
-  *("regions.backbone", "train.parallel", "evaluate.batch_size", "evaluate.show"),
+NEUTRAL = (
+  *configs.INPUTS,
+  *configs.NETWORKS,
+  *("train.parallel", "evaluate.batch_size", "evaluate.show"),
 )
 _METHOD_KEYS = {
   "beam": ("beam_size", "length_penalty"),
@@ -52,11 +53,10 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Results:
   _coco.metric_names(config.evaluate.metrics.split(","))
   workdir.best()
   differences = configs.differences(workdir.config(), config)
-  if refused := [how for key, how in differences.items() if key.startswith("model.")]:
-    raise UserError(f"The model cannot change after training: {'; '.join(refused)}.")
-  prepared = prepare(config)
+  configs.check_unchanged(differences, ("model.",))
+  prepared = prepare(config, workdir)
   workdir.check_same_features(prepared.recipes)
-  changes = [how for key, how in differences.items() if key not in _NEUTRAL]
+  changes = [how for key, how in differences.items() if key not in NEUTRAL]
   changes += workdir.data_changes(prepared.recipes)
   assembly = Assembly(config, prepared, workdir.lexicon())
   parallel = Parallel(config.train.parallel)
@@ -79,12 +79,9 @@ def decode_and_score(
     "checkpoint": checkpoint._asdict(),
     "metrics": _coco.metric_names(config.evaluate.metrics.split(",")),
   }
-  folder = workdir.path / "results" / split
-  if changes:
-    _log.warning("This differs from the run: %s.", "; ".join(changes))
-    method["changes"] = changes
-    keys = [recipe.key for recipe in assembly.prepared.recipes.values()]
-    folder = folder.with_name(f"{split}-{digests.of_value([changes, keys])[:8]}")
+  method |= {"changes": changes} if changes else {}
+  method |= {"notes": notes} if (notes := assembly.prepared.notes) else {}
+  folder = workdir.results(split, changes or [], assembly.prepared.recipes)
   references = {e.image_id: e.captions for e in examples(assembly.prepared, split)}
 
   scores_file, captions_file = folder / "scores.json", folder / "captions.json"
@@ -94,7 +91,8 @@ def decode_and_score(
       return Results(scores, coco.read_results(captions_file), references)
 
   params = workdir.params(checkpoint, parallel.replicated)
-  search, data = make_search(assembly, params, parallel), assembly.batches(split)
+  search = make_search(config, assembly.captioning, params, parallel)
+  data = assembly.batches(split)
   tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
   texts = map(assembly.lexicon.words.decode, tokens)
   captions = dict(zip(references, texts, strict=True))
@@ -107,10 +105,9 @@ def decode_and_score(
 
 
 def make_search(
-  assembly: Assembly, params: Any, parallel: Parallel
+  config: ConfigDict, captioning: Captioning, params: Any, parallel: Parallel
 ) -> Callable[[Batch], Array]:
   """Maps a sharded batch to its captions, decoded as the config says."""
-  config, captioning = assembly.config, assembly.captioning
   method, options = config.decode.method, _search_options(config)
 
   def search(params: Any, label_vectors: Any, batch: Batch) -> Array:

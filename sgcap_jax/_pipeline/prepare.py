@@ -10,14 +10,17 @@ import grain
 import numpy as np
 from ml_collections import ConfigDict
 
-from sgcap_jax._data import builders, captions, digests, graphs, scenes
+from sgcap_jax._data import builders, captions, digests, graphs, photos, scenes
 from sgcap_jax._data.batching import Example
 from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.records import SPLITS, Graph
 from sgcap_jax._data.store import Record, Store
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline import regions
+from sgcap_jax._pipeline.parsing import sourcing
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.vision import perception
+from sgcap_jax._pipeline.workdir import Workdir
 from sgcap_jax._text import tokenizer
 
 _log = logging.getLogger(__name__)
@@ -28,19 +31,25 @@ class Prepared:
   splits: dict[str, list[Example]]
   stores: dict[str, Store]  # captions, and regions and graphs where they are used
   recipes: dict[str, Recipe]  # of the stores, and of the user's word vectors
+  parser: TrainedParser | None
+  notes: list[str]  # what a reader of the scores should know
 
   def summary(self) -> dict[str, Any]:
     counts = {
       split: {"images": len(examples), "captions": sum(len(e.tokens) for e in examples)}
       for split, examples in self.splits.items()
     }
-    return counts | {"stores": {name: str(s.path) for name, s in self.stores.items()}}
+    stores = {name: str(store.path) for name, store in self.stores.items()}
+    return counts | {"stores": stores, "notes": self.notes}
 
 
-def prepare(config: ConfigDict) -> Prepared:
-  """Makes what is missing or stale. The cheap steps come first, to fail early."""
+def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
+  """Makes what is missing or stale. The cheap steps come first, to fail early.
+
+  A `workdir` may carry the parser, which then need not be trained again.
+  """
   data = config.data
-  data_dir = Path(data.dir) if data.dir else builders.default_data_dir()
+  data_dir = builders.data_dir(data.dir)
   root = Path(data.root) if data.root else None
   if data.source == "scenes":
     root = scenes.write(data_dir, data.scenes, data.split_seed)
@@ -50,12 +59,14 @@ def prepare(config: ConfigDict) -> Prepared:
     )
   caption_files = captions.find(root, Path(data.captions) if data.captions else None)
   graph_files = _find_graphs(config, root)
-  if root is None and config.regions.source != "none":
+  reads_photos = perception.reads_photos(config)
+  sourcing.check_has_parser(config, workdir)
+  if root is None and reads_photos:
     raise UserError("Set data.root to the folder that holds the photographs.")
   origin = str(root or data.captions)
 
   recipes = {}
-  if graph_files and config.vectors.file:
+  if config.graphs.source != "none" and config.vectors.file:
     if not (file := Path(config.vectors.file)).is_file():
       raise UserError(f"vectors.file is {file}, which is not a file.")
     recipes["vectors"] = Recipe(
@@ -87,6 +98,7 @@ def prepare(config: ConfigDict) -> Prepared:
     )
   }
   images = _read(stores["captions"], stores["captions"].ids)
+  held_out = {i for i, image in images.items() if image["split"] != "train"}
   if graph_files:
     stores["graphs"] = from_files(
       builders.SgcapGraphs,
@@ -100,18 +112,32 @@ def prepare(config: ConfigDict) -> Prepared:
       _log.info("Skipping %d images without a graph: %s", len(skipped), some(skipped))
       images = {i: image for i, image in images.items() if i in with_graph}
   images = _select(images, data.max_images)
-  best_graphs = (
-    _best_graphs(stores["graphs"], list(images), config) if graph_files else {}
+  if graph_files:
+    _check_have_graphs(stores["graphs"], list(images), config.graphs.missing)
+  parser, notes = None, []
+  if root and reads_photos:
+    paths = photos.locate(root, {i: image["file_name"] for i, image in images.items()})
+    parser, notes = sourcing.obtain_parser(config, workdir, root, held_out)
+    eyes = perception.Perception(config, parser, data_dir)
+    stores |= eyes.fill_stores(paths, data_dir, origin)
+    notes += eyes.notes()
+  for note in notes:
+    _log.info("%s", note)
+  return Prepared(
+    _join(images, stores, config),
+    stores,
+    recipes | {name: store.recipe for name, store in stores.items()},
+    parser,
+    notes,
   )
-  if root and config.regions.source == "grid":
-    stores["regions"] = regions.prepare_grid(
-      root,
-      {image_id: image["file_name"] for image_id, image in images.items()},
-      data_dir,
-      backbone_name=config.regions.backbone,
-      image_size=config.regions.image_size,
-    )
 
+
+def _join(
+  images: dict[str, Record], stores: dict[str, Store], config: ConfigDict
+) -> dict[str, list[Example]]:
+  best_graphs = (
+    _best_graphs(stores["graphs"], list(images), config) if "graphs" in stores else {}
+  )
   rows = (
     {i: row for row, i in enumerate(stores["regions"].ids)}
     if "regions" in stores
@@ -123,13 +149,20 @@ def prepare(config: ConfigDict) -> Prepared:
       i, image["captions"], image["tokens"], best_graphs.get(i), rows.get(i)
     )
     splits[image["split"]].append(example)
-  recipes |= {name: store.recipe for name, store in stores.items()}
-  return Prepared(splits, stores, recipes)
+  if best_graphs and (share := config.graphs.corrupt.predicates):
+    for examples in splits.values():
+      true = [best_graphs[example.image_id] for example in examples]
+      shuffled = graphs.shuffle_predicates(true, share, config.seed)
+      for example, graph in zip(examples, shuffled, strict=True):
+        example.graph = graph
+  return splits
 
 
 def _find_graphs(config: ConfigDict, root: Path | None) -> list[Path]:
-  """`scene_graphs.json` and `image_data.json`, or nothing if no graphs are used."""
-  if config.graphs.source == "none":
+  """`scene_graphs.json` and `image_data.json`, if graphs are read from them."""
+  if config.graphs.source != "files":
+    if config.graphs.files and config.graphs.source != "none":
+      raise UserError("graphs.files is read only with --config.graphs.source=files.")
     return []
   place = Path(config.graphs.files or root or ".")
   file = place / visual_genome.GRAPHS if place.is_dir() else place
@@ -163,10 +196,10 @@ def _select(images: dict[str, Record], most: int | None) -> dict[str, Record]:
   return {image_id: image for image_id, image in images.items() if image_id in kept}
 
 
-def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, Graph]:
-  found = _read(store, ids)
+def _check_have_graphs(store: Store, ids: list[str], if_missing: str) -> None:
+  found = set(store.ids)
   missing = [image_id for image_id in ids if image_id not in found]
-  if missing and config.graphs.missing == "error":
+  if missing and if_missing == "error":
     raise UserError(
       f"{len(missing):,} of {len(ids):,} images have no scene graph: {some(missing)}. "
       "Set --config.graphs.missing=skip to leave them out of every split, or =empty "
@@ -174,6 +207,10 @@ def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, 
     )
   if missing:
     _log.info("%d images get an empty graph: %s", len(missing), some(missing))
+
+
+def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, Graph]:
+  found = _read(store, ids)
   limits = config.graphs.max_objects, config.graphs.max_relations
   empty = Graph.certain([], np.zeros(0), [])
   return {

@@ -1,6 +1,7 @@
 """The folder that holds a run."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,16 +9,22 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files
+from sgcap_jax._data import digests
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline import configs, lexicon
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._training import checkpoints, logs
 
+_log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 STAGES = ("cross_entropy", "self_critical")
+PARSER_STAGES = ("proposals", "relations")
 _CONFIG, _DATA = "config.json", "data.json"
-_CONTENTS = (_CONFIG, _DATA, *lexicon.FILES, logs.METRICS, "checkpoints", "results")
+_CONTENTS = (
+  *(_CONFIG, _DATA, *lexicon.FILES, logs.METRICS),
+  *("checkpoints", "results", "parser"),
+)
 
 
 class Checkpoint(NamedTuple):
@@ -35,7 +42,7 @@ class Workdir:
 
   def is_started(self) -> bool:
     """Whether there is training to lose. Until there is, a run may start afresh."""
-    return any(map(self.has_checkpoints, STAGES))
+    return any(map(self.has_checkpoints, (*STAGES, *PARSER_STAGES)))
 
   def check_is_ours(self) -> None:
     """Refuses a folder in which a run would write over files that no run made."""
@@ -93,8 +100,23 @@ class Workdir:
         f"{'; '.join(changes)}. Use the settings in its {_CONFIG}."
       )
 
+  @property
+  def parser(self) -> Path:
+    """The folder of the finished parser that this run trained, or takes graphs from."""
+    return self.path / "parser"
+
   def lexicon(self) -> Lexicon:
     return Lexicon.load(self.path)
+
+  def results(
+    self, split: str, changes: list[str], recipes: Mapping[str, Recipe]
+  ) -> Path:
+    """With other settings or data than the run's, results get a folder of their own."""
+    if changes:
+      _log.warning("This differs from the run: %s.", "; ".join(changes))
+      keys = [recipe.key for recipe in recipes.values()]
+      split += f"-{digests.of_value([changes, keys])[:8]}"
+    return self.path / "results" / split
 
   def checkpoints(self, stage: str) -> Path:
     return self.path / "checkpoints" / stage

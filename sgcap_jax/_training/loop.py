@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -102,13 +103,13 @@ class Trainer:
       if saves:
         logs.check_finite(step, metrics)
       if validates:
-        predictions = predict_all(
+        predicted = predict_all(
           parallel,
           functools.partial(predict, state.params, constants),
           self.validation,
           self.validation_batch_size,
         )
-        metrics["validation_score"] = score = np.float32(task.score(predictions))
+        metrics["validation_score"] = score = np.float32(task.score(predicted))
         state = parallel.replicate(_after_validation(state, score, plan))
         new_best = float(score) if int(state.best_step) == step else None
         _log.info(
@@ -134,18 +135,29 @@ def _after_validation(state: TrainState, score: np.float32, plan: Plan) -> Train
   return state.replace(stale=np.int32(stale), rate_scale=state.rate_scale * cut)
 
 
+def predictions(
+  parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
+) -> Iterator[Any]:
+  """Runs a mapped function over a split. Yields a row for each example, by batches."""
+  devices = len(parallel.devices)
+  size = devices * -(-min(batch_size, len(data)) // devices)
+  batches = data.in_order(size)
+  progress = tqdm.tqdm(
+    parallel.prefetch(batches), "predicting", len(batches), leave=False, disable=None
+  )
+
+  def rows(start: int, sharded: Any) -> np.ndarray:
+    return np.asarray(sharded).reshape(size, *sharded.shape[2:])[: len(data) - start]
+
+  # One batch ahead, so that the devices work while the host reads.
+  results = itertools.pairwise(itertools.chain(map(predict, progress), [None]))
+  for number, (result, _) in enumerate(results):
+    yield jax.tree.map(functools.partial(rows, number * size), result)
+
+
 def predict_all(
   parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
 ) -> Any:
-  """Runs a mapped function over a split. Returns one row for each example, in order."""
-  devices = len(parallel.devices)
-  batches = data.in_order(devices * -(-min(batch_size, len(data)) // devices))
-  progress = tqdm.tqdm(
-    parallel.prefetch(batches), "decoding", len(batches), leave=False, disable=None
-  )
-
-  def join(*parts: Any) -> np.ndarray:
-    rows = np.concatenate([np.asarray(part) for part in parts])
-    return rows.reshape(-1, *rows.shape[2:])[: len(data)]
-
-  return jax.tree.map(join, *map(predict, progress))
+  """The `predictions`, joined."""
+  parts = predictions(parallel, predict, data, batch_size)
+  return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,12 @@ import optax
 
 from sgcap_jax._errors import check_choice
 
-_OPTIMIZERS = {"adam": optax.scale_by_adam, "adamax": optax.scale_by_adamax}
+_OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+  "adam": optax.scale_by_adam,
+  "adamax": optax.scale_by_adamax,
+  "momentum": lambda b1, **_: optax.trace(b1),
+  "nesterov": lambda b1, **_: optax.trace(b1, nesterov=True),
+}
 _SCHEDULES = ("constant", "step", "cosine", "plateau")
 
 

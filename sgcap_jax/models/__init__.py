@@ -1,4 +1,4 @@
-"""Captioners, graph encoders and their layers. Each is written for one image."""
+"""Captioners, parsers, graph encoders and their layers. Each takes one image."""
 
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
 from sgcap_jax.models._captioners.cascade import CascadeCaptioner
@@ -7,6 +7,10 @@ from sgcap_jax.models._captioners.hierarchical import HierarchicalCaptioner
 from sgcap_jax.models._captioners.protocol import Captioner
 from sgcap_jax.models._dropout import Dropout
 from sgcap_jax.models._gcn import GatedGCN
+from sgcap_jax.models._parsers.factorizable import FactorizableNet
+from sgcap_jax.models._parsers.frequency import FrequencyBaseline
+from sgcap_jax.models._parsers.message_passing import MessagePassing
+from sgcap_jax.models._parsers.protocol import Parser
 from sgcap_jax.models._triples import TripleEncoder
 
 __all__ = [
@@ -15,9 +19,13 @@ __all__ = [
   "CascadeCaptioner",
   "CombinedCaptioner",
   "Dropout",
+  "FactorizableNet",
+  "FrequencyBaseline",
   "GatedGCN",
   "HierarchicalCaptioner",
   "Items",
   "KeyedItems",
+  "MessagePassing",
+  "Parser",
   "TripleEncoder",
 ]

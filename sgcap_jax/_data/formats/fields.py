@@ -32,6 +32,24 @@ def number(record: Any, key: str, where: str) -> float:
   return value
 
 
+def size(record: Any, where: str) -> list[float]:
+  sides = [number(record, side, where) for side in ("width", "height")]
+  if min(sides) <= 0:
+    raise UserError(f"{where}: width and height should be positive: {sides}.")
+  return sides
+
+
+def clean_label(label: str) -> str:
+  return " ".join(label.lower().split())
+
+
+def label_list(values: list[Any], where: str) -> list[str]:
+  labels = [clean_label(value) if isinstance(value, str) else "" for value in values]
+  if not all(labels):
+    raise UserError(f"{where}: {values[labels.index('')]!r:.60} should be a name.")
+  return labels
+
+
 def caption(record: Any, key: str, where: str) -> str:
   text = field(record, key, str, where)
   if len(text) > MAX_CAPTION_CHARACTERS:

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from sgcap_jax import _files
 from sgcap_jax._data.formats import fields
-from sgcap_jax._data.records import Graph
+from sgcap_jax._data.records import AnnotatedImage, Graph
 from sgcap_jax._errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -32,34 +33,68 @@ def read_image_data(path: Path) -> dict[str, dict[str, Any]]:
   return images
 
 
+def photo_stem(image_id: str, entry: dict[str, Any]) -> str:
+  return Path(str(entry.get("url") or image_id)).stem
+
+
 def read_graphs(path: Path, image_data: Path) -> dict[str, Graph]:
   """Graphs by COCO id. Of two for one photograph, the one with more relations."""
-  images = read_image_data(image_data)
-  graphs: dict[str, Graph] = {}
+  found: dict[str, Graph] = {}
   dropped: collections.Counter[str] = collections.Counter()
+  for image in _read(path, image_data, dropped, coco_only=True):
+    graph, coco_id = _without_repeats(image.graph, dropped), str(image.coco_id)
+    if coco_id in found:
+      dropped["second graphs of one COCO image"] += 1
+      graph = max(found[coco_id], graph, key=lambda g: len(g.predicates))
+    found[coco_id] = graph
+  _report(path, dropped)
+  if not found:
+    raise UserError(f"No graph in {path} has a coco_id in {image_data}.")
+  return found
+
+
+def read_annotated(path: Path, image_data: Path) -> list[AnnotatedImage]:
+  dropped: collections.Counter[str] = collections.Counter()
+  images = list(_read(path, image_data, dropped, coco_only=False))
+  _report(path, dropped)
+  return images
+
+
+def _read(
+  path: Path, image_data: Path, dropped: collections.Counter[str], coco_only: bool
+) -> Iterator[AnnotatedImage]:
+  images, seen = read_image_data(image_data), set()
   for position, entry in enumerate(fields.entries(_files.read_json(path), str(path))):
     image_id = fields.identifier(entry, "image_id", f"{path}, entry {position}")
     if image_id not in images:
       raise UserError(f"{path} has image {image_id}, but {image_data} does not.")
+    if image_id in seen:
+      raise UserError(f"{path}, entry {position} repeats image {image_id}. Keep one.")
+    seen.add(image_id)
     image = images[image_id]
-    coco_id = image["coco_id"]
-    if coco_id is None:
+    if coco_only and image["coco_id"] is None:
       dropped["graphs without a coco_id"] += 1
       continue
-    where = f"{image_data}, image {image_id}"
-    size = [fields.number(image, side, where) for side in ("width", "height")]
-    if min(size) <= 0:
-      raise UserError(f"{where}: width and height should be positive: {size}.")
+    size = fields.size(image, f"{image_data}, image {image_id}")
     graph = _parse_graph(entry, size, f"{path}, image {image_id}", dropped)
-    if coco_id in graphs:
-      dropped["second graphs of one COCO image"] += 1
-      graph = max(graphs[coco_id], graph, key=lambda g: len(g.predicates))
-    graphs[coco_id] = graph
+    yield AnnotatedImage(image_id, photo_stem(image_id, image), graph, image["coco_id"])
+
+
+def _report(path: Path, dropped: collections.Counter[str]) -> None:
   for what, count in dropped.items():
     _log.info("%s: left out %d %s.", path, count, what)
-  if not graphs:
-    raise UserError(f"No graph in {path} has a coco_id in {image_data}.")
-  return graphs
+
+
+def _without_repeats(graph: Graph, dropped: collections.Counter[str]) -> Graph:
+  relations: dict[tuple[int, str, int], None] = {}
+  for (s, o), predicate in zip(graph.pairs.tolist(), graph.predicates, strict=True):
+    if s == o:
+      dropped["relations of an object to itself"] += 1
+    elif (s, predicate, o) in relations:
+      dropped["repeated relations"] += 1
+    else:
+      relations[s, predicate, o] = None
+  return Graph.certain(graph.labels, graph.boxes, list(relations))
 
 
 def _parse_graph(
@@ -75,7 +110,7 @@ def _parse_graph(
     if min(w, h) < 0:
       raise UserError(f"{at} has a negative size: w={w}, h={h}.")
     names = [item["name"]] if "name" in item else fields.field(item, "names", list, at)
-    label = _clean(names[0]) if names and isinstance(names[0], str) else ""
+    label = fields.clean_label(names[0]) if names and isinstance(names[0], str) else ""
     if not label:
       dropped["objects without a name"] += 1
     elif object_id in positions:
@@ -85,25 +120,17 @@ def _parse_graph(
       labels.append(label)
       boxes.append((x, y, x + w, y + h))
 
-  relations: dict[tuple[int, str, int], None] = {}
+  relations = []
   for position, item in enumerate(fields.field(entry, "relationships", list, where)):
     at = f"{where}, relationships[{position}]"
-    predicate = _clean(fields.field(item, "predicate", str, at))
+    predicate = fields.clean_label(fields.field(item, "predicate", str, at))
     subject = positions.get(fields.identifier(item, "subject_id", at))
     target = positions.get(fields.identifier(item, "object_id", at))
     if subject is None or target is None:
       dropped["relations to an absent object"] += 1
     elif not predicate:
       dropped["relations without a predicate"] += 1
-    elif subject == target:
-      dropped["relations of an object to itself"] += 1
-    elif (subject, predicate, target) in relations:
-      dropped["repeated relations"] += 1
     else:
-      relations[subject, predicate, target] = None
+      relations.append((subject, predicate, target))
   fractions = np.clip(np.reshape(boxes, (-1, 4)) / (size + size), 0, 1)
-  return Graph.certain(labels, fractions, list(relations))
-
-
-def _clean(label: str) -> str:
-  return " ".join(label.lower().split())
+  return Graph.certain(labels, fractions, relations)

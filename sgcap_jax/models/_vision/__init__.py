@@ -1,1 +1,1 @@
-"""Networks that turn pixels into features."""
+"""Networks that turn pixels into features and boxes."""

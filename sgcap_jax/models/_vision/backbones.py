@@ -1,77 +1,81 @@
-"""Frozen networks that turn pixels into a grid of features."""
+"""Frozen networks that turn pixels into feature maps, and boxes into features."""
 
-import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+from flax import struct
 from jax import Array
 
-from sgcap_jax._errors import UserError
-from sgcap_jax.models._vision import resnet
+from sgcap_jax.models._vision import resnet, roi, vgg, weights
+from sgcap_jax.models._vision.maps import Maps
 
 TINY = "tiny"
-_WEIGHTS_FILE = "model.safetensors"
 
 
 class TinyBackbone(nn.Module):
-  """Two random convolutions, enough to tell flat colours and simple shapes apart."""
+  """Three random convolutions, enough to tell flat colours and simple shapes apart.
+
+  Its maps have the strides 4 and 16. The first also has each cell's surroundings,
+  and is scaled to about unit size.
+  """
 
   @nn.compact
-  def __call__(self, pixels: Array) -> Array:
+  def __call__(self, pixels: Array) -> Maps:
     x = nn.relu(nn.Conv(16, (3, 3), 2)(1 - pixels))
     x = nn.relu(nn.Conv(32, (3, 3), 2)(x))
-    return nn.max_pool(x, (4, 4), (4, 4))
+    around = nn.Conv(32, (3, 3), kernel_dilation=4)(
+      nn.avg_pool(x, (3, 3), padding="SAME")
+    )
+    fine = 4 * jnp.concatenate([x, 2 * around], axis=-1)
+    return Maps(fine, nn.max_pool(x, (4, 4), (4, 4)))
 
 
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Backbone:
-  module: nn.Module
+  """A network with its weights. It is a pytree, to be passed to compiled functions."""
+
+  module: nn.Module = struct.field(pytree_node=False)
   params: Any
-  weights: Path | None  # None if they are drawn from a fixed seed
+  fully_connected: Any = None  # VGG-16's fc6 and fc7
 
-  def grid_shape(self, image_size: int) -> tuple[int, ...]:
-    """Rows, columns and width of the features of a square image."""
-    pixels = jax.ShapeDtypeStruct((1, image_size, image_size, 3), np.float32)
-    return jax.eval_shape(self.module.apply, {"params": self.params}, pixels).shape[1:]
+  def __call__(self, pixels: Any) -> Maps:
+    """The maps of [B, H, W, 3] bytes."""
+    return self.module.apply({"params": self.params}, pixels / 255)  # type: ignore
 
+  def convolutions(self) -> "Backbone":
+    """Without the weights that the maps do not need."""
+    return Backbone(self.module, self.params)
 
-def load(name: str) -> Backbone:
-  """`tiny`, or a ResNet-50 by its Hugging Face name, folder or safetensors file."""
-  if name == TINY:
-    pixels = np.zeros((1, 16, 16, 3), np.float32)
-    params = jax.jit(TinyBackbone().init)(jax.random.key(0), pixels)["params"]
-    return Backbone(TinyBackbone(), params, None)
-  path = _find_weights(name)
-  try:
-    module, params = resnet.from_torch(safetensors.numpy.load_file(path))
-    pixels = np.zeros((1, 32, 32, 3), np.float32)
-    expected = jax.eval_shape(module.init, jax.random.key(0), pixels)["params"]
-    if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, params):
-      raise ValueError("its layers have other names or shapes")
-  except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-    raise UserError(
-      f"regions.backbone: {path} is not a ResNet-50 in timm's layout ({error})."
-    ) from error
-  return Backbone(module, params, path)
+  def describe(self, maps: Maps, boxes: Any) -> Array:
+    """[R, D] features of one image's boxes: fc7, or the mean of the last map."""
+    if self.fully_connected is None:
+      return roi.mean(maps.last, boxes)
+    variables = {"params": self.fully_connected}
+    return jnp.asarray(vgg.FullyConnected().apply(variables, maps.fine, boxes))
 
 
-def _find_weights(name: str) -> Path:
-  local = Path(name).expanduser()
-  for path in (local, local / _WEIGHTS_FILE):
-    if path.is_file():
-      return path
-  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-  import huggingface_hub
+def locate(name: str, key: str = "regions.backbone") -> Path | None:
+  """The file of the weights; None for `tiny`, whose are drawn from a fixed seed."""
+  return None if name == TINY else weights.find(name, key)
 
-  try:
-    return Path(huggingface_hub.hf_hub_download(name, _WEIGHTS_FILE))
-  except Exception as error:  # The hub's client raises many kinds.
-    raise UserError(
-      f"regions.backbone is {name!r}, which is neither a folder with {_WEIGHTS_FILE} "
-      f"nor to be had from Hugging Face: {str(error).splitlines()[0]}"
-    ) from error
+
+def load(name: str, key: str = "regions.backbone") -> Backbone:
+  """`tiny`, or a ResNet or VGG-16 by its Hugging Face name, folder or file."""
+  image = (1, 32, 32, 3)
+  if (path := locate(name, key)) is None:
+    tiny, pixels = TinyBackbone(), np.zeros(image, np.float32)
+    return Backbone(tiny, jax.jit(tiny.init)(jax.random.key(0), pixels)["params"])
+  expected = "a ResNet or VGG-16 in timm's or torchvision's layout"
+  with weights.reading(path, key, expected) as tensors:
+    if "features.0.weight" in tensors:
+      backbone = Backbone(vgg.VGG16(), *vgg.from_torch(tensors))
+      head = vgg.FullyConnected()
+      weights.check_fit(head, backbone.fully_connected, (2, 2, 512), (1, 4))
+    else:
+      backbone = Backbone(*resnet.from_torch(tensors))
+    weights.check_fit(backbone.module, backbone.params, image)
+  return backbone

@@ -1,4 +1,4 @@
-"""The backbone against a NumPy transcription that works on PyTorch's tensors."""
+"""ResNet against a NumPy transcription that works on PyTorch's tensors."""
 
 import jax
 import numpy as np
@@ -63,9 +63,9 @@ def random_tensors():
 
 def assert_agrees(name):
   backbone, pixels = backbones.load(name), np.random.default_rng(0).random((64, 64, 3))
-  expected = features(safetensors.numpy.load_file(backbone.weights), pixels)
-  found = jax.jit(backbone.module.apply)({"params": backbone.params}, pixels[None])[0]
-  assert expected.shape == backbone.grid_shape(64) == (2, 2, 2048)
+  expected = features(safetensors.numpy.load_file(backbones.locate(name)), pixels)
+  found = jax.jit(lambda net: net(255 * pixels[None]).last[0])(backbone)
+  assert expected.shape == (2, 2, 2048)
   assert expected.max() > 1
   np.testing.assert_allclose(found, expected, atol=1e-4 * expected.max())
 
@@ -84,5 +84,5 @@ def test_other_files_are_refused(tmp_path):
   safetensors.numpy.save_file(tensors, tmp_path / "other")
   (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1")
   for name in ("other", "text"):
-    with pytest.raises(UserError, match="is not a ResNet-50"):
+    with pytest.raises(UserError, match="is not a ResNet or VGG-16"):
       backbones.load(str(tmp_path / name))

@@ -1,16 +1,23 @@
-"""The settings that every config starts from. `docs/configuration.md` explains them."""
-
-from typing import Any
+"""The default captioner."""
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-__all__ = ["captioning"]
+from sgcap_jax.defaults._parsing import parsing
+from sgcap_jax.defaults._training import loop, stage
+
+# A captioner's config holds a parser's without these keys, for which its own stand in.
+_FROM_CAPTIONER = ("source", "root", "photos", "dir", "scenes")
 
 
-def captioning() -> ConfigDict:
-  """The combined captioner at full size, on COCO."""
+def captioning(parser: ConfigDict | None = None) -> ConfigDict:
+  """The combined captioner at full size, on COCO.
+
+  Args:
+    parser: from `parsing`; it is trained if `graphs.root` is set.
+  """
   config = ConfigDict()
+  config.job = "captioning"
   config.seed = 0
   config.data = dict(
     source="coco",
@@ -25,15 +32,29 @@ def captioning() -> ConfigDict:
     min_count=5,
     max_length=16,
   )
-  config.regions = dict(source="grid", backbone="timm/resnet50.a1_in1k", image_size=224)
+  config.regions = dict(
+    source="detr", count=36, backbone="timm/resnet50.a1_in1k", image_size=224
+  )
+  config.detector = dict(
+    weights="facebook/detr-resnet-50", image_size=640, threshold=0.5
+  )
   config.graphs = dict(
-    source="files",
+    source="parser",
+    parser=placeholder(str),
+    root=placeholder(str),
+    objects="auto",
+    label_map="",
     files=placeholder(str),
     missing="error",
     max_objects=36,
     max_relations=50,
     min_count=5,
+    corrupt=dict(predicates=0.0),
   )
+  config.parser = (parser or parsing()).copy_and_resolve_references()
+  del config.parser.job, config.parser.seed
+  for key in _FROM_CAPTIONER:
+    del config.parser.data[key]
   config.vectors = dict(file=placeholder(str), width=300)
   config.model = dict(
     target="sgcap_jax.models:CombinedCaptioner",
@@ -47,24 +68,10 @@ def captioning() -> ConfigDict:
   )
   config.train = dict(
     init_from=placeholder(str),
-    batch_size=64,
-    accumulate=1,
-    max_steps=placeholder(int),
-    log_every=20,
-    checkpoint_every=1000,
-    parallel="shard_map",
     dtype="auto",
     skip_padding=placeholder(bool),
-    optimizer=dict(
-      name="adam",
-      b1=0.9,
-      b2=0.999,
-      eps=1e-8,
-      weight_decay=0.0,
-      clip_norm=1.0,
-      clip_value=0.0,
-    ),
-    cross_entropy=_stage(
+    **loop(batch_size=64),
+    cross_entropy=stage(
       task=dict(
         target="sgcap_jax.tasks:CrossEntropy",
         label_smoothing=0.1,
@@ -76,7 +83,7 @@ def captioning() -> ConfigDict:
       learning_rate=5e-4,
       warmup_epochs=0.25,
     ),
-    self_critical=_stage(
+    self_critical=stage(
       task=dict(
         target="sgcap_jax.tasks:SelfCritical",
         reward=dict(target="sgcap_jax.metrics:CiderD.from_references"),
@@ -102,10 +109,3 @@ def captioning() -> ConfigDict:
   )
   config.evaluate = dict(batch_size=128, metrics="Bleu,METEOR,ROUGE_L,CIDEr", show=0)
   return config
-
-
-def _stage(**settings: Any) -> dict[str, Any]:
-  shared = dict(
-    schedule="cosine", decay=0.8, decay_every=3, validate_every=1.0, patience=5
-  )
-  return shared | settings

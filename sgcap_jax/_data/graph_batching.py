@@ -1,0 +1,61 @@
+"""Turns annotated images into fixed-shape batches for a parser."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sgcap_jax._data import graphs, photos
+from sgcap_jax._data.batching import Batched
+from sgcap_jax._data.records import AnnotatedImage
+from sgcap_jax.structs import GraphBatch, SceneGraph
+
+
+def numbering(names: Sequence[str]) -> graphs.Encode:
+  """Numbers a parser's classes or predicates from 1. Any other name is 0."""
+  numbers = {name: number for number, name in enumerate(names, 1)}
+  return lambda labels: [numbers.get(label, 0) for label in labels]
+
+
+class GraphBatches(Batched[GraphBatch]):
+  """Graphs are whole, and padded to the largest. Photographs are read as needed."""
+
+  def __init__(
+    self,
+    images: Sequence[AnnotatedImage],
+    classes: Sequence[str],
+    predicates: Sequence[str],
+    paths: Mapping[str, Path] | None,
+    image_size: int,
+  ) -> None:
+    self.images = images
+    self._paths, self._size = paths, image_size
+    self._encoders = numbering(classes), numbering(predicates)
+    self._objects = max(2, *(len(image.graph.labels) for image in images))
+    self._relations = max(len(image.graph.predicates) for image in images)
+
+  def __len__(self) -> int:
+    return len(self.images)
+
+  def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> GraphBatch:
+    images = [self.images[position] for position in index]
+    drawn = [image.graph for image in images]
+    batch: dict[str, Any] = dict(
+      index=index.astype(np.int32),
+      pixels=None,
+      graph=graphs.stack(drawn, *self._encoders, self._objects, self._relations),
+    )
+    if self._paths is not None:
+      loaded = (photos.load(self._paths[image.image_id]) for image in images)
+      batch["pixels"] = np.stack(
+        [photos.squash(photo, self._size, self._size) for photo in loaded]
+      )
+    return GraphBatch(**batch)
+
+  def graphs(self) -> Iterator[SceneGraph]:
+    """Each image's graph, without padding."""
+    for graph in (image.graph for image in self.images):
+      sizes = len(graph.labels), len(graph.predicates)
+      stacked = graphs.stack([graph], *self._encoders, *sizes)
+      yield SceneGraph(**{k: v[0] for k, v in vars(stacked).items() if v is not None})

@@ -1,0 +1,91 @@
+"""Pictures of a photograph with its boxes, relations and caption."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from sgcap_jax import _files
+from sgcap_jax._data import photos
+from sgcap_jax._pipeline.caption import Description
+
+_SIDE, _LINE, _MARGIN = 800, 22, 10
+_TRIPLES = 5
+_COLOURS = ("#c92a2a", "#1864ab", "#2b8a3e", "#d9480f", "#862e9c", "#0b7285", "#a61e4d")
+
+
+def draw(photo: Image.Image, description: Description) -> Image.Image:
+  """The photograph with its objects and five best relations, over the caption."""
+  photo = photos.upright(photo)
+  scale = _SIDE / max(photo.size)
+  size = [max(1, round(scale * side)) for side in photo.size]
+  objects, triples = description.objects, description.triples[:_TRIPLES]
+  names = [f"{item['label']} {number}" for number, item in enumerate(objects, 1)]
+  lines = textwrap.wrap(description.caption, 80) + [""] * bool(triples)
+  for triple in triples:
+    s, o = triple["pair"]
+    lines.append(f"{names[s]} - {triple['predicate']} - {names[o]}")
+  picture = ImageOps.expand(
+    photo.resize((size[0], size[1])),
+    (0, 0, _SIDE - size[0], 2 * _MARGIN + _LINE * len(lines)),
+    "white",
+  )
+  pen, font = ImageDraw.Draw(picture), ImageFont.load_default(16)
+
+  def tag(place: Any, text: str, colour: str, anchor: str) -> None:
+    text, place = " ".join(text.split()), tuple(place)
+    left, top, right, bottom = pen.textbbox(place, text, font, anchor)
+    pen.rectangle((left - 3, top - 3, right + 3, bottom + 3), colour)
+    pen.text(place, text, "white", font, anchor)
+
+  boxes = [scale * np.array(item["box"]) for item in objects]
+  colours = list(itertools.islice(itertools.cycle(_COLOURS), len(boxes)))
+  for box, colour in zip(boxes, colours, strict=True):
+    pen.rectangle(tuple(box), outline=colour, width=3)
+  arrows = [[(boxes[i][:2] + boxes[i][2:]) / 2 for i in t["pair"]] for t in triples]
+  for start, end in arrows:
+    _arrow(pen, start, end)
+  for box, name, colour in zip(boxes, names, colours, strict=True):
+    tag(box[:2] + 4, name, colour, "lt")
+  for (start, end), triple in zip(arrows, triples, strict=True):
+    # Off the middle, so that the two relations of a pair do not cover each other.
+    tag(0.7 * start + 0.3 * end, triple["predicate"], "black", "mm")
+  for row, line in enumerate(lines):
+    pen.text((_MARGIN, size[1] + _MARGIN + row * _LINE), line, "black", font)
+  return picture
+
+
+def _arrow(pen: ImageDraw.ImageDraw, start: np.ndarray, end: np.ndarray) -> None:
+  heading = math.atan2(*(end - start)[::-1])
+  barbs = [
+    end - 14 * np.array([math.cos(heading + turn), math.sin(heading + turn)])
+    for turn in (-0.5, 0.5)
+  ]
+  for colour, width in (("black", 5), ("white", 2)):
+    for point in (start, *barbs):
+      pen.line([tuple(point), tuple(end)], colour, width)
+
+
+class Album:
+  """A folder of drawings. None takes the place of another, or of a photograph."""
+
+  def __init__(self, folder: Path, photographs: Iterable[Path]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    self._folder = folder
+    resolved = (path.resolve() for path in photographs)
+    self._taken = {path.name.lower() for path in resolved if path.parent == folder}
+
+  def add(self, photograph: Path, picture: Image.Image) -> Path:
+    stem = photograph.stem[:60]
+    endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+    names = (f"{stem}{ending}.graph.png" for ending in endings)
+    name = next(name for name in names if name.lower() not in self._taken)
+    self._taken.add(name.lower())
+    with _files.replacing(self._folder / name) as scratch:
+      picture.save(scratch, compress_level=1)
+    return self._folder / name

@@ -1,0 +1,1 @@
+"""Trains, scores and stores scene-graph parsers."""

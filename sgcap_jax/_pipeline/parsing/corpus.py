@@ -1,0 +1,154 @@
+"""The annotated graphs of a parser's config: read, split and numbered."""
+
+import functools
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from sgcap_jax._data import annotations, builders, digests, scenes
+from sgcap_jax._data.captions import hashed_fraction
+from sgcap_jax._data.graph_batching import GraphBatches
+from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._data.records import AnnotatedImage, Annotations
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.vision.extractor import backbone_digest
+
+_log = logging.getLogger(__name__)
+
+
+class Corpus:
+  """Reads no more than it must, since a finished parser needs only the `recipes`.
+
+  Args:
+    config: a parser's.
+    held_out: COCO ids of images that may be tested on, but not trained or validated on.
+    key: the config key that names the root, for messages.
+  """
+
+  def __init__(
+    self, config: ConfigDict, held_out: Collection[str] = (), key: str = "data.root"
+  ) -> None:
+    self.config, self._held_out, data = config, held_out, config.data
+    self.reads_pixels = networks.reads_pixels(config)
+    self._data_dir = builders.data_dir(data.dir)
+    if data.source == "scenes":
+      self._root = scenes.write(self._data_dir, data.scenes, data.split_seed)
+    elif data.root:
+      self._root = Path(data.root)
+    else:
+      raise UserError(f"Set {key} to a folder with one of:\n{annotations.CHOICES}")
+    self._files = annotations.find(self._root, key)
+    if data.photos and not Path(data.photos).is_dir():
+      raise UserError(f"data.photos is {data.photos}, which is no folder.")
+
+  @functools.cached_property
+  def recipes(self) -> dict[str, Recipe]:
+    hashes = digests.of_files(self._files, self._data_dir)
+    inputs = {path.name: h for path, h in zip(self._files, hashes, strict=True)}
+    recipes = {
+      "graphs": Recipe({"held out": digests.of_value(sorted(self._held_out))}, inputs)
+    }
+    if self.reads_pixels:
+      weights = backbone_digest(self.config.regions.backbone, self._data_dir)
+      hashes = digests.of_files(list(self._photos.values()), self._data_dir)
+      inputs = {f"image {i}": h for i, h in zip(self._photos, hashes, strict=True)}
+      recipes["photos"] = Recipe({"regions.backbone": weights}, inputs)
+    return recipes
+
+  @functools.cached_property
+  def _annotations(self) -> Annotations:
+    return annotations.read(self._root, self._files)
+
+  @functools.cached_property
+  def _photos(self) -> dict[str, Path]:
+    images, coco = self._annotations.images, self.config.data.photos
+    found = annotations.locate_photos(images, self._root, coco and Path(coco))
+    if not found:
+      raise UserError(
+        f"This parser reads pixels, but no graph in {self._root} has a photograph "
+        "there, or one of COCO's by its coco_id. Add them, set data.photos to COCO's "
+        "folder, or use the parser's preset `labels`, which needs none."
+      )
+    return found
+
+  @functools.cached_property
+  def _contents(self) -> dict[str, Any]:
+    data, read = self.config.data, self._annotations
+    left_out: dict[str, int] = {}
+
+    def keep(images: list[AnnotatedImage], why: str, test: Any) -> list[AnnotatedImage]:
+      kept = list(filter(test, images))
+      left_out[why] = left_out.get(why, 0) + len(images) - len(kept)
+      return kept
+
+    # Split before looking for photographs, so that all parsers share their splits.
+    images = keep(read.images, "without relations", lambda x: x.graph.predicates)
+    splits = annotations.split(
+      images, data.split_seed, data.val_fraction, data.test_fraction
+    )
+    for name, images in splits.items():
+      if name != "test":
+        images = keep(images, "held out", lambda x: x.coco_id not in self._held_out)
+      if self.reads_pixels:
+        images = keep(
+          images, "without photographs", lambda x: x.image_id in self._photos
+        )
+      if data.max_images:
+        images.sort(key=lambda x: hashed_fraction(x.image_id, "sample"))
+      splits[name] = images[: data.max_images]
+
+    graphs = [image.graph for image in splits["train"]]
+    classes = read.classes or annotations.commonest(
+      (label for graph in graphs for label in graph.labels), data.max_classes
+    )
+    predicates = read.predicates or annotations.commonest(
+      (name for graph in graphs for name in graph.predicates), data.max_predicates
+    )
+    known = set(classes), set(predicates)
+    for name, images in splits.items():
+      images = [annotations.restrict(image, *known) for image in images]
+      splits[name] = keep(images, "with only rare labels", lambda x: x.graph.predicates)
+    counts = [f"{count:,} {why}" for why, count in left_out.items() if count]
+    _log.info(
+      "Graphs from %s; left out: %s.", some(self._files), some(counts) or "none"
+    )
+    if empty := [name for name in splits if not splits[name]]:
+      raise UserError(
+        f"{self._root} leaves the {some(empty)} split without graphs (left out: "
+        f"{some(counts) or 'none'}). Add graphs, or raise data.val_fraction or "
+        "data.test_fraction."
+      )
+    return dict(
+      splits=splits, classes=classes, predicates=predicates, left_out=left_out
+    )
+
+  @property
+  def vocabulary(self) -> tuple[list[str], list[str]]:
+    """Classes and predicates."""
+    return self._contents["classes"], self._contents["predicates"]
+
+  def coco_ids(self) -> list[str]:
+    """Of the images that training and validation see."""
+    seen = (self._contents["splits"][name] for name in ("train", "val"))
+    return sorted({x.coco_id for images in seen for x in images if x.coco_id})
+
+  def batches(self, split: str, vocabulary: Any = None) -> GraphBatches:
+    return GraphBatches(
+      self._contents["splits"][split],
+      *(vocabulary or self.vocabulary),
+      self._photos if self.reads_pixels else None,
+      self.config.regions.image_size,
+    )
+
+  def summary(self) -> dict[str, Any]:
+    counts = {
+      name: {"images": len(xs), "relations": sum(len(x.graph.predicates) for x in xs)}
+      for name, xs in self._contents["splits"].items()
+    }
+    classes, predicates = map(len, self.vocabulary)
+    left_out = self._contents["left_out"]
+    return counts | dict(classes=classes, predicates=predicates, left_out=left_out)

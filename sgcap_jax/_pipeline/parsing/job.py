@@ -1,0 +1,205 @@
+"""A parser's whole job: proposals, relations, scores."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files
+from sgcap_jax._data import digests
+from sgcap_jax._data.graph_batching import GraphBatches
+from sgcap_jax._data.records import SPLITS
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import configs, training
+from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.parsing.corpus import Corpus
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.workdir import PARSER_STAGES, Workdir
+from sgcap_jax._training import logs, loop
+from sgcap_jax._training.parallel import Parallel
+from sgcap_jax.metrics import _recall
+from sgcap_jax.models import Parser
+from sgcap_jax.models._vision import backbones
+from sgcap_jax.structs import Candidates
+from sgcap_jax.tasks._parsing import Parsing, all_pairs
+from sgcap_jax.tasks._proposals import Proposals
+from sgcap_jax.tasks._relations import Relations
+
+_FIXED = (
+  *("model.", "regions.image_size", "data.max_classes", "data.max_predicates"),
+  *("proposals.sizes", "proposals.ratios", "proposals.width"),
+)
+
+
+def key_of(corpus: Corpus) -> str:
+  """A hash of the settings and data that decide the weights."""
+  settings = configs.flatten(corpus.config.to_dict())
+  deciding = {k: v for k, v in settings.items() if not k.startswith(training.HARMLESS)}
+  return digests.of_value([deciding, [r.key for r in corpus.recipes.values()]])
+
+
+def run(
+  corpus: Corpus, workdir: Workdir, parallel: Parallel | None = None
+) -> TrainedParser:
+  """Does whatever is left to do."""
+  config = corpus.config
+  parallel = parallel or Parallel(config.train.parallel)
+  training.check_config(config, PARSER_STAGES, len(parallel.devices))
+  for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
+    if not config.train[stage].epochs:
+      raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
+  workdir.check_is_ours()
+  if workdir.is_started():
+    training.check_same_settings(config, workdir, PARSER_STAGES, ())
+    training.check_same_data(config, workdir, corpus.recipes)
+    if finished := TrainedParser.find(workdir.parser):
+      return finished
+  else:
+    (workdir.path / logs.METRICS).unlink(missing_ok=True)
+
+  parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
+  workdir.describe(config, corpus.recipes)
+  params, frozen = _train(corpus, parsing, workdir, parallel)
+  for split in ("val", "test"):
+    data = corpus.batches(split)
+    scores = _score(parsing, params["relations"], frozen, data, config, parallel)
+    scores |= _method(corpus, workdir, split)
+    _files.write_json(workdir.results(split, [], {}) / "scores.json", scores)
+  photos = corpus.recipes.get("photos")
+  parser = TrainedParser(
+    config,
+    jax.device_get(params),
+    *corpus.vocabulary,
+    backbone=photos.settings["regions.backbone"] if photos else None,
+    key=key_of(corpus),
+    coco_ids=corpus.coco_ids(),
+    scores=scores,
+  )
+  parser.save(workdir.parser)
+  return parser
+
+
+def _train(
+  corpus: Corpus, parsing: Parsing, workdir: Workdir, parallel: Parallel
+) -> tuple[dict[str, Any], dict[str, Any]]:
+  """The best parameters of each stage, and `frozen` as `Parsing` takes it."""
+  config, train = corpus.config, corpus.batches("train")
+  trainer = training.make_trainer(
+    config, workdir, parallel, train, corpus.batches("val")
+  )
+  key, params, frozen = jax.random.key(config.seed), {}, {}
+
+  def fit(name: str, task: Any, first: Any) -> None:
+    plan = training.plan_of(config, name, len(train))
+    number = PARSER_STAGES.index(name)
+    trainer.run(loop.Stage(number, name, task, plan, workdir.checkpoints(name)), first)
+    params[name] = workdir.params(workdir.best([name]), parallel.replicated)
+
+  features = fc_layers = None
+  if parsing.proposals:
+    backbone = backbones.load(config.regions.backbone)
+    fc_layers, frozen["backbone"] = backbone.fully_connected, backbone.convolutions()
+    shape = jax.eval_shape(parsing.features, frozen, train.load(np.arange(1)).pixels)
+    features = np.zeros(shape.shape[1:], np.float32)
+    task = Proposals(parsing, dict(frozen), **config.train.proposals.task)
+    fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
+    frozen["proposals"] = params["proposals"]
+
+  model = parsing.model
+  first = random_params(model, features, key)
+  classes, predicates = np.zeros(model.num_classes), np.zeros(model.num_predicates)
+  for graph in train.graphs():
+    np.add.at(classes, graph.labels, 1)
+    np.add.at(predicates, graph.predicates, 1)
+  settings = config.train.relations.task
+  fit(
+    "relations",
+    Relations(parsing, frozen, classes, predicates, **settings),
+    model._start(first, train.graphs(), fc_layers),
+  )
+  return params, frozen
+
+
+def random_params(model: Parser, features: Any, key: jax.Array) -> Any:
+  two = jnp.ones(2, bool)
+  example = Candidates(
+    jnp.ones((2, 4)), two.astype(int), jnp.ones(2), two, *all_pairs(two), features
+  )
+  return jax.jit(model.init)(key, example)["params"]
+
+
+def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]:
+  check_choice("--split", split, SPLITS)
+  if not (parser := TrainedParser.find(workdir.parser)):
+    raise UserError(f"{workdir.path} has no finished parser yet. Finish its training.")
+  differences = configs.differences(workdir.config(), config)
+  configs.check_unchanged(differences, _FIXED)
+  corpus, frozen = Corpus(config), {}
+  if corpus.reads_pixels:
+    if corpus.recipes["photos"].settings["regions.backbone"] != parser.backbone:
+      raise UserError("regions.backbone is not the network that the parser learned on.")
+    backbone = backbones.load(config.regions.backbone).convolutions()
+    frozen = {"backbone": backbone, "proposals": parser.params["proposals"]}
+  changes = [
+    how for k, how in differences.items() if not k.startswith(training.HARMLESS)
+  ]
+  changes += workdir.data_changes(corpus.recipes)
+  vocabulary = parser.classes, parser.predicates
+  scores = _score(
+    networks.make_parsing(config, *map(len, vocabulary)),
+    parser.params["relations"],
+    frozen,
+    corpus.batches(split, vocabulary),
+    config,
+    Parallel(config.train.parallel),
+  )
+  scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
+  folder = workdir.results(split, changes, corpus.recipes)
+  _files.write_json(folder / "scores.json", scores)
+  return scores
+
+
+def _method(corpus: Corpus, workdir: Workdir, split: str) -> dict[str, Any]:
+  summary = corpus.summary()
+  method = {"split": split, **summary[split], "left_out": summary["left_out"]}
+  method["checkpoint"] = workdir.best(["relations"])._asdict()
+  if not corpus.reads_pixels:
+    method["unavailable"] = dict.fromkeys(("SGCls", "SGGen"), "no pixels are read")
+  return method
+
+
+def _score(
+  parsing: Parsing,
+  params: Any,
+  frozen: Any,
+  data: GraphBatches,
+  config: ConfigDict,
+  parallel: Parallel,
+) -> dict[str, Any]:
+  """Recalls, batch by batch. Those without the graph constraint start with `ng`."""
+  prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
+  tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
+
+  def of_batch(params: Any, frozen: Any, batch: Any) -> Any:
+    ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
+    places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
+    return places, graph.predicates, graph.relation_mask
+
+  mapped = parallel.map(of_batch, is_update=False)
+  params, frozen = parallel.replicate((params, frozen))
+  for rows in loop.predictions(
+    parallel,
+    lambda batch: mapped(params, frozen, batch),
+    data,
+    config.evaluate.batch_size,
+  ):
+    for places, predicates, mask in zip(*rows, strict=True):
+      for tally, row in zip(tallies, places, strict=True):
+        tally.add(row[mask], predicates[mask])
+  return {
+    prefix + name: value
+    for prefix, tally in zip(prefixes, tallies, strict=True)
+    for name, value in tally.scores().items()
+  }

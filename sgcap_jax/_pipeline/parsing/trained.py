@@ -1,0 +1,71 @@
+"""A finished parser, and the small folder that holds it."""
+
+import dataclasses
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files
+from sgcap_jax._data import digests
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.workdir import FORMAT_VERSION
+from sgcap_jax.models._vision import weights
+from sgcap_jax.tasks._parsing import Parsing
+
+_DESCRIPTION = "parser.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedParser:
+  config: ConfigDict
+  params: Any  # by stage
+  classes: list[str]
+  predicates: list[str]
+  backbone: str | None  # the hash of the weights that it was trained on
+  key: str  # the hash of all that decided its training
+  coco_ids: list[str]  # of the images that it was trained and validated on
+  scores: dict[str, Any]  # on its test split
+
+  @functools.cached_property
+  def parsing(self) -> Parsing:
+    return networks.make_parsing(self.config, len(self.classes), len(self.predicates))
+
+  @functools.cached_property
+  def digest(self) -> str:
+    """The same for a copy, and different for a parser that would answer differently."""
+    contents = hashlib.sha256()
+    for array in jax.tree.leaves(self.params):
+      contents.update(np.ascontiguousarray(array).data)
+    return digests.of_value([self.key, contents.hexdigest()])
+
+  def save(self, folder: Path) -> None:
+    """The description is written last, and marks the folder as whole."""
+    (folder / _DESCRIPTION).unlink(missing_ok=True)
+    flat = traverse_util.flatten_dict(self.params, sep="/")
+    with _files.replacing(folder / weights.WEIGHTS) as scratch:
+      arrays = {name: np.array(array, order="C") for name, array in flat.items()}
+      scratch.write_bytes(safetensors.numpy.save(arrays))
+    names = (field.name for field in dataclasses.fields(self) if field.name != "params")
+    fields = {name: getattr(self, name) for name in names}
+    fields |= {"format_version": FORMAT_VERSION, "config": self.config.to_dict()}
+    _files.write_json(folder / _DESCRIPTION, fields)
+
+  @classmethod
+  def find(cls, folder: Path) -> "TrainedParser | None":
+    if not (folder / _DESCRIPTION).is_file():
+      return None
+    fields = _files.read_json(folder / _DESCRIPTION)
+    if fields.pop("format_version") > FORMAT_VERSION:
+      raise UserError(f"{folder} was written by a newer sgcap_jax. Upgrade to read it.")
+    with weights.reading(folder / weights.WEIGHTS, "The parser", "whole") as tensors:
+      params = traverse_util.unflatten_dict(tensors, sep="/")
+    return cls(configs.from_values(fields.pop("config")), params, **fields)

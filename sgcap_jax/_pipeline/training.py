@@ -1,0 +1,98 @@
+"""What the jobs that train share: from a config to the loop, and the checks before."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import _targets
+from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.workdir import Workdir
+from sgcap_jax._training import loop, optimizers
+from sgcap_jax._training.parallel import Parallel
+
+# Keys that leave the weights as they would be.
+HARMLESS = (
+  *configs.INPUTS,
+  *configs.NETWORKS,
+  *("train.log_every", "train.checkpoint_every", "train.parallel", "train.accumulate"),
+  "evaluate.",
+)
+
+
+def plan_of(config: ConfigDict, stage: str, images: int) -> optimizers.Plan:
+  settings = {key: value for key, value in config.train[stage].items() if key != "task"}
+  steps_per_epoch = math.ceil(images / config.train.batch_size)
+  return optimizers.Plan(steps_per_epoch, config.train.max_steps, **settings)
+
+
+def make_trainer(
+  config: ConfigDict,
+  workdir: Workdir,
+  parallel: Parallel,
+  train: loop.Data,
+  validation: loop.Data,
+) -> loop.Trainer:
+  return loop.Trainer(
+    workdir=workdir.path,
+    parallel=parallel,
+    optimizer=optimizers.make_optimizer(**config.train.optimizer),
+    train=train,
+    validation=validation,
+    seed=config.seed,
+    batch_size=config.train.batch_size,
+    validation_batch_size=config.evaluate.batch_size,
+    accumulate=config.train.accumulate,
+    log_every=config.train.log_every,
+    checkpoint_every=config.train.checkpoint_every,
+  )
+
+
+def check_config(config: ConfigDict, stages: Sequence[str], devices: int) -> None:
+  train = config.train
+  if train.batch_size % (pieces := devices * train.accumulate):
+    raise UserError(
+      f"train.batch_size={train.batch_size} does not divide among {devices} devices "
+      f"with train.accumulate={train.accumulate}. Use a multiple of {pieces}."
+    )
+  optimizers.make_optimizer(**train.optimizer)
+  for stage in stages:
+    plan_of(config, stage, images=1)
+  _targets.resolve(config.model.to_dict(), "model")
+  try:
+    json.dumps(config.to_dict())
+  except TypeError as error:
+    raise UserError(
+      f"A config may hold only numbers, text and lists: {error}."
+    ) from error
+
+
+def check_same_settings(
+  config: ConfigDict, workdir: Workdir, stages: Sequence[str], harmless: Sequence[str]
+) -> None:
+  """A started run may change the harmless keys, and a last stage that has not begun."""
+  waiting = () if workdir.has_checkpoints(stages[-1]) else (f"train.{stages[-1]}.",)
+  free = (*HARMLESS, *(f"parser.{key}" for key in HARMLESS), *harmless, *waiting)
+  changes = configs.differences(workdir.config(), config)
+  if refused := [how for key, how in changes.items() if not key.startswith(free)]:
+    raise _start_again(config, workdir, "settings", refused)
+
+
+def check_same_data(
+  config: ConfigDict, workdir: Workdir, recipes: Mapping[str, Recipe]
+) -> None:
+  if changes := workdir.data_changes(recipes):
+    raise _start_again(config, workdir, "data", changes)
+
+
+def _start_again(
+  config: ConfigDict, workdir: Workdir, what: str, changes: list[str]
+) -> UserError:
+  hint = f"; --config.train.init_from={workdir.path} starts it from these weights"
+  return UserError(
+    f"{workdir.path} was trained with other {what}: {'; '.join(changes)}. Name a new "
+    f"--workdir{hint if 'init_from' in config.train else ''}."
+  )

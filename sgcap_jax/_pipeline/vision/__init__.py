@@ -1,0 +1,1 @@
+"""From photographs to regions and graphs, alike for `prepare` and for `caption`."""

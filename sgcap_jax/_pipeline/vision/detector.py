@@ -1,0 +1,69 @@
+"""DETR's objects, and their features from its own backbone, in one pass."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from PIL import Image
+
+from sgcap_jax import _boxes
+from sgcap_jax._data import builders, digests, photos
+from sgcap_jax._data.store import Record
+from sgcap_jax._pipeline.vision.extractor import Extractor, region_record
+from sgcap_jax._pipeline.vision.per_image import PerImage
+from sgcap_jax.models._vision import detr, roi, weights
+
+_KEY = "detector.weights"
+_ASPECTS = (2 / 3, 1, 3 / 2)  # Each costs one compilation.
+_DUPLICATE_IOU = 0.7
+
+
+class Detector(Extractor):
+  """The `count` best of DETR's boxes, however unsure, without near-duplicates."""
+
+  builder = builders.SgcapDetections
+
+  def __init__(
+    self, name: str, image_size: int, count: int, cache_dir: Path | None
+  ) -> None:
+    module, params = detr.load(name, _KEY)
+    self.names = detr.class_names(name, _KEY)
+    self._size = image_size
+    files = [weights.find(name, _KEY), weights.find(name, _KEY, detr.CONFIG)]
+    self.settings = {
+      "regions.source": "detr",
+      "detector.weights": digests.joined(files, cache_dir),
+      "detector.image_size": image_size,
+      "count": count,
+      "width": len(params["input_projection"]["kernel"]),
+    }
+
+    def detect(params: Any, pixels: Array) -> Any:
+      found = module.apply({"params": params}, pixels[None] / 255)
+      logits, boxes, features = (x[0] for x in found)
+      chances, boxes = jax.nn.softmax(logits)[:, :-1], boxes.clip(0, 1)
+      kept, mask = _boxes.suppress(boxes, chances.max(-1), _DUPLICATE_IOU, count)
+      chances, boxes = chances[kept], boxes[kept]
+      regions = roi.mean(features, boxes), boxes, mask, features.mean(axis=(0, 1))
+      return regions, chances.argmax(-1), chances.max(-1)
+
+    self._detect = PerImage(detect, params)
+
+  def resize(self, image: Image.Image) -> np.ndarray:
+    """About `image_size` squared pixels: upright, square or wide, as is nearest."""
+    aspect = min(_ASPECTS, key=lambda a: abs(math.log(a * image.height / image.width)))
+    sides = (self._size * aspect**power for power in (-0.5, 0.5))
+    return photos.squash(image, *(32 * round(side / 32) for side in sides))
+
+  def __call__(self, pixels: Sequence[np.ndarray]) -> list[Record]:
+    records = []
+    for regions, labels, scores in self._detect(pixels):
+      record = region_record(*regions, key=_KEY)
+      count = len(record["boxes"])
+      names = [self.names[label] for label in labels[:count]]
+      records.append(record | {"labels": names, "scores": scores[:count]})
+    return records

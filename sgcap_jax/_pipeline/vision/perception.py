@@ -1,0 +1,108 @@
+"""Everything that a captioner's config computes from a photograph."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+from PIL import Image
+
+from sgcap_jax._data import graphs, photos
+from sgcap_jax._data.records import Graph
+from sgcap_jax._data.store import Record, Store
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.vision import regions
+from sgcap_jax._pipeline.vision.detector import Detector
+from sgcap_jax._pipeline.vision.extractor import Extractor, fill_store
+from sgcap_jax._pipeline.vision.graphs import GraphMaker, sure_objects
+from sgcap_jax._pipeline.vision.running_parser import RunningParser
+
+_MADE = ("parser", "spatial")
+_SAW_COCO = (
+  "DETR's published weights were trained on the boxes of COCO's train2017, which has "
+  "most of Karpathy's validation and test images, but not on their captions."
+)
+
+
+def reads_photos(config: ConfigDict) -> bool:
+  return config.regions.source != "none" or config.graphs.source in _MADE
+
+
+class Perception:
+  """`prepare` and `caption` both go through this, so they give the same records."""
+
+  def __init__(
+    self, config: ConfigDict, trained: TrainedParser | None, cache_dir: Path | None
+  ) -> None:
+    self._config, source = config, config.regions.source
+    parser = trained and RunningParser(
+      trained, config.parser.regions.backbone, cache_dir
+    )
+    makes_graphs, objects = config.graphs.source in _MADE, config.graphs.objects
+    if objects == "auto":
+      objects = "parser" if parser and parser.reads_pixels else "detr"
+
+    self._detector: Detector | None = None
+    if source == "detr" or (makes_graphs and objects == "detr"):
+      settings = config.detector
+      self._detector = Detector(
+        settings.weights, settings.image_size, config.regions.count, cache_dir
+      )
+    backbone = config.regions.backbone, config.regions.image_size, cache_dir
+    self.regions: Extractor | None = self._detector if source == "detr" else None
+    if source == "grid":
+      self.regions = regions.Grid(*backbone)
+    elif source in ("rpn", "parser"):
+      assert parser is not None
+      self.regions = regions.InBoxes(*backbone, source, config.regions.count, parser)
+
+    self.graphs: GraphMaker | None = None
+    if makes_graphs and objects == "detr":
+      relater = parser if config.graphs.source == "parser" else None
+      self.graphs = GraphMaker(config, self._detector, relater)
+    elif makes_graphs:
+      self.graphs = GraphMaker(config, None, parser)
+
+  def notes(self) -> list[str]:
+    notes = [_SAW_COCO] if self._detector else []
+    if self.graphs and (classes := self.graphs.classes):
+      if renamed := self.graphs.settings["graphs.label_map"]:
+        notes.append(f"The parser reads the detector's labels so: {renamed}.")
+      if unmapped := [name for name in classes if not classes[name] and name != "n/a"]:
+        notes.append(
+          f"The parser has no class for {len(unmapped)} labels, and goes by their "
+          f"boxes unless graphs.label_map names one: {', '.join(unmapped)}."
+        )
+    return notes
+
+  def fill_stores(
+    self, paths: Mapping[str, Path], data_dir: Path, origin: str
+  ) -> dict[str, Store]:
+    """The stores of regions and graphs, where they are computed."""
+    stores, place = {}, (paths, data_dir, origin)
+    detections = self._detector and fill_store(self._detector, *place)
+    if self.regions:
+      is_detr = self.regions is self._detector
+      stores["regions"] = detections if is_detr else fill_store(self.regions, *place)
+    if maker := self.graphs:
+      rows = {image_id: row for row, image_id in enumerate(paths)}
+
+      def read(image_id: str) -> Any:
+        needs_pixels = maker.parser and maker.parser.reads_pixels
+        pixels = maker.resize(photos.load(paths[image_id])) if needs_pixels else None
+        return pixels, maker.detector and detections[rows[image_id]]  # type: ignore
+
+      stores["graphs"] = fill_store(maker, *place, read)
+    return stores  # type: ignore[return-value]
+
+  def see(self, image: Image.Image) -> tuple[Record | None, Graph | None]:
+    """Its regions, and its graph. Where no graph is used, that has DETR's objects."""
+    limits = self._config.graphs.max_objects, self._config.graphs.max_relations
+    detections = self._detector and self._detector.one(image)
+    is_detr = self.regions is self._detector
+    found = detections if is_detr else self.regions and self.regions.one(image)
+    if maker := self.graphs:
+      (record,) = maker([(maker.resize(image), maker.detector and detections)])
+      return found, graphs.keep_best(Graph(**record), *limits)
+    threshold = self._config.detector.threshold
+    return found, sure_objects(detections, threshold, limits[0]) if detections else None

@@ -1,0 +1,66 @@
+"""A finished parser with its backbone, ready for photographs."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from sgcap_jax._data import photos
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.vision.extractor import backbone_digest
+from sgcap_jax.models._vision import backbones
+from sgcap_jax.structs import Parse
+from sgcap_jax.tasks._parsing import Objects
+
+_KEY = "parser.regions.backbone"
+
+
+class RunningParser:
+  """Its methods take one image, and `weights` as an argument so that they compile.
+
+  Args:
+    trained: the parser.
+    moved_backbone: where its backbone is now, if it was a folder that is gone.
+    cache_dir: for the hashes of files.
+  """
+
+  def __init__(
+    self, trained: TrainedParser, moved_backbone: str, cache_dir: Path | None
+  ) -> None:
+    self.trained, self.parsing, self.digest = trained, trained.parsing, trained.digest
+    self.reads_pixels = trained.backbone is not None
+    weights = {"parser": trained.params["relations"]}
+    if self.reads_pixels:
+      name = trained.config.regions.backbone
+      if Path(name).is_absolute() and not Path(name).exists():
+        name = moved_backbone
+      if backbone_digest(name, cache_dir, _KEY) != trained.backbone:
+        raise UserError(
+          f"{name} is not the backbone that the parser learned on, which was "
+          f"{trained.config.regions.backbone}. Set {_KEY} to where that is now."
+        )
+      weights["backbone"] = backbones.load(name, _KEY).convolutions()
+      weights["proposals"] = trained.params["proposals"]
+    self.weights = jax.device_put(weights)
+
+  def resize(self, image: Image.Image) -> np.ndarray | None:
+    size = self.trained.config.regions.image_size
+    return photos.squash(image, size, size) if self.reads_pixels else None
+
+  def _features(self, weights: Any, pixels: Any) -> Any:
+    return None if pixels is None else self.parsing.features(weights, pixels[None])[0]
+
+  def propose(self, weights: Any, pixels: Any, count: int) -> Objects:
+    return self.parsing.candidates(weights, self._features(weights, pixels), count)
+
+  def detect(self, weights: Any, pixels: Any) -> tuple[Objects, Parse]:
+    features = self._features(weights, pixels)
+    return self.parsing.detect(weights["parser"], weights, features)
+
+  def parse(self, weights: Any, pixels: Any, objects: Objects) -> Parse:
+    return self.parsing.parse(
+      weights["parser"], self._features(weights, pixels), objects
+    )

@@ -1,0 +1,6 @@
+"""The settings that every config starts from. `docs/configuration.md` explains them."""
+
+from sgcap_jax.defaults._captioning import captioning
+from sgcap_jax.defaults._parsing import parsing
+
+__all__ = ["captioning", "parsing"]

@@ -1,0 +1,178 @@
+"""The parsers' presets."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax.defaults._training import loop, stage
+
+
+def parsing(preset: str = "labels", model: str = "message_passing") -> ConfigDict:
+  """A scene-graph parser and its training.
+
+  Args:
+    preset: `labels` reads labels and boxes, and needs no photographs. The others read
+      pixels: `full` as the papers do, `small` on a laptop, `scenes` for the demo.
+    model: `message_passing`, `factorizable` or `frequency`.
+  """
+  check_choice("The parser's preset", preset, ("labels", "full", "small", "scenes"))
+  check_choice("The parser", model, ("message_passing", "factorizable", "frequency"))
+  config = _full_parser()
+  if model == "factorizable":
+    _use_factorizable_net(config)
+  elif model == "frequency":
+    config.model = dict(
+      target="sgcap_jax.models:FrequencyBaseline",
+      inputs="labels,pixels",
+      pool_size=7,
+      fc_width=4096,
+      dropout=0.5,
+    )
+  if preset == "labels":
+    _read_labels(config, model)
+  elif preset != "full":
+    _shrink(config)
+  if preset == "scenes":
+    _read_scenes(config)
+  return config
+
+
+def _full_parser() -> ConfigDict:
+  config = ConfigDict()
+  config.job = "parsing"
+  config.seed = 0
+  config.data = dict(
+    source="files",
+    root=placeholder(str),
+    photos=placeholder(str),
+    dir=placeholder(str),
+    max_images=placeholder(int),
+    split_seed=0,
+    val_fraction=0.1,
+    test_fraction=0.1,
+    scenes=3000,
+    max_classes=150,
+    max_predicates=50,
+  )
+  config.regions = dict(backbone="timm/vgg16.tv_in1k", image_size=608)
+  config.proposals = dict(
+    sizes="64,128,256,512",
+    ratios="0.5,1,2",
+    width=512,
+    min_side=16,
+    before_nms=6000,
+    count=300,
+  )
+  config.model = dict(
+    target="sgcap_jax.models:MessagePassing",
+    inputs="pixels",
+    hidden=512,
+    rounds=2,
+    pooling="gated",
+    pool_size=7,
+    fc_width=4096,
+    dropout=0.5,
+  )
+  config.inference = dict(max_objects=50, object_nms=1.0, triple_nms=1.0)
+  falling_once = dict(schedule="step", decay=0.1, decay_every=2, warmup_epochs=0.0)
+  config.train = dict(
+    **loop(batch_size=2),
+    proposals=stage(
+      task=dict(anchors=256), epochs=3.0, learning_rate=1e-3, **falling_once
+    ),
+    relations=stage(
+      task=dict(
+        boxes=128,
+        pairs=256,
+        background_iou=0.5,
+        hidden_labels=0.1,
+        predicate_weight=1.0,
+        box_weight=1.0,
+        smooth_boxes=False,
+        balance=0.0,
+      ),
+      epochs=4.0,
+      learning_rate=1e-3,
+      **falling_once,
+    ),
+  )
+  config.train.optimizer.update(name="momentum", clip_norm=0)
+  config.evaluate = dict(batch_size=4)
+  return config
+
+
+def _use_factorizable_net(config: ConfigDict) -> None:
+  config.model = dict(
+    target="sgcap_jax.models:FactorizableNet", hidden=512, pool_size=7, subgraphs=256
+  )
+  config.inference.update(object_nms=0.3, triple_nms=0.4)
+  config.train.optimizer.update(name="nesterov", weight_decay=1e-5, clip_norm=10)
+  config.train.relations.learning_rate = 0.01
+  config.train.relations.task.update(
+    boxes=256,
+    pairs=512,
+    background_iou=0.4,
+    predicate_weight=2,
+    box_weight=0.5,
+    smooth_boxes=True,
+    balance=0.5,
+  )
+
+
+def _use_adam(config: ConfigDict, batch_size: int, rate: float, *epochs: float) -> None:
+  config.train.batch_size = batch_size
+  config.train.optimizer.update(name="adam", weight_decay=0.05, clip_norm=1)
+  for name, length in zip(("proposals", "relations"), epochs, strict=True):
+    config.train[name].update(
+      epochs=length, learning_rate=rate, schedule="cosine", warmup_epochs=0.2
+    )
+
+
+def _resize_model(config: ConfigDict, **settings: Any) -> None:
+  config.model.update({key: settings[key] for key in settings if key in config.model})
+
+
+def _read_labels(config: ConfigDict, model: str) -> None:
+  if model == "factorizable":
+    raise UserError("Factorizable Net reads pixels: use the preset full or small.")
+  _use_adam(config, 16, 2e-3, 1, 12)
+  _resize_model(config, hidden=128, pooling="gated_mean", dropout=0.2)
+  config.model.inputs = "labels" if model == "frequency" else "labels,geometry"
+  config.train.relations.task.update(boxes=24, pairs=96)
+  config.evaluate.batch_size = 16
+  if model == "frequency":
+    config.train.max_steps = 1  # It counts, and has nothing to learn.
+
+
+def _shrink(config: ConfigDict) -> None:
+  _use_adam(config, 4, 1e-3, 6, 10)
+  _resize_model(
+    config, hidden=128, pooling="gated_mean", pool_size=3, fc_width=256, subgraphs=48
+  )
+  _resize_model(config, dropout=0.2)
+  config.regions.update(backbone="timm/resnet18.a1_in1k", image_size=224)
+  config.proposals.update(
+    sizes="20,40,80,160", width=128, min_side=4, before_nms=600, count=100
+  )
+  config.inference.update(max_objects=32, object_nms=0.3)
+  config.train.relations.task.update(boxes=32, pairs=128)
+  for name in ("proposals", "relations"):
+    config.train[name].validate_every = 2
+
+
+def _read_scenes(config: ConfigDict) -> None:
+  _use_adam(config, 8, 3e-3, 3, 8)
+  _resize_model(config, hidden=64, pool_size=4, fc_width=128, subgraphs=16, dropout=0)
+  config.data.source = "scenes"
+  if "rounds" in config.model:  # A union box is the same for both orders of a pair.
+    config.model.inputs = "pixels,geometry"
+  config.regions.update(backbone="tiny", image_size=96)
+  config.proposals.update(
+    sizes="12,18,42", ratios="1", width=32, before_nms=200, count=32
+  )
+  config.inference.max_objects = 8
+  config.train.relations.task.update(boxes=12, pairs=32)
+  config.train.proposals.validate_every = config.train.relations.validate_every = 4
+  config.evaluate.batch_size = 32

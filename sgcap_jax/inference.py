@@ -1,0 +1,25 @@
+"""Captions photographs with a trained run.
+
+from sgcap_jax import inference
+captioner = inference.load("runs/coco_small")
+print(captioner("photo.jpg").caption)
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.caption import Description, PhotoCaptioner
+from sgcap_jax._pipeline.drawing import draw
+from sgcap_jax._pipeline.workdir import Workdir
+
+__all__ = ["Description", "PhotoCaptioner", "draw", "load"]
+
+
+def load(
+  workdir: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+) -> PhotoCaptioner:
+  """The best checkpoint of a run, with `settings` such as `{"decode.beam_size": 3}`."""
+  flags = [f"--config.{key}={value}" for key, value in (settings or {}).items()]
+  return PhotoCaptioner(Workdir(configs.local_path(os.fspath(workdir))), flags)

@@ -1,0 +1,1 @@
+"""Networks that name the objects in boxes, and the relations between them."""

@@ -1,0 +1,92 @@
+"""Factorizable Net (Li et al. 2018), the parser of Wang et al. 2019, as released."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax import _boxes
+from sgcap_jax.models._parsers import layers
+from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.models._vision import roi
+from sgcap_jax.structs import Candidates, Parse
+
+_CLAIM_IOU = 0.5
+
+
+def cluster(candidates: Candidates, count: int) -> tuple[Array, Array]:
+  """The [count, 4] boxes of the subgraphs, and the [E] subgraph of each pair.
+
+  Best first, each unclaimed union box founds a subgraph and claims those like it. A
+  pair that is still unclaimed after `count` joins the one that it overlaps most.
+  """
+  unions = _boxes.union(*candidates.boxes[candidates.pairs.T])
+  scores = candidates.scores[candidates.pairs].prod(axis=1)
+  founders, mask = _boxes.take_greedily(
+    jnp.where(candidates.pair_mask, scores, -jnp.inf),
+    lambda best: _boxes.iou(unions, unions[best]) >= _CLAIM_IOU,
+    count,
+  )
+  overlap = jnp.where(mask, _boxes.iou(unions[:, None], unions[founders]), -1)
+  return unions[founders], jnp.minimum(overlap, _CLAIM_IOU).argmax(axis=1)
+
+
+class FactorizableNet(Parser):
+  """Objects o_i and subgraph maps S_k exchange one round of messages, for cells x:
+
+    p = softmax over (k with i, x) of <A relu(o_i), B relu(S_k[x])> / sqrt(H / 2)
+    o_i += W relu(sum p S_k[x])
+    q = softmax over i in k of <C relu(S_k[x]), D relu(o_i)> / sqrt(H / 2)
+    S_k[x] += W' relu(sum q o_i)
+
+  The predicate of a pair (i, j) in subgraph k is then read from the map
+
+    Z[x] = W_s relu(o_i) + W_o relu(o_j) + W_r relu(S_k[x])
+
+  Attributes:
+    hidden: H.
+    pool_size: bins along each side of a box.
+    subgraphs: the most that an image has.
+  """
+
+  hidden: int = 512
+  pool_size: int = 7
+  subgraphs: int = 256
+
+  @nn.compact
+  def __call__(self, candidates: Candidates) -> Parse:
+    def dense(name: str, x: Array, shrink: int = 1) -> Array:
+      return nn.Dense(self.hidden // shrink, name=name)(nn.relu(x))
+
+    def pooled(boxes: Array) -> Array:
+      return roi.align(candidates.features, boxes, self.pool_size)  # type: ignore
+
+    count = min(self.subgraphs, len(candidates.pairs))
+    boxes, home = cluster(candidates, count)
+    touches = sum(layers.ends(candidates))  # [E, N]
+    member = touches.T @ jax.nn.one_hot(home, count) > 0  # type: ignore[union-attr]
+
+    o = pooled(candidates.boxes).reshape(len(member), -1)
+    o = dense("object2", nn.Dense(self.hidden, name="object1")(o))  # [N, H]
+    s = nn.relu(nn.Conv(self.hidden, (3, 3), name="subgraph1")(pooled(boxes)))
+    s = nn.Conv(self.hidden, (3, 3), name="subgraph2")(s)
+    s = s.reshape(count, -1, self.hidden)  # [K, X, H]
+    deltas = layers.box_deltas(nn.relu(o), self.num_classes)
+
+    def weights(of_objects: Array, of_cells: Array, over: tuple[int, ...]) -> Array:
+      match = jnp.einsum("nh,kxh->nkx", of_objects, of_cells) / (self.hidden / 2) ** 0.5
+      return jax.nn.softmax(match, axis=over, where=member[..., None])
+
+    p = weights(dense("A", o, 2), dense("B", s, 2), over=(1, 2))
+    q = weights(dense("D", o, 2), dense("C", s, 2), over=(0,))
+    o, s = (
+      o + dense("W_objects", jnp.einsum("nkx,kxh->nh", p, s)),
+      s + dense("W_subgraphs", jnp.einsum("nkx,nh->kxh", q, o)),
+    )
+
+    i, j = candidates.pairs.T
+    z = (dense("W_s", o, 2)[i] + dense("W_o", o, 2)[j])[:, None]
+    z = dense("bottleneck", z + dense("W_r", s, 2)[home], 4)  # [E, X, H / 4]
+    z = dense("relation", z.reshape(len(z), -1))
+    predicates = nn.Dense(self.num_predicates, name="predicates")(nn.relu(z))
+    return Parse(predicates, layers.class_logits(nn.relu(o), self.num_classes), deltas)

@@ -1,0 +1,66 @@
+"""The frequency baseline (Zellers et al. 2018)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sgcap_jax.models._parsers import layers
+from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.structs import Candidates, Parse, SceneGraph
+
+_NEVER = 1e-12
+
+
+class FrequencyBaseline(Parser):
+  """P(p | s, o) = n[s, o, p] / sum_p n[s, o, p], counted in the training graphs.
+
+  n[s, o, none] is 1 plus the ordered pairs of boxes with those classes, related or
+  not. For a label that is not known, the counts of all classes are summed.
+
+  Attributes:
+    inputs: `labels`; or `labels,pixels`, which also learns to find and name objects.
+    pool_size: as in `MessagePassing`, for that.
+    fc_width: likewise.
+    dropout: likewise.
+  """
+
+  inputs: str = "labels"
+  pool_size: int = 7
+  fc_width: int = 4096
+  dropout: float = 0.5
+
+  @property
+  def reads_pixels(self) -> bool:
+    return "pixels" in layers.input_names(self.inputs, ("labels", "pixels"))
+
+  @nn.compact
+  def __call__(self, candidates: Candidates) -> Parse:
+    labels, logits, deltas = candidates.labels, None, None
+    if self.reads_pixels:
+      pool = layers.BoxFeatures(self.pool_size, self.fc_width, self.dropout)
+      x = pool(candidates.features, candidates.boxes)  # type: ignore[arg-type]
+      logits = layers.class_logits(x, self.num_classes)
+      deltas = layers.box_deltas(x, self.num_classes)
+      labels = jnp.where(labels > 0, labels, logits[:, 1:].argmax(axis=1) + 1)
+    # Flat, since weight decay spares vectors.
+    size = self.num_classes**2 * self.num_predicates
+    counts = jax.lax.stop_gradient(self.param("counts", nn.initializers.ones, size))
+    subjects, objects = labels[candidates.pairs.T]
+    n = counts.reshape(-1, self.num_predicates)[subjects * self.num_classes + objects]
+    return Parse(jnp.log(jnp.maximum(n, _NEVER)), logits, deltas)
+
+  @nn.nowrap
+  def _start(self, params: Any, graphs: Iterable[SceneGraph], fc_layers: Any) -> Any:
+    n = np.zeros((self.num_classes, self.num_classes, self.num_predicates))
+    for graph in graphs:
+      labels = np.asarray(graph.labels)
+      np.add.at(n, (*labels[graph.pairs.T], graph.predicates), 1)
+      np.add.at(n, (labels[:, None], labels, 0), 1 - np.eye(len(labels)))
+    n[0] = n.sum(axis=0)
+    n[:, 0] = n.sum(axis=1)
+    n[..., 0] += 1
+    return params | {"counts": n.astype(np.float32).ravel()}

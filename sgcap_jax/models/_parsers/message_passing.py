@@ -1,0 +1,156 @@
+"""Iterative message passing (Xu et al. 2017), the parser of Li and Jiang 2019."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sgcap_jax import _boxes
+from sgcap_jax._errors import check_choice
+from sgcap_jax.models._dropout import Dropout
+from sgcap_jax.models._parsers import geometry, layers
+from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.structs import Candidates, Parse, SceneGraph
+
+_INPUTS = ("pixels", "labels", "geometry")
+_POOLINGS = ("gated", "gated_mean", "mean", "max")
+
+
+class GRU(nn.Module):
+  """z, r = sigmoid(W x + U h);  h <- (1 - z) h + z tanh(W x + U (r h))."""
+
+  @nn.compact
+  def __call__(self, x: Array, h: Array) -> Array:
+    width = h.shape[-1]
+    gates, candidate = jnp.split(nn.Dense(3 * width, name="W")(x), [2 * width], -1)
+    gates += nn.Dense(2 * width, use_bias=False, name="U_gates")(h)
+    z, r = jnp.split(nn.sigmoid(gates), 2, axis=-1)
+    candidate += nn.Dense(width, use_bias=False, name="U")(r * h)
+    return (1 - z) * h + z * jnp.tanh(candidate)
+
+
+class MessagePassing(Parser):
+  """Nodes h_i and edges e_ij take one step on their inputs, then `rounds` of:
+
+    m_ij = sigmoid(w1'[h_i; e_ij]) h_i + sigmoid(w2'[h_j; e_ij]) h_j
+    e_ij <- GRU_edge(m_ij, e_ij)
+    m_i  = sum_j sigmoid(w3'[h_i; e_ij]) e_ij + sum_j sigmoid(w4'[h_i; e_ji]) e_ji
+    h_i  <- GRU_node(m_i, h_i)
+
+  Attributes:
+    inputs: any of `pixels`, `labels` and `geometry`, with commas between.
+    hidden: width of both GRUs.
+    rounds: all share their weights.
+    pooling: `gated` as above; `gated_mean` divides m_i by the node's edges, so that
+      it holds for any number of them; `mean` and `max` have no gates.
+    pool_size: bins along each side of a box.
+    fc_width: of fc6 and fc7. At 4096, with 7 bins, they start from VGG-16's.
+    dropout: after those, and after the layers that read labels and geometry.
+  """
+
+  inputs: str = "pixels"
+  hidden: int = 512
+  rounds: int = 2
+  pooling: str = "gated"
+  pool_size: int = 7
+  fc_width: int = 4096
+  dropout: float = 0.5
+
+  @property
+  def reads_pixels(self) -> bool:
+    return "pixels" in layers.input_names(self.inputs, _INPUTS)
+
+  @property
+  def learns_from_labels(self) -> bool:
+    return "labels" in layers.input_names(self.inputs, _INPUTS)
+
+  @nn.compact
+  def __call__(self, candidates: Candidates) -> Parse:
+    check_choice("The parser's pooling", self.pooling, _POOLINGS)
+    node_gru, edge_gru = GRU(name="node_gru"), GRU(name="edge_gru")
+    gates = [nn.Dense(1, name=f"w{number}") for number in (1, 2, 3, 4)]
+    subjects, objects = layers.ends(candidates)
+
+    def gated(gate: int, node: Array, edge: Array, message: Array) -> Array:
+      if not self.pooling.startswith("gated"):
+        return message
+      return nn.sigmoid(gates[gate](jnp.concatenate([node, edge], -1))) * message
+
+    x_nodes, x_edges = self._read(candidates)
+    h = node_gru(x_nodes, jnp.zeros_like(x_nodes))  # [N, H]
+    e = edge_gru(x_edges, jnp.zeros_like(x_edges))  # [E, H]
+    for _ in range(self.rounds):
+      h_i, h_j = subjects @ h, objects @ h
+      e = edge_gru(self._pool_ends(gated(0, h_i, e, h_i), gated(1, h_j, e, h_j)), e)
+      outgoing, incoming = gated(2, h_i, e, e), gated(3, h_j, e, e)
+      h = node_gru(self._pool_edges(outgoing, incoming, subjects, objects), h)
+
+    predicates = nn.Dense(self.num_predicates, name="predicates")(e)
+    if not self.reads_pixels:
+      return Parse(predicates)
+    classes = self.num_classes
+    return Parse(
+      predicates, layers.class_logits(h, classes), layers.box_deltas(h, classes)
+    )
+
+  @nn.nowrap
+  def _read(self, candidates: Candidates) -> tuple[Array, Array]:
+    """The [N, H] inputs of the nodes, and the [E, H] inputs of the edges."""
+    boxes, (i, j) = candidates.boxes, candidates.pairs.T
+    nodes, edges = [], []
+    if self.learns_from_labels:
+      unit = nn.initializers.normal(1.0)
+      table = nn.Embed(
+        self.num_classes, self.hidden // 2, embedding_init=unit, name="labels"
+      )
+      labels = table(candidates.labels)
+      nodes, edges = [labels], [labels[i], labels[j]]
+    if "geometry" in layers.input_names(self.inputs, _INPUTS):
+      nodes.append(geometry.of_boxes(boxes))
+      edges.append(geometry.of_pairs(boxes[i], boxes[j]))
+
+    def joined(name: str, parts: list[Array], boxes: Array) -> Array:
+      read = []
+      if parts:
+        layer = nn.Dense(2 * self.hidden, name=f"{name}_facts")
+        read.append(Dropout(self.dropout)(nn.relu(layer(jnp.concatenate(parts, -1)))))
+      if self.reads_pixels:
+        sizes = self.pool_size, self.fc_width, self.dropout
+        pool = layers.BoxFeatures(*sizes, name=f"{name}_pixels")
+        read.append(pool(candidates.features, boxes))  # type: ignore[arg-type]
+      return nn.Dense(self.hidden, name=f"{name}_input")(jnp.concatenate(read, -1))
+
+    unions = _boxes.union(boxes[i], boxes[j])
+    return joined("node", nodes, boxes), nn.relu(joined("edge", edges, unions))
+
+  @nn.nowrap
+  def _pool_ends(self, from_subject: Array, from_object: Array) -> Array:
+    if self.pooling == "max":
+      return jnp.maximum(from_subject, from_object)
+    return (from_subject + from_object) / (2 if self.pooling == "mean" else 1)
+
+  @nn.nowrap
+  def _pool_edges(
+    self, outgoing: Array, incoming: Array, subjects: Array, objects: Array
+  ) -> Array:
+    """m_i [N, H] from [E, H] messages; zero for a node without edges."""
+    touches = (subjects + objects).T  # [N, E]
+    degree = touches.sum(axis=1, keepdims=True)
+    if self.pooling == "max":
+      best = jnp.where(touches[..., None] > 0, outgoing, -jnp.inf).max(axis=1)
+      return jnp.where(degree > 0, best, 0)
+    total = subjects.T @ outgoing + objects.T @ incoming
+    return total if self.pooling == "gated" else total / jnp.maximum(degree, 1)
+
+  @nn.nowrap
+  def _start(self, params: Any, graphs: Iterable[SceneGraph], fc_layers: Any) -> Any:
+    def shapes(tree: Any) -> Any:
+      return jax.tree.map(np.shape, tree)
+
+    if fc_layers is None or shapes(params.get("node_pixels")) != shapes(fc_layers):
+      return params
+    return params | {"node_pixels": fc_layers, "edge_pixels": fc_layers}

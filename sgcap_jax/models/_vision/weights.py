@@ -1,0 +1,55 @@
+"""Finds and reads published weights: on disk, or on Hugging Face."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import safetensors.numpy
+
+from sgcap_jax._errors import UserError
+
+WEIGHTS = "model.safetensors"
+
+
+def find(name: str, key: str, file: str = WEIGHTS) -> Path:
+  """A file of the model that config `key` names by hub name, folder or weights file."""
+  local = Path(name).expanduser()
+  if local.is_file():
+    return local if file == WEIGHTS else local.with_name(file)
+  if (local / file).is_file():
+    return local / file
+  if local.is_absolute() or local.is_dir():
+    raise UserError(f"{key} is {name}, but there is no {local / file}.")
+  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+  import huggingface_hub
+
+  try:
+    return Path(huggingface_hub.hf_hub_download(name, file))
+  except Exception as error:  # The hub's client raises many kinds.
+    raise UserError(
+      f"{key} is {name!r}, which is neither a folder with {file} nor to be had from "
+      f"Hugging Face: {str(error).splitlines()[0]}"
+    ) from error
+
+
+@contextlib.contextmanager
+def reading(path: Path, key: str, expected: str) -> Iterator[dict[str, np.ndarray]]:
+  """Yields float32 tensors. A block that cannot use them ends in a `UserError`."""
+  try:
+    tensors = safetensors.numpy.load_file(path)
+    yield {name: x.astype(np.float32, copy=False) for name, x in tensors.items()}
+  except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    raise UserError(f"{key}: {path} is not {expected} ({error}).") from error
+
+
+def check_fit(module: nn.Module, params: Any, *shapes: tuple[int, ...]) -> None:
+  """Raises unless these are exactly the parameters for inputs of these shapes."""
+  inputs = (np.zeros(shape, np.float32) for shape in shapes)
+  expected = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
+  if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, params):
+    raise ValueError("its layers have other names or shapes")

@@ -1,0 +1,181 @@
+"""A parser with the networks before it, and the ranking of its answers."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sgcap_jax import _boxes
+from sgcap_jax.metrics import _recall
+from sgcap_jax.models import Parser
+from sgcap_jax.models._vision.proposals import ProposalNetwork
+from sgcap_jax.structs import Candidates, GraphBatch, Parse, SceneGraph
+
+# Deltas are learned in these units, which bring them to about unit variance.
+DELTA_SCALE = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
+_CANDIDATE_IOU = 0.3
+
+
+class Objects(NamedTuple):
+  boxes: Array  # [N, 4]
+  labels: Array  # [N]; 0 where not known
+  scores: Array  # [N]
+  mask: Array  # [N]
+
+
+class Ranked(NamedTuple):
+  graph: SceneGraph
+  object_scores: Array  # [N]
+  relation_scores: Array  # [E]
+
+
+def all_pairs(mask: Array) -> tuple[Array, Array]:
+  """The [N (N - 1), 2] ordered pairs of different objects, and their mask."""
+  pairs = np.argwhere(~np.eye(len(mask), dtype=bool)).astype(np.int32)
+  return jnp.asarray(pairs), mask[pairs].all(axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsing:
+  """A run's parser and how it is run. Methods take one image unless they say not.
+
+  `frozen` is a dict of the `backbone` and of the parameters of the `proposals`. It is
+  empty for a parser that reads no pixels.
+
+  Attributes:
+    model: the parser.
+    proposals: the proposal network, if the parser reads pixels.
+    proposal_count: how many proposals are kept.
+    max_objects: how many boxes the parser is asked about.
+    object_nms: found objects of one class that overlap more than this are one.
+    triple_nms: likewise found triples, if both their boxes do.
+  """
+
+  model: Parser
+  proposals: ProposalNetwork | None = None
+  proposal_count: int = 300
+  max_objects: int = 50
+  object_nms: float = 1
+  triple_nms: float = 1
+
+  @property
+  def modes(self) -> tuple[str, ...]:
+    return ("PredCls", "SGCls", "SGGen") if self.proposals else ("PredCls",)
+
+  def features(self, frozen: Any, pixels: Any) -> Any:
+    """The [B, rows, columns, D] maps of a batch's pixels, if any."""
+    return None if pixels is None else frozen["backbone"](pixels).fine
+
+  def propose(self, frozen: Any, features: Array) -> Objects:
+    assert self.proposals is not None
+    boxes, scores, mask = self.proposals.apply(  # type: ignore[misc]
+      {"params": frozen["proposals"]}, features, self.proposal_count, method="propose"
+    )
+    return Objects(boxes, jnp.zeros(len(boxes), jnp.int32), scores, mask)
+
+  def candidates(self, frozen: Any, features: Array, count: int) -> Objects:
+    """The best `count` proposals that are well apart."""
+    found = self.propose(frozen, features)
+    scores = jnp.where(found.mask, found.scores, -jnp.inf)
+    kept, mask = _boxes.suppress(found.boxes, scores, _CANDIDATE_IOU, count)
+    return Objects(found.boxes[kept], found.labels[kept], found.scores[kept], mask)
+
+  def parse(self, params: Any, features: Any, objects: Objects) -> Parse:
+    """Asks about all the ordered pairs."""
+    asked = Candidates(*objects, *all_pairs(objects.mask), features)
+    return self.model.apply({"params": params}, asked)  # type: ignore[return-value]
+
+  def detect(self, params: Any, frozen: Any, features: Array) -> tuple[Objects, Parse]:
+    """Objects from pixels alone: each with its best class, and that class's box."""
+    objects = self.candidates(frozen, features, self.max_objects)
+    parse = self.parse(params, features, objects)
+    boxes, labels, scores, mask = _classified(objects, parse)
+    assert parse.deltas is not None
+    deltas = parse.deltas[jnp.arange(len(labels)), labels]
+    boxes = _boxes.decode(deltas * DELTA_SCALE, boxes)
+    if self.object_nms < 1:
+      live = jnp.where(mask, scores, -jnp.inf)
+      kept, is_kept = _boxes.suppress(boxes, live, self.object_nms, len(boxes), labels)
+      mask = jnp.zeros_like(mask).at[kept].max(is_kept)
+    return Objects(boxes, labels, scores, mask), parse
+
+  def rank(
+    self,
+    objects: Objects,
+    parse: Parse,
+    count: int,
+    constrained: bool = True,
+    distinct: bool = False,
+  ) -> Ranked:
+    """The best triples by P(subject) P(predicate) P(object), without "none".
+
+    Args:
+      objects: with the labels and scores to use.
+      parse: of all their pairs.
+      count: the most triples to give.
+      constrained: whether a pair offers its best predicate only.
+      distinct: whether to apply `triple_nms`.
+    """
+    pairs, pair_mask = all_pairs(objects.mask)
+    log_p = jax.nn.log_softmax(parse.predicate_logits)[:, 1:]
+    log_p += jnp.log(objects.scores[pairs]).sum(axis=1, keepdims=True)
+    log_p = jnp.where(pair_mask[:, None], log_p, -jnp.inf)
+    offers = log_p.max(axis=1) if constrained else log_p.ravel()
+    suppresses = distinct and self.triple_nms < 1
+    pool = min(10 * count if suppresses else count, len(offers))
+    scores, best = jax.lax.top_k(offers, pool)
+    if constrained:
+      pairs, predicates = pairs[best], log_p[best].argmax(axis=1) + 1
+    else:
+      pairs, predicates = pairs[best // log_p.shape[1]], best % log_p.shape[1] + 1
+    mask = scores > -jnp.inf
+
+    if suppresses:
+      same = objects.labels[:, None] == objects.labels
+      same &= _boxes.iou(objects.boxes[:, None], objects.boxes) > self.triple_nms
+
+      def repeats(best: Array) -> Array:
+        return same[pairs, pairs[best]].all(axis=1) & (predicates == predicates[best])
+
+      kept, mask = _boxes.take_greedily(scores, repeats, min(count, pool))
+      pairs, predicates, scores = pairs[kept], predicates[kept], scores[kept]
+    graph = SceneGraph(
+      objects.labels, objects.boxes, objects.mask, pairs, predicates, mask
+    )
+    return Ranked(graph, objects.scores, jnp.exp(scores))
+
+  def ranks(self, params: Any, frozen: Any, batch: GraphBatch) -> dict[str, Array]:
+    """By mode, where each true triple of a batch is found, as [B, 2, E] places.
+
+    The first row is with the graph constraint, and the second without.
+    """
+
+    def of_image(features: Any, truth: SceneGraph) -> dict[str, Array]:
+      sure = jnp.ones(len(truth.labels))
+      given = (truth.boxes, truth.labels, sure, truth.object_mask)
+      objects = Objects(*(x[: self.max_objects] for x in given))
+      answers = {"PredCls": (objects, self.parse(params, features, objects))}
+      if self.proposals:
+        unnamed = objects._replace(labels=jnp.zeros_like(objects.labels))
+        parse = self.parse(params, features, unnamed)
+        answers["SGCls"] = _classified(unnamed, parse), parse
+        answers["SGGen"] = self.detect(params, frozen, features)
+
+      def places(mode: str, constrained: bool) -> Array:
+        most, distinct = max(_recall.CUTOFFS), mode == "SGGen"
+        ranked = self.rank(*answers[mode], most, constrained, distinct)
+        return _recall.ranks(truth, ranked.graph)
+
+      return {m: jnp.stack([places(m, True), places(m, False)]) for m in answers}
+
+    return jax.vmap(of_image)(self.features(frozen, batch.pixels), batch.graph)
+
+
+def _classified(objects: Objects, parse: Parse) -> Objects:
+  """Gives each box its best class. The background may not win."""
+  assert parse.class_logits is not None
+  chances = jax.nn.softmax(parse.class_logits)[:, 1:]
+  return objects._replace(labels=chances.argmax(axis=1) + 1, scores=chances.max(axis=1))

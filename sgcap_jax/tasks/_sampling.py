@@ -1,0 +1,32 @@
+"""Draws a fixed number of anchors, boxes or pairs to learn from."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def draw(
+  key: Array, positive: Array, negative: Array, count: int, first: Array | bool = False
+) -> tuple[Array, Array]:
+  """Positions and mask of up to `count` entries, of which at most half are positive.
+
+  Args:
+    key: decides which.
+    positive: [N] mask.
+    negative: [N] mask; these fill the rest.
+    count: the length of the result, if N is not less.
+    first: [N] mask of entries that go before the others of their kind.
+  """
+  priority = jax.random.uniform(key, positive.shape) / 2 + first
+  half = min(-(-count // 2), len(positive))
+  best = jax.lax.top_k(jnp.where(positive, priority, -1), half)[1]
+  taken = jnp.zeros_like(positive).at[best].set(True) & positive
+  priority = jnp.where(taken, 2, jnp.where(negative & ~positive, priority, -1))
+  priority, chosen = jax.lax.top_k(priority, min(count, len(positive)))
+  return chosen, priority >= 0
+
+
+def masked_mean(values: Array, weights: Array) -> Array:
+  return jnp.where(weights > 0, values * weights, 0).sum() / jnp.maximum(
+    weights.sum(), 1e-9
+  )

@@ -1,0 +1,112 @@
+"""Graphs that are computed: names across vocabularies, geometry, and the control."""
+
+import collections
+
+import numpy as np
+import pytest
+import runs
+import tiny_detr
+from PIL import Image
+
+from sgcap_jax import UserError
+from sgcap_jax._data import graphs, label_names, scenes, spatial
+from sgcap_jax._data.records import Graph
+from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.vision import per_image
+from sgcap_jax._pipeline.vision.detector import Detector
+
+
+def test_names_match_themselves_then_their_synonyms_and_the_users_word_wins():
+  names, classes = (
+    ["person", "couch", "tv", "zebra"],
+    ["man", "people", "couch", "sofa"],
+  )
+  expected = {"person": "man", "couch": "couch", "tv": None, "zebra": None}
+  assert label_names.match(names, classes) == expected
+  own = " Person = people, zebra=man,"
+  assert label_names.match(names, classes, own) == (
+    expected | {"person": "people", "zebra": "man"}
+  )
+
+
+@pytest.mark.parametrize(
+  ("own", "message"),
+  [
+    ("person:man", "Write it as"),
+    ("person=man;tv=man", "Write it as"),
+    ("man=person", "the detector's labels are person, tv"),
+    ("tv=screen", "the parser's classes are man"),
+  ],
+)
+def test_a_wrong_map_is_named(own, message):
+  with pytest.raises(UserError, match=message):
+    label_names.match(["person", "tv"], ["man"], own)
+
+
+def test_spatial_relations_are_those_that_the_scenes_were_drawn_with():
+  converse = {"above": "below", "left of": "right of", "inside": "around"}
+  converse |= {b: a for a, b in converse.items()}
+  for scene in (scenes.invent(0, i) for i in range(100)):
+    graph = spatial.relate(Graph.certain(scene.labels, np.divide(scene.boxes, 96), []))
+    rows = zip(graph.pairs.tolist(), graph.predicates, strict=True)
+    found = {(s, p, o) for (s, o), p in rows}
+    assert len(found) == 6
+    assert all({(s, p, o), (o, converse[p], s)} & found for s, p, o in scene.relations)
+
+
+def test_like_boxes_overlap_and_near_ones_come_first():
+  boxes = [[0.8, 0, 0.9, 0.1], [0, 0, 0.3, 0.3], [0, 0, 0.3, 0.4]]
+  graph = graphs.keep_best(spatial.relate(Graph.certain([*"abc"], boxes, [])), 3, 2)
+  assert graph.predicates == ["overlapping", "right of"]
+  for count in (0, 1):
+    assert (
+      spatial.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates == []
+    )
+
+
+def test_shuffling_moves_predicates_and_nothing_else(tmp_path):
+  def train(share):
+    settings = {"data.dir": tmp_path, "regions.source": "none"}
+    config = runs.tiny_config(settings | {"graphs.corrupt.predicates": share})
+    return [example.graph for example in prepare(config).splits["train"]]
+
+  true, shuffled = train(0), train(1)
+  for a, b in zip(true, shuffled, strict=True):
+    assert (a.labels, a.pairs.tolist()) == (b.labels, b.pairs.tolist())
+  before, after = ([p for g in x for p in g.predicates] for x in (true, shuffled))
+  assert collections.Counter(before) == collections.Counter(after)
+  assert np.mean(np.array(before) == after) < 0.3
+
+
+def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):
+  detector = Detector(str(tiny_detr.write(tmp_path)), 320, 5, None)
+  sizes = [(1, 900), (480, 640), (1, 1), (500, 450), (640, 480), (4000, 30)]
+  shapes = [detector.resize(Image.new("RGB", size)).shape[:2] for size in sizes]
+  assert shapes == [(384, 256)] * 2 + [(320, 320)] * 2 + [(256, 384)] * 2
+
+
+def test_mixed_shapes_keep_their_order_and_compile_once_each(monkeypatch):
+  monkeypatch.setattr(per_image, "batch_size", lambda: 3)
+  traced = []
+
+  def total(scale, x):
+    traced.append(x.shape)
+    return scale * x.sum()
+
+  inputs = [np.full(1 + i % 2, i) for i in range(9)]
+  assert per_image.PerImage(total, 2)(inputs) == [2 * x.sum() for x in inputs]
+  assert traced == [(1,), (2,)]
+
+
+@pytest.mark.parametrize(
+  ("changes", "message"),
+  [
+    ({"dilation": True}, "dilation must be False"),
+    ({"model_type": "yolos"}, "model_type must be 'detr'"),
+    ({"id2label": {"1": "cat"}}, "no id2label that counts from 0"),
+    ({"decoder_layers": 2}, "is not a DETR"),
+  ],
+)
+def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
+  with pytest.raises(UserError, match=message):
+    Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)

@@ -1,0 +1,133 @@
+"""Our networks against the libraries whose weights they load."""
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from sgcap_jax import _boxes
+from sgcap_jax._data import photos
+from sgcap_jax.models._vision import backbones, detr, roi
+
+WHY = "needs PyTorch: install the extra `parity`"
+torch, torchvision, timm, transformers = (
+  pytest.importorskip(name, reason=WHY)
+  for name in ("torch", "torchvision", "timm", "transformers")
+)
+DETR = "facebook/detr-resnet-50"
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+  torch.manual_seed(0)
+  with torch.no_grad():
+    yield
+
+
+def as_torch(pixels):
+  tensor = torch.tensor(pixels).permute(0, 3, 1, 2) / 255
+  mean, std = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+  return torchvision.transforms.functional.normalize(tensor, mean, std)
+
+
+def assert_close(name, found, expected):
+  expected = expected.numpy()
+  print(f"{name}: off by {np.abs(found - expected).max():.1e} in {expected.max():.1f}")
+  assert expected.std() > 0.01
+  np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
+
+
+def last_map(name, pixels):
+  found = jax.jit(lambda net: net(pixels).last)(backbones.load(str(name)))
+  return np.moveaxis(np.asarray(found), -1, 1)
+
+
+def noise(size):
+  return np.random.default_rng(0).integers(0, 256, (1, size, size, 3), np.uint8)
+
+
+def saved(model, folder):
+  tensors = {name: x.numpy() for name, x in model.state_dict().items()}
+  safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+  return folder
+
+
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
+def test_real_resnets_on_real_photographs(downloads, real_photos, name):
+  pixels = np.stack([photos.squash(photos.load(p), 224, 300) for p in real_photos[:4]])
+  model = timm.create_model(name, pretrained=True).eval()
+  expected = model.forward_features(as_torch(pixels))
+  assert_close(name, last_map(f"timm/{name}", pixels), expected)
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet101"])
+def test_random_resnets(tmp_path, library, name):
+  make = timm.create_model if library == "timm" else torchvision.models.get_model
+  model = make(name)
+  for layer in model.modules():
+    if isinstance(layer, torch.nn.BatchNorm2d):
+      layer.weight.uniform_(0.2, 0.6)  # timm starts some at zero, which hides a block.
+      layer.bias.normal_(0, 0.1)
+      layer.momentum = 0.9
+  model(torch.randn(2, 3, 96, 96))  # Sets the running means and variances.
+  trunk = torch.nn.Sequential(*list(model.eval().children())[:-2])
+  expected = trunk(as_torch(noise(96)))
+  assert_close(name, last_map(saved(model, tmp_path), noise(96)), expected)
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+def test_random_vgg_up_to_fc7(tmp_path, library):
+  make = timm.create_model if library == "timm" else torchvision.models.get_model
+  model, pixels = make("vgg16").eval(), noise(224)
+  for name, parameter in model.named_parameters():
+    fan_in = parameter[0].numel()
+    parameter.normal_(0, 0.1 if name.endswith("bias") else (2 / fan_in) ** 0.5)
+  pool5 = model.features(as_torch(pixels))
+  if library == "timm":
+    fc7 = model.forward_head(pool5, pre_logits=True)
+  else:
+    fc7 = model.classifier[:-1](pool5.flatten(1))
+
+  @jax.jit
+  def ours(backbone):
+    maps = jax.tree.map(lambda x: x[0], backbone(pixels))
+    return maps.last, backbone.describe(maps, _boxes.WHOLE)
+
+  last, features = ours(backbones.load(str(saved(model, tmp_path))))
+  (tmp_path / "model.safetensors").unlink()  # It takes half a gigabyte.
+  assert_close("pool5", np.moveaxis(last, -1, 0), pool5[0])
+  assert_close("fc7", features, fc7)
+
+
+def test_real_detr_on_real_photographs(downloads, real_photos):
+  model = transformers.DetrForObjectDetection.from_pretrained(DETR).eval()
+  module, params = detr.load(DETR, "weights")
+  for path, shape in zip(
+    real_photos, [(384, 256), (320, 480), (333, 500)], strict=False
+  ):
+    pixels = photos.squash(photos.load(path), *shape)[None]
+    expected = model(pixel_values=as_torch(pixels))
+    found = jax.jit(module.apply)({"params": params}, pixels / np.float32(255))
+    boxes = torchvision.ops.box_convert(expected.pred_boxes, "cxcywh", "xyxy")
+    assert_close("logits", found.logits, expected.logits)
+    assert_close("boxes", found.boxes, boxes)
+  names = [model.config.id2label[i].lower() for i in range(91)]
+  assert detr.class_names(DETR, "weights") == names
+
+
+def test_roi_align_and_nms_are_torchvisions():
+  rng = np.random.default_rng(0)
+  features = rng.standard_normal((9, 13, 5), np.float32)
+  boxes = np.sort(rng.random((60, 2, 2), np.float32), axis=1).reshape(-1, 4)
+  cells = torch.tensor(boxes * np.float32([13, 9, 13, 9]))
+  maps = torch.tensor(features).permute(2, 0, 1)[None]
+  expected = torchvision.ops.roi_align(maps, [cells], 7, sampling_ratio=2, aligned=True)
+  assert_close("bins", roi.align(features, boxes, 7), expected.permute(0, 2, 3, 1))
+
+  scores = rng.random(60, np.float32)
+  kept, mask = _boxes.suppress(jax.numpy.asarray(boxes), scores, 0.3, 60)
+  assert (
+    kept[mask].tolist()
+    == torchvision.ops.nms(cells, torch.tensor(scores), 0.3).tolist()
+  )

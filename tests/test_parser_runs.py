@@ -1,0 +1,138 @@
+"""A parser's whole job."""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import runs
+import tiny_detr
+
+from sgcap_jax import main
+from sgcap_jax._data import scenes
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.parsing import job
+from sgcap_jax._pipeline.parsing.corpus import Corpus
+from sgcap_jax._pipeline.workdir import Workdir
+from sgcap_jax._training.checkpoints import Checkpoints
+from sgcap_jax._training.parallel import Parallel
+
+SETTINGS = {
+  "data.source": "scenes",
+  "data.scenes": 200,
+  "model.hidden": 16,
+  "train.log_every": 1,
+  "train.relations.epochs": 8,
+  "train.relations.learning_rate": 0.02,
+  "train.relations.validate_every": 4,
+}
+
+
+def command(workdir, settings=()):
+  flags = runs.flags(SETTINGS | dict(settings))
+  return ["--config=configs/parser.py", f"--workdir={workdir}", *flags]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("parser")
+  assert main.main(command(folder)) == 0
+  return folder
+
+
+def test_it_learns_from_geometry_what_labels_cannot_tell(sgcap, finished, tmp_path):
+  scores = sgcap(*command(finished))
+  assert scores == runs.read(finished / "results" / "test" / "scores.json")
+  assert set(scores["unavailable"]) == {"SGCls", "SGGen"}
+  flags = runs.flags({key: SETTINGS[key] for key in ("data.source", "data.scenes")})
+  counted = sgcap(
+    "--config=parser.py:labels,frequency", f"--workdir={tmp_path}", *flags
+  )
+  assert counted["images"] == scores["images"]
+  assert scores["PredCls/R@20"] > 0.9 > 0.5 > counted["PredCls/R@20"]
+
+
+def test_evaluate_agrees_with_validation_whatever_the_batch(sgcap, finished, tmp_path):
+  workdir = shutil.copytree(finished, tmp_path / "moved")
+  flags = f"--workdir={workdir}", "--split=val"
+  scores = sgcap("evaluate", *flags, "--config.evaluate.batch_size=3")
+  assert scores == runs.read(finished / "results" / "val" / "scores.json")
+  assert scores["PredCls/R@50"] == pytest.approx(
+    scores["checkpoint"]["validation_score"]
+  )
+
+  # Triples of the objects that the parser is not asked about count as missed.
+  fewer = sgcap("evaluate", *flags, "--config.inference.max_objects=2")
+  assert fewer["relations"] == scores["relations"]
+  assert fewer["PredCls/R@50"] <= 0.5
+  assert len(list(workdir.glob("results/val*"))) == 2
+
+
+def test_a_stopped_run_on_one_device_ends_the_same(finished, tmp_path, monkeypatch):
+  save = Checkpoints.save
+
+  def save_and_stop(self, *arguments):
+    save(self, *arguments)
+    monkeypatch.undo()
+    raise KeyboardInterrupt
+
+  monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+  config = configs.override(configs.from_file("parser.py"), runs.flags(SETTINGS))
+  arguments = Corpus(config), Workdir(tmp_path), Parallel(devices=jax.devices()[:1])
+  with pytest.raises(KeyboardInterrupt):
+    job.run(*arguments)
+  job.run(*arguments)
+  found, expected = (runs.logged(x, "loss", "relations") for x in (tmp_path, finished))
+  np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_other_settings_or_graphs_are_refused(sgcap, finished, tmp_path):
+  error = sgcap(*command(finished, {"model.rounds": 0}), fails=True)
+  assert "model.rounds was 2 and is 0" in error
+  root = scenes.write(tmp_path, SETTINGS["data.scenes"], 0)
+  runs.write(root / "scene_graphs.json", runs.read(root / "scene_graphs.json")[1:])
+  error = sgcap(*command(finished, {"data.dir": tmp_path}), fails=True)
+  assert "changed: scene_graphs.json" in error
+
+
+def test_a_parser_does_not_caption(sgcap, finished):
+  error = sgcap("caption", f"--workdir={finished}", "a.jpg", fails=True)
+  assert "holds a parser, not a captioner" in error
+
+
+def test_a_captioner_is_told_if_its_parser_saw_its_test_images(
+  sgcap, finished, tmp_path
+):
+  settings = {
+    "graphs.source": "parser",
+    "graphs.parser": finished,
+    "detector.weights": tiny_detr.write(tmp_path),
+    "detector.image_size": 64,
+  }
+  flags = "prepare", "--config=configs/demo.py"
+  summary = sgcap(*flags, *runs.flags(runs.TINY | settings))
+  assert summary["notes"][0].startswith("The parser learned from the graphs of")
+  settings["regions.source"] = "rpn"
+  assert "no boxes of its own" in sgcap(*flags, *runs.flags(settings), fails=True)
+
+
+@pytest.mark.parametrize("model", ["message_passing", "factorizable"])
+def test_scenes_are_parsed_from_pixels_alone(sgcap, slow, tmp_path, model):
+  scores = sgcap(f"--config=configs/parser.py:scenes,{model}", f"--workdir={tmp_path}")
+  assert scores["SGGen/R@50"] >= 0.8
+
+
+@pytest.mark.parametrize("model", ["message_passing", "factorizable", "frequency"])
+def test_the_full_preset_has_the_papers_shapes(model):
+  config = configs.from_file(f"parser.py:full,{model}")
+  parsing = job.networks.make_parsing(config, classes=150, predicates=50)
+  features = np.zeros((38, 38, 512), np.float32)
+
+  def detect(key):
+    frozen = {"proposals": parsing.proposals.init(key, features)["params"]}
+    params = job.random_params(parsing.model, features, key)
+    return parsing.detect(params, frozen, features)
+
+  _, parse = jax.eval_shape(detect, jax.random.key(0))
+  assert parse.predicate_logits.shape == (50 * 49, 51)
+  assert parse.deltas.shape == (50, 151, 4)
