@@ -21,6 +21,8 @@ SETTINGS = {
   "data.source": "scenes",
   "data.scenes": 200,
   "model.hidden": 16,
+  "model.dropout": 0.2,
+  "train.batch_size": 16,
   "train.log_every": 1,
   "train.relations.epochs": 8,
   "train.relations.learning_rate": 0.02,

@@ -25,7 +25,7 @@ def is_photo(path: Path) -> bool:
 
 def expand(path: Path) -> list[Path]:
   """The photographs in a folder and its visible subfolders; failing those, the path."""
-  found = []
+  found: list[Path] = []
   for folder, inner, names in os.walk(path):
     inner[:] = sorted(name for name in inner if not name.startswith("."))
     found += filter(is_photo, (Path(folder, name) for name in sorted(names)))

@@ -29,7 +29,7 @@ _TARGETS = (
   *("model", "parser.model"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
-_CHOICES = {
+_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
   "captioning": {
     "data.source": ("coco", "scenes"),
     "regions.source": ("grid", "detr", "rpn", "parser", "none"),

@@ -114,7 +114,8 @@ def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
   images = _select(images, data.max_images)
   if graph_files:
     _check_have_graphs(stores["graphs"], list(images), config.graphs.missing)
-  parser, notes = None, []
+  parser = None
+  notes: list[str] = []
   if root and reads_photos:
     paths = photos.locate(root, {i: image["file_name"] for i, image in images.items()})
     parser, notes = sourcing.obtain_parser(config, workdir, root, held_out)

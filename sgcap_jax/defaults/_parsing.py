@@ -137,10 +137,12 @@ def _resize_model(config: ConfigDict, **settings: Any) -> None:
 def _read_labels(config: ConfigDict, model: str) -> None:
   if model == "factorizable":
     raise UserError("Factorizable Net reads pixels: use the preset full or small.")
-  _use_adam(config, 16, 2e-3, 1, 12)
-  _resize_model(config, hidden=128, pooling="gated_mean", dropout=0.2)
+  _use_adam(config, 32, 2e-3, 1, 12)
+  config.train.optimizer.weight_decay = 0.2
+  _resize_model(config, hidden=256, pooling="gated_mean", dropout=0.4)
   config.model.inputs = "labels" if model == "frequency" else "labels,geometry"
-  config.train.relations.task.update(boxes=24, pairs=96)
+  config.train.relations.task.update(boxes=16, pairs=24, hidden_labels=0.05)
+  config.train.relations.validate_every = 3
   config.evaluate.batch_size = 16
   if model == "frequency":
     config.train.max_steps = 1  # It counts, and has nothing to learn.

@@ -137,9 +137,11 @@ class Corpus:
     return sorted({x.coco_id for images in seen for x in images if x.coco_id})
 
   def batches(self, split: str, vocabulary: Any = None) -> GraphBatches:
+    classes, predicates = vocabulary or self.vocabulary
     return GraphBatches(
       self._contents["splits"][split],
-      *(vocabulary or self.vocabulary),
+      classes,
+      predicates,
       self._photos if self.reads_pixels else None,
       self.config.regions.image_size,
     )

@@ -43,7 +43,7 @@ class Detector(Extractor):
     }
 
     def detect(params: Any, pixels: Array) -> Any:
-      found = module.apply({"params": params}, pixels[None] / 255)
+      found: Any = module.apply({"params": params}, pixels[None] / 255)
       logits, boxes, features = (x[0] for x in found)
       chances, boxes = jax.nn.softmax(logits)[:, :-1], boxes.clip(0, 1)
       kept, mask = _boxes.suppress(boxes, chances.max(-1), _DUPLICATE_IOU, count)
@@ -62,7 +62,7 @@ class Detector(Extractor):
   def __call__(self, pixels: Sequence[np.ndarray]) -> list[Record]:
     records = []
     for regions, labels, scores in self._detect(pixels):
-      record = region_record(*regions, key=_KEY)
+      record = region_record(_KEY, *regions)
       count = len(record["boxes"])
       names = [self.names[label] for label in labels[:count]]
       records.append(record | {"labels": names, "scores": scores[:count]})

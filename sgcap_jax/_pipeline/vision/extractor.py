@@ -41,7 +41,7 @@ def backbone_digest(
 
 
 def region_record(
-  features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray, key: str
+  key: str, features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray
 ) -> Record:
   """Regions as they are stored. `key` is the setting that names their network."""
   if not all(np.all(np.abs(x) < np.finfo(np.float16).max) for x in (features, whole)):

@@ -101,7 +101,9 @@ class GraphMaker(Extractor):
     """Objects keep the detector's names."""
     assert self.parser is not None
     trained, graph = self.parser.trained, ranked.graph
-    labels = given.labels if given else [trained.classes[i - 1] for i in graph.labels]
+    labels = [trained.classes[i - 1] for i in graph.labels]
+    if given:
+      labels[: len(given.labels)] = given.labels
     padded = Graph(
       labels,
       graph.boxes,

@@ -1,6 +1,7 @@
 """Runs a function of one image on many, with few compilations."""
 
 import collections
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,13 +32,14 @@ class PerImage:
     by_shape = collections.defaultdict(list)
     for position, one in enumerate(inputs):
       by_shape[tuple(map(np.shape, jax.tree.leaves(one)))].append(position)
-    size, results = batch_size(), {}
+    size = batch_size()
+    results: dict[int, Any] = {}
     for positions in by_shape.values():
       for start in range(0, len(positions), size):
         chosen = positions[start : start + size]
         filled = (inputs[position] for position in np.resize(chosen, size))
         batch = jax.tree.map(lambda *rows: np.stack(rows), *filled)
-        leaves, tree = jax.tree.flatten(self._compiled(self._constants, batch))
-        rows = zip(*jax.device_get(leaves), strict=True)
-        results |= dict(zip(chosen, map(tree.unflatten, rows), strict=False))
+        found = jax.device_get(self._compiled(self._constants, batch))
+        for row, position in enumerate(chosen):
+          results[position] = jax.tree.map(operator.itemgetter(row), found)
     return [results[position] for position in range(len(inputs))]

@@ -35,9 +35,9 @@ class Perception:
     self, config: ConfigDict, trained: TrainedParser | None, cache_dir: Path | None
   ) -> None:
     self._config, source = config, config.regions.source
-    parser = trained and RunningParser(
-      trained, config.parser.regions.backbone, cache_dir
-    )
+    parser = None
+    if trained:
+      parser = RunningParser(trained, config.parser.regions.backbone, cache_dir)
     makes_graphs, objects = config.graphs.source in _MADE, config.graphs.objects
     if objects == "auto":
       objects = "parser" if parser and parser.reads_pixels else "detr"
@@ -98,9 +98,10 @@ class Perception:
   def see(self, image: Image.Image) -> tuple[Record | None, Graph | None]:
     """Its regions, and its graph. Where no graph is used, that has DETR's objects."""
     limits = self._config.graphs.max_objects, self._config.graphs.max_relations
-    detections = self._detector and self._detector.one(image)
-    is_detr = self.regions is self._detector
-    found = detections if is_detr else self.regions and self.regions.one(image)
+    detections = self._detector.one(image) if self._detector else None
+    found = None
+    if self.regions:
+      found = detections if self.regions is self._detector else self.regions.one(image)
     if maker := self.graphs:
       (record,) = maker([(maker.resize(image), maker.detector and detections)])
       return found, graphs.keep_best(Graph(**record), *limits)

@@ -71,7 +71,7 @@ class Grid(Extractor):
     return photos.squash(image, self._size, self._size)
 
   def __call__(self, pixels: Sequence[Any]) -> list[Record]:
-    return [region_record(*found, key=_KEY) for found in self._extract(pixels)]
+    return [region_record(_KEY, *found) for found in self._extract(pixels)]
 
 
 class InBoxes(Grid):

@@ -59,7 +59,7 @@ class FrequencyBaseline(Parser):
     for graph in graphs:
       labels = np.asarray(graph.labels)
       np.add.at(n, (*labels[graph.pairs.T], graph.predicates), 1)
-      np.add.at(n, (labels[:, None], labels, 0), 1 - np.eye(len(labels)))
+      np.add.at(n[..., 0], (labels[:, None], labels), 1 - np.eye(len(labels)))
     n[0] = n.sum(axis=0)
     n[:, 0] = n.sum(axis=1)
     n[..., 0] += 1
