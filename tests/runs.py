@@ -31,22 +31,6 @@ TINY = {
   "evaluate.metrics": "CIDEr",
 }
 
-# Over `configs/parser.py:scenes`.
-TINY_PARSER = {
-  "regions.image_size": 48,
-  "proposals.sizes": "8,20",
-  "proposals.width": 8,
-  "proposals.min_side": 2,
-  "inference.max_objects": 5,
-  "train.batch_size": 8,
-  "train.log_every": 1,
-  "train.proposals.epochs": 2,
-  "train.relations.epochs": 3,
-  "train.relations.task.boxes": 6,
-  "train.relations.task.pairs": 8,
-  "evaluate.batch_size": 8,
-}
-
 
 def flags(settings):
   return [f"--config.{key}={value}" for key, value in settings.items()]

@@ -19,15 +19,29 @@ from sgcap_jax._pipeline.workdir import Workdir
 
 CHAIN = runs.TINY | {
   "data.source": "coco",
+  "data.test_fraction": 0.2,
   "graphs.source": "parser",
   "graphs.max_relations": 3,
   "train.cross_entropy.epochs": 40,
   "train.cross_entropy.validate_every": 40,
   "train.self_critical.epochs": 0,
   "parser.data.val_fraction": 0.2,
-  "parser.model.hidden": 8,
-  "parser.model.fc_width": 8,
-  **{f"parser.{key}": value for key, value in runs.TINY_PARSER.items()},
+  "parser.model.hidden": 24,
+  "parser.model.rounds": 1,
+  "parser.model.fc_width": 32,
+  "parser.model.pool_size": 2,
+  "parser.regions.image_size": 48,
+  "parser.proposals.sizes": "8,20",
+  "parser.proposals.width": 8,
+  "parser.proposals.min_side": 2,
+  "parser.inference.max_objects": 5,
+  "parser.train.proposals.epochs": 20,
+  "parser.train.proposals.validate_every": 20,
+  "parser.train.relations.epochs": 30,
+  "parser.train.relations.validate_every": 30,
+  "parser.train.relations.learning_rate": 0.01,
+  "parser.train.relations.task.boxes": 6,
+  "parser.train.relations.task.pairs": 8,
 }
 
 

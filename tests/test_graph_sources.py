@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import runs
 import tiny_detr
+from parsing_samples import iou
 from PIL import Image
 
 from sgcap_jax import UserError
-from sgcap_jax._data import graphs, label_names, scenes, spatial
+from sgcap_jax._data import graphs, label_names, photos, scenes, spatial
 from sgcap_jax._data.records import Graph
 from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.vision import per_image
 from sgcap_jax._pipeline.vision.detector import Detector
+from sgcap_jax._pipeline.vision.graphs import sure_objects
 
 
 def test_names_match_themselves_then_their_synonyms_and_the_users_word_wins():
@@ -110,3 +112,20 @@ def test_mixed_shapes_keep_their_order_and_compile_once_each(monkeypatch):
 def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
   with pytest.raises(UserError, match=message):
     Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
+
+
+def test_the_real_detr_finds_the_large_objects_that_people_boxed(downloads, real_photos):
+  truth = runs.read(real_photos[0].parents[1] / "annotations/instances_val2017.json")
+  names = {category["id"]: category["name"] for category in truth["categories"]}
+  detector, found = Detector("facebook/detr-resnet-50", 320, 36, None), []
+  for path in real_photos:
+    image = photos.load(path)
+    sure = sure_objects(detector.one(image), threshold=0.5, most=36)
+    boxes = sure.boxes * (image.size + image.size)
+    for item in truth["annotations"]:
+      x, y, w, h = item["bbox"]
+      if item["image_id"] == int(path.stem) and min(w, h) > 64:
+        same = boxes[np.array(sure.labels, str) == names[item["category_id"]]]
+        found.append(any(iou(box, (x, y, x + w, y + h)) >= 0.5 for box in same))
+  assert len(found) > 20
+  assert np.mean(found) > 0.75

@@ -73,7 +73,7 @@ def load(path: Path) -> Image.Image:
   try:
     with Image.open(path) as stored:
       return upright(stored)
-  except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+  except Exception as error:  # Pillow's decoders raise many kinds.
     raise UserError(f"Cannot read the photograph {path}: {error}.") from error
 
 

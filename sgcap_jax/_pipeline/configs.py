@@ -195,6 +195,7 @@ def _check(config: ConfigDict) -> None:
   for key, choices in _CHOICES[config.job].items():
     check_choice(key, config[key], choices)
   ours = flatten(_DEFAULTS[config.job]().to_dict())
+  ours |= {"model.subgraphs": 1, "parser.model.subgraphs": 1}
   for key, value in flatten(config.to_dict()).items():
     if key in ours and value is None and ours[key] is not None and "encoder" not in key:
       raise UserError(f"{key} needs a value.")
