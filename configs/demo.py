@@ -24,7 +24,7 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.model.triple_encoder.pooling = "lstm"
   # The captions are all of a length, so there is little padding to skip.
   config.train.update(batch_size=16, skip_padding=False)
-  config.train.cross_entropy.update(epochs=6, learning_rate=5e-3)
+  config.train.cross_entropy.update(epochs=12, learning_rate=5e-3)
   config.train.self_critical.update(epochs=0.5, learning_rate=1e-4)
   config.train.self_critical.task.temperature = 0.5
   config.decode.update(beam_size=3, max_length=14)
@@ -32,5 +32,4 @@ def get_config(inputs: str = "all") -> ConfigDict:
   if inputs == "graph":
     config.regions.source = "none"
     config.graphs.update(source="files", max_relations=2)
-    config.train.cross_entropy.epochs = 12
   return config

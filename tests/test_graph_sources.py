@@ -114,7 +114,9 @@ def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
     Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
 
 
-def test_the_real_detr_finds_the_large_objects_that_people_boxed(downloads, real_photos):
+def test_the_real_detr_finds_the_large_objects_that_people_boxed(
+  downloads, real_photos
+):
   truth = runs.read(real_photos[0].parents[1] / "annotations/instances_val2017.json")
   names = {category["id"]: category["name"] for category in truth["categories"]}
   detector, found = Detector("facebook/detr-resnet-50", 320, 36, None), []

@@ -101,13 +101,14 @@ def test_random_vgg_up_to_fc7(tmp_path, library):
 
 
 def test_real_detr_on_real_photographs(downloads, real_photos):
-  model = transformers.DetrForObjectDetection.from_pretrained(DETR).eval()
+  # In float64: on unsure queries, its own float32 logits are off by nearly 1e-3.
+  model = transformers.DetrForObjectDetection.from_pretrained(DETR).eval().double()
   module, params = detr.load(DETR, "weights")
   for path, shape in zip(
     real_photos, [(384, 256), (320, 480), (333, 500)], strict=False
   ):
     pixels = photos.squash(photos.load(path), *shape)[None]
-    expected = model(pixel_values=as_torch(pixels))
+    expected = model(pixel_values=as_torch(pixels.astype(float)))
     found = jax.jit(module.apply)({"params": params}, pixels / np.float32(255))
     boxes = torchvision.ops.box_convert(expected.pred_boxes, "cxcywh", "xyxy")
     assert_close("logits", found.logits, expected.logits)

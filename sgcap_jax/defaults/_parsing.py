@@ -149,7 +149,7 @@ def _read_labels(config: ConfigDict, model: str) -> None:
 
 
 def _shrink(config: ConfigDict) -> None:
-  _use_adam(config, 4, 1e-3, 6, 10)
+  _use_adam(config, 4, 1e-3, 4, 8)
   _resize_model(
     config, hidden=128, pooling="gated_mean", pool_size=3, fc_width=256, subgraphs=48
   )

@@ -42,8 +42,8 @@ def all_pairs(mask: Array) -> tuple[Array, Array]:
 class Parsing:
   """A run's parser and how it is run. Methods take one image unless they say not.
 
-  `frozen` is a dict of the `backbone` and of the parameters of the `proposals`. It is
-  empty for a parser that reads no pixels.
+  `frozen` is a dict of the `backbone`, the mean and deviation of its `channels`, and the
+  parameters of the `proposals`. It is empty for a parser that reads no pixels.
 
   Attributes:
     model: the parser.
@@ -66,8 +66,11 @@ class Parsing:
     return ("PredCls", "SGCls", "SGGen") if self.proposals else ("PredCls",)
 
   def features(self, frozen: Any, pixels: Any) -> Any:
-    """The [B, rows, columns, D] maps of a batch's pixels, if any."""
-    return None if pixels is None else frozen["backbone"](pixels).fine
+    """The [B, rows, columns, D] standardised maps of a batch's pixels, if any."""
+    if pixels is None:
+      return None
+    mean, deviation = frozen["channels"]
+    return (frozen["backbone"](pixels).fine - mean) / deviation
 
   def propose(self, frozen: Any, features: Array) -> Objects:
     assert self.proposals is not None

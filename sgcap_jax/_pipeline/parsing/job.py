@@ -16,6 +16,7 @@ from sgcap_jax._pipeline import configs, training
 from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.vision.per_image import PerImage
 from sgcap_jax._pipeline.workdir import PARSER_STAGES, Workdir
 from sgcap_jax._training import logs, loop
 from sgcap_jax._training.parallel import Parallel
@@ -27,6 +28,7 @@ from sgcap_jax.tasks._parsing import Parsing, all_pairs
 from sgcap_jax.tasks._proposals import Proposals
 from sgcap_jax.tasks._relations import Relations
 
+_MEASURED_IMAGES = 32
 _FIXED = (
   *("model.", "regions.image_size", "data.max_classes", "data.max_predicates"),
   *("proposals.sizes", "proposals.ratios", "proposals.width"),
@@ -84,12 +86,14 @@ def run(
 def _train(
   corpus: Corpus, parsing: Parsing, workdir: Workdir, parallel: Parallel
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-  """The best parameters of each stage, and `frozen` as `Parsing` takes it."""
+  """The parameters to store, and `frozen` as `Parsing` takes it."""
   config, train = corpus.config, corpus.batches("train")
   trainer = training.make_trainer(
     config, workdir, parallel, train, corpus.batches("val")
   )
-  key, params, frozen = jax.random.key(config.seed), {}, {}
+  key = jax.random.key(config.seed)
+  params: dict[str, Any] = {}
+  frozen: dict[str, Any] = {}
 
   def fit(name: str, task: Any, first: Any) -> None:
     plan = training.plan_of(config, name, len(train))
@@ -101,8 +105,8 @@ def _train(
   if parsing.proposals:
     backbone = backbones.load(config.regions.backbone)
     fc_layers, frozen["backbone"] = backbone.fully_connected, backbone.convolutions()
-    shape = jax.eval_shape(parsing.features, frozen, train.load(np.arange(1)).pixels)
-    features = np.zeros(shape.shape[1:], np.float32)
+    features, frozen["channels"] = _measure_channels(backbone, train)
+    params["channels"] = frozen["channels"]
     task = Proposals(parsing, dict(frozen), **config.train.proposals.task)
     fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
     frozen["proposals"] = params["proposals"]
@@ -120,6 +124,22 @@ def _train(
     model._start(first, train.graphs(), fc_layers),
   )
   return params, frozen
+
+
+def _measure_channels(
+  backbone: backbones.Backbone, train: GraphBatches
+) -> tuple[np.ndarray, np.ndarray]:
+  """One feature map, and the [2, D] mean and deviation by which to standardise them.
+
+  On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
+  """
+  some = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
+  pixels = list(np.asarray(train.load(some).pixels))
+  maps = np.stack(PerImage(lambda net, x: net(x[None]).fine[0], backbone)(pixels))
+  mean, deviation = maps.mean(axis=(0, 1, 2)), maps.std(axis=(0, 1, 2))
+  if backbone.fully_connected is not None:
+    return maps[0], np.stack([np.zeros_like(mean), np.ones_like(mean)])
+  return maps[0], np.stack([mean, deviation + 0.1 * deviation.mean() + 1e-6])
 
 
 def random_params(model: Parser, features: Any, key: jax.Array) -> Any:
@@ -141,7 +161,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]
     if corpus.recipes["photos"].settings["regions.backbone"] != parser.backbone:
       raise UserError("regions.backbone is not the network that the parser learned on.")
     backbone = backbones.load(config.regions.backbone).convolutions()
-    frozen = {"backbone": backbone, "proposals": parser.params["proposals"]}
+    frozen = {"backbone": backbone, **parser.frozen}
   changes = [
     how for k, how in differences.items() if not k.startswith(training.HARMLESS)
   ]

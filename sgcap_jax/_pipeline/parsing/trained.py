@@ -27,7 +27,7 @@ _DESCRIPTION = "parser.json"
 @dataclasses.dataclass(frozen=True)
 class TrainedParser:
   config: ConfigDict
-  params: Any  # by stage
+  params: Any  # by stage, with the backbone's `channels`
   classes: list[str]
   predicates: list[str]
   backbone: str | None  # the hash of the weights that it was trained on
@@ -38,6 +38,11 @@ class TrainedParser:
   @functools.cached_property
   def parsing(self) -> Parsing:
     return networks.make_parsing(self.config, len(self.classes), len(self.predicates))
+
+  @property
+  def frozen(self) -> dict[str, Any]:
+    """As `Parsing` takes it, but for the backbone."""
+    return {name: x for name, x in self.params.items() if name != "relations"}
 
   @functools.cached_property
   def digest(self) -> str:

@@ -32,7 +32,7 @@ class RunningParser:
   ) -> None:
     self.trained, self.parsing, self.digest = trained, trained.parsing, trained.digest
     self.reads_pixels = trained.backbone is not None
-    weights = {"parser": trained.params["relations"]}
+    weights = {"parser": trained.params["relations"], **trained.frozen}
     if self.reads_pixels:
       name = trained.config.regions.backbone
       if Path(name).is_absolute() and not Path(name).exists():
@@ -43,7 +43,6 @@ class RunningParser:
           f"{trained.config.regions.backbone}. Set {_KEY} to where that is now."
         )
       weights["backbone"] = backbones.load(name, _KEY).convolutions()
-      weights["proposals"] = trained.params["proposals"]
     self.weights = jax.device_put(weights)
 
   def resize(self, image: Image.Image) -> np.ndarray | None:

@@ -19,8 +19,7 @@ TINY = "tiny"
 class TinyBackbone(nn.Module):
   """Three random convolutions, enough to tell flat colours and simple shapes apart.
 
-  Its maps have the strides 4 and 16. The first also has each cell's surroundings,
-  and is scaled to about unit size.
+  Its maps have the strides 4 and 16. The first also has each cell's surroundings.
   """
 
   @nn.compact
@@ -30,7 +29,7 @@ class TinyBackbone(nn.Module):
     around = nn.Conv(32, (3, 3), kernel_dilation=4)(
       nn.avg_pool(x, (3, 3), padding="SAME")
     )
-    fine = 4 * jnp.concatenate([x, 2 * around], axis=-1)
+    fine = jnp.concatenate([x, around], axis=-1)
     return Maps(fine, nn.max_pool(x, (4, 4), (4, 4)))
 
 
