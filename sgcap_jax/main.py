@@ -103,7 +103,7 @@ def _dispatch(arguments: list[str]) -> None:
   elif command == "caption":
     commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
   elif command == "prepare":
-    commands.prepare(_FLAGS.config, overrides)
+    commands.prepare(_FLAGS.config, _FLAGS.workdir, overrides)
   else:
     commands.run(_FLAGS.config, _FLAGS.workdir, overrides)
 

@@ -7,14 +7,19 @@ import shutil
 import numpy as np
 import pytest
 import runs
+import safetensors.numpy
 import tiny_detr
 from PIL import ExifTags, Image
+from test_backbones import random_tensors
 
 from sgcap_jax import UserError, inference, main
 from sgcap_jax._data import scenes
 from sgcap_jax._pipeline.parsing import job
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.vision.detector import Detector
+from sgcap_jax._pipeline.vision.extractor import backbone_digest
+from sgcap_jax._pipeline.vision.running_parser import RunningParser
 from sgcap_jax._pipeline.workdir import Workdir
 
 CHAIN = runs.TINY | {
@@ -193,6 +198,42 @@ def test_a_run_keeps_its_parser_when_the_prepared_data_are_gone(
   assert scores == runs.read(
     by_detr.folder / "run" / "results" / "test" / "scores.json"
   )
+
+
+def test_another_seed_or_a_child_run_trains_no_new_parser(by_rpn, monkeypatch):
+  monkeypatch.setattr(job, "_train", None)
+  workdir = Workdir(by_rpn.folder / "run")
+  config, expected = workdir.config(), TrainedParser.find(workdir.parser).digest
+  config.seed = 1
+  assert prepare(config, workdir).parser.digest == expected
+  config.train.init_from = str(workdir.path)
+  assert prepare(config).parser.digest == expected
+
+
+def test_a_local_copy_stands_in_for_the_parsers_backbone(by_rpn, tmp_path):
+  safetensors.numpy.save_file(random_tensors(), tmp_path / "model.safetensors")
+  trained = TrainedParser.find(by_rpn.folder / "run" / "parser")
+  moved = dataclasses.replace(trained, backbone=backbone_digest(str(tmp_path), None))
+  assert "conv1" in RunningParser(moved, str(tmp_path), None).weights["backbone"].params
+  with pytest.raises(UserError, match="not the backbone that the parser learned on"):
+    RunningParser(moved, "tiny", None)
+
+
+@pytest.mark.parametrize(
+  ("change", "message"),
+  [
+    ({"graphs.label_map": "kite:square"}, "Write it as"),
+    ({"detector.weights": "/nowhere"}, "there is no /nowhere/config.json"),
+    ({"graphs.parser": "/nowhere"}, "but not both"),
+    ({"graphs.files": "/nowhere"}, "read only with --config.graphs.source=files"),
+  ],
+)
+def test_a_mistake_is_named_before_the_parser_trains(
+  by_detr, sgcap, tmp_path, change, message
+):
+  flags = runs.flags(by_detr.settings | change | {"data.dir": tmp_path})
+  assert message in sgcap("prepare", "--config=demo.py", *flags, fails=True)
+  assert not list(tmp_path.iterdir())
 
 
 def test_regions_may_be_the_parsers_own_objects(by_rpn):

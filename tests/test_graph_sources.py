@@ -36,6 +36,7 @@ def test_names_match_themselves_then_their_synonyms_and_the_users_word_wins():
   [
     ("person:man", "Write it as"),
     ("person=man;tv=man", "Write it as"),
+    ("tv=man,tv=boy", "Keep one"),
     ("man=person", "the detector's labels are person, tv"),
     ("tv=screen", "the parser's classes are man"),
   ],

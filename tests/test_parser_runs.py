@@ -69,6 +69,10 @@ def test_evaluate_agrees_with_validation_whatever_the_batch(sgcap, finished, tmp
   assert fewer["PredCls/R@50"] <= 0.5
   assert len(list(workdir.glob("results/val*"))) == 2
 
+  # Three training images lack labels that the parser knows.
+  sample = sgcap("evaluate", *flags, "--config.data.max_images=3")
+  assert (sample["relations"], sample["relations_with_other_labels"]) == (6, 0)
+
 
 def test_a_stopped_run_on_one_device_ends_the_same(finished, tmp_path, monkeypatch):
   save = Checkpoints.save

@@ -47,7 +47,10 @@ class GraphBatches(Batched[GraphBatch]):
       graph=graphs.stack(drawn, *self._encoders, self._objects, self._relations),
     )
     if self._paths is not None:
-      loaded = (photos.load(self._paths[image.image_id]) for image in images)
+      # Annotations are in the frame that is stored, whatever its EXIF tag.
+      loaded = (
+        photos.load(self._paths[image.image_id], turn=False) for image in images
+      )
       batch["pixels"] = np.stack(
         [photos.squash(photo, self._size, self._size) for photo in loaded]
       )

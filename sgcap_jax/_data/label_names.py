@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from sgcap_jax._data.formats import fields
 from sgcap_jax._errors import UserError, some
 
 # For COCO's names: what VRD and Visual Genome call the same thing, nearest first.
@@ -41,14 +42,23 @@ def match(
   for name in names:
     options = (name, *_OTHER_NAMES.get(name, ()))
     found[name] = next((option for option in options if option in classes), None)
-  for entry in filter(str.strip, own.split(",")):
-    name, has_sign, target = (" ".join(x.lower().split()) for x in entry.partition("="))
-    problem = f"graphs.label_map has {entry.strip()!r}"
-    if not has_sign or "=" in target:
-      raise UserError(f"{problem}. Write it as 'person=man,cell phone=phone'.")
+  for name, target in parse(own).items():
+    problem = f"graphs.label_map has '{name}={target}'"
     if name not in found:
       raise UserError(f"{problem}, but the detector's labels are {some(found, 100)}.")
     if target not in classes:
       raise UserError(f"{problem}, but the parser's classes are {some(classes, 200)}.")
     found[name] = target
   return found
+
+
+def parse(own: str) -> dict[str, str]:
+  pairs: dict[str, str] = {}
+  for entry in filter(str.strip, own.split(",")):
+    name, has_sign, target = map(fields.clean_label, entry.partition("="))
+    problem = f"graphs.label_map has {entry.strip()!r}"
+    if not has_sign or "=" in target:
+      raise UserError(f"{problem}. Write it as 'person=man,cell phone=phone'.")
+    if pairs.setdefault(name, target) != target:
+      raise UserError(f"{problem} and '{name}={pairs[name]}'. Keep one.")
+  return pairs

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._errors import UserError, some
@@ -16,6 +16,17 @@ _SUFFIXES = {
   *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
   *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
 }
+DRAWING = ".graph.png"  # The ending of our own pictures.
+# By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
+_TURNS = {
+  2: Image.Transpose.FLIP_LEFT_RIGHT,
+  3: Image.Transpose.ROTATE_180,
+  4: Image.Transpose.FLIP_TOP_BOTTOM,
+  5: Image.Transpose.TRANSPOSE,
+  6: Image.Transpose.ROTATE_270,
+  7: Image.Transpose.TRANSVERSE,
+  8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_photo(path: Path) -> bool:
@@ -24,11 +35,23 @@ def is_photo(path: Path) -> bool:
 
 
 def expand(path: Path) -> list[Path]:
-  """The photographs in a folder and its visible subfolders; failing those, the path."""
+  """The photographs in a folder and its visible subfolders; failing those, the path.
+
+  A subfolder that cannot be read is listed itself.
+  """
   found: list[Path] = []
-  for folder, inner, names in os.walk(path):
+  seen = set()
+  walk = os.walk(
+    path, onerror=lambda error: found.append(Path(error.filename)), followlinks=True
+  )
+  for folder, inner, names in walk:
+    if (real := os.path.realpath(folder)) in seen:
+      inner.clear()
+      continue
+    seen.add(real)
     inner[:] = sorted(name for name in inner if not name.startswith("."))
-    found += filter(is_photo, (Path(folder, name) for name in sorted(names)))
+    files = (Path(folder, name) for name in sorted(names) if not name.endswith(DRAWING))
+    found += filter(is_photo, files)
   return found or [path]
 
 
@@ -69,17 +92,19 @@ def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
   return {image_id: found[image_id] for image_id in file_names}
 
 
-def load(path: Path) -> Image.Image:
+def load(path: Path, turn: bool = True) -> Image.Image:
   try:
     with Image.open(path) as stored:
-      return upright(stored)
+      return upright(stored, turn)
   except Exception as error:  # Pillow's decoders raise many kinds.
     raise UserError(f"Cannot read the photograph {path}: {error}.") from error
 
 
-def upright(stored: Image.Image) -> Image.Image:
+def upright(stored: Image.Image, turn: bool = True) -> Image.Image:
   """As a viewer shows it: turned by its EXIF tag, on white, in 8-bit RGB."""
-  image = ImageOps.exif_transpose(stored)
+  stored.load()
+  how = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1)) if turn else None
+  image = stored if how is None else stored.transpose(how)
   is_16_bit = image.mode.startswith("I;16") or (stored.format, image.mode) == (
     "PPM",
     "I",
@@ -91,7 +116,9 @@ def upright(stored: Image.Image) -> Image.Image:
   if image.has_transparency_data:
     white = Image.new("RGBA", image.size, "white")
     image = Image.alpha_composite(white, image.convert("RGBA"))
-  return image.convert("RGB")
+  image = image.convert("RGB")
+  image.info = {}  # Or it would be turned again.
+  return image
 
 
 def squash(image: Image.Image, height: int, width: int) -> np.ndarray:

@@ -32,13 +32,15 @@ def run(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None
       print(f"  reference:  {' '.join(reference.split())}")
 
 
-def prepare(config_name: str, overrides: Sequence[str]) -> None:
+def prepare(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None:
   config = configs.override(configs.from_file(config_name), overrides)
   from sgcap_jax._pipeline import prepare
   from sgcap_jax._pipeline.parsing.corpus import Corpus
+  from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
-  data = Corpus(config) if config.job == "parsing" else prepare.prepare(config)
+  folder = Workdir(configs.local_path(workdir)) if workdir else None
+  data = Corpus(config) if config.job == "parsing" else prepare.prepare(config, folder)
   _print(data.summary())
 
 
@@ -72,7 +74,7 @@ def caption(
   for file in files:
     try:
       if file.is_dir():
-        raise UserError(f"There are no photographs in the folder {file}.")
+        raise UserError(f"The folder {file} has no photographs, or cannot be read.")
       image = photos.load(file)
     except UserError as error:
       line, failed = {"error": str(error)}, failed + 1

@@ -83,7 +83,7 @@ class Album:
   def add(self, photograph: Path, picture: Image.Image) -> Path:
     stem = photograph.stem[:60]
     endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
-    names = (f"{stem}{ending}.graph.png" for ending in endings)
+    names = (f"{stem}{ending}{photos.DRAWING}" for ending in endings)
     name = next(name for name in names if name.lower() not in self._taken)
     self._taken.add(name.lower())
     with _files.replacing(self._folder / name) as scratch:

@@ -63,6 +63,7 @@ def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
   sourcing.check_has_parser(config, workdir)
   if root is None and reads_photos:
     raise UserError("Set data.root to the folder that holds the photographs.")
+  perception.check_settings(config)
   origin = str(root or data.captions)
 
   recipes = {}

@@ -73,7 +73,10 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
     training.check_same_settings(config, workdir, STAGES, _HARMLESS)
   elif train.init_from:
     parent = Workdir(Path(train.init_from))
-    parent.config()
+    if parent.config().job != config.job:
+      raise UserError(
+        f"train.init_from: {parent.path} holds a parser, not a captioner."
+      )
     parent.best()
 
 

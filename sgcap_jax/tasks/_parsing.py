@@ -42,8 +42,8 @@ def all_pairs(mask: Array) -> tuple[Array, Array]:
 class Parsing:
   """A run's parser and how it is run. Methods take one image unless they say not.
 
-  `frozen` is a dict of the `backbone`, the mean and deviation of its `channels`, and the
-  parameters of the `proposals`. It is empty for a parser that reads no pixels.
+  `frozen` is a dict of the `backbone`, the mean and deviation of its `channels`, and
+  the parameters of the `proposals`. It is empty for a parser that reads no pixels.
 
   Attributes:
     model: the parser.

@@ -27,12 +27,18 @@ class Corpus:
     config: a parser's.
     held_out: COCO ids of images that may be tested on, but not trained or validated on.
     key: the config key that names the root, for messages.
+    vocabulary: a finished parser's classes and predicates.
   """
 
   def __init__(
-    self, config: ConfigDict, held_out: Collection[str] = (), key: str = "data.root"
+    self,
+    config: ConfigDict,
+    held_out: Collection[str] = (),
+    key: str = "data.root",
+    vocabulary: tuple[list[str], list[str]] | None = None,
   ) -> None:
-    self.config, self._held_out, data = config, held_out, config.data
+    self.config, self.held_out, data = config, held_out, config.data
+    self._vocabulary = vocabulary
     self.reads_pixels = networks.reads_pixels(config)
     self._data_dir = builders.data_dir(data.dir)
     if data.source == "scenes":
@@ -50,7 +56,7 @@ class Corpus:
     hashes = digests.of_files(self._files, self._data_dir)
     inputs = {path.name: h for path, h in zip(self._files, hashes, strict=True)}
     recipes = {
-      "graphs": Recipe({"held out": digests.of_value(sorted(self._held_out))}, inputs)
+      "graphs": Recipe({"held out": digests.of_value(sorted(self.held_out))}, inputs)
     }
     if self.reads_pixels:
       weights = backbone_digest(self.config.regions.backbone, self._data_dir)
@@ -92,7 +98,7 @@ class Corpus:
     )
     for name, images in splits.items():
       if name != "test":
-        images = keep(images, "held out", lambda x: x.coco_id not in self._held_out)
+        images = keep(images, "held out", lambda x: x.coco_id not in self.held_out)
       if self.reads_pixels:
         images = keep(
           images, "without photographs", lambda x: x.image_id in self._photos
@@ -102,16 +108,18 @@ class Corpus:
       splits[name] = images[: data.max_images]
 
     graphs = [image.graph for image in splits["train"]]
-    classes = read.classes or annotations.commonest(
+    classes, predicates = self._vocabulary or (read.classes, read.predicates)
+    classes = classes or annotations.commonest(
       (label for graph in graphs for label in graph.labels), data.max_classes
     )
-    predicates = read.predicates or annotations.commonest(
+    predicates = predicates or annotations.commonest(
       (name for graph in graphs for name in graph.predicates), data.max_predicates
     )
     known = set(classes), set(predicates)
+    annotated = {name: _relations(images) for name, images in splits.items()}
     for name, images in splits.items():
       images = [annotations.restrict(image, *known) for image in images]
-      splits[name] = keep(images, "with only rare labels", lambda x: x.graph.predicates)
+      splits[name] = keep(images, "with no known triple", lambda x: x.graph.predicates)
     counts = [f"{count:,} {why}" for why, count in left_out.items() if count]
     _log.info(
       "Graphs from %s; left out: %s.", some(self._files), some(counts) or "none"
@@ -123,7 +131,11 @@ class Corpus:
         "data.test_fraction."
       )
     return dict(
-      splits=splits, classes=classes, predicates=predicates, left_out=left_out
+      splits=splits,
+      annotated=annotated,
+      classes=classes,
+      predicates=predicates,
+      left_out=left_out,
     )
 
   @property
@@ -136,8 +148,8 @@ class Corpus:
     seen = (self._contents["splits"][name] for name in ("train", "val"))
     return sorted({x.coco_id for images in seen for x in images if x.coco_id})
 
-  def batches(self, split: str, vocabulary: Any = None) -> GraphBatches:
-    classes, predicates = vocabulary or self.vocabulary
+  def batches(self, split: str) -> GraphBatches:
+    classes, predicates = self.vocabulary
     return GraphBatches(
       self._contents["splits"][split],
       classes,
@@ -148,9 +160,18 @@ class Corpus:
 
   def summary(self) -> dict[str, Any]:
     counts = {
-      name: {"images": len(xs), "relations": sum(len(x.graph.predicates) for x in xs)}
+      name: {
+        "images": len(xs),
+        "relations": _relations(xs),
+        "relations_with_other_labels": self._contents["annotated"][name]
+        - _relations(xs),
+      }
       for name, xs in self._contents["splits"].items()
     }
     classes, predicates = map(len, self.vocabulary)
     left_out = self._contents["left_out"]
     return counts | dict(classes=classes, predicates=predicates, left_out=left_out)
+
+
+def _relations(images: list[AnnotatedImage]) -> int:
+  return sum(len(image.graph.predicates) for image in images)

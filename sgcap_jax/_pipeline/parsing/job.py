@@ -78,6 +78,7 @@ def run(
     key=key_of(corpus),
     coco_ids=corpus.coco_ids(),
     scores=scores,
+    held_out=sorted(corpus.held_out),
   )
   parser.save(workdir.parser)
   return parser
@@ -156,7 +157,8 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]
     raise UserError(f"{workdir.path} has no finished parser yet. Finish its training.")
   differences = configs.differences(workdir.config(), config)
   configs.check_unchanged(differences, _FIXED)
-  corpus, frozen = Corpus(config), {}
+  vocabulary, frozen = (parser.classes, parser.predicates), {}
+  corpus = Corpus(config, set(parser.held_out), vocabulary=vocabulary)
   if corpus.reads_pixels:
     if corpus.recipes["photos"].settings["regions.backbone"] != parser.backbone:
       raise UserError("regions.backbone is not the network that the parser learned on.")
@@ -166,12 +168,11 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]
     how for k, how in differences.items() if not k.startswith(training.HARMLESS)
   ]
   changes += workdir.data_changes(corpus.recipes)
-  vocabulary = parser.classes, parser.predicates
   scores = _score(
     networks.make_parsing(config, *map(len, vocabulary)),
     parser.params["relations"],
     frozen,
-    corpus.batches(split, vocabulary),
+    corpus.batches(split),
     config,
     Parallel(config.train.parallel),
   )

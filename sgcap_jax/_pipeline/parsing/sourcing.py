@@ -40,7 +40,7 @@ def _needs_own_boxes(config: ConfigDict) -> bool:
 def check_has_parser(config: ConfigDict, workdir: Workdir | None) -> None:
   """Stops before any work if the parser that is needed cannot be had."""
   graphs = config.graphs
-  if not needs_parser(config) or _carried_instead(config, workdir):
+  if not needs_parser(config) or _kept(config, workdir):
     return
   if graphs.parser and graphs.root:
     raise UserError("Set graphs.parser or graphs.root, but not both.")
@@ -65,7 +65,7 @@ def obtain_parser(
   """The parser, if one is needed, and notes on whether it saw the `held_out` images."""
   if not needs_parser(config):
     return None, []
-  parser = _carried_instead(config, workdir)
+  parser = _kept(config, workdir)
   if parser is None and config.graphs.parser:
     parser = _named(config.graphs.parser)
   elif parser is None:
@@ -94,16 +94,16 @@ def _carried(workdir: Workdir | None) -> TrainedParser | None:
   )
 
 
-def _carried_instead(
-  config: ConfigDict, workdir: Workdir | None
-) -> TrainedParser | None:
-  """The workdir's copy, if the config is the run's but the parser's source is gone."""
-  source = config.graphs.parser or config.graphs.root
-  if not (source and workdir and workdir.is_started()) or Path(source).exists():
-    return None
-  changed = configs.differences(workdir.config(), config)
-  keys = ("graphs.parser", "graphs.root", "parser.")
-  return None if any(key.startswith(keys) for key in changed) else _carried(workdir)
+def _kept(config: ConfigDict, workdir: Workdir | None) -> TrainedParser | None:
+  """The parser that weights are used to: the run's own, or that of its parent."""
+  if workdir and workdir.is_started():
+    changed = configs.differences(workdir.config(), config)
+    keys = ("graphs.parser", "graphs.root", "parser.")
+    return None if any(key.startswith(keys) for key in changed) else _carried(workdir)
+  parent = config.train.init_from
+  if parent and config.regions.source in ("rpn", "parser") and not config.graphs.parser:
+    return _carried(Workdir(Path(parent)))
+  return None
 
 
 def _parser_config(config: ConfigDict, photos: Path | None) -> ConfigDict:

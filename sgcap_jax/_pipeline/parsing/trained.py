@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class TrainedParser:
   key: str  # the hash of all that decided its training
   coco_ids: list[str]  # of the images that it was trained and validated on
   scores: dict[str, Any]  # on its test split
+  held_out: Sequence[str] = ()  # COCO ids that were kept out of both
 
   @functools.cached_property
   def parsing(self) -> Parsing:

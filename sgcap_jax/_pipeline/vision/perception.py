@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 from PIL import Image
 
-from sgcap_jax._data import graphs, photos
+from sgcap_jax._data import graphs, label_names, photos
 from sgcap_jax._data.records import Graph
 from sgcap_jax._data.store import Record, Store
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -16,6 +16,7 @@ from sgcap_jax._pipeline.vision.detector import Detector
 from sgcap_jax._pipeline.vision.extractor import Extractor, fill_store
 from sgcap_jax._pipeline.vision.graphs import GraphMaker, sure_objects
 from sgcap_jax._pipeline.vision.running_parser import RunningParser
+from sgcap_jax.models._vision import backbones, detr
 
 _MADE = ("parser", "spatial")
 _SAW_COCO = (
@@ -26,6 +27,15 @@ _SAW_COCO = (
 
 def reads_photos(config: ConfigDict) -> bool:
   return config.regions.source != "none" or config.graphs.source in _MADE
+
+
+def check_settings(config: ConfigDict) -> None:
+  """Finds the mistakes that need not wait for a parser to be trained."""
+  label_names.parse(config.graphs.label_map)
+  if config.regions.source == "detr":
+    detr.class_names(config.detector.weights, "detector.weights")
+  elif config.regions.source != "none":
+    backbones.locate(config.regions.backbone)
 
 
 class Perception:

@@ -23,7 +23,7 @@ class RunningParser:
 
   Args:
     trained: the parser.
-    moved_backbone: where its backbone is now, if it was a folder that is gone.
+    moved_backbone: a folder that stands in for its backbone, if its weights match.
     cache_dir: for the hashes of files.
   """
 
@@ -35,7 +35,8 @@ class RunningParser:
     weights = {"parser": trained.params["relations"], **trained.frozen}
     if self.reads_pixels:
       name = trained.config.regions.backbone
-      if Path(name).is_absolute() and not Path(name).exists():
+      is_local = Path(moved_backbone).is_absolute() and Path(moved_backbone).exists()
+      if is_local and backbone_digest(moved_backbone, cache_dir) == trained.backbone:
         name = moved_backbone
       if backbone_digest(name, cache_dir, _KEY) != trained.backbone:
         raise UserError(
