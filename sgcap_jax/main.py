@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from sgcap_jax import _allocator
 from sgcap_jax._errors import UserError, check_choice
 
 __all__ = ["main"]
@@ -93,6 +94,7 @@ def _dispatch(arguments: list[str]) -> None:
   if overrides and command == "score":
     raise UserError(f"{what} takes no {overrides[0]}. See --help.")
 
+  _allocator.keep_freed_memory()
   from sgcap_jax._pipeline import commands
 
   _log_to_stderr()

@@ -68,6 +68,18 @@ def test_known_values():
   np.testing.assert_allclose(on_device(*corpus), [5.109566, 0.674310], atol=2e-6)
 
 
+@pytest.mark.parametrize("longest", [29, 30, 32, 33, 70])
+def test_long_captions_score_as_in_pycocoevalcap(longest):
+  """N-grams are counted in words of 32 bits, and may lie across two."""
+  rng = np.random.default_rng(longest)
+  captions = [
+    [rng.integers(4, 12, n).tolist() for n in (longest, longest - 2, 5)]
+    for _ in range(6)
+  ]
+  corpus = [[4, *image[0][3:]] for image in captions], captions
+  np.testing.assert_allclose(on_device(*corpus), official(*corpus), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_captions_score_as_in_pycocoevalcap(seed):
   corpus = random_corpus(seed)

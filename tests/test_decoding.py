@@ -12,6 +12,7 @@ import samples
 
 from sgcap_jax import decoding
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
+from sgcap_jax.decoding import _sampling
 
 VOCAB, LENGTH = 7, 4  # three words and EOS
 MODEL = dataclasses.replace(samples.MODELS["obj"], vocab_size=VOCAB)
@@ -129,6 +130,19 @@ def test_samples_follow_the_distribution(options, weights):
   for caption, chance in expected.items():
     error = np.sqrt(chance * (1 - chance) / len(drawn))
     assert abs(counts[caption] / len(drawn) - chance) <= 4 * error
+
+
+def test_a_draw_finds_its_word_among_many():
+  rng = np.random.default_rng(0)
+  weights = rng.random(300) * (rng.random(300) < 0.5)
+  weights[:4] = weights[128:256] = weights[-3:] = 0
+  ends = np.cumsum(weights) / weights.sum()
+  middles = (ends - weights / weights.sum() / 2)[weights > 0]
+  points = np.float32([0, *middles, 1])[None]
+  logits = np.log(weights, where=weights > 0, out=np.full(300, -np.inf))
+  found = _sampling._invert(np.tile(logits, (1, points.size, 1)), points)[0].tolist()
+  possible = np.flatnonzero(weights).tolist()
+  assert found == [possible[0], *possible, possible[-1]]
 
 
 def test_teacher_forcing_replays_the_dropout_of_sampling():

@@ -77,9 +77,7 @@ def test_the_example_captioner_decodes(tmp_path):
     names = dict(model=model, params=params, regions=regions, graph=graph)
     exec(usage, {"decoding": decoding}, names)
     tokens = names["tokens"][:, None]
-    loss = decoding.teacher_forced_loss(
-      names["decoder"], names["encoding"], tokens, skip_padding=True
-    )
+    loss = decoding.teacher_forced_loss(names["decoder"], names["encoding"], tokens)
     return names["scores"].sum(), -loss
 
   np.testing.assert_allclose(*run(samples.params(model, regions, graph)), rtol=1e-5)

@@ -1,36 +1,181 @@
-"""The packed loop against the plain one."""
+"""Each shortcut of `skip_padding` against the plain computation."""
 
+import dataclasses
+import functools
+
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import samples
 
-from sgcap_jax import decoding
+from sgcap_jax import UserError, decoding, metrics, models, tasks
+from sgcap_jax._text.vocabulary import EOS, PAD
+from sgcap_jax.decoding import _products, _recording
+from sgcap_jax.structs import Batch
 
-MODELS = samples.MODELS | {"unusual": samples.Unusual()}
+KEYS = jax.random.split(jax.random.key(1), 3)
 
 
-@pytest.mark.parametrize("name", ["nic", "obj+rel-a", "i+g", "combined", "unusual"])
+class Normalised(models.Captioner):
+  """It rescales a kernel, and has no derivative where a product or its state is 0."""
+
+  def setup(self):
+    self.table = nn.Embed(samples.WORDS, 6)
+    self.word, self.mix = nn.Dense(6, use_bias=False), nn.Dense(6, use_bias=False)
+    self.scaled, self.out = nn.WeightNorm(nn.Dense(6)), nn.Dense(6, use_bias=False)
+
+  def encode(self, regions, graph):
+    return regions.whole, regions.whole[:6]
+
+  def embed(self, word):
+    return unit(self.word(self.table(word)))
+
+  def step(self, memory, h, embedded):
+    h = unit(self.mix(unit(h))) + self.scaled(embedded * memory[:6])
+    return h, h
+
+  def readout(self, h):
+    return self.table.attend(unit(self.out(unit(h))))
+
+
+def unit(x):
+  return x / jnp.linalg.norm(x)
+
+
+MODELS = samples.MODELS | {"unusual": samples.Unusual(), "normalised": Normalised()}
+
+
+@pytest.fixture(autouse=True)
+def _treat_small_layers_as_large(monkeypatch):
+  settings = dict(_WEIGHTS_PER_COUNT=12, _MOST_COUNTS=3, _ROW_BLOCK=2, _FEW_ROWS=4)
+  for name, value in settings.items():
+    monkeypatch.setattr(_products, name, value)
+
+
+def assert_close(found, expected):
+  check = functools.partial(np.testing.assert_allclose, rtol=1e-3, equal_nan=False)
+  jax.tree.map(functools.partial(check, atol=2e-4), found, expected)
+
+
+def loss(model, inputs, skip_padding, params, captions, weights=None):
+  decoder = decoding.Decoder(model, params, skip_padding)
+  encoding = decoder.encode(*inputs, KEYS)
+  return 3 * decoding.teacher_forced_loss(decoder, encoding, captions, weights=weights)
+
+
+@pytest.mark.parametrize(
+  "name", ["nic", "obj+rel-a", "combined", "unusual", "normalised"]
+)
 def test_loss_and_gradients_are_those_of_the_plain_loop(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
   params = samples.params(model, *inputs)
-  keys = jax.random.split(jax.random.key(1), 3)
-
-  def loss(params, captions, weights, skip_padding):
-    decoder = decoding.Decoder(model, params)
-    encoding = decoder.encode(*inputs, keys)
-    return 3 * decoding.teacher_forced_loss(
-      decoder, encoding, captions, weights=weights, skip_padding=skip_padding
-    )
-
-  both = jax.jit(jax.value_and_grad(loss), static_argnums=3)
+  quick, plain = (
+    jax.jit(jax.value_and_grad(functools.partial(loss, model, inputs, skip_padding)))
+    for skip_padding in (True, False)
+  )
   rng = np.random.default_rng(0)
   extremes = [np.full((3, 4), length) for length in (0, 1, 6)]
   for seed, lengths in enumerate([*extremes, *rng.integers(0, 7, (12, 3, 4))]):
     arguments = params, samples.captions(seed, lengths, 6), rng.normal(size=(3, 4))
-    jax.tree.map(
-      lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=2e-4),
-      both(*arguments, True),
-      both(*arguments, False),
+    assert_close(quick(*arguments), plain(*arguments))
+  assert quick._cache_size() == 1, "the token count must not set a compiled shape"
+
+
+@pytest.mark.parametrize("name", ["i+g", "normalised"])
+def test_the_trace_of_sampling_gives_the_gradients_of_teacher_forcing(name):
+  model, inputs = MODELS[name], samples.inputs(name, 0)
+  params = samples.params(model, *inputs)
+  reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 7, 8]], [[9, 10]]])
+  batch = Batch(np.arange(3), *inputs, np.zeros((3, 1, 40), int))
+
+  def compiled(skip_padding):
+    captioning = tasks.Captioning(model, None, 0, skip_padding=skip_padding)
+    task = tasks.SelfCritical(captioning, reward, 3, "greedy", temperature=0.8)
+
+    def total(params, key):
+      totals = task.loss(params, task.constants, batch, key, 0)
+      return totals["loss"].total, totals
+
+    return jax.jit(jax.grad(total, has_aux=True))
+
+  quick, plain = compiled(True), compiled(False)
+  for key in KEYS:
+    gradients, totals = plain(params, key)
+    assert_close(quick(params, key), (gradients, totals))
+    assert totals["loss"].total != 0
+
+
+@pytest.mark.parametrize("name", ["obj+rel-a", "combined", "unusual"])
+def test_searches_find_the_same_captions(name):
+  model, inputs = MODELS[name], samples.inputs(name, 0)
+
+  @functools.partial(jax.jit, static_argnums=1)
+  def searches(params, skip_padding):
+    decoder = decoding.Decoder(model, params, skip_padding)
+    if skip_padding:
+      tables = _recording.tabulate(decoder, samples.WORDS)
+      decoder = dataclasses.replace(decoder, _tables=tables)
+    encoding, dropped = decoder.encode(*inputs), decoder.encode(*inputs, KEYS)
+    return (
+      decoding.beam_search(
+        decoder, encoding, max_length=7, beam_size=4, length_penalty=3
+      ),
+      decoding.sample(decoder, dropped, KEYS, max_length=7, count=3),
     )
-  assert both._cache_size() == 2, "the token count must not set a compiled shape"
+
+  lengths = set()
+  for seed in range(10):
+    params = samples.params(model, *inputs, seed, scale=1.0)
+    (best, _), _ = expected = searches(params, False)
+    assert_close(searches(params, True), expected)
+    lengths.update(np.sum((best != PAD) & (best != EOS), axis=1).tolist())
+  assert len(lengths) > 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_product_is_right_in_every_live_row(transposed):
+  rng = np.random.default_rng(0)
+  matrix = rng.normal(size=(2, 20)).astype(np.float32)
+
+  def of_row(x, alive):
+    given = matrix.T if transposed else matrix
+    return _products.multiply(x, given, alive, transposed=transposed, share=True)
+
+  of_all = jax.jit(jax.vmap(jax.vmap(of_row)))
+  for share in np.linspace(0, 1, 50):
+    x, alive = np.float32(rng.integers(0, 2, (3, 5, 2))), rng.random((3, 5)) < share
+    assert_close(of_all(x, alive)[alive], (x @ matrix)[alive])
+
+
+def test_a_product_leaves_out_dead_and_repeated_rows():
+  x = np.float32([[1, 2, 1, 3, 2, 1], [4, 5, 6, 7, 8, 9]])[..., None]
+  alive = np.arange(6) < np.array([[6], [1]])
+  rows = _products._on_live_rows(lambda x: x * 0 + len(x), x, alive, 3, share=True)
+  assert rows.max() == 4
+
+
+def test_an_ensemble_may_be_mapped_over_its_parameters():
+  model, inputs = MODELS["nic"], samples.inputs("", 0)
+  members = [samples.params(model, *inputs, seed) for seed in range(2)]
+  captions = samples.captions(0, [[5, 2], [3, 0], [1, 4]], 5)
+
+  def gradients(skip_padding):
+    one = jax.grad(functools.partial(loss, model, inputs, skip_padding))
+    stacked = jax.tree.map(lambda *x: np.stack(x), *members)
+    return jax.jit(jax.vmap(one, (0, None)))(stacked, captions)
+
+  assert_close(gradients(True), gradients(False))
+
+
+def test_a_second_derivative_is_refused():
+  model, inputs = MODELS["nic"], samples.inputs("", 0)
+  captions = samples.captions(0, [[2], [3], [1]], 3)
+
+  def penalty(params):
+    slope = jax.grad(functools.partial(loss, model, inputs, True))(params, captions)
+    return sum(jnp.sum(x**2) for x in jax.tree.leaves(slope))
+
+  with pytest.raises(UserError, match="skip_padding=False"):
+    jax.eval_shape(jax.grad(penalty), samples.params(model, *inputs))

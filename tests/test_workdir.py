@@ -24,9 +24,21 @@ def command(workdir, settings=()):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def compiled():
+  """The names of the programs that were compiled, or fetched from the cache."""
+  return []
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, compiled):
+  def note(event, seconds, fun_name="", **_):
+    if event.endswith("backend_compile_duration"):
+      compiled.append(fun_name)
+
   folder = tmp_path_factory.mktemp("run")
+  jax.monitoring.register_event_duration_secs_listener(note)
   assert main.main(command(folder)) == 0
+  jax.monitoring.unregister_event_duration_listener(note)
   return folder
 
 
@@ -39,6 +51,11 @@ def workdir(finished, tmp_path):
 def root(tmp_path):
   """The run's scenes, as a user's own data set."""
   return scenes.write(tmp_path, runs.TINY["data.scenes"], 0)
+
+
+def test_a_run_compiles_each_step_once(finished, compiled):
+  """Each stage's update and validation, and the search of each of two splits."""
+  assert compiled.count("jit(per_device)") == 6
 
 
 def edit_captions(root, old, new):

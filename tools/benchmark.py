@@ -1,103 +1,122 @@
-"""Times a config's training steps and beam search on its own data.
+"""Times the package's compiled steps on one device, beside the peer if one is given.
 
-  python tools/benchmark.py --config=configs/demo.py [--steps=20] [--config.KEY=VALUE]
+  python tools/benchmark.py [--peer=DIR] [--only=xe_10,beam] [--json]
 
-Prints one JSON object. Batches wait on the devices, so input is not timed. Sampling
-and search are as quick as the captions are short: for realistic lengths, start from
-trained weights with --config.train.init_from=WORKDIR.
+It needs no data and no network. `docs/performance.md` describes each workload.
 """
 
 import argparse
 import json
-import statistics
-import time
-from collections.abc import Callable, Sequence
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import jax
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # No need to install.
 
-from sgcap_jax._pipeline import configs, evaluate, training, transfer
-from sgcap_jax._pipeline.assembly import Assembly
-from sgcap_jax._pipeline.lexicon import Lexicon
-from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.workdir import STAGES
-from sgcap_jax._training import optimizers
-from sgcap_jax._training.parallel import Parallel
-from sgcap_jax._training.state import TrainState
-from sgcap_jax._training.step import make_step
+from benchmarks import sizes as problem
+from benchmarks.peer import Peer
 
-ROUNDS = 3
-
-
-def measure(call: Callable[[Any], Any], batches: Sequence[Any], size: int) -> Any:
-  """The median of a few passes over the batches, after one call that compiles."""
-  start = time.perf_counter()
-  jax.block_until_ready(call(batches[0]))
-  first_call, passes = time.perf_counter() - start, []
-  for _ in range(ROUNDS):
-    start = time.perf_counter()
-    jax.block_until_ready([call(batch) for batch in batches])
-    passes.append((time.perf_counter() - start) / len(batches))
-  seconds = statistics.median(passes)
-  return {
-    "ms": round(1000 * seconds, 1),
-    "images_per_s": round(size / seconds, 1),
-    "first_call_s": round(first_call, 1),
-  }
+# A number is the images of a batch or of a store, or the side of a picture.
+DEFAULT = (
+  "xe_10,xe_50,scst_10,beam,reward,input,combined,no_graph,parser,grid_224,detr_320"
+)
+_NAME = re.compile(
+  r"(xe|scst|grid|detr|input|resident)_[1-9]\d*"
+  r"|beam|reward|input|resident|combined|no_graph|parser"
+)
+_COLUMNS = (
+  *("ms", "per_s", "peer_ms", "ratio", "gflop", "matmul_share", "compile_s", "peak_mb"),
+)
 
 
-def time_stage(
-  assembly: Assembly, stage: str, params: Any, parallel: Parallel, steps: int
-) -> Any:
-  config, task, data = assembly.config, assembly.task(stage), assembly.batches("train")
-  optimizer = optimizers.make_optimizer(**config.train.optimizer)
-  plan, size = training.plan_of(config, stage, len(data)), config.train.batch_size
-  step = make_step(task, optimizer, plan, config.train.accumulate)
-  update = parallel.map(step, is_update=True)
-  state = parallel.replicate(TrainState.create(params, optimizer, stage=0))
-  constants = parallel.replicate((jax.random.key(config.seed), task.constants))
-
-  def call(batch: Any) -> Any:
-    nonlocal state
-    state, metrics = update(state, constants, batch)
-    return metrics
-
-  batches = list(parallel.prefetch(data.shuffled(size, config.seed)[:steps]))
-  return measure(call, batches, size)
-
-
-def time_search(assembly: Assembly, params: Any, parallel: Parallel) -> Any:
-  size = assembly.config.evaluate.batch_size
-  params = parallel.replicate(params)
-  search = evaluate.make_search(assembly.config, assembly.captioning, params, parallel)
-  batches = list(parallel.prefetch(assembly.batches("val").in_order(size)[:4]))
-  return measure(search, batches, size)
-
-
-def main() -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
   parser = argparse.ArgumentParser(
-    description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
   )
-  parser.add_argument("--config", required=True)
-  parser.add_argument("--steps", type=int, default=20, help="batches in a pass")
-  arguments, overrides = parser.parse_known_args()
-  config = configs.override(configs.from_file(arguments.config), overrides)
-  prepared, parallel = prepare(config), Parallel(config.train.parallel)
-  lexicon = Lexicon.fit(prepared.splits["train"], config)
-  assembly = Assembly(config, prepared, lexicon)
-  params = jax.device_get(transfer.first_params(assembly, parallel.replicated))
-  report = {
-    "devices": f"{len(parallel.devices)} x {parallel.devices[0].device_kind}",
-    "jax": jax.__version__,
-    "dtype": str(assembly.captioning.dtype),
-    "skip_padding": assembly.captioning.skip_padding,
-    "words": len(lexicon.words),
-    "parameters": sum(x.size for x in jax.tree.leaves(params)),
+  add = parser.add_argument
+  add("--peer", type=Path, help="a checkout of ruotianluo/ImageCaptioning.pytorch")
+  add("--only", default=DEFAULT, help=f"by default {DEFAULT.replace(',', ', ')}")
+  add("--rounds", type=int, default=3, help="of which the median is taken")
+  add("--dtype", choices=("float32", "bfloat16"), default="float32")
+  add(
+    "--skip-padding",
+    action=argparse.BooleanOptionalAction,
+    help="as train.skip_padding: by default on a CPU only",
+  )
+  add("--tiny", action="store_true", help="tiny sizes, to check that it runs")
+  add("--json", action="store_true", help="print one JSON object, not a table")
+  arguments = parser.parse_args(argv)
+  arguments.only = [name.strip() for name in arguments.only.split(",")]
+  if unknown := [name for name in arguments.only if not _NAME.fullmatch(name)]:
+    parser.error(f"there is no workload {unknown[0]!r}; try some of {DEFAULT}")
+  if arguments.rounds < 1:
+    parser.error("--rounds must be at least 1")
+  return arguments
+
+
+def run(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
+  # The peer's process imports this file too, and must not load JAX.
+  from sgcap_jax import _allocator
+
+  _allocator.keep_freed_memory()
+  import jax
+  import jax.numpy as jnp
+  from benchmarks import catalogue, timing
+
+  sizes, device = problem.TINY if arguments.tiny else problem.Sizes(), jax.devices()[0]
+  on_cpu, skip_padding = device.platform == "cpu", arguments.skip_padding
+  options = {
+    "dtype": jnp.dtype(arguments.dtype),
+    "skip_padding": on_cpu if skip_padding is None else skip_padding,
   }
-  for stage in STAGES:
-    report[stage] = time_stage(assembly, stage, params, parallel, arguments.steps)
-  report[config.decode.method] = time_search(assembly, params, parallel)
-  print(json.dumps(report))
+  peer = None
+  if arguments.peer:
+    peer = Peer(arguments.peer, sizes, "cpu" if on_cpu else "cuda", arguments.dtype)
+  workloads = catalogue.Catalogue(sizes, options, peer, folder)
+  names = dict.fromkeys(["matmul", *arguments.only])
+  found = timing.measure({name: workloads[name] for name in names}, arguments.rounds)
+
+  matmul = found.pop("matmul")
+  rate = 1000 * matmul["gflop"] / matmul["ms"]
+  for report in found.values():
+    if "gflop" in report:
+      report["matmul_share"] = 1000 * report["gflop"] / report["ms"] / rate
+    if "peer_ms" in report:
+      report["ratio"] = report["peer_ms"] / report["ms"]
+  return {
+    "ratios": {name: r["ratio"] for name, r in found.items() if "ratio" in r},
+    "workloads": found,
+    "matmul_gflop_per_s": rate,
+    "device": device.device_kind,
+    "jax": jax.__version__,
+    "dtype": arguments.dtype,
+    "skip_padding": options["skip_padding"],
+    "rounds": arguments.rounds,
+    "peer": peer("describe")[1] if peer else None,
+  }
+
+
+def table(result: dict[str, Any]) -> str:
+  def cell(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{0 if value >= 100 else 2}f}"
+
+  rows = [["", *_COLUMNS]] + [
+    [name, *(cell(report.get(column)) for column in _COLUMNS)]
+    for name, report in result["workloads"].items()
+  ]
+  lines = [f"{name:<12}" + "".join(f"{c:>13}" for c in cells) for name, *cells in rows]
+  rate = cell(result["matmul_gflop_per_s"])
+  return "\n".join([*lines, f"{result['device']}, {result['dtype']}: {rate} GFLOP/s"])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+  arguments = parse(argv)
+  with tempfile.TemporaryDirectory() as folder:
+    result = run(arguments, Path(folder))
+  print(json.dumps(result) if arguments.json else table(result))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Turns the images of a split into fixed-shape batches."""
 
 import abc
+import copy
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import grain
@@ -91,32 +92,40 @@ class Batches(Batched[Batch]):
     captions = self._captions[self._starts[index, None] + (slots + turn) % counts]
     batch: dict[str, Any] = dict(
       index=index.astype(np.int32),
-      regions=self._load_regions(index),
+      regions=self.load_regions(index),
       graph=jax.tree.map(lambda x: x[index], self._graphs),
       captions=captions * (slots < counts)[..., None],
     )
     return Batch(**batch)
 
-  def _load_regions(self, index: np.ndarray) -> Regions | None:
+  def without_regions(self) -> "Batches":
+    light = copy.copy(self)
+    light._regions = None
+    return light
+
+  def load_regions(self, index: np.ndarray) -> Regions | None:
     if self._regions is None:
       return None
-    rows = (self.examples[position].regions_row for position in index)
-    records = [self._regions[row] for row in rows]  # type: ignore[index]
-    return stack_regions(records, self._regions.recipe.settings)
+    store, rows = self._regions, [self.examples[i].regions_row for i in index]
+    records = (store[row] for row in rows)  # type: ignore[index]
+    return stack_regions(records, len(rows), store.recipe.settings)
 
 
-def stack_regions(records: Sequence[Record], settings: dict[str, Any]) -> Regions:
+def stack_regions(
+  records: Iterable[Record], images: int, settings: dict[str, Any]
+) -> Regions:
   """Pads records to the `count` and `width` in the settings of their store."""
-  shape, width = (len(records), settings["count"]), settings["width"]
+  shape, width = (images, settings["count"]), settings["width"]
   arrays: dict[str, Any] = dict(
-    features=np.zeros((*shape, width), np.float16),
+    features=np.empty((*shape, width), np.float16),
     boxes=np.zeros((*shape, 4), np.float32),
     mask=np.zeros(shape, bool),
-    whole=np.zeros((len(records), width), np.float16),
+    whole=np.zeros((images, width), np.float16),
   )
-  for row, record in enumerate(records):
+  for row, record in zip(range(images), records, strict=True):
     count = len(record["boxes"])
     arrays["features"][row, :count] = record["features"]
+    arrays["features"][row, count:] = 0
     arrays["boxes"][row, :count] = record["boxes"]
     arrays["mask"][row, :count] = True
     arrays["whole"][row] = record["whole"]

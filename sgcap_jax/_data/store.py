@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow_datasets as tfds
 import tqdm
 from array_record.python import array_record_module as array_record
 
 from sgcap_jax import _files
 from sgcap_jax._data.builders import Builder
+from sgcap_jax._data.reader import Reader
 from sgcap_jax._data.recipes import Recipe
 
 _log = logging.getLogger(__name__)
@@ -44,14 +44,15 @@ class Store:
     return _files.read_json(self.path / _MANIFEST)["ids"]
 
   @functools.cached_property
-  def _source(self) -> Any:
-    return self._builder.as_data_source(_SPLIT)
+  def _reader(self) -> Reader:
+    paths = [path for path, _ in self._shards()]
+    return Reader(paths, self._builder.SHARD_SIZE, self._builder.info.features)
 
   def __len__(self) -> int:
     return len(self.ids)
 
   def __getitem__(self, position: int) -> Record:
-    return {key: _as_text(value) for key, value in self._source[position].items()}
+    return self._reader[position]
 
   def is_complete(self) -> bool:
     described = (self.path / "dataset_info.json").exists()
@@ -174,12 +175,3 @@ def _is_done(shard: Path) -> bool:
   marker = _marker(shard)
   both_exist = marker.exists() and shard.exists()
   return both_exist and _files.read_json(marker) == shard.stat().st_size
-
-
-def _as_text(value: Any) -> Any:
-  """TFDS returns text as bytes, and lists of text as arrays of bytes."""
-  if isinstance(value, bytes):
-    return value.decode()
-  if isinstance(value, list) or value.dtype == np.object_:
-    return [item.decode() for item in value]
-  return value

@@ -69,6 +69,7 @@ class PhotoCaptioner:
     self._search = evaluate.make_search(
       config,
       assembly.make_captioning(config, self._lexicon, score=lambda _: math.nan),
+      len(self._lexicon.words),
       workdir.params(checkpoint, self._parallel.replicated),
       self._parallel,
     )
@@ -84,7 +85,7 @@ class PhotoCaptioner:
     )
     if regions and self._perception.regions:
       settings = self._perception.regions.settings
-      batch["regions"] = batching.stack_regions([regions], settings)
+      batch["regions"] = batching.stack_regions([regions], 1, settings)
     if graph and self._perception.graphs:
       encode, limits = self._lexicon.labels.encode, self._config.graphs
       batch["graph"] = graphs.stack(

@@ -20,7 +20,7 @@ from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.workdir import Workdir
 from sgcap_jax._training import loop
 from sgcap_jax._training.parallel import Parallel
-from sgcap_jax.decoding import _keys
+from sgcap_jax.decoding import _keys, _recording
 from sgcap_jax.metrics import _coco
 from sgcap_jax.structs import Batch
 from sgcap_jax.tasks import Captioning
@@ -91,7 +91,8 @@ def decode_and_score(
       return Results(scores, coco.read_results(captions_file), references)
 
   params = workdir.params(checkpoint, parallel.replicated)
-  search = make_search(config, assembly.captioning, params, parallel)
+  vocab_size = len(assembly.lexicon.words)
+  search = make_search(config, assembly.captioning, vocab_size, params, parallel)
   data = assembly.batches(split)
   tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
   texts = map(assembly.lexicon.words.decode, tokens)
@@ -105,13 +106,19 @@ def decode_and_score(
 
 
 def make_search(
-  config: ConfigDict, captioning: Captioning, params: Any, parallel: Parallel
+  config: ConfigDict,
+  captioning: Captioning,
+  vocab_size: int,
+  params: Any,
+  parallel: Parallel,
 ) -> Callable[[Batch], Array]:
   """Maps a sharded batch to its captions, decoded as the config says."""
   method, options = config.decode.method, _search_options(config)
 
-  def search(params: Any, label_vectors: Any, batch: Batch) -> Array:
-    encoded = captioning.encode(params, label_vectors, batch)
+  def search(params: Any, constants: Any, batch: Batch) -> Array:
+    label_vectors, tables = constants
+    decoder, encoding = captioning.encode(params, label_vectors, batch)
+    encoded = dataclasses.replace(decoder, _tables=tables), encoding
     if method == "beam":
       return decoding.beam_search(*encoded, **options)[0]
     if method == "greedy":
@@ -119,8 +126,13 @@ def make_search(
     image_keys = _keys.fold(jax.random.key(config.seed), batch.index)
     return decoding.sample(*encoded, image_keys, **options)[:, 0]
 
-  vectors = parallel.replicate(captioning.label_vectors)
-  return functools.partial(parallel.map(search, is_update=False), params, vectors)
+  @jax.jit
+  def tabulate(params: Any) -> Any:
+    return _recording.tabulate(captioning._decoder(params), vocab_size)
+
+  tables = tabulate(params) if captioning.skip_padding else None
+  constants = parallel.replicate((captioning.label_vectors, tables))
+  return functools.partial(parallel.map(search, is_update=False), params, constants)
 
 
 def _search_options(config: ConfigDict) -> dict[str, Any]:

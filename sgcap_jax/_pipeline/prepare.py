@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import grain
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -181,10 +180,8 @@ def _find_graphs(config: ConfigDict, root: Path | None) -> list[Path]:
 def _read(store: Store, ids: list[str]) -> dict[str, Record]:
   """Those of the images that the store has."""
   wanted = set(ids)
-  rows = [row for row, image_id in enumerate(store.ids) if image_id in wanted]
-  records = grain.MapDataset.source(rows).map(store.__getitem__)
-  in_turn = records.to_iter_dataset(grain.ReadOptions(0, 0))
-  return {record.pop("image_id"): record for record in in_turn}
+  records = (store[row] for row, image_id in enumerate(store.ids) if image_id in wanted)
+  return {record.pop("image_id"): record for record in records}
 
 
 def _select(images: dict[str, Record], most: int | None) -> dict[str, Record]:

@@ -21,7 +21,12 @@ from sgcap_jax.metrics import _coco
 _log = logging.getLogger(__name__)
 
 # Keys that a started run may change, beside those that any may.
-_HARMLESS = ("train.init_from", "train.skip_padding", "decode.")
+_HARMLESS = (
+  "train.init_from",
+  "train.skip_padding",
+  "train.resident_features",
+  "decode.",
+)
 
 
 def run(

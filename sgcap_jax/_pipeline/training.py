@@ -12,6 +12,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.workdir import Workdir
 from sgcap_jax._training import loop, optimizers
+from sgcap_jax._training.feeding import Data
 from sgcap_jax._training.parallel import Parallel
 
 # Keys that leave the weights as they would be.
@@ -33,8 +34,8 @@ def make_trainer(
   config: ConfigDict,
   workdir: Workdir,
   parallel: Parallel,
-  train: loop.Data,
-  validation: loop.Data,
+  train: Data,
+  validation: Data,
 ) -> loop.Trainer:
   return loop.Trainer(
     workdir=workdir.path,
@@ -48,6 +49,7 @@ def make_trainer(
     accumulate=config.train.accumulate,
     log_every=config.train.log_every,
     checkpoint_every=config.train.checkpoint_every,
+    resident_features=config.train.get("resident_features"),
   )
 
 

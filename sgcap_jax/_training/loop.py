@@ -8,15 +8,15 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import grain
 import jax
 import numpy as np
 import optax
 import tqdm
 
 from sgcap_jax._training.checkpoints import Checkpoints
+from sgcap_jax._training.feeding import Data, Feeder
 from sgcap_jax._training.logs import Logs
 from sgcap_jax._training.optimizers import Plan
 from sgcap_jax._training.parallel import Parallel
@@ -25,14 +25,6 @@ from sgcap_jax._training.step import make_step
 from sgcap_jax._training.task import Task
 
 _log = logging.getLogger(__name__)
-
-
-class Data(Protocol):
-  def __len__(self) -> int: ...
-
-  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[Any]: ...
-
-  def in_order(self, batch_size: int) -> grain.MapDataset[Any]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +49,11 @@ class Trainer:
   accumulate: int
   log_every: int
   checkpoint_every: int
+  resident_features: bool | None = None
+
+  @functools.cached_property
+  def _feeder(self) -> Feeder:
+    return Feeder(self.train, self.parallel, self.batch_size, self.resident_features)
 
   def run(self, stage: Stage, params: Any) -> None:
     """Trains from the stage's latest checkpoint, or else from `params`."""
@@ -93,9 +90,9 @@ class Trainer:
     order_seed = int(
       np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0]
     )
-    batches = self.train.shuffled(self.batch_size, order_seed)[start : plan.steps]
+    batches = self._feeder.batches(order_seed, start, plan.steps)
 
-    for step, batch in enumerate(parallel.prefetch(batches), start + 1):
+    for step, batch in enumerate(batches, start + 1):
       state, metrics = update(state, (key, constants), batch)
       logs.advance()
       validates, new_best = plan.validates_at(step), None

@@ -17,6 +17,21 @@ _PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 _MAX_QUEUED_CALLS = 8
 
 
+class Mapped:
+  """A compiled function whose calls return at once, unless too many are waiting."""
+
+  def __init__(self, compiled: Any, is_update: bool) -> None:
+    self._compiled, self._is_update, self.lower = compiled, is_update, compiled.lower
+    self._queued: collections.deque[Any] = collections.deque()
+
+  def __call__(self, state: Any, constants: Any, batch: Any) -> Any:
+    if len(self._queued) == _MAX_QUEUED_CALLS:
+      jax.block_until_ready(self._queued.popleft())
+    result = self._compiled(state, constants, batch)
+    self._queued.append(result[1] if self._is_update else result)
+    return result
+
+
 class Parallel:
   """Data parallelism by `shard_map` or by `pmap`, with the same results."""
 
@@ -26,6 +41,7 @@ class Parallel:
     self.devices = list(devices or jax.devices())
     self._mesh = Mesh(np.array(self.devices), (AXIS,), axis_types=(AxisType.Auto,))
     self.replicated = NamedSharding(self._mesh, PartitionSpec())
+    self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
   def replicate(self, tree: Any) -> Any:
     return jax.device_put(tree, self.replicated)
@@ -35,29 +51,21 @@ class Parallel:
     split = jax.tree.map(
       lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), batch
     )
-    return jax.device_put(split, NamedSharding(self._mesh, PartitionSpec(AXIS)))
+    return jax.device_put(split, self.sharded)
 
-  def prefetch(self, batches: grain.MapDataset[Any]) -> Iterator[Any]:
-    """Reads and shards batches in the background."""
-    return iter(batches.map(self.shard).to_iter_dataset(_PREFETCH))
+  def prefetch(
+    self, batches: grain.MapDataset[Any], place: Callable[[Any], Any] | None = None
+  ) -> Iterator[Any]:
+    """Reads batches in the background, and shards them unless `place` does that."""
+    return iter(batches.map(place or self.shard).to_iter_dataset(_PREFETCH))
 
-  def map(self, function: Callable[..., Any], *, is_update: bool) -> Callable[..., Any]:
+  def map(self, function: Callable[..., Any], *, is_update: bool) -> Mapped:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.
 
     An update returns the same (state, metrics) on every device, and takes over the old
     state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
-    compiled = self._compile(function, is_update)
-    queued: collections.deque[Any] = collections.deque()
-
-    def call(state: Any, constants: Any, batch: Any) -> Any:
-      if len(queued) == _MAX_QUEUED_CALLS:
-        jax.block_until_ready(queued.popleft())
-      result = compiled(state, constants, batch)
-      queued.append(result[1] if is_update else result)
-      return result
-
-    return call
+    return Mapped(self._compile(function, is_update), is_update)
 
   def _compile(
     self, function: Callable[..., Any], is_update: bool

@@ -35,14 +35,17 @@ def make_step(
     def gradients(piece: Any) -> Any:
       return jax.grad(loss, has_aux=True)(state.params, piece)
 
-    grads, totals = jax.lax.psum(_summed(gradients, batch, accumulate), AXIS)
-    grads = optax.tree.scale(1 / jnp.maximum(totals["loss"].count, 1), grads)
+    grads, totals = _summed(gradients, batch, accumulate)
+    if jax.lax.axis_size(AXIS) > 1:  # On one CPU, the all-reduce would be a copy.
+      grads, totals = jax.lax.psum((grads, totals), AXIS)
+    share = 1 / jnp.maximum(totals["loss"].count, 1)
+    norm, grads = share * optax.tree.norm(grads), optax.tree.scale(share, grads)
     direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
     rate = plan.rate(state.step) * state.rate_scale
     params = optax.apply_updates(state.params, optax.tree.scale(-rate, direction))
 
     metrics = {name: t.total / jnp.maximum(t.count, 1) for name, t in totals.items()}
-    metrics |= {"learning_rate": rate, "gradient_norm": optax.tree.norm(grads)}
+    metrics |= {"learning_rate": rate, "gradient_norm": norm}
     state = state.replace(params=params, optimizer=optimizer_state, step=state.step + 1)
     return state, metrics
 

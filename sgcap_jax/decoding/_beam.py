@@ -9,6 +9,7 @@ from jax import Array
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
 from sgcap_jax.decoding import _rules
 from sgcap_jax.decoding._decoder import Decoder, Encoding
+from sgcap_jax.decoding._recording import Recorder
 
 
 class _Search(NamedTuple):
@@ -34,32 +35,33 @@ def beam_search(
 
   Beams are pruned by log-probability. One that emits EOS or reaches `max_length` is
   set aside, and ranked by log P(Y) / ((5 + |Y|) / 6) ** length_penalty, where |Y|
-  counts EOS (Wu et al. 2016, eq. 14). The search stops once no live beam can win.
+  counts EOS (Wu et al. 2016, eq. 14). A beam that can no longer win is dropped.
 
   Returns:
     [B, T] words, EOS, then PAD; and their [B] normalised scores.
   """
   images = jnp.arange(encoding._images)
+  recorder = Recorder(decoder, encoding, share=True)
 
   def normalised(log_probs: Array, length: Array | int) -> Array:
     return log_probs / ((5 + length) / 6) ** length_penalty
 
-  def can_improve(search: _Search) -> Array:
+  def can_win(search: _Search) -> Array:
     # Log-probabilities only fall, so the kindest divisor bounds any beam's score.
-    leading = search.log_probs.max(axis=1)
-    bound = jnp.maximum(normalised(leading, max_length), normalised(leading, search.t))
-    return (search.t < max_length) & (bound > search.best_score).any()
+    bounds = (normalised(search.log_probs, n) for n in (max_length, search.t))
+    return (jnp.maximum(*bounds) > search.best_score[:, None]) & (search.t < max_length)
 
   def advance(search: _Search) -> _Search:
-    t = search.t
-    state, logits = decoder._next_logits(
-      encoding.memory, search.state, search.words, None
-    )
-    scores = _rules.ban_special(jax.nn.log_softmax(logits))
-    scores = _rules.ban_repeats(scores, search.tokens, t, no_repeat_ngram)
-    candidates = (search.log_probs[..., None] + scores).reshape(len(images), -1)
-    log_probs, chosen = jax.lax.top_k(candidates, beam_size)
-    parents, words = jnp.divmod(chosen, logits.shape[-1])
+    t, alive = search.t, can_win(search)
+    state, logits, _ = recorder.advance(search.state, search.words, None, alive)
+    allowed = _rules.ban_special(logits)
+    allowed = _rules.ban_repeats(allowed, search.tokens, t, no_repeat_ngram)
+    best, words = jax.lax.top_k(allowed, min(beam_size, logits.shape[-1]))
+    scores = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    scores = jnp.where(alive[..., None], search.log_probs[..., None] + scores, -jnp.inf)
+    log_probs, chosen = jax.lax.top_k(scores.reshape(len(images), -1), beam_size)
+    parents, ranks = jnp.divmod(chosen, best.shape[-1])
+    words = words[images[:, None], parents, ranks]
     state, tokens = jax.tree.map(
       lambda x: x[images[:, None], parents], (state, search.tokens)
     )
@@ -83,12 +85,12 @@ def beam_search(
   beams = (len(images), beam_size)
   start = _Search(
     t=jnp.int32(0),
-    state=encoding._states(beam_size),
+    state=recorder.first_states(beam_size),
     words=jnp.full(beams, BOS, jnp.int32),
     tokens=jnp.full((*beams, max_length), PAD, jnp.int32),
     log_probs=jnp.full(beams, -jnp.inf, jnp.float32).at[:, 0].set(0),
     best_tokens=jnp.full((len(images), max_length), PAD, jnp.int32),
     best_score=jnp.full(len(images), -jnp.inf, jnp.float32),
   )
-  end = jax.lax.while_loop(can_improve, advance, start)
+  end = jax.lax.while_loop(lambda search: can_win(search).any(), advance, start)
   return end.best_tokens, end.best_score

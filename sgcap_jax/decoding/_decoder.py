@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
     return jax.tree.map(lambda x: jnp.repeat(x[:, None], slots, axis=1), self.state)
 
   def _token_keys(self, slots: int, length: int) -> Array | None:
-    """[B, K, T] dropout keys. Sampling and teacher forcing draw the same masks."""
+    """[T, B, K] dropout keys. Sampling and teacher forcing draw the same masks."""
     if self.dropout_keys is None:
       return None
     return _keys.per_token(self.dropout_keys, slots, length)
@@ -39,10 +39,20 @@ class Encoding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-  """A captioner with its parameters. Make it inside the function that is jitted."""
+  """A captioner with its parameters. Make it inside the function that is jitted.
+
+  Attributes:
+    model: the captioner.
+    params: its parameters, in the compute type.
+    skip_padding: its dense layers do no work for finished captions, which pays on a
+      CPU. The results are the same, but only `jax.grad`, once, can differentiate them.
+  """
 
   model: Captioner
   params: Any
+  skip_padding: bool = False
+  # What `_recording.tabulate` computed from these parameters, to serve many searches.
+  _tables: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
   def encode(
     self,
@@ -65,33 +75,20 @@ class Decoder:
 
     return apply
 
-  def _embed(self, words: Array, keys: Array | None) -> Any:
-    return _vmap(self._method("embed"), words.ndim)(keys, words)
-
-  def _step(self, memory: Any, state: Any, embedded: Any, keys: Array | None) -> Any:
-    return over_captions(self._method("step"))(keys, memory, state, embedded)
-
-  def _readout(self, outputs: Any, keys: Array | None, axes: int) -> Array:
-    return _vmap(self._method("readout"), axes)(keys, outputs).astype(jnp.float32)
-
-  def _next_logits(
-    self, memory: Any, state: Any, words: Array, keys: Array | None
-  ) -> tuple[Any, Array]:
-    """One step of search: the new state and [B, K, V] logits after [B, K] words."""
-    state, outputs = self._step(memory, state, self._embed(words, keys), keys)
-    return state, self._readout(outputs, keys, axes=2)
+  def _frozen(self) -> "Decoder":
+    return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))
 
 
-def over_captions(step: Callable[..., Any]) -> Callable[..., Any]:
-  """Maps `step(key, memory, state, inputs)` over [B, K]; memory has only the B axis."""
-  return jax.vmap(jax.vmap(step, in_axes=(0, None, 0, 0)))
+def over_tokens(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+  """Maps `function(shared, own)` over leading axes. `shared` lacks the last of them.
 
-
-def at_time(keys: Array | None, t: Array) -> Array | None:
-  return None if keys is None else keys[:, :, t]
-
-
-def _vmap(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
-  for _ in range(axes):
+  So an image's captions read one copy of its memory.
+  """
+  function = jax.vmap(function, in_axes=(None, 0))
+  for _ in range(axes - 1):
     function = jax.vmap(function)
   return function
+
+
+def at_time(tree: Any, t: Array) -> Any:
+  return jax.tree.map(lambda x: x[t], tree)

@@ -13,6 +13,6 @@ def fold(keys: Array, data: Array | int) -> Array:
 
 
 def per_token(image_keys: Array, slots: int, length: int) -> Array:
-  """Maps [B] keys to [B, K, T]: one for each caption slot and time."""
+  """Maps [B] keys to [T, B, K]: one for each time and caption slot."""
   slot_keys = fold(image_keys[:, None], jnp.arange(slots))
-  return fold(slot_keys[..., None], jnp.arange(length))
+  return fold(slot_keys, jnp.arange(length)[:, None, None])

@@ -10,6 +10,9 @@ from jax import Array
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
 from sgcap_jax.decoding import _keys, _rules
 from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time
+from sgcap_jax.decoding._recording import Recorder, Trace, scan_while
+
+_BLOCK = 128  # words whose weights are summed first, to find where a draw falls
 
 
 def greedy(
@@ -20,7 +23,7 @@ def greedy(
   def choose(logits: Array, t: Array) -> Array:
     return jnp.argmax(logits, axis=-1)
 
-  return _unroll(decoder, encoding, choose, 1, max_length, no_repeat_ngram)[:, 0]
+  return _unroll(decoder, encoding, choose, 1, max_length, no_repeat_ngram)[0][:, 0]
 
 
 def sample(
@@ -51,23 +54,57 @@ def sample(
   Returns:
     [B, K, T] words, EOS, then PAD.
   """
+  options = (temperature, top_k, top_p, no_repeat_ngram)
+  return traced_sample(decoder, encoding, keys, max_length, count, *options)[0]
+
+
+def traced_sample(
+  decoder: Decoder,
+  encoding: Encoding,
+  keys: Array,
+  max_length: int,
+  count: int,
+  temperature: float,
+  top_k: int = 0,
+  top_p: float = 1.0,
+  no_repeat_ngram: int = 0,
+) -> tuple[Array, Trace]:
+  """`sample`, with the trace of its forward pass."""
   token_keys = _keys.per_token(keys, count, max_length)
+  uniform = jax.vmap(jax.random.uniform)(token_keys.ravel()).reshape(token_keys.shape)
 
   def choose(logits: Array, t: Array) -> Array:
-    return draw(_truncate(logits / temperature, top_k, top_p), token_keys[:, :, t])
+    return _invert(_truncate(logits / temperature, top_k, top_p), uniform[t])
 
   return _unroll(decoder, encoding, choose, count, max_length, no_repeat_ngram)
 
 
 def draw(logits: Array, keys: Array) -> Array:
-  """Samples [B, K] words by inverting the distribution: one random number a word."""
+  """Samples [B, K] words from [B, K, V] logits."""
+  return _invert(logits, jax.vmap(jax.vmap(jax.random.uniform))(keys))
+
+
+def _invert(logits: Array, uniform: Array) -> Array:
+  """Inverts the distribution, which takes one random number a word: first its block."""
   weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
-  cumulative = jnp.cumsum(weights, axis=-1)
-  uniform = jax.vmap(jax.vmap(jax.random.uniform))(keys)
-  reached = cumulative > uniform[..., None] * cumulative[..., -1:]
-  # A parallel sum can rise by a rounding error at a banned word, or never get there.
-  chosen = reached & (weights > 0)
-  return jnp.where(chosen.any(-1), jnp.argmax(chosen, -1), jnp.argmax(logits, -1))
+  spare = -weights.shape[-1] % _BLOCK
+  blocks = jnp.pad(weights, [(0, 0), (0, 0), (0, spare)])
+  blocks = blocks.reshape(*uniform.shape, -1, _BLOCK)
+  sums = blocks.sum(axis=-1)
+  block, rest = _locate(sums, uniform * sums.sum(axis=-1))
+  within = jnp.take_along_axis(blocks, block[..., None, None], axis=-2)[..., 0, :]
+  return block * _BLOCK + _locate(within, rest)[0]
+
+
+def _locate(weights: Array, point: Array) -> tuple[Array, Array]:
+  """Which of the weights, laid end to end, holds a point, and where in it."""
+  starts = jnp.cumsum(weights, axis=-1) - weights
+  # Rounding must never give a banned word, nor none.
+  possible = weights > 0
+  passed = possible & (starts <= point[..., None])
+  last = jnp.max(jnp.where(passed, jnp.arange(weights.shape[-1]), -1), axis=-1)
+  found = jnp.maximum(last, jnp.argmax(possible, axis=-1))
+  return found, point - jnp.take_along_axis(starts, found[..., None], -1)[..., 0]
 
 
 def _truncate(logits: Array, top_k: int, top_p: float) -> Array:
@@ -90,28 +127,28 @@ def _unroll(
   slots: int,
   max_length: int,
   no_repeat_ngram: int,
-) -> Array:
+) -> tuple[Array, Trace]:
   """Runs until all captions end. `choose` maps [B, K, V] logits and t to words."""
-  rows = (encoding._images, slots)
+  rows, recorder = (encoding._images, slots), Recorder(decoder, encoding)
   keys = encoding._token_keys(slots, max_length)
 
-  def has_ended(words: Array) -> Array:
-    return (words == EOS) | (words == PAD)
+  def is_alive(words: Array) -> Array:
+    return (words != EOS) & (words != PAD)
 
-  def unfinished(carry: Any) -> Array:
-    t, _, words, _ = carry
-    return (t < max_length) & ~has_ended(words).all()
-
-  def advance(carry: Any) -> Any:
-    t, state, words, tokens = carry
-    state, logits = decoder._next_logits(
-      encoding.memory, state, words, at_time(keys, t)
-    )
+  def advance(carry: Any, t: Array) -> Any:
+    state, words, tokens = carry
+    alive = is_alive(words)
+    state, logits, trace = recorder.advance(state, words, at_time(keys, t), alive)
     logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
-    words = jnp.where(has_ended(words), PAD, choose(logits, t))
-    return t + 1, state, words, tokens.at[:, :, t].set(words)
+    words = jnp.where(alive, choose(logits, t), PAD)
+    return (state, words, tokens.at[:, :, t].set(words)), trace
 
   start = jnp.full(rows, BOS, jnp.int32)
   empty = jnp.full((*rows, max_length), PAD, jnp.int32)
-  carry = (jnp.int32(0), encoding._states(slots), start, empty)
-  return jax.lax.while_loop(unfinished, advance, carry)[-1]
+  (*_, tokens), trace = scan_while(
+    lambda carry, _: is_alive(carry[1]).any(),
+    advance,
+    (recorder.first_states(slots), start, empty),
+    max_length,
+  )
+  return tokens, trace

@@ -9,8 +9,9 @@ import optax
 from jax import Array
 
 from sgcap_jax._text.vocabulary import BOS, PAD
-from sgcap_jax.decoding import _keys, _packed
-from sgcap_jax.decoding._decoder import Decoder, Encoding
+from sgcap_jax.decoding import _keys, _replay
+from sgcap_jax.decoding._decoder import Decoder, Encoding, over_tokens
+from sgcap_jax.decoding._recording import Recorder, Trace
 from sgcap_jax.decoding._sampling import draw
 
 
@@ -18,7 +19,7 @@ def teacher_forced_logits(
   decoder: Decoder, encoding: Encoding, captions: Array
 ) -> Array:
   """The [B, K, T, V] logits of each token of [B, K, T] captions, given those before."""
-  return _logits(decoder, encoding, _shift(captions))
+  return jnp.moveaxis(_logits(decoder, encoding, _words_before(captions)), 0, 2)
 
 
 def teacher_forced_loss(
@@ -31,7 +32,6 @@ def teacher_forced_loss(
     [Array, Array], Array
   ] = optax.softmax_cross_entropy_with_integer_labels,
   history: Array | None = None,
-  skip_padding: bool = False,
 ) -> Array:
   """The weighted sum of the losses of all tokens but PAD.
 
@@ -42,18 +42,31 @@ def teacher_forced_loss(
     weights: [B, K] for each caption; 1 if None. They receive no gradient.
     token_loss: maps [..., V] logits and [...] tokens to [...] losses.
     history: [B, K, T] what the model reads in place of `captions`.
-    skip_padding: does no work for finished captions. The results are the same.
   """
-  inputs = _shift(captions if history is None else history)
-  weights = jnp.ones(captions.shape[:2]) if weights is None else weights
-  weights = jax.lax.stop_gradient(weights)
+  return traced_loss(decoder, encoding, captions, weights, token_loss, history)
 
-  def weighted_loss(logits: Array, targets: Array, weights: Array) -> Array:
-    return jnp.sum(jnp.where(targets == PAD, 0, token_loss(logits, targets)) * weights)
 
-  if skip_padding:
-    return _packed.loss(decoder, encoding, inputs, captions, weights, weighted_loss)
-  return weighted_loss(_logits(decoder, encoding, inputs), captions, weights[..., None])
+def traced_loss(
+  decoder: Decoder,
+  encoding: Encoding,
+  captions: Array,
+  weights: Array | None,
+  token_loss: Callable[[Array, Array], Array],
+  history: Array | None = None,
+  trace: Trace | None = None,
+) -> Array:
+  """`teacher_forced_loss`. The trace of a search spares it the forward pass."""
+  words = _words_before(captions if history is None else history)
+  targets = jnp.moveaxis(captions, 2, 0)
+  if decoder.skip_padding:
+    alive = jnp.cumsum(targets[::-1] != PAD, axis=0)[::-1] > 0
+    keys = encoding._token_keys(*captions.shape[1:])
+    trace = trace or Recorder(decoder, encoding).follow(words, keys, alive)
+    logits = _replay.logits(decoder, encoding, words, alive, trace)
+  else:
+    logits = _logits(decoder, encoding, words)
+  losses = jnp.where(targets == PAD, 0, token_loss(logits, targets))
+  return jnp.sum(losses if weights is None else losses * jax.lax.stop_gradient(weights))
 
 
 def scheduled_history(
@@ -63,39 +76,43 @@ def scheduled_history(
 
   Each draw follows the history with its earlier swaps. `keys` has one for each image.
   """
-  _, slots, length = captions.shape
+  (_, slots, length), recorder = captions.shape, Recorder(decoder, encoding)
 
   def advance(carry: Any, now: Any) -> Any:
     true_words, dropout_keys, draw_keys, coin_keys = now
     state, words = carry
-    state, logits = decoder._next_logits(encoding.memory, state, words, dropout_keys)
+    state, logits, _ = recorder.advance(state, words, dropout_keys, true_words != PAD)
     swap = jax.vmap(jax.vmap(jax.random.uniform))(coin_keys) < probability
     words = jnp.where(swap, draw(logits, draw_keys), true_words)
     return (state, words), words
 
   draw_keys = _keys.per_token(keys, slots, length)
   dropout_keys = encoding._token_keys(slots, length)
-  by_time = _time_first((captions, dropout_keys, draw_keys, _keys.fold(draw_keys, 0)))
-  start = (encoding._states(slots), jnp.full_like(captions[..., 0], BOS))
+  true_words = jnp.moveaxis(captions, 2, 0)
+  by_time = (true_words, dropout_keys, draw_keys, _keys.fold(draw_keys, 0))
+  start = (recorder.first_states(slots), jnp.full_like(true_words[0], BOS))
   return jnp.moveaxis(jax.lax.scan(advance, start, by_time)[1], 0, 2)
 
 
-def _logits(decoder: Decoder, encoding: Encoding, inputs: Array) -> Array:
-  """Only `step` is inside the time loop."""
-  _, slots, length = inputs.shape
-  words, keys = _time_first((inputs, encoding._token_keys(slots, length)))
+def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
+  """[T, B, K, V] after [T, B, K] words. Only `step` is inside the time loop."""
+  length, _, slots = words.shape
+  keys = encoding._token_keys(slots, length)
+
+  def run(name: str, axes: int, keys: Any, shared: Any, *args: Any) -> Any:
+    def of_token(shared: Any, own: Any) -> Any:
+      return decoder._method(name)(own[0], *shared, *own[1])
+
+    return over_tokens(of_token, axes)(shared, (keys, args))
+
   _, outputs = jax.lax.scan(
-    lambda state, now: decoder._step(encoding.memory, state, *now),
+    lambda state, now: run("step", 2, now[0], (encoding.memory,), state, now[1]),
     encoding._states(slots),
-    (decoder._embed(words, keys), keys),
+    (keys, run("embed", 3, keys, (), words)),
   )
-  return jnp.moveaxis(decoder._readout(outputs, keys, axes=3), 0, 2)
+  return run("readout", 3, keys, (), outputs).astype(jnp.float32)
 
 
-def _shift(captions: Array) -> Array:
-  """The word before each token."""
-  return jnp.roll(captions, 1, axis=-1).at[..., 0].set(BOS)
-
-
-def _time_first(tree: Any) -> Any:
-  return jax.tree.map(lambda x: jnp.transpose(x, (2, 0, 1)), tree)
+def _words_before(captions: Array) -> Array:
+  """Maps [B, K, T] tokens to the [T, B, K] word before each."""
+  return jnp.roll(jnp.moveaxis(captions, 2, 0), 1, axis=0).at[0].set(BOS)

@@ -70,6 +70,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     init_from=placeholder(str),
     dtype="auto",
     skip_padding=placeholder(bool),
+    resident_features=placeholder(bool),
     **loop(batch_size=64),
     cross_entropy=stage(
       task=dict(

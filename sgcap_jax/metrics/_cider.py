@@ -1,5 +1,6 @@
 """CIDEr-D (Vedantam et al. 2015) on token ids, exact and on the device."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -91,12 +92,7 @@ class CiderD:
     """The sum of the similarities of one [T] caption to [R, L] references."""
     high, low, is_real = _ngrams.pack(caption)  # [4, T]
 
-    def occurrences(tokens: Array) -> Array:
-      """[4, T] how often the n-gram at each position of the caption is in `tokens`."""
-      their_high, their_low, theirs_real = (x[:, None] for x in _ngrams.pack(tokens))
-      same = (high[..., None] == their_high) & (low[..., None] == their_low)
-      return jnp.sum(same & theirs_real, axis=-1, dtype=jnp.float32)
-
+    occurrences = functools.partial(_ngrams.occurrences, caption)
     # Sums run over positions, so each term is divided by its n-gram's own count.
     own, theirs = occurrences(caption), jax.vmap(occurrences)(references)
     idf_squared = (

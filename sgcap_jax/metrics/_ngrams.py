@@ -1,7 +1,10 @@
 """An exact table from n-grams of token ids to numbers, for use on the device."""
 
+import itertools
+import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -9,6 +12,8 @@ from jax import Array
 
 MAX_ORDER = 4
 MAX_TOKEN = 2**16 - 1
+_BITS = 32
+_STARTS = _BITS - (MAX_ORDER - 1)  # of the n-grams that lie within one word of bits
 
 
 def pack(tokens: Any, xp: Any = jnp) -> tuple[Any, Any, Any]:
@@ -31,6 +36,24 @@ def pack(tokens: Any, xp: Any = jnp) -> tuple[Any, Any, Any]:
   high = xp.stack([a << 16, ab, ab, ab], axis=-2)
   low = xp.stack([none, none, c << 16, c << 16 | d], axis=-2)
   return high, low, xp.stack([a, b, c, d], axis=-2) != 0
+
+
+def occurrences(caption: Array, tokens: Array) -> Array:
+  """[4, T] how often the n-gram at each place of a [T] caption is in [L] tokens.
+
+  Bit j of a place says that its token is the j-th of `tokens`. An n-gram starts at j if
+  that holds for n places in a row, each one bit further on.
+  """
+  length, counts = len(caption), jnp.zeros((MAX_ORDER, len(caption)), jnp.uint32)
+  caption = jnp.pad(caption, (0, MAX_ORDER - 1))
+  for first in range(0, len(tokens), _STARTS):
+    part = tokens[first : first + _BITS]
+    is_same = (caption[:, None] == part) & (part != 0)
+    same = jnp.sum(is_same << jnp.arange(len(part), dtype=jnp.uint32), axis=-1)
+    shifted = (same[n : n + length] >> n for n in range(MAX_ORDER))
+    runs = jnp.stack(list(itertools.accumulate(shifted, operator.and_)))
+    counts += jax.lax.population_count(runs & (2**_STARTS - 1))
+  return counts.astype(jnp.float32)
 
 
 def _bucket(high: Any, low: Any, bits: int) -> Any:

@@ -25,7 +25,7 @@ class Captioning:
     max_length: of those captions.
     label_vectors: [labels, W] frozen word vectors; None without graphs.
     dtype: the compute type. Parameters are kept in float32.
-    skip_padding: whether teacher forcing skips the steps of finished captions.
+    skip_padding: whether dense layers skip finished captions; see `decoding.Decoder`.
   """
 
   model: Captioner
@@ -39,9 +39,12 @@ class Captioning:
     self, params: Any, label_vectors: Any, batch: Batch, key: Array | None = None
   ) -> tuple[decoding.Decoder, decoding.Encoding]:
     """Encodes a batch in the compute type. A step's key turns dropout on."""
-    decoder = decoding.Decoder(self.model, self._cast(params))
+    decoder = self._decoder(params)
     keys = None if key is None else _keys.fold(key, batch.index)
     return decoder, decoder.encode(*self._inputs(label_vectors, batch), keys)
+
+  def _decoder(self, params: Any) -> decoding.Decoder:
+    return decoding.Decoder(self.model, self._cast(params), self.skip_padding)
 
   def _init(self, key: Array, label_vectors: Any, batch: Batch) -> Any:
     """Random float32 parameters."""

@@ -44,22 +44,18 @@ class CrossEntropy(CaptionTask):
   ) -> dict[str, Totals]:
     dropout_key, sampling_key = jax.random.split(key)
     vectors = constants["label_vectors"]
+    encoded = self.captioning.encode(params, vectors, batch, dropout_key)
     most, increase, every = self._sampling
     history = None
     if most:
-      frozen = jax.lax.stop_gradient(params)
       history = _teacher.scheduled_history(
-        *self.captioning.encode(frozen, vectors, batch, dropout_key),
+        *encoded,
         batch.captions,
         _keys.fold(sampling_key, batch.index),
         jnp.minimum(most, increase * (epoch // every)),
       )
     total = decoding.teacher_forced_loss(
-      *self.captioning.encode(params, vectors, batch, dropout_key),
-      batch.captions,
-      token_loss=self._token_loss,
-      history=history,
-      skip_padding=self.captioning.skip_padding,
+      *encoded, batch.captions, token_loss=self._token_loss, history=history
     )
     return {"loss": Totals(total, jnp.sum(batch.captions != PAD))}
 

@@ -12,7 +12,7 @@ from sgcap_jax import decoding
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax._training.task import Totals
-from sgcap_jax.decoding import _keys, _rules
+from sgcap_jax.decoding import _keys, _rules, _sampling, _teacher
 from sgcap_jax.structs import Batch
 from sgcap_jax.tasks._captioning import Captioning, CaptionTask
 
@@ -59,30 +59,19 @@ class SelfCritical(CaptionTask):
     decoder, encoding = self.captioning.encode(
       params, vectors, batch, dropout_key if self._dropout else None
     )
-    frozen = decoding.Decoder(decoder.model, jax.lax.stop_gradient(decoder.params))
-    length = batch.captions.shape[-1]
-    captions = decoding.sample(
-      frozen,
-      jax.lax.stop_gradient(encoding),
-      _keys.fold(sampling_key, batch.index),
-      max_length=length,
-      count=self._samples,
-      temperature=self._temperature,
+    length, keys = batch.captions.shape[-1], _keys.fold(sampling_key, batch.index)
+    captions, trace = _sampling.traced_sample(
+      decoder, encoding, keys, length, self._samples, self._temperature
     )
 
     r = reward(captions, batch.index)  # [B, K]
     if self._baseline == "greedy":
-      plain = self.captioning.encode(frozen.params, vectors, batch)
+      plain = self.captioning.encode(params, vectors, batch)
       b = reward(decoding.greedy(*plain, max_length=length)[:, None], batch.index)
     else:
       b = (r.sum(axis=1, keepdims=True) - r) / (self._samples - 1)
-    total = decoding.teacher_forced_loss(
-      decoder,
-      encoding,
-      captions,
-      weights=r - b,
-      token_loss=self._surprise,
-      skip_padding=self.captioning.skip_padding,
+    total = _teacher.traced_loss(
+      decoder, encoding, captions, r - b, self._surprise, trace=trace
     )
     tokens, count = jnp.sum(captions != PAD), jnp.asarray(r.size)
     return {

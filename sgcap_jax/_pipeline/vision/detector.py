@@ -1,5 +1,6 @@
 """DETR's objects, and their features from its own backbone, in one pass."""
 
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,17 @@ _ASPECTS = (2 / 3, 1, 3 / 2)  # Each costs one compilation.
 _DUPLICATE_IOU = 0.7
 
 
+def detect(module: detr.Detr, count: int, params: Any, pixels: Array) -> Any:
+  """One image's regions, with the label and score of each."""
+  found: Any = module.apply({"params": params}, pixels[None] / 255)
+  logits, boxes, features = (x[0] for x in found)
+  chances, boxes = jax.nn.softmax(logits)[:, :-1], boxes.clip(0, 1)
+  kept, mask = _boxes.suppress(boxes, chances.max(-1), _DUPLICATE_IOU, count)
+  chances, boxes = chances[kept], boxes[kept]
+  regions = roi.mean(features, boxes), boxes, mask, features.mean(axis=(0, 1))
+  return regions, chances.argmax(-1), chances.max(-1)
+
+
 class Detector(Extractor):
   """The `count` best of DETR's boxes, however unsure, without near-duplicates."""
 
@@ -42,16 +54,7 @@ class Detector(Extractor):
       "width": len(params["input_projection"]["kernel"]),
     }
 
-    def detect(params: Any, pixels: Array) -> Any:
-      found: Any = module.apply({"params": params}, pixels[None] / 255)
-      logits, boxes, features = (x[0] for x in found)
-      chances, boxes = jax.nn.softmax(logits)[:, :-1], boxes.clip(0, 1)
-      kept, mask = _boxes.suppress(boxes, chances.max(-1), _DUPLICATE_IOU, count)
-      chances, boxes = chances[kept], boxes[kept]
-      regions = roi.mean(features, boxes), boxes, mask, features.mean(axis=(0, 1))
-      return regions, chances.argmax(-1), chances.max(-1)
-
-    self._detect = PerImage(detect, params)
+    self._detect = PerImage(functools.partial(detect, module, count), params)
 
   def resize(self, image: Image.Image) -> np.ndarray:
     """About `image_size` squared pixels: upright, square or wide, as is nearest."""

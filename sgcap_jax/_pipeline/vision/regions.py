@@ -36,7 +36,7 @@ def _whole(backbone: backbones.Backbone, maps: Maps) -> Array:
   return backbone.describe(maps, _boxes.WHOLE)[0]
 
 
-def _grid(backbone: backbones.Backbone, pixels: Array) -> Any:
+def grid(backbone: backbones.Backbone, pixels: Array) -> Any:
   maps = _maps(backbone, pixels)
   boxes = _boxes.grid(*maps.last.shape[:2])
   features = maps.last.reshape(len(boxes), -1)
@@ -51,7 +51,7 @@ class Grid(Extractor):
   def __init__(self, name: str, image_size: int, cache_dir: Path | None) -> None:
     self._backbone, self._size = backbones.load(name), image_size
     pixels = np.zeros((image_size, image_size, 3), np.uint8)
-    count, width = jax.eval_shape(_grid, self._backbone, pixels)[0].shape
+    count, width = jax.eval_shape(grid, self._backbone, pixels)[0].shape
     self.settings = {
       "regions.source": "grid",
       "regions.image_size": image_size,
@@ -65,7 +65,7 @@ class Grid(Extractor):
     return self._backbone
 
   def _regions(self, constants: Any, pixels: Any) -> Any:
-    return _grid(constants, pixels)
+    return grid(constants, pixels)
 
   def resize(self, image: Image.Image) -> Any:
     return photos.squash(image, self._size, self._size)

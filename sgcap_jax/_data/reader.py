@@ -1,0 +1,48 @@
+"""Reads single records of a store, several times as fast as TFDS's own data source."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from array_record.python import array_record_module as array_record
+from tensorflow_datasets.proto import tf_example_pb2
+
+from sgcap_jax._errors import UserError
+
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+
+
+class Reader:
+  """Decodes the three kinds of feature in `builders`. Arrays are read-only."""
+
+  def __init__(self, shards: Sequence[Path], shard_size: int, features: Any) -> None:
+    self._shards, self._shard_size = shards, shard_size
+    self._open = functools.cache(array_record.ArrayRecordReader)
+    self._decoders = {name: _decoder(feature) for name, feature in features.items()}
+
+  def __getitem__(self, position: int) -> dict[str, Any]:
+    shard, row = divmod(position, self._shard_size)
+    path = self._shards[shard]
+    try:
+      (record,) = self._open(str(path), _RANDOM_ACCESS).read([row])
+    except RuntimeError as error:
+      raise UserError(
+        f"{path} cannot be read ({error}). If it is damaged, delete it, and it will "
+        "be prepared again."
+      ) from error
+    fields = tf_example_pb2.Example.FromString(record).features.feature
+    return {
+      k: decode(fields[k].bytes_list.value) for k, decode in self._decoders.items()
+    }
+
+
+def _decoder(feature: Any) -> Callable[[Sequence[bytes]], Any]:
+  if isinstance(feature, tfds.features.Text):
+    return lambda values: values[0].decode()
+  if isinstance(feature, tfds.features.Sequence):
+    return lambda values: [value.decode() for value in values]
+  shape, dtype = [-1 if n is None else n for n in feature.shape], feature.np_dtype
+  return lambda values: np.frombuffer(values[0], dtype).reshape(shape)

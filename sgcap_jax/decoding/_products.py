@@ -1,0 +1,132 @@
+"""Matrix products that leave out the rows of finished captions.
+
+Shapes are fixed when a program is compiled, so each product is compiled for a few row
+counts, and runs with the least that holds the live rows. `alive` marks those; its axes
+are the leading ones of the other arrays.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Each row count takes time to compile, so a matrix has one for each so many weights.
+_WEIGHTS_PER_COUNT = 2**18
+_MOST_COUNTS = 16
+_ROW_BLOCK = 8  # floats in a vector register
+_FEW_ROWS = 64  # Up to here, XLA is faster on a CPU with the weights on the left.
+
+
+def multiply(
+  x: Array, matrix: Array, alive: Array, *, transposed: bool, share: bool = False
+) -> Array:
+  """x @ matrix for the live rows; each other row gets some row's result.
+
+  It may be called for one row under `vmap`, and still sees all of them.
+
+  Args:
+    x: [..., inputs].
+    matrix: [inputs, outputs] or, if `transposed`, the reverse, which few rows need to
+      be fast.
+    alive: which rows count.
+    transposed: see `matrix`.
+    share: equal rows along the last axis of `alive` are multiplied once.
+  """
+
+  def product(x: Array, matrix: Array) -> Array:
+    return jnp.inner(x, matrix) if transposed else x @ matrix
+
+  if (counts := _row_counts(matrix.size)) < 2:
+    return product(x, matrix)
+
+  @jax.custom_batching.custom_vmap
+  def of_rows(x: Array, matrix: Array, alive: Array) -> Array:
+    def of_some(x: Array) -> Array:
+      if transposed and len(x) <= _FEW_ROWS:
+        return jax.lax.optimization_barrier(jnp.inner(matrix, x)).T
+      return product(x, matrix)
+
+    if alive.ndim == 0:
+      return product(x, matrix)
+    return _on_live_rows(of_some, x, alive, counts, share)
+
+  @of_rows.def_vmap
+  def _(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    x, matrix, alive = (
+      a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
+      for a, is_batched in zip(args, batched, strict=True)
+    )
+    if batched[1]:  # An ensemble: each member has its own weights.
+      return jax.lax.map(lambda own: of_rows(*own), (x, matrix, alive)), True
+    return of_rows(x, args[1], alive), True
+
+  return of_rows(x, matrix, alive)
+
+
+def outer_sum(x: Array, y: Array, alive: Array) -> Array:
+  """x.T @ y over all leading axes, given that y is zero in the rows that are dead."""
+  x, y, alive = _rows(x, alive), _rows(y, alive), alive.ravel()
+  x = jax.vmap(jnp.where, (0, 0, None))(alive, x, 0)  # A dead row may hold anything.
+
+  def product(x: Array, y: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, y.shape[-1])
+
+  if (counts := _row_counts(x.shape[-1] * y.shape[-1])) < 2:
+    return product(x, y)
+  return _on_enough_rows(lambda i: product(_take(x, i), _take(y, i)), alive, counts)
+
+
+def _row_counts(weights: int) -> int:
+  return min(_MOST_COUNTS, weights // _WEIGHTS_PER_COUNT)
+
+
+def _on_live_rows(
+  product: Callable[[Array], Array], x: Array, alive: Array, counts: int, share: bool
+) -> Array:
+  own = jnp.arange(alive.size)
+  source = _first_equal(x, alive) if share else own
+  needed = alive.ravel() & (source == own)
+  place = jnp.maximum(jnp.cumsum(needed) - 1, 0)[source]
+  rows = _rows(x, alive)
+
+  def on(chosen: Array) -> Array:
+    y = product(_take(rows, chosen).reshape(-1, x.shape[-1]))
+    return _take(y.reshape(len(chosen), -1), place)
+
+  return _on_enough_rows(on, needed, counts).reshape(*x.shape[:-1], -1)
+
+
+def _first_equal(x: Array, alive: Array) -> Array:
+  """For each row, the flat position of the first live one of its group to equal it."""
+  size = alive.shape[-1]
+  groups = x.reshape(alive.size // size, size, -1)
+  same = (groups[:, :, None] == groups[:, None]).all(-1) & alive.reshape(-1, 1, size)
+  first = jnp.argmax(same | jnp.eye(size, dtype=bool), axis=-1)
+  return (first + size * jnp.arange(len(groups))[:, None]).ravel()
+
+
+def _on_enough_rows(
+  function: Callable[[Array], Array], needed: Array, counts: int
+) -> Array:
+  """Calls `function` with the positions of the needed rows, and then of a few more."""
+  rows = len(needed)
+  step = _ROW_BLOCK * -(-rows // (_ROW_BLOCK * counts))
+  order = jnp.argsort(~needed, stable=True)
+
+  def on_first(width: int) -> Array:
+    return function(order[:width])
+
+  branches = [functools.partial(on_first, w) for w in (*range(step, rows, step), rows)]
+  return jax.lax.switch((needed.sum() - 1) // step, branches)
+
+
+def _rows(x: Array, alive: Array) -> Array:
+  return x.reshape(alive.size, *x.shape[alive.ndim :])
+
+
+def _take(x: Array, rows: Array) -> Array:
+  """`x[rows]` with each position clipped. It traces several times as fast."""
+  axes = jax.lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
+  return jax.lax.gather(x, rows[:, None], axes, (1, *x.shape[1:]), mode="clip")

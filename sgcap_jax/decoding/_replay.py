@@ -1,0 +1,136 @@
+"""Gives a recorded forward pass its derivatives, and repeats none of its products.
+
+The model runs again under ordinary autodiff, but its states and products are read from
+the trace, so the compiler keeps only the backward pass. In that, products leave out
+finished captions, and each kernel's gradient is one product over all times.
+`_teacher._logits` is the plain statement of what this computes.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax._errors import UserError
+from sgcap_jax.decoding import _dense, _products
+from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time, over_tokens
+from sgcap_jax.decoding._recording import Tape, Trace
+
+
+def logits(
+  decoder: Decoder, encoding: Encoding, words: Array, alive: Array, trace: Trace
+) -> Array:
+  """[T, B, K, V] logits after the [T, B, K] words of a trace; valid where `alive`."""
+  kernels, ran = _dense.kernels(decoder.params), alive.any(axis=(1, 2))
+  keys = encoding._token_keys(words.shape[-1], len(words))
+
+  def products(tape: Tape) -> Any:
+    return {
+      path: [_of_kernel(y, kernels[path].astype(y.dtype), x, alive) for x, y in calls]
+      for path, calls in tape.items()
+    }
+
+  def filled(tree: Any) -> Any:
+    """Times that never ran hold zeros, at which a model may have no derivative."""
+    choose = jax.vmap(jnp.where, in_axes=(0, 0, None))
+    return jax.tree.map(lambda x: choose(ran, x, jax.lax.stop_gradient(x[0])), tree)
+
+  @functools.partial(jax.checkpoint, prevent_cse=False)
+  def advance(state: Any, now: Any) -> Any:
+    t, alive, keys, known, embedded = now
+    recorded = at_time((trace.state, _products_in(trace.step)), jnp.where(ran[t], t, 0))
+    state, known = _known((state, known), recorded)
+    return _run(
+      decoder, "step", alive, keys, known, (encoding.memory,), state, embedded
+    )
+
+  embedded = _run(
+    decoder, "embed", alive, keys, filled(products(trace.embed)), (), words
+  )
+  _, outputs = jax.lax.scan(
+    advance,
+    encoding._states(words.shape[-1]),
+    (jnp.arange(len(words)), alive, keys, products(trace.step), embedded),
+  )
+  outputs, known = filled((_known(outputs, trace.output), products(trace.readout)))
+  return _run(decoder, "readout", alive, keys, known, (), outputs).astype(jnp.float32)
+
+
+def _products_in(tape: Tape) -> dict[_dense.Path, list[Array]]:
+  return {path: [y for _, y in calls] for path, calls in tape.items()}
+
+
+def _run(
+  decoder: Decoder,
+  name: str,
+  alive: Array,
+  keys: Any,
+  known: dict[_dense.Path, list[Array]],
+  shared: Any,
+  *args: Any,
+) -> Any:
+  """The model's method for each token, given the products of its dense layers."""
+  kernels = _dense.kernels(decoder.params)
+
+  def of_token(shared: Any, own: Any) -> Any:
+    alive, key, known, args = own
+
+    def product(path: _dense.Path, x: Array) -> Array:
+      y, kernel = known[path].pop(0), jax.lax.stop_gradient(kernels[path])
+      return _of_input(y, x.astype(y.dtype), kernel.astype(y.dtype), alive)
+
+    with _dense.intercepting(decoder.params, product):
+      return decoder._method(name)(key, *shared, *args)
+
+  return over_tokens(of_token, alive.ndim)(shared, (alive, keys, known, args))
+
+
+@jax.custom_vjp
+def _of_kernel(y: Array, kernel: Array, x: Array, alive: Array) -> Array:
+  """The recorded y = x @ kernel, as a function of the kernel."""
+  return y
+
+
+def _kernel_gradient(saved: Any, d_y: Array) -> Any:
+  x, alive = saved
+  return None, _products.outer_sum(x.astype(d_y.dtype), d_y, alive), None, None
+
+
+_of_kernel.defvjp(lambda y, kernel, x, alive: (y, (x, alive)), _kernel_gradient)
+
+
+@jax.custom_vjp
+def _of_input(y: Array, x: Array, kernel: Array, alive: Array) -> Array:
+  """The recorded y = x @ kernel, as a function of x as well."""
+  return y
+
+
+def _input_gradient(saved: Any, d_y: Array) -> Any:
+  kernel, alive = saved
+  d_x = _products.multiply(_last_derivative(d_y), kernel, alive, transposed=True)
+  return d_y, jnp.where(alive, d_x, 0), None, None
+
+
+_of_input.defvjp(lambda y, x, kernel, alive: (y, (kernel, alive)), _input_gradient)
+
+
+@jax.custom_jvp
+def _known(computed: Any, recorded: Any) -> Any:
+  """The recorded values with the derivatives of the computed, which are never run."""
+  return recorded
+
+
+_known.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+@jax.custom_jvp
+def _last_derivative(gradient: Array) -> Array:
+  return gradient
+
+
+@_last_derivative.defjvp
+def _refuse(*_: Any) -> Any:
+  """A second derivative would take the trace for a constant, and be wrong."""
+  raise UserError("Second derivatives need skip_padding=False.")

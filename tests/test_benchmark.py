@@ -1,0 +1,74 @@
+"""The benchmark runs, and counts correctly. Nothing here depends on a timing."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from benchmarks import flops, sizes, synthetic, updown
+
+from sgcap_jax._text.vocabulary import NUM_SPECIAL
+
+_WITHOUT_LARGE_PACKAGES = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["gensim", "pycocoevalcap", "h5py", "torch"]))
+sys.path.insert(0, "tools")
+runpy.run_path("tools/benchmark.py", run_name="__main__")
+"""
+
+
+def benchmark(*command):
+  options = ["--tiny", "--rounds=1", "--json"]
+  ran = subprocess.run([sys.executable, *command, *options], capture_output=True)
+  assert ran.returncode == 0, ran.stderr.decode()
+  return json.loads(ran.stdout)
+
+
+def test_every_kind_of_workload_runs_without_the_large_packages():
+  names = "xe_2,scst_4,beam,reward,input,resident,no_graph,parser,grid_32"
+  found = benchmark("-c", _WITHOUT_LARGE_PACKAGES, f"--only={names}")
+  assert ",".join(found["workloads"]) == names
+  assert found["ratios"] == {}
+  for name in ("xe_2", "scst_4", "beam"):
+    assert 8 < found["workloads"][name]["words"] < 13
+
+
+def test_the_peer_computes_what_we_do():
+  if not (folder := os.environ.get("SGCAP_TEST_PEER")):
+    pytest.skip("needs the peer: set SGCAP_TEST_PEER (see docs/development.md)")
+  found = benchmark("tools/benchmark.py", f"--peer={folder}", "--only=xe_2,beam,reward")
+  assert list(found["ratios"]) == ["xe_2", "beam", "reward"]
+  assert found["workloads"]["xe_2"]["loss_difference"] < 1e-4
+  assert found["workloads"]["beam"]["same_captions"] == 1
+  assert found["workloads"]["reward"]["reward_difference"] < 1e-5
+
+
+def test_the_count_of_operations_is_that_of_the_equations():
+  s = sizes.TINY
+  image = jax.tree.map(lambda x: x[0], synthetic.regions(s, 1))
+  found = flops.of_captioner(updown.model(s), updown.weights(s), image, None)
+  h, projections = s.hidden, (s.regions + 1) * s.features * s.hidden
+  after = s.regions * h * s.attention + 4 * h * h
+  terms = {
+    "encode": projections + after,
+    "backward": 2 * projections + 3 * after,
+    "embed": 4 * h * h,
+    "step": (2 + 3) * h * 4 * h + h * s.attention + s.regions * h,
+    "readout": h * s.words,
+  }
+  assert found == {name: 2 * count for name, count in terms.items()}
+  x, kernel = np.ones((1, 3, 6, 6), "f"), np.ones((5, 3, 2, 2), "f")
+  convolution = flops.count(lambda: jax.lax.conv(x, kernel, (2, 2), "VALID"))
+  assert convolution == 2 * (3 * 3 * 5) * (2 * 2 * 3)
+
+
+def test_captions_are_as_long_as_cocos():
+  words = np.sum(synthetic.captions(sizes.Sizes(), 10) >= NUM_SPECIAL, axis=-1)
+  assert (words.min(), words.mean(), words.max()) == (
+    8,
+    pytest.approx(10.4, abs=0.1),
+    16,
+  )

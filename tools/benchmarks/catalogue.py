@@ -1,0 +1,53 @@
+"""The workloads, by name."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import captioning, extraction, feeding, graphs
+from benchmarks.peer import Peer
+from benchmarks.sizes import Sizes
+from benchmarks.timing import Workload
+
+
+@dataclasses.dataclass
+class Catalogue:
+  sizes: Sizes
+  options: dict[str, Any]  # `dtype` and `skip_padding`
+  peer: Peer | None
+  folder: Path  # for stores
+
+  def __getitem__(self, name: str) -> Workload:
+    kind = name.rstrip("_0123456789")
+    number = int(name[len(kind) + 1 :] or self.sizes.stored_images)
+    makers: dict[str, Callable[[], Workload]] = {
+      "matmul": self._matmul,
+      "xe": lambda: self._updown.cross_entropy(number),
+      "scst": lambda: self._updown.self_critical(number),
+      "beam": lambda: self._updown.beam(),
+      "reward": lambda: self._updown.reward(),
+      "input": lambda: feeding.workload(self.sizes, number, self.folder, False),
+      "resident": lambda: feeding.workload(self.sizes, number, self.folder, True),
+      "combined": lambda: graphs.combined(self.sizes, self.options, True),
+      "no_graph": lambda: graphs.combined(self.sizes, self.options, False),
+      "parser": graphs.parser,
+      "grid": lambda: extraction.grid(number),
+      "detr": lambda: extraction.detections(number, self.sizes.regions),
+    }
+    return makers[kind]()
+
+  @functools.cached_property
+  def _updown(self) -> captioning.UpDownWorkloads:
+    return captioning.UpDownWorkloads(self.sizes, self.options, self.peer)
+
+  def _matmul(self) -> Workload:
+    """An accelerator needs a larger product than a CPU to reach its rate."""
+    side = self.sizes.matrix * (1 if jax.default_backend() == "cpu" else 4)
+    x = jax.random.normal(jax.random.key(0), (side, side), self.options["dtype"])
+    product = jax.jit(jnp.matmul)
+    return Workload(lambda: product(x, x), 1, lambda _: {"gflop": 2 * side**3 / 1e9})

@@ -1,0 +1,83 @@
+"""Times workloads in interleaved rounds."""
+
+import dataclasses
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+_LEAST_TURN = 0.5  # seconds; a quicker call is repeated
+
+
+@dataclasses.dataclass
+class Workload:
+  """One call of something.
+
+  Attributes:
+    call: returns arrays to wait for.
+    items: the images, or captions, of a call.
+    describe: more to report, given what `call` returned. May have `gflop`.
+    peer: makes the peer's call, and returns its seconds and result.
+    compare: how far the two results agree.
+  """
+
+  call: Callable[[], Any]
+  items: int
+  describe: Callable[[Any], dict[str, Any]] = lambda result: {}
+  peer: Callable[[], tuple[float, Any]] | None = None
+  compare: Callable[[Any, Any], dict[str, Any]] = lambda ours, theirs: {}
+
+
+def measure(
+  workloads: Mapping[str, Workload], rounds: int
+) -> dict[str, dict[str, Any]]:
+  """Medians over rounds in which each workload, and then its peer, has a turn."""
+  reports: dict[str, dict[str, Any]] = {}
+  for name, work in workloads.items():
+    print(f"Warming up {name}.", file=sys.stderr)
+    first, result = _timed(work.call, 1)
+    reports[name] = {"first_s": first} | work.describe(result)
+    if work.peer:
+      reports[name] |= work.compare(result, work.peer()[1])
+
+  ours: dict[str, list[float]] = {name: [] for name in workloads}
+  theirs: dict[str, list[float]] = {name: [] for name in workloads}
+  for number in range(rounds):
+    print(f"Round {number + 1} of {rounds}.", file=sys.stderr)
+    for name, work in workloads.items():
+      seconds = _timed(work.call, 1)[0]
+      if seconds < _LEAST_TURN:
+        seconds = _timed(work.call, math.ceil(_LEAST_TURN / seconds))[0]
+      ours[name].append(seconds)
+      if work.peer:
+        calls = [work.peer()[0]]
+        while sum(calls) < _LEAST_TURN:
+          calls.append(work.peer()[0])
+        theirs[name].append(statistics.mean(calls))
+
+  for name, report in reports.items():
+    seconds = statistics.median(ours[name])
+    report["compile_s"] = max(0, report.pop("first_s") - seconds)
+    report |= {"ms": 1000 * seconds, "per_s": workloads[name].items / seconds}
+    report["rounds_ms"] = [1000 * s for s in ours[name]]
+    if theirs[name]:
+      report["peer_ms"] = 1000 * statistics.median(theirs[name])
+      report["peer_rounds_ms"] = [1000 * s for s in theirs[name]]
+  return reports
+
+
+def memory_mb(compiled: Any, *args: Any) -> float:
+  """A compiled program's peak: its arguments, scratch space and results."""
+  found = compiled.lower(*args).compile().memory_analysis()
+  parts = (found.argument_size_in_bytes, found.temp_size_in_bytes)
+  return (sum(parts) + found.output_size_in_bytes - found.alias_size_in_bytes) / 1e6
+
+
+def _timed(call: Callable[[], Any], times: int) -> tuple[float, Any]:
+  start = time.perf_counter()
+  results = jax.block_until_ready([call() for _ in range(times)])
+  return (time.perf_counter() - start) / times, results[-1]

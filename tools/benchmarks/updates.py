@@ -1,0 +1,44 @@
+"""The trainer's own compiled update, on one device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from benchmarks import timing
+from benchmarks.sizes import LEARNING_RATE
+from sgcap_jax._training import optimizers
+from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.state import TrainState
+from sgcap_jax._training.step import make_step
+from sgcap_jax.tasks import Task
+
+_PLAN = optimizers.Plan(1, None, 1, LEARNING_RATE, "constant", 0, 1, 1, 1, 0)
+
+
+class Learner:
+  """Weights and an optimiser's state, which several workloads may share."""
+
+  def __init__(self, params: Any, optimizer: dict[str, Any]) -> None:
+    self._parallel = Parallel(devices=jax.devices()[:1])
+    self._optimizer = optimizers.make_optimizer(**optimizer)
+    state = TrainState.create(jax.device_get(params), self._optimizer, stage=0)
+    self._state = self._parallel.replicate(state)
+
+  def workload(
+    self, task: Task, batch: Any, describe: Callable[[Any], dict[str, Any]]
+  ) -> timing.Workload:
+    parallel, images = self._parallel, len(batch.index)
+    update = parallel.map(make_step(task, self._optimizer, _PLAN), is_update=True)
+    constants = parallel.replicate((jax.random.key(0), task.constants))
+    batch = parallel.shard(batch)
+
+    def call() -> Any:
+      self._state, metrics = update(self._state, constants, batch)
+      return metrics, self._state.step + 0
+
+    def described(result: Any) -> dict[str, Any]:
+      memory = timing.memory_mb(update, self._state, constants, batch)
+      return describe(result[0]) | {"peak_mb": memory}
+
+    return timing.Workload(call, images, described)
