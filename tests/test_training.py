@@ -83,6 +83,7 @@ def column(rows, name):
     (1, dict(name="adam", clip_norm=0.0)),
     (2, dict(name="adam", clip_norm=2.0, weight_decay=0.1)),
     (1, dict(name="adamax", clip_norm=0.0, clip_value=1.0)),
+    (1, dict(name="adam", clip_norm=1.2, clip_value=1.0)),
   ],
 )
 def test_updates_follow_the_optimisers_equations(tmp_path, accumulate, optimizer):

@@ -40,7 +40,9 @@ def make_step(
       grads, totals = jax.lax.psum((grads, totals), AXIS)
     share = 1 / jnp.maximum(totals["loss"].count, 1)
     norm, grads = share * optax.tree.norm(grads), optax.tree.scale(share, grads)
-    direction, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+    direction, optimizer_state = optimizer.update(
+      grads, state.optimizer, state.params, norm=norm
+    )
     rate = plan.rate(state.step) * state.rate_scale
     params = optax.apply_updates(state.params, optax.tree.scale(-rate, direction))
 

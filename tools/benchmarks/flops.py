@@ -22,7 +22,7 @@ def of_captioner(model: Captioner, params: Any, *image: Any) -> dict[str, int]:
   def run(method: str) -> Callable[..., Any]:
     return lambda params, *args: model.apply({"params": params}, *args, method=method)
 
-  def total(params: Any) -> Any:
+  def total(params: Any, *image: Any) -> Any:
     leaves = jax.tree.leaves(run("encode")(params, *image))
     return sum(x.astype(jnp.float32).sum() for x in leaves)
 
@@ -31,7 +31,7 @@ def of_captioner(model: Captioner, params: Any, *image: Any) -> dict[str, int]:
   output = jax.eval_shape(run("step"), params, memory, state, embedded)[1]
   return {
     "encode": count(run("encode"), params, *image),
-    "backward": count(jax.grad(total), params),
+    "backward": count(jax.grad(total), params, *image),
     "embed": count(run("embed"), params, jnp.int32(0)),
     "step": count(run("step"), params, memory, state, embedded),
     "readout": count(run("readout"), params, output),

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 _LEAST_TURN = 0.5  # seconds; a quicker call is repeated
+_WARMING_CALLS = 2  # after the one that compiles, while the heap grows
 
 
 @dataclasses.dataclass
@@ -41,6 +42,8 @@ def measure(
     print(f"Warming up {name}.", file=sys.stderr)
     first, result = _timed(work.call, 1)
     reports[name] = {"first_s": first} | work.describe(result)
+    for _ in range(_WARMING_CALLS):
+      _timed(work.call, 1)
     if work.peer:
       reports[name] |= work.compare(result, work.peer()[1])
 
