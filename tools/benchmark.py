@@ -25,7 +25,7 @@ DEFAULT = (
 )
 _NAME = re.compile(
   r"(xe|scst|grid|detr|input|resident)_[1-9]\d*"
-  r"|beam|reward|input|resident|combined|no_graph|parser"
+  r"|beam|reward|input|resident|combined|no_graph|cascade|hierarchical|parser"
 )
 _COLUMNS = (
   *("ms", "per_s", "peer_ms", "ratio", "gflop", "matmul_share", "compile_s", "peak_mb"),

@@ -53,13 +53,16 @@ class Assembly:
     )
 
   def task(self, stage: str) -> Task:
-    references = _encoded(self.prepared.splits["train"], self.lexicon.words)
     return _targets.build(
       self.config.train[stage].task.to_dict(),
       f"train.{stage}.task",
       captioning=self.captioning,
-      references=references,
+      references=self._references,
     )
+
+  @functools.cached_property
+  def _references(self) -> list[list[list[int]]]:
+    return _encoded(self.prepared.splits["train"], self.lexicon.words)
 
   @functools.cached_property
   def _validation_cider(self) -> Callable[[np.ndarray], float]:

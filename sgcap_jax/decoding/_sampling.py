@@ -54,8 +54,8 @@ def sample(
   Returns:
     [B, K, T] words, EOS, then PAD.
   """
-  options = (temperature, top_k, top_p, no_repeat_ngram)
-  return traced_sample(decoder, encoding, keys, max_length, count, *options)[0]
+  choose = _drawing(keys, count, max_length, temperature, top_k, top_p)
+  return _unroll(decoder, encoding, choose, count, max_length, no_repeat_ngram)[0]
 
 
 def traced_sample(
@@ -65,18 +65,22 @@ def traced_sample(
   max_length: int,
   count: int,
   temperature: float,
-  top_k: int = 0,
-  top_p: float = 1.0,
-  no_repeat_ngram: int = 0,
-) -> tuple[Array, Trace]:
-  """`sample`, with the trace of its forward pass."""
-  token_keys = _keys.per_token(keys, count, max_length)
+) -> tuple[Array, Trace | None]:
+  """`sample`, with the trace of its forward pass if the decoder can use one."""
+  choose = _drawing(keys, count, max_length, temperature, top_k=0, top_p=1)
+  return _unroll(decoder, encoding, choose, count, max_length, 0, decoder.skip_padding)
+
+
+def _drawing(
+  keys: Array, count: int, length: int, temperature: float, top_k: int, top_p: float
+) -> Callable[[Array, Array], Array]:
+  token_keys = _keys.per_token(keys, count, length)
   uniform = jax.vmap(jax.random.uniform)(token_keys.ravel()).reshape(token_keys.shape)
 
   def choose(logits: Array, t: Array) -> Array:
     return _invert(_truncate(logits / temperature, top_k, top_p), uniform[t])
 
-  return _unroll(decoder, encoding, choose, count, max_length, no_repeat_ngram)
+  return choose
 
 
 def draw(logits: Array, keys: Array) -> Array:
@@ -127,7 +131,8 @@ def _unroll(
   slots: int,
   max_length: int,
   no_repeat_ngram: int,
-) -> tuple[Array, Trace]:
+  keeps_trace: bool = False,
+) -> tuple[Array, Trace | None]:
   """Runs until all captions end. `choose` maps [B, K, V] logits and t to words."""
   rows, recorder = (encoding._images, slots), Recorder(decoder, encoding)
   keys = encoding._token_keys(slots, max_length)
@@ -141,7 +146,7 @@ def _unroll(
     state, logits, trace = recorder.advance(state, words, at_time(keys, t), alive)
     logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
     words = jnp.where(alive, choose(logits, t), PAD)
-    return (state, words, tokens.at[:, :, t].set(words)), trace
+    return (state, words, tokens.at[:, :, t].set(words)), trace if keeps_trace else None
 
   start = jnp.full(rows, BOS, jnp.int32)
   empty = jnp.full((*rows, max_length), PAD, jnp.int32)

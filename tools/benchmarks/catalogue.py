@@ -23,6 +23,8 @@ class Catalogue:
   folder: Path  # for stores
 
   def __getitem__(self, name: str) -> Workload:
+    if name in graphs.CAPTIONERS:
+      return graphs.captioner(name, self.sizes, self.options)
     kind = name.rstrip("_0123456789")
     number = int(name[len(kind) + 1 :] or self.sizes.stored_images)
     makers: dict[str, Callable[[], Workload]] = {
@@ -33,8 +35,6 @@ class Catalogue:
       "reward": lambda: self._updown.reward(),
       "input": lambda: feeding.workload(self.sizes, number, self.folder, False),
       "resident": lambda: feeding.workload(self.sizes, number, self.folder, True),
-      "combined": lambda: graphs.combined(self.sizes, self.options, True),
-      "no_graph": lambda: graphs.combined(self.sizes, self.options, False),
       "parser": graphs.parser,
       "grid": lambda: extraction.grid(number),
       "detr": lambda: extraction.detections(number, self.sizes.regions),

@@ -10,7 +10,7 @@ from benchmarks import flops, synthetic
 from benchmarks.sizes import Sizes
 from benchmarks.timing import Workload
 from benchmarks.updates import Learner
-from sgcap_jax import _targets, defaults, tasks
+from sgcap_jax import defaults, models, tasks
 from sgcap_jax._data import graphs
 from sgcap_jax._data.graph_batching import numbering
 from sgcap_jax._pipeline.parsing import job, networks
@@ -18,17 +18,23 @@ from sgcap_jax._text.vocabulary import PAD
 from sgcap_jax.structs import Batch, GraphBatch
 from sgcap_jax.tasks._relations import Relations
 
+CAPTIONERS = ("combined", "no_graph", "cascade", "hierarchical")
 _IMAGES = 10
 _LABELS = [str(number) for number in range(150)]
 
 
-def combined(sizes: Sizes, options: dict[str, Any], with_graphs: bool) -> Workload:
-  """Cross-entropy of `configs/coco.py`, with every place in each graph taken."""
+def captioner(name: str, sizes: Sizes, options: dict[str, Any]) -> Workload:
+  """Cross-entropy as in `configs/coco.py`, with every place in each graph taken."""
   config, key = defaults.captioning(), jax.random.key(0)
-  config.model.hidden = config.model.encoder.hidden = 64 * math.ceil(sizes.hidden / 64)
-  config.model.attention = sizes.attention
-  counts = dict(vocab_size=sizes.words, num_labels=len(_LABELS) + 1)
-  model = _targets.build(config.model.to_dict(), "model", **counts)
+  width = 64 * math.ceil(sizes.hidden / 64)
+  encoder = models.GatedGCN(len(_LABELS) + 1, width)
+  model: models.Captioner = models.CombinedCaptioner(
+    sizes.words, width, attention=sizes.attention, encoder=encoder
+  )
+  if name == "cascade":
+    model = models.CascadeCaptioner(sizes.words, width, encoder=encoder)
+  elif name == "hierarchical":
+    model = models.HierarchicalCaptioner(sizes.words, hidden=width // 2)
   vectors = np.random.default_rng(0).normal(
     size=(len(_LABELS) + 1, config.vectors.width)
   )
@@ -37,7 +43,7 @@ def combined(sizes: Sizes, options: dict[str, Any], with_graphs: bool) -> Worklo
   parts: dict[str, Any] = dict(
     index=np.arange(_IMAGES),
     regions=synthetic.regions(sizes, _IMAGES),
-    graph=_graphs(_IMAGES, *limits) if with_graphs else None,
+    graph=None if name == "no_graph" else _graphs(_IMAGES, *limits),
     captions=synthetic.captions(sizes, _IMAGES),
   )
   batch = Batch(**parts)
