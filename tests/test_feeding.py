@@ -56,7 +56,8 @@ def test_records_are_what_tfds_reads(store):
       np.testing.assert_array_equal(array, theirs[name], strict=True)
 
 
-def test_padded_regions_are_zero(store):
+def test_padded_regions_are_zero(store, monkeypatch):
+  monkeypatch.setattr(np, "empty", np.ones)
   regions = batches(store).load(np.arange(IMAGES)).regions
   assert regions.mask.sum(axis=1).tolist() == [i % 4 for i in range(IMAGES)][::-1]
   assert regions.features[regions.mask].all()

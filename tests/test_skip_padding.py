@@ -40,11 +40,51 @@ class Normalised(models.Captioner):
     return self.table.attend(unit(self.out(unit(h))))
 
 
+class Hooked(models.Captioner):
+  """It changes what its layers compute, and needs each product to be its own row's."""
+
+  def setup(self):
+    def halved(*arrays, dtype):
+      return [x / 2 for x in arrays]
+
+    self.table, self.adapted = nn.Embed(samples.WORDS, 6), nn.Dense(6)
+    self.halved = nn.Dense(6, promote_dtype=halved)
+    boxed = nn.with_partitioning(nn.initializers.normal(), (None, None))
+    self.boxed = nn.Dense(6, kernel_init=boxed)
+    self.mix, self.out = (nn.Dense(n, use_bias=False) for n in (6, samples.WORDS))
+
+  def encode(self, regions, graph):
+    return regions.whole, regions.whole[:6]
+
+  def embed(self, word):
+    def doubled(call, args, kwargs, context):
+      return jax.tree.map(lambda y: 2 * y, call(*args, **kwargs))
+
+    with nn.intercept_methods(doubled):
+      return self.adapted(self.table(word))
+
+  def step(self, memory, h, embedded):
+    h = jnp.tanh(self.halved(h) + self.boxed(embedded) + own(self.mix, h))
+    return h, h
+
+  def readout(self, h):
+    return own(self.out, h)
+
+
+def own(layer, x):
+  """The layer's result, but NaN, as is its derivative, if that is not of this input."""
+  y = layer(x)
+  error = jnp.abs(y - x @ layer.get_variable("params", "kernel")).max()
+  return y * jnp.where(error < 1e-4, 1, jnp.nan)
+
+
 def unit(x):
   return x / jnp.linalg.norm(x)
 
 
-MODELS = samples.MODELS | {"unusual": samples.Unusual(), "normalised": Normalised()}
+MODELS = samples.MODELS | dict(
+  unusual=samples.Unusual(), normalised=Normalised(), hooked=Hooked()
+)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +106,7 @@ def loss(model, inputs, skip_padding, params, captions, weights=None):
 
 
 @pytest.mark.parametrize(
-  "name", ["nic", "obj+rel-a", "combined", "unusual", "normalised"]
+  "name", ["obj+rel-a", "combined", "unusual", "normalised", "hooked"]
 )
 def test_loss_and_gradients_are_those_of_the_plain_loop(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
@@ -83,7 +123,7 @@ def test_loss_and_gradients_are_those_of_the_plain_loop(name):
   assert quick._cache_size() == 1, "the token count must not set a compiled shape"
 
 
-@pytest.mark.parametrize("name", ["i+g", "normalised"])
+@pytest.mark.parametrize("name", ["i", "hooked"])
 def test_the_trace_of_sampling_gives_the_gradients_of_teacher_forcing(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
   params = samples.params(model, *inputs)
@@ -107,7 +147,7 @@ def test_the_trace_of_sampling_gives_the_gradients_of_teacher_forcing(name):
     assert totals["loss"].total != 0
 
 
-@pytest.mark.parametrize("name", ["obj+rel-a", "combined", "unusual"])
+@pytest.mark.parametrize("name", ["obj+rel-a", "i", "unusual"])
 def test_searches_find_the_same_captions(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
 
@@ -179,3 +219,34 @@ def test_a_second_derivative_is_refused():
 
   with pytest.raises(UserError, match="skip_padding=False"):
     jax.eval_shape(jax.grad(penalty), samples.params(model, *inputs))
+
+
+def test_each_product_is_made_once_and_only_for_live_rows(monkeypatch):
+  model, inputs = MODELS["i"], samples.inputs("", 0)
+  captions, counts = samples.captions(0, [[5, 2], [3, 1], [1, 4]], 5), []
+  choose = _products._on_enough_rows
+
+  def counting(function, needed, *args):
+    jax.debug.callback(lambda count: counts.append(int(count)), needed.sum())
+    return choose(function, needed, *args)
+
+  monkeypatch.setattr(_products, "_on_enough_rows", counting)
+  gradient = jax.grad(functools.partial(loss, model, inputs, True))
+  jax.block_until_ready(jax.jit(gradient)(samples.params(model, *inputs), captions))
+  jax.effects_barrier()
+  layers, directions, tokens = 5, 3, 16
+  assert sum(counts) == layers * directions * tokens
+
+
+def test_a_layer_on_the_memory_is_not_recorded_for_each_token():
+  model, inputs = MODELS["unusual"], samples.inputs("", 0)
+  decoder = decoding.Decoder(model, samples.params(model, *inputs), skip_padding=True)
+  words = jnp.ones((2, 3, 4), int)
+
+  def trace():
+    return _recording.Recorder(decoder, decoder.encode(*inputs)).follow(
+      words, None, words > 0
+    )
+
+  calls = jax.eval_shape(trace).step["twice",]
+  assert [x.shape for x, _ in calls] == [(*words.shape, samples.HIDDEN)]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 from flax import traverse_util
 from flax.core import tracers
 from jax import Array
@@ -14,7 +15,8 @@ Path = tuple[str, ...]
 def kernels(params: Any) -> dict[Path, Array]:
   """The matrices that may be those of dense layers, by each layer's path."""
   flat = traverse_util.flatten_dict(params).items()
-  return {path[:-1]: x for path, x in flat if path[-1] == "kernel" and x.ndim == 2}
+  named = {path[:-1]: x for path, x in flat if path[-1] == "kernel"}
+  return {path: x for path, x in named.items() if getattr(x, "ndim", None) == 2}
 
 
 def intercepting(params: Any, product: Callable[[Path, Array], Array]) -> Any:
@@ -23,11 +25,14 @@ def intercepting(params: Any, product: Callable[[Path, Array], Array]) -> Any:
 
   def interceptor(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
-    # Anything unusual, or inside the model's own transformation, is left as it is.
+    # Anything unusual, or inside the model's own transformation or interceptor, is left
+    # as it is. So is a layer on a matrix, which would be recorded again for each token.
     if (
       type(layer) is nn.Dense
       and context.method_name == "__call__"
-      and len(args) == 1
+      and method is context.orig_method
+      and [jnp.ndim(x) for x in args] == [1]
+      and layer.promote_dtype is nn.Dense.promote_dtype
       and layer.dot_general is layer.dot_general_cls is None
       and layer.dtype is layer.precision is None
       and tracers.current_trace() == trace

@@ -72,7 +72,7 @@ class Recorder:
 
     start = self.first_states(words.shape[-1])
     _, (states, outputs, step) = scan_while(
-      lambda _, t: (t == 0) | alive[t].any(), advance, start, len(words)
+      lambda _, t: alive[t].any(), advance, start, len(words)
     )
     _, readout = self._run("readout", alive, keys, (), outputs)
     return Trace(states, outputs, embed, step, readout)

@@ -15,16 +15,19 @@ from jax import Array
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.decoding import _dense, _products
-from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time, over_tokens
+from sgcap_jax.decoding._decoder import Decoder, Encoding, over_tokens
 from sgcap_jax.decoding._recording import Tape, Trace
 
 
 def logits(
   decoder: Decoder, encoding: Encoding, words: Array, alive: Array, trace: Trace
 ) -> Array:
-  """[T, B, K, V] logits after the [T, B, K] words of a trace; valid where `alive`."""
-  kernels, ran = _dense.kernels(decoder.params), alive.any(axis=(1, 2))
-  keys = encoding._token_keys(words.shape[-1], len(words))
+  """[T, B, K, V] logits after the [T, B, K] words of a trace; valid where `alive`.
+
+  Every row must be alive at time 0. Once dead, it repeats that token: its records are
+  not its own, and a model may have no finite derivative there.
+  """
+  kernels, memory = _dense.kernels(decoder.params), (encoding.memory,)
 
   def products(tape: Tape) -> Any:
     return {
@@ -32,29 +35,27 @@ def logits(
       for path, calls in tape.items()
     }
 
-  def filled(tree: Any) -> Any:
-    """Times that never ran hold zeros, at which a model may have no derivative."""
-    choose = jax.vmap(jnp.where, in_axes=(0, 0, None))
-    return jax.tree.map(lambda x: choose(ran, x, jax.lax.stop_gradient(x[0])), tree)
+  def or_first(tree: Any, t: Any = slice(None)) -> Any:
+    def choose(x: Array) -> Array:
+      mask = jnp.expand_dims(alive, range(alive.ndim, x.ndim))[t]
+      return jnp.where(mask, x[t], jax.lax.stop_gradient(x[0]))
+
+    return jax.tree.map(choose, tree)
 
   @functools.partial(jax.checkpoint, prevent_cse=False)
   def advance(state: Any, now: Any) -> Any:
-    t, alive, keys, known, embedded = now
-    recorded = at_time((trace.state, _products_in(trace.step)), jnp.where(ran[t], t, 0))
+    t, keys, known, embedded = now
+    recorded = or_first((trace.state, _products_in(trace.step)), t)
     state, known = _known((state, known), recorded)
-    return _run(
-      decoder, "step", alive, keys, known, (encoding.memory,), state, embedded
-    )
+    return _run(decoder, "step", alive[t], keys, known, memory, state, embedded)
 
-  embedded = _run(
-    decoder, "embed", alive, keys, filled(products(trace.embed)), (), words
-  )
-  _, outputs = jax.lax.scan(
-    advance,
-    encoding._states(words.shape[-1]),
-    (jnp.arange(len(words)), alive, keys, products(trace.step), embedded),
-  )
-  outputs, known = filled((_known(outputs, trace.output), products(trace.readout)))
+  length, _, slots = words.shape
+  keys = or_first(encoding._token_keys(slots, length))
+  words, known = or_first((words, products(trace.embed)))
+  embedded = _run(decoder, "embed", alive, keys, known, (), words)
+  by_time = (jnp.arange(length), keys, products(trace.step), embedded)
+  _, outputs = jax.lax.scan(advance, encoding._states(slots), by_time)
+  outputs, known = or_first((_known(outputs, trace.output), products(trace.readout)))
   return _run(decoder, "readout", alive, keys, known, (), outputs).astype(jnp.float32)
 
 

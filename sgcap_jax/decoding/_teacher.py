@@ -60,6 +60,7 @@ def traced_loss(
   targets = jnp.moveaxis(captions, 2, 0)
   if decoder.skip_padding:
     alive = jnp.cumsum(targets[::-1] != PAD, axis=0)[::-1] > 0
+    alive = alive.at[0].set(True)
     keys = encoding._token_keys(*captions.shape[1:])
     trace = trace or Recorder(decoder, encoding).follow(words, keys, alive)
     logits = _replay.logits(decoder, encoding, words, alive, trace)

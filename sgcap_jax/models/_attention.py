@@ -50,7 +50,7 @@ class Attention(nn.Module):
 
   def __call__(self, items: KeyedItems, query: Array) -> Array:
     """Pools [N, D] items into [D] for a [Q] query; zero if there are none."""
-    scores = jnp.sum(self.activation(items.keys + self.query(query)) * self.w, axis=-1)
+    scores = self.activation(items.keys + self.query(query)) @ self.w
     weights = jax.nn.softmax(scores.astype(jnp.float32), where=items.mask)
     return weights.astype(items.values.dtype) @ items.values
 
