@@ -27,8 +27,16 @@ _NAME = re.compile(
   r"(xe|scst|grid|detr|input|resident)_[1-9]\d*"
   r"|beam|reward|input|resident|combined|no_graph|cascade|hierarchical|parser"
 )
+_ALWAYS_FLOAT32 = ("parser", "grid", "detr")
 _COLUMNS = (
   *("ms", "per_s", "peer_ms", "ratio", "gflop", "matmul_share", "compile_s", "peak_mb"),
+)
+_CHECKS = (
+  "words",
+  "peer_words",
+  "loss_difference",
+  "same_captions",
+  "reward_difference",
 )
 
 
@@ -81,8 +89,9 @@ def run(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
   matmul = found.pop("matmul")
   rate = 1000 * matmul["gflop"] / matmul["ms"]
-  for report in found.values():
-    if "gflop" in report:
+  for name, report in found.items():
+    is_other_type = name.startswith(_ALWAYS_FLOAT32) and arguments.dtype != "float32"
+    if "gflop" in report and not is_other_type:
       report["matmul_share"] = 1000 * report["gflop"] / report["ms"] / rate
     if "peer_ms" in report:
       report["ratio"] = report["peer_ms"] / report["ms"]
@@ -108,6 +117,9 @@ def table(result: dict[str, Any]) -> str:
     for name, report in result["workloads"].items()
   ]
   lines = [f"{name:<12}" + "".join(f"{c:>13}" for c in cells) for name, *cells in rows]
+  for name, report in result["workloads"].items():
+    if checks := [f"{key} {report[key]:.3g}" for key in _CHECKS if key in report]:
+      lines.append(f"{name}: {', '.join(checks)}")
   rate = cell(result["matmul_gflop_per_s"])
   return "\n".join([*lines, f"{result['device']}, {result['dtype']}: {rate} GFLOP/s"])
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import time
 from typing import Any
 
 import jax
@@ -67,17 +68,24 @@ class UpDownWorkloads:
       greedy = images * (self._flops["encode"] + length * flops.of_token(self._flops))
       return {"gflop": (update + greedy) / 1e9, "words": length - 1}
 
+    def compare(*_: Any) -> dict[str, Any]:
+      assert self._peer
+      return {"peer_words": _mean_words(self._peer("sample", name)[1])}
+
     work = self._learner.workload(task, batch, describe)
-    return self._beside(work, lambda *_: {}, "update", name, True)
+    return self._beside(work, compare, "update", name, True)
 
   def beam(self) -> Workload:
     config, images = defaults.captioning(), self._sizes.images
     config.decode.update(beam_size=CAPTIONS, max_length=MAX_STEPS, length_penalty=0.0)
     parallel = Parallel(devices=jax.devices()[:1])
     params = parallel.replicate(self._params)
+    start = time.perf_counter()
     search: Any = evaluate.make_search(
       config, self._captioning, self._sizes.words, params, parallel
     )
+    jax.block_until_ready(search.args)
+    tables = time.perf_counter() - start
     batch = parallel.shard(self._batch("beam", synthetic.captions(self._sizes, images)))
 
     def describe(tokens: Any) -> dict[str, Any]:
@@ -86,6 +94,7 @@ class UpDownWorkloads:
       return {
         "gflop": images * (self._flops["encode"] + beams) / 1e9,
         "words": words,
+        "tables_s": tables,
         "peak_mb": timing.memory_mb(search.func, *search.args, batch),
       }
 

@@ -1,4 +1,4 @@
-"""From pixels to regions, with random weights, so that nothing is downloaded."""
+"""From pixels to regions, in float32. Random weights spare a download."""
 
 import functools
 from typing import Any

@@ -9,7 +9,6 @@ import concurrent.futures
 import contextlib
 import io
 import multiprocessing
-import resource
 import sys
 import time
 from pathlib import Path
@@ -84,11 +83,8 @@ class _Driver:
       self._torch.cuda.synchronize()
 
   def describe(self) -> dict[str, Any]:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if self._device == "cuda":
-      peak = self._torch.cuda.max_memory_allocated()
     threads, version = self._torch.get_num_threads(), str(self._torch.__version__)
-    return {"torch": version, "threads": threads, "peak_mb": round(peak / 1e6)}
+    return {"torch": version, "threads": threads}
 
   def load(self, weights: dict[str, np.ndarray]) -> None:
     self._model.load_state_dict({k: self._tensor(x) for k, x in weights.items()})
@@ -132,14 +128,14 @@ class _Driver:
     with self._torch.no_grad(), self._precision():
       return float(self._losses(*self._held[name], False, False, False)["loss"])
 
+  def sample(self, name: str) -> np.ndarray:
+    """Captions like those of a self-critical update."""
+    self._model.train()
+    return self._search(name, {"sample_method": "sample", "sample_n": CAPTIONS})
+
   def beam(self, name: str) -> np.ndarray:
     self._model.eval()
-    whole, features, *_ = self._held[name]
-    search = {"beam_size": CAPTIONS, "sample_n": 1}
-    with self._torch.no_grad(), self._precision():
-      return (
-        self._model(whole, features, None, opt=search, mode="sample")[0].cpu().numpy()
-      )
+    return self._search(name, {"beam_size": CAPTIONS, "sample_n": 1})
 
   def reward(self, captions: np.ndarray, references: np.ndarray) -> np.ndarray:
     """[B, K - 1] rewards of [B, K, T] captions, less that of the last of each."""
@@ -148,6 +144,12 @@ class _Driver:
       self._tensor(captions[:, -1]), list(references), drawn, self._options
     )
     return found[:, 0].reshape(len(captions), -1)
+
+  def _search(self, name: str, options: dict[str, Any]) -> np.ndarray:
+    whole, features, *_ = self._held[name]
+    with self._torch.no_grad(), self._precision():
+      tokens, _ = self._model(whole, features, None, opt=options, mode="sample")
+    return tokens.cpu().numpy()
 
   def _tensor(self, x: np.ndarray) -> Any:
     return self._torch.tensor(np.ascontiguousarray(x), device=self._device)

@@ -1,7 +1,7 @@
 """Times workloads in interleaved rounds."""
 
 import dataclasses
-import math
+import functools
 import statistics
 import sys
 import time
@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-_LEAST_TURN = 0.5  # seconds; a quicker call is repeated
+_LEAST_TURN = 1  # seconds; a quicker call is repeated
 _WARMING_CALLS = 2  # after the one that compiles, while the heap grows
 
 
@@ -40,10 +40,10 @@ def measure(
   reports: dict[str, dict[str, Any]] = {}
   for name, work in workloads.items():
     print(f"Warming up {name}.", file=sys.stderr)
-    first, result = _timed(work.call, 1)
+    first, result = _timed(work.call)
     reports[name] = {"first_s": first} | work.describe(result)
     for _ in range(_WARMING_CALLS):
-      _timed(work.call, 1)
+      _timed(work.call)
     if work.peer:
       reports[name] |= work.compare(result, work.peer()[1])
 
@@ -52,15 +52,9 @@ def measure(
   for number in range(rounds):
     print(f"Round {number + 1} of {rounds}.", file=sys.stderr)
     for name, work in workloads.items():
-      seconds = _timed(work.call, 1)[0]
-      if seconds < _LEAST_TURN:
-        seconds = _timed(work.call, math.ceil(_LEAST_TURN / seconds))[0]
-      ours[name].append(seconds)
+      ours[name].append(_turn(functools.partial(_timed, work.call)))
       if work.peer:
-        calls = [work.peer()[0]]
-        while sum(calls) < _LEAST_TURN:
-          calls.append(work.peer()[0])
-        theirs[name].append(statistics.mean(calls))
+        theirs[name].append(_turn(work.peer))
 
   for name, report in reports.items():
     seconds = statistics.median(ours[name])
@@ -80,7 +74,14 @@ def memory_mb(compiled: Any, *args: Any) -> float:
   return (sum(parts) + found.output_size_in_bytes - found.alias_size_in_bytes) / 1e6
 
 
-def _timed(call: Callable[[], Any], times: int) -> tuple[float, Any]:
+def _turn(timed: Callable[[], tuple[float, Any]]) -> float:
+  calls = [timed()[0]]
+  while sum(calls) < _LEAST_TURN:
+    calls.append(timed()[0])
+  return statistics.median(calls)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
   start = time.perf_counter()
-  results = jax.block_until_ready([call() for _ in range(times)])
-  return (time.perf_counter() - start) / times, results[-1]
+  result = jax.block_until_ready(call())
+  return time.perf_counter() - start, result
