@@ -9,6 +9,7 @@
 Override any setting with --config.KEY=VALUE. To begin: --config=configs/demo.py
 """
 
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -95,6 +96,7 @@ def _dispatch(arguments: list[str]) -> None:
     raise UserError(f"{what} takes no {overrides[0]}. See --help.")
 
   _allocator.keep_freed_memory()
+  gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
   from sgcap_jax._pipeline import commands
 
   _log_to_stderr()

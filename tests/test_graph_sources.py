@@ -112,7 +112,8 @@ def test_mixed_shapes_keep_their_order_and_compile_once_each(monkeypatch):
 )
 def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
   with pytest.raises(UserError, match=message):
-    Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
+    detector = Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
+    detector.one(Image.new("RGB", (8, 8)))
 
 
 def test_the_real_detr_finds_the_large_objects_that_people_boxed(

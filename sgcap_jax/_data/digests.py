@@ -3,6 +3,7 @@
 import concurrent.futures
 import hashlib
 import json
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,22 +32,26 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   names = [str(path.absolute()) for path in paths]
   cache = cache_dir and cache_dir / "sgcap_digests" / f"{of_value(names)}.json"
   known = _files.read_json(cache) if cache and cache.exists() else {}
-  settled = {}
-
-  def digest(name: str) -> str:
-    status = Path(name).stat()
-    stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    is_settled = time.time_ns() - status.st_ctime_ns > _SETTLE_NS
-    old_stamp, value = known.get(name, (None, ""))
-    if old_stamp != stamp:
-      with open(name, "rb") as file:
-        value = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    if is_settled:
-      settled[name] = [stamp, value]
-    return value
-
+  began, stamps = time.time_ns(), {name: _stamp(name) for name in names}
+  changed = [name for name in stamps if known.get(name, [None])[0] != stamps[name]]
   with concurrent.futures.ThreadPoolExecutor(8) as pool:
-    digests = list(pool.map(digest, names))
+    fresh = dict(zip(changed, pool.map(_of_file, changed), strict=True))
+  found = {name: fresh.get(name) or known[name][1] for name in stamps}
+  settled = {
+    name: [stamp, found[name]]
+    for name, stamp in stamps.items()
+    if began - stamp[-1] > _SETTLE_NS
+  }
   if cache and settled != known:
     _files.write_json(cache, settled, indent=None)
-  return digests
+  return [found[name] for name in names]
+
+
+def _stamp(name: str) -> list[int]:
+  status = os.stat(name)
+  return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _of_file(name: str) -> str:
+  with open(name, "rb") as file:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:24]

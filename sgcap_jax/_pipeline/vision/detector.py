@@ -42,19 +42,22 @@ class Detector(Extractor):
   def __init__(
     self, name: str, image_size: int, count: int, cache_dir: Path | None
   ) -> None:
-    module, params = detr.load(name, _KEY)
     self.names = detr.class_names(name, _KEY)
-    self._size = image_size
+    self._name, self._size, self._count = name, image_size, count
     files = [weights.find(name, _KEY), weights.find(name, _KEY, detr.CONFIG)]
     self.settings = {
       "regions.source": "detr",
       "detector.weights": digests.joined(files, cache_dir),
       "detector.image_size": image_size,
       "count": count,
-      "width": len(params["input_projection"]["kernel"]),
+      "width": detr.feature_width(files[0], _KEY),
     }
 
-    self._detect = PerImage(functools.partial(detect, module, count), params)
+  @functools.cached_property
+  def _detect(self) -> PerImage:
+    """A run whose images are all prepared never loads the network."""
+    module, params = detr.load(self._name, _KEY)
+    return PerImage(functools.partial(detect, module, self._count), params)
 
   def resize(self, image: Image.Image) -> np.ndarray:
     """About `image_size` squared pixels: upright, square or wide, as is nearest."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax.models._vision import resnet, weights
 
 CONFIG = "config.json"
+_EXPECTED = "a DETR in the layout of facebook/detr-resnet-50"
 _BACKBONE = re.compile(r"model\.backbone\.(?:conv_encoder\.)?model\.(.*)")
 
 
@@ -115,11 +117,15 @@ def _settings(name: str, key: str) -> dict[str, Any]:
   return settings
 
 
+def feature_width(path: Path, key: str) -> int:
+  """Of the backbone's last map, without loading the weights."""
+  return weights.shape_of(path, "input_projection.weight", key, _EXPECTED)[1]
+
+
 def load(name: str, key: str) -> tuple[Detr, Any]:
   """The network and its parameters, by Hugging Face name or folder."""
   settings, classes = _settings(name, key), len(class_names(name, key))
-  expected = "a DETR in the layout of facebook/detr-resnet-50"
-  with weights.reading(weights.find(name, key), key, expected) as tensors:
+  with weights.reading(weights.find(name, key), key, _EXPECTED) as tensors:
     backbone, params = _from_torch(tensors)
     module = Detr(
       backbone,

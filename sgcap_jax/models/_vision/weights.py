@@ -40,9 +40,22 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
 @contextlib.contextmanager
 def reading(path: Path, key: str, expected: str) -> Iterator[dict[str, np.ndarray]]:
   """Yields float32 tensors. A block that cannot use them ends in a `UserError`."""
-  try:
+  with _expecting(path, key, expected):
     tensors = safetensors.numpy.load_file(path)
     yield {name: x.astype(np.float32, copy=False) for name, x in tensors.items()}
+
+
+def shape_of(path: Path, tensor: str, key: str, expected: str) -> list[int]:
+  """Reads only the file's header."""
+  with _expecting(path, key, expected), safetensors.safe_open(path, "numpy") as file:
+    names = {name.removeprefix("model."): name for name in file.keys()}  # noqa: SIM118
+    return file.get_slice(names[tensor]).get_shape()
+
+
+@contextlib.contextmanager
+def _expecting(path: Path, key: str, expected: str) -> Iterator[None]:
+  try:
+    yield
   except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
     raise UserError(f"{key}: {path} is not {expected} ({error}).") from error
 
