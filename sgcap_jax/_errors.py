@@ -1,10 +1,23 @@
-"""The error that a user can mend, and helpers that word it."""
+"""The ways in which a command ends early, and helpers that word them."""
 
+import signal
 from collections.abc import Collection
 
 
 class UserError(ValueError):
   """A mistake in a file, flag or setting. The message names it and the remedy."""
+
+
+class Stopped(KeyboardInterrupt):
+  """By the signal whose number is its argument."""
+
+
+def explain(error: BaseException) -> tuple[int, str | None]:
+  """The exit status, and the message unless it is a fault that needs a traceback."""
+  if isinstance(error, KeyboardInterrupt):
+    number = error.args[0] if isinstance(error, Stopped) else signal.SIGINT
+    return 128 + number, "Stopped. The same command goes on from the last save."
+  return 1, f"Error: {error}" if isinstance(error, UserError | OSError) else None
 
 
 def check_choice(key: str, value: object, choices: Collection[str]) -> None:

@@ -1,36 +1,104 @@
-"""Reading users' JSON, and writing files that are never seen half-written."""
+"""Files on disk or in `gs://`: their names, reads and all-or-nothing writes."""
 
 import contextlib
+import functools
+import hashlib
 import json
+import os
+import pathlib
+import tempfile
 import uuid
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from etils.epath import Path
+
+from sgcap_jax import _remote
 from sgcap_jax._errors import UserError
+
+
+def absolute(name: str) -> Path:
+  """A path as a user typed it."""
+  if _remote.is_remote(name):
+    return Path(name)
+  if "://" in name:
+    raise UserError(f"{name} is neither in a local or mounted folder nor in gs://.")
+  return Path(pathlib.Path(name).expanduser().resolve())
+
+
+def cache_dir() -> pathlib.Path:
+  """For what this machine can make or fetch again."""
+  home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+  return home / "sgcap_jax"
+
+
+def children(folder: Path) -> list[Path]:
+  """In order, and none if it is no folder. `glob` would misread a [ in its name."""
+  return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+def modified(path: Path) -> float:
+  """`epath` rounds to seconds."""
+  return path.stat().mtime if _remote.is_remote(path) else os.path.getmtime(path)
+
+
+def file_finder() -> Callable[[Path], bool]:
+  """`is_file` for many files. A remote folder is listed, and only once."""
+  listed = functools.cache(_remote.versions)
+  return lambda path: (
+    path.name in listed(path.parent)
+    if _remote.is_remote(path)
+    else os.path.isfile(path)
+  )
+
+
+def local(path: Path) -> pathlib.Path:
+  """The file or, for libraries that open local ones only, a cached copy of it."""
+  if not _remote.is_remote(path):
+    return pathlib.Path(path)
+  key = hashlib.sha256(f"{path} {_remote.version(path)}".encode()).hexdigest()[:24]
+  copy = cache_dir() / "remote" / key / path.name
+  if not copy.exists():
+    with replacing(Path(copy)) as scratch:
+      _remote.download(path, scratch)
+  return copy
 
 
 def read_json(path: Path) -> Any:
   try:
     return json.loads(path.read_bytes())
   except OSError as error:
-    raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    raise UserError(f"Cannot read {path}: {_reason(error)}.") from error
   except (ValueError, RecursionError) as error:
     raise UserError(f"{path} is not one JSON value in Unicode: {error}.") from error
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-  """Yields a scratch path that takes the place of `path` if the block succeeds."""
-  path.parent.mkdir(parents=True, exist_ok=True)
-  scratch = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
+def replacing(path: Path) -> Iterator[pathlib.Path]:
+  """Yields a local scratch file, which becomes `path` if the block succeeds."""
+  is_remote = _remote.is_remote(path)
+  folder = pathlib.Path(tempfile.gettempdir() if is_remote else path.parent)
+  scratch = folder / f".{uuid.uuid4().hex}.partial{path.suffix}"
   try:
+    folder.mkdir(parents=True, exist_ok=True)
     yield scratch
-    scratch.replace(path)
+    if is_remote:
+      _remote.upload(scratch, path)
+    else:
+      with scratch.open("ab") as file:
+        os.fsync(file.fileno())  # Or a power cut could leave the name without its data.
+      scratch.replace(path)
+  except OSError as error:
+    raise UserError(f"Cannot write {path}: {_reason(error)}.") from error
   finally:
-    scratch.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+      scratch.unlink()
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
   with replacing(path) as scratch:
     scratch.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def _reason(error: OSError) -> str:
+  return error.strerror or f"{type(error).__name__}: {error}"

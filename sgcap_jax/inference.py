@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sgcap_jax._pipeline import configs
+from sgcap_jax import _files
 from sgcap_jax._pipeline.caption import Description, PhotoCaptioner
 from sgcap_jax._pipeline.drawing import draw
 from sgcap_jax._pipeline.workdir import Workdir
@@ -22,4 +22,4 @@ def load(
 ) -> PhotoCaptioner:
   """The best checkpoint of a run, with `settings` such as `{"decode.beam_size": 3}`."""
   flags = [f"--config.{key}={value}" for key, value in (settings or {}).items()]
-  return PhotoCaptioner(Workdir(configs.local_path(os.fspath(workdir))), flags)
+  return PhotoCaptioner(Workdir(_files.absolute(os.fspath(workdir))), flags)

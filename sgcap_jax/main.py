@@ -6,18 +6,22 @@
   sgcap caption --workdir=DIR PATH...      caption photographs, or folders of them
   sgcap score --results=FILE --references=FILE [--metrics=CIDEr,Bleu]
 
+On several hosts, add --distributed or --coordinator to any of the first three.
 Override any setting with --config.KEY=VALUE. To begin: --config=configs/demo.py
 """
 
+import contextlib
 import gc
 import logging
+import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
-from sgcap_jax import _allocator
-from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax import _allocator, _signals
+from sgcap_jax._errors import UserError, check_choice, explain
 
 __all__ = ["main"]
 
@@ -29,17 +33,29 @@ for _name, _help in {
   "draw": "A folder for pictures of what `caption` finds.",
   "results": "A COCO results file.",
   "references": "Captions in COCO's layout or Karpathy's.",
+  "coordinator": "HOST:PORT of process 0, to join a job that JAX cannot find.",
 }.items():
   flags.DEFINE_string(_name, None, _help, flag_values=_FLAGS)
 flags.DEFINE_list(
   "metrics", None, "By default Bleu,METEOR,ROUGE_L,CIDEr.", flag_values=_FLAGS
 )
+for _name, _least, _help in (
+  ("num_processes", 1, "With --coordinator, how many there are."),
+  ("process_id", 0, "With --coordinator, this one's number, from 0."),
+  ("dead_after", 2, "Seconds until a silent host or job counts as dead; 60."),
+):
+  flags.DEFINE_integer(_name, None, _help, _least, 86_400, flag_values=_FLAGS)
+flags.DEFINE_bool(
+  "distributed", None, "Join the other hosts of a TPU pod or Slurm job.", _FLAGS
+)
 
+_ADDRESS = ("coordinator", "num_processes", "process_id")
+_HOSTS = {"distributed", "dead_after", *_ADDRESS}
 # The flags that each command needs, and those that it may take as well.
 _COMMANDS = {
-  "": ({"config"}, {"workdir"}),
-  "prepare": ({"config"}, {"workdir"}),
-  "evaluate": ({"workdir"}, {"split"}),
+  "": ({"config"}, {"workdir", *_HOSTS}),
+  "prepare": ({"config"}, {"workdir", *_HOSTS}),
+  "evaluate": ({"workdir"}, {"split", *_HOSTS}),
   "caption": ({"workdir"}, {"draw"}),
   "score": ({"results", "references"}, {"metrics"}),
 }
@@ -49,21 +65,21 @@ def main(argv: Sequence[str] | None = None) -> int:
   """Runs a command line, given without the program's name. Returns the exit status."""
   arguments = list(sys.argv[1:] if argv is None else argv)
   if not arguments or {"-h", "-help", "--help", "--helpfull"} & set(arguments):
-    lines = (f"  --{name:<12}{_FLAGS[name].help}" for name in _FLAGS)
+    lines = (f"  --{name:<15}{_FLAGS[name].help}" for name in _FLAGS)
     print(__doc__, *lines, sep="\n", file=sys.stdout if arguments else sys.stderr)
     return 0 if arguments else 2
   try:
-    _dispatch(arguments)
-  except (UserError, OSError, flags.Error) as error:
-    print(f"Error: {error}", file=sys.stderr)
-    return 1
-  except KeyboardInterrupt:
-    print("\nStopped. The same command goes on from the last save.", file=sys.stderr)
-    return 130
+    with _signals.stopping_at_once():
+      _dispatch(*_parse(arguments))
+  except (UserError, OSError, KeyboardInterrupt) as error:
+    status, message = explain(error)
+    print(message, file=sys.stderr)
+    return status
   return 0
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _parse(arguments: list[str]) -> tuple[str, list[str], list[str]]:
+  """Sets the flags. Returns the command, its paths and the config's overrides."""
   # ml_collections parses the overrides later, once a config gives them types.
   overrides, own = [], []
   stream = iter(arguments)
@@ -77,7 +93,10 @@ def _dispatch(arguments: list[str]) -> None:
     else:
       overrides.append(f"{argument}={value}")
   _FLAGS.unparse_flags()
-  words = _FLAGS(["sgcap", *own])[1:]
+  try:
+    words = _FLAGS(["sgcap", *own])[1:]
+  except flags.Error as error:
+    raise UserError(str(error)) from error
   command, paths = " ".join(words), words[1:]
   if words[:1] == ["caption"]:
     command = "caption"
@@ -94,22 +113,43 @@ def _dispatch(arguments: list[str]) -> None:
     raise UserError(f"{what} takes no --{min(extra)}. See --help.")
   if overrides and command == "score":
     raise UserError(f"{what} takes no {overrides[0]}. See --help.")
+  if given & set(_ADDRESS):
+    _check_address(given)
+  return command, paths, overrides
 
+
+def _check_address(given: set[str]) -> None:
+  if missing := set(_ADDRESS) - given:
+    raise UserError(f"--{min(given & set(_ADDRESS))} needs --{min(missing)} too.")
+  port = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", _FLAGS.coordinator)
+  if not port or not 0 < int(port[1]) < 2**16:
+    raise UserError(f"--coordinator is {_FLAGS.coordinator!r}, not HOST:PORT.")
+  if _FLAGS.process_id >= _FLAGS.num_processes:
+    raise UserError("--process_id counts from 0, and must be below --num_processes.")
+
+
+def _dispatch(command: str, paths: list[str], overrides: list[str]) -> None:
   _allocator.keep_freed_memory()
   gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
+  from sgcap_jax import _hosts
   from sgcap_jax._pipeline import commands
 
-  _log_to_stderr()
-  if command == "score":
-    commands.score(_FLAGS.results, _FLAGS.references, _FLAGS.metrics)
-  elif command == "evaluate":
-    commands.evaluate(_FLAGS.workdir, _FLAGS.split or "test", overrides)
-  elif command == "caption":
-    commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
-  elif command == "prepare":
-    commands.prepare(_FLAGS.config, _FLAGS.workdir, overrides)
-  else:
-    commands.run(_FLAGS.config, _FLAGS.workdir, overrides)
+  dead_after = _FLAGS.dead_after or _hosts.DEAD_AFTER
+  job: Any = contextlib.nullcontext()
+  if is_shared := _FLAGS.distributed or _FLAGS.coordinator:
+    job = _hosts.joined(dead_after, *(_FLAGS[name].value for name in _ADDRESS))
+  with job:
+    _log_to_stderr(is_quiet=is_shared and not _hosts.is_leader())
+    if command == "score":
+      commands.score(_FLAGS.results, _FLAGS.references, _FLAGS.metrics)
+    elif command == "evaluate":
+      commands.evaluate(_FLAGS.workdir, _FLAGS.split or "test", overrides)
+    elif command == "caption":
+      commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
+    elif command == "prepare":
+      commands.prepare(_FLAGS.config, _FLAGS.workdir, overrides)
+    else:
+      commands.run(_FLAGS.config, _FLAGS.workdir, overrides, dead_after)
 
 
 class _AboveProgressBars(logging.Handler):
@@ -119,10 +159,10 @@ class _AboveProgressBars(logging.Handler):
     tqdm.tqdm.write(self.format(record), file=sys.stderr)
 
 
-def _log_to_stderr() -> None:
+def _log_to_stderr(is_quiet: bool) -> None:
   log = logging.getLogger("sgcap_jax")
   log.handlers, log.propagate = [_AboveProgressBars()], False
-  log.setLevel(logging.INFO)
+  log.setLevel(logging.ERROR if is_quiet else logging.INFO)
 
 
 if __name__ == "__main__":

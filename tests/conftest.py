@@ -14,6 +14,7 @@ from sgcap_jax import main
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
   os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries ask no metadata server.
 # Test processes share an accelerator, and compiled programs.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(

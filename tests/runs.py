@@ -36,6 +36,11 @@ def flags(settings):
   return [f"--config.{key}={value}" for key, value in settings.items()]
 
 
+def command(workdir, settings=()):
+  settings = TINY | dict(settings)
+  return ["--config=configs/demo.py", f"--workdir={workdir}", *flags(settings)]
+
+
 def tiny_config(settings=()):
   demo = configs.from_file("configs/demo.py")
   return configs.override(demo, flags(TINY | dict(settings)))

@@ -45,7 +45,16 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     (["evaluate", "--workdir=nowhere"], "it has no config.json"),
     ([DEMO, "--split=val"], "takes no --split"),
     ([DEMO, "--wrokdir=x"], "wrokdir"),
-    ([DEMO, "--workdir=gs://bucket/run"], "is remote"),
+    ([DEMO, "--workdir=other://bucket/run"], "nor in gs://"),
+    ([DEMO, "--process_id=0"], "--process_id needs --coordinator"),
+    (
+      [DEMO, "--coordinator=127.0.0.1", "--num_processes=2", "--process_id=0"],
+      "not HOST:PORT",
+    ),
+    (
+      [DEMO, "--coordinator=127.0.0.1:1", "--num_processes=2", "--process_id=2"],
+      "counts from 0",
+    ),
     (["--config=configs/cocoa.py"], "Shipped ones: coco.py"),
     (["--config=configs/coco.py:tiny"], "full and small"),
     (["--config=configs/coco.py", "--config.data.root=nowhere"], "is no folder"),

@@ -1,8 +1,10 @@
-"""One device against four."""
+"""One device against four, in one process or in two."""
 
 import functools
+import shutil
 
 import jax
+import jobs
 import numpy as np
 import pytest
 import runs
@@ -21,24 +23,34 @@ def cpus(mode, count):
   return Parallel(mode, jax.devices("cpu")[:count])
 
 
+def settings_for(stage, start=None):
+  """Twenty steps of one stage, with dropout."""
+  other = next(name for name in STAGES if name != stage)
+  settings = {f"train.{stage}.epochs": 4, f"train.{other}.epochs": 0}
+  settings |= {"model.dropout": 0.3, "train.max_steps": 20}
+  if start:
+    settings |= {"train.init_from": start, "train.cross_entropy.learning_rate": 0.005}
+  return settings
+
+
 @pytest.fixture(scope="module")
-def losses(tmp_path_factory):
-  """Twenty steps of one stage from one checkpoint, with dropout."""
+def start(tmp_path_factory):
+  folder = tmp_path_factory.mktemp("start")
+  config = runs.tiny_config(settings_for("cross_entropy"))
+  run.run(config, Workdir(folder), cpus("shard_map", 1))
+  return folder
 
-  def train(stage, parallel, settings):
-    other = next(name for name in STAGES if name != stage)
-    settings |= {f"train.{stage}.epochs": 4, f"train.{other}.epochs": 0}
-    settings |= {"model.dropout": 0.3, "train.max_steps": 20}
-    folder = tmp_path_factory.mktemp(stage)
-    run.run(runs.tiny_config(settings), Workdir(folder), parallel)
-    return folder
 
-  start = train("cross_entropy", cpus("shard_map", 1), {})
+@pytest.fixture(scope="module")
+def losses(tmp_path_factory, start):
+  """From one checkpoint."""
 
   @functools.cache
-  def losses(stage, mode, devices):
-    settings = {"train.init_from": start, "train.cross_entropy.learning_rate": 0.005}
-    return runs.logged(train(stage, cpus(mode, devices), settings), "loss", stage)
+  def losses(stage, mode="shard_map", devices=1):
+    folder = tmp_path_factory.mktemp(stage)
+    config = runs.tiny_config(settings_for(stage, start))
+    run.run(config, Workdir(folder), cpus(mode, devices))
+    return runs.logged(folder, "loss", stage)
 
   return losses
 
@@ -46,9 +58,44 @@ def losses(tmp_path_factory):
 @both_modes
 @pytest.mark.parametrize("stage", STAGES)
 def test_four_devices_give_the_losses_of_one(losses, stage, mode):
-  one = losses(stage, "shard_map", 1)
-  assert len(set(one)) == 20
-  np.testing.assert_allclose(losses(stage, mode, 4), one, rtol=1e-4)
+  assert len(set(losses(stage))) == 20
+  np.testing.assert_allclose(losses(stage, mode, 4), losses(stage), rtol=1e-4)
+
+
+@both_modes
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
+  settings = settings_for(stage, start) | {"train.parallel": mode}
+  settings["train.resident_features"] = stage == "cross_entropy"
+  for host in jobs.run_two(runs.command(tmp_path, settings)):
+    assert host.status == 0, host.err
+  found = runs.logged(tmp_path, "loss", stage)
+  np.testing.assert_allclose(found, losses(stage), rtol=1e-4)
+
+
+@both_modes
+def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
+  """The test split divides neither into batches nor among the devices."""
+  shutil.copytree(start, tmp_path / "run", ignore=shutil.ignore_patterns("results"))
+  flags = runs.flags({"train.parallel": mode, "evaluate.batch_size": 4})
+  leader, _ = jobs.run_two(["evaluate", f"--workdir={tmp_path / 'run'}", *flags])
+  assert leader.scores() == runs.read(start / "results/test/scores.json")
+  captions = runs.read(tmp_path / "run/results/test/captions.json")
+  assert captions == runs.read(start / "results/test/captions.json")
+  assert len(captions) > 4 and len(captions) % 4
+
+
+def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(losses, start, tmp_path):
+  stage = "cross_entropy"
+  arguments = runs.command(tmp_path, settings_for(stage, start))
+  signal = jobs.fault(jobs.STEP, "SIGTERM", call=5)
+  for host in jobs.run_two(arguments, faults=[(), [signal]]):
+    assert host.status == 143 and "Stopped" in host.err, host.err
+  assert [x.name for x in (tmp_path / "checkpoints" / stage).iterdir()] == ["7"]
+  assert not (tmp_path / "lease.json").exists()
+  assert "resuming after step 7" in jobs.run(arguments, devices=8).err
+  found = runs.logged(tmp_path, "loss", stage)
+  np.testing.assert_allclose(found, losses(stage), rtol=1e-4)
 
 
 @both_modes

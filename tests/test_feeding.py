@@ -99,6 +99,6 @@ def test_features_stay_by_default_where_they_fit(store, memory, stays):
       return memory and {"bytes_limit": memory}
 
   parallel = Parallel()
-  parallel.devices = [Device()]
+  parallel.own_devices = [Device()]
   # An image takes 91 bytes, and all of them 1,911: 40% of 4,778.
   assert (Feeder(batches(store), parallel, 8, None)._table is not None) == stays

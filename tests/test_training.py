@@ -1,19 +1,28 @@
 """The loop, on a task that has nothing to do with captions."""
 
 import dataclasses
+import itertools
 import json
 import math
+import re
+import signal
+from pathlib import Path
 
 import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from tensorboardX.proto import event_pb2
 
 from sgcap_jax import UserError, defaults
-from sgcap_jax._training import checkpoints, loop
+from sgcap_jax._training import checkpoints, logs, loop
+from sgcap_jax._training.checkpoints import Checkpoints
+from sgcap_jax._training.logs import Logs
 from sgcap_jax._training.optimizers import Plan, make_optimizer
 from sgcap_jax._training.parallel import AXIS, Parallel
+from sgcap_jax._training.state import TrainState
 from sgcap_jax.tasks import Totals
 
 PLAN = Plan(2, None, 6, 0.1, "constant", 0, 0.5, 2, validate_every=1, patience=0)
@@ -27,10 +36,10 @@ class Rows:
   def __len__(self):
     return 16
 
-  def shuffled(self, batch_size, seed):
-    return self.in_order(batch_size).repeat()
+  def shuffled(self, batch_size, seed, rows):
+    return self.in_order(batch_size, rows).repeat()
 
-  def in_order(self, batch_size):
+  def in_order(self, batch_size, rows):
     return grain.MapDataset.source([*zip(X, Y, COUNTS, strict=True)]).batch(batch_size)
 
 
@@ -131,8 +140,7 @@ def test_a_plateau_cuts_the_rate_and_then_stops_the_stage(tmp_path):
   assert rates == pytest.approx([0.1] * 5 + [0.05] * 2 + [0.025])
   kept = sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
   assert kept == [6, 15, 16], "the best and the two latest"
-  with checkpoints.reading(tmp_path / "checkpoints") as stored:
-    assert stored.best() == (2, 6)
+  assert Checkpoints(tmp_path / "checkpoints").best() == (2, 6)
   assert train(tmp_path, schedule="plateau", epochs=20, patience=5) == rows
 
 
@@ -141,17 +149,96 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(tmp_path):
   broken = tmp_path / "broken"
   with pytest.raises(KeyboardInterrupt):
     train(broken, Regression([3, 2, KeyboardInterrupt()]), schedule="plateau")
-  with (broken / "metrics.jsonl").open("a") as file:
-    file.write('{"stage": "fit", "st')
   assert train(broken, Regression([1, 1, 1, 1]), schedule="plateau") == whole
-  with checkpoints.reading(broken / "checkpoints") as stored:
-    assert stored.best() == (3, 2)
+  assert Checkpoints(broken / "checkpoints").best() == (3, 2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_the_step_that_it_comes_in(tmp_path, monkeypatch, number):
+  whole, steps = train(tmp_path / "whole"), itertools.count(1)
+  monkeypatch.setattr(
+    Logs, "advance", lambda _: next(steps) == 5 and signal.raise_signal(number)
+  )
+  with pytest.raises(KeyboardInterrupt) as stop:
+    train(tmp_path)
+  assert stop.value.args == (number,)
+  assert Checkpoints(tmp_path / "checkpoints").steps() == [5, 4]
+  assert train(tmp_path, Regression(range(2, 9))) == whole
+
+
+def test_tensorboard_has_each_step_once_after_a_crash(tmp_path, monkeypatch):
+  monkeypatch.setattr(logs, "_FLUSH_SECONDS", -1)  # Beyond the latest checkpoint too.
+  with pytest.raises(ZeroDivisionError):
+    train(tmp_path, Regression([0, 1, 2, ZeroDivisionError()]))
+  monkeypatch.undo()
+  rows, found = train(tmp_path), []
+  for file in sorted((tmp_path / "tensorboard" / "fit").iterdir()):
+    data = file.read_bytes()
+    while data:  # A TFRecord: length, its checksum, contents, their checksum.
+      end = 12 + int.from_bytes(data[:8], "little")
+      event, data = event_pb2.Event.FromString(data[12:end]), data[end + 4 :]
+      values = (v for v in event.summary.value if v.tag == "fit/loss")
+      found += [(event.step, v.simple_value) for v in values]
+  assert found == [(row["step"], row["loss"]) for row in rows]
 
 
 def test_a_diverged_state_is_not_saved(tmp_path):
-  with pytest.raises(UserError, match=r"Lower train\.fit\.learning_rate"):
+  train(tmp_path, epochs=2)
+  with pytest.raises(UserError, match=r"by step 6 .* Lower train\.fit\.learning_rate"):
     train(tmp_path, learning_rate=1e30)
-  assert not list((tmp_path / "checkpoints").iterdir())
+  assert Checkpoints(tmp_path / "checkpoints").steps()[0] == 4
+
+
+def _cut_short(folder):
+  for file in filter(Path.is_file, folder.rglob("d/*")):
+    file.write_bytes(file.read_bytes()[:20])
+
+
+def test_one_flipped_bit_in_a_checkpoint_is_noticed(tmp_path):
+  weights = np.random.default_rng(0).integers(0, 2**32, 10_000, np.uint32)
+  stored = Checkpoints(tmp_path)
+  stored.save(TrainState.create({"w": weights}, optax.identity(), 0))
+  stored.close()
+  np.testing.assert_array_equal(stored.params(0)["w"], weights)
+  file = max(tmp_path.rglob("d/*"), key=lambda file: file.stat().st_size)
+  data = bytearray(file.read_bytes())
+  data[len(data) // 2] ^= 1
+  file.write_bytes(data)
+  with pytest.raises(UserError, match="do not match their checksum"):
+    stored.params(0)
+
+
+@pytest.mark.parametrize(
+  "damage",
+  [
+    _cut_short,
+    lambda folder: (folder / "_CHECKPOINT_METADATA").write_text(""),
+    lambda folder: (folder / "_METADATA").unlink(),
+  ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(
+  tmp_path, monkeypatch, damage
+):
+  whole, said = train(tmp_path), []
+  stored = Checkpoints(tmp_path / "checkpoints")
+  weights = stored.params(12)["w"]
+  damage(tmp_path / "checkpoints" / "12")
+  with pytest.raises(UserError, match="12 is damaged"):
+    stored.params(12)
+  monkeypatch.setattr(checkpoints._log, "warning", lambda *a: said.append(a[0] % a[1:]))
+  assert train(tmp_path, Regression([5])) == whole
+  assert re.search(r"12 is damaged .* Falling back to step 10", said[0])
+  np.testing.assert_array_equal(stored.params(12)["w"], weights)
+
+
+def test_with_no_whole_checkpoint_nothing_is_deleted(tmp_path):
+  train(tmp_path)
+  for folder in (tmp_path / "checkpoints").iterdir():
+    _cut_short(folder)
+  before = sorted(tmp_path.rglob("*"))
+  with pytest.raises(UserError, match="No earlier one is whole"):
+    train(tmp_path)
+  assert sorted(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize("mode", ["shard_map", "pmap"])

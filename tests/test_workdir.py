@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import runs
+from runs import command
 
 from sgcap_jax import main
 from sgcap_jax._data import scenes
@@ -15,12 +16,6 @@ from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.workdir import STAGES, Workdir
 from sgcap_jax._training.checkpoints import Checkpoints
-from sgcap_jax._training.parallel import Parallel
-
-
-def command(workdir, settings=()):
-  settings = runs.TINY | dict(settings)
-  return ["--config=configs/demo.py", f"--workdir={workdir}", *runs.flags(settings)]
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +100,12 @@ def test_a_run_stopped_in_each_stage_ends_the_same(
 ):
   save = Checkpoints.save
 
-  def save_and_stop(self, state, step, best_score):
-    save(self, state, step, best_score)
-    if step == 5:
+  def save_and_stop(
+    self,
+    state,
+  ):
+    save(self, state)
+    if state.step == 5:
       raise KeyboardInterrupt
 
   monkeypatch.setattr(Checkpoints, "save", save_and_stop)
@@ -164,6 +162,31 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(sgcap, workdir, 
   assert contents(workdir) == before
 
 
+def test_the_latest_stage_may_be_lengthened_and_no_other(sgcap, finished, workdir):
+  for key, epochs in (("cross_entropy", 4), ("self_critical", 0.5)):
+    error = sgcap(*command(workdir, {f"train.{key}.epochs": epochs}), fails=True)
+    assert f"train.{key}.epochs was" in error
+  sgcap(*command(workdir, {"train.self_critical.epochs": 2}))
+  short, long = (runs.logged(x, "loss", "self_critical") for x in (finished, workdir))
+  assert long[: len(short)] == short and len(long) > len(short)
+
+
+@pytest.mark.parametrize(("rate", "diverges"), [(3, False), (1e38, True)])
+def test_a_bad_self_critical_stage_leaves_the_best_alone(
+  sgcap, workdir, rate, diverges
+):
+  best = Workdir(workdir).best(["cross_entropy"])
+  shutil.rmtree(workdir / "checkpoints" / "self_critical")
+  settings = {"train.self_critical.learning_rate": rate}
+  said = sgcap(*command(workdir, settings), fails=diverges)
+  if diverges:
+    assert "Training diverged" in said
+  else:
+    scores = runs.logged(workdir, "validation_score", "self_critical")
+    assert max(scores) < best.validation_score
+  assert sgcap("evaluate", f"--workdir={workdir}")["checkpoint"] == best._asdict()
+
+
 def test_a_run_on_imported_graphs_refuses_a_bare_photograph(sgcap, finished, root):
   error = sgcap("caption", f"--workdir={finished}", root / "images", fails=True)
   assert "trained on graphs imported from files" in error
@@ -177,12 +200,12 @@ def test_a_newer_format_is_refused(sgcap, workdir):
 def test_init_from_maps_the_vocabulary_by_word(finished, root):
   settings = edit_captions(root, " a ", " one small ") | {"train.init_from": finished}
   config, parent = runs.tiny_config(settings), Workdir(finished)
-  prepared, sharding = prepare(config), Parallel().replicated
+  prepared = prepare(config)
   lexicon, old_lexicon = Lexicon.fit(prepared.splits["train"], config), parent.lexicon()
   assembly = Assembly(config, prepared, lexicon)
   new, old = (
-    transfer.first_params(assembly, sharding),
-    parent.params(parent.best(), sharding),
+    transfer.first_params(assembly),
+    parent.params(parent.best()),
   )
   fresh = transfer.random_params(assembly)
 

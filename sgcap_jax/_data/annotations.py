@@ -5,9 +5,9 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
 import numpy as np
+from etils.epath import Path
 
 from sgcap_jax._data import graphs, photos
 from sgcap_jax._data.captions import hashed_fraction
@@ -32,7 +32,7 @@ def find(root: Path, key: str) -> list[Path]:
         if missing := [name for name in names if not (folder / name).is_file()]:
           raise UserError(f"{folder} has {names[0]} but no {', '.join(missing)}.")
         sizes = [folder / name for name in vrd.SIZE_FILES if names == vrd.FILES]
-        return [*(folder / name for name in names), *filter(Path.is_file, sizes)]
+        return [*(folder / name for name in names), *(x for x in sizes if x.is_file())]
   raise UserError(f"{key} is {root}, which is no folder with one of:\n{CHOICES}")
 
 

@@ -18,6 +18,7 @@ from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.structs import Batch, Regions
 
 B = TypeVar("B")
+_ALL = slice(None)
 
 
 @dataclasses.dataclass
@@ -32,7 +33,7 @@ class Example:
 
 
 class Batched(abc.ABC, Generic[B]):
-  """The two orders in which a split is read."""
+  """The two orders in which a split is read. A host reads its `rows` of a batch."""
 
   @abc.abstractmethod
   def __len__(self) -> int: ...
@@ -40,17 +41,19 @@ class Batched(abc.ABC, Generic[B]):
   @abc.abstractmethod
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> B: ...
 
-  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[B]:
+  def shuffled(
+    self, batch_size: int, seed: int, rows: slice = _ALL
+  ) -> grain.MapDataset[B]:
     """An endless sequence whose n-th batch depends on the seed and n alone."""
     order = grain.MapDataset.range(len(self)).shuffle(seed).repeat()
     with_epoch = order.map_with_index(lambda i, index: (index, i // len(self)))
-    return with_epoch.batch(batch_size).map(lambda pair: self.load(*pair))
+    return with_epoch.batch(batch_size).map(lambda x: self.load(x[0][rows], x[1][rows]))
 
-  def in_order(self, batch_size: int) -> grain.MapDataset[B]:
+  def in_order(self, batch_size: int, rows: slice = _ALL) -> grain.MapDataset[B]:
     """Every image once. The last batch is filled up with repeats of the last image."""
-    rows = np.arange(math.ceil(len(self) / batch_size) * batch_size)
-    indices = np.minimum(rows, len(self) - 1).reshape(-1, batch_size)
-    return grain.MapDataset.source(list(indices)).map(self.load)
+    places = np.arange(math.ceil(len(self) / batch_size) * batch_size)
+    indices = np.minimum(places, len(self) - 1).reshape(-1, batch_size)
+    return grain.MapDataset.source(list(indices[:, rows])).map(self.load)
 
 
 class Batches(Batched[Batch]):

@@ -3,17 +3,14 @@
 # TFDS has no types, so mypy does not know `skip_registration`.
 # mypy: disable-error-code="call-arg"
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from etils.epath import Path
 from tensorflow_datasets.core.utils import gcs_utils
 
-# Keep TFDS from asking Google Cloud about data sets or credentials.
-gcs_utils._is_gcs_disabled = True
-os.environ.setdefault("NO_GCE_CHECK", "true")
+gcs_utils._is_gcs_disabled = True  # Or TFDS asks Google Cloud about data sets.
 
 
 def data_dir(chosen: str | None) -> Path:
@@ -32,7 +29,7 @@ class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=Tru
   """One record for each image. The TFDS config is the key of the contents."""
 
   VERSION = tfds.core.Version("1.0.0")
-  SHARD_SIZE = 8192
+  SHARD_SIZE = 8192  # A shard is the work that a host takes, or that a kill loses.
 
   def __init__(self, data_dir: Path, key: str, settings: dict[str, Any]) -> None:
     self.settings = settings
@@ -97,6 +94,8 @@ class SgcapDetections(SgcapRegions, skip_registration=True):
 
 class SgcapGraphs(Builder, skip_registration=True):
   """An image's whole scene graph, with its labels as text."""
+
+  SHARD_SIZE = 2048
 
   def _features(self) -> dict[str, Any]:
     return {

@@ -4,8 +4,9 @@ import collections
 import dataclasses
 import hashlib
 import logging
-from pathlib import Path
 from typing import Any
+
+from etils.epath import Path
 
 from sgcap_jax import _files
 from sgcap_jax._data.formats import coco, karpathy

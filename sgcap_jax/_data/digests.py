@@ -1,15 +1,17 @@
 """Content hashes of input files, remembered while a file stays untouched."""
 
 import concurrent.futures
+import functools
 import hashlib
 import json
 import os
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from sgcap_jax import _files
+from etils.epath import Path
+
+from sgcap_jax import _files, _hosts, _remote
 
 # A file this young could change again within one tick of its file system's clock.
 _SETTLE_NS = 3 * 10**9
@@ -23,16 +25,26 @@ def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
   return "".join(of_files(paths, cache_dir))
 
 
+def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
+  """As `of_files`, but each host reads only its share."""
+  counted = {"their number": len(paths), "names": of_value([p.name for p in paths])}
+  _hosts.check_same(counted, "their photographs")
+  shares = _hosts.gather(of_files(_hosts.share(paths), cache_dir))
+  return [shares[i % len(shares)][i // len(shares)] for i in range(len(paths))]
+
+
 def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   """Hashes files, reading only those that were written since the last call.
 
   The inode's change time is part of the test, so an edit that keeps size and
   modification time (`cp -p`, `rsync -t`) is still seen.
   """
-  names = [str(path.absolute()) for path in paths]
-  cache = cache_dir and cache_dir / "sgcap_digests" / f"{of_value(names)}.json"
+  names = [str(x) if _remote.is_remote(x) else os.path.abspath(x) for x in paths]
+  key = of_value([_hosts.index(), names])  # Hosts may see other inodes.
+  cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
   known = _files.read_json(cache) if cache and cache.exists() else {}
-  began, stamps = time.time_ns(), {name: _stamp(name) for name in names}
+  began, listed = time.time_ns(), functools.cache(_remote.versions)
+  stamps = {name: _stamp(name, listed) for name in names}
   changed = [name for name in stamps if known.get(name, [None])[0] != stamps[name]]
   with concurrent.futures.ThreadPoolExecutor(8) as pool:
     fresh = dict(zip(changed, pool.map(_of_file, changed), strict=True))
@@ -47,11 +59,14 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   return [found[name] for name in names]
 
 
-def _stamp(name: str) -> list[int]:
+def _stamp(name: str, listed: Callable[[Path], dict[str, str]]) -> list[Any]:
+  """It ends with the time of the last change, if a change could go unseen."""
+  if _remote.is_remote(name):
+    return [listed(Path(name).parent).get(Path(name).name), 0]
   status = os.stat(name)
   return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _of_file(name: str) -> str:
-  with open(name, "rb") as file:
+  with Path(name).open("rb") as file:
     return hashlib.file_digest(file, "sha256").hexdigest()[:24]

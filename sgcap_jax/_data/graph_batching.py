@@ -1,10 +1,10 @@
 """Turns annotated images into fixed-shape batches for a parser."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 
 from sgcap_jax._data import graphs, photos
 from sgcap_jax._data.batching import Batched

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from etils.epath import Path
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from sgcap_jax import _files, _remote
 from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._errors import UserError, some
 
@@ -39,6 +40,10 @@ def expand(path: Path) -> list[Path]:
 
   A subfolder that cannot be read is listed itself.
   """
+  if _remote.is_remote(path):
+    listed = (x for x in _remote.files_under(path) if not x.name.endswith(DRAWING))
+    visible = (x for x in listed if "/." not in str(x).removeprefix(str(path)))
+    return list(filter(is_photo, visible)) or [path]
   found: list[Path] = []
   seen = set()
   walk = os.walk(
@@ -56,7 +61,7 @@ def expand(path: Path) -> list[Path]:
 
 
 def by_stem(folders: Iterable[Path]) -> dict[str, Path]:
-  paths = (path for folder in folders for path in sorted(folder.glob("*")))
+  paths = (path for folder in folders for path in _files.children(folder))
   return {path.stem: path for path in paths if is_photo(path)}
 
 
@@ -67,10 +72,10 @@ def coco_folders(root: Path) -> list[Path]:
 
 def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
   """Each image's photograph: by its COCO name, else by its Visual Genome id."""
-  folders, found = coco_folders(root), {}
+  folders, found, is_file = coco_folders(root), {}, _files.file_finder()
   for image_id, name in file_names.items():
     paths = (folder / n for n in (name, Path(name).name) for folder in folders)
-    if path := next(filter(Path.is_file, paths), None):
+    if path := next(filter(is_file, paths), None):
       found[image_id] = path
 
   image_data = root / visual_genome.IMAGE_DATA
@@ -78,7 +83,7 @@ def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
     for genome_id, image in visual_genome.read_image_data(image_data).items():
       for folder in visual_genome.PHOTO_FOLDERS:
         path = root / folder / f"{genome_id}.jpg"
-        if image["coco_id"] in file_names and path.is_file():
+        if image["coco_id"] in file_names and is_file(path):
           found.setdefault(image["coco_id"], path)
 
   if missing := [
@@ -94,8 +99,12 @@ def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
 
 def load(path: Path, turn: bool = True) -> Image.Image:
   try:
-    with Image.open(path) as stored:
+    with path.open("rb") as file, Image.open(file) as stored:
       return upright(stored, turn)
+  except UnidentifiedImageError as error:
+    raise UserError(
+      f"Cannot read the photograph {path}: its format is unknown."
+    ) from error
   except Exception as error:  # Pillow's decoders raise many kinds.
     raise UserError(f"Cannot read the photograph {path}: {error}.") from error
 

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python import array_record_module as array_record
+from etils.epath import Path
 from tensorflow_datasets.proto import tf_example_pb2
 
+from sgcap_jax import _files
 from sgcap_jax._errors import UserError
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -20,14 +21,14 @@ class Reader:
 
   def __init__(self, shards: Sequence[Path], shard_size: int, features: Any) -> None:
     self._shards, self._shard_size = shards, shard_size
-    self._open = functools.cache(array_record.ArrayRecordReader)
+    self._open = functools.cache(open_shard)
     self._decoders = {name: _decoder(feature) for name, feature in features.items()}
 
   def __getitem__(self, position: int) -> dict[str, Any]:
     shard, row = divmod(position, self._shard_size)
     path = self._shards[shard]
     try:
-      (record,) = self._open(str(path), _RANDOM_ACCESS).read([row])
+      (record,) = self._open(path).read([row])
     except RuntimeError as error:
       raise UserError(
         f"{path} cannot be read ({error}). If it is damaged, delete it, and it will "
@@ -37,6 +38,11 @@ class Reader:
     return {
       k: decode(fields[k].bytes_list.value) for k, decode in self._decoders.items()
     }
+
+
+def open_shard(path: Path) -> Any:
+  """A remote one is copied first: a request for each record would starve a device."""
+  return array_record.ArrayRecordReader(str(_files.local(path)), _RANDOM_ACCESS)
 
 
 def _decoder(feature: Any) -> Callable[[Sequence[bytes]], Any]:

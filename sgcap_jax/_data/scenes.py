@@ -6,12 +6,12 @@ one of the two relations, so the labels alone cannot give a true caption.
 
 import dataclasses
 import random
-from pathlib import Path
 from typing import Any
 
+from etils.epath import Path
 from PIL import Image, ImageDraw
 
-from sgcap_jax import _files
+from sgcap_jax import _files, _hosts
 from sgcap_jax._data.formats import visual_genome
 
 _VERSION = 2
@@ -97,9 +97,14 @@ def draw(scene: Scene) -> Image.Image:
 def write(data_dir: Path, count: int, seed: int) -> Path:
   """Writes a data set of scenes unless it is there, and returns its root."""
   root = data_dir / "sgcap_scenes" / f"v{_VERSION}-count{count}-seed{seed}"
+  _hosts.on_leader(lambda: _write(root, count, seed))
+  return root
+
+
+def _write(root: Path, count: int, seed: int) -> None:
   captions_file = root / "annotations" / "captions_train2014.json"
   if captions_file.exists():
-    return root
+    return
   images, annotations, graphs, image_data = [], [], [], []
   for image_id in range(1, count + 1):
     scene, name = invent(seed, image_id), f"{image_id:06d}.png"
@@ -113,7 +118,6 @@ def write(data_dir: Path, count: int, seed: int) -> Path:
   _files.write_json(root / visual_genome.GRAPHS, graphs, indent=None)
   _files.write_json(root / visual_genome.IMAGE_DATA, image_data, indent=None)
   _files.write_json(captions_file, {"images": images, "annotations": annotations}, None)
-  return root
 
 
 def _as_visual_genome(scene: Scene) -> dict[str, Any]:

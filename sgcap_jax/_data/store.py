@@ -1,20 +1,23 @@
 """A store: ArrayRecord shards with one record for each image, written once."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
 import tqdm
 from array_record.python import array_record_module as array_record
+from etils.epath import Path
 
-from sgcap_jax import _files
+from sgcap_jax import _files, _hosts
 from sgcap_jax._data.builders import Builder
-from sgcap_jax._data.reader import Reader
+from sgcap_jax._data.reader import Reader, open_shard
 from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._errors import UserError
 
 _log = logging.getLogger(__name__)
 Record = dict[str, Any]
@@ -26,7 +29,7 @@ class Store:
   """Records in a folder named by their recipe's key, so stale ones are never found.
 
   The manifest is written first, then each shard followed by a marker that holds its
-  size, and TFDS's description last.
+  size, and TFDS's description last. Hosts share the shards out among them.
   """
 
   def __init__(
@@ -55,8 +58,9 @@ class Store:
     return self._reader[position]
 
   def is_complete(self) -> bool:
-    described = (self.path / "dataset_info.json").exists()
-    return described and all(_is_done(path) for path, _ in self._shards())
+    _hosts.check_same({self._builder.name: self.recipe.key}, "the inputs of")
+    info = self.path / "dataset_info.json"
+    return _hosts.on_leader(lambda: info.exists() and not self._missing())
 
   def write(
     self,
@@ -75,45 +79,54 @@ class Store:
     earlier = self._earlier_stores()
     self._report_changes(earlier)
     manifest = dataclasses.asdict(self.recipe) | {"origin": self._origin, "ids": ids}
-    _files.write_json(self.path / _MANIFEST, manifest, indent=None)
+    _hosts.on_leader(lambda: _files.write_json(self.path / _MANIFEST, manifest, None))
     reusable = self._reusable_records(earlier) if one_input_each else {}
 
     shards = self._shards()
-    missing = [(path, members) for path, members in shards if not _is_done(path)]
+    missing = [shards[number] for number in _hosts.on_leader(self._missing)]
     done = len(ids) - sum(len(members) for _, members in missing)
     if done:
       _log.info(
         "%s: going on after %d of %d images.", self._builder.name, done, len(ids)
       )
     serialize = self._builder.info.features.serialize_example
+    ours = _hosts.share(missing)
     with tqdm.tqdm(
-      desc=self._builder.name, total=len(ids), initial=done, unit="image", mininterval=1
+      desc=self._builder.name,
+      total=sum(len(members) for _, members in ours),
+      unit="image",
+      mininterval=1,
+      disable=not _hosts.is_leader(),
     ) as bar:
-      for path, members in missing:
+      for path, members in ours:
         fresh = make_records([i for i in members if i not in reusable])
-        with _files.replacing(path) as scratch:
-          writer = array_record.ArrayRecordWriter(
-            str(scratch), "group_size:1,uncompressed"
-          )
+        with _writing(path) as add:
           for image_id in members:
             if image_id in reusable:
-              writer.write(reusable[image_id]())
+              add(reusable[image_id]())
             else:
-              writer.write(serialize({"image_id": image_id, **next(fresh)}))
+              add(serialize({"image_id": image_id, **next(fresh)}))
             bar.update()
-          writer.close()
-        _files.write_json(_marker(path), path.stat().st_size)
+    _hosts.wait()
+    _hosts.on_leader(self._describe)
 
+  def _missing(self) -> list[int]:
+    paths = (path for path, _ in self._shards())
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:  # They may be remote.
+      return [n for n, is_done in enumerate(pool.map(_is_done, paths)) if not is_done]
+
+  def _describe(self) -> None:
+    shards, info = self._shards(), self._builder.info
     split = tfds.core.SplitInfo(
       name=_SPLIT,
       shard_lengths=[len(members) for _, members in shards],
-      num_bytes=sum(path.stat().st_size for path, _ in shards),
+      num_bytes=sum(path.stat().length for path, _ in shards),
       filename_template=self._template,
     )
-    self._builder.info.set_splits(tfds.core.SplitDict([split]))
-    self._builder.info.features.save_config(self.path)
+    info.set_splits(tfds.core.SplitDict([split]))
+    _files.write_json(self.path / "features.json", info.features.to_json())
     with _files.replacing(self.path / "dataset_info.json") as scratch:
-      scratch.write_text(self._builder.info.as_json)
+      scratch.write_text(info.as_json)
 
   @property
   def _template(self) -> tfds.core.ShardedFileTemplate:
@@ -132,9 +145,10 @@ class Store:
 
   def _earlier_stores(self) -> list["Store"]:
     """Other stores of this kind and data set, newest first."""
-    paths = self.path.parent.parent.glob(f"*/{self.path.name}/{_MANIFEST}")
+    folders = _files.children(self.path.parent.parent)
+    paths = (folder / self.path.name / _MANIFEST for folder in folders)
     stores = []
-    for path in sorted(paths, key=lambda path: -path.stat().st_mtime_ns):
+    for path in sorted((x for x in paths if x.exists()), key=_files.modified)[::-1]:
       manifest = _files.read_json(path)
       if path.parent != self.path and manifest["origin"] == self._origin:
         recipe = Recipe(manifest["settings"], manifest["inputs"])
@@ -149,10 +163,10 @@ class Store:
   def _reusable_records(self, earlier: list["Store"]) -> dict[str, Callable[[], bytes]]:
     """For each image that a finished shard elsewhere holds, how to fetch its bytes."""
     # One reader at a time: neighbours here are neighbours there.
-    reader = functools.lru_cache(maxsize=1)(array_record.ArrayRecordReader)
+    reader = functools.lru_cache(maxsize=1)(open_shard)
 
     def fetch(path: Path, position: int) -> bytes:
-      return reader(str(path), "readahead_buffer_size:0").read([position])[0]
+      return reader(path).read([position])[0]
 
     wanted = dict(zip(self.ids, self.recipe.inputs.values(), strict=True))
     reusable: dict[str, Callable[[], bytes]] = {}
@@ -167,6 +181,25 @@ class Store:
     return reusable
 
 
+@contextlib.contextmanager
+def _writing(shard: Path) -> Iterator[Callable[[bytes], None]]:
+  """Yields the function that adds a record."""
+
+  def checked(action: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+      return action(*arguments)
+    except RuntimeError as error:  # ArrayRecord's kind for a full disk.
+      raise UserError(f"Cannot write {shard}: {error}.") from error
+
+  with _files.replacing(shard) as scratch:
+    options = "group_size:1,uncompressed"
+    writer = checked(array_record.ArrayRecordWriter, str(scratch), options)
+    yield functools.partial(checked, writer.write)
+    checked(writer.close)
+    size = scratch.stat().st_size
+  _files.write_json(_marker(shard), size)
+
+
 def _marker(shard: Path) -> Path:
   return shard.parent / "done" / shard.name
 
@@ -174,4 +207,4 @@ def _marker(shard: Path) -> Path:
 def _is_done(shard: Path) -> bool:
   marker = _marker(shard)
   both_exist = marker.exists() and shard.exists()
-  return both_exist and _files.read_json(marker) == shard.stat().st_size
+  return both_exist and _files.read_json(marker) == shard.stat().length

@@ -4,11 +4,11 @@ import dataclasses
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax._data import batching, graphs, photos
@@ -70,7 +70,7 @@ class PhotoCaptioner:
       config,
       assembly.make_captioning(config, self._lexicon, score=lambda _: math.nan),
       len(self._lexicon.words),
-      workdir.params(checkpoint, self._parallel.replicated),
+      self._parallel.replicate(workdir.params(checkpoint)),
       self._parallel,
     )
 

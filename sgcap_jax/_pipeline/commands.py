@@ -5,28 +5,38 @@ import itertools
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import jax
+from etils.epath import Path
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files, _hosts
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs
 
 
-def run(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None:
+def run(
+  config_name: str, workdir: str | None, overrides: Sequence[str], dead_after: int
+) -> None:
   config = configs.override(configs.from_file(config_name), overrides)
-  from sgcap_jax._pipeline import run
+  from sgcap_jax._pipeline import lease, run
   from sgcap_jax._pipeline.parsing import job
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
   name = Path(config_name.replace(".py:", "_")).name.removesuffix(".py")
-  folder = Workdir(configs.local_path(workdir or f"runs/{name}"))
-  if config.job == "parsing":
-    return _print(job.run(Corpus(config), folder).scores)
-  results = run.run(config, folder)
+  folder = Workdir(_files.absolute(workdir or f"runs/{name}"))
+  _check_hosts_agree("run", config, folder.path)
+  folder.check_is_ours()
+  with lease.held(folder.path, dead_after):
+    if config.job == "parsing":
+      return _print(job.run(Corpus(config), folder).scores)
+    results = run.run(config, folder)
   _print(results.scores)
-  for image_id in itertools.islice(results.captions, config.evaluate.show):
+  shown = config.evaluate.show if _hosts.is_leader() else 0
+  for image_id in itertools.islice(results.captions, shown):
     print(f"\nImage {image_id}\n  caption:    {results.captions[image_id]}")
     for reference in results.references[image_id]:
       print(f"  reference:  {' '.join(reference.split())}")
@@ -39,7 +49,8 @@ def prepare(config_name: str, workdir: str | None, overrides: Sequence[str]) -> 
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
-  folder = Workdir(configs.local_path(workdir)) if workdir else None
+  folder = Workdir(_files.absolute(workdir)) if workdir else None
+  _check_hosts_agree("prepare", config, folder and folder.path)
   data = Corpus(config) if config.job == "parsing" else prepare.prepare(config, folder)
   _print(data.summary())
 
@@ -50,8 +61,9 @@ def evaluate(workdir: str, split: str, overrides: Sequence[str]) -> None:
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
-  folder = Workdir(configs.local_path(workdir))
+  folder = Workdir(_files.absolute(workdir))
   config = configs.override(folder.config(), overrides)
+  _check_hosts_agree(f"evaluate {split}", config, folder.path)
   if config.job == "parsing":
     return _print(job.evaluate(config, folder, split))
   _print(evaluate.evaluate(config, folder, split).scores)
@@ -66,10 +78,10 @@ def caption(
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
-  folder = Workdir(configs.local_path(workdir))
+  folder = Workdir(_files.absolute(workdir))
   captioner = caption.PhotoCaptioner(folder, overrides)
   files = [file for path in paths for file in photos.expand(Path(path).expanduser())]
-  album = drawing.Album(configs.local_path(draw), files) if draw else None
+  album = drawing.Album(_files.absolute(draw), files) if draw else None
   failed = 0
   for file in files:
     try:
@@ -94,22 +106,34 @@ def score(results: str, references: str, names: Sequence[str] | None) -> None:
   from sgcap_jax.metrics import _coco
 
   names = _coco.metric_names(_coco.DEFAULT_METRICS if names is None else names)
-  candidates = coco.read_results(configs.local_path(results))
-  truths = captions.read_references(configs.local_path(references))
+  candidates = coco.read_results(_files.absolute(results))
+  truths = captions.read_references(_files.absolute(references))
   try:
     _print(_coco.score_captions(candidates, truths, names))
   except UserError as error:
     raise UserError(f"Scoring {results} against {references}: {error}") from error
 
 
+def _check_hosts_agree(command: str, config: ConfigDict, workdir: Any) -> None:
+  """Paths may differ, as mount points do, if they lead to the same files."""
+  from sgcap_jax._data import builders
+
+  settings = configs.flatten(config.to_dict())
+  for key in settings.keys() & {*configs.INPUTS, *configs.NETWORKS, "train.init_from"}:
+    settings[key] = bool(settings[key])
+  settings |= {"the command": command, "--workdir": bool(workdir)}
+  _hosts.check_same({key: repr(value) for key, value in settings.items()}, "settings")
+  if workdir:
+    _hosts.check_shared(workdir, "--workdir")
+  _hosts.check_shared(builders.data_dir(config.data.dir), "data.dir")
+
+
 def _print(value: Any) -> None:
-  print(json.dumps(value, indent=1))
+  if _hosts.is_leader():
+    print(json.dumps(value, indent=1))
 
 
 def _cache_compilations() -> None:
   """Keeps compiled programs on disk: in JAX_COMPILATION_CACHE_DIR, if that is set."""
-  import jax
-
   if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    jax.config.update("jax_compilation_cache_dir", str(cache / "sgcap_jax" / "xla"))
+    jax.config.update("jax_compilation_cache_dir", str(_files.cache_dir() / "xla"))

@@ -3,6 +3,7 @@
 import difflib
 import importlib.resources
 import inspect
+import os
 import runpy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from sgcap_jax import defaults
+from sgcap_jax import _files, defaults
 from sgcap_jax._errors import UserError, check_choice
 
 _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
@@ -132,25 +133,14 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   config = values.config
   for key in known.keys() & {*INPUTS, "train.init_from"}:
     section, name = _section(config, key)
-    section[name] = _absolute(section[name]) if section[name] else None
+    section[name] = str(_files.absolute(section[name])) if section[name] else None
   for key in known.keys() & set(NETWORKS):
     section, name = _section(config, key)
-    if (
-      section[name] not in (None, "tiny") and Path(section[name]).expanduser().exists()
-    ):
-      section[name] = _absolute(section[name])
+    place = section[name]
+    if place not in (None, "tiny") and os.path.exists(os.path.expanduser(place)):
+      section[name] = str(_files.absolute(place))
   _check(config)
   return config
-
-
-def _absolute(path: str) -> str:
-  return str(local_path(path))
-
-
-def local_path(path: str) -> Path:
-  if "://" in path:
-    raise UserError(f"{path} is remote; only local or mounted folders are supported.")
-  return Path(path).expanduser().resolve()
 
 
 def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from sgcap_jax import _files
@@ -77,7 +77,7 @@ class Album:
   def __init__(self, folder: Path, photographs: Iterable[Path]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     self._folder = folder
-    resolved = (path.resolve() for path in photographs)
+    resolved = (_files.absolute(str(path)) for path in photographs)
     self._taken = {path.name.lower() for path in resolved if path.parent == folder}
 
   def add(self, photograph: Path, picture: Image.Image) -> Path:

@@ -10,14 +10,14 @@ import jax
 from jax import Array
 from ml_collections import ConfigDict
 
-from sgcap_jax import _files, decoding, metrics
+from sgcap_jax import _files, _hosts, decoding, metrics
 from sgcap_jax._data.formats import coco
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.workdir import Workdir
+from sgcap_jax._pipeline.workdir import Checkpoint, Workdir
 from sgcap_jax._training import loop
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.decoding import _keys, _recording
@@ -72,7 +72,8 @@ def decode_and_score(
   again: bool = False,
 ) -> Results:
   """Writes `results/<split>/`, unless it holds these very results and not `again`."""
-  config, checkpoint = assembly.config, workdir.best()
+  # Chosen once, since a running job may save between two hosts' looks.
+  config, checkpoint = assembly.config, Checkpoint(*_hosts.on_leader(workdir.best))
   method: dict[str, Any] = {
     "split": split,
     "decoding": {"method": config.decode.method} | _search_options(config),
@@ -85,24 +86,33 @@ def decode_and_score(
   references = {e.image_id: e.captions for e in examples(assembly.prepared, split)}
 
   scores_file, captions_file = folder / "scores.json", folder / "captions.json"
-  if not again and scores_file.exists() and captions_file.exists():
-    scores = _files.read_json(scores_file)
-    if all(scores.get(key) == value for key, value in method.items()):
-      return Results(scores, coco.read_results(captions_file), references)
 
-  params = workdir.params(checkpoint, parallel.replicated)
+  def stored() -> Any:
+    if not again and scores_file.exists() and captions_file.exists():
+      scores = _files.read_json(scores_file)
+      if all(scores.get(key) == value for key, value in method.items()):
+        return scores, coco.read_results(captions_file)
+
+  if found := _hosts.on_leader(stored):
+    return Results(found[0], found[1], references)
+
+  params = parallel.replicate(workdir.params(checkpoint))
   vocab_size = len(assembly.lexicon.words)
   search = make_search(config, assembly.captioning, vocab_size, params, parallel)
   data = assembly.batches(split)
   tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
   texts = map(assembly.lexicon.words.decode, tokens)
   captions = dict(zip(references, texts, strict=True))
-  scores = metrics.score_captions(captions, references, method["metrics"]) | method
-  scores_file.unlink(missing_ok=True)  # It must never stand beside other captions.
-  coco.write_results(captions_file, captions)
-  _files.write_json(scores_file, scores)
-  _log.info("Wrote %s.", folder)
-  return Results(scores, captions, references)
+
+  def score() -> dict[str, Any]:
+    scores = metrics.score_captions(captions, references, method["metrics"]) | method
+    scores_file.unlink(missing_ok=True)  # It must never stand beside other captions.
+    coco.write_results(captions_file, captions)
+    _files.write_json(scores_file, scores)
+    _log.info("Wrote %s.", folder)
+    return scores
+
+  return Results(_hosts.on_leader(score), captions, references)
 
 
 def make_search(

@@ -1,11 +1,12 @@
 """A run's words, graph labels and word vectors, all from its training images."""
 
 import dataclasses
+import io
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
+from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files
@@ -75,7 +76,7 @@ class Lexicon:
     lists = _files.read_json(folder / _VOCABULARY)
     vectors = None
     if lists["labels"]:
-      with np.load(folder / _VECTORS) as stored:
+      with np.load(io.BytesIO((folder / _VECTORS).read_bytes())) as stored:
         vectors = word_vectors.WordVectors(
           stored["words"].tolist(), stored["vectors"], float(stored["mean_norm"])
         )

@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 from ml_collections import ConfigDict
 
+from sgcap_jax import _hosts
 from sgcap_jax._data import builders, captions, digests, graphs, photos, scenes
 from sgcap_jax._data.batching import Example
 from sgcap_jax._data.formats import visual_genome
@@ -124,6 +125,7 @@ def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
     notes += eyes.notes()
   for note in notes:
     _log.info("%s", note)
+  _hosts.check_same({name: r.key for name, r in recipes.items()}, "their files")
   return Prepared(
     _join(images, stores, config),
     stores,

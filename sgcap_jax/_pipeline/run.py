@@ -1,12 +1,12 @@
 """The whole job: prepare, cross-entropy, self-critical, evaluate."""
 
 import logging
-from pathlib import Path
 
 import jax
+from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax import _targets
+from sgcap_jax import _hosts, _targets
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import evaluate, training, transfer
@@ -38,7 +38,8 @@ def run(
   prepared = prepare(config, workdir)
   sizes = [len(examples(prepared, split)) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
-  assembly = Assembly(config, prepared, _open(workdir, config, prepared))
+  _hosts.on_leader(lambda: _open(workdir, config, prepared))
+  assembly = Assembly(config, prepared, workdir.lexicon())
 
   train = assembly.batches("train")
   validation = assembly.batches("val")
@@ -54,9 +55,9 @@ def run(
     if workdir.has_checkpoints(stage.name):
       params = jax.eval_shape(lambda: transfer.random_params(assembly))
     elif earlier:
-      params = workdir.params(workdir.best(earlier), parallel.replicated)
+      params = workdir.params(workdir.best(earlier))
     else:
-      params = transfer.first_params(assembly, parallel.replicated)
+      params = transfer.first_params(assembly)
     trainer.run(stage, params)
 
   evaluate.decode_and_score(assembly, workdir, "val", parallel)
@@ -73,7 +74,6 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
   for stage in STAGES:
     _targets.resolve(train[stage].task.to_dict(), f"train.{stage}.task")
 
-  workdir.check_is_ours()
   if workdir.is_started():
     training.check_same_settings(config, workdir, STAGES, _HARMLESS)
   elif train.init_from:
@@ -85,12 +85,12 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
     parent.best()
 
 
-def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> Lexicon:
+def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> None:
   """Starts the workdir, or checks that it belongs to these data."""
   if workdir.is_started():
     training.check_same_data(config, workdir, prepared.recipes)
     workdir.describe(config, prepared.recipes)
-    return workdir.lexicon()
+    return
   if parent := config.train.init_from:
     Workdir(Path(parent)).check_same_features(prepared.recipes)
   lexicon = Lexicon.fit(prepared.splits["train"], config)
@@ -99,4 +99,3 @@ def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> Lexicon:
   if prepared.parser:
     prepared.parser.save(workdir.parser)
   (workdir.path / logs.METRICS).unlink(missing_ok=True)
-  return lexicon

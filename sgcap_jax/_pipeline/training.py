@@ -75,11 +75,24 @@ def check_config(config: ConfigDict, stages: Sequence[str], devices: int) -> Non
 def check_same_settings(
   config: ConfigDict, workdir: Workdir, stages: Sequence[str], harmless: Sequence[str]
 ) -> None:
-  """A started run may change the harmless keys, and a last stage that has not begun."""
-  waiting = () if workdir.has_checkpoints(stages[-1]) else (f"train.{stages[-1]}.",)
-  free = (*HARMLESS, *(f"parser.{key}" for key in HARMLESS), *harmless, *waiting)
-  changes = configs.differences(workdir.config(), config)
-  if refused := [how for key, how in changes.items() if not key.startswith(free)]:
+  """A started run may change harmless keys and later stages, and lengthen its own."""
+  begun = [stage for stage in stages if workdir.has_checkpoints(stage)]
+  later = stages[stages.index(begun[-1]) + 1 :] if begun else ()
+  free = (*HARMLESS, *(f"parser.{key}" for key in HARMLESS), *harmless)
+  free += tuple(f"train.{stage}." for stage in later)
+  lengths = [f"train.{s}.{key}" for s in begun[-1:] for key in ("epochs", "patience")]
+  lengths += ["train.max_steps"] if len(begun) == 1 else []
+  old = workdir.config()
+
+  def is_longer(key: str) -> bool:
+    was, now = (x[key] or (0 if "epochs" in key else math.inf) for x in (old, config))
+    return now > was
+
+  if refused := [
+    how
+    for key, how in configs.differences(old, config).items()
+    if not key.startswith(free) and not (key in lengths and is_longer(key))
+  ]:
     raise _start_again(config, workdir, "settings", refused)
 
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils.epath import Path
 from flax import traverse_util
 
 from sgcap_jax._errors import UserError, some
@@ -16,9 +16,9 @@ from sgcap_jax._pipeline.workdir import Workdir
 _log = logging.getLogger(__name__)
 
 
-def first_params(assembly: Assembly, sharding: Any) -> Any:
+def first_params(assembly: Assembly) -> Any:
   if init_from := assembly.config.train.init_from:
-    return _inherited_params(assembly, Workdir(Path(init_from)), sharding)
+    return _inherited_params(assembly, Workdir(Path(init_from)))
   return random_params(assembly)
 
 
@@ -27,7 +27,7 @@ def random_params(assembly: Assembly) -> Any:
   return jax.jit(captioning._init)(key, captioning.label_vectors, assembly.first_image)
 
 
-def _inherited_params(assembly: Assembly, parent: Workdir, sharding: Any) -> Any:
+def _inherited_params(assembly: Assembly, parent: Workdir) -> Any:
   """The parent's best weights. Rows of words and labels that it lacks are random."""
 
   def flat(params: Any) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def _inherited_params(assembly: Assembly, parent: Workdir, sharding: Any) -> Any
     arguments = (jax.random.key(0), captioning.label_vectors, assembly.first_image)
     return flat(jax.eval_shape(captioning._init, *arguments))
 
-  old = flat(jax.device_get(parent.params(parent.best(), sharding)))
+  old = flat(parent.params(parent.best()))
   new = flat(jax.device_get(random_params(assembly)))
   if different := sorted(old.keys() ^ new.keys()):
     raise UserError(

@@ -3,9 +3,9 @@
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files
@@ -14,7 +14,8 @@ from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline import configs, lexicon
 from sgcap_jax._pipeline.lexicon import Lexicon
-from sgcap_jax._training import checkpoints, logs
+from sgcap_jax._training import logs
+from sgcap_jax._training.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -38,7 +39,7 @@ class Workdir:
   path: Path
 
   def has_checkpoints(self, stage: str) -> bool:
-    return any(path.name.isdigit() for path in self.checkpoints(stage).glob("*"))
+    return bool(Checkpoints(self.checkpoints(stage)).steps())
 
   def is_started(self) -> bool:
     """Whether there is training to lose. Until there is, a run may start afresh."""
@@ -124,16 +125,14 @@ class Workdir:
   def best(self, stages: Sequence[str] = STAGES) -> Checkpoint:
     """The checkpoint with the best validation score; the earlier one of equals."""
     found = []
-    for stage in filter(self.has_checkpoints, stages):
-      with checkpoints.reading(self.checkpoints(stage)) as stored:
-        if best := stored.best():
-          found.append(Checkpoint(stage, best[1], best[0]))
+    for stage in stages:
+      if best := Checkpoints(self.checkpoints(stage)).best():
+        found.append(Checkpoint(stage, best[1], best[0]))
     if not found:
       raise UserError(
         f"{self.path} has no validated checkpoint yet. Finish its training."
       )
     return max(found, key=lambda checkpoint: checkpoint.validation_score)
 
-  def params(self, checkpoint: Checkpoint, sharding: Any) -> Any:
-    with checkpoints.reading(self.checkpoints(checkpoint.stage)) as stored:
-      return stored.params(checkpoint.step, sharding)
+  def params(self, checkpoint: Checkpoint) -> Any:
+    return Checkpoints(self.checkpoints(checkpoint.stage)).params(checkpoint.step)

@@ -6,10 +6,11 @@ import io
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
+from etils.epath import Path
 
+from sgcap_jax import _files
 from sgcap_jax._errors import UserError, some
 
 # Small corpora need more passes: train on about this many words, within bounds.
@@ -48,13 +49,14 @@ def read(path: Path, words: Iterable[str]) -> WordVectors:
 
   wanted = sorted(set(words))
   try:
-    with utils.open(str(path), "rb") as file, tempfile.TemporaryDirectory() as folder:
+    local = _files.local(path)
+    with utils.open(str(local), "rb") as file, tempfile.TemporaryDirectory() as folder:
       # word2vec writes both kinds under any name, and gensim cannot tell them apart.
       binary = re.search(rb"[\0-\x08]", file.read(4096)) is not None
       file.seek(0)
-      source = path if binary else Path(folder, "needed.txt")
+      source = local if binary else Path(folder, "needed.txt")
       if not binary:
-        source.write_text(_needed_rows(file, set(wanted)), "utf-8")
+        source.write_text(_needed_rows(file, set(wanted)), encoding="utf-8")
       table = models.KeyedVectors.load_word2vec_format(str(source), binary=binary)
   except (OSError, ValueError, EOFError) as error:
     raise UserError(

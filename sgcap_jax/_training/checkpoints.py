@@ -1,74 +1,165 @@
-"""A stage's checkpoints: Orbax keeps the two latest and the best."""
+"""A stage's checkpoints. Every host has the whole state, so the leader saves alone."""
 
+import concurrent.futures
 import contextlib
+import logging
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from orbax.checkpoint import checkpoint_managers as policies
+from etils.epath import Path
 
+from sgcap_jax import _files, _hosts
+from sgcap_jax._errors import UserError
 from sgcap_jax._training.state import TrainState
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-  """Saves go on in the background. Only that of a new best carries a score."""
+  """Keeps the two latest, and the best that each of them knew of.
 
-  def __init__(self, directory: Path, writes: bool = True) -> None:
-    best = policies.BestN(get_metric_fn=_score, n=1)
-    options = ocp.CheckpointManagerOptions(
-      best_fn=_score,
-      preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(2), best]),
-      create=writes,
-      cleanup_tmp_directories=writes,
-    )
-    self._manager = ocp.CheckpointManager(directory.absolute(), options=options)
+  Saves go on in the background. Reading gives NumPy arrays, for any number of devices.
+  """
 
-  def close(self) -> None:
-    self._manager.close()
+  def __init__(self, directory: Path) -> None:
+    self._directory = Path(directory).absolute()
+    self._writer = concurrent.futures.ThreadPoolExecutor(1)
+    self._saving: concurrent.futures.Future[None] | None = None
+    self._previous: set[int] = set()  # The latest step, and its best.
 
-  def save(self, state: TrainState, step: int, best_score: float | None) -> None:
-    metrics = {} if best_score is None else {"score": best_score}
-    args = ocp.args.Composite(state=ocp.args.StandardSave(state))
-    self._manager.save(step, args=args, metrics=metrics, force=True)
+  def steps(self) -> list[int]:
+    """Those whose saving was finished, latest first."""
+    return sorted(ocp.utils.checkpoint_steps(self._directory), reverse=True)
 
-  def latest(self, like: TrainState, sharding: Any) -> TrainState | None:
-    step = self._manager.latest_step()
+  def resume(self, like: TrainState) -> TrainState | None:
+    """The latest whole state. Damaged ones after it are deleted, once it is found."""
+    found = self._latest_whole(like) if _hosts.is_leader() else None
+    step = _hosts.on_leader(lambda: int(found.step) if found else None)
     if step is None:
       return None
-    restore = ocp.args.StandardRestore(_abstract(like, sharding))
-    return self._manager.restore(step, args=ocp.args.Composite(state=restore))["state"]
+    state = found or self._restore(step, like, "state")
+    self._previous = {step, int(state.best_step)}
+    return state
+
+  def save(self, state: TrainState) -> None:
+    if _hosts.is_leader():
+      self.check(waits=True)
+      self._saving = self._writer.submit(self._write, jax.tree.map(np.array, state))
+
+  def check(self, waits: bool = False) -> None:
+    """Raises if the last save has failed."""
+    if self._saving and (waits or self._saving.done()):
+      saving, self._saving = self._saving, None
+      saving.result()
+
+  def close(self) -> None:
+    self.check(waits=True)
+    self._writer.shutdown()
 
   def best(self) -> tuple[float, int] | None:
     """The best validation score and its step, if there has been a validation."""
-    step = self._manager.best_step()
-    metrics = None if step is None else self._manager.metrics(step)
-    return (metrics["score"], step) if metrics else None
+    steps = self.steps()
+    notes = self._notes(steps[0]) if steps else {"best_step": 0}
+    return (notes["best_score"], notes["best_step"]) if notes["best_step"] else None
 
-  def params(self, step: int, sharding: Any) -> Any:
+  def params(self, step: int) -> Any:
     """The weights alone, for which no model or optimiser need be known."""
-    path = self._manager.directory / str(step) / "state"
-    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
-      item = {"params": _abstract(reader.metadata(path).tree["params"], sharding)}
-      restore = ocp.args.PyTreeRestore(
-        item, ocp.checkpoint_utils.construct_restore_args(item), partial_restore=True
+    with self._reading(step) as (orbax, path):
+      shapes = orbax.metadata(path).item_metadata.tree["params"]
+    return self._restore(step, {"params": shapes}, "params")["params"]
+
+  def _latest_whole(self, like: TrainState) -> TrainState | None:
+    damaged: dict[int, UserError] = {}
+    for step in self.steps():
+      try:
+        state = self._restore(step, like, "state")
+      except UserError as error:
+        damaged[step] = error
+        continue
+      for bad, why in damaged.items():
+        _log.warning("%s Falling back to step %d.", why.args[0], step)
+        (self._directory / str(bad)).rmtree()
+      return state
+    if damaged:
+      raise UserError(
+        f"{damaged[max(damaged)].args[0]} No earlier one is whole. Restore it from a "
+        f"copy, or delete {self._directory} to train that stage again."
       )
-      return reader.restore(path, args=restore)["params"]
+    return None
+
+  def _restore(self, step: int, like: Any, part: str) -> Any:
+    item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
+    args = ocp.args.PyTreeRestore(item, as_numpy, partial_restore=part == "params")
+    expected = self._notes(step)["checksums"][part]
+    with self._reading(step) as (orbax, path):
+      tree = orbax.restore(path, args=args)
+      if _checksum(tree) != expected:
+        raise ValueError("its contents do not match their checksum")
+    return tree
+
+  def _notes(self, step: int) -> dict[str, Any]:
+    with self._reading(step) as (orbax, path):
+      notes = orbax.metadata(path).custom_metadata
+      return {name: notes[name] for name in ("best_step", "best_score", "checksums")}
+
+  @contextlib.contextmanager
+  def _reading(self, step: int) -> Iterator[tuple[ocp.Checkpointer, Path]]:
+    path = self._directory / str(step)
+    try:
+      with _checkpointer() as orbax:
+        yield orbax, path
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+      raise UserError(
+        f"The checkpoint {path} is damaged or cannot be read ({_gist(error)})."
+      ) from error
+
+  def _write(self, state: TrainState) -> None:
+    step, best = int(state.step), int(state.best_step)
+    path = self._directory / str(step)
+    notes = {
+      "best_step": best,
+      "best_score": float(state.best_score) if best else None,
+      "checksums": {"state": _checksum(state), "params": _checksum(state.params)},
+    }
+    try:
+      with _checkpointer() as orbax:
+        args = ocp.args.PyTreeSave(state)
+        orbax.save(path, args=args, force=True, custom_metadata=notes)
+    except Exception as error:
+      raise UserError(
+        f"Cannot save {path} ({_gist(error)}). Earlier checkpoints are whole: once "
+        "that is mended, the same command goes on from the latest."
+      ) from error
+    kept, self._previous = {step, best, *self._previous}, {step, best}
+    for old in _files.children(self._directory):
+      number, _, ending = old.name.partition(".")
+      is_unfinished = ending.startswith("orbax-checkpoint-tmp")
+      if number.isdecimal() and (is_unfinished or not (ending or int(number) in kept)):
+        old.rmtree()
 
 
-@contextlib.contextmanager
-def reading(directory: Path) -> Iterator[Checkpoints]:
-  with contextlib.closing(Checkpoints(directory, writes=False)) as checkpoints:
-    yield checkpoints
+def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
+  """One that waits for no other host."""
+  me = ocp.multihost.process_index()
+  alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+  handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+  return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 
-def _abstract(tree: Any, sharding: Any) -> Any:
-  """Shapes on today's devices, which need not be those that saved."""
-  return jax.tree.map(
-    lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
-  )
+def _checksum(tree: Any) -> int:
+  total = 0
+  for leaf in jax.tree.leaves(tree):
+    total = zlib.crc32(np.ravel(leaf).view(np.uint8).data, total)
+  return total
 
 
-def _score(metrics: Any) -> float:
-  return metrics.get("score", float("-inf"))
+def _gist(error: BaseException) -> str:
+  """The first cause, without TensorStore's list of sources."""
+  while error.__cause__:
+    error = error.__cause__
+  return " ".join(str(error).partition(" [source locations")[0].split())[:400]

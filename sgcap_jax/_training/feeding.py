@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,18 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgcap_jax._training.parallel import Parallel
+from sgcap_jax import _hosts
+from sgcap_jax._training.parallel import AXIS, Parallel
 
 _log = logging.getLogger(__name__)
 _MEMORY_SHARE = 0.4  # of a device; the rest is left to the model
 
 
 class Data(Protocol):
+  """Of each batch, only the given `rows` are read."""
+
   def __len__(self) -> int: ...
 
-  def shuffled(self, batch_size: int, seed: int) -> grain.MapDataset[Any]: ...
+  def shuffled(
+    self, batch_size: int, seed: int, rows: slice
+  ) -> grain.MapDataset[Any]: ...
 
-  def in_order(self, batch_size: int) -> grain.MapDataset[Any]: ...
+  def in_order(self, batch_size: int, rows: slice) -> grain.MapDataset[Any]: ...
 
 
 @runtime_checkable
@@ -36,7 +42,7 @@ class WithRegions(Protocol):
 class Feeder:
   """Gives the same batches whether or not the features are resident.
 
-  They stay as they pass through in the first epoch, so training starts at once.
+  They stay as they pass through in the first whole epoch, so training starts at once.
 
   Args:
     data: the training split.
@@ -51,53 +57,53 @@ class Feeder:
     self._data: Any = data
     self._parallel, self._batch_size = parallel, batch_size
     self._table: Any = None  # [images, ...]
-    self._is_held = np.zeros(len(data), bool)
+    self._is_full = False
     one = data.load_regions(np.zeros(1, int)) if isinstance(data, WithRegions) else None
     size = len(data) * sum(x.nbytes for x in jax.tree.leaves(one))
     if resident is None:
-      memory = parallel.devices[0].memory_stats() or {}
-      resident = size <= _MEMORY_SHARE * memory.get("bytes_limit", 0)
+      memory = parallel.own_devices[0].memory_stats() or {}
+      fits = size <= _MEMORY_SHARE * memory.get("bytes_limit", 0)
+      resident = all(_hosts.gather(fits))
     if resident and size:
       _log.info("Keeping %.1f GB of features on each device.", size / 1e9)
-      self._table = jax.tree.map(
-        lambda x: jnp.zeros(
-          (len(data), *x.shape[1:]), x.dtype, device=parallel.replicated
-        ),
-        one,
-      )
-    self._keep = jax.jit(_keep, donate_argnums=0, out_shardings=parallel.replicated)
-    self._fetch = jax.jit(_fetch, out_shardings=parallel.sharded)
+
+      def zeros(x: np.ndarray) -> Any:
+        return jnp.zeros((len(data), *x.shape[1:]), x.dtype)
+
+      self._table = jax.jit(
+        lambda: jax.tree.map(zeros, one), out_shardings=parallel.replicated
+      )()
+    self._keep = parallel.map(_keep, is_update=True)
+    self._fetch = parallel.map(_fetch, is_update=False)
 
   def batches(self, seed: int, start: int, stop: int) -> Iterator[Any]:
     """The sharded batches of the steps from `start` to before `stop`."""
-    data, size, parallel = self._data, self._batch_size, self._parallel
+    size, parallel, images = self._batch_size, self._parallel, len(self._data)
+
+    def read(data: Data, start: int, stop: int) -> Iterator[Any]:
+      batches = data.shuffled(size, seed, parallel.own_rows(size))
+      return parallel.prefetch(batches[start:stop]) if start < stop else iter(())
+
     if self._table is None:
-      yield from parallel.prefetch(data.shuffled(size, seed)[start:stop])
+      yield from read(self._data, start, stop)
       return
-
-    def load(batch: Any) -> Any:
-      # A row is marked once its write is queued, so a later read comes after it.
-      if not self._is_held[batch.index].all():
-        batch = dataclasses.replace(batch, regions=data.load_regions(batch.index))
-      return batch.index, parallel.shard(batch)
-
-    light = data.without_regions().shuffled(size, seed)[start:stop]
-    for index, batch in parallel.prefetch(light, load):
-      if batch.regions is None:
-        batch = dataclasses.replace(
-          batch, regions=self._fetch(self._table, batch.index)
-        )
-      else:
-        # Waiting keeps the queue short, as `Parallel.map` does.
-        table = jax.block_until_ready(self._table)
-        self._table = self._keep(table, batch.index, batch.regions)
-        self._is_held[index] = True
-      yield batch
+    if not self._is_full:
+      # Counted and not observed, so that all hosts run the same programs.
+      whole_epoch_ends = (math.ceil(start * size / images) + 1) * images
+      full_at = math.ceil(whole_epoch_ends / size)
+      for batch in read(self._data, start, min(stop, full_at)):
+        self._table, _ = self._keep(self._table, None, (batch.index, batch.regions))
+        yield batch
+      start, self._is_full = full_at, full_at <= stop
+    for batch in read(self._data.without_regions(), start, stop):
+      regions = self._fetch(self._table, None, batch.index)
+      yield dataclasses.replace(batch, regions=regions)
 
 
-def _keep(table: Any, index: Any, rows: Any) -> Any:
-  return jax.tree.map(lambda x, new: x.at[index].set(new), table, rows)
+def _keep(table: Any, constants: None, batch: Any) -> Any:
+  index, rows = jax.lax.all_gather(batch, AXIS, tiled=True)
+  return jax.tree.map(lambda x, new: x.at[index].set(new), table, rows), index
 
 
-def _fetch(table: Any, index: Any) -> Any:
+def _fetch(table: Any, constants: None, index: Any) -> Any:
   return jax.tree.map(lambda x: x[index], table)

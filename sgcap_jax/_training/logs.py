@@ -4,30 +4,39 @@ import collections
 import json
 import math
 import sys
-from pathlib import Path
+import time
 from typing import Any
 
 import jax
-import tensorboardX
 import tqdm
+from etils.epath import Path
+from tensorboardX import record_writer, summary
+from tensorboardX.proto import event_pb2
 
-from sgcap_jax import _files
+from sgcap_jax import _files, _hosts
 from sgcap_jax._errors import UserError
 
 METRICS = "metrics.jsonl"
+_EVENTS = "events.out.tfevents."
+_FLUSH_SECONDS = 60
 
 
 class Logs:
-  """Metrics wait on the device until they are ready, so logging holds up no step."""
+  """Metrics wait on the device until they are ready, so logging holds up no step.
+
+  `gs://` cannot append, so a flush writes `metrics.jsonl` anew, and one more file of
+  events. What an earlier start logged after step `start` is dropped.
+  """
 
   def __init__(self, workdir: Path, stage: str, start: int, steps: int) -> None:
-    self._stage = stage
-    self._path = workdir / METRICS
-    self._forget_after(start)
+    self._stage, self._writes = stage, _hosts.is_leader()
+    self._path, self._board = workdir / METRICS, workdir / "tensorboard" / stage
     self._pending: collections.deque[tuple[int, Any]] = collections.deque()
-    self._board = tensorboardX.SummaryWriter(
-      str(workdir / "tensorboard" / stage), purge_step=start + 1
-    )
+    self._lines: dict[str, list[str]] = collections.defaultdict(list)  # by stage
+    self._events: list[Any] = []
+    self._flushed = time.monotonic()
+    if self._writes:
+      self._read_up_to(start)
     self._bar = tqdm.tqdm(
       desc=stage,
       total=steps,
@@ -35,50 +44,80 @@ class Logs:
       unit="step",
       smoothing=0.05,
       mininterval=0.5 if sys.stderr.isatty() else 10,
+      disable=not self._writes,
     )
 
   def advance(self) -> None:
-    """Counts a step, and writes whatever has become ready."""
+    """Counts a step, and takes in whatever has become ready."""
     self._bar.update()
     while self._pending and self._pending[0][1]["loss"].is_ready():
-      self._write(*self._pending.popleft())
+      self._take(*self._pending.popleft())
+    if self._events and time.monotonic() - self._flushed > _FLUSH_SECONDS:
+      self._write()
 
   def add(self, step: int, metrics: dict[str, Any]) -> None:
-    self._pending.append((step, metrics))
+    if self._writes:
+      self._pending.append((step, metrics))
 
   def flush(self) -> None:
     while self._pending:
-      self._write(*self._pending.popleft())
-    self._board.flush()
+      self._take(*self._pending.popleft())
+    if self._writes:
+      self._write()
 
   def close(self) -> None:
     self._bar.close()
-    self._board.close()
 
   def check_finite(self, step: int, metrics: dict[str, Any]) -> dict[str, float]:
     values = {name: float(value) for name, value in jax.device_get(metrics).items()}
     if not all(map(math.isfinite, values.values())):
+      if self._writes:
+        self._write()  # The steps that led there.
       raise UserError(
         f"Training diverged by step {step} of {self._stage}: {values}. Nothing was "
         f"saved after that. Lower train.{self._stage}.learning_rate, in a new workdir."
       )
     return values
 
-  def _write(self, step: int, metrics: dict[str, Any]) -> None:
+  def _take(self, step: int, metrics: dict[str, Any]) -> None:
     values = self.check_finite(step, metrics)
-    with self._path.open("a") as file:
-      file.write(json.dumps({"stage": self._stage, "step": step, **values}) + "\n")
+    row = {"stage": self._stage, "step": step, **values}
+    self._lines[self._stage].append(json.dumps(row))
     for name, value in values.items():
-      self._board.add_scalar(f"{self._stage}/{name}", value, step)
+      scalar = summary.scalar(f"{self._stage}/{name}", value)
+      self._events.append(
+        event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
+      )
     shown = {
       name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values
     }
     self._bar.set_postfix(shown, refresh=False)
 
-  def _forget_after(self, step: int) -> None:
-    """Drops rows that a resumed run will write again, and any torn last line."""
-    lines = self._path.read_text().split("\n")[:-1] if self._path.exists() else []
-    rows = map(json.loads, lines)
-    kept = [row for row in rows if row["stage"] != self._stage or row["step"] <= step]
+  def _write(self) -> None:
     with _files.replacing(self._path) as scratch:
-      scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
+      lines = (line for stage in self._lines.values() for line in stage)
+      scratch.write_text("".join(f"{line}\n" for line in lines))
+    if self._events:
+      name = f"{_EVENTS}{self._events[0].step:010d}"
+      with _files.replacing(self._board / name) as scratch:
+        records = record_writer.RecordWriter(str(scratch))
+        for event in [event_pb2.Event(file_version="brain.Event:2"), *self._events]:
+          records.write(event.SerializeToString())
+        records.close()
+    self._events, self._flushed = [], time.monotonic()
+
+  def _read_up_to(self, step: int) -> None:
+    text = self._path.read_bytes() if self._path.exists() else b""
+    for number, line in enumerate(text.splitlines(), 1):
+      try:
+        row = json.loads(line)
+        if row["stage"] != self._stage or row["step"] <= step:
+          self._lines[row["stage"]].append(json.dumps(row))
+      except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+          f"Line {number} of {self._path} is not as a run wrote it. Delete that line."
+        ) from error
+    for file in _files.children(self._board):
+      first = file.name.removeprefix(_EVENTS)
+      if first.isdecimal() and int(first) > step:
+        file.unlink()

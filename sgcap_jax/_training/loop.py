@@ -7,14 +7,16 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 import tqdm
+from etils.epath import Path
 
+from sgcap_jax import _hosts
+from sgcap_jax._training import stopping
 from sgcap_jax._training.checkpoints import Checkpoints
 from sgcap_jax._training.feeding import Data, Feeder
 from sgcap_jax._training.logs import Logs
@@ -61,25 +63,34 @@ class Trainer:
     def create(params: Any) -> TrainState:
       return TrainState.create(params, self.optimizer, stage.number)
 
-    with contextlib.closing(Checkpoints(stage.checkpoints)) as checkpoints:
-      state = checkpoints.latest(
-        jax.eval_shape(create, params), self.parallel.replicated
+    checkpoints, parallel = Checkpoints(stage.checkpoints), self.parallel
+    state = checkpoints.resume(jax.eval_shape(create, params))
+    if state is None:
+      state = jax.jit(create, out_shardings=parallel.replicated)(
+        parallel.replicate(params)
       )
-      if state is None:
-        state = jax.jit(create, out_shardings=self.parallel.replicated)(params)
-      start = int(state.step)
-      if stage.plan.is_over(start, int(state.stale)):
-        return
-      if start:
-        _log.info("%s: resuming after step %d.", stage.name, start)
-      began = time.monotonic()
-      logs = Logs(self.workdir, stage.name, start, stage.plan.steps)
-      with contextlib.closing(logs):
-        self._train(stage, state, checkpoints, logs)
-      _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
+    start = int(state.step)
+    if stage.plan.is_over(start, int(state.stale)):
+      return
+    if start:
+      _log.info("%s: resuming after step %d.", stage.name, start)
+    state, began = parallel.replicate(state), time.monotonic()
+    logs = Logs(self.workdir, stage.name, start, stage.plan.steps)
+    with (
+      stopping.agreed(parallel) as should_stop,
+      contextlib.closing(checkpoints),
+      contextlib.closing(logs),
+    ):
+      self._train(stage, state, checkpoints, logs, should_stop)
+    _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
 
   def _train(
-    self, stage: Stage, state: TrainState, checkpoints: Checkpoints, logs: Logs
+    self,
+    stage: Stage,
+    state: TrainState,
+    checkpoints: Checkpoints,
+    logs: Logs,
+    should_stop: Callable[[], bool],
   ) -> None:
     task, plan, parallel = stage.task, stage.plan, self.parallel
     step_function = make_step(task, self.optimizer, plan, self.accumulate)
@@ -95,8 +106,9 @@ class Trainer:
     for step, batch in enumerate(batches, start + 1):
       state, metrics = update(state, (key, constants), batch)
       logs.advance()
-      validates, new_best = plan.validates_at(step), None
-      saves = validates or step % self.checkpoint_every == 0
+      checkpoints.check()
+      validates, stops = plan.validates_at(step), should_stop()
+      saves = validates or stops or step % self.checkpoint_every == 0
       if saves:
         logs.check_finite(step, metrics)
       if validates:
@@ -106,9 +118,9 @@ class Trainer:
           self.validation,
           self.validation_batch_size,
         )
-        metrics["validation_score"] = score = np.float32(task.score(predicted))
+        score = _decided_score(task, predicted)
+        metrics["validation_score"] = score
         state = parallel.replicate(_after_validation(state, score, plan))
-        new_best = float(score) if int(state.best_step) == step else None
         _log.info(
           "%s, step %d: validation score %.4f, best %.4f.",
           *(stage.name, step, score, state.best_score),
@@ -117,9 +129,16 @@ class Trainer:
         logs.add(step, metrics)
       if saves:
         logs.flush()
-        checkpoints.save(state, step, new_best)
-        if plan.is_over(step, int(state.stale)):
+        checkpoints.save(state)
+        if stops:
+          _log.info("%s: saving step %d, to stop there.", stage.name, step)
+        if stops or plan.is_over(step, int(state.stale)):
           return
+
+
+def _decided_score(task: Task, predicted: Any) -> np.float32:
+  """The leader's. Cuts, stopping and the best follow from it, so all hosts agree."""
+  return np.float32(_hosts.on_leader(lambda: float(task.score(predicted))))
 
 
 def _after_validation(state: TrainState, score: np.float32, plan: Plan) -> TrainState:
@@ -135,19 +154,24 @@ def _after_validation(state: TrainState, score: np.float32, plan: Plan) -> Train
 def predictions(
   parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
 ) -> Iterator[Any]:
-  """Runs a mapped function over a split. Yields a row for each example, by batches."""
+  """Runs a mapped function over a split. Yields every example's row, on each host."""
   devices = len(parallel.devices)
   size = devices * -(-min(batch_size, len(data)) // devices)
-  batches = data.in_order(size)
+  batches = data.in_order(size, parallel.own_rows(size))
   progress = tqdm.tqdm(
-    parallel.prefetch(batches), "predicting", len(batches), leave=False, disable=None
+    parallel.prefetch(batches),
+    "predicting",
+    len(batches),
+    leave=False,
+    disable=None if _hosts.is_leader() else True,
   )
 
   def rows(start: int, sharded: Any) -> np.ndarray:
     return np.asarray(sharded).reshape(size, *sharded.shape[2:])[: len(data) - start]
 
   # One batch ahead, so that the devices work while the host reads.
-  results = itertools.pairwise(itertools.chain(map(predict, progress), [None]))
+  collected = (parallel.collect(predict(batch)) for batch in progress)
+  results = itertools.pairwise(itertools.chain(collected, [None]))
   for number, (result, _) in enumerate(results):
     yield jax.tree.map(functools.partial(rows, number * size), result)
 

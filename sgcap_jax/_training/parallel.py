@@ -1,14 +1,17 @@
-"""Runs per-device functions on all devices, each on its share of a batch."""
+"""Runs per-device functions on all hosts' devices, each on its share of a batch."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from sgcap_jax import _hosts
 from sgcap_jax._errors import check_choice
 
 AXIS = "images"
@@ -20,11 +23,16 @@ _MAX_QUEUED_CALLS = 8
 class Mapped:
   """A compiled function whose calls return at once, unless too many are waiting."""
 
-  def __init__(self, compiled: Any, is_update: bool) -> None:
+  def __init__(self, compiled: Any, is_update: bool, spans_hosts: bool) -> None:
     self._compiled, self._is_update, self.lower = compiled, is_update, compiled.lower
+    self._spans_hosts = spans_hosts
     self._queued: collections.deque[Any] = collections.deque()
 
   def __call__(self, state: Any, constants: Any, batch: Any) -> Any:
+    if self._spans_hosts and not self._queued:
+      # A collective would time out while it waited for a host that still compiles.
+      self.lower(state, constants, batch).compile()
+      _hosts.wait()
     if len(self._queued) == _MAX_QUEUED_CALLS:
       jax.block_until_ready(self._queued.popleft())
     result = self._compiled(state, constants, batch)
@@ -38,26 +46,48 @@ class Parallel:
   def __init__(self, mode: str = "shard_map", devices: Sequence[Any] = ()) -> None:
     check_choice("train.parallel", mode, ("shard_map", "pmap"))
     self._mode = mode
-    self.devices = list(devices or jax.devices())
-    self._mesh = Mesh(np.array(self.devices), (AXIS,), axis_types=(AxisType.Auto,))
+    self.devices = sorted(devices or jax.devices(), key=lambda d: d.process_index)
+    self.own_devices = self.devices
+    if _hosts.count() > 1:
+      self.own_devices = [d for d in self.devices if d.process_index == _hosts.index()]
+    self.spans_hosts = self.own_devices != self.devices
+    # The arrays that `pmap` takes and returns are each host's own part.
+    self._mesh = mesh_of(self.own_devices if mode == "pmap" else self.devices)
     self.replicated = NamedSharding(self._mesh, PartitionSpec())
     self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
+  def own_rows(self, batch_size: int) -> slice:
+    """The part of each batch that this host reads."""
+    rows = batch_size // len(self.devices)
+    first = self.devices.index(self.own_devices[0])
+    return slice(first * rows, (first + len(self.own_devices)) * rows)
+
   def replicate(self, tree: Any) -> Any:
-    return jax.device_put(tree, self.replicated)
+    """Puts on every device what every host has."""
+    return jax.tree.map(functools.partial(_place, self.replicated), tree)
 
   def shard(self, batch: Any) -> Any:
-    """Puts [B, ...] arrays on the devices as [devices, B / devices, ...]."""
-    split = jax.tree.map(
-      lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), batch
-    )
-    return jax.device_put(split, self.sharded)
+    """Puts this host's rows on its devices, for [devices, B / devices, ...] arrays."""
 
-  def prefetch(
-    self, batches: grain.MapDataset[Any], place: Callable[[Any], Any] | None = None
-  ) -> Iterator[Any]:
-    """Reads batches in the background, and shards them unless `place` does that."""
-    return iter(batches.map(place or self.shard).to_iter_dataset(_PREFETCH))
+    def place(x: np.ndarray) -> Array:
+      return _place(self.sharded, x.reshape(len(self.own_devices), -1, *x.shape[1:]))
+
+    return jax.tree.map(place, batch)
+
+  def collect(self, sharded: Any) -> Any:
+    """Makes all of a sharded result readable on every host."""
+    return self._gather(None, None, sharded)[1] if self.spans_hosts else sharded
+
+  @functools.cached_property
+  def _gather(self) -> Mapped:
+    def gather(state: None, constants: None, part: Any) -> Any:
+      return None, jax.lax.all_gather(part, AXIS)
+
+    return self.map(gather, is_update=True)
+
+  def prefetch(self, batches: grain.MapDataset[Any]) -> Iterator[Any]:
+    """Reads and shards batches in the background."""
+    return iter(batches.map(self.shard).to_iter_dataset(_PREFETCH))
 
   def map(self, function: Callable[..., Any], *, is_update: bool) -> Mapped:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.
@@ -65,7 +95,7 @@ class Parallel:
     An update returns the same (state, metrics) on every device, and takes over the old
     state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
-    return Mapped(self._compile(function, is_update), is_update)
+    return Mapped(self._compile(function, is_update), is_update, self.spans_hosts)
 
   def _compile(
     self, function: Callable[..., Any], is_update: bool
@@ -95,3 +125,16 @@ class Parallel:
       check_vma=False,
     )
     return jax.jit(mapped, donate_argnums=donated)
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+  return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def _place(sharding: NamedSharding, x: Any) -> Array:
+  """As `device_put`, which among hosts would first compare their values."""
+  if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
+    return jax.device_put(x, sharding)
+  if isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    return jax.random.wrap_key_data(_place(sharding, jax.random.key_data(x)))
+  return jax.make_array_from_process_local_data(sharding, np.asarray(x))

@@ -31,14 +31,14 @@ def _weights(network: Any) -> Any:
 
 
 def _workload(function: Any, weights: Any, side: int) -> timing.Workload:
-  shape = (per_image.batch_size(), side, side, 3)
+  shape = (per_image._per_device(), side, side, 3)
   pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
   extract = per_image.PerImage(function, weights)
 
   def describe(_: Any) -> dict[str, Any]:
     return {
       "gflop": len(pixels) * flops.count(function, weights, pixels[0]) / 1e9,
-      "peak_mb": timing.memory_mb(extract._compiled, weights, pixels),
+      "peak_mb": timing.memory_mb(*extract._on(1), pixels),
     }
 
   return timing.Workload(lambda: extract(list(pixels)), len(pixels), describe)

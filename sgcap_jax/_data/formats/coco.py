@@ -1,8 +1,9 @@
 """COCO's caption annotations and its results format."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+
+from etils.epath import Path
 
 from sgcap_jax import _files
 from sgcap_jax._data.formats import fields

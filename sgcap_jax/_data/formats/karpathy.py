@@ -1,8 +1,9 @@
 """Karpathy and Fei-Fei's splits: `dataset_coco.json`, or lists of images."""
 
 import re
-from pathlib import Path
 from typing import Any
+
+from etils.epath import Path
 
 from sgcap_jax._data.formats import fields
 from sgcap_jax._data.records import CaptionedImage
@@ -42,7 +43,7 @@ def parse_dataset(content: Any, path: Path) -> list[CaptionedImage]:
 def read_split_list(path: Path) -> list[str]:
   """The image ids of `karpathy_val_images.txt` and its like."""
   try:
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    lines = path.read_bytes().decode("utf-8-sig").splitlines()
   except UnicodeDecodeError as error:
     raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
   ids = []

@@ -1,10 +1,10 @@
 """VG150 (Xu et al. 2017): `VG-SGG.h5`, its dictionaries, and `image_data.json`."""
 
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+from etils.epath import Path
 
 from sgcap_jax import _files
 from sgcap_jax._data.formats import fields, visual_genome
@@ -33,7 +33,7 @@ def read(path: Path, dictionaries: Path, image_data: Path) -> Annotations:
     _names(content, key, dictionaries) for key in ("idx_to_label", "idx_to_predicate")
   )
   try:
-    with h5py.File(path) as file:
+    with h5py.File(_files.local(path)) as file:
       arrays = {name: file[name][()] for name in _ARRAYS}
   except (OSError, KeyError) as error:
     raise UserError(f"{path} is not VG150's HDF5 file: {error}.") from error

@@ -3,10 +3,10 @@
 import collections
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 
 from sgcap_jax import _files
 from sgcap_jax._data.formats import fields

@@ -1,10 +1,10 @@
 """Visual Relationship Detection (Lu et al. 2016)."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax import _files
@@ -38,7 +38,7 @@ def read(folder: Path, photos: Mapping[str, Path]) -> Annotations:
       elif stem in sizes:
         size = fields.size(sizes[stem], f"{size_file}, image {file}")
       elif stem in photos:
-        with Image.open(photos[stem]) as photo:
+        with photos[stem].open("rb") as stream, Image.open(stream) as photo:
           size = list(photo.size)
       else:
         raise UserError(

@@ -3,11 +3,12 @@
 import functools
 import logging
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
+from etils.epath import Path
 from ml_collections import ConfigDict
 
+from sgcap_jax import _hosts
 from sgcap_jax._data import annotations, builders, digests, scenes
 from sgcap_jax._data.captions import hashed_fraction
 from sgcap_jax._data.graph_batching import GraphBatches
@@ -60,9 +61,10 @@ class Corpus:
     }
     if self.reads_pixels:
       weights = backbone_digest(self.config.regions.backbone, self._data_dir)
-      hashes = digests.of_files(list(self._photos.values()), self._data_dir)
+      hashes = digests.of_many(list(self._photos.values()), self._data_dir)
       inputs = {f"image {i}": h for i, h in zip(self._photos, hashes, strict=True)}
       recipes["photos"] = Recipe({"regions.backbone": weights}, inputs)
+    _hosts.check_same({name: r.key for name, r in recipes.items()}, "a parser's data")
     return recipes
 
   @functools.cached_property

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax import _files
+from sgcap_jax import _files, _hosts
 from sgcap_jax._data import digests
 from sgcap_jax._data.graph_batching import GraphBatches
 from sgcap_jax._data.records import SPLITS
@@ -52,24 +53,28 @@ def run(
   for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
     if not config.train[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
-  workdir.check_is_ours()
-  if workdir.is_started():
+  recipes = corpus.recipes
+  if is_started := workdir.is_started():
     training.check_same_settings(config, workdir, PARSER_STAGES, ())
-    training.check_same_data(config, workdir, corpus.recipes)
-    if finished := TrainedParser.find(workdir.parser):
+    training.check_same_data(config, workdir, recipes)
+    finished = TrainedParser.find(workdir.parser)
+    if finished and finished.key == key_of(corpus):  # Or it has been lengthened.
       return finished
-  else:
-    (workdir.path / logs.METRICS).unlink(missing_ok=True)
+
+  def start() -> None:
+    if not is_started:
+      (workdir.path / logs.METRICS).unlink(missing_ok=True)
+    workdir.describe(config, recipes)
 
   parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
-  workdir.describe(config, corpus.recipes)
+  _hosts.on_leader(start)
   params, frozen = _train(corpus, parsing, workdir, parallel)
   for split in ("val", "test"):
     data = corpus.batches(split)
     scores = _score(parsing, params["relations"], frozen, data, config, parallel)
     scores |= _method(corpus, workdir, split)
-    _files.write_json(workdir.results(split, [], {}) / "scores.json", scores)
-  photos = corpus.recipes.get("photos")
+    _write_scores(workdir.results(split, [], {}), scores)
+  photos = recipes.get("photos")
   parser = TrainedParser(
     config,
     jax.device_get(params),
@@ -80,8 +85,12 @@ def run(
     scores=scores,
     held_out=sorted(corpus.held_out),
   )
-  parser.save(workdir.parser)
+  _hosts.on_leader(lambda: parser.save(workdir.parser))
   return parser
+
+
+def _write_scores(folder: Path, scores: dict[str, Any]) -> None:
+  _hosts.on_leader(lambda: _files.write_json(folder / "scores.json", scores))
 
 
 def _train(
@@ -100,7 +109,7 @@ def _train(
     plan = training.plan_of(config, name, len(train))
     number = PARSER_STAGES.index(name)
     trainer.run(loop.Stage(number, name, task, plan, workdir.checkpoints(name)), first)
-    params[name] = workdir.params(workdir.best([name]), parallel.replicated)
+    params[name] = workdir.params(workdir.best([name]))
 
   features = fc_layers = None
   if parsing.proposals:
@@ -177,8 +186,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]
     Parallel(config.train.parallel),
   )
   scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
-  folder = workdir.results(split, changes, corpus.recipes)
-  _files.write_json(folder / "scores.json", scores)
+  _write_scores(workdir.results(split, changes, corpus.recipes), scores)
   return scores
 
 

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 
+from etils.epath import Path
 from ml_collections import ConfigDict
 
+from sgcap_jax import _hosts
 from sgcap_jax._data import annotations, builders
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline import configs, lease
 from sgcap_jax._pipeline.parsing import job, networks
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -124,7 +125,11 @@ def _train(
       return carried
     folder = builders.data_dir(config.data.dir) / "sgcap_parsers" / key
     _log.info("The parser's workdir is %s.", folder)
-    return job.run(corpus, Workdir(folder))
+    workdir = Workdir(folder)
+    if all(_hosts.gather(bool(finished := TrainedParser.find(workdir.parser)))):
+      return finished  # type: ignore[return-value]
+    with lease.held(folder, _hosts.DEAD_AFTER, waits=True):
+      return job.run(corpus, workdir)
   except UserError as error:
     raise UserError(
       f"For the parser, whose keys start with `parser.`: {error}"

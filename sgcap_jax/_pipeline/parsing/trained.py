@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -73,6 +73,8 @@ class TrainedParser:
     fields = _files.read_json(folder / _DESCRIPTION)
     if fields.pop("format_version") > FORMAT_VERSION:
       raise UserError(f"{folder} was written by a newer sgcap_jax. Upgrade to read it.")
-    with weights.reading(folder / weights.WEIGHTS, "The parser", "whole") as tensors:
+    with weights.reading(
+      _files.local(folder / weights.WEIGHTS), "The parser", "whole"
+    ) as tensors:
       params = traverse_util.unflatten_dict(tensors, sep="/")
     return cls(configs.from_values(fields.pop("config")), params, **fields)

@@ -2,11 +2,11 @@
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import grain
 import numpy as np
+from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax._data import builders, digests, photos
@@ -62,7 +62,7 @@ def fill_store(
 ) -> Store:
   """The store of these photographs' records. `read` replaces reading their pixels."""
   names = (f"{path.name} (image {image_id})" for image_id, path in paths.items())
-  inputs = zip(names, digests.of_files(list(paths.values()), data_dir), strict=True)
+  inputs = zip(names, digests.of_many(list(paths.values()), data_dir), strict=True)
   recipe = Recipe(extractor.settings, dict(inputs))
   store = Store(extractor.builder, data_dir, recipe, origin)
 

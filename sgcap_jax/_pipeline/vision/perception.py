@@ -1,9 +1,9 @@
 """Everything that a captioner's config computes from a photograph."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from etils.epath import Path
 from ml_collections import ConfigDict
 from PIL import Image
 

@@ -1,12 +1,12 @@
 """Regions whose features come from `regions.backbone`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils.epath import Path
 from jax import Array
 from PIL import Image
 

@@ -1,10 +1,10 @@
 """A finished parser with its backbone, ready for photographs."""
 
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax._data import photos

@@ -1,12 +1,12 @@
 """Frozen networks that turn pixels into feature maps, and boxes into features."""
 
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils.epath import Path
 from flax import struct
 from jax import Array
 

@@ -1,16 +1,17 @@
-"""Finds and reads published weights: on disk, or on Hugging Face."""
+"""Finds and reads published weights: on disk, in `gs://`, or on Hugging Face."""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 import safetensors.numpy
+from etils.epath import Path
 
+from sgcap_jax import _files
 from sgcap_jax._errors import UserError
 
 WEIGHTS = "model.safetensors"
@@ -18,13 +19,13 @@ WEIGHTS = "model.safetensors"
 
 def find(name: str, key: str, file: str = WEIGHTS) -> Path:
   """A file of the model that config `key` names by hub name, folder or weights file."""
-  local = Path(name).expanduser()
-  if local.is_file():
-    return local if file == WEIGHTS else local.with_name(file)
-  if (local / file).is_file():
-    return local / file
-  if local.is_absolute() or local.is_dir():
-    raise UserError(f"{key} is {name}, but there is no {local / file}.")
+  place = Path(name).expanduser()
+  if place.is_file():
+    return Path(_files.local(place if file == WEIGHTS else place.with_name(file)))
+  if (place / file).is_file():
+    return Path(_files.local(place / file))
+  if place.is_absolute() or place.is_dir():
+    raise UserError(f"{key} is {name}, but there is no {place / file}.")
   os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
   import huggingface_hub
 

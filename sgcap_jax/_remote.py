@@ -1,0 +1,52 @@
+"""What `etils.epath` does not offer for `gs://`, by the file system beneath it."""
+
+import functools
+import os
+import pathlib
+from typing import Any
+
+import fsspec
+from etils.epath import Path
+
+# With cached listings, a host would not see the files that another has just written.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
+
+def is_remote(path: os.PathLike[str] | str) -> bool:
+  return os.fspath(path).startswith("gs://")
+
+
+@functools.cache
+def _bucket() -> Any:
+  return fsspec.filesystem("gcs")
+
+
+def versions(folder: Path) -> dict[str, str]:
+  """By name, a mark of each file that changes with its contents. It is one listing."""
+  try:
+    entries = _bucket().ls(str(folder), detail=True)
+  except FileNotFoundError:
+    return {}
+  files = (entry for entry in entries if entry["type"] == "file")
+  return {entry["name"].rpartition("/")[2]: _version(entry) for entry in files}
+
+
+def version(path: Path) -> str:
+  return _version(_bucket().info(str(path)))
+
+
+def _version(entry: dict[str, Any]) -> str:
+  return f"{entry['generation']} {entry['crc32c']}"
+
+
+def files_under(folder: Path) -> list[Path]:
+  return [Path(f"gs://{name}") for name in _bucket().find(str(folder))]
+
+
+def upload(source: pathlib.Path, target: Path) -> None:
+  """Whole or not at all, whereas closing a stream commits what it has so far."""
+  _bucket().put_file(str(source), str(target))
+
+
+def download(source: Path, target: pathlib.Path) -> None:
+  _bucket().get_file(str(source), str(target))

@@ -1,0 +1,58 @@
+"""What SIGTERM and Ctrl-C do: stop at once, or wait until training has saved."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sgcap_jax._errors import Stopped
+
+_EXIT_SECONDS = 20
+
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[None]:
+  """Raises `Stopped`. Whatever is on disk is whole at any moment."""
+  timers = []
+
+  def stop(number: int, _: Any) -> None:
+    # Python drops an exception that lands in a finaliser or a collector's callback.
+    timers.append(timer := threading.Timer(_EXIT_SECONDS, os._exit, [128 + number]))
+    timer.daemon = True
+    timer.start()
+    raise Stopped(number)
+
+  try:
+    with _handled_by(stop):
+      yield
+  finally:
+    for timer in timers:
+      timer.cancel()
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[list[int]]:
+  """Yields the signals so far, for the block to act on. A second Ctrl-C raises."""
+  received: list[int] = []
+
+  def note(number: int, _: Any) -> None:
+    if number == signal.SIGINT and number in received:
+      raise Stopped(number)
+    received.append(number)
+
+  with _handled_by(note):
+    yield received
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+  is_main = threading.current_thread() is threading.main_thread()
+  numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+  before = {number: signal.signal(number, handler) for number in numbers}
+  try:
+    yield
+  finally:
+    for number, old in before.items():
+      signal.signal(number, old)

@@ -1,0 +1,86 @@
+"""Two hosts that disagree, dawdle or die. `test_devices.py` compares their losses."""
+
+import signal
+
+import jax
+import jobs
+import numpy as np
+import pytest
+import runs
+
+from sgcap_jax._data import scenes
+from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.workdir import Workdir
+from sgcap_jax._training.checkpoints import Checkpoints
+
+BRIEF = {
+  "train.self_critical.epochs": 0,
+  "train.checkpoint_every": 2,
+  "train.skip_padding": False,
+}
+
+
+def records(config):
+  stores = prepare(config).stores
+  return {name: [store[i] for i in range(len(store))] for name, store in stores.items()}
+
+
+@pytest.mark.parametrize(
+  ("flag", "message"),
+  [
+    ("--workdir={}/elsewhere", "--workdir is"),
+    ("--config.data.dir={}/elsewhere", "data.dir is"),
+    ("--config.seed=1", "Hosts 0 and 1 differ in settings: seed"),
+    ("--config.data.root={}/edited", "differ in the inputs of: sgcap_captions"),
+  ],
+)
+def test_hosts_that_see_different_things_stop_at_once(tmp_path, flag, message):
+  root = scenes.write(tmp_path, 20, 0)
+  scenes.write(tmp_path, 20, 1).rename(tmp_path / "edited")
+  settings = {"data.source": "coco", "data.root": root, "data.dir": tmp_path / "data"}
+  arguments = runs.command(tmp_path / "run", settings)
+  for host in jobs.run_two(arguments, extra=[(), [flag.format(tmp_path)]]):
+    assert host.status == 1 and message in host.err, host.err
+  assert not list(tmp_path.glob("*/sgcap_captions")) + list(tmp_path.glob("run/*"))
+
+
+def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
+  """Host 1 makes the second shard, and each host dawdles for longer than dead_after."""
+  shards = jobs.fault("_data.builders:SgcapRegions.SHARD_SIZE", "set", 40)
+  trap = jobs.fault("_data.photos:load", "SIGKILL", call=41)
+  faults = [
+    [shards, trap, jobs.fault("metrics:score_captions", "sleep", 12)],
+    [shards, trap, jobs.fault("_data.photos:load", "sleep", 12)],
+  ]
+  arguments = runs.command(tmp_path / "run", BRIEF | {"data.dir": tmp_path / "two"})
+  leader, other = jobs.run_two([*arguments, "--dead_after=10"], faults=faults)
+  assert leader.scores() == runs.read(tmp_path / "run/results/test/scores.json")
+  assert other.status == 0 and "CIDEr" not in other.out and "loss" not in other.err
+
+  alone = records(runs.tiny_config({"data.dir": tmp_path / "one"}))
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr("sgcap_jax._data.builders.SgcapRegions.SHARD_SIZE", 40)
+    patch.delattr("sgcap_jax._data.photos.load")
+    shared = records(runs.tiny_config({"data.dir": tmp_path / "two"}))
+  jax.tree.map(np.testing.assert_array_equal, shared, alone)
+
+
+@pytest.mark.parametrize(
+  ("victim", "fault"), [(0, "SIGKILL"), (1, "SIGKILL"), (1, "SIGSTOP"), (0, "fill")]
+)
+def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
+  """SIGSTOP is a machine that vanishes, and closes no connection."""
+  faults = [(), ()]
+  faults[victim] = [jobs.fault(jobs.STEP, fault, 8000 * (fault == "fill"), call=9)]
+  arguments = [*runs.command(tmp_path, BRIEF), "--dead_after=10"]
+  hosts = jobs.start_two(arguments, faults=faults)
+  survivor = hosts[1 - victim].finish()
+  hosts[victim].popen.send_signal(signal.SIGKILL)
+  hosts[victim].finish()
+  assert survivor.status != 0
+  if fault == "fill":
+    assert "Host 0 ended the job: Cannot" in survivor.err
+  else:
+    assert "lost contact with another" in survivor.err or "died" in survivor.err
+  stored = Checkpoints(Workdir(tmp_path).checkpoints("cross_entropy"))
+  assert 4 <= stored.steps()[0] <= 10 and stored.params(stored.steps()[0])
