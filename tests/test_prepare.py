@@ -133,14 +133,15 @@ def test_an_interrupted_store_goes_on_from_its_last_shard(
   def failing(path):
     if path.name == "000019.png":
       raise UserError("unplugged")
-    return READ(path)  # Unnoted, since its threads may outlive the failure.
+    return READ(path)
 
   with monkeypatch.context() as patch:
     patch.setattr(photos, "load", failing)
     assert "unplugged" in stores(fails=True)
   stores()
   assert "going on after 16 of 20" in sgcap.err
-  assert sorted(photos_read) == [f"0000{i}.png" for i in range(17, 21)]
+  # A set, since a thread that was reading ahead may outlive the failure.
+  assert set(photos_read) == {f"0000{i}.png" for i in range(17, 21)}
   assert_batches_hold_each_images_own_data(settings, root)
 
 
