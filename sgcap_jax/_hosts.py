@@ -159,17 +159,18 @@ def _watch(is_over: threading.Event) -> None:
 
 
 def _fail(error: BaseException) -> NoReturn:
-  status, message = explain(error)
+  (status, message), details = explain(error), ""
   with contextlib.suppress(jax.errors.JaxRuntimeError):
     if message is None and (failure := _get(_FAILURE)):
       message = f"Error: {failure}"  # Ours is its echo in a collective.
   if message is None:
-    traceback.print_exception(error)
+    details = "".join(traceback.format_exception(error))
     message = (
       "Error: this host failed as above, or lost contact with another. The same "
       "command goes on from the last save."
     )
-  print(message, file=sys.stderr, flush=True)
+  with contextlib.suppress(OSError):  # The log may be on the disk that is full.
+    print(details + message, file=sys.stderr, flush=True)
   client, me = _state.client, _state.process_id
   with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host was first.
     reason = message.removeprefix("Error: ")
