@@ -7,7 +7,7 @@ from sgcap_jax import UserError, defaults
 
 def get_config(size: str = "full") -> ConfigDict:
   if size not in ("full", "small"):
-    raise UserError(f"configs/coco.py has the sizes full and small, not {size!r}.")
+    raise UserError(f"The sizes are full and small, not {size!r}.")
   config = defaults.captioning()
   if size == "small":
     config.model.hidden = config.model.encoder.hidden = 512

@@ -69,7 +69,9 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
   except OSError as error:
     raise UserError(f"Cannot read {path}: {_reason(error)}.") from error
-  except (ValueError, RecursionError) as error:
+  except RecursionError as error:
+    raise UserError(f"{path} is nested too deeply.") from error
+  except ValueError as error:
     raise UserError(f"{path} is not one JSON value in Unicode: {error}.") from error
 
 

@@ -1,7 +1,7 @@
 """Image captioning through scene graphs.
 
   sgcap --config=FILE [--workdir=DIR]      prepare, train and score; resumes if rerun
-  sgcap prepare --config=FILE              only prepare the data
+  sgcap prepare --config=FILE              only prepare the data, and sum them up
   sgcap evaluate --workdir=DIR [--split=S] decode and score the best checkpoint
   sgcap caption --workdir=DIR PATH...      caption photographs, or folders of them
   sgcap score --results=FILE --references=FILE [--metrics=CIDEr,Bleu]
@@ -31,8 +31,9 @@ for _name, _help in {
   "workdir": "The run's folder; by default runs/<config name>.",
   "split": "The split to evaluate: train, val or, by default, test.",
   "draw": "A folder for pictures of what `caption` finds.",
+  "export_graphs": "A .jsonl file to which `prepare` writes the graphs.",
   "results": "A COCO results file.",
-  "references": "Captions in COCO's layout or Karpathy's.",
+  "references": "The true captions, in any format that training reads.",
   "coordinator": "HOST:PORT of process 0, to join a job that JAX cannot find.",
 }.items():
   flags.DEFINE_string(_name, None, _help, flag_values=_FLAGS)
@@ -54,7 +55,7 @@ _HOSTS = {"distributed", "dead_after", *_ADDRESS}
 # The flags that each command needs, and those that it may take as well.
 _COMMANDS = {
   "": ({"config"}, {"workdir", *_HOSTS}),
-  "prepare": ({"config"}, {"workdir", *_HOSTS}),
+  "prepare": ({"config"}, {"workdir", "export_graphs", *_HOSTS}),
   "evaluate": ({"workdir"}, {"split", *_HOSTS}),
   "caption": ({"workdir"}, {"draw"}),
   "score": ({"results", "references"}, {"metrics"}),
@@ -147,7 +148,7 @@ def _dispatch(command: str, paths: list[str], overrides: list[str]) -> None:
     elif command == "caption":
       commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
     elif command == "prepare":
-      commands.prepare(_FLAGS.config, _FLAGS.workdir, overrides)
+      commands.prepare(_FLAGS.config, _FLAGS.workdir, _FLAGS.export_graphs, overrides)
     else:
       commands.run(_FLAGS.config, _FLAGS.workdir, overrides, dead_after)
 

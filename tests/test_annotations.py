@@ -10,6 +10,7 @@ from PIL import Image
 
 from sgcap_jax import UserError
 from sgcap_jax._data import annotations, scenes
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 
@@ -19,7 +20,7 @@ RIDES = {"predicate": 1, "subject": MAN, "object": HORSE}
 
 
 def read(root):
-  return annotations.read(root, annotations.find(root, "data.root"))
+  return annotations.read(annotations.find(root, "data.root"), Flaws())
 
 
 def triples(graph):
@@ -81,8 +82,8 @@ def test_vrd_takes_a_missing_size_from_the_photograph(vrd):
   [
     ({"predicate": 2}, "predicate is 2, not from 0 to 1"),
     ({"predicate": -1}, "predicate is -1"),
-    ({"subject": MAN | {"bbox": [20, 10, 100, 90]}}, r"\[ymin, ymax, xmin, xmax\]"),
-    ({"subject": MAN | {"bbox": [1, 2, 3]}}, "has no 'xmax'"),
+    ({"subject": MAN | {"bbox": [20, 10, 100, 90]}}, r"\[top, bottom, left, right\]"),
+    ({"subject": MAN | {"bbox": [1, 2, 3]}}, r"bbox is \[1, 2, 3\]"),
     ({"object": None}, "'object' should be an object"),
   ],
 )
@@ -158,8 +159,8 @@ def test_vg150s_real_dictionaries(real_data, tmp_path):
   [
     ({"images": IMAGES[:2]}, "joined by position"),
     ({"images": IMAGES[::-1]}, "reach far past the size"),
-    ({"labels": [[1], [3], [2]]}, "has labels that"),
-    ({"predicates": [[0]]}, "has predicates that"),
+    ({"labels": [[1], [3], [2]]}, "labels has 3, not from 1 to 2"),
+    ({"predicates": [[0]]}, "predicates has 0"),
     ({"relationships": [[1, 0]]}, "a box of another image"),
     ({"img_to_last_box": [0, -1, 3]}, "past the end"),
     ({"split": [0, 0, 5]}, "split is 5"),
@@ -173,7 +174,7 @@ def test_bad_vg150_is_named(tmp_path, changes, message):
 
 def test_a_file_that_is_not_hdf5_is_named(tmp_path):
   (write_vg150(tmp_path) / "VG-SGG.h5").write_text("<html>Sign in</html>")
-  with pytest.raises(UserError, match="is not VG150's HDF5 file"):
+  with pytest.raises(UserError, match="is not VG150's HDF5"):
     read(tmp_path)
 
 

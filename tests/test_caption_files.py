@@ -6,7 +6,8 @@ import pytest
 import runs
 
 from sgcap_jax import UserError
-from sgcap_jax._data import captions
+from sgcap_jax._data import caption_files, captions
+from sgcap_jax._data.flaws import Flaws
 
 COCO = "annotations/captions_val2014.json"
 
@@ -28,8 +29,10 @@ def karpathy(*splits):
 
 
 def read(root, file=None, seed=0):
-  files = captions.find(root, file)
-  return captions.read(files, split_seed=seed, val_fraction=0.1, test_fraction=0.2)
+  files = caption_files.find(root, file, "coco")
+  return captions.read(
+    files, Flaws(), split_seed=seed, val_fraction=0.1, test_fraction=0.2
+  )
 
 
 def splits(*args, **options):
@@ -44,7 +47,10 @@ def write_lists(root, val, test="3\n"):
 
 def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path):
   runs.write(tmp_path / "dataset_coco.json", karpathy("restval", "val", "test"))
-  assert read(tmp_path)["1"] == {
+  assert read(tmp_path)["1"] | {"size": None} == {
+    "size": None,
+    "coco_id": "1",
+    "imgid": "",
     "split": "train",
     "file_name": "val2014/1.jpg",
     "captions": ["A Dog."],
@@ -53,7 +59,7 @@ def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path
   own = runs.write(tmp_path / "mine.json", coco([3, 2]))
   assert splits(tmp_path, own) == {"2": "val", "3": "test"}
   assert read(tmp_path, own)["3"]["tokens"] == ["café 3"]
-  with pytest.raises(UserError, match="gives no split for images 4"):
+  with pytest.raises(UserError, match="gives no split for image 4"):
     read(tmp_path, runs.write(own, coco([3, 4])))
 
 
@@ -74,7 +80,7 @@ def test_split_lists_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
   ("text", "message"),
   [
-    ("2\n3\n", "Images 3 are in both"),
+    ("2\n3\n", "Image 3 is in both"),
     ("2\nimage two\n", "line 2"),
     ("\n", "lists no images"),
     ("\udcff\udcfe2\0", "Save it as UTF-8"),
@@ -99,11 +105,11 @@ def test_the_hashed_split_follows_the_seed_and_adding_images_moves_none(tmp_path
 @pytest.mark.parametrize(
   ("content", "message"),
   [
-    (coco([1, "01"]), "images listed twice: 1"),
+    (coco([1, "01"]), "Image 1 is listed twice"),
     (coco([1]) | {"images": []}, "captions for image 1, which its 'images' list lacks"),
     (coco([1]) | {"annotations": [{"image_id": 1, "bbox": []}]}, "has no 'caption'"),
     (coco([1]) | {"annotations": [{"image_id": 1, "caption": "."}]}, "no captions"),
-    (karpathy("dev"), r"images\[0\]: 'split' is 'dev'"),
+    (karpathy("all"), r"images\[0\]: 'split' is 'all'"),
     ([1], "should be a JSON object"),
   ],
 )

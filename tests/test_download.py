@@ -142,7 +142,7 @@ def test_tfds_ships_the_official_addresses():
 def test_only_the_needed_files_are_kept_and_fetched_once(server, tmp_path):
   for _ in range(2):
     folder = download.coco(Path(tmp_path), None)
-    assert folder == download.coco_folder(Path(tmp_path), None)
+    assert folder == Path(tmp_path, "downloads", "sgcap_coco")
     assert files(tmp_path / folder.relative_to(tmp_path)) == EXPECTED
     assert server.asked == list(CONTENTS)
 

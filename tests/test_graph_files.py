@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import runs
+import writers
 
 from sgcap_jax import UserError
-from sgcap_jax._data.formats import visual_genome
+from sgcap_jax._data.records import Graph
 
 IMAGE = {"image_id": 7, "coco_id": 42, "width": 200, "height": 100}
 MAN = {
@@ -26,10 +27,15 @@ def graph(objects=(MAN, HORSE), relationships=(RIDES,), image_id=7):
 
 @pytest.fixture
 def read(tmp_path):
-  return lambda graphs, images=(IMAGE,): visual_genome.read_graphs(
-    runs.write(tmp_path / "graphs.json", graphs),
-    runs.write(tmp_path / "i.json", images),
-  )
+  writers.coco(tmp_path, [{"id": 42, "name": "a.jpg", "size": {}}])
+
+  def read(graphs, images=(IMAGE,)):
+    runs.write(tmp_path / "image_data.json", images)
+    path = runs.write(tmp_path / "scene_graphs.json", graphs)
+    found = writers.records(tmp_path, "graphs", path.parent)
+    return {image_id: Graph(**record) for image_id, record in found.items()}
+
+  return read
 
 
 def test_a_graph_comes_under_its_coco_id_with_clipped_fractions_for_boxes(read):
@@ -61,7 +67,7 @@ def test_of_two_graphs_of_a_photograph_the_richer_is_kept(read):
     ([graph(image_id=8)], {}, "has image 8, but"),
     ([graph()], {"width": None}, "image 7: 'width' should be a number"),
     ([graph()], {"height": 0}, "should be positive"),
-    ([graph()], {"coco_id": None}, "has a coco_id"),
+    ([graph()], {"coco_id": None}, "No graph in"),
     ([graph([MAN | {"w": -1}])], {}, "object 90 has a negative size"),
     ([graph([MAN | {"x": float("nan")}])], {}, "'x' should be a number"),
     ([{"image_id": 7, "objects": []}], {}, "has no 'relationships'"),

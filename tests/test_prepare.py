@@ -166,7 +166,7 @@ def test_a_missing_or_damaged_photograph_is_named(stores, root):
   photo.write_bytes(photo.read_bytes()[:100])
   assert f"Cannot read the photograph {photo}" in stores(fails=True)
   photo.unlink()
-  assert "1 of 20 photographs are not under" in stores(fails=True)
+  assert "000007.png is not under" in stores(fails=True)
 
 
 def test_an_image_without_a_graph_is_refused_skipped_or_given_none(

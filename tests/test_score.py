@@ -65,6 +65,12 @@ def test_a_line_break_shifts_no_caption(score, java, line_break):
   assert scores["tokenizer"] == "official"
 
 
+def test_bars_split_no_caption(score, java):
+  barred, spaced = (RESULTS | {1: f"A man {x} riding"} for x in ("|||", "| | |"))
+  found = score(barred)
+  assert found == score(spaced) and found["METEOR"] > 0
+
+
 def test_an_empty_last_caption_keeps_its_place(java):
   scores = metrics.score_captions(RESULTS | {2: ""}, REFERENCES, ["CIDEr"])
   assert scores["tokenizer"] == "official"
@@ -86,6 +92,7 @@ def test_encodings_and_spellings_of_ids_change_nothing(score, no_java, encoding)
     ({1.5: "a"}, "'image_id' should be an integer or text"),
     ([{"id": 1, "caption": "a"}], "has no 'image_id'"),
     ([], "non-empty JSON list"),
+    ("", "not one JSON value"),
     ('{"image_id": 1}\n{"image_id": 2}', "not one JSON value"),
   ],
 )

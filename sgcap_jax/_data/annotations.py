@@ -3,61 +3,53 @@
 import collections
 import dataclasses
 import math
-import re
 from collections.abc import Collection, Iterable
 
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax._data import graphs, photos
-from sgcap_jax._data.captions import hashed_fraction
-from sgcap_jax._data.formats import fields, vg150, visual_genome, vrd
+from sgcap_jax._data import graph_files, graphs, names, photo_files, photos
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.records import SPLITS, AnnotatedImage, Annotations
+from sgcap_jax._data.splits import hashed_fraction
 from sgcap_jax._errors import UserError
 
 CHOICES = """\
   VG150:          VG-SGG.h5, VG-SGG-dicts.json and image_data.json
-  Visual Genome:  scene_graphs.json and image_data.json
-  VRD:            annotations_{train,test}.json, objects.json and predicates.json"""
-_GENOME = (visual_genome.GRAPHS, visual_genome.IMAGE_DATA)
+  Visual Genome:  scene_graphs.json or relationships.json, and image_data.json
+  VRD:            annotations_{train,test}.json, objects.json and predicates.json
+  MSDN:           train.json, test.json and categories.json
+  GQA:            {train,val}_sceneGraphs.json"""
 _MOST_VALIDATION = 5000
-_COCO_STEM = re.compile(r"(?:COCO_\w+_)?(\d{12})")
 
 
-def find(root: Path, key: str) -> list[Path]:
-  """The files of the first format that is under `root`, which config `key` names."""
-  for names in (*vg150.VARIANTS, _GENOME, vrd.FILES):
-    for folder in (root, root / "json_dataset"):
-      if (folder / names[0]).is_file():
-        if missing := [name for name in names if not (folder / name).is_file()]:
-          raise UserError(f"{folder} has {names[0]} but no {', '.join(missing)}.")
-        sizes = [folder / name for name in vrd.SIZE_FILES if names == vrd.FILES]
-        return [*(folder / name for name in names), *(x for x in sizes if x.is_file())]
+def find(root: Path, key: str) -> graph_files.GraphFiles:
+  """The first format that is under `root`, which config `key` names."""
+  found = graph_files.in_folder(root) if root.is_dir() else []
+  if drawn := [files for files in found if files.format in graph_files.DRAWN]:
+    return drawn[0].complete()
   raise UserError(f"{key} is {root}, which is no folder with one of:\n{CHOICES}")
 
 
-def read(root: Path, files: list[Path]) -> Annotations:
-  if files[0].suffix == ".h5":
-    return vg150.read(*files)
-  if files[0].name == vrd.FILES[0]:
-    return vrd.read(files[0].parent, _own_photos(root))
-  return Annotations(visual_genome.read_annotated(*files), None, None)
-
-
-def _own_photos(root: Path) -> dict[str, Path]:
-  folders = (*visual_genome.PHOTO_FOLDERS, *vrd.PHOTO_FOLDERS)
-  return photos.by_stem(root / folder for folder in folders)
+def read(files: graph_files.GraphFiles, flaws: Flaws) -> Annotations:
+  found = graph_files.read(files, flaws)
+  images = [image for image in found.images if image.graph]
+  for image in images:
+    for s, o in image.graph.pairs.tolist():
+      if s == o:
+        flaws.note("relations of an object to itself: kept as annotated", image.where)
+  return dataclasses.replace(found, images=images)
 
 
 def locate_photos(
   images: Iterable[AnnotatedImage], root: Path, coco_root: Path | None
 ) -> dict[str, Path]:
   """By image id, the data set's own photograph, or else COCO's, where there is one."""
-  own, of_coco = _own_photos(root), {}
+  own, of_coco = graph_files.own_photos(root), {}
   for top in filter(None, (root, coco_root)):
-    for stem, path in photos.by_stem(photos.coco_folders(top)).items():
-      if match := _COCO_STEM.fullmatch(stem):
-        of_coco[fields.canonical_id(match[1])] = path
+    for stem, path in photos.by_stem(photo_files.usual_folders(top)).items():
+      if coco_id := names.coco_id(stem):
+        of_coco[coco_id] = path
   found = (
     (image.image_id, own.get(image.stem) or of_coco.get(image.coco_id or ""))
     for image in images
@@ -82,8 +74,8 @@ def split(
   return splits
 
 
-def commonest(names: Iterable[str], most: int) -> list[str]:
-  counts = collections.Counter(names)
+def commonest(labels: Iterable[str], most: int) -> list[str]:
+  counts = collections.Counter(labels)
   return sorted(counts, key=lambda name: (-counts[name], name))[:most]
 
 

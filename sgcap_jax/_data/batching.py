@@ -30,6 +30,7 @@ class Example:
   tokens: list[str]  # the same, tokenised and joined by spaces
   graph: Graph | None
   regions_row: int | None
+  file_name: str = ""
 
 
 class Batched(abc.ABC, Generic[B]):

@@ -67,6 +67,9 @@ class SgcapCaptions(Builder, skip_registration=True):
       "file_name": tfds.features.Text(),
       "captions": _texts(),
       "tokens": _texts(),
+      "size": _array((None,), np.float32),
+      "coco_id": tfds.features.Text(),
+      "imgid": tfds.features.Text(),
     }
 
 

@@ -1,4 +1,4 @@
-"""Content hashes of input files, remembered while a file stays untouched."""
+"""Hashes of input files, and other facts that are kept while those stay untouched."""
 
 import concurrent.futures
 import functools
@@ -21,6 +21,14 @@ def of_value(value: Any) -> str:
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def remembered(data_dir: Path, key: Any, compute: Callable[[], Any]) -> Any:
+  """A JSON value that `key` decides. The leader computes it, and only once."""
+  path = data_dir / "sgcap_surveys" / f"{of_value(key)}.json"
+  if not _hosts.on_leader(path.exists):
+    _hosts.on_leader(lambda: _files.write_json(path, compute(), None))
+  return _files.read_json(path)
+
+
 def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
   return "".join(of_files(paths, cache_dir))
 
@@ -28,7 +36,7 @@ def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
 def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
   """As `of_files`, but each host reads only its share."""
   counted = {"their number": len(paths), "names": of_value([p.name for p in paths])}
-  _hosts.check_same(counted, "their photographs")
+  _hosts.check_same(counted, "their files")
   shares = _hosts.gather(of_files(_hosts.share(paths), cache_dir))
   return [shares[i % len(shares)][i // len(shares)] for i in range(len(paths))]
 

@@ -41,14 +41,9 @@ class _Part(NamedTuple):
   info: checksums.UrlInfo
 
 
-def coco_folder(data_dir: Path, root: Path | None) -> Path:
-  """What `coco` returns, for the hosts that do not download."""
-  return root or data_dir / "downloads" / "sgcap_coco"
-
-
 def coco(data_dir: Path, root: Path | None) -> Path:
   """A folder with train2014/, val2014/ and dataset_coco.json. Fetches what it lacks."""
-  target = coco_folder(data_dir, root)
+  target = root or data_dir / "downloads" / "sgcap_coco"
   if _remote.is_remote(target):
     raise UserError(
       f"data.download cannot unpack into {target}. Set data.root to a local folder; "
@@ -56,11 +51,11 @@ def coco(data_dir: Path, root: Path | None) -> Path:
     )
   folder = pathlib.Path(target)
   try:
-    is_whole = all(_is_there(folder / name) for name in _ARCHIVES)
+    is_whole = all(_is_held(folder, name) for name in _ARCHIVES)
     if is_whole and not (folder / _SCRATCH).exists():
       return target  # Without a write: the folder may be read-only.
     with _only_writer(folder):
-      missing = [part for part in _parts() if not _is_there(folder / part.name)]
+      missing = [part for part in _parts() if not _is_held(folder, part.name)]
       _prepare(folder, missing)
       for part in missing:
         _unpack(_fetch(folder, part), folder, part.name)
@@ -81,6 +76,11 @@ def _parts() -> list[_Part]:
   return [
     _Part(name, urls[file], infos[urls[file]]) for name, file in _ARCHIVES.items()
   ]
+
+
+def _is_held(folder: pathlib.Path, name: str) -> bool:
+  """In any of the places where it would be found."""
+  return any(_is_there(folder / x / name) for x in ("", "images", "annotations"))
 
 
 def _is_there(path: pathlib.Path) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sgcap_jax import _boxes
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.records import Graph
 from sgcap_jax.structs import SceneGraph
 
@@ -42,6 +43,19 @@ def select(
     predicates=[graph.predicates[i] for i in relations],
     relation_scores=graph.relation_scores[relations],
   )
+
+
+def without_repeats(graph: Graph, where: str, flaws: Flaws) -> Graph:
+  """Also without the relations of an object to itself."""
+  kept: dict[tuple[int, str, int], int] = {}
+  for i, (s, o) in enumerate(graph.pairs.tolist()):
+    if s == o:
+      flaws.note("relations of an object to itself: left out", where)
+    elif kept.setdefault((s, graph.predicates[i], o), i) != i:
+      flaws.note("repeated relations: left out", where)
+  if len(kept) == len(graph.pairs):
+    return graph
+  return select(graph, np.arange(len(graph.labels)), np.array([*kept.values()], int))
 
 
 def shuffle_predicates(graphs: Sequence[Graph], share: float, seed: int) -> list[Graph]:

@@ -1,22 +1,17 @@
-"""Finds photographs on disk and reads their pixels."""
+"""Lists the photographs in a folder, and reads their pixels."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from etils.epath import Path
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sgcap_jax import _files, _remote
-from sgcap_jax._data.formats import visual_genome
-from sgcap_jax._errors import UserError, some
+from sgcap_jax._data import names
+from sgcap_jax._errors import UserError
 
-_COCO_FOLDERS = ("train2014", "val2014", "train2017", "val2017", "")
-# With those that Pillow may not open, which then get an error and are not passed over.
-_SUFFIXES = {
-  *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
-  *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
-}
 DRAWING = ".graph.png"  # The ending of our own pictures.
 # By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
 _TURNS = {
@@ -32,7 +27,7 @@ _TURNS = {
 
 def is_photo(path: Path) -> bool:
   """By its name. Hidden files, such as macOS's `._` companions, are not."""
-  return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+  return path.suffix.lower() in names.PHOTO_SUFFIXES and not path.name.startswith(".")
 
 
 def expand(path: Path) -> list[Path]:
@@ -49,13 +44,13 @@ def expand(path: Path) -> list[Path]:
   walk = os.walk(
     path, onerror=lambda error: found.append(Path(error.filename)), followlinks=True
   )
-  for folder, inner, names in walk:
+  for folder, inner, own in walk:
     if (real := os.path.realpath(folder)) in seen:
       inner.clear()
       continue
     seen.add(real)
     inner[:] = sorted(name for name in inner if not name.startswith("."))
-    files = (Path(folder, name) for name in sorted(names) if not name.endswith(DRAWING))
+    files = (Path(folder, name) for name in sorted(own) if not name.endswith(DRAWING))
     found += filter(is_photo, files)
   return found or [path]
 
@@ -65,42 +60,22 @@ def by_stem(folders: Iterable[Path]) -> dict[str, Path]:
   return {path.stem: path for path in paths if is_photo(path)}
 
 
-def coco_folders(root: Path) -> list[Path]:
-  folders = [root / top / sub for top in ("", "images") for sub in _COCO_FOLDERS]
-  return [folder for folder in folders if folder.is_dir()]
-
-
-def locate(root: Path, file_names: Mapping[str, str]) -> dict[str, Path]:
-  """Each image's photograph: by its COCO name, else by its Visual Genome id."""
-  folders, found, is_file = coco_folders(root), {}, _files.file_finder()
-  for image_id, name in file_names.items():
-    paths = (folder / n for n in (name, Path(name).name) for folder in folders)
-    if path := next(filter(is_file, paths), None):
-      found[image_id] = path
-
-  image_data = root / visual_genome.IMAGE_DATA
-  if len(found) < len(file_names) and image_data.is_file():
-    for genome_id, image in visual_genome.read_image_data(image_data).items():
-      for folder in visual_genome.PHOTO_FOLDERS:
-        path = root / folder / f"{genome_id}.jpg"
-        if image["coco_id"] in file_names and is_file(path):
-          found.setdefault(image["coco_id"], path)
-
-  if missing := [
-    name for image_id, name in file_names.items() if image_id not in found
-  ]:
-    raise UserError(
-      f"{len(missing):,} of {len(file_names):,} photographs are not under {root}: "
-      f"{some(missing)}. Put them in train2014/, val2014/ or images/ there, or set "
-      "regions.source=none and graphs.source=files to train on annotated graphs alone."
-    )
-  return {image_id: found[image_id] for image_id in file_names}
-
-
 def load(path: Path, turn: bool = True) -> Image.Image:
+  with _opened(path) as stored:
+    return upright(stored, turn)
+
+
+def stored_size(path: Path) -> list[float]:
+  """Before any turn by its EXIF tag, which detectors and annotators ignore."""
+  with _opened(path) as stored:
+    return list(stored.size)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
   try:
     with path.open("rb") as file, Image.open(file) as stored:
-      return upright(stored, turn)
+      yield stored
   except UnidentifiedImageError as error:
     raise UserError(
       f"Cannot read the photograph {path}: its format is unknown."

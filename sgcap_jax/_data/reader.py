@@ -1,4 +1,4 @@
-"""Reads single records of a store, several times as fast as TFDS's own data source."""
+"""Reads and encodes a store's records, several times as fast as TFDS itself."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -38,6 +38,19 @@ class Reader:
     return {
       k: decode(fields[k].bytes_list.value) for k, decode in self._decoders.items()
     }
+
+
+def serialize(record: dict[str, Any], features: Any) -> bytes:
+  example = tf_example_pb2.Example()
+  for name, feature in features.items():
+    value, values = record[name], example.features.feature[name].bytes_list.value
+    if isinstance(feature, tfds.features.Text):
+      values.append(value.encode())
+    elif isinstance(feature, tfds.features.Sequence):
+      values.extend([text.encode() for text in value])
+    else:
+      values.append(np.asarray(value, feature.np_dtype).tobytes())
+  return example.SerializeToString(deterministic=True)
 
 
 def open_shard(path: Path) -> Any:

@@ -1,10 +1,13 @@
 """What every reader produces, whatever the format that it reads."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 SPLITS = ("train", "val", "test")
+Triple = tuple[str, str, str]
 
 
 @dataclasses.dataclass
@@ -12,7 +15,13 @@ class CaptionedImage:
   image_id: str
   file_name: str
   captions: list[str]
+  where: str  # its file and record, for messages
   split: str | None = None
+  group: str | None = None  # Images of one group are in one split.
+  size: list[float] | None = None  # width and height
+  coco_id: str | None = None
+  imgid: str | None = None  # Karpathy's number for one of Flickr's images
+  triples: list[Triple] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -45,15 +54,27 @@ class Graph:
 class AnnotatedImage:
   image_id: str
   stem: str  # of its photograph's file name
-  graph: Graph  # as annotated, with any repeats and relations of an object to itself
+  # As annotated, with any repeats and relations of an object to itself. A reader
+  # gives None for a bad record that was skipped.
+  graph: Any
   coco_id: str | None = None
   split: str | None = None
+  where: str = ""  # its file and record, for messages
+  has_any_id: bool = (
+    False  # Its id is not its data set's own, but that of the captions.
+  )
+
+  @classmethod
+  def of_any_id(
+    cls, image_id: str, stem: str, graph: Graph | None, where: str
+  ) -> "AnnotatedImage":
+    return cls(image_id, stem, graph, where=where, has_any_id=True)
 
 
 @dataclasses.dataclass
 class Annotations:
   """A data set of graphs. Where its labels are free text, it has no lists of them."""
 
-  images: list[AnnotatedImage]
-  classes: list[str] | None
-  predicates: list[str] | None
+  images: Iterable[AnnotatedImage]
+  classes: list[str] | None = None
+  predicates: list[str] | None = None

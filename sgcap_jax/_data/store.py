@@ -15,7 +15,8 @@ from etils.epath import Path
 
 from sgcap_jax import _files, _hosts
 from sgcap_jax._data.builders import Builder
-from sgcap_jax._data.reader import Reader, open_shard
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.reader import Reader, open_shard, serialize
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._errors import UserError
 
@@ -46,6 +47,11 @@ class Store:
   def ids(self) -> list[str]:
     return _files.read_json(self.path / _MANIFEST)["ids"]
 
+  @property
+  def flaws(self) -> Flaws:
+    """Those that were met in its input files."""
+    return Flaws(**_files.read_json(self.path / _MANIFEST)["flaws"])
+
   @functools.cached_property
   def _reader(self) -> Reader:
     paths = [path for path, _ in self._shards()]
@@ -57,6 +63,12 @@ class Store:
   def __getitem__(self, position: int) -> Record:
     return self._reader[position]
 
+  def read(self, ids: Sequence[str]) -> dict[str, Record]:
+    """Those of the images that it has, in its own order."""
+    wanted = set(ids)
+    records = (self[row] for row, image_id in enumerate(self.ids) if image_id in wanted)
+    return {record.pop("image_id"): record for record in records}
+
   def is_complete(self) -> bool:
     _hosts.check_same({self._builder.name: self.recipe.key}, "the inputs of")
     info = self.path / "dataset_info.json"
@@ -67,6 +79,7 @@ class Store:
     ids: Sequence[str],
     make_records: Callable[[Sequence[str]], Iterator[Record]],
     one_input_each: bool = False,
+    flaws: Flaws | None = None,
   ) -> None:
     """Writes the shards that are not there yet.
 
@@ -75,10 +88,12 @@ class Store:
       make_records: yields the records of the ids that it is given.
       one_input_each: the recipe's n-th input alone decides the n-th record, so that
         an earlier store with the same settings and input can supply it.
+      flaws: kept, so that a later command can report them without reading the files.
     """
     earlier = self._earlier_stores()
     self._report_changes(earlier)
     manifest = dataclasses.asdict(self.recipe) | {"origin": self._origin, "ids": ids}
+    manifest["flaws"] = vars(flaws or Flaws())
     _hosts.on_leader(lambda: _files.write_json(self.path / _MANIFEST, manifest, None))
     reusable = self._reusable_records(earlier) if one_input_each else {}
 
@@ -89,7 +104,7 @@ class Store:
       _log.info(
         "%s: going on after %d of %d images.", self._builder.name, done, len(ids)
       )
-    serialize = self._builder.info.features.serialize_example
+    features = self._builder.info.features
     ours = _hosts.share(missing)
     with tqdm.tqdm(
       desc=self._builder.name,
@@ -105,7 +120,7 @@ class Store:
             if image_id in reusable:
               add(reusable[image_id]())
             else:
-              add(serialize({"image_id": image_id, **next(fresh)}))
+              add(serialize({"image_id": image_id, **next(fresh)}, features))
             bar.update()
     _hosts.wait()
     _hosts.on_leader(self._describe)

@@ -42,17 +42,28 @@ def run(
       print(f"  reference:  {' '.join(reference.split())}")
 
 
-def prepare(config_name: str, workdir: str | None, overrides: Sequence[str]) -> None:
+def prepare(
+  config_name: str, workdir: str | None, export: str | None, overrides: Sequence[str]
+) -> None:
   config = configs.override(configs.from_file(config_name), overrides)
-  from sgcap_jax._pipeline import prepare
+  if export and config.get("graphs.source", "none") == "none":
+    raise UserError("--export_graphs needs a captioner's config that has graphs.")
+  if export and not export.lower().endswith(".jsonl"):
+    raise UserError(f"--export_graphs is {export}, but its name should end in .jsonl.")
+  from sgcap_jax._pipeline import fitting, prepare, summary
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
   _cache_compilations()
   folder = Workdir(_files.absolute(workdir)) if workdir else None
   _check_hosts_agree("prepare", config, folder and folder.path)
-  data = Corpus(config) if config.job == "parsing" else prepare.prepare(config, folder)
-  _print(data.summary())
+  if config.job == "parsing":
+    corpus = Corpus(config)
+    return _print(corpus.summary() | corpus.flaws())
+  prepared = prepare.prepare(config := fitting.fitted(config), folder)
+  if export and _hosts.is_leader():
+    summary.export_graphs(prepared, _files.absolute(export))
+  _print(summary.summarise(prepared, config))
 
 
 def evaluate(workdir: str, split: str, overrides: Sequence[str]) -> None:
@@ -109,6 +120,7 @@ def score(results: str, references: str, names: Sequence[str] | None) -> None:
   candidates = coco.read_results(_files.absolute(results))
   truths = captions.read_references(_files.absolute(references))
   try:
+    candidates = captions.by_reference_ids(candidates, truths)
     _print(_coco.score_captions(candidates, truths, names))
   except UserError as error:
     raise UserError(f"Scoring {results} against {references}: {error}") from error
@@ -130,7 +142,10 @@ def _check_hosts_agree(command: str, config: ConfigDict, workdir: Any) -> None:
 
 def _print(value: Any) -> None:
   if _hosts.is_leader():
-    print(json.dumps(value, indent=1))
+    text = json.dumps(value, indent=1, ensure_ascii=False)
+    print(
+      "".join(x if x.isprintable() or x == "\n" else json.dumps(x)[1:-1] for x in text)
+    )
 
 
 def _cache_compilations() -> None:

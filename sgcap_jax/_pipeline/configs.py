@@ -22,8 +22,10 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
 # Keys that name inputs. What counts is their contents, so they may move.
 INPUTS = (
   *("data.root", "data.captions", "data.photos", "data.dir", "vectors.file"),
-  *("graphs.files", "graphs.parser", "graphs.root"),
+  *("regions.files", "graphs.files", "graphs.parser", "graphs.root"),
 )
+FITTED = ("data.min_count", "data.max_length", "decode.max_length")  # if they are None
+MAX_LENGTH = 256
 NETWORKS = ("regions.backbone", "detector.weights", "parser.regions.backbone")
 # Under these keys stand a target's own arguments, which we cannot know.
 _TARGETS = (
@@ -32,9 +34,9 @@ _TARGETS = (
 )
 _CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
   "captioning": {
-    "data.source": ("coco", "scenes"),
-    "regions.source": ("grid", "detr", "rpn", "parser", "none"),
-    "graphs.source": ("parser", "spatial", "files", "none"),
+    "data.source": ("coco", "flickr", "custom", "scenes"),
+    "regions.source": ("grid", "detr", "rpn", "parser", "files", "none"),
+    "graphs.source": ("parser", "spatial", "files", "auto", "none"),
     "graphs.objects": ("auto", "detr", "parser"),
     "graphs.missing": ("error", "skip", "empty"),
     "train.dtype": ("auto", "float32", "bfloat16"),
@@ -63,7 +65,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "background_iou hidden_labels",
   ),
   "at most 512": (lambda x: x <= 512, "max_objects boxes"),
-  "at most 256": (lambda x: x <= 256, "max_length beam_size"),
+  "at most 256": (lambda x: x <= MAX_LENGTH, "max_length beam_size"),
   "between 32 and 2048": (lambda x: 32 <= x <= 2048, "image_size"),
   "below 2**31": (lambda x: x < 2**31, "seed"),
 }
@@ -187,7 +189,8 @@ def _check(config: ConfigDict) -> None:
   ours = flatten(_DEFAULTS[config.job]().to_dict())
   ours |= {"model.subgraphs": 1, "parser.model.subgraphs": 1}
   for key, value in flatten(config.to_dict()).items():
-    if key in ours and value is None and ours[key] is not None and "encoder" not in key:
+    may_be_none = ours.get(key) is None or "encoder" in key or key in FITTED
+    if value is None and not may_be_none:
       raise UserError(f"{key} needs a value.")
     if key not in ours or type(value) not in (int, float):
       continue
@@ -196,5 +199,9 @@ def _check(config: ConfigDict) -> None:
     for words, (allows, names) in _RANGES.items():
       if key.rpartition(".")[2] in names.split() and not allows(value):
         raise UserError(f"{key} is {value}, but must be {words}.")
+  if config.get("data.download") and config.data.source != "coco":
+    raise UserError(
+      f"data.download gets COCO, but data.source is {config.data.source}."
+    )
   if config.get("regions.source") == config.get("graphs.source") == "none":
     raise UserError("regions.source and graphs.source are both none. Set one of them.")

@@ -14,7 +14,7 @@ from sgcap_jax import _files, _hosts, decoding, metrics
 from sgcap_jax._data.formats import coco
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import check_choice
-from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline import configs, fitting
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.workdir import Checkpoint, Workdir
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 NEUTRAL = (
   *configs.INPUTS,
   *configs.NETWORKS,
-  *("train.parallel", "evaluate.batch_size", "evaluate.show"),
+  *("data.download", "train.parallel", "evaluate.batch_size", "evaluate.show"),
 )
 _METHOD_KEYS = {
   "beam": ("beam_size", "length_penalty"),
@@ -52,6 +52,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Results:
   check_choice("--split", split, SPLITS)
   _coco.metric_names(config.evaluate.metrics.split(","))
   workdir.best()
+  config = fitting.fitted(config)
   differences = configs.differences(workdir.config(), config)
   configs.check_unchanged(differences, ("model.",))
   prepared = prepare(config, workdir)

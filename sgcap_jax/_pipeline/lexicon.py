@@ -10,6 +10,7 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files
+from sgcap_jax._data import limits
 from sgcap_jax._data.batching import Example
 from sgcap_jax._errors import UserError
 from sgcap_jax._text import word_vectors
@@ -27,8 +28,7 @@ class Lexicon:
 
   @classmethod
   def fit(cls, examples: Sequence[Example], config: ConfigDict) -> "Lexicon":
-    captions = [text.split() for example in examples for text in example.tokens]
-    words = Vocabulary.count((w for c in captions for w in c), config.data.min_count)
+    words = count_words(examples, config)
     if not words.words:
       raise UserError(
         f"No word occurs {config.data.min_count} times in the training captions. "
@@ -57,6 +57,7 @@ class Lexicon:
         for graph in graphs
         for (s, o), predicate in zip(graph.pairs, graph.predicates, strict=True)
       ]
+      captions = [text.split() for example in examples for text in example.tokens]
       sentences = captions + triples + [label.split() for label in labels.words]
       vectors = word_vectors.train(sentences, config.vectors.width, config.seed)
     return cls(words, labels, vectors)
@@ -81,6 +82,14 @@ class Lexicon:
           stored["words"].tolist(), stored["vectors"], float(stored["mean_norm"])
         )
     return cls(Vocabulary(lists["words"]), Vocabulary(lists["labels"]), vectors)
+
+
+def count_words(examples: Sequence[Example], config: ConfigDict) -> Vocabulary:
+  found = (word for x in examples for text in x.tokens for word in text.split())
+  words = Vocabulary.count(found, config.data.min_count)
+  where = f"With data.min_count={config.data.min_count}"
+  limits.check(len(words.words), "words in a vocabulary", where)
+  return words
 
 
 def _inherited_vectors(config: ConfigDict) -> word_vectors.WordVectors | None:

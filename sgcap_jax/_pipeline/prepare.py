@@ -2,28 +2,30 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Container
 
 import numpy as np
 from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _hosts
-from sgcap_jax._data import builders, captions, digests, graphs, photos, scenes
+from sgcap_jax._data import digests, graph_files, graphs, photo_files
 from sgcap_jax._data.batching import Example
-from sgcap_jax._data.formats import visual_genome
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.records import SPLITS, Graph
+from sgcap_jax._data.splits import hashed_fraction
 from sgcap_jax._data.store import Record, Store
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline.importing import Importer
 from sgcap_jax._pipeline.parsing import sourcing
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.vision import perception
 from sgcap_jax._pipeline.workdir import Workdir
-from sgcap_jax._text import tokenizer
 
 _log = logging.getLogger(__name__)
+_NO_BOXES = "The {} came without boxes, so each has the whole image as its box."
+Images = dict[str, Record]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,8 @@ class Prepared:
   recipes: dict[str, Recipe]  # of the stores, and of the user's word vectors
   parser: TrainedParser | None
   notes: list[str]  # what a reader of the scores should know
-
-  def summary(self) -> dict[str, Any]:
-    counts = {
-      split: {"images": len(examples), "captions": sum(len(e.tokens) for e in examples)}
-      for split, examples in self.splits.items()
-    }
-    stores = {name: str(store.path) for name, store in self.stores.items()}
-    return counts | {"stores": stores, "notes": self.notes}
+  photos: dict[str, Path]  # where they are used
+  flaws: Flaws
 
 
 def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
@@ -48,91 +44,108 @@ def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
 
   A `workdir` may carry the parser, which then need not be trained again.
   """
-  data = config.data
-  data_dir = builders.data_dir(data.dir)
-  root = Path(data.root) if data.root else None
-  if data.source == "scenes":
-    root = scenes.write(data_dir, data.scenes, data.split_seed)
-  elif root and not root.is_dir():
-    raise UserError(
-      f"data.root is {root}, which is no folder.\n{captions.HOW_TO_GET_COCO}"
-    )
-  caption_files = captions.find(root, Path(data.captions) if data.captions else None)
-  graph_files = _find_graphs(config, root)
+  files = Importer(config)
+  root, data_dir, flaws = files.root, files.data_dir, files.new_flaws()
+  given_graphs, given_regions = files.find_graphs(), files.find_regions()
   reads_photos = perception.reads_photos(config)
   sourcing.check_has_parser(config, workdir)
   if root is None and reads_photos:
     raise UserError("Set data.root to the folder that holds the photographs.")
   perception.check_settings(config)
-  origin = str(root or data.captions)
+  recipes = _word_vectors(config, data_dir)
 
-  recipes = {}
-  if config.graphs.source != "none" and config.vectors.file:
-    if not (file := Path(config.vectors.file)).is_file():
-      raise UserError(f"vectors.file is {file}, which is not a file.")
-    recipes["vectors"] = Recipe(
-      {}, {"vectors.file": digests.of_files([file], data_dir)[0]}
-    )
-
-  def from_files(
-    builder: Any,
-    paths: list[Path],
-    settings: Any,
-    read: Callable[[], dict[str, Record]],
-  ) -> Store:
-    hashes = zip(paths, digests.of_files(paths, data_dir), strict=True)
-    recipe = Recipe(settings, {path.name: digest for path, digest in hashes})
-    store = Store(builder, data_dir, recipe, origin)
-    _log.info("%s: from %s.", builder.name, some(paths))
-    if not store.is_complete():
-      records = read()
-      store.write(list(records), lambda ids: (records[image_id] for image_id in ids))
-    return store
-
-  split = {key: data[key] for key in ("split_seed", "val_fraction", "test_fraction")}
-  stores = {
-    "captions": from_files(
-      builders.SgcapCaptions,
-      caption_files.paths(),
-      {f"data.{key}": split[key] for key in split} | {"tokenizer": tokenizer.VERSION},
-      lambda: captions.read(caption_files, **split),
-    )
-  }
-  images = _read(stores["captions"], stores["captions"].ids)
-  held_out = {i for i, image in images.items() if image["split"] != "train"}
-  if graph_files:
-    stores["graphs"] = from_files(
-      builders.SgcapGraphs,
-      graph_files,
-      {"graphs.source": "files"},
-      lambda: {k: vars(g) for k, g in visual_genome.read_graphs(*graph_files).items()},
-    )
+  stores, images = {"captions": files.captions}, files.images
+  flaws.add(files.captions.flaws)
+  held_out = {x["coco_id"] for x in images.values() if x["split"] != "train"} - {""}
+  notes = _notes_on_words(images)
+  if given_graphs:
+    stores["graphs"] = files.graphs(given_graphs)
+    flaws.add(of_graphs := stores["graphs"].flaws)
+    bad = {record["image_id"] for record in of_graphs.skipped}
+    images = {i: image for i, image in images.items() if i not in bad}
     if config.graphs.missing == "skip":
-      with_graph = set(stores["graphs"].ids)
-      skipped = [image_id for image_id in images if image_id not in with_graph]
-      _log.info("Skipping %d images without a graph: %s", len(skipped), some(skipped))
-      images = {i: image for i, image in images.items() if i in with_graph}
-  images = _select(images, data.max_images)
-  if graph_files:
-    _check_have_graphs(stores["graphs"], list(images), config.graphs.missing)
-  parser = None
-  notes: list[str] = []
+      images = _with_graphs(images, stores["graphs"], config, flaws)
+    if given_graphs.format in graph_files.WITHOUT_BOXES:
+      notes.append(_NO_BOXES.format("graphs' objects"))
+  images = _select(images, config.data.max_images)
+  if given_graphs:
+    images = _with_graphs(images, stores["graphs"], config, flaws)
+  paths: dict[str, Path] = {}
   if root and reads_photos:
-    paths = photos.locate(root, {i: image["file_name"] for i, image in images.items()})
-    parser, notes = sourcing.obtain_parser(config, workdir, root, held_out)
+    paths = photo_files.locate(root, images, some(files.caption_files.captions), flaws)
+    paths = photo_files.readable(paths, data_dir, flaws) if flaws.skips else paths
+    images = _only(images, paths, flaws)
+  if given_regions:
+    stores["regions"] = files.regions(given_regions, images)
+    flaws.add(stores["regions"].flaws)
+    images = _only(images, set(stores["regions"].ids), flaws)
+    notes += [] if given_regions.has_boxes else [_NO_BOXES.format("regions")]
+  flaws.log(data_dir)
+
+  parser = None
+  if root and reads_photos:
+    parser, about_parser = sourcing.obtain_parser(config, workdir, root, held_out)
     eyes = perception.Perception(config, parser, data_dir)
-    stores |= eyes.fill_stores(paths, data_dir, origin)
-    notes += eyes.notes()
+    stores |= eyes.fill_stores(paths, data_dir, files.origin)
+    notes += about_parser + eyes.notes()
   for note in notes:
     _log.info("%s", note)
   _hosts.check_same({name: r.key for name, r in recipes.items()}, "their files")
-  return Prepared(
-    _join(images, stores, config),
-    stores,
-    recipes | {name: store.recipe for name, store in stores.items()},
-    parser,
-    notes,
-  )
+  recipes |= {name: store.recipe for name, store in stores.items()}
+  splits = _join(images, stores, config)
+  return Prepared(splits, stores, recipes, parser, notes, paths, flaws)
+
+
+def _word_vectors(config: ConfigDict, data_dir: Path) -> dict[str, Recipe]:
+  if config.graphs.source == "none" or not config.vectors.file:
+    return {}
+  if not (file := Path(config.vectors.file)).is_file():
+    raise UserError(f"vectors.file is {file}, which is not a file.")
+  return {"vectors": Recipe({}, {"vectors.file": digests.joined([file], data_dir)})}
+
+
+def _notes_on_words(images: Images) -> list[str]:
+  captions = [text for image in images.values() for text in image["tokens"]]
+  if sum(" " not in text and not text.isascii() for text in captions) * 2 <= len(
+    captions
+  ):
+    return []
+  return ["Most captions are one word. Put spaces between words, in any script."]
+
+
+def _only(images: Images, ids: Container[str], flaws: Flaws) -> Images:
+  if kept := {i: image for i, image in images.items() if i in ids}:
+    return kept
+  raise flaws.error("No image is left with everything that it needs.")
+
+
+def _select(images: Images, most: int | None) -> Images:
+  """At most so many of each split, by a hash, so a larger sample holds a smaller."""
+  kept: set[str] = set()
+  for split in SPLITS:
+    ids = [image_id for image_id, image in images.items() if image["split"] == split]
+    kept.update(sorted(ids, key=lambda i: hashed_fraction(i, "sample"))[:most])
+  return {image_id: image for image_id, image in images.items() if image_id in kept}
+
+
+def _with_graphs(
+  images: Images, store: Store, config: ConfigDict, flaws: Flaws
+) -> Images:
+  """Does as `graphs.missing` says."""
+  found, how = set(store.ids), config.graphs.missing
+  missing = [image_id for image_id in images if image_id not in found]
+  if missing and how == "error" and not flaws.skips:
+    raise UserError(
+      f"{len(missing):,} of {len(images):,} images have no scene graph: "
+      f"{some(missing)}. Set --config.graphs.missing=skip to leave them out of every "
+      "split, or =empty to give them empty graphs."
+    )
+  for image_id in missing:
+    if how == "empty":
+      flaws.note("images without a graph: given an empty one", f"image {image_id}")
+    else:
+      flaws.skip(f"Image {image_id} has no scene graph.", image_id)
+  return images if how == "empty" else _only(images, found, flaws)
 
 
 def _join(
@@ -149,7 +162,12 @@ def _join(
   splits: dict[str, list[Example]] = {split: [] for split in SPLITS}
   for i, image in images.items():
     example = Example(
-      i, image["captions"], image["tokens"], best_graphs.get(i), rows.get(i)
+      i,
+      image["captions"],
+      image["tokens"],
+      best_graphs.get(i),
+      rows.get(i),
+      image["file_name"],
     )
     splits[image["split"]].append(example)
   if best_graphs and (share := config.graphs.corrupt.predicates):
@@ -161,57 +179,8 @@ def _join(
   return splits
 
 
-def _find_graphs(config: ConfigDict, root: Path | None) -> list[Path]:
-  """`scene_graphs.json` and `image_data.json`, if graphs are read from them."""
-  if config.graphs.source != "files":
-    if config.graphs.files and config.graphs.source != "none":
-      raise UserError("graphs.files is read only with --config.graphs.source=files.")
-    return []
-  place = Path(config.graphs.files or root or ".")
-  file = place / visual_genome.GRAPHS if place.is_dir() else place
-  paths = [file, file.with_name(visual_genome.IMAGE_DATA)]
-  if missing := [path for path in paths if not path.is_file()]:
-    raise UserError(
-      f"Found no {some(missing)}. Point graphs.files at the folder with Visual "
-      "Genome's scene_graphs.json and image_data.json, or add "
-      "--config.graphs.source=none."
-    )
-  return paths
-
-
-def _read(store: Store, ids: list[str]) -> dict[str, Record]:
-  """Those of the images that the store has."""
-  wanted = set(ids)
-  records = (store[row] for row, image_id in enumerate(store.ids) if image_id in wanted)
-  return {record.pop("image_id"): record for record in records}
-
-
-def _select(images: dict[str, Record], most: int | None) -> dict[str, Record]:
-  """At most so many of each split, by a hash, so a larger sample holds a smaller."""
-  kept: set[str] = set()
-  for split in SPLITS:
-    ids = [image_id for image_id, image in images.items() if image["split"] == split]
-    kept.update(sorted(ids, key=lambda i: captions.hashed_fraction(i, "sample"))[:most])
-  if not kept:
-    raise UserError("No image has both captions and a graph: their ids do not match.")
-  return {image_id: image for image_id, image in images.items() if image_id in kept}
-
-
-def _check_have_graphs(store: Store, ids: list[str], if_missing: str) -> None:
-  found = set(store.ids)
-  missing = [image_id for image_id in ids if image_id not in found]
-  if missing and if_missing == "error":
-    raise UserError(
-      f"{len(missing):,} of {len(ids):,} images have no scene graph: {some(missing)}. "
-      "Set --config.graphs.missing=skip to leave them out of every split, or =empty "
-      "to give them empty graphs."
-    )
-  if missing:
-    _log.info("%d images get an empty graph: %s", len(missing), some(missing))
-
-
 def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, Graph]:
-  found = _read(store, ids)
+  found = store.read(ids)
   limits = config.graphs.max_objects, config.graphs.max_relations
   empty = Graph.certain([], np.zeros(0), [])
   return {

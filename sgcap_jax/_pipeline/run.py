@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from sgcap_jax import _hosts, _targets
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import evaluate, training, transfer
+from sgcap_jax._pipeline import evaluate, fitting, training, transfer
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import Prepared, prepare
@@ -34,6 +34,7 @@ def run(
 ) -> evaluate.Results:
   """Does whatever is left to do, and returns the test results."""
   parallel = parallel or Parallel(config.train.parallel)
+  config = fitting.fitted(config)
   _check_before_preparing(config, workdir, len(parallel.devices))
   prepared = prepare(config, workdir)
   sizes = [len(examples(prepared, split)) for split in SPLITS]

@@ -20,7 +20,7 @@ HARMLESS = (
   *configs.INPUTS,
   *configs.NETWORKS,
   *("train.log_every", "train.checkpoint_every", "train.parallel", "train.accumulate"),
-  "evaluate.",
+  *("data.download", "evaluate."),
 )
 
 

@@ -92,6 +92,8 @@ class Workdir:
       settings: dict[str, Any] = {"regions.source": "none"}
       if "regions" in recipes:
         settings = recipes["regions"].settings
+      if settings["regions.source"] == "files":  # Its count is only the most it met.
+        settings = settings | {"count": None}
       vectors = recipes["vectors"].inputs if "vectors" in recipes else {}
       return Recipe(settings | {"use of graphs": "graphs" in recipes}, vectors)
 

@@ -17,13 +17,18 @@ _BRACKETS = {
 _TYPOGRAPHY = str.maketrans(
   {"\u2018": "`", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
   | {"\u2013": " -- ", "\u2014": " -- ", "\u2026": "..."}
+  | dict.fromkeys("\u00ad\u200c\u200d")  # Soft hyphens and joiners divide no word.
 )
 _ABBREVIATIONS = (
   "mr|mrs|ms|dr|prof|jr|sr|st|mt|ft|ave|blvd|rd|inc|co|corp|ltd|bros|dept|etc|vs|"
   "jan|feb|aug|sept|oct|nov|dec"
 )
-_LETTER = r"[^\W\d_]"
-_ALNUM = r"[^\W_]"
+# The vowel signs of Indic, Arabic and other scripts are parts of words.
+_MARKS = "".join(
+  x for x in map(chr, range(0x2000)) if unicodedata.category(x)[0] == "M"
+)
+_LETTER = rf"(?:[^\W\d_]|[{_MARKS}])"
+_ALNUM = rf"(?:[^\W_]|[{_MARKS}])"
 _PART = rf"(?:[dol]'(?={_ALNUM}{{2}}))?{_ALNUM}+"  # o'clock
 _CLITIC = rf"'(?:s|m|d|re|ve|ll)(?!{_LETTER})"
 

@@ -1,13 +1,13 @@
 """The default captioner."""
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections.config_dict import FieldReference, placeholder
 
 from sgcap_jax.defaults._parsing import parsing
 from sgcap_jax.defaults._training import loop, stage
 
 # A captioner's config holds a parser's without these keys, for which its own stand in.
-_FROM_CAPTIONER = ("source", "root", "photos", "dir", "scenes")
+_FROM_CAPTIONER = ("source", "root", "photos", "dir", "scenes", "skip_bad")
 
 
 def captioning(parser: ConfigDict | None = None) -> ConfigDict:
@@ -23,17 +23,23 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     source="coco",
     root=placeholder(str),
     captions=placeholder(str),
+    download=False,
+    skip_bad=False,
     dir=placeholder(str),
     max_images=placeholder(int),
     split_seed=0,
     val_fraction=0.1,
     test_fraction=0.1,
     scenes=2000,
-    min_count=5,
-    max_length=16,
+    min_count=FieldReference(5),  # A reference keeps its type when set to None.
+    max_length=FieldReference(16),
   )
   config.regions = dict(
-    source="detr", count=36, backbone="timm/resnet50.a1_in1k", image_size=224
+    source="detr",
+    files=placeholder(str),
+    count=36,
+    backbone="timm/resnet50.a1_in1k",
+    image_size=224,
   )
   config.detector = dict(
     weights="facebook/detr-resnet-50", image_size=640, threshold=0.5
@@ -100,7 +106,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   )
   config.decode = dict(
     method="beam",
-    max_length=20,
+    max_length=FieldReference(20),
     beam_size=5,
     length_penalty=0.7,
     no_repeat_ngram=0,

@@ -47,6 +47,7 @@ def _full_parser() -> ConfigDict:
     source="files",
     root=placeholder(str),
     photos=placeholder(str),
+    skip_bad=False,
     dir=placeholder(str),
     max_images=placeholder(int),
     split_seed=0,

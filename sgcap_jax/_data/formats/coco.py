@@ -6,38 +6,45 @@ from typing import Any
 from etils.epath import Path
 
 from sgcap_jax import _files
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import fields
 from sgcap_jax._data.records import CaptionedImage
 from sgcap_jax._errors import UserError
 
 
-def parse_captions(content: Any, path: Path) -> list[CaptionedImage]:
+def parse_captions(content: Any, path: Path, flaws: Flaws) -> list[CaptionedImage]:
   """The images of `captions_val2014.json` and its like, given its parsed JSON."""
-  captions = parse_references(content, path)
+  captions = parse_references(content, path, flaws)
   images = []
   for position, image in enumerate(fields.field(content, "images", list, str(path))):
     where = f"{path}, images[{position}]"
-    image_id = fields.identifier(image, "id", where)
-    file_name = fields.field(image, "file_name", str, where)
-    images.append(CaptionedImage(image_id, file_name, captions.pop(image_id, [])))
-  if captions:
-    raise UserError(
-      f"{path} has captions for image {next(iter(captions))}, which its 'images' "
-      "list lacks. Add the image or remove its captions."
+    with flaws.record():
+      image_id = fields.identifier(image, "id", where)
+      file_name = fields.name(image, "file_name", where)
+      size = fields.size(image, where) if image.get("width") else None
+      own = captions.pop(image_id, [])
+      images.append(
+        CaptionedImage(image_id, file_name, own, where, size=size, coco_id=image_id)
+      )
+  for image_id in captions:
+    flaws.refuse(
+      f"{path} has captions for image {image_id}, which its 'images' list lacks. Add "
+      "the image or remove its captions.",
+      image_id,
     )
   return images
 
 
-def parse_references(content: Any, path: Path) -> dict[str, list[str]]:
+def parse_references(content: Any, path: Path, flaws: Flaws) -> dict[str, list[str]]:
   """Captions by image id. Scoring needs no more of the file than this."""
   captions: dict[str, list[str]] = {}
-  annotations = fields.field(content, "annotations", list, str(path))
+  annotations = fields.field(content, "annotations", list, name := str(path))
   for position, annotation in enumerate(annotations):
-    where = f"{path}, annotations[{position}]"
-    image_id = fields.identifier(annotation, "image_id", where)
-    captions.setdefault(image_id, []).append(
-      fields.caption(annotation, "caption", where)
-    )
+    where = f"{name}, annotations[{position}]"
+    with flaws.record():
+      image_id = fields.identifier(annotation, "image_id", where)
+      text = fields.caption(annotation, "caption", where)
+      captions.setdefault(image_id, []).append(text)
   return captions
 
 
@@ -54,8 +61,10 @@ def read_results(path: Path) -> dict[str, str]:
 
 
 def write_results(path: Path, results: Mapping[str, str]) -> None:
-  entries = [
-    {"image_id": int(image_id) if image_id.isdecimal() else image_id, "caption": text}
-    for image_id, text in results.items()
-  ]
+  entries = [{"image_id": json_id(i), "caption": text} for i, text in results.items()]
   _files.write_json(path, entries)
+
+
+def json_id(image_id: str) -> int | str:
+  is_number = image_id.isascii() and image_id.isdecimal() and len(image_id) < 16
+  return int(image_id) if is_number else image_id

@@ -1,18 +1,19 @@
-"""Karpathy and Fei-Fei's splits: `dataset_coco.json`, or lists of images."""
+"""Karpathy and Fei-Fei's splits: `dataset_coco.json` and its like, or lists."""
 
 import re
 from typing import Any
 
 from etils.epath import Path
 
-from sgcap_jax._data.formats import fields
+from sgcap_jax._data import names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import fields, streams
 from sgcap_jax._data.records import CaptionedImage
-from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._errors import UserError
 
-_SPLITS = {"train": "train", "restval": "train", "val": "val", "test": "test"}
 # "val2014/COCO_val2014_000000000042.jpg 42", or either half of that.
 _LIST_LINE = re.compile(
-  r"(?:.*?(?P<in_name>\d+)\.(?:jpe?g|png))?[\s,;]*(?P<id>\d+)?", re.IGNORECASE
+  r"(?:.*?(?<!\d)(?P<in_name>\d+)\.(?:jpe?g|png))?[\s,;]*(?P<id>\d+)?", re.IGNORECASE
 )
 
 
@@ -23,31 +24,36 @@ def is_dataset(content: Any) -> bool:
   return isinstance(first, dict) and "sentences" in first
 
 
-def parse_dataset(content: Any, path: Path) -> list[CaptionedImage]:
-  """The images of `dataset_coco.json`, with `restval` among the training ones."""
-  images = []
-  for position, image in enumerate(fields.field(content, "images", list, str(path))):
-    where = f"{path}, images[{position}]"
-    split = fields.field(image, "split", str, where).strip().lower()
-    check_choice(f"{where}: 'split'", split, _SPLITS)
-    file_name = fields.field(image, "filename", str, where)
-    if "filepath" in image:
-      file_name = str(Path(fields.field(image, "filepath", str, where), file_name))
-    sentences = fields.field(image, "sentences", list, where)
-    captions = [fields.caption(sentence, "raw", where) for sentence in sentences]
-    image_id = fields.identifier(image, "cocoid", where)
-    images.append(CaptionedImage(image_id, file_name, captions, _SPLITS[split]))
+def parse_dataset(content: Any, path: Path, flaws: Flaws) -> list[CaptionedImage]:
+  """With `restval` among the training images. Flickr's are known by their stems."""
+  entries, images = fields.field(content, "images", list, str(path)), []
+  is_coco = any(isinstance(entry, dict) and "cocoid" in entry for entry in entries)
+  for position, entry in enumerate(entries):
+    with flaws.record():
+      images.append(_parse_image(entry, is_coco, f"{path}, images[{position}]"))
   return images
+
+
+def _parse_image(entry: Any, is_coco: bool, where: str) -> CaptionedImage:
+  split = fields.split(entry, "split", where)
+  file_name = fields.name(entry, "filename", where)
+  image_id = names.id_of_photo(file_name)
+  if entry.get("filepath"):
+    file_name = f"{fields.name(entry, 'filepath', where)}/{file_name}"
+  sentences = fields.field(entry, "sentences", list, where)
+  captions = [fields.caption(sentence, "raw", where) for sentence in sentences]
+  image = CaptionedImage(image_id, file_name, captions, where, split)
+  if is_coco:  # No other file knows COCO's images by their imgid.
+    image.image_id = image.coco_id = fields.identifier(entry, "cocoid", where)
+  elif "imgid" in entry:
+    image.imgid = fields.identifier(entry, "imgid", where)
+  return image
 
 
 def read_split_list(path: Path) -> list[str]:
   """The image ids of `karpathy_val_images.txt` and its like."""
-  try:
-    lines = path.read_bytes().decode("utf-8-sig").splitlines()
-  except UnicodeDecodeError as error:
-    raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
   ids = []
-  for number, line in enumerate(lines, 1):
+  for number, line in enumerate(streams.lines(path), 1):
     match = _LIST_LINE.fullmatch(line.strip()) if len(line) < 1000 else None
     if match is None:
       raise UserError(
@@ -55,7 +61,5 @@ def read_split_list(path: Path) -> list[str]:
         f"'val2014/COCO_val2014_000000000042.jpg 42', but found {line!r:.80}."
       )
     if image_id := match["id"] or match["in_name"]:
-      ids.append(fields.canonical_id(image_id))
-  if not ids:
-    raise UserError(f"{path} lists no images.")
+      ids.append(names.canonical_id(image_id))
   return ids

@@ -7,7 +7,9 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax import _files
-from sgcap_jax._data.formats import fields, visual_genome
+from sgcap_jax._data import limits
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import arrays, boxes, fields, visual_genome
 from sgcap_jax._data.records import AnnotatedImage, Annotations, Graph
 from sgcap_jax._errors import UserError
 
@@ -18,55 +20,74 @@ VARIANTS = tuple(
 _CORRUPT = ("1592", "1722", "4616", "4617")  # They have no row.
 _SPLITS = {0: "train", 1: "val", 2: "test"}
 _SCALE = 1024  # of an image's longer side
-_ARRAYS = (
-  *("split", "labels", "boxes_1024", "relationships", "predicates"),
-  *(f"img_to_{end}_{kind}" for kind in ("box", "rel") for end in ("first", "last")),
-)
-# In a true join, few images have a box that overshoots them by this share.
-_OVERSHOOT, _MOST_OVERSHOOTING = 0.1, 0.05
+# The arrays that have a row for each image, box or relation, with their widths.
+_ARRAYS = {
+  "images": dict.fromkeys(
+    (
+      "split",
+      *(f"img_to_{end}_{x}" for x in ("box", "rel") for end in ("first", "last")),
+    ),
+    1,
+  ),
+  "box": {"labels": 1, "boxes_1024": 4},
+  "rel": {"predicates": 1, "relationships": 2},
+}
+_MOST_NUMBERS = 10**8  # in an array; the release's largest has 4.6 million
+_MOST_OVERSHOOTING = 0.05  # of the images, in a true join
 
 
-def read(path: Path, dictionaries: Path, image_data: Path) -> Annotations:
+def read(path: Path, dictionaries: Path, image_data: Path, flaws: Flaws) -> Annotations:
   """The file has no ids: row i is entry i of `image_data`, without the corrupt four."""
   content = _files.read_json(dictionaries)
   classes, predicates = (
     _names(content, key, dictionaries) for key in ("idx_to_label", "idx_to_predicate")
   )
-  try:
-    with h5py.File(_files.local(path)) as file:
-      arrays = {name: file[name][()] for name in _ARRAYS}
-  except (OSError, KeyError) as error:
-    raise UserError(f"{path} is not VG150's HDF5 file: {error}.") from error
-  entries = visual_genome.read_image_data(image_data)
-  if len(entries) != len(arrays["split"]):
-    entries = {i: entry for i, entry in entries.items() if i not in _CORRUPT}
-  if len(entries) != len(arrays["split"]):
+  data, entries = _read_arrays(path), visual_genome.read_image_data(image_data)
+  if len(entries) != len(data["split"]):
+    for image_id in filter(entries.__contains__, _CORRUPT):
+      flaws.note("corrupt images, which have no row", f"{image_data}, image {image_id}")
+      del entries[image_id]
+  if len(entries) != len(data["split"]):
     raise UserError(
-      f"{path} has {len(arrays['split']):,} images and {image_data} {len(entries):,}. "
+      f"{path} has {len(data['split']):,} images and {image_data} {len(entries):,}. "
       "They are joined by position, so use Visual Genome's whole file, in its order."
     )
-  for key, names in (("labels", classes), ("predicates", predicates)):
-    arrays[key] = arrays[key].ravel()
-    if ((arrays[key] < 1) | (arrays[key] > len(names))).any():
-      raise UserError(f"{path} has {key} that {dictionaries} does not name.")
 
   images, overshooting = [], 0
   for row, (image_id, entry) in enumerate(entries.items()):
-    size = fields.size(entry, f"{image_data}, image {image_id}")
-    where = f"{path}, row {row}"
-    graph = _parse_graph(arrays, row, size, classes, predicates, where)
-    overshooting += bool((graph.boxes > 1 + _OVERSHOOT).any())
-    graph.boxes = graph.boxes.clip(0, 1)
-    if (split := _SPLITS.get(int(arrays["split"][row]))) is None:
-      raise UserError(f"{where}: split is {arrays['split'][row]}, not 0, 1 or 2.")
-    stem = visual_genome.photo_stem(image_id, entry)
-    images.append(AnnotatedImage(image_id, stem, graph, entry["coco_id"], split))
+    where = f"{path}, row {row} (image {image_id})"
+    image = AnnotatedImage(image_id, entry["stem"], None, entry["coco_id"], where=where)
+    with flaws.record():
+      if (split := _SPLITS.get(data["split"][row, 0])) is None:
+        raise UserError(f"{where}: split is {data['split'][row, 0]}, not 0, 1 or 2.")
+      size = fields.size(entry, f"{image_data}, image {image_id}")
+      labels, corners, relations = _parse_row(data, row, classes, predicates, where)
+      pixels = corners * (max(size) / _SCALE)
+      overshooting += bool((pixels[:, 2:] / size > 1 + boxes.OVERSHOOT).any())
+      fractions = boxes.clipped(pixels, size, where, flaws)
+      image.graph, image.split = Graph.certain(labels, fractions, relations), split
+    images.append(image)
   if overshooting > _MOST_OVERSHOOTING * len(images):
     raise UserError(
       f"In {overshooting:,} of {len(images):,} images, the boxes of {path} reach far "
       f"past the size in {image_data}. Use Visual Genome's own file, in its order."
     )
   return Annotations(images, classes, predicates)
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+  found = {}
+  local, kind = _files.local(path), "VG150's HDF5 file"
+  with arrays.decoding(str(path), kind), h5py.File(local) as file:
+    for widths in _ARRAYS.values():
+      rows = len(file[next(iter(widths))])
+      for name, width in widths.items():
+        if file[name].size > _MOST_NUMBERS or file[name].dtype.kind not in "fiu":
+          raise UserError(f"{path}: {name} is not {_MOST_NUMBERS:,} numbers or fewer.")
+        array = file[name][()].reshape(-1, width)
+        array = arrays.numbers(array, (rows, width), f"{path}: {name}")
+        found[name] = arrays.indices(array, -(2**30), 2**30, f"{path}: {name}")
+  return found
 
 
 def _names(content: Any, key: str, path: Path) -> list[str]:
@@ -76,30 +97,33 @@ def _names(content: Any, key: str, path: Path) -> list[str]:
   return fields.label_list(listed, where)
 
 
-def _parse_graph(
-  arrays: dict[str, np.ndarray],
+def _parse_row(
+  data: dict[str, np.ndarray],
   row: int,
-  size: list[float],
   classes: list[str],
   predicates: list[str],
   where: str,
-) -> Graph:
-  def span(kind: str, *names: str) -> slice:
-    first, last = (arrays[f"img_to_{end}_{kind}"][row] for end in ("first", "last"))
-    if last >= min(len(arrays[name]) for name in names):
-      raise UserError(f"{where}: img_to_last_{kind} is past the end of the file.")
+) -> tuple[list[str], np.ndarray, list[tuple[int, str, int]]]:
+  def span(kind: str, what: str) -> slice:
+    first, last = (int(data[f"img_to_{x}_{kind}"][row, 0]) for x in ("first", "last"))
+    if last >= len(data[next(iter(_ARRAYS[kind]))]) or last < first - 1:
+      raise UserError(
+        f"{where}: img_to_last_{kind} is past the end, or before the first."
+      )
+    limits.check(last + 1 - first, what, where)
     return slice(first, last + 1) if first >= 0 else slice(0, 0)
 
-  objects = span("box", "labels", "boxes_1024")
-  relations = span("rel", "relationships", "predicates")
-  centres, sides = np.split(arrays["boxes_1024"][objects], 2, axis=1)
+  def named(key: str, rows: slice, choices: list[str]) -> list[str]:
+    numbers = arrays.indices(data[key][rows, 0], 1, len(choices), f"{where}: {key}")
+    return [choices[number - 1] for number in numbers]
+
+  objects, relations = span("box", "boxes"), span("rel", "relations")
+  centres, sides = np.split(data["boxes_1024"][objects], 2, axis=1)
+  if (sides < 0).any():
+    raise UserError(f"{where} has a box of negative size.")
   corners = np.concatenate([centres - sides // 2, centres - sides // 2 + sides], axis=1)
-  pairs = arrays["relationships"][relations] - objects.start
+  pairs = data["relationships"][relations] - objects.start
   if ((pairs < 0) | (pairs >= len(corners))).any():
     raise UserError(f"{where} has a relation to a box of another image.")
-  names = (predicates[p - 1] for p in arrays["predicates"][relations])
-  return Graph.certain(
-    [classes[label - 1] for label in arrays["labels"][objects]],
-    corners * (max(size) / _SCALE) / (size + size),
-    [(s, name, o) for (s, o), name in zip(pairs.tolist(), names, strict=True)],
-  )
+  rows = zip(pairs.tolist(), named("predicates", relations, predicates), strict=True)
+  return named("labels", objects, classes), corners, [(s, p, o) for (s, o), p in rows]

@@ -1,136 +1,155 @@
-"""Visual Genome's `scene_graphs.json` and `image_data.json`."""
+"""Visual Genome (Krishna et al. 2017): its graphs in two layouts, and its images."""
 
-import collections
-import logging
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax import _files
-from sgcap_jax._data.formats import fields
+from sgcap_jax._data import limits, names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import boxes, fields, streams
 from sgcap_jax._data.records import AnnotatedImage, Graph
 from sgcap_jax._errors import UserError
 
-_log = logging.getLogger(__name__)
 GRAPHS, IMAGE_DATA = "scene_graphs.json", "image_data.json"
+RELATIONSHIPS, OBJECTS = "relationships.json", "objects.json"
 PHOTO_FOLDERS = ("images", "VG_100K", "VG_100K_2")
+Entries = dict[str, dict[str, Any]]
 
 
-def read_image_data(path: Path) -> dict[str, dict[str, Any]]:
-  """Entries by Visual Genome id. Their `coco_id` is text, or None."""
-  images = {}
-  for position, image in enumerate(fields.entries(_files.read_json(path), str(path))):
-    where = f"{path}, entry {position}"
-    key = "id" if isinstance(image, dict) and "image_id" not in image else "image_id"
-    image_id = fields.identifier(image, key, where)
-    if image_id in images:
+def read_image_data(path: Path) -> Entries:
+  """By Visual Genome id: `width` and `height` unchecked, `stem`, and any `coco_id`."""
+  images, file = {}, str(path)
+  for position, image in streams.json_items(path, list):
+    where = f"{file}, entry {position}"
+    if (image_id := _id(image, "image_id", where)) in images:
       raise UserError(f"{where} repeats image {image_id}. Keep one entry.")
-    in_coco = image.get("coco_id") is not None
-    coco_id = fields.identifier(image, "coco_id", where) if in_coco else None
-    images[image_id] = image | {"coco_id": coco_id}
+    in_coco = image.get("coco_id") not in (None, "", -1)
+    url = fields.name(image, "url", where) if image.get("url") else image_id
+    images[image_id] = {
+      "coco_id": fields.identifier(image, "coco_id", where) if in_coco else None,
+      "stem": names.stem(url),
+      **{side: image.get(side) for side in ("width", "height")},
+    }
   return images
 
 
-def photo_stem(image_id: str, entry: dict[str, Any]) -> str:
-  return Path(str(entry.get("url") or image_id)).stem
-
-
-def read_graphs(path: Path, image_data: Path) -> dict[str, Graph]:
-  """Graphs by COCO id. Of two for one photograph, the one with more relations."""
-  found: dict[str, Graph] = {}
-  dropped: collections.Counter[str] = collections.Counter()
-  for image in _read(path, image_data, dropped, coco_only=True):
-    graph, coco_id = _without_repeats(image.graph, dropped), str(image.coco_id)
-    if coco_id in found:
-      dropped["second graphs of one COCO image"] += 1
-      graph = max(found[coco_id], graph, key=lambda g: len(g.predicates))
-    found[coco_id] = graph
-  _report(path, dropped)
-  if not found:
-    raise UserError(f"No graph in {path} has a coco_id in {image_data}.")
-  return found
-
-
-def read_annotated(path: Path, image_data: Path) -> list[AnnotatedImage]:
-  dropped: collections.Counter[str] = collections.Counter()
-  images = list(_read(path, image_data, dropped, coco_only=False))
-  _report(path, dropped)
-  return images
-
-
-def _read(
-  path: Path, image_data: Path, dropped: collections.Counter[str], coco_only: bool
+def read(
+  path: Path, image_data: Path, objects_file: Path | None, flaws: Flaws
 ) -> Iterator[AnnotatedImage]:
-  images, seen = read_image_data(image_data), set()
-  for position, entry in enumerate(fields.entries(_files.read_json(path), str(path))):
-    image_id = fields.identifier(entry, "image_id", f"{path}, entry {position}")
-    if image_id not in images:
-      raise UserError(f"{path} has image {image_id}, but {image_data} does not.")
-    if image_id in seen:
-      raise UserError(f"{path}, entry {position} repeats image {image_id}. Keep one.")
-    seen.add(image_id)
-    image = images[image_id]
-    if coco_only and image["coco_id"] is None:
-      dropped["graphs without a coco_id"] += 1
+  """`scene_graphs.json`, or `relationships.json` with or without `objects.json`."""
+  images = read_image_data(image_data)
+  listed: dict[str, tuple[Any, ...] | None] = {}  # None for a bad record
+  for image_id, entry, where in _entries(objects_file, flaws) if objects_file else ():
+    listed[image_id] = None
+    with flaws.record():
+      listed[image_id] = _Objects.parse(entry, where, flaws).packed()
+  for image_id, entry, where in _entries(path, flaws):
+    if (image := images.get(image_id)) is None:
+      flaws.refuse(f"{path} has image {image_id}, but {image_data} does not.")
       continue
-    size = fields.size(image, f"{image_data}, image {image_id}")
-    graph = _parse_graph(entry, size, f"{path}, image {image_id}", dropped)
-    yield AnnotatedImage(image_id, photo_stem(image_id, image), graph, image["coco_id"])
+    graph = None
+    with flaws.record():
+      size = fields.size(image, f"{image_data}, image {image_id}")
+      if image_id not in listed:
+        has_own = "objects" in entry
+        objects = _Objects.parse(entry, where, flaws) if has_own else _Objects()
+      elif packed := listed.pop(image_id):
+        objects = _Objects.unpack(*packed)
+      else:
+        raise UserError(f"{where}: its record in {objects_file} is bad.")
+      graph = _parse_graph(entry, objects, size, where, flaws)
+    yield AnnotatedImage(image_id, image["stem"], graph, image["coco_id"], where=where)
 
 
-def _report(path: Path, dropped: collections.Counter[str]) -> None:
-  for what, count in dropped.items():
-    _log.info("%s: left out %d %s.", path, count, what)
+def _entries(path: Path, flaws: Flaws) -> Iterator[tuple[str, Any, str]]:
+  seen, file = set(), str(path)
+  for position, entry in streams.json_items(path, list):
+    with flaws.record():
+      if (image_id := _id(entry, "image_id", f"{file}, entry {position}")) in seen:
+        raise UserError(f"{file}, entry {position} repeats image {image_id}. Keep one.")
+      seen.add(image_id)
+      yield image_id, entry, f"{file}, image {image_id}"
 
 
-def _without_repeats(graph: Graph, dropped: collections.Counter[str]) -> Graph:
-  relations: dict[tuple[int, str, int], None] = {}
-  for (s, o), predicate in zip(graph.pairs.tolist(), graph.predicates, strict=True):
-    if s == o:
-      dropped["relations of an object to itself"] += 1
-    elif (s, predicate, o) in relations:
-      dropped["repeated relations"] += 1
-    else:
-      relations[s, predicate, o] = None
-  return Graph.certain(graph.labels, graph.boxes, list(relations))
+def _id(record: Any, key: str, where: str) -> str:
+  """The first release calls each kind of id `id`."""
+  return fields.identifier(record, fields.first_key(record, key, "id"), where)
+
+
+@dataclasses.dataclass
+class _Objects:
+  labels: list[str] = dataclasses.field(default_factory=list)
+  pixels: list[Any] = dataclasses.field(default_factory=list)
+  positions: dict[str, int] = dataclasses.field(default_factory=dict)  # by object id
+
+  @classmethod
+  def parse(cls, entry: Any, where: str, flaws: Flaws) -> "_Objects":
+    objects, merged = cls(), {}
+    for item in fields.listed(entry, "objects", "boxes", where):
+      if (object_id := _id(item, "object_id", where)) in objects.positions:
+        flaws.note("repeats of an object id: left out", f"{where}, object {object_id}")
+      elif objects.add(object_id, item, where, flaws) and item.get("merged_object_ids"):
+        for old in fields.listed(item, "merged_object_ids", "boxes", where):
+          merged[_id({"id": old}, "id", where)] = objects.positions[object_id]
+    objects.positions = merged | objects.positions
+    return objects
+
+  def add(self, object_id: str, item: Any, where: str, flaws: Flaws) -> bool:
+    at = f"{where}, object {object_id}"
+    left, top, right, bottom = box = boxes.from_corner_and_size(item, at)
+    if left > right or top > bottom:
+      raise UserError(f"{at} has a negative size: w={item['w']}, h={item['h']}.")
+    if "name" not in item:
+      item = {"name": next(iter(fields.field(item, "names", list, at)), "")}
+    if not (label := fields.label(item, "name", at, may_be_empty=True)):
+      flaws.note("objects without a name: left out", at)
+      return False
+    self.positions[object_id] = len(self.labels)
+    self.labels.append(label)
+    self.pixels.append(box)
+    return True
+
+  def packed(self) -> tuple[Any, ...]:
+    """A tenth of the size, to wait for the other file."""
+    ids = np.array([x.encode() for x in self.positions])
+    positions = np.array([*self.positions.values()], np.int16)
+    return self.labels, np.array(self.pixels), ids, positions
+
+  @classmethod
+  def unpack(cls, labels: list[str], pixels: Any, ids: Any, at: Any) -> "_Objects":
+    positions = zip(map(bytes.decode, ids.tolist()), at.tolist(), strict=True)
+    return cls(labels, pixels.tolist(), dict(positions))
 
 
 def _parse_graph(
-  entry: Any, size: list[float], where: str, dropped: collections.Counter[str]
+  entry: Any, objects: _Objects, size: list[float], where: str, flaws: Flaws
 ) -> Graph:
-  labels: list[str] = []
-  boxes = []
-  positions: dict[str, int] = {}
-  for item in fields.field(entry, "objects", list, where):
-    object_id = fields.identifier(item, "object_id", f"{where}, an object")
-    at = f"{where}, object {object_id}"
-    x, y, w, h = (fields.number(item, key, at) for key in "xywh")
-    if min(w, h) < 0:
-      raise UserError(f"{at} has a negative size: w={w}, h={h}.")
-    names = [item["name"]] if "name" in item else fields.field(item, "names", list, at)
-    label = fields.clean_label(names[0]) if names and isinstance(names[0], str) else ""
-    if not label:
-      dropped["objects without a name"] += 1
-    elif object_id in positions:
-      dropped["repeats of an object id"] += 1
-    else:
-      positions[object_id] = len(labels)
-      labels.append(label)
-      boxes.append((x, y, x + w, y + h))
+  was_listed = bool(objects.labels)
+
+  def position(item: Any, role: str, at: str) -> int | None:
+    if not isinstance(item.get(role), dict):
+      return objects.positions.get(fields.identifier(item, f"{role}_id", at))
+    is_new = (object_id := _id(item[role], "object_id", at)) not in objects.positions
+    if is_new and objects.add(object_id, item[role], where, flaws) and was_listed:
+      flaws.note("objects that only a relation lists: added", at)
+    return objects.positions.get(object_id)
 
   relations = []
-  for position, item in enumerate(fields.field(entry, "relationships", list, where)):
-    at = f"{where}, relationships[{position}]"
-    predicate = fields.clean_label(fields.field(item, "predicate", str, at))
-    subject = positions.get(fields.identifier(item, "subject_id", at))
-    target = positions.get(fields.identifier(item, "object_id", at))
+  for number, item in enumerate(
+    fields.listed(entry, "relationships", "relations", where)
+  ):
+    at = f"{where}, relationships[{number}]"
+    predicate = fields.label(item, "predicate", at, may_be_empty=True)
+    subject, target = position(item, "subject", at), position(item, "object", at)
     if subject is None or target is None:
-      dropped["relations to an absent object"] += 1
+      flaws.note("relations to an absent object: left out", at)
     elif not predicate:
-      dropped["relations without a predicate"] += 1
+      flaws.note("relations without a predicate: left out", at)
     else:
       relations.append((subject, predicate, target))
-  fractions = np.clip(np.reshape(boxes, (-1, 4)) / (size + size), 0, 1)
-  return Graph.certain(labels, fractions, relations)
+  limits.check(len(objects.labels), "boxes", where)
+  fractions = boxes.clipped(objects.pixels, size, where, flaws)
+  return Graph.certain(objects.labels, fractions, relations)

@@ -9,11 +9,12 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _hosts
-from sgcap_jax._data import annotations, builders, digests, scenes
-from sgcap_jax._data.captions import hashed_fraction
+from sgcap_jax._data import annotations, builders, digests, photo_files, scenes
+from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.graph_batching import GraphBatches
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.records import AnnotatedImage, Annotations
+from sgcap_jax._data.splits import hashed_fraction
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.vision.extractor import backbone_digest
@@ -48,7 +49,8 @@ class Corpus:
       self._root = Path(data.root)
     else:
       raise UserError(f"Set {key} to a folder with one of:\n{annotations.CHOICES}")
-    self._files = annotations.find(self._root, key)
+    self._source, self._flaws = annotations.find(self._root, key), Flaws(data.skip_bad)
+    self._files = self._source.paths()
     if data.photos and not Path(data.photos).is_dir():
       raise UserError(f"data.photos is {data.photos}, which is no folder.")
 
@@ -69,12 +71,14 @@ class Corpus:
 
   @functools.cached_property
   def _annotations(self) -> Annotations:
-    return annotations.read(self._root, self._files)
+    return annotations.read(self._source, self._flaws)
 
   @functools.cached_property
   def _photos(self) -> dict[str, Path]:
     images, coco = self._annotations.images, self.config.data.photos
     found = annotations.locate_photos(images, self._root, coco and Path(coco))
+    if self._flaws.skips:
+      found = photo_files.readable(found, self._data_dir, self._flaws)
     if not found:
       raise UserError(
         f"This parser reads pixels, but no graph in {self._root} has a photograph "
@@ -94,7 +98,7 @@ class Corpus:
       return kept
 
     # Split before looking for photographs, so that all parsers share their splits.
-    images = keep(read.images, "without relations", lambda x: x.graph.predicates)
+    images = keep(list(read.images), "without relations", lambda x: x.graph.predicates)
     splits = annotations.split(
       images, data.split_seed, data.val_fraction, data.test_fraction
     )
@@ -126,6 +130,7 @@ class Corpus:
     _log.info(
       "Graphs from %s; left out: %s.", some(self._files), some(counts) or "none"
     )
+    self._flaws.log(self._data_dir)
     if empty := [name for name in splits if not splits[name]]:
       raise UserError(
         f"{self._root} leaves the {some(empty)} split without graphs (left out: "
@@ -173,6 +178,10 @@ class Corpus:
     classes, predicates = map(len, self.vocabulary)
     left_out = self._contents["left_out"]
     return counts | dict(classes=classes, predicates=predicates, left_out=left_out)
+
+  def flaws(self) -> dict[str, Any]:
+    """Those that have been met so far."""
+    return self._flaws.report(self._data_dir)
 
 
 def _relations(images: list[AnnotatedImage]) -> int:

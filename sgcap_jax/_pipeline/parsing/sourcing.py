@@ -1,6 +1,7 @@
 """Gets a captioner its parser: the one named, the one it carries, or a new one."""
 
 import logging
+import textwrap
 from collections.abc import Collection
 
 from etils.epath import Path
@@ -20,10 +21,10 @@ _CHOICES = f"""\
 This run needs a scene-graph parser. Add one of:
   --config.graphs.parser=WORKDIR   a parser that configs/parser.py has trained
   --config.graphs.root=FOLDER      annotated graphs to train one on, in the files of
-{annotations.CHOICES.replace("  V", "      V")}
-Or do without, if regions.source is detr or grid:
+{textwrap.indent(annotations.CHOICES, "    ")}
+Or do without, if regions.source is detr, grid or files:
   --config.graphs.source=spatial   relations from the geometry of detected boxes
-  --config.graphs.source=files     Visual Genome's own graphs, where it has the image
+  --config.graphs.source=files     graphs that you have, named by graphs.files
   --config.graphs.source=none      no graphs"""
 
 
@@ -111,6 +112,7 @@ def _parser_config(config: ConfigDict, photos: Path | None) -> ConfigDict:
   values = config.parser.to_dict() | {"job": "parsing", "seed": config.seed}
   root = config.graphs.root or (photos and str(photos))
   values["data"] |= dict(root=root, photos=photos and str(photos), dir=config.data.dir)
+  values["data"]["skip_bad"] = config.data.skip_bad
   return configs.from_values(values)
 
 

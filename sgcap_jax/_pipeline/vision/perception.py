@@ -26,7 +26,8 @@ _SAW_COCO = (
 
 
 def reads_photos(config: ConfigDict) -> bool:
-  return config.regions.source != "none" or config.graphs.source in _MADE
+  makes_regions = config.regions.source not in ("files", "none")
+  return makes_regions or config.graphs.source in _MADE
 
 
 def check_settings(config: ConfigDict) -> None:
@@ -34,7 +35,7 @@ def check_settings(config: ConfigDict) -> None:
   label_names.parse(config.graphs.label_map)
   if config.regions.source == "detr":
     detr.class_names(config.detector.weights, "detector.weights")
-  elif config.regions.source != "none":
+  elif config.regions.source not in ("files", "none"):
     backbones.locate(config.regions.backbone)
 
 

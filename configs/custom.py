@@ -1,0 +1,27 @@
+"""A small captioner for your own photographs, which needs only `data.root`.
+
+The folder holds them and a table such as captions.csv, with the columns file_name and
+caption. `docs/data.md` has the rest.
+"""
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import defaults
+
+
+def get_config() -> ConfigDict:
+  config = defaults.captioning()
+  # What is None, or auto, is chosen to suit the data.
+  config.data.update(source="custom", min_count=None, max_length=None)
+  config.decode.max_length = None
+  config.graphs.update(source="auto", min_count=1, max_objects=12, max_relations=16)
+  config.detector.image_size = 320
+  config.vectors.width = 100
+  config.model.hidden = config.model.encoder.hidden = 256
+  config.model.attention = 128
+  config.train.batch_size = 8
+  config.train.cross_entropy.update(epochs=15, learning_rate=2e-3)
+  config.train.self_critical.update(epochs=2, learning_rate=1e-4)
+  config.train.self_critical.task.update(temperature=0.5, dropout=False)
+  config.evaluate.update(batch_size=32, show=3)
+  return config

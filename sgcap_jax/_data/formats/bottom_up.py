@@ -1,0 +1,122 @@
+"""Bottom-up attention's TSV files (Anderson et al. 2018), and LXMERT's wider ones."""
+
+import binascii
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+
+from sgcap_jax import _files
+from sgcap_jax._data import limits
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import arrays, fields
+from sgcap_jax._data.formats.regions import RegionFiles, Regions
+from sgcap_jax._errors import UserError
+
+NAME = re.compile(r"[^.].*\.tsv(\.\d+)?", re.IGNORECASE)
+_COLUMNS = ("image_id", "width", "height", "num_boxes", "boxes", "features")
+# By their number. A seventh column holds the classes' probabilities.
+_LAYOUTS = {
+  6: _COLUMNS,
+  7: (*_COLUMNS, ""),
+  10: ("image_id", "height", "width", "", "", "", "", *_COLUMNS[3:]),
+}
+_BROKEN = ("300104", "147295", "321486")  # in the release's adaptive test2014
+_RECORD = "characters in a record"
+
+
+class BottomUp(RegionFiles):
+  """A place is a file's number, and a row's offset, length, line and shape."""
+
+  has_sizes = True
+
+  def __init__(self, paths: list[Path]) -> None:
+    self._paths = paths
+    self._local = functools.cache(lambda number: _files.local(paths[number]))
+
+  def paths(self) -> list[Path]:
+    return self._paths
+
+  def places(self, flaws: Flaws) -> Iterator[tuple[str, Any]]:
+    for number in range(len(self._paths)):
+      with self._local(number).open("rb", buffering=2**22) as file:
+        for line in itertools.count(1):
+          if not (row := file.readline(limits.most(_RECORD) + 1)):
+            break
+          place = [number, file.tell() - len(row), len(row), line]
+          limits.check(len(row), _RECORD, self.where(place))
+          name = _text(row[:1000].partition(b"\t")[0])
+          if row.isspace() or name.lower() in ("image_id", "img_id"):
+            continue
+          if name in _BROKEN and not self._is_whole(place):
+            flaws.note("rows that the release has broken: left out", self.where(place))
+            continue
+          with flaws.record():
+            yield (
+              name,
+              [*place, *_shape(_cells(row, self.where(place)), self.where(place))],
+            )
+
+  def where(self, place: Any) -> str:
+    return f"{self._paths[place[0]]}, line {place[3]}"
+
+  def shape(self, place: Any) -> tuple[int, int]:
+    return place[4], place[5]
+
+  def load(self, place: Any) -> Regions:
+    with self._local(place[0]).open("rb", buffering=0) as file:
+      file.seek(place[1])
+      cells = _cells(file.read(place[2]), where := self.where(place))
+    count, _ = _shape(cells, where)
+    with arrays.decoding(where, "a row of base64"):
+      features, pixels = (
+        np.frombuffer(binascii.a2b_base64(cells[key], strict_mode=True), "<f4")
+        for key in ("features", "boxes")
+      )
+      sides = {side: float(_text(cells[side])) for side in ("width", "height")}
+      found = features.reshape(count, -1), pixels.reshape(count, 4)
+    return Regions(*found, fields.size(sides, where))
+
+  def _is_whole(self, place: Any) -> bool:
+    try:
+      return bool(self.load(place))
+    except UserError:
+      return False
+
+
+def _text(cell: bytes) -> str:
+  return cell.decode("utf-8-sig", "replace").strip(' \r\n"')
+
+
+def _cells(row: bytes, where: str) -> dict[str, bytes]:
+  cells = row.rstrip().split(b"\t", max(_LAYOUTS))
+  if len(cells) not in _LAYOUTS:
+    raise UserError(
+      f"{where} is cut short, or is not a row of features: it has {len(cells)} "
+      f"columns, not {', '.join(_COLUMNS)} with tabs between them."
+    )
+  named = dict(zip(_LAYOUTS[len(cells)], cells, strict=True))
+  for key in ("boxes", "features"):  # Python 3 writes bytes as b'...'.
+    named[key] = named[key].removeprefix(b"b'").strip(b" '\"")
+  return named
+
+
+def _shape(cells: dict[str, bytes], where: str) -> tuple[int, int]:
+  def numbers(key: str) -> float:
+    return (len(cells[key]) * 3 / 4 - cells[key][-2:].count(b"=")) / 4
+
+  where += f" (image {_text(cells['image_id'][:100])})"
+  count = fields.identifier(
+    {"num_boxes": _text(cells["num_boxes"])}, "num_boxes", where
+  )
+  if not count.isdecimal() or not 0 < 4 * int(count) == numbers("boxes"):
+    raise UserError(
+      f"{where}: num_boxes is {count}, for {numbers('boxes') / 4:g} boxes."
+    )
+  if (width := numbers("features") / int(count)) % 1:
+    raise UserError(f"{where} is cut short: its features do not fill {count} rows.")
+  return arrays.check_regions((int(count), int(width)), np.dtype("f4"), where)

@@ -1,0 +1,80 @@
+"""ImageCaptioning.pytorch's folders: `*_att/<id>.npz`, with `*_box/<id>.npy` beside."""
+
+import contextlib
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+from etils.epath import Path
+
+from sgcap_jax import _files
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import arrays
+from sgcap_jax._data.formats.regions import RegionFiles, Regions
+from sgcap_jax._errors import UserError
+
+_KEYS = ("feat.npy", "z.npy")  # The released test set has the second.
+
+
+class Folders(RegionFiles):
+  """A place is the stem of an image's files. `*_fc`, their mean, is not needed."""
+
+  def __init__(self, folder: Path) -> None:
+    self._box_folder = folder.with_name(folder.name.removesuffix("att") + "box")
+    self._features, self._boxes = _by_stem(folder, ".npz"), {}
+    if self._box_folder.is_dir():
+      self._boxes = _by_stem(self._box_folder, ".npy")
+    else:
+      self.has_boxes = False
+
+  def paths(self) -> list[Path]:
+    return [*self._features.values(), *self._boxes.values()]
+
+  def places(self, flaws: Flaws) -> Iterator[tuple[str, Any]]:
+    return ((stem, stem) for stem in self._features)
+
+  def where(self, place: Any) -> str:
+    return str(self._features[place])
+
+  def shape(self, place: Any) -> tuple[int, int]:
+    with self._opened(place) as file:
+      return _shape(file, self.where(place))
+
+  def load(self, place: Any) -> Regions:
+    with self._opened(place) as file:
+      features = _read(file, self.where(place))
+    if not self.has_boxes:
+      return Regions(features, None)
+    if not (path := self._boxes.get(place)):
+      raise UserError(f"{self._box_folder} has no {place}.npy for {self.where(place)}.")
+    with arrays.decoding(str(path), "an array"), path.open("rb") as file:
+      return Regions(features, _read(file, str(path)))
+
+  @contextlib.contextmanager
+  def _opened(self, place: Any) -> Iterator[IO[bytes]]:
+    with (
+      arrays.decoding(where := self.where(place), "an .npz file"),
+      self._features[place].open("rb") as file,
+      zipfile.ZipFile(file) as archive,
+    ):
+      if not (keys := [key for key in _KEYS if key in archive.namelist()]):
+        raise UserError(f"{where} has no array 'feat' or 'z'.")
+      with archive.open(keys[0]) as member:
+        yield member
+
+
+def _by_stem(folder: Path, suffix: str) -> dict[str, Path]:
+  paths = _files.children(folder)
+  return {x.stem: x for x in paths if x.suffix == suffix and x.name[0] != "."}
+
+
+def _shape(file: IO[bytes], where: str) -> tuple[int, int]:
+  shape, _, dtype = arrays.npy_header(file)
+  return arrays.check_regions(shape, dtype, where)
+
+
+def _read(file: IO[bytes], where: str) -> np.ndarray:
+  shape = _shape(file, where)
+  file.seek(0)
+  return np.lib.format.read_array(file, allow_pickle=False).reshape(shape)

@@ -1,0 +1,103 @@
+"""The rows of a CSV or TSV file, below a header that may not be its first line."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from etils.epath import Path
+
+from sgcap_jax._data import names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import columns, fields, streams
+from sgcap_jax._errors import UserError
+
+_LINES_ABOVE_HEADER = 50
+_QUOTING = 'Put a cell in quotes if it holds a {!r} or a line break, and write " as "".'
+# The row of Kaggle's Flickr30k that lacks its second separator.
+_BROKEN_ROW = re.compile(r"(2199200615\.jpg\| 4) {2,}(?=[^|]+$)")
+
+
+class Header(NamedTuple):
+  line: int
+  delimiter: str
+  cells: tuple[str, ...]
+
+
+def find_header(path: Path) -> Header:
+  top = list(itertools.islice(streams.lines(path), _LINES_ABOVE_HEADER))
+  found = []
+  for (number, line), delimiter in itertools.product(enumerate(top, 1), ",;\t|"):
+    reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+    cells = tuple(cell.strip() for cell in next(reader, []))
+    if columns.roles(cells).keys() >= columns.NEEDED:
+      found.append(Header(number, delimiter, cells))
+      break
+  if not found:
+    first = next((line.strip() for line in top if line.strip()), "")
+    raise UserError(
+      f"{path} has no header with the columns file_name and caption. Add one, or "
+      f"rename them. It begins: {fields.shown(first)}."
+    )
+  return found[0]
+
+
+def rows(path: Path, header: Header, flaws: Flaws) -> Iterator[tuple[str, list[str]]]:
+  """Each row's place, and as many cells as the header has."""
+  number, taken = header.line, []
+
+  def feed() -> Iterator[str]:
+    for line in itertools.islice(streams.lines(path), header.line, None):
+      line, repairs = _BROKEN_ROW.subn(r"\1| ", line)
+      if repairs:
+        flaws.note("rows without a separator: repaired", f"{path}, line {number + 1}")
+      taken.append(line)
+      yield line
+
+  options: Any = dict(delimiter=header.delimiter, strict=True)
+  reader = csv.reader(feed(), skipinitialspace=header.delimiter in ",;", **options)
+  while True:
+    cells: Any
+    try:
+      cells = next(reader)
+    except StopIteration:
+      return
+    except csv.Error as error:
+      cells = error
+    where = f"{path}, line {number + 1}"
+    where += f" to {number + len(taken)}" * (len(taken) > 1)
+    with flaws.record():
+      if checked := _check(cells, taken, header, where):
+        yield where, checked
+    number += len(taken)
+    taken.clear()
+
+
+def _check(
+  cells: list[str] | csv.Error, lines: list[str], header: Header, where: str
+) -> list[str] | None:
+  """None for a blank row, or the header again."""
+  advice = _QUOTING.format(header.delimiter)
+  if isinstance(cells, csv.Error):
+    # Tabs and bars need no quotes, so people type quotes between them as they are.
+    if header.delimiter in ",;" or len(lines) > 1 or lines[0].count('"') % 2:
+      raise UserError(f"{where} has a stray quote, or is cut short ({cells}). {advice}")
+    cells = lines[0].split(header.delimiter)
+  cells = [cell.strip() for cell in cells]
+  if not any(cells) or tuple(cells) == header.cells:
+    return None
+  roles, width = columns.roles(header.cells), len(header.cells)
+  last_named = max(i for i, name in enumerate(header.cells) if name)
+  if any(cells[last_named + 1 :]):
+    raise UserError(f"{where} has more cells than the header has names. {advice}")
+  # A typed row may leave off its empty cells, but not those that every row needs.
+  is_whole = lines[-1].endswith(("\n", "\r"))
+  least = max(roles[role][0] for role in columns.NEEDED) if is_whole else last_named
+  if len(cells) <= least:
+    raise UserError(f"{where} is cut short: it has {len(cells)} of {width} cells.")
+  for line in lines[1:]:
+    *before, _ = line.split(header.delimiter)
+    if any(names.without_suffix(x) != names.clean_path(x) for x in before[:width]):
+      raise UserError(f"{where}: an unclosed quote has swallowed a row. {advice}")
+  return (cells + [""] * width)[:width]

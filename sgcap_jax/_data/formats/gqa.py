@@ -1,0 +1,50 @@
+"""GQA's scene graphs (Hudson and Manning 2019), which have Visual Genome's ids."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from etils.epath import Path
+
+from sgcap_jax._data import limits, names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import boxes, fields, streams, visual_genome
+from sgcap_jax._data.records import AnnotatedImage, Graph
+from sgcap_jax._errors import UserError
+
+
+def read(
+  path: Path, images: visual_genome.Entries, flaws: Flaws
+) -> Iterator[AnnotatedImage]:
+  for key, entry in streams.json_items(path, dict):
+    image_id, where, graph = names.canonical_id(key), f"{path}, image {key:.40}", None
+    with flaws.record():
+      graph = _parse_graph(entry, where, flaws)
+    coco_id = images.get(image_id, {}).get("coco_id")
+    yield AnnotatedImage(image_id, key, graph, coco_id, where=where)
+
+
+def _parse_graph(entry: Any, where: str, flaws: Flaws) -> Graph:
+  objects = fields.field(entry, "objects", dict, where)
+  limits.check(len(objects), "boxes", where)
+  positions = {names.canonical_id(key): i for i, key in enumerate(objects)}
+  labels, pixels, relations = [], [], []
+  for subject, (key, item) in enumerate(objects.items()):
+    at = f"{where}, object {key:.40}"
+    labels.append(fields.label(item, "name", at))
+    left, top, right, bottom = boxes.from_corner_and_size(item, at)
+    if left >= right or top >= bottom:
+      flaws.note("boxes of no size or less: kept, with no area", at)
+    pixels.append((left, top, max(left, right), max(top, bottom)))
+    own = item.get("relations")  # A list in the files, and an object in their manual.
+    listed = (
+      own.values()
+      if isinstance(own, dict)
+      else fields.field(item, "relations", list, at)
+    )
+    for relation in listed:
+      if (target := fields.identifier(relation, "object", at)) not in positions:
+        raise UserError(f"{at} has a relation to object {target}, which is absent.")
+      relations.append((subject, fields.label(relation, "name", at), positions[target]))
+  limits.check(len(relations), "relations", where)
+  fractions = boxes.clipped(pixels, fields.size(entry, where), where, flaws)
+  return Graph.certain(labels, fractions, relations)

@@ -1,0 +1,78 @@
+"""Our own format for graphs: JSON Lines, one image to a line."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+
+from sgcap_jax._data import names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import boxes, coco, fields, streams
+from sgcap_jax._data.records import AnnotatedImage, Graph
+from sgcap_jax._errors import UserError
+
+
+def read(path: Path, flaws: Flaws) -> Iterator[AnnotatedImage]:
+  for where, entry in streams.json_lines(path, flaws):
+    name, graph = None, None
+    with flaws.record():
+      key = fields.first_key(entry, "image_id", "file_name")
+      name = fields.identifier(entry, key, where)
+      graph = _parse_graph(entry, where)
+    if name:
+      yield AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
+
+
+def lines(graphs: Iterable[tuple[str, Graph]]) -> Iterator[str]:
+  """That read back as the same graphs, to the bit."""
+  for image_id, graph in graphs:
+    objects = [
+      {"label": label, "box": [*map(_short, box)], "score": _short(score)}
+      for label, box, score in zip(
+        graph.labels, graph.boxes, graph.object_scores, strict=True
+      )
+    ]
+    relations = [
+      {"subject": s, "predicate": predicate, "object": o, "score": _short(score)}
+      for (s, o), predicate, score in zip(
+        graph.pairs.tolist(), graph.predicates, graph.relation_scores, strict=True
+      )
+    ]
+    entry = dict(image_id=coco.json_id(image_id), objects=objects, relations=relations)
+    yield json.dumps(entry) + "\n"
+
+
+def _short(number: np.floating) -> float:
+  return float(str(number))
+
+
+def _parse_graph(entry: Any, where: str) -> Graph:
+  def score(item: Any, at: str) -> float:
+    return fields.number(item, "score", at) if "score" in item else 1
+
+  labels, corners, scores = [], [], []
+  for number, item in enumerate(fields.listed(entry, "objects", "boxes", where)):
+    at = f"{where}, objects[{number}]"
+    labels.append(fields.label(item, "label", at))
+    scores.append(score(item, at))
+    corners += [boxes.corners(item, "box", at)] if "box" in item else []
+  if 0 < len(corners) < len(labels):
+    raise UserError(f"{where}: give every object a box, or none.")
+  size = fields.size(entry, where) if "width" in entry else (1, 1)
+  fractions = (
+    boxes.checked(corners, size, where) if corners else boxes.whole(len(labels))
+  )
+
+  relations = []
+  for number, item in enumerate(fields.listed(entry, "relations", "relations", where)):
+    at = f"{where}, relations[{number}]"
+    s, o = (fields.index(item, key, len(labels), at) for key in ("subject", "object"))
+    relations.append((s, fields.label(item, "predicate", at), o))
+    scores.append(score(item, at))
+  graph = Graph.certain(labels, fractions, relations)
+  graph.object_scores, graph.relation_scores = np.split(
+    np.array(scores, np.float32), [len(labels)]
+  )
+  return graph

@@ -1,0 +1,71 @@
+"""MSDN's cleansed Visual Genome (Li et al. 2017), on which Factorizable Net trains."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from etils.epath import Path
+
+from sgcap_jax import _files
+from sgcap_jax._data import names
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import boxes, fields, streams, visual_genome
+from sgcap_jax._data.records import AnnotatedImage, Graph
+from sgcap_jax._errors import UserError
+
+CATEGORIES = "categories.json"
+Categories = tuple[list[str], list[str]]  # classes and predicates
+
+
+def read_categories(path: Path) -> Categories:
+  content, where = _files.read_json(path), str(path)
+  classes, predicates = (
+    fields.label_list(fields.field(content, key, list, where), f"{where}, {key}")
+    for key in ("object", "predicate")
+  )
+  return [*map(_spaced, classes)], [*map(_spaced, predicates)]
+
+
+def read(
+  path: Path, categories: Categories | None, images: visual_genome.Entries, flaws: Flaws
+) -> Iterator[AnnotatedImage]:
+  """An entry's `id` is only a position. Visual Genome's is the stem of its `path`."""
+  known = [set(x) for x in categories] if categories else [set(), set()]
+  split = next((x for x in ("train", "test") if path.name.startswith(x)), None)
+  for position, entry in streams.json_items(path, list):
+    where, stem, graph = f"{path}, entry {position}", None, None
+    with flaws.record():
+      stem = names.stem(fields.name(entry, "path", where))
+      where += f" (image {stem})"
+      sized = entry if "width" in entry else images.get(names.canonical_id(stem))
+      if sized is None:
+        raise UserError(f"{where} has no size. Put image_data.json beside the file.")
+      graph = _parse_graph(entry, fields.size(sized, where), known, where, flaws)
+    if stem:
+      image_id = names.canonical_id(stem)
+      coco_id = names.coco_id(stem) or images.get(image_id, {}).get("coco_id")
+      yield AnnotatedImage(image_id, stem, graph, coco_id, split, where)
+
+
+def _spaced(label: str) -> str:
+  return " ".join(label.replace("_", " ").split()) or label
+
+
+def _parse_graph(
+  entry: Any, size: list[float], known: list[set[str]], where: str, flaws: Flaws
+) -> Graph:
+  def label(item: Any, key: str, choices: set[str], at: str) -> str:
+    if (name := _spaced(fields.label(item, key, at))) not in choices and choices:
+      raise UserError(f"{at}: the {key} {name!r} is not in {CATEGORIES}.")
+    return name
+
+  labels, pixels, relations = [], [], []
+  for number, item in enumerate(fields.listed(entry, "objects", "boxes", where)):
+    at = f"{where}, objects[{number}]"
+    labels.append(label(item, "class", known[0], at))
+    pixels.append(boxes.corners(item, "box", at))
+  listed = fields.listed(entry, "relationships", "relations", where)
+  for number, item in enumerate(listed):
+    at = f"{where}, relationships[{number}]"
+    s, o = (fields.index(item, key, len(labels), at) for key in ("sub_id", "obj_id"))
+    relations.append((s, label(item, "predicate", known[1], at), o))
+  return Graph.certain(labels, boxes.clipped(pixels, size, where, flaws), relations)

@@ -1,0 +1,51 @@
+"""Triples as people type them into a table."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from sgcap_jax._data import limits
+from sgcap_jax._data.formats import boxes, fields
+from sgcap_jax._data.records import Graph, Triple
+from sgcap_jax._errors import UserError
+
+_ROLES = ("subject", "predicate", "object")
+_BETWEEN = re.compile(r"[;\n\r]|(?<=[)>])\s*,?\s*(?=[(<])")
+
+
+def parse(value: Any, where: str) -> list[Triple]:
+  """From `man, riding, horse; horse, on, beach`, or from a list of triples."""
+  if isinstance(value, str):
+    value = [text for text in _BETWEEN.split(value) if text.strip()]
+  if not isinstance(value, list | tuple):
+    value = [value]
+  limits.check(len(value), "relations", where)
+  return [_parse_one(item, where) for item in value]
+
+
+def _parse_one(item: Any, where: str) -> Triple:
+  parts = item
+  if isinstance(item, str):
+    text = item.strip().strip("()<>")
+    parts = text.split("|" if "|" in text else "," if "," in text else None)
+  if isinstance(parts, list | tuple) and len(parts) == 3:
+    parts = dict(zip(_ROLES, parts, strict=True))
+  if not isinstance(parts, dict):
+    raise UserError(
+      f"{where}: {fields.shown(item)} is not a triple. Write them as "
+      "'man, riding, horse; horse, next to, tree'."
+    )
+  subject, predicate, target = (fields.label(parts, role, where) for role in _ROLES)
+  return subject, predicate, target
+
+
+def as_graph(triples: Iterable[Triple]) -> Graph:
+  """A name is one object, except that `dog, chasing, dog` takes a second dog."""
+  positions: dict[tuple[str, bool], int] = {}
+  relations = []
+  for subject, predicate, target in dict.fromkeys(triples):
+    ends = (subject, False), (target, target == subject)
+    s, o = (positions.setdefault(end, len(positions)) for end in ends)
+    relations.append((s, predicate, o))
+  labels = [label for label, _ in positions]
+  return Graph.certain(labels, boxes.whole(len(labels)), relations)

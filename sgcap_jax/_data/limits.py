@@ -1,0 +1,24 @@
+"""The most that an input may hold. Each is far above any real data set."""
+
+from sgcap_jax._errors import UserError
+
+_MOST = {
+  "characters in a caption": 2000,
+  "words in a caption": 400,
+  "captions of an image": 1000,
+  "characters in a name": 1000,
+  "boxes": 2000,
+  "relations": 100_000,
+  "numbers in a feature": 16_384,
+  "words in a vocabulary": 65_000,
+  "characters in a record": 2**26,
+}
+
+
+def most(what: str) -> int:
+  return _MOST[what]
+
+
+def check(count: int, what: str, where: str) -> None:
+  if count > _MOST[what]:
+    raise UserError(f"{where}: {count:,} {what}; the limit is {_MOST[what]:,}.")

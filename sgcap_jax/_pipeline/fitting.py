@@ -1,0 +1,58 @@
+"""Settles the settings that a config leaves to its data."""
+
+import collections
+import copy
+import logging
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline.importing import Importer
+
+_log = logging.getLogger(__name__)
+_MOST_UNKNOWN = 0.02  # of the training words
+_HIGHEST_MIN_COUNT = 5
+_UNCUT = 0.99  # of the training captions
+_SPARE_WORDS = 4  # that decoding has beyond training
+
+
+def fitted(config: ConfigDict) -> ConfigDict:
+  """With a value for each of `configs.FITTED`, and a `graphs.source` for `auto`."""
+  open_keys = [key for key in configs.FITTED if config[key] is None]
+  if not open_keys and config.graphs.source != "auto":
+    return config
+  config, files = copy.deepcopy(config), Importer(config)
+  if config.graphs.source == "auto":
+    open_keys.append("graphs.source")
+    config.graphs.source = "spatial"
+    if config.graphs.parser or config.graphs.root:
+      config.graphs.source = "parser"
+    elif config.graphs.files or files.has_triples():
+      config.graphs.source = "files"
+      _log.info(
+        "A model that learns from given graphs cannot caption a bare photograph."
+      )
+  images = (image for image in files.images.values() if image["split"] == "train")
+  captions = [text.split() for image in images for text in image["tokens"]]
+  if config.data.min_count is None:
+    config.data.min_count = _min_count(captions)
+  if config.data.max_length is None:
+    words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
+    config.data.max_length = min(int(words) + 1, configs.MAX_LENGTH)
+  if config.decode.max_length is None:
+    length = config.data.max_length + _SPARE_WORDS
+    config.decode.max_length = min(length, configs.MAX_LENGTH)
+  chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
+  _log.info("Chosen for these data: %s.", chosen)
+  return config
+
+
+def _min_count(captions: list[list[str]]) -> int:
+  """The highest that leaves few words unknown."""
+  counts = np.array([*collections.Counter(w for c in captions for w in c).values()])
+  return max(
+    least
+    for least in range(1, _HIGHEST_MIN_COUNT + 1)
+    if counts[counts < least].sum() <= _MOST_UNKNOWN * counts.sum()
+  )

@@ -1,0 +1,227 @@
+"""Fills the stores of captions, graphs and regions from users' files."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from etils.epath import Path
+from ml_collections import ConfigDict
+
+from sgcap_jax import _hosts
+from sgcap_jax._data import (
+  builders,
+  caption_files,
+  captions,
+  digests,
+  graph_files,
+  graphs,
+  joining,
+  names,
+  region_files,
+  scenes,
+  sizes,
+)
+from sgcap_jax._data.flaws import Flaws
+from sgcap_jax._data.formats import table
+from sgcap_jax._data.formats.regions import RegionFiles
+from sgcap_jax._data.recipes import Recipe
+from sgcap_jax._data.records import AnnotatedImage
+from sgcap_jax._data.store import Record, Store
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._text import tokenizer
+
+_log = logging.getLogger(__name__)
+_MOST_NAMED = 20  # Of more input files than this, a recipe has one hash for all.
+
+
+class Importer:
+  """Of a captioner's config. Each store keeps the flaws that its files had."""
+
+  def __init__(self, config: ConfigDict) -> None:
+    self._config, data = config, config.data
+    self.data_dir = builders.data_dir(data.dir)
+    self.root = root = Path(data.root) if data.root else None
+    if data.source == "scenes":
+      self.root = scenes.write(self.data_dir, data.scenes, data.split_seed)
+    elif data.download:
+      from sgcap_jax._data import download
+
+      self.root = Path(
+        _hosts.on_leader(lambda: str(download.coco(self.data_dir, root)))
+      )
+    self.origin = str(self.root or data.captions)
+    self.caption_files = caption_files.find(
+      self.root,
+      Path(data.captions) if data.captions else None,
+      "coco" if data.source == "scenes" else data.source,
+    )
+
+  def new_flaws(self) -> Flaws:
+    return Flaws(self._config.data.skip_bad)
+
+  def has_triples(self) -> bool:
+    first = self.caption_files.captions[0]
+    is_table = first.suffix.lower() in table.SUFFIXES and table.has_columns(first)
+    return is_table and any(x.triples for x in table.read(first, self.new_flaws()))
+
+  def find_graphs(self) -> graph_files.GraphFiles | None:
+    settings = self._config.graphs
+    if settings.source != "files":
+      if settings.files and settings.source != "none":
+        raise UserError("graphs.files is read only with --config.graphs.source=files.")
+      return None
+    if not settings.files and self.has_triples():
+      return graph_files.GraphFiles("table", self.caption_files.captions)
+    return graph_files.find(self._place("graphs.files"))
+
+  def find_regions(self) -> RegionFiles | None:
+    settings = self._config.regions
+    if settings.source == "files":
+      return region_files.find(self._place("regions.files"), self.caption_files.paths())
+    if settings.files and settings.source != "none":
+      raise UserError("regions.files is read only with --config.regions.source=files.")
+    return None
+
+  @functools.cached_property
+  def captions(self) -> Store:
+    keys = ("split_seed", "val_fraction", "test_fraction")
+    split = {key: self._config.data[key] for key in keys}
+    return self._store(
+      builders.SgcapCaptions,
+      {f"data.{key}": split[key] for key in keys} | {"tokenizer": tokenizer.VERSION},
+      self._inputs(self.caption_files.paths()),
+      lambda flaws: captions.read(self.caption_files, flaws, **split),
+    )
+
+  @functools.cached_property
+  def images(self) -> dict[str, Record]:
+    """All the records of the captions store."""
+    return self.captions.read(self.captions.ids)
+
+  def graphs(self, files: graph_files.GraphFiles) -> Store:
+    """Under the ids of the captions."""
+    settings: dict[str, Any] = {"graphs.source": "files"}
+    inputs = self._inputs(files.paths()) | {"the images' names": self._join.digest}
+    known: sizes.Sizes = {}
+    most = None
+    if files.format == graph_files.BENCHMARK:
+      known = sizes.known(self.images, self.root, self.data_dir)
+      inputs["the images' sizes"] = digests.of_value(known)
+      # With 6,320 relations for each image, whole graphs would not fit in memory.
+      most = self._config.graphs.max_objects, self._config.graphs.max_relations
+      settings |= {"graphs.max_objects": most[0], "graphs.max_relations": most[1]}
+
+    def size_of(name: str, where: str) -> list[float] | None:
+      keys = {"COCO id": names.coco_id(name), "stem": names.stem(name)}
+      image_id = next(iter(self._join.lookup(keys).values()), None)
+      return sizes.of_image(known, image_id, where) if image_id else None
+
+    def cleaned(flaws: Flaws) -> Iterator[tuple[joining.Keys, AnnotatedImage]]:
+      for image in graph_files.read(files, flaws, size_of).images:
+        if not self._join.lookup(keys := joining.keys_of(image)):
+          flaws.note("graphs of images without captions: left out", image.where)
+        elif image.graph:
+          graph = graphs.without_repeats(image.graph, image.where, flaws)
+          image.graph = graphs.keep_best(graph, *most) if most else graph
+        yield keys, image
+
+    def read(flaws: Flaws) -> dict[str, Record]:
+      found = self._join.match(cleaned(flaws), "graphs")
+      best = {i: _richest(i, found[i], flaws) for i in self.images if i in found}
+      if not any(best.values()):
+        raise Flaws(None, skipped=flaws.skipped).error(
+          f"No graph in {some(files.graphs, 2)} is of an image with captions, such as "
+          f"{some(self.images, 3)}. Those with Visual Genome's ids are joined to COCO "
+          "by the coco_id in an image_data.json beside them."
+        )
+      return {image_id: record for image_id, record in best.items() if record}
+
+    return self._store(builders.SgcapGraphs, settings, inputs, read)
+
+  def regions(self, files: RegionFiles, images: Mapping[str, Record]) -> Store:
+    """Of these images. With `data.skip_bad`, it may lack some."""
+    known: sizes.Sizes = {}
+    if files.has_boxes and not files.has_sizes:
+      known = sizes.known(images, self.root, self.data_dir)
+    inputs = self._inputs(files.paths())
+    inputs["the images"] = digests.of_value([self._join.digest, list(images), known])
+
+    def survey() -> dict[str, Any]:
+      _log.info("Looking through %s.", some(files.paths(), 2))
+      flaws = self.new_flaws()
+      found = region_files.survey(files, self._join, images, known, flaws)
+      return found | {"flaws": vars(flaws)}
+
+    key = ["regions", list(inputs.items()), self._config.data.skip_bad]
+    found = digests.remembered(self.data_dir, key, survey)
+    flaws, places = Flaws(**found["flaws"]), found["places"]
+    settings = {"regions.source": "files", **{x: found[x] for x in ("count", "width")}}
+
+    def records(ids: Sequence[str]) -> Iterator[Record]:
+      for image_id in ids:
+        with Flaws(skips=False).record():
+          yield region_files.record(files, places[image_id], image_id, known)
+
+    recipe = Recipe(settings, inputs | self._skipping)
+    store = Store(builders.SgcapRegions, self.data_dir, recipe, self.origin)
+    if not store.is_complete():
+      store.write(list(places), records, flaws=flaws)
+    return store
+
+  @functools.cached_property
+  def _join(self) -> joining.Join:
+    return joining.Join(self.images)
+
+  @property
+  def _skipping(self) -> dict[str, str]:
+    return {"data.skip_bad": "on"} if self._config.data.skip_bad else {}
+
+  def _place(self, key: str) -> Path:
+    if not (name := self._config[key] or self.root):
+      raise UserError(f"Set {key} to the file or folder to read.")
+    if not Path(name).exists():
+      raise UserError(f"{key} is {name}, which does not exist.")
+    return Path(name)
+
+  def _inputs(self, paths: list[Path]) -> dict[str, str]:
+    if len(paths) > _MOST_NAMED:
+      hashes = digests.of_many(paths, self.data_dir)
+      return {"the files": digests.of_value([[path.name for path in paths], hashes])}
+    inputs: dict[str, str] = {}
+    for path, digest in zip(paths, digests.of_files(paths, self.data_dir), strict=True):
+      inputs[path.name] = inputs.get(path.name, "") + digest
+    return inputs
+
+  def _store(
+    self,
+    builder: type[builders.Builder],
+    settings: dict[str, Any],
+    inputs: dict[str, str],
+    read: Callable[[Flaws], dict[str, Record]],
+  ) -> Store:
+    recipe = Recipe(settings, inputs | self._skipping)
+    store = Store(builder, self.data_dir, recipe, self.origin)
+    _log.info("%s: from %s.", builder.name, some(inputs))
+    if not store.is_complete():
+      records = read(flaws := self.new_flaws())
+      store.write(list(records), lambda ids: (records[i] for i in ids), flaws=flaws)
+    return store
+
+
+def _richest(image_id: str, found: list[AnnotatedImage], flaws: Flaws) -> Record | None:
+  """Visual Genome has some of COCO's photographs twice."""
+  if not (usable := [image for image in found if image.graph]):
+    flaws.refuse(
+      f"Image {image_id} has only a bad graph, in {found[0].where}.", image_id
+    )
+    return None
+  best = max(usable, key=lambda image: len(image.graph.predicates))
+  for image in usable:
+    if image is best:
+      continue
+    if image.has_any_id or not image.coco_id:
+      flaws.refuse(f"{image.where} and {best.where} are both of image {image_id}.")
+    else:
+      flaws.note("second graphs of one COCO image: left out", image.where)
+  return vars(best.graph)

@@ -1,0 +1,120 @@
+"""What `prepare` tells a person about their data, and the graphs that it exports."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from etils.epath import Path
+from ml_collections import ConfigDict
+
+from sgcap_jax import _files
+from sgcap_jax._data import builders, digests
+from sgcap_jax._data.batching import Example
+from sgcap_jax._data.formats import graph_lines
+from sgcap_jax._data.records import Graph
+from sgcap_jax._data.splits import hashed_fraction
+from sgcap_jax._data.store import Store
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline import lexicon
+from sgcap_jax._pipeline.prepare import Prepared
+from sgcap_jax._text.vocabulary import UNK, Vocabulary
+
+_EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
+
+
+def summarise(prepared: Prepared, config: ConfigDict) -> dict[str, Any]:
+  data_dir, train = builders.data_dir(config.data.dir), prepared.splits["train"]
+  words, longest = lexicon.count_words(train, config), config.data.max_length
+  regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []
+  shown = sorted(train, key=lambda x: hashed_fraction(x.image_id, "example"))
+  return {
+    **{
+      split: _counts(examples, regions, words, longest)
+      for split, examples in prepared.splits.items()
+    },
+    "vocabulary": {
+      "words": len(words.words),
+      "min_count": config.data.min_count,
+      "max_length": longest,
+    },
+    "duplicate_photographs": _duplicates(prepared, data_dir),
+    **prepared.flaws.report(data_dir),
+    "examples": [_decoded(x, regions, words, longest) for x in shown[:_EXAMPLES]],
+    "stores": {name: str(store.path) for name, store in prepared.stores.items()},
+    "notes": prepared.notes,
+  }
+
+
+def export_graphs(prepared: Prepared, path: Path) -> None:
+  """Those of the prepared images, as stored. It never writes over another file."""
+  ids = [example.image_id for split in prepared.splits.values() for example in split]
+  records = prepared.stores["graphs"].read(ids)
+  with _files.replacing(path) as scratch:
+    with scratch.open("w") as file:
+      file.writelines(graph_lines.lines((i, Graph(**x)) for i, x in records.items()))
+    if path.exists() and len(set(digests.of_files([path, Path(scratch)], None))) > 1:
+      raise UserError(f"{path} holds something else. Delete it, or name another file.")
+
+
+def _region_counts(store: Store, data_dir: Path) -> list[int]:
+  def count() -> list[int]:
+    return [len(store[row]["boxes"]) for row in range(len(store))]
+
+  return digests.remembered(data_dir, ["region counts", store.recipe.key], count)
+
+
+def _counts(
+  examples: Sequence[Example], regions: list[int], words: Vocabulary, longest: int
+) -> dict[str, Any]:
+  captions = [words.encode(text.split()) for x in examples for text in x.tokens]
+  graphs = [example.graph for example in examples if example.graph]
+  unknown = sum(caption.count(UNK) for caption in captions)
+  return {
+    "images": len(examples),
+    "captions": len(captions),
+    "regions": sum(
+      regions[x.regions_row] for x in examples if x.regions_row is not None
+    ),
+    "triples": sum(len(graph.predicates) for graph in graphs),
+    "empty_graphs": sum(not graph.predicates for graph in graphs),
+    "captions_cut_short": sum(len(caption) > longest for caption in captions),
+    "unknown_word_rate": round(unknown / max(1, sum(map(len, captions))), 4),
+  }
+
+
+def _duplicates(prepared: Prepared, data_dir: Path) -> dict[str, Any] | None:
+  """Files with the same bytes. None if no photograph is read."""
+  if not (paths := prepared.photos):
+    return None
+  hashes = dict(zip(paths, digests.of_many([*paths.values()], data_dir), strict=True))
+  copies = collections.defaultdict(list)
+  for split, examples in prepared.splits.items():
+    for example in examples:
+      copies[hashes[example.image_id]].append((example.file_name, split))
+  sets = [dict(found) for found in copies.values() if len(found) > 1]
+  leaking = [found for found in sets if len(set(found.values())) > 1]
+  first = leaking + [found for found in sets if len(set(found.values())) == 1]
+  return {
+    "sets": len(sets),
+    "across_splits": len(leaking),
+    "first": first[:_DUPLICATES],
+  }
+
+
+def _decoded(
+  example: Example, regions: list[int], words: Vocabulary, longest: int
+) -> dict[str, Any]:
+  found: dict[str, Any] = {
+    "image_id": example.image_id,
+    "file_name": example.file_name,
+    "caption": example.captions[0],
+    "as_learned": words.decode(words.encode(example.tokens[0].split())[:longest]),
+  }
+  if example.regions_row is not None:
+    found["regions"] = regions[example.regions_row]
+  if graph := example.graph:
+    best = zip(graph.pairs[:_TRIPLES], graph.predicates, strict=False)
+    found["triples"] = [
+      f"{graph.labels[s]}, {p}, {graph.labels[o]}" for (s, o), p in best
+    ]
+  return found

@@ -1,0 +1,127 @@
+"""Times `sgcap prepare` on generated files of real sizes, and its peak memory.
+
+  python tools/benchmark_import.py FOLDER [--tsv_gb=5] [--graph_images=108077]
+
+Each is also run at a tenth, and with three images, which shows the cost of starting.
+FOLDER needs twice the TSV's size free, and is left as it was.
+"""
+
+import argparse
+import base64
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_ROW_BYTES = 394_000  # 36 boxes of 2,048 features, in base64
+_OBJECTS, _RELATIONS = 23.3, 21.4  # of a mean image in Visual Genome 1.4
+_SIZE = {"width": 640, "height": 480}
+
+
+def write_list(path: Path, entries: Iterable[Any]) -> None:
+  with path.open("w") as file:
+    for position, entry in enumerate(entries):
+      file.write((", " if position else "[") + json.dumps(entry))
+    file.write("]")
+
+
+def write_captions(root: Path, count: int) -> None:
+  """One for each image, and for all of them, so that every record is kept."""
+  images = [{"id": i, "file_name": f"{i}.jpg"} for i in range(count)]
+  texts = [{"image_id": i, "caption": "A man on a horse."} for i in range(count)]
+  content = json.dumps({"images": images, "annotations": texts})
+  (root / "captions_train2014.json").write_text(content)
+
+
+def write_tsv(root: Path, count: int) -> str:
+  rng = np.random.default_rng(0)
+  boxes = np.sort(480 * rng.random((36, 4), "f4"))
+  with (root / "features.tsv").open("wb") as file:
+    for image_id in rng.permutation(count):
+      features = rng.standard_normal((36, 2048), "f4").clip(0)
+      cells = (base64.b64encode(x.tobytes()) for x in (boxes, features))
+      file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, *cells))
+  return "regions"
+
+
+def write_genome(root: Path, count: int) -> str:
+  def objects(image_id: int) -> list[dict[str, Any]]:
+    rng = random.Random(image_id)
+    return [
+      {key: rng.randrange(240) for key in "xywh"}
+      | {"object_id": 100 * image_id + i, "names": [f"thing {rng.randrange(80_000)}"]}
+      | {"synsets": ["thing.n.01"], "merged_object_ids": []}
+      for i in range(int(_OBJECTS + rng.random()))
+    ]
+
+  def relationships(image_id: int) -> list[dict[str, Any]]:
+    rng, ends = random.Random(-image_id), objects(image_id)
+    return [
+      dict(zip(("subject", "object"), rng.sample(ends, 2), strict=True))
+      | {"predicate": f"ON {rng.randrange(40_000)}", "synsets": ["along.r.01"]}
+      | {"relationship_id": 100 * image_id + i}
+      for i in range(int(_RELATIONS + rng.random()))
+    ]
+
+  ids = range(count)
+  write_list(root / "image_data.json", (dict(id=i, coco_id=i, **_SIZE) for i in ids))
+  for part in (objects, relationships):
+    name = part.__name__
+    write_list(root / f"{name}.json", ({"image_id": i, name: part(i)} for i in ids))
+  return "graphs"
+
+
+def measure(folder: Path, write: Callable[[Path, int], str], count: int) -> None:
+  with tempfile.TemporaryDirectory(dir=folder) as name:
+    write_captions(root := Path(name), count)
+    kind = write(root, count)
+    megabytes = sum(path.stat().st_size for path in root.iterdir()) / 1e6
+    os.sync()
+    settings = {"regions.source": "none", "graphs.source": "none"}
+    settings |= {
+      f"{kind}.source": "files",
+      "data.root": name,
+      "data.dir": f"{name}/out",
+    }
+    command = [sys.executable, "-m", "sgcap_jax.main", "prepare", "--config=coco.py"]
+    command += [f"--config.{key}={value}" for key, value in settings.items()]
+    began = time.perf_counter()
+    child = subprocess.Popen(
+      command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    seconds = time.perf_counter() - began
+  if status:
+    sys.exit(f"Preparing {kind} failed.")
+  peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+  print(
+    f"{kind}: {count:,} images, {megabytes:,.0f} MB in {seconds:.1f} s "
+    f"({megabytes / seconds:.0f} MB/s), at most {peak:,.0f} MB of memory",
+    flush=True,
+  )
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(
+    description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+  )
+  parser.add_argument("folder", type=Path)
+  parser.add_argument("--tsv_gb", type=float, default=5, help="0 leaves it out")
+  parser.add_argument("--graph_images", type=int, default=108_077, help="the same")
+  arguments = parser.parse_args()
+  rows = round(arguments.tsv_gb * 1e9 / _ROW_BYTES)
+  for write, count in ((write_tsv, rows), (write_genome, arguments.graph_images)):
+    for part in (3, max(3, count // 10), count) if count else ():
+      measure(arguments.folder.resolve(), write, part)
+
+
+if __name__ == "__main__":
+  main()
