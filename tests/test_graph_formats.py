@@ -214,7 +214,7 @@ def test_python_2_pickles_hold_their_bytes_as_text(tmp_path):
 
 
 def test_the_known_flaws_are_handled_and_reported(tmp_path, images):
-  files = writers.objects_and_relationships(tmp_path / "graphs", images[:1])
+  files = writers.image_data(tmp_path / "graphs", images)
   man = dict(object_id=1, x=0, y=0, w=8, h=8, names=["man"], merged_object_ids=[7])
   guy, hat = (
     dict(object_id=i, x=0, y=0, w=8, h=999, name=x) for i, x in ((7, "guy"), (2, "hat"))

@@ -81,8 +81,13 @@ def tsv(folder, images):
   for shard in range(2):
     with (folder / f"karpathy_train.tsv.{shard}").open("w", newline="") as file:
       csv.writer(file, delimiter="\t").writerows(
-        [x["id"], *x["size"].values(), len(x["boxes"])]
-        + [encoded(x["boxes"]), encoded(x["features"])]
+        [
+          x["id"],
+          *x["size"].values(),
+          len(x["boxes"]),
+          encoded(x["boxes"]),
+          encoded(x["features"]),
+        ]
         for x in images[::-1][shard::2]
       )
   return folder

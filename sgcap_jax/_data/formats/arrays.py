@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -50,7 +51,8 @@ def indices(array: np.ndarray, first: int, last: int, where: str) -> np.ndarray:
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
   """The shape, whether it is in Fortran's order, and the type."""
   is_first = npy.read_magic(file) == (1, 0)
-  return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+  with warnings.catch_warnings(action="ignore"):  # of each file that Python 2 wrote
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
 
 
 def check_regions(
