@@ -26,7 +26,7 @@ class Checkpoints:
   """
 
   def __init__(self, directory: Path) -> None:
-    self._directory = Path(directory).absolute()
+    self._directory = _files.absolute(str(directory))
     self._writer = concurrent.futures.ThreadPoolExecutor(1)
     self._saving: concurrent.futures.Future[None] | None = None
     self._previous: set[int] = set()  # The latest step, and its best.
