@@ -98,8 +98,12 @@ def replacing(path: Path) -> Iterator[pathlib.Path]:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+  write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
   with replacing(path) as scratch:
-    scratch.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n")
+    scratch.write_text(text, "utf-8")
 
 
 def _reason(error: OSError) -> str:

@@ -4,9 +4,12 @@
   sgcap prepare --config=FILE              only prepare the data, and sum them up
   sgcap evaluate --workdir=DIR [--split=S] decode and score the best checkpoint
   sgcap caption --workdir=DIR PATH...      caption photographs, or folders of them
-  sgcap score --results=FILE --references=FILE [--metrics=CIDEr,Bleu]
+  sgcap score --results=FILE --references=FILE [--metrics=CIDEr,SPICE]
+  sgcap compare A B --references=FILE      test whether two results files differ
+  sgcap report --workdir=DIR --out=F.html  a page of captions, graphs and attention
+  sgcap submit --workdir=DIR [--out=F.zip] captions for COCO's test server
 
-On several hosts, add --distributed or --coordinator to any of the first three.
+On several hosts, add --distributed or --coordinator to the first three, or to submit.
 Override any setting with --config.KEY=VALUE. To begin: --config=configs/demo.py
 """
 
@@ -34,12 +37,19 @@ for _name, _help in {
   "export_graphs": "A .jsonl file to which `prepare` writes the graphs.",
   "results": "A COCO results file.",
   "references": "The true captions, in any format that training reads.",
+  "per_image": "A .json file to which `score` writes each image's scores.",
+  "vectors": "A word2vec or GloVe file, for WMD.",
+  "spice_jars": "The folder of SPICE's extra jars, if they are not in the cache.",
+  "out": "The file that `report` or `submit` writes.",
   "coordinator": "HOST:PORT of process 0, to join a job that JAX cannot find.",
 }.items():
   flags.DEFINE_string(_name, None, _help, flag_values=_FLAGS)
-flags.DEFINE_list(
-  "metrics", None, "By default Bleu,METEOR,ROUGE_L,CIDEr.", flag_values=_FLAGS
-)
+for _name, _help in {
+  "metrics": "By default Bleu,METEOR,ROUGE_L,CIDEr. There are SPICE and WMD too.",
+  "ensemble": "Other workdirs, with commas between, that decode along with --workdir.",
+}.items():
+  flags.DEFINE_list(_name, None, _help, flag_values=_FLAGS)
+flags.DEFINE_integer("count", None, "Images in a report; 40.", 1, 1000, _FLAGS)
 for _name, _least, _help in (
   ("num_processes", 1, "With --coordinator, how many there are."),
   ("process_id", 0, "With --coordinator, this one's number, from 0."),
@@ -52,13 +62,17 @@ flags.DEFINE_bool(
 
 _ADDRESS = ("coordinator", "num_processes", "process_id")
 _HOSTS = {"distributed", "dead_after", *_ADDRESS}
+_SCORING = {"metrics", "vectors", "spice_jars"}
 # The flags that each command needs, and those that it may take as well.
 _COMMANDS = {
   "": ({"config"}, {"workdir", *_HOSTS}),
   "prepare": ({"config"}, {"workdir", "export_graphs", *_HOSTS}),
-  "evaluate": ({"workdir"}, {"split", *_HOSTS}),
+  "evaluate": ({"workdir"}, {"split", "ensemble", *_HOSTS}),
   "caption": ({"workdir"}, {"draw"}),
-  "score": ({"results", "references"}, {"metrics"}),
+  "score": ({"results", "references"}, {"per_image", *_SCORING}),
+  "compare": ({"references"}, _SCORING),
+  "report": ({"workdir", "out"}, {"split", "count"}),
+  "submit": ({"workdir"}, {"out", "ensemble", *_HOSTS}),
 }
 
 
@@ -99,20 +113,22 @@ def _parse(arguments: list[str]) -> tuple[str, list[str], list[str]]:
   except flags.Error as error:
     raise UserError(str(error)) from error
   command, paths = " ".join(words), words[1:]
-  if words[:1] == ["caption"]:
-    command = "caption"
-    if not paths:
-      raise UserError("`caption` needs photographs or folders. See --help.")
+  if words[:1] in (["caption"], ["compare"]):
+    command = words[0]
+  if command == "caption" and not paths:
+    raise UserError("`caption` needs photographs or folders. See --help.")
+  if command == "compare" and len(paths) != 2:
+    raise UserError("`compare` needs two results files. See --help.")
   if command:
     check_choice("The command", command, [name for name in _COMMANDS if name])
   needed, optional = _COMMANDS[command]
-  given = {name for name in _FLAGS if _FLAGS[name].value is not None}
+  given = {name for name in _FLAGS if _FLAGS[name].value not in (None, "")}
   what = f"`{command}`" if command else "Training"
   if missing := needed - given:
     raise UserError(f"{what} needs --{min(missing)}. See --help.")
   if extra := given - needed - optional:
     raise UserError(f"{what} takes no --{min(extra)}. See --help.")
-  if overrides and command == "score":
+  if overrides and command in ("score", "compare"):
     raise UserError(f"{what} takes no {overrides[0]}. See --help.")
   if given & set(_ADDRESS):
     _check_address(given)
@@ -141,10 +157,22 @@ def _dispatch(command: str, paths: list[str], overrides: list[str]) -> None:
     job = _hosts.joined(dead_after, *(_FLAGS[name].value for name in _ADDRESS))
   with job:
     _log_to_stderr(is_quiet=is_shared and not _hosts.is_leader())
-    if command == "score":
-      commands.score(_FLAGS.results, _FLAGS.references, _FLAGS.metrics)
+    split, ensemble = _FLAGS.split or "test", _FLAGS.ensemble or ()
+    if command in ("score", "compare"):
+      commands.score(
+        paths or [_FLAGS.results],
+        _FLAGS.references,
+        _FLAGS.metrics,
+        _FLAGS.per_image,
+        vectors=_FLAGS.vectors,
+        spice_jars=_FLAGS.spice_jars,
+      )
     elif command == "evaluate":
-      commands.evaluate(_FLAGS.workdir, _FLAGS.split or "test", overrides)
+      commands.evaluate(_FLAGS.workdir, ensemble, split, overrides)
+    elif command == "submit":
+      commands.submit(_FLAGS.workdir, ensemble, _FLAGS.out, overrides)
+    elif command == "report":
+      commands.report(_FLAGS.workdir, _FLAGS.out, split, _FLAGS.count or 40, overrides)
     elif command == "caption":
       commands.caption(_FLAGS.workdir, paths, _FLAGS.draw, overrides)
     elif command == "prepare":

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from sgcap_jax import main
+from sgcap_jax.metrics import _spice
 
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
@@ -49,6 +50,12 @@ def java():
 def downloads():
   if not _USES_HUB:
     pytest.skip("downloads weights: set SGCAP_TEST_DOWNLOADS=1")
+
+
+@pytest.fixture(scope="session")
+def spice(java):
+  if _spice.missing(_spice.default_folder()):
+    pytest.skip("needs SPICE's jars: run tools/fetch_spice.py")
 
 
 @pytest.fixture

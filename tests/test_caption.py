@@ -166,7 +166,9 @@ def test_the_parser_never_sees_the_captioners_held_out_images(run):
   assert not held_out & set(parser["coco_ids"])
   assert 0 < count == 70 - tested - len(parser["coco_ids"])
   notes = runs.read(results / "test" / "scores.json")["notes"]
-  assert notes[0].startswith(f"{count} graphs of the captioner's validation and test")
+  assert notes[0].startswith(
+    f"{count} graphs of the images that the captioner holds out"
+  )
 
 
 def test_names_are_mapped_for_the_parser_and_the_rest_reported(by_detr):

@@ -68,7 +68,7 @@ def check_ends_as(unbroken, folder):
   run(folder).scores()
   weights, files = outcome(folder / "run")
   jax.tree.map(np.testing.assert_array_equal, weights, unbroken[0])
-  assert files == unbroken[1] and len(files) == 5
+  assert files == unbroken[1] and len(files) == 7
   rows = [*map(json.loads, files[0].splitlines())]
   for stage in STAGES:
     steps = [row["step"] for row in rows if row["stage"] == stage]

@@ -56,7 +56,7 @@ def stores(sgcap, settings):
 def assert_batches_hold_each_images_own_data(settings, root):
   config, tiny = runs.tiny_config(settings), backbones.load("tiny")
   prepared = prepare(config)
-  lexicon = Lexicon.fit(prepared.splits["train"], config)
+  lexicon = Lexicon.fit(prepared.splits, config)
   data = Assembly(config, prepared, lexicon).batches("train")
   batch = data.load(np.arange(len(data)))
   for row, example in enumerate(data.examples):

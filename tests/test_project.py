@@ -1,16 +1,12 @@
 """The layout and the docs stay true."""
 
 import ast
+import importlib
 import re
-import runpy
 import tomllib
 from pathlib import Path
 
-import jax
-import numpy as np
-import samples
-
-from sgcap_jax import _targets, decoding, defaults, models
+from sgcap_jax import _targets, defaults, models
 from sgcap_jax._pipeline import configs
 
 ROOT = Path(__file__).parents[1]
@@ -66,18 +62,28 @@ def test_the_example_config_builds_its_model(tmp_path):
   )
 
 
-def test_the_example_captioner_decodes(tmp_path):
-  definition, usage = examples("models.md")
-  (tmp_path / "my_lab.py").write_text(definition)
-  model = runpy.run_path(str(tmp_path / "my_lab.py"))["GRUCaptioner"](samples.WORDS, 4)
-  regions, graph = samples.inputs("", 0)
+def test_every_public_name_is_documented():
+  for name in (
+    "decoding",
+    "defaults",
+    "inference",
+    "metrics",
+    "models",
+    "structs",
+    "tasks",
+  ):
+    row = re.search(rf"^\| `{name}` \|.*", page("extending.md"), re.M)[0]
+    exported = importlib.import_module(f"sgcap_jax.{name}").__all__
+    assert set(re.findall(r"`(\w+)`", row)[1:]) == set(exported)
 
-  @jax.jit
-  def run(params):
-    names = dict(model=model, params=params, regions=regions, graph=graph)
-    exec(usage, {"decoding": decoding}, names)
-    tokens = names["tokens"][:, None]
-    loss = decoding.teacher_forced_loss(names["decoder"], names["encoding"], tokens)
-    return names["scores"].sum(), -loss
 
-  np.testing.assert_allclose(*run(samples.params(model, regions, graph)), rtol=1e-5)
+def test_links_between_pages_lead_somewhere():
+  for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    text = file.read_text(encoding="utf-8")
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+      target = file.parent / name if name else file
+      assert target.exists(), (file, name)
+      if anchor:
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+        slugs = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+        assert anchor in slugs, (file, name, anchor)

@@ -17,9 +17,20 @@ from sgcap_jax._data import scenes
 pytest.importorskip("gcp_storage_emulator")
 SERVER = """
 import sys
-from gcp_storage_emulator.server import create_server
+from gcp_storage_emulator import server
+from gcp_storage_emulator.handlers import objects
+
+def download(request, response, storage, plain=objects.download):
+  plain(request, response, storage)
+  if response.status < 300:  # The real service sends this, and TensorStore needs it.
+    found = storage.get_file_obj("bucket", request.params["object_id"])
+    response["x-goog-generation"] = found["generation"]
+
+for _, by_method in server.HANDLERS:
+  by_method |= {m: download for m, x in by_method.items() if x is objects.download}
+objects.download = download
 port = int(sys.argv[1])
-create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket").start()
+server.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket").start()
 sys.stdin.read()
 """
 SETTINGS = {

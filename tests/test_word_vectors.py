@@ -81,7 +81,7 @@ def test_a_label_is_the_mean_of_its_known_words(tmp_path, name):
     (b"on 1 2\ntop 1\n", "line 2 is not a word and 2 numbers"),
     (b"1 2\non 1 2\ntop 1 2\n", "has 2 rows and should have 1"),
     (b"on 1,5 2\n", "line 1 is not a word"),
-    (b"", "cannot read"),
+    (b"", "Cannot read"),
     (b"ON 1 2\n", "has no word of any label"),
     (b"on nan 2\n", "not finite"),
   ],

@@ -201,7 +201,7 @@ def test_init_from_maps_the_vocabulary_by_word(finished, root):
   settings = edit_captions(root, " a ", " one small ") | {"train.init_from": finished}
   config, parent = runs.tiny_config(settings), Workdir(finished)
   prepared = prepare(config)
-  lexicon, old_lexicon = Lexicon.fit(prepared.splits["train"], config), parent.lexicon()
+  lexicon, old_lexicon = Lexicon.fit(prepared.splits, config), parent.lexicon()
   assembly = Assembly(config, prepared, lexicon)
   new, old = (
     transfer.first_params(assembly),

@@ -78,7 +78,7 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     raise UserError(f"{problem}.\n{HOW_TO_GET[source]}")
   if files[0].name.startswith("dataset_") and files[0].suffix == ".json":
     return CaptionFiles(files, None, {})
-  if finder is _find_coco and (dataset := _search(root, "dataset_coco.json")):
+  if finder is _find_coco and (dataset := search(root, "dataset_coco.json")):
     return CaptionFiles(files, dataset[0], {})
   is_30k = files[0].name in _FLICKR_30K
   lists = _lists(root, _KARPATHY_LISTS) or (
@@ -88,17 +88,17 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
 
 
 def coco_annotations(root: Path | None) -> list[Path]:
-  return next(filter(None, (_search(root, *year) for year in _COCO_YEARS)), [])
+  return next(filter(None, (search(root, *year) for year in _COCO_YEARS)), [])
 
 
-def _search(root: Path | None, *names: str) -> list[Path]:
+def search(root: Path | None, *names: str) -> list[Path]:
   folders = [root / name for name in _FOLDERS] if root else []
   places = ([f / name for f in folders if (f / name).is_file()] for name in names)
   return [paths[0] for paths in places if paths]
 
 
 def _lists(root: Path | None, names: dict[str, str]) -> dict[str, Path]:
-  lists = {split: path for split, x in names.items() for path in _search(root, x)}
+  lists = {split: path for split, x in names.items() for path in search(root, x)}
   if 0 < len(lists) < len(names):
     raise UserError(
       f"Found {some(lists.values())} alone. Splits need all of {some(names.values())}."
@@ -107,11 +107,11 @@ def _lists(root: Path | None, names: dict[str, str]) -> dict[str, Path]:
 
 
 def _find_coco(root: Path) -> list[Path]:
-  return _search(root, "dataset_coco.json") or coco_annotations(root)
+  return search(root, "dataset_coco.json") or coco_annotations(root)
 
 
 def _find_flickr(root: Path) -> list[Path]:
-  found = _search(root, *_FLICKR_8K)[:1] + _search(root, *_FLICKR_30K)[:1]
+  found = search(root, *_FLICKR_8K)[:1] + search(root, *_FLICKR_30K)[:1]
   return _only_one(root, found)
 
 
@@ -122,7 +122,7 @@ def _find_table(root: Path) -> list[Path]:
   if readable := list(filter(table.has_columns, tables)):
     named = [path for path in tables if path.stem.lower() == "captions"]
     return _only_one(root, named or readable)
-  if _find_coco(root) or _search(root, *_FLICKR_8K[:2], *_FLICKR_30K[:2]):
+  if _find_coco(root) or search(root, *_FLICKR_8K[:2], *_FLICKR_30K[:2]):
     return []
   # Reading the likeliest one will say what is wrong with it.
   tables = [x for x in tables if x.suffix != ".txt" or "caption" in x.name.lower()]

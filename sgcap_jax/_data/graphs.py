@@ -1,6 +1,5 @@
 """Cuts scene graphs down to their best parts, and pads them to fixed shapes."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,19 +55,6 @@ def without_repeats(graph: Graph, where: str, flaws: Flaws) -> Graph:
   if len(kept) == len(graph.pairs):
     return graph
   return select(graph, np.arange(len(graph.labels)), np.array([*kept.values()], int))
-
-
-def shuffle_predicates(graphs: Sequence[Graph], share: float, seed: int) -> list[Graph]:
-  """A control: this share of all the graphs' relations swap their predicates."""
-  rng = np.random.default_rng(seed)
-  predicates = np.array([p for graph in graphs for p in graph.predicates], object)
-  chosen = np.flatnonzero(rng.random(len(predicates)) < share)
-  predicates[chosen] = predicates[rng.permutation(chosen)]
-  dealt = iter(predicates)
-  return [
-    dataclasses.replace(graph, predicates=[next(dealt) for _ in graph.predicates])
-    for graph in graphs
-  ]
 
 
 def stack(

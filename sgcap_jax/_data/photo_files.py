@@ -16,7 +16,7 @@ from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._errors import UserError, some
 
-_COCO_FOLDERS = ("train2014", "val2014", "train2017", "val2017", "")
+_COCO_FOLDERS = ("train2014", "val2014", "test2014", "train2017", "val2017", "")
 _FLICKR_FOLDERS = (
   "Flicker8k_Dataset",
   "Images",

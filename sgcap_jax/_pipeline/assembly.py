@@ -44,7 +44,7 @@ class Assembly:
     return self.batches("train", most=1).load(np.zeros(1, int))
 
   def model(self, extra_words: int = 0, extra_labels: int = 0) -> Captioner:
-    return _make_model(self.config, self.lexicon, extra_words, extra_labels)
+    return make_model(self.config, self.lexicon, extra_words, extra_labels)
 
   @functools.cached_property
   def captioning(self) -> Captioning:
@@ -80,7 +80,7 @@ def make_captioning(
   train, on_cpu = config.train, jax.default_backend() == "cpu"
   automatic = "float32" if on_cpu else "bfloat16"
   return Captioning(
-    model=_make_model(config, lexicon),
+    model=make_model(config, lexicon),
     score=score,
     max_length=config.decode.max_length,
     label_vectors=lexicon.label_vectors(),
@@ -89,7 +89,7 @@ def make_captioning(
   )
 
 
-def _make_model(
+def make_model(
   config: ConfigDict, lexicon: Lexicon, extra_words: int = 0, extra_labels: int = 0
 ) -> Captioner:
   model = _targets.build(

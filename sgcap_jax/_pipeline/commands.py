@@ -25,7 +25,7 @@ def run(
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
-  _cache_compilations()
+  cache_compilations()
   name = Path(config_name.replace(".py:", "_")).name.removesuffix(".py")
   folder = Workdir(_files.absolute(workdir or f"runs/{name}"))
   _check_hosts_agree("run", config, folder.path)
@@ -48,36 +48,75 @@ def prepare(
   config = configs.override(configs.from_file(config_name), overrides)
   if export and config.get("graphs.source", "none") == "none":
     raise UserError("--export_graphs needs a captioner's config that has graphs.")
-  if export and not export.lower().endswith(".jsonl"):
-    raise UserError(f"--export_graphs is {export}, but its name should end in .jsonl.")
+  path = output("--export_graphs", export, ".jsonl") if export else None
   from sgcap_jax._pipeline import fitting, prepare, summary
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
-  _cache_compilations()
+  cache_compilations()
   folder = Workdir(_files.absolute(workdir)) if workdir else None
   _check_hosts_agree("prepare", config, folder and folder.path)
   if config.job == "parsing":
     corpus = Corpus(config)
     return _print(corpus.summary() | corpus.flaws())
   prepared = prepare.prepare(config := fitting.fitted(config), folder)
-  if export and _hosts.is_leader():
-    summary.export_graphs(prepared, _files.absolute(export))
+  if path and _hosts.is_leader():
+    summary.export_graphs(prepared, path)
   _print(summary.summarise(prepared, config))
 
 
-def evaluate(workdir: str, split: str, overrides: Sequence[str]) -> None:
+def evaluate(
+  workdir: str, ensemble: Sequence[str], split: str, overrides: Sequence[str]
+) -> None:
   from sgcap_jax._pipeline import evaluate
   from sgcap_jax._pipeline.parsing import job
+
+  config, folder, others = _open(f"evaluate {split}", workdir, ensemble, overrides)
+  if config.job == "parsing" and not others:
+    return _print(job.evaluate(config, folder, split))
+  _print(evaluate.evaluate(config, evaluate.Members(folder, others), split)[1].scores)
+
+
+def submit(
+  workdir: str, ensemble: Sequence[str], out: str | None, overrides: Sequence[str]
+) -> None:
+  from sgcap_jax._pipeline import submit
+
+  path = output("--out", out, ".zip") if out else None
+  config, folder, others = _open("submit", workdir, ensemble, overrides)
+  _print(submit.submit(config, submit.Members(folder, others), path))
+
+
+def report(
+  workdir: str, out: str, split: str, count: int, overrides: Sequence[str]
+) -> None:
+  from sgcap_jax._pipeline.report import content, page
+
+  path = output("--out", out, ".html", ".htm")
+  config, folder, _ = _open("report", workdir, (), overrides)
+  gathered = content.gather(config, folder, split, count)
+  _files.write_text(path, page.render(gathered))
+  _print({"file": str(path), "images": len(gathered["images"])})
+
+
+def _open(
+  command: str, workdir: str, ensemble: Sequence[str], overrides: Sequence[str]
+) -> tuple[ConfigDict, Any, list[Any]]:
+  """A run's config with the overrides, its workdir, and those of the ensemble."""
   from sgcap_jax._pipeline.workdir import Workdir
 
-  _cache_compilations()
-  folder = Workdir(_files.absolute(workdir))
+  cache_compilations()
+  folder, *others = (Workdir(_files.absolute(x)) for x in (workdir, *ensemble) if x)
   config = configs.override(folder.config(), overrides)
-  _check_hosts_agree(f"evaluate {split}", config, folder.path)
-  if config.job == "parsing":
-    return _print(job.evaluate(config, folder, split))
-  _print(evaluate.evaluate(config, folder, split).scores)
+  _check_hosts_agree(f"{command} with {len(others)} others", config, folder.path)
+  return config, folder, others
+
+
+def output(flag: str, name: str, *suffixes: str) -> Path:
+  """The suffix keeps a slip from writing over a file of another kind."""
+  if not name.lower().endswith(suffixes):
+    raise UserError(f"{flag} is {name}, but its name should end in {suffixes[0]}.")
+  return _files.absolute(name)
 
 
 def caption(
@@ -88,7 +127,7 @@ def caption(
   from sgcap_jax._pipeline import caption, drawing
   from sgcap_jax._pipeline.workdir import Workdir
 
-  _cache_compilations()
+  cache_compilations()
   folder = Workdir(_files.absolute(workdir))
   captioner = caption.PhotoCaptioner(folder, overrides)
   files = [file for path in paths for file in photos.expand(Path(path).expanduser())]
@@ -111,19 +150,41 @@ def caption(
     raise UserError(f"{failed:,} of {len(files):,} paths got an error and no caption.")
 
 
-def score(results: str, references: str, names: Sequence[str] | None) -> None:
+def score(
+  results: Sequence[str],
+  references: str,
+  names: Sequence[str] | None,
+  per_image: str | None,
+  **places: Any,
+) -> None:
+  """Scores one results file, or compares two. `places` are those of WMD and SPICE."""
+  from sgcap_jax import metrics
   from sgcap_jax._data import captions
   from sgcap_jax._data.formats import coco
   from sgcap_jax.metrics import _coco
 
   names = _coco.metric_names(_coco.DEFAULT_METRICS if names is None else names)
-  candidates = coco.read_results(_files.absolute(results))
+  if (vectors := places["vectors"]) and not _files.absolute(vectors).is_file():
+    raise UserError(f"--vectors is {vectors}, which is not a file.")
+  out = output("--per_image", per_image, ".json") if per_image else None
+  if out in map(_files.absolute, (*results, references)):
+    raise UserError(f"--per_image would write over {out}, which is being scored.")
+  read = [coco.read_results(_files.absolute(name)) for name in results]
   truths = captions.read_references(_files.absolute(references))
   try:
-    candidates = captions.by_reference_ids(candidates, truths)
-    _print(_coco.score_captions(candidates, truths, names))
+    first, *second = (captions.by_reference_ids(own, truths) for own in read)
+    if second:
+      found = metrics.compare_captions(first, second[0], truths, names, **places)
+    else:
+      found = metrics.score_captions(
+        first, truths, names, per_image=bool(out), **places
+      )
   except UserError as error:
-    raise UserError(f"Scoring {results} against {references}: {error}") from error
+    files = " and ".join(results)
+    raise UserError(f"Scoring {files} against {references}: {error}") from error
+  if out:
+    coco.write_per_image(out, found.pop("per_image"))
+  _print(found)
 
 
 def _check_hosts_agree(command: str, config: ConfigDict, workdir: Any) -> None:
@@ -148,7 +209,7 @@ def _print(value: Any) -> None:
     )
 
 
-def _cache_compilations() -> None:
+def cache_compilations() -> None:
   """Keeps compiled programs on disk: in JAX_COMPILATION_CACHE_DIR, if that is set."""
   if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     jax.config.update("jax_compilation_cache_dir", str(_files.cache_dir() / "xla"))

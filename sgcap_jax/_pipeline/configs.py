@@ -23,6 +23,7 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
 INPUTS = (
   *("data.root", "data.captions", "data.photos", "data.dir", "vectors.file"),
   *("regions.files", "graphs.files", "graphs.parser", "graphs.root"),
+  *("data.genome", "evaluate.spice_jars"),
 )
 FITTED = ("data.min_count", "data.max_length", "decode.max_length")  # if they are None
 MAX_LENGTH = 256
@@ -35,6 +36,7 @@ _TARGETS = (
 _CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
   "captioning": {
     "data.source": ("coco", "flickr", "custom", "scenes"),
+    "data.subset": ("all", "no_restval", "vg_coco", "coco_gt"),
     "regions.source": ("grid", "detr", "rpn", "parser", "files", "none"),
     "graphs.source": ("parser", "spatial", "files", "auto", "none"),
     "graphs.objects": ("auto", "detr", "parser"),
@@ -62,7 +64,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
   "at most 1": (
     lambda x: x <= 1,
     "top_p decay scheduled_sampling threshold predicates object_nms triple_nms "
-    "background_iou hidden_labels",
+    "background_iou hidden_labels drop rewire labels shuffle",
   ),
   "at most 512": (lambda x: x <= 512, "max_objects boxes"),
   "at most 256": (lambda x: x <= MAX_LENGTH, "max_length beam_size"),
@@ -133,7 +135,7 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   except (flags.Error, TypeError, ValueError) as error:
     raise UserError(str(error)) from error
   config = values.config
-  for key in known.keys() & {*INPUTS, "train.init_from"}:
+  for key in known.keys() & {*INPUTS, "train.init_from", "evaluate.vectors"}:
     section, name = _section(config, key)
     section[name] = str(_files.absolute(section[name])) if section[name] else None
   for key in known.keys() & set(NETWORKS):

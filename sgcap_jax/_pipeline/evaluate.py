@@ -7,17 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from etils.epath import Path
 from jax import Array
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files, _hosts, decoding, metrics
 from sgcap_jax._data.formats import coco
 from sgcap_jax._data.records import SPLITS
-from sgcap_jax._errors import check_choice
+from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import configs, fitting
 from sgcap_jax._pipeline.assembly import Assembly, examples
-from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.workdir import Checkpoint, Workdir
+from sgcap_jax._pipeline.ensembles import Members
+from sgcap_jax._pipeline.prepare import Prepared, prepare
 from sgcap_jax._training import loop
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.decoding import _keys, _recording
@@ -26,6 +27,7 @@ from sgcap_jax.structs import Batch
 from sgcap_jax.tasks import Captioning
 
 _log = logging.getLogger(__name__)
+PER_IMAGE = "per_image.json"
 
 # Keys that cannot change a caption or a score. The contents behind a path can.
 NEUTRAL = (
@@ -45,75 +47,116 @@ class Results:
   scores: dict[str, Any]
   captions: dict[str, str]  # by image id
   references: dict[str, list[str]]
+  folder: Path
 
 
-def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Results:
+def check_settings(config: ConfigDict) -> None:
+  _coco.metric_names(config.evaluate.metrics.split(","))
+  if (file := config.evaluate.vectors) and not Path(file).is_file():
+    raise UserError(f"evaluate.vectors is {file}, which is not a file.")
+
+
+def settled(config: ConfigDict, members: Members) -> tuple[ConfigDict, list[str]]:
+  """The config, fitted and checked, and the changes in it that can change a result."""
+  check_settings(config)
+  config = fitting.fitted(config)
+  differences = configs.differences(members.first.config(), config)
+  configs.check_unchanged(differences, ("model.",))
+  changes = [how for key, how in differences.items() if key not in NEUTRAL]
+  return config, changes + members.changes()
+
+
+def assemble(config: ConfigDict, prepared: Prepared, members: Members) -> Assembly:
+  members.first.check_same_features(prepared.recipes)
+  return Assembly(config, prepared, members.lexicon())
+
+
+def evaluate(
+  config: ConfigDict, members: Members, split: str, again: bool = True
+) -> tuple[Assembly, Results]:
   """With other settings or data than the run's, results go to a folder of their own."""
   check_choice("--split", split, SPLITS)
-  _coco.metric_names(config.evaluate.metrics.split(","))
-  workdir.best()
-  config = fitting.fitted(config)
-  differences = configs.differences(workdir.config(), config)
-  configs.check_unchanged(differences, ("model.",))
-  prepared = prepare(config, workdir)
-  workdir.check_same_features(prepared.recipes)
-  changes = [how for key, how in differences.items() if key not in NEUTRAL]
-  changes += workdir.data_changes(prepared.recipes)
-  assembly = Assembly(config, prepared, workdir.lexicon())
+  config, changes = settled(config, members)
+  assembly = assemble(config, prepare(config, members.first), members)
+  changes += members.first.data_changes(assembly.prepared.recipes)
   parallel = Parallel(config.train.parallel)
-  return decode_and_score(assembly, workdir, split, parallel, changes, again=True)
+  return assembly, decode_and_score(assembly, members, split, parallel, changes, again)
 
 
 def decode_and_score(
   assembly: Assembly,
-  workdir: Workdir,
+  members: Members,
   split: str,
   parallel: Parallel,
   changes: list[str] | None = None,
   again: bool = False,
 ) -> Results:
   """Writes `results/<split>/`, unless it holds these very results and not `again`."""
-  # Chosen once, since a running job may save between two hosts' looks.
-  config, checkpoint = assembly.config, Checkpoint(*_hosts.on_leader(workdir.best))
+  config, prepared = assembly.config, assembly.prepared
   method: dict[str, Any] = {
     "split": split,
+    "splits": {name: len(images) for name, images in prepared.splits.items()},
     "decoding": {"method": config.decode.method} | _search_options(config),
-    "checkpoint": checkpoint._asdict(),
+    "checkpoint": members.checkpoints[0]._asdict(),
     "metrics": _coco.metric_names(config.evaluate.metrics.split(",")),
   }
+  vectors = config.evaluate.vectors or config.vectors.file
+  if vectors and "WMD" in method["metrics"]:
+    method["vectors"] = Path(vectors).name
   method |= {"changes": changes} if changes else {}
-  method |= {"notes": notes} if (notes := assembly.prepared.notes) else {}
-  folder = workdir.results(split, changes or [], assembly.prepared.recipes)
-  references = {e.image_id: e.captions for e in examples(assembly.prepared, split)}
-
+  method |= {"notes": prepared.notes} if prepared.notes else {}
+  folder = members.first.results(split, changes or [], prepared.recipes)
+  references = {e.image_id: e.captions for e in examples(prepared, split)}
   scores_file, captions_file = folder / "scores.json", folder / "captions.json"
 
   def stored() -> Any:
-    if not again and scores_file.exists() and captions_file.exists():
+    files = (scores_file, captions_file, folder / PER_IMAGE)
+    if not again and all(file.exists() for file in files):
       scores = _files.read_json(scores_file)
       if all(scores.get(key) == value for key, value in method.items()):
         return scores, coco.read_results(captions_file)
 
   if found := _hosts.on_leader(stored):
-    return Results(found[0], found[1], references)
-
-  params = parallel.replicate(workdir.params(checkpoint))
-  vocab_size = len(assembly.lexicon.words)
-  search = make_search(config, assembly.captioning, vocab_size, params, parallel)
-  data = assembly.batches(split)
-  tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
-  texts = map(assembly.lexicon.words.decode, tokens)
-  captions = dict(zip(references, texts, strict=True))
+    return Results(found[0], found[1], references, folder)
+  captions = make_decoder(assembly, members, parallel)(split)
 
   def score() -> dict[str, Any]:
-    scores = metrics.score_captions(captions, references, method["metrics"]) | method
+    scores = metrics.score_captions(
+      captions,
+      references,
+      method["metrics"],
+      vectors=vectors,
+      spice_jars=config.evaluate.spice_jars,
+      per_image=True,
+    )
     scores_file.unlink(missing_ok=True)  # It must never stand beside other captions.
     coco.write_results(captions_file, captions)
-    _files.write_json(scores_file, scores)
+    coco.write_per_image(folder / PER_IMAGE, scores.pop("per_image"))
+    _files.write_json(scores_file, scores | method)
     _log.info("Wrote %s.", folder)
-    return scores
+    return scores | method
 
-  return Results(_hosts.on_leader(score), captions, references)
+  return Results(_hosts.on_leader(score), captions, references, folder)
+
+
+def make_decoder(
+  assembly: Assembly, members: Members, parallel: Parallel
+) -> Callable[[str], dict[str, str]]:
+  """Maps the name of a split to its captions, by image id."""
+  config, words = assembly.config, assembly.lexicon.words
+  captioning, params = members.load(assembly)
+  params = parallel.replicate(params)
+  search = make_search(config, captioning, len(words), params, parallel)
+
+  def decode(split: str) -> dict[str, str]:
+    data = assembly.batches(split)
+    tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
+    return {
+      x.image_id: words.decode(row)
+      for x, row in zip(data.examples, tokens, strict=True)
+    }
+
+  return decode
 
 
 def make_search(

@@ -1,4 +1,4 @@
-"""Settles the settings that a config leaves to its data."""
+"""Settles the settings that a config leaves to its data or its devices."""
 
 import collections
 import copy
@@ -45,6 +45,15 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.decode.max_length = min(length, configs.MAX_LENGTH)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
+  return config
+
+
+def for_devices(config: ConfigDict, devices: int) -> ConfigDict:
+  """With the nearest batch size that they can share, if it asks for that."""
+  if config.train.round_batch_size:
+    config, pieces = copy.deepcopy(config), devices * config.train.accumulate
+    config.train.batch_size = pieces * max(1, round(config.train.batch_size / pieces))
+    _log.info("On these devices, train.batch_size is %d.", config.train.batch_size)
   return config
 
 

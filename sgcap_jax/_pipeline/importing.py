@@ -21,9 +21,10 @@ from sgcap_jax._data import (
   region_files,
   scenes,
   sizes,
+  subsets,
 )
 from sgcap_jax._data.flaws import Flaws
-from sgcap_jax._data.formats import table
+from sgcap_jax._data.formats import table, visual_genome
 from sgcap_jax._data.formats.regions import RegionFiles
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.records import AnnotatedImage
@@ -98,6 +99,29 @@ class Importer:
   def images(self) -> dict[str, Record]:
     """All the records of the captions store."""
     return self.captions.read(self.captions.ids)
+
+  def subset(self) -> tuple[dict[str, Record], dict[str, Recipe]]:
+    """The `images` in `data.subset`, and the recipe of the file that chose them."""
+    data, in_genome, recipes = self._config.data, set(), {}
+    if data.subset in subsets.OF_GENOME:
+      file = self._image_data()
+      in_genome = {x["coco_id"] for x in visual_genome.read_image_data(file).values()}
+      recipes["subset"] = Recipe({}, self._inputs([file]))
+    return subsets.select(self.images, data.subset, in_genome, data.split_seed), recipes
+
+  def _image_data(self) -> Path:
+    data, graphs = self._config.data, self._config.graphs
+    if data.genome and Path(data.genome).is_file():
+      return Path(data.genome)
+    named = [data.genome] if data.genome else [graphs.root, graphs.files, self.root]
+    for place in map(Path, filter(None, named)):
+      file = (place.parent if place.is_file() else place) / visual_genome.IMAGE_DATA
+      if file.is_file():
+        return file
+    raise UserError(
+      f"data.subset={data.subset} needs Visual Genome's {visual_genome.IMAGE_DATA}. "
+      "Set data.genome to that file or its folder."
+    )
 
   def graphs(self, files: graph_files.GraphFiles) -> Store:
     """Under the ids of the captions."""

@@ -1,9 +1,9 @@
-"""A run's words, graph labels and word vectors, all from its training images."""
+"""A run's words, graph labels and word vectors, from its training images."""
 
 import dataclasses
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from etils.epath import Path
@@ -18,6 +18,7 @@ from sgcap_jax._text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
+Splits = Mapping[str, Sequence[Example]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Lexicon:
   vectors: word_vectors.WordVectors | None  # None without graphs
 
   @classmethod
-  def fit(cls, examples: Sequence[Example], config: ConfigDict) -> "Lexicon":
-    words = count_words(examples, config)
+  def fit(cls, splits: Splits, config: ConfigDict) -> "Lexicon":
+    words, examples = count_words(splits, config), splits["train"]
     if not words.words:
       raise UserError(
         f"No word occurs {config.data.min_count} times in the training captions. "
@@ -84,7 +85,8 @@ class Lexicon:
     return cls(Vocabulary(lists["words"]), Vocabulary(lists["labels"]), vectors)
 
 
-def count_words(examples: Sequence[Example], config: ConfigDict) -> Vocabulary:
+def count_words(splits: Splits, config: ConfigDict) -> Vocabulary:
+  examples = [*splits["train"], *(splits["val"] if config.data.count_val_words else ())]
   found = (word for x in examples for text in x.tokens for word in text.split())
   words = Vocabulary.count(found, config.data.min_count)
   where = f"With data.min_count={config.data.min_count}"

@@ -9,7 +9,7 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _hosts
-from sgcap_jax._data import digests, graph_files, graphs, photo_files
+from sgcap_jax._data import corruption, digests, graph_files, graphs, photo_files
 from sgcap_jax._data.batching import Example
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.recipes import Recipe
@@ -39,12 +39,14 @@ class Prepared:
   flaws: Flaws
 
 
-def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
+def prepare(
+  config: ConfigDict, workdir: Workdir | None = None, files: Importer | None = None
+) -> Prepared:
   """Makes what is missing or stale. The cheap steps come first, to fail early.
 
   A `workdir` may carry the parser, which then need not be trained again.
   """
-  files = Importer(config)
+  files = files or Importer(config)
   root, data_dir, flaws = files.root, files.data_dir, files.new_flaws()
   given_graphs, given_regions = files.find_graphs(), files.find_regions()
   reads_photos = perception.reads_photos(config)
@@ -54,9 +56,11 @@ def prepare(config: ConfigDict, workdir: Workdir | None = None) -> Prepared:
   perception.check_settings(config)
   recipes = _word_vectors(config, data_dir)
 
-  stores, images = {"captions": files.captions}, files.images
+  stores, (images, of_subset) = {"captions": files.captions}, files.subset()
+  recipes |= of_subset
   flaws.add(files.captions.flaws)
-  held_out = {x["coco_id"] for x in images.values() if x["split"] != "train"} - {""}
+  held_out = {x["coco_id"] for x in files.images.values()} - {""}
+  held_out -= {x["coco_id"] for x in images.values() if x["split"] == "train"}
   notes = _notes_on_words(images)
   if given_graphs:
     stores["graphs"] = files.graphs(given_graphs)
@@ -170,11 +174,11 @@ def _join(
       image["file_name"],
     )
     splits[image["split"]].append(example)
-  if best_graphs and (share := config.graphs.corrupt.predicates):
+  if best_graphs:
     for examples in splits.values():
       true = [best_graphs[example.image_id] for example in examples]
-      shuffled = graphs.shuffle_predicates(true, share, config.seed)
-      for example, graph in zip(examples, shuffled, strict=True):
+      damaged = corruption.corrupt(true, config.graphs.corrupt, config.seed)
+      for example, graph in zip(examples, damaged, strict=True):
         example.graph = graph
   return splits
 

@@ -11,18 +11,19 @@ from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import evaluate, fitting, training, transfer
 from sgcap_jax._pipeline.assembly import Assembly, examples
+from sgcap_jax._pipeline.ensembles import Members
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.prepare import Prepared, prepare
 from sgcap_jax._pipeline.workdir import STAGES, Workdir
 from sgcap_jax._training import logs, loop
 from sgcap_jax._training.parallel import Parallel
-from sgcap_jax.metrics import _coco
 
 _log = logging.getLogger(__name__)
 
 # Keys that a started run may change, beside those that any may.
 _HARMLESS = (
   "train.init_from",
+  "train.round_batch_size",
   "train.skip_padding",
   "train.resident_features",
   "decode.",
@@ -34,7 +35,7 @@ def run(
 ) -> evaluate.Results:
   """Does whatever is left to do, and returns the test results."""
   parallel = parallel or Parallel(config.train.parallel)
-  config = fitting.fitted(config)
+  config = fitting.for_devices(fitting.fitted(config), len(parallel.devices))
   _check_before_preparing(config, workdir, len(parallel.devices))
   prepared = prepare(config, workdir)
   sizes = [len(examples(prepared, split)) for split in SPLITS]
@@ -61,8 +62,9 @@ def run(
       params = transfer.first_params(assembly)
     trainer.run(stage, params)
 
-  evaluate.decode_and_score(assembly, workdir, "val", parallel)
-  return evaluate.decode_and_score(assembly, workdir, "test", parallel)
+  members = Members(workdir)
+  evaluate.decode_and_score(assembly, members, "val", parallel)
+  return evaluate.decode_and_score(assembly, members, "test", parallel)
 
 
 def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) -> None:
@@ -71,7 +73,7 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
   training.check_config(config, STAGES, devices)
   if not sum(training.plan_of(config, stage, images=1).steps for stage in STAGES):
     raise UserError("Both stages have 0 epochs. Give one of them some.")
-  _coco.metric_names(config.evaluate.metrics.split(","))
+  evaluate.check_settings(config)
   for stage in STAGES:
     _targets.resolve(train[stage].task.to_dict(), f"train.{stage}.task")
 
@@ -94,7 +96,7 @@ def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> None:
     return
   if parent := config.train.init_from:
     Workdir(Path(parent)).check_same_features(prepared.recipes)
-  lexicon = Lexicon.fit(prepared.splits["train"], config)
+  lexicon = Lexicon.fit(prepared.splits, config)
   workdir.describe(config, prepared.recipes)
   lexicon.save(workdir.path)
   if prepared.parser:

@@ -24,7 +24,7 @@ _EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
 
 def summarise(prepared: Prepared, config: ConfigDict) -> dict[str, Any]:
   data_dir, train = builders.data_dir(config.data.dir), prepared.splits["train"]
-  words, longest = lexicon.count_words(train, config), config.data.max_length
+  words, longest = lexicon.count_words(prepared.splits, config), config.data.max_length
   regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []
   shown = sorted(train, key=lambda x: hashed_fraction(x.image_id, "example"))
   return {

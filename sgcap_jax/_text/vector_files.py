@@ -45,7 +45,7 @@ def read(
     return [word for _, word, _, _ in rows], _vectors(rows, binary)
   except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
     raise UserError(
-      f"vectors.file: cannot read {path} as word2vec or GloVe vectors: {error!s:.200}. "
+      f"Cannot read {path} as word2vec or GloVe vectors: {error!s:.200}. "
       "Give a whole file, plain or .gz (unpack a .zip). Text must be UTF-8, with "
       "spaces between the numbers."
     ) from error

@@ -1,13 +1,20 @@
 """Teacher forcing and search, written once for any `Captioner`."""
 
+from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
+from sgcap_jax.decoding._attention import attention_weights
 from sgcap_jax.decoding._beam import beam_search
 from sgcap_jax.decoding._decoder import Decoder, Encoding
 from sgcap_jax.decoding._sampling import greedy, sample
 from sgcap_jax.decoding._teacher import teacher_forced_logits, teacher_forced_loss
 
 __all__ = [
+  "BOS",
+  "EOS",
+  "PAD",
+  "UNK",
   "Decoder",
   "Encoding",
+  "attention_weights",
   "beam_search",
   "greedy",
   "sample",

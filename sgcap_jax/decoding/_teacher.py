@@ -19,7 +19,7 @@ def teacher_forced_logits(
   decoder: Decoder, encoding: Encoding, captions: Array
 ) -> Array:
   """The [B, K, T, V] logits of each token of [B, K, T] captions, given those before."""
-  return jnp.moveaxis(_logits(decoder, encoding, _words_before(captions)), 0, 2)
+  return jnp.moveaxis(_logits(decoder, encoding, words_before(captions)), 0, 2)
 
 
 def teacher_forced_loss(
@@ -56,7 +56,7 @@ def traced_loss(
   trace: Trace | None = None,
 ) -> Array:
   """`teacher_forced_loss`. The trace of a search spares it the forward pass."""
-  words = _words_before(captions if history is None else history)
+  words = words_before(captions if history is None else history)
   targets = jnp.moveaxis(captions, 2, 0)
   if decoder.skip_padding:
     alive = jnp.cumsum(targets[::-1] != PAD, axis=0)[::-1] > 0
@@ -114,6 +114,6 @@ def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
   return run("readout", 3, keys, (), outputs).astype(jnp.float32)
 
 
-def _words_before(captions: Array) -> Array:
+def words_before(captions: Array) -> Array:
   """Maps [B, K, T] tokens to the [T, B, K] word before each."""
   return jnp.roll(jnp.moveaxis(captions, 2, 0), 1, axis=0).at[0].set(BOS)

@@ -26,12 +26,15 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     download=False,
     skip_bad=False,
     dir=placeholder(str),
+    subset="all",
+    genome=placeholder(str),
     max_images=placeholder(int),
     split_seed=0,
     val_fraction=0.1,
     test_fraction=0.1,
     scenes=2000,
     min_count=FieldReference(5),  # A reference keeps its type when set to None.
+    count_val_words=False,
     max_length=FieldReference(16),
   )
   config.regions = dict(
@@ -55,7 +58,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     max_objects=36,
     max_relations=50,
     min_count=5,
-    corrupt=dict(predicates=0.0),
+    corrupt=dict(drop=0.0, rewire=0.0, predicates=0.0, labels=0.0, shuffle=0.0),
   )
   config.parser = (parser or parsing()).copy_and_resolve_references()
   del config.parser.job, config.parser.seed
@@ -78,6 +81,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     skip_padding=placeholder(bool),
     resident_features=placeholder(bool),
     **loop(batch_size=64),
+    round_batch_size=False,
     cross_entropy=stage(
       task=dict(
         target="sgcap_jax.tasks:CrossEntropy",
@@ -114,5 +118,11 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     top_k=0,
     top_p=1.0,
   )
-  config.evaluate = dict(batch_size=128, metrics="Bleu,METEOR,ROUGE_L,CIDEr", show=0)
+  config.evaluate = dict(
+    batch_size=128,
+    metrics="Bleu,METEOR,ROUGE_L,CIDEr",
+    vectors=placeholder(str),
+    spice_jars=placeholder(str),
+    show=0,
+  )
   return config

@@ -1,6 +1,7 @@
 """The parts of pycocoevalcap that run on Java."""
 
 import importlib.resources
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -18,26 +19,32 @@ def _require_java() -> None:
     raise UnavailableError("it needs Java, and there is no `java` on the PATH")
 
 
-def official_tokens(captions: Sequence[str]) -> list[str]:
-  """Stanford's PTB tokeniser, through a pipe: its wrapper writes into site-packages."""
-  from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
-
+def run(arguments: Sequence[str], text: str = "") -> str:
+  """What Java prints, given this text."""
   _require_java()
-  jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)
-  command = ["java", "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer"]
-  # Any kind of line break in a caption would shift all the later ones.
-  text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
   try:
-    output = subprocess.run(
-      [*command, "-preserveLines", "-lowerCase"],
+    return subprocess.run(
+      ["java", *arguments],
       input=text,
       capture_output=True,
       encoding="utf-8",
       check=True,
     ).stdout
   except (OSError, subprocess.CalledProcessError) as error:
-    reason = getattr(error, "stderr", None) or error
-    raise UnavailableError(f"Java failed: {str(reason).strip():.200}") from error
+    log = str(getattr(error, "stderr", None) or error).strip()
+    causes = [line for line in log.splitlines() if re.search("Exception|Error", line)]
+    raise UnavailableError(f"Java failed: {[log, *causes][-1]:.300}") from error
+
+
+def official_tokens(captions: Sequence[str]) -> list[str]:
+  """Stanford's PTB tokeniser, through a pipe: its wrapper writes into site-packages."""
+  from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
+
+  jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)
+  command = ["-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer"]
+  # Any kind of line break in a caption would shift all the later ones.
+  text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
+  output = run([*command, "-preserveLines", "-lowerCase"], text)
   lines = output.removesuffix("\n").split("\n")
   if len(lines) != len(captions):
     raise UnavailableError(f"it made {len(lines)} lines of {len(captions)} captions")
@@ -49,14 +56,25 @@ def official_tokens(captions: Sequence[str]) -> list[str]:
 
 def meteor(
   references: Mapping[Any, list[str]], results: Mapping[Any, list[str]]
-) -> float:
-  """METEOR 1.5 of tokenised captions, which hold no line break and no `|||`."""
+) -> tuple[float, list[float], list[list[float]]]:
+  """METEOR 1.5 of tokenised captions, which hold no line break and no `|||`.
+
+  Returns the score, and each image's score and counts.
+  """
   from pycocoevalcap.meteor.meteor import Meteor
 
+  counts = []
+
+  class Counting(Meteor):
+    def _stat(self, *captions: Any) -> str:
+      line = super()._stat(*captions)
+      counts.append([float(count) for count in line.split()])
+      return line
+
   _require_java()
-  scorer = Meteor()
+  scorer = Counting()
   try:
-    return scorer.compute_score(references, results)[0]
+    return (*scorer.compute_score(references, results), counts)
   except (OSError, ValueError) as error:
     raise UnavailableError(f"its Java process failed ({error})") from error
   finally:

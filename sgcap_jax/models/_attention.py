@@ -52,6 +52,7 @@ class Attention(nn.Module):
     """Pools [N, D] items into [D] for a [Q] query; zero if there are none."""
     scores = self.activation(items.keys + self.query(query)) @ self.w
     weights = jax.nn.softmax(scores.astype(jnp.float32), where=items.mask)
+    self.sow("intermediates", "weights", weights)
     return weights.astype(items.values.dtype) @ items.values
 
   def choose(self, contexts: list[Array], query: Array) -> Array:

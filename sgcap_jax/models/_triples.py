@@ -28,6 +28,7 @@ class TripleEncoder(nn.Module):
     if graph.label_vectors is None or graph.predicate_vectors is None:
       raise UserError("The triple encoder needs the word vectors of the labels.")
     best, mask = _best_distinct(graph, self.count)
+    self.sow("intermediates", "triple_relations", best)
     subjects, objects = graph.label_vectors[graph.pairs[best].T]
     slots = jnp.stack([subjects, graph.predicate_vectors[best], objects])  # [3, N, W]
     if self.pooling == "mean":

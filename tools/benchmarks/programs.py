@@ -13,7 +13,7 @@ from benchmarks.sizes import CAPTIONS, Sizes
 from sgcap_jax import _targets
 from sgcap_jax._data import graphs
 from sgcap_jax._data.records import Graph
-from sgcap_jax._pipeline import assembly, evaluate, training
+from sgcap_jax._pipeline import assembly, evaluate, fitting, training
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.parsing import job, networks, sourcing
 from sgcap_jax._pipeline.workdir import PARSER_STAGES, STAGES
@@ -63,6 +63,7 @@ def of_config(
   if parser:
     training.check_config(parser, PARSER_STAGES, len(devices))
   if not is_parser:
+    config = fitting.for_devices(config, len(devices))
     training.check_config(config, STAGES, len(devices))
     sizes = Sizes(words=words, regions=config.regions.count, features=features)
     yield from _captioner(config, parallel, sizes, images)

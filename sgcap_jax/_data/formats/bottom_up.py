@@ -93,7 +93,10 @@ def _text(cell: bytes) -> str:
 
 
 def _cells(row: bytes, where: str) -> dict[str, bytes]:
-  cells = row.rstrip().split(b"\t", max(_LAYOUTS))
+  row, tabs = row.rstrip(), [-1]  # `split` would look at one byte at a time.
+  while len(tabs) <= max(_LAYOUTS) and (tab := row.find(b"\t", tabs[-1] + 1)) >= 0:
+    tabs.append(tab)
+  cells = [row[a + 1 : b] for a, b in itertools.pairwise([*tabs, len(row)])]
   if len(cells) not in _LAYOUTS:
     raise UserError(
       f"{where} is cut short, or is not a row of features: it has {len(cells)} "

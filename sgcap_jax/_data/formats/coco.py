@@ -17,15 +17,9 @@ def parse_captions(content: Any, path: Path, flaws: Flaws) -> list[CaptionedImag
   captions = parse_references(content, path, flaws)
   images = []
   for position, image in enumerate(fields.field(content, "images", list, str(path))):
-    where = f"{path}, images[{position}]"
     with flaws.record():
-      image_id = fields.identifier(image, "id", where)
-      file_name = fields.name(image, "file_name", where)
-      size = fields.size(image, where) if image.get("width") else None
-      own = captions.pop(image_id, [])
-      images.append(
-        CaptionedImage(image_id, file_name, own, where, size=size, coco_id=image_id)
-      )
+      images.append(found := _parse_image(image, f"{path}, images[{position}]"))
+      found.captions = captions.pop(found.image_id, [])
   for image_id in captions:
     flaws.refuse(
       f"{path} has captions for image {image_id}, which its 'images' list lacks. Add "
@@ -33,6 +27,24 @@ def parse_captions(content: Any, path: Path, flaws: Flaws) -> list[CaptionedImag
       image_id,
     )
   return images
+
+
+def read_image_list(path: Path) -> list[CaptionedImage]:
+  """Without captions, as in `image_info_test2014.json`."""
+  listed = fields.get(_files.read_json(path), "images", str(path))
+  images: dict[str, CaptionedImage] = {}
+  for position, entry in enumerate(fields.entries(listed, f"{path}: 'images'")):
+    image = _parse_image(entry, f"{path}, images[{position}]")
+    if images.setdefault(image.image_id, image) is not image:
+      raise UserError(f"{image.where} repeats image {image.image_id}. Keep one.")
+  return list(images.values())
+
+
+def _parse_image(image: Any, where: str) -> CaptionedImage:
+  image_id = fields.identifier(image, "id", where)
+  file_name = fields.name(image, "file_name", where)
+  size = fields.size(image, where) if image.get("width") else None
+  return CaptionedImage(image_id, file_name, [], where, size=size, coco_id=image_id)
 
 
 def parse_references(content: Any, path: Path, flaws: Flaws) -> dict[str, list[str]]:
@@ -61,8 +73,16 @@ def read_results(path: Path) -> dict[str, str]:
 
 
 def write_results(path: Path, results: Mapping[str, str]) -> None:
-  entries = [{"image_id": json_id(i), "caption": text} for i, text in results.items()]
-  _files.write_json(path, entries)
+  _files.write_json(path, result_entries(results))
+
+
+def result_entries(results: Mapping[str, str]) -> list[dict[str, Any]]:
+  return [{"image_id": json_id(i), "caption": text} for i, text in results.items()]
+
+
+def write_per_image(path: Path, scores: Mapping[str, Mapping[str, float]]) -> None:
+  """As the COCO evaluation's `evalImgs`."""
+  _files.write_json(path, [{"image_id": json_id(i), **x} for i, x in scores.items()])
 
 
 def json_id(image_id: str) -> int | str:

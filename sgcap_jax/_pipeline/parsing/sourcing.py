@@ -72,7 +72,7 @@ def obtain_parser(
     parser = _named(config.graphs.parser)
   elif parser is None:
     parser = _train(config, workdir, root, held_out)
-  ours = "of the captioner's validation and test images"
+  ours = "of the images that the captioner holds out"
   if seen := len(set(parser.coco_ids).intersection(held_out)):
     return parser, [f"The parser learned from the graphs of {seen:,} {ours}."]
   count = parser.scores["left_out"]["held out"]

@@ -1,0 +1,64 @@
+"""Puts the content, its charts, the style and the script into one file."""
+
+import base64
+import hashlib
+import importlib.resources
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from sgcap_jax._pipeline.report import charts
+
+# The policy lets the page fetch nothing, and run no script but its own.
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; \
+img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<title>Captions</title>
+<style>{style}</style>
+<header></header>
+<section id="curves">{curves}</section>
+<nav></nav>
+<main><noscript>This page needs JavaScript.</noscript></main>
+<script type="application/json" id="content">{content}</script>
+<script>{script}</script>
+</html>
+"""
+_CURVES = (
+  ("Cross-entropy loss", "loss", ("cross_entropy",)),
+  ("Reward of the samples", "reward", ("self_critical",)),
+  ("Validation score", "validation_score", ("cross_entropy", "self_critical")),
+)
+
+
+def render(content: Mapping[str, Any]) -> str:
+  files = importlib.resources.files(__package__)
+  style, *scripts = (
+    (files / name).read_text("utf-8") for name in ("page.css", "figures.js", "page.js")
+  )
+  script = "\n".join(scripts)
+  shown = {key: value for key, value in content.items() if key != "log"}
+  return _PAGE.format(
+    digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    style=style,
+    curves="".join(ElementTree.tostring(x, "unicode") for x in _curves(content["log"])),
+    content=json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c"),
+    script=script,
+  )
+
+
+def _curves(log: Sequence[Mapping[str, Any]]) -> Iterator[ElementTree.Element]:
+  """The second stage's steps are counted on from the first's."""
+  first = max((x["step"] for x in log if x["stage"] == "cross_entropy"), default=0)
+  for title, key, stages in _CURVES:
+    lines: dict[str, list[tuple[float, float]]] = {}
+    for row in log:
+      if row["stage"] in stages and key in row:
+        step = row["step"] + first * (row["stage"] != "cross_entropy")
+        lines.setdefault(row["stage"].replace("_", "-"), []).append((step, row[key]))
+    if lines:
+      yield charts.line_chart(lines, "Step", title)

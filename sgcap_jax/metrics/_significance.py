@@ -1,0 +1,78 @@
+"""A paired bootstrap of two systems' captions (Koehn 2004)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.metrics import _coco
+from sgcap_jax.metrics._measures import Measure
+
+RESAMPLES, _LEVEL = 10_000, 0.95
+_DRAWS_AT_ONCE = 1_000_000
+
+
+def compare_captions(
+  a: Mapping[Any, str],
+  b: Mapping[Any, str],
+  references: Mapping[Any, Sequence[str]],
+  metrics: Sequence[str] = _coco.DEFAULT_METRICS,
+  *,
+  vectors: _coco.Place = None,
+  spice_jars: _coco.Place = None,
+  seed: int = 0,
+) -> dict[str, Any]:
+  """Whether two systems differ by more than the choice of images explains.
+
+  The arguments are those of `score_captions`, with two results for the same images.
+
+  Returns:
+    Under each metric's name, the scores `a` and `b`, their `difference` a - b, its 95%
+    `interval`, the two-sided `p`, and which is `better` if the interval excludes 0.
+  """
+  for name, own, other in (("first", a, b), ("second", b, a)):
+    if extra := [image_id for image_id in own if image_id not in other]:
+      raise UserError(
+        f"Only the {name} has images {some(extra)}. Compare results on the same images."
+      )
+  if len(a) == 1:
+    raise UserError("A comparison needs more than one image.")
+  order = sorted(a, key=str)
+  first, second = (
+    _coco.measure({i: x[i] for i in order}, references, metrics, vectors, spice_jars)
+    for x in (a, b)
+  )
+  found: dict[str, Any] = {}
+  for name in filter(second.measures.__contains__, first.measures):
+    found |= bootstrap(first.measures[name], second.measures[name], seed)
+  details = {"images": len(a), "resamples": RESAMPLES, "tokenizer": first.tokenizer}
+  return found | details | {"unavailable": first.unavailable | second.unavailable}
+
+
+def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
+  """Both are scored on each resample of the images."""
+  rng, images = np.random.default_rng(seed), len(a.counts)
+  parts = []
+  for start in range(0, RESAMPLES, step := max(1, _DRAWS_AT_ONCE // images)):
+    draws = rng.integers(images, size=(min(step, RESAMPLES - start), images))
+    times = np.array([np.bincount(row, minlength=images) for row in draws], float)
+    of_a, of_b = (x.of_totals(times @ x.counts) for x in (a, b))
+    parts.append({name: of_a[name] - of_b[name] for name in of_a})
+
+  def verdict(name: str) -> dict[str, Any]:
+    difference = a.scores[name] - b.scores[name]
+    resampled = np.concatenate([part[name] for part in parts])
+    low, high = np.quantile(resampled, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2]).tolist()
+    # The widest interval that still excludes 0 has the level 1 - p.
+    rarer_side = min(np.sum(resampled <= 0), np.sum(resampled >= 0))
+    return {
+      "a": a.scores[name],
+      "b": b.scores[name],
+      "difference": difference,
+      "interval": [low, high],
+      "p": min(1.0, 2 * (1 + int(rarer_side)) / (1 + RESAMPLES)),
+      "better": "a" if low > 0 else "b" if high < 0 else None,
+    }
+
+  return {name: verdict(name) for name in a.scores}

@@ -1,0 +1,52 @@
+"""Word Mover's Distance as a caption metric (Kilickaya et al. 2017), through gensim."""
+
+import math
+
+from etils.epath import Path
+
+from sgcap_jax._text import vector_files
+from sgcap_jax.metrics._java import UnavailableError
+from sgcap_jax.metrics._measures import Measure, Tokenized
+
+# The metric is defined with NLTK's 153 English stop words.
+STOP_WORDS = frozenset(
+  """a about above after again against ain all am an and any are aren as at be because
+  been before being below between both but by can couldn d did didn do does doesn doing
+  don down during each few for from further had hadn has hasn have haven having he her
+  here hers herself him himself his how i if in into is isn it its itself just ll m ma
+  me mightn more most mustn my myself needn no nor not now o of off on once only or
+  other our ours ourselves out over own re s same shan she should shouldn so some such t
+  than that the their theirs them themselves then there these they this those through to
+  too under until up ve very was wasn we were weren what when where which while who whom
+  why will with won wouldn y you your yours yourself yourselves""".split()  # noqa: SIM905
+)
+
+
+def measure(references: Tokenized, results: Tokenized, file: Path | None) -> Measure:
+  """exp(-d) to the nearest reference, where d is the cost of moving the words.
+
+  Vectors keep their lengths. Normalised ones would hold every score above exp(-2).
+  """
+  if file is None:
+    raise UnavailableError("it needs word vectors: --vectors, or evaluate.vectors")
+  from gensim import models
+
+  texts = (x for side in (references, results) for own in side.values() for x in own)
+  wanted = {word for text in texts for word in text.split()} - STOP_WORDS
+  words, vectors = vector_files.read(file, wanted, first=1)
+  rows = {word: row for row, word in reversed([*enumerate(words)]) if word in wanted}
+  if not rows:
+    raise UnavailableError(f"{file} has no word of these captions")
+  table = models.KeyedVectors(vectors.shape[1])
+  table.add_vectors(list(rows), vectors[list(rows.values())])
+
+  def similarity(*texts: str) -> float:
+    a, b = ([word for word in text.split() if word in rows] for text in texts)
+    if not (a and b):
+      return 0.0
+    distance = table.wmdistance(a, b, norm=False)
+    # gensim gives infinity if all the words have one vector.
+    return math.exp(-distance) if math.isfinite(distance) else 1.0
+
+  scores = [max(similarity(*results[i], x) for x in references[i]) for i in results]
+  return Measure.mean("WMD", scores)

@@ -1,0 +1,224 @@
+"""Runs one of the papers' tables over several seeds, beside the published figures.
+
+  python tools/tables.py wang-coco --out=DIR --config.data.root=COCO ...
+
+It writes DIR/TABLE.md and DIR/TABLE.tex. Run again, it goes on where it stopped. Each
+--config.KEY=VALUE goes to the rows that have a use for it.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from etils.epath import Path
+from ml_collections import ConfigDict
+from published import TABLES, Table
+
+from sgcap_jax import UserError, _files
+from sgcap_jax._errors import check_choice
+from sgcap_jax._pipeline import configs, training
+from sgcap_jax._pipeline.parsing import sourcing
+
+_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
+  "\\": r"\textbackslash{}",
+  "~": r"\textasciitilde{}",
+  "^": r"\textasciicircum{}",
+  "<": r"\textless{}",
+  ">": r"\textgreater{}",
+  "|": r"\textbar{}",
+  "±": r"$\pm$",
+}
+
+
+class Row(NamedTuple):
+  name: str
+  flags: list[str]
+  config: ConfigDict
+  departures: list[str]  # from the preset
+
+
+def plan(table: Table, names: Sequence[str], overrides: Sequence[str]) -> list[Row]:
+  """Checks every row before the first one runs."""
+  rows, unused = [], set(overrides)
+  for name in names:
+    preset = f"configs/{table.config}.py:{name},{table.data}"
+    own = [x for x in overrides if _applies(_key(x), configs.from_file(preset))]
+    config = configs.override(configs.from_file(preset), own)
+    changed = configs.differences(configs.from_file(preset), config)
+    free = tuple(set(training.HARMLESS) - set(configs.NETWORKS))
+    departures = [
+      f"{key} is {config[key]}" for key in changed if not key.startswith(free)
+    ]
+    rows.append(Row(name, [f"--config={preset}", *own], config, departures))
+    unused -= set(own)
+  known = configs.flatten(configs.from_values({}).to_dict())
+  for key in map(_key, overrides):
+    if key == "seed":
+      raise UserError("Name the seeds with --seeds.")
+    if key not in known and key in map(_key, unused):
+      raise UserError(f"{key} is not a config key of any row of this table.")
+  return rows
+
+
+def _key(flag: str) -> str:
+  return flag.removeprefix("--config.").partition("=")[0]
+
+
+def _applies(key: str, preset: ConfigDict) -> bool:
+  """A row keeps its own kinds of input, so that one command serves a whole table."""
+  if key in ("regions.source", "regions.files"):
+    return preset.regions.source != "none"
+  if key in ("graphs.source", "graphs.objects"):
+    return preset.graphs.source == "parser"
+  if key == "graphs.files":
+    return preset.graphs.source == "files"
+  if key == "train.self_critical.epochs":
+    return preset.train.self_critical.epochs > 0
+  return key in configs.flatten(preset.to_dict())
+
+
+def run(row: Row, seed: int, folder: Path) -> dict[str, Any]:
+  """The test scores. A finished run only checks its settings and data."""
+  name = re.sub("[^a-z0-9]+", "_", row.name.lower()).strip("_")
+  workdir = folder / name / f"seed{seed}"
+  print(f"{row.name}, seed {seed}: {workdir}", file=sys.stderr)
+  command = [sys.executable, "-m", "sgcap_jax.main", *row.flags]
+  command += [f"--config.seed={seed}", f"--workdir={workdir}"]
+  if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+    raise UserError(f"{row.name} did not finish. The same command goes on from there.")
+  return _files.read_json(workdir / "results" / "test" / "scores.json")
+
+
+def cells(table: Table, scores: dict[str, list[dict[str, Any]]]) -> list[list[str]]:
+  def ours(runs: list[dict[str, Any]], metric: str) -> str:
+    if not all(metric in run for run in runs):
+      return "n/a"
+    values = [100 * run[metric] for run in runs]
+    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.1f}{spread}"
+
+  header = (x.replace("Bleu_", "B").replace("_", "-") for x in table.metrics)
+  lines = [["Model", *header]]
+  for name, runs in scores.items():
+    theirs = [f" ({x:.1f})" for x in table.rows[name]] or [""] * len(table.metrics)
+    pairs = zip(table.metrics, theirs, strict=True)
+    lines.append([name, *(ours(runs, metric) + figure for metric, figure in pairs)])
+  return lines
+
+
+def notes(
+  table: Table, rows: Sequence[Row], scores: dict[str, list[dict[str, Any]]]
+) -> list[str]:
+  """What keeps our figures from being set beside the paper's, and for which rows."""
+  found: dict[str, dict[str, None]] = {}
+  for row in rows:
+    config, own = row.config, [f"Unlike the preset, {x}." for x in row.departures]
+    for run in scores[row.name]:
+      if (sizes := tuple(run["splits"].values())) != table.splits:
+        ours, theirs = (" / ".join(f"{n:,}" for n in x) for x in (sizes, table.splits))
+        own.insert(
+          0,
+          f"The data differ from the paper's: {ours} images to train on, validate and "
+          f"test, where it has {theirs}.",
+        )
+      own += [f"{name} did not run: {why}." for name, why in run["unavailable"].items()]
+      own += ["The tokeniser was not the official one."] * (
+        run["tokenizer"] != "official"
+      )
+    if config.data.subset in ("vg_coco", "coco_gt"):
+      own.append(
+        "The paper does not list its images, so ours follow a rule of our own."
+      )
+    if sourcing.needs_parser(config):
+      own.append("The parser is not the one that the authors trained.")
+    if (
+      table.config == "li2019" and "encoder" in config.model and not config.vectors.file
+    ):
+      own.append("The word vectors were trained here, and are not word2vec's own.")
+    for note in own:
+      found.setdefault(note, {})[row.name] = None
+  return [
+    note if len(names) == len(rows) else f"{', '.join(names)}: {note}"
+    for note, names in found.items()
+  ]
+
+
+def markdown(caption: str, lines: list[list[str]], remarks: list[str]) -> str:
+  def text(words: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(words.split()))
+
+  rows = [lines[0], ["---", *["---:"] * (len(lines[0]) - 1)], *lines[1:]]
+  table = "".join(f"| {' | '.join(map(text, row))} |\n" for row in rows)
+  return f"{text(caption)}\n\n{table}\n" + "".join(f"- {text(x)}\n" for x in remarks)
+
+
+def latex(caption: str, lines: list[list[str]], remarks: list[str]) -> str:
+  """It needs the packages booktabs and graphicx."""
+
+  def text(words: str) -> str:
+    return " ".join(words.split()).translate(str.maketrans(_LATEX))
+
+  header, *rows = (" & ".join(map(text, row)) + r" \\" for row in lines)
+  parts = [r"\begin{table*}", rf"\caption{{{text(caption)}}}"]
+  parts += [r"\resizebox{\linewidth}{!}{%"]
+  parts += [rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}", r"\toprule", header]
+  parts += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", ""]
+  parts += [rf"{{\footnotesize {text(' '.join(remarks))}}}", r"\end{table*}"]
+  return "\n".join(parts) + "\n"
+
+
+def _seeds(text: str) -> list[int]:
+  return list(dict.fromkeys(map(int, text.split(","))))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+  parser = argparse.ArgumentParser(
+    description=__doc__,
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+    allow_abbrev=False,
+  )
+  parser.add_argument("table", choices=TABLES)
+  parser.add_argument(
+    "--out", default="runs/tables", help="for the runs and the tables"
+  )
+  parser.add_argument(
+    "--seeds", type=_seeds, default=[0, 1, 2], help="by default 0,1,2"
+  )
+  parser.add_argument(
+    "--rows", help="only these, as the table spells them, with commas"
+  )
+  arguments, overrides = parser.parse_known_args(argv)
+  if odd := [x for x in overrides if not re.match(r"--config\.[\w.]+=", x)]:
+    parser.error(f"{odd[0]} is not --config.KEY=VALUE.")
+  table, seeds = TABLES[arguments.table], arguments.seeds
+  names = arguments.rows.split(",") if arguments.rows else table.rows
+  for name in (names := list(dict.fromkeys(map(str.strip, names)))):
+    check_choice("The row", name, table.rows)
+  rows, out = plan(table, names, overrides), _files.absolute(arguments.out)
+  scores: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+  for seed in seeds:
+    for row in rows:
+      scores[row.name].append(run(row, seed, out / arguments.table))
+
+  ours = (
+    "Mean ± standard deviation over seeds" if len(seeds) > 1 else "One run, of seed"
+  )
+  caption = (
+    f"{table.title}: test scores times 100. {ours} {', '.join(map(str, seeds))}; in "
+    "brackets, quoted from the paper."
+  )
+  parts = caption, cells(table, scores), notes(table, rows, scores)
+  _files.write_text(out / f"{arguments.table}.md", markdown(*parts))
+  _files.write_text(out / f"{arguments.table}.tex", latex(*parts))
+  print(markdown(*parts), end="")
+
+
+if __name__ == "__main__":
+  try:
+    main()
+  except UserError as error:
+    sys.exit(f"Error: {error}")
