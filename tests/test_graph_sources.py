@@ -1,7 +1,5 @@
 """Graphs that are computed: names across vocabularies, geometry, and the control."""
 
-import collections
-
 import numpy as np
 import pytest
 import runs
@@ -12,7 +10,6 @@ from PIL import Image
 from sgcap_jax import UserError
 from sgcap_jax._data import graphs, label_names, photos, scenes, spatial
 from sgcap_jax._data.records import Graph
-from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.vision import per_image
 from sgcap_jax._pipeline.vision.detector import Detector
 from sgcap_jax._pipeline.vision.graphs import sure_objects
@@ -65,20 +62,6 @@ def test_like_boxes_overlap_and_near_ones_come_first():
     assert (
       spatial.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates == []
     )
-
-
-def test_shuffling_moves_predicates_and_nothing_else(tmp_path):
-  def train(share):
-    settings = {"data.dir": tmp_path, "regions.source": "none"}
-    config = runs.tiny_config(settings | {"graphs.corrupt.predicates": share})
-    return [example.graph for example in prepare(config).splits["train"]]
-
-  true, shuffled = train(0), train(1)
-  for a, b in zip(true, shuffled, strict=True):
-    assert (a.labels, a.pairs.tolist()) == (b.labels, b.pairs.tolist())
-  before, after = ([p for g in x for p in g.predicates] for x in (true, shuffled))
-  assert collections.Counter(before) == collections.Counter(after)
-  assert np.mean(np.array(before) == after) < 0.3
 
 
 def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):

@@ -96,5 +96,6 @@ def test_sigterm_in_prepare_and_then_full_disks(tmp_path, unbroken):
 
   full = run(tmp_path, jobs.fault(jobs.SAVE, "fill", 8000, call=3))
   assert full.status == 1 and "Earlier checkpoints are whole" in full.err
+  assert "Traceback" not in full.err
   assert Checkpoints(tmp_path / "run/checkpoints/cross_entropy").steps() == [4, 2]
   check_ends_as(unbroken, tmp_path)

@@ -24,8 +24,10 @@ def run(
   from sgcap_jax._pipeline.parsing import job
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
+  from sgcap_jax._training import checkpoints
 
   cache_compilations()
+  checkpoints.hide_echoes()
   name = Path(config_name.replace(".py:", "_")).name.removesuffix(".py")
   folder = Workdir(_files.absolute(workdir or f"runs/{name}"))
   _check_hosts_agree("run", config, folder.path)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -141,6 +142,21 @@ class Checkpoints:
       is_unfinished = ending.startswith("orbax-checkpoint-tmp")
       if number.isdecimal() and (is_unfinished or not (ending or int(number) in kept)):
         old.rmtree()
+
+
+def hide_echoes() -> None:
+  """A failed save is told once. Orbax would add a traceback for each of its arrays."""
+
+  def unraisable(event: Any) -> None:
+    if str(event.exc_value) != "Event loop is closed":
+      sys.__unraisablehook__(event)
+
+  sys.unraisablehook = unraisable
+  logging.getLogger("absl").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+  return not (record.exc_info and "orbax" in record.pathname)
 
 
 def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
