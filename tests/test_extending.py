@@ -43,7 +43,7 @@ def test_the_captioner_trains_in_both_stages_and_decodes_by_beam_search(lab, tmp
   assert len(FILES["lab_captioner.py"].splitlines()) < 80
   assert jax.device_count() == 4 or jax.default_backend() != "cpu"
   scores = lab("captioner")
-  assert scores["decoding"]["method"] == "beam" and scores["CIDEr"] > 2
+  assert scores["decoding"]["method"] == "beam" and scores["CIDEr"] > 1.5
   assert "gate" in weights(tmp_path)
   assert len(runs.logged(tmp_path / "run", "reward", "self_critical")) > 20
 

@@ -151,11 +151,11 @@ def test_each_images_scores_and_the_style_of_all(sgcap, files, tmp_path, no_java
   assert "write over" in sgcap("score", *flags, f"--per_image={results}", fails=True)
 
   texts = dict(
-    enumerate(["A dog with a.", "a dog with a", "", "The man sits on", "A man."])
+    enumerate(["A dog with a!", "a dog with a", "", "The man on a.", "A man sits."])
   )
   found = metrics.score_captions(texts, dict.fromkeys(texts, ("a dog",)), ["Bleu"])
   style = [found[key] for key in ("dangling", "distinct_captions", "distinct_words")]
-  assert style == [0.6, 0.8, 7]
+  assert style == [0.6, 0.8, 8]
 
 
 def test_counts_give_the_score_of_a_resample(java):

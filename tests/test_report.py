@@ -71,7 +71,7 @@ def browser():
 
 @pytest.fixture(scope="module", params=MODELS)
 def report(request, tmp_path_factory):
-  """Its name, workdir and content. The cascade has given features and no photographs."""
+  """Its name, workdir and content. The cascade's data have no photographs."""
   root = little_coco.write(tmp_path_factory.mktemp("coco"))
   dataset = runs.read(root / "dataset_coco.json")
   for image in dataset["images"]:

@@ -39,7 +39,8 @@ class Measured:
 
   def scores(self) -> dict[str, Any]:
     captions = [tuple(text.split()) for text in self.captions.values()]
-    dangling = sum(words[-1] in _DANGLING for words in captions if words)
+    # The tokeniser takes "a." for an initial, and leaves it its stop.
+    dangling = sum(words[-1].rstrip(".") in _DANGLING for words in captions if words)
     return {
       k: float(v) for x in self.measures.values() for k, v in x.scores.items()
     } | {
