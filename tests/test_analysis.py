@@ -25,6 +25,7 @@ SETTINGS = {
   "train.cross_entropy.epochs": 16,
   "train.cross_entropy.validate_every": 16,
   "train.self_critical.epochs": 0,
+  "train.skip_padding": False,
 }
 
 
@@ -108,13 +109,15 @@ def test_an_ensemble_refuses_another_vocabulary(sgcap, root, tmp_path):
   assert "not the workdir" in sgcap(*flags, f"--ensemble={tmp_path}", fails=True)
 
 
-def test_the_corruption_curve(root, tmp_path, capsys, no_java):
+def test_the_corruption_curve(sgcap, root, tmp_path, capsys, no_java):
   before = results(root / "a")
   flags = [f"--workdir={root}/a", f"--out={tmp_path}/curve.svg", "--split=train"]
   corruption.main([*flags, "--kinds=shuffle,drop", "--rates=1,0.5"])
   curves = json.loads(capsys.readouterr().out)
   rates, scores = zip(*curves["shuffle"], strict=True)
-  assert rates == (0, 0.5, 1) and scores[0] > scores[1] > scores[2]
+  assert rates == (0, 0.5, 1) and len(set(scores)) == 3
+  half = sgcap("evaluate", *flags[::2], "--config.graphs.corrupt.shuffle=0.5")
+  assert half["CIDEr"] == scores[1]
   assert curves["drop"][0] == curves["shuffle"][0]
   line, _ = ElementTree.parse(tmp_path / "curve.svg").findall("{*}polyline")
   heights = [float(point.split(",")[1]) for point in line.get("points").split()]

@@ -103,7 +103,7 @@ def report(request, tmp_path_factory):
   workdir = root / "<i>run"
   assert main.main([f"--config={root}/own.py", f"--workdir={workdir}"]) == 0
   captions = runs.read(file := workdir / "results/test/captions.json")
-  runs.write(file, [x | {"caption": "<script> " + x["caption"][:12]} for x in captions])
+  runs.write(file, [x | {"caption": "<script> a red circle"} for x in captions])
   assert main.main(["report", f"--workdir={workdir}", f"--out={root}/page.html"]) == 0
   text = (root / "page.html").read_text("utf-8")
   return (
