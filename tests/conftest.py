@@ -33,6 +33,16 @@ def _own_data_dir():
     yield
 
 
+@pytest.fixture(scope="module")
+def quick_compiles():
+  """For runs of a few steps, whose time is nearly all the compiler's."""
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def real_data():
   if not (folder := os.environ.get("SGCAP_TEST_DATA")):

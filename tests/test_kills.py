@@ -14,6 +14,7 @@ import runs
 from sgcap_jax._pipeline.workdir import STAGES
 from sgcap_jax._training.checkpoints import Checkpoints
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 SETTINGS = {"train.checkpoint_every": 2, "train.self_critical.epochs": 2}
 SMALL_SHARDS = jobs.fault("_data.builders:SgcapRegions.SHARD_SIZE", "set", 16)
 VALIDATE = "_training.loop:predict_all"

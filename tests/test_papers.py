@@ -13,6 +13,7 @@ from sgcap_jax._data import subsets
 from sgcap_jax._pipeline import configs, fitting, lexicon
 from sgcap_jax._pipeline.prepare import prepare
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 ROWS = [(name, row) for name, table in TABLES.items() for row in table.rows]
 LI = {
   "data.min_count": 5,
@@ -242,6 +243,7 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
 
 def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path):
   command = ["wang-coco-gt", f"--out={tmp_path}", "--rows=I, G truth", *tiny]
+  command.append("--config.decode.method=sample")  # Untrained, a beam ends at once.
   tables.main([*command, "--seeds=1"])
   first = tmp_path / "wang-coco-gt/i/seed1/metrics.jsonl"
   written = first.stat().st_mtime_ns
