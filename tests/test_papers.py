@@ -146,6 +146,7 @@ def test_batches_are_rounded_to_the_devices():
   config = configs.from_file("configs/li2019.py")
   sizes = [fitting.for_devices(config, n).train.batch_size for n in (1, 4, 8, 64)]
   assert sizes == [13, 12, 16, 64]
+  assert fitting.for_devices(config, 8).parser.train.batch_size == 8
 
 
 @pytest.fixture(scope="module")

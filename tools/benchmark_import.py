@@ -47,8 +47,8 @@ def write_tsv(root: Path, count: int) -> str:
   with (root / "features.tsv").open("wb") as file:
     for image_id in rng.permutation(count):
       features = rng.standard_normal((36, 2048), "f4").clip(0)
-      cells = (base64.b64encode(x.tobytes()) for x in (boxes, features))
-      file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, *cells))
+      corners, values = (base64.b64encode(x.tobytes()) for x in (boxes, features))
+      file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, corners, values))
   return "regions"
 
 

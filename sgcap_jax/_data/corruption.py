@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -65,10 +66,8 @@ def _swapping(field: str) -> Callable[[Sequence[Graph], float, Rng], list[Graph]
   def swap(graphs: Sequence[Graph], share: float, rng: Rng) -> list[Graph]:
     names = [name for graph in graphs for name in getattr(graph, field)]
     dealt = (names[i] for i in _passed_round(len(names), share, rng))
-    return [
-      Graph(**vars(graph) | {field: [next(dealt) for _ in getattr(graph, field)]})
-      for graph in graphs
-    ]
+    changes: Any = ({field: [next(dealt) for _ in getattr(x, field)]} for x in graphs)
+    return [dataclasses.replace(graph, **next(changes)) for graph in graphs]
 
   return swap
 

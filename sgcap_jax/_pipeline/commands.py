@@ -61,7 +61,8 @@ def prepare(
   if config.job == "parsing":
     corpus = Corpus(config)
     return _print(corpus.summary() | corpus.flaws())
-  prepared = prepare.prepare(config := fitting.fitted(config), folder)
+  config = fitting.for_devices(fitting.fitted(config), jax.device_count())
+  prepared = prepare.prepare(config, folder)
   if path and _hosts.is_leader():
     summary.export_graphs(prepared, path)
   _print(summary.summarise(prepared, config))
@@ -70,23 +71,23 @@ def prepare(
 def evaluate(
   workdir: str, ensemble: Sequence[str], split: str, overrides: Sequence[str]
 ) -> None:
-  from sgcap_jax._pipeline import evaluate
+  from sgcap_jax._pipeline import ensembles, evaluate
   from sgcap_jax._pipeline.parsing import job
 
   config, folder, others = _open(f"evaluate {split}", workdir, ensemble, overrides)
   if config.job == "parsing" and not others:
     return _print(job.evaluate(config, folder, split))
-  _print(evaluate.evaluate(config, evaluate.Members(folder, others), split)[1].scores)
+  _print(evaluate.evaluate(config, ensembles.Members(folder, others), split)[1].scores)
 
 
 def submit(
   workdir: str, ensemble: Sequence[str], out: str | None, overrides: Sequence[str]
 ) -> None:
-  from sgcap_jax._pipeline import submit
+  from sgcap_jax._pipeline import ensembles, submit
 
   path = output("--out", out, ".zip") if out else None
   config, folder, others = _open("submit", workdir, ensemble, overrides)
-  _print(submit.submit(config, submit.Members(folder, others), path))
+  _print(submit.submit(config, ensembles.Members(folder, others), path))
 
 
 def report(

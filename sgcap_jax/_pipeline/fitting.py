@@ -49,10 +49,12 @@ def fitted(config: ConfigDict) -> ConfigDict:
 
 
 def for_devices(config: ConfigDict, devices: int) -> ConfigDict:
-  """With the nearest batch size that they can share, if it asks for that."""
+  """With the nearest batch sizes that they can share, if it asks for that."""
   if config.train.round_batch_size:
-    config, pieces = copy.deepcopy(config), devices * config.train.accumulate
-    config.train.batch_size = pieces * max(1, round(config.train.batch_size / pieces))
+    config = copy.deepcopy(config)
+    for train in (config.train, config.parser.train):
+      pieces = devices * train.accumulate
+      train.batch_size = pieces * max(1, round(train.batch_size / pieces))
     _log.info("On these devices, train.batch_size is %d.", config.train.batch_size)
   return config
 

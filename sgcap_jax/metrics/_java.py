@@ -74,7 +74,8 @@ def meteor(
   _require_java()
   scorer = Counting()
   try:
-    return (*scorer.compute_score(references, results), counts)
+    score, per_image = scorer.compute_score(references, results)
+    return score, per_image, counts
   except (OSError, ValueError) as error:
     raise UnavailableError(f"its Java process failed ({error})") from error
   finally:

@@ -57,13 +57,13 @@ def of_config(
 ) -> Programs:
   parallel = _Shapes(devices=devices)
   is_parser = config.job == "parsing"
+  config = config if is_parser else fitting.for_devices(config, len(devices))
   parser = config if is_parser else None
   if not is_parser and sourcing.needs_parser(config) and not config.graphs.parser:
     parser = sourcing._parser_config(config, None)
   if parser:
     training.check_config(parser, PARSER_STAGES, len(devices))
   if not is_parser:
-    config = fitting.for_devices(config, len(devices))
     training.check_config(config, STAGES, len(devices))
     sizes = Sizes(words=words, regions=config.regions.count, features=features)
     yield from _captioner(config, parallel, sizes, images)

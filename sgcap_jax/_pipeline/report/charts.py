@@ -16,8 +16,11 @@ _MOST_POINTS, _MOST_MARKS, _LEGEND_COLUMNS = 300, 30, 3
 def line_chart(
   lines: Mapping[str, Sequence[tuple[float, float]]], x_title: str, title: str
 ) -> Element:
-  """A long line is drawn through the means of runs of its points."""
-  curves = {name: _thinned(np.array(points)) for name, points in lines.items()}
+  """A long line joins the means of runs of points. An empty one skips a colour."""
+  colours = dict(zip(lines, itertools.cycle(_COLOURS), strict=False))
+  curves = {
+    name: _thinned(np.array(points)) for name, points in lines.items() if points
+  }
   xs, ys = (_ticks(axis) for axis in np.concatenate(list(curves.values())).T)
   height = _HEIGHT + 18 * math.ceil(len(curves) / _LEGEND_COLUMNS)
   svg = Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
@@ -43,8 +46,8 @@ def line_chart(
   for x in xs:
     add("text", f"{x:,.10g}", x=across(x), y=_HEIGHT - 26, text_anchor="middle")
   add("text", x_title, x=across(xs.mean()), y=_HEIGHT - 10, text_anchor="middle")
-  coloured = zip(curves.items(), itertools.cycle(_COLOURS), strict=False)
-  for number, ((name, points), colour) in enumerate(coloured):
+  for number, (name, points) in enumerate(curves.items()):
+    colour = colours[name]
     places = list(zip(across(points[:, 0]), down(points[:, 1]), strict=True))
     path = " ".join(f"{x},{y}" for x, y in places)
     add("polyline", points=path, fill="none", stroke=colour, stroke_width=1.8)

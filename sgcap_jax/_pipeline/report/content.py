@@ -106,10 +106,16 @@ def _looks(
     part = np.arange(start, min(start + _BATCH, len(rows)))
     batch = data.load(rows[filled := np.resize(part, _BATCH)])
     weights = attend(params, captioning.label_vectors, batch, tokens[filled])
-    for place, position in enumerate(part):
-      own = jax.tree.map(lambda x, i=place: np.asarray(x[i]), (batch, weights))
+    for place, position in enumerate(part.tolist()):
+      image, on = jax.tree.map(lambda x, i=place: np.asarray(x[i]), (batch, weights))
       example = data.examples[rows[position]]
-      found.append(_look(example, *own, len(captions[position])))
+      found.append(look := _look(example, image, on, len(captions[position])))
+      if look["regions"]:  # DETR's have its best guess at a label.
+        record = assembly.prepared.stores["regions"][example.regions_row or 0]
+        for region, label in zip(
+          look["regions"], record.get("labels", ()), strict=False
+        ):
+          region["label"] = label
   return found
 
 
@@ -139,7 +145,7 @@ def _look(
   if regions and "regions" in over and over["regions"].shape[1] == len(regions.mask):
     attention["regions"] = over["regions"][:, regions.mask]
     boxes = regions.boxes[regions.mask]
-    # A region has no label, but may be in the place of one of the graph's objects.
+    # A region may be in the place of one of the graph's objects.
     same: list[int | None] = [None] * len(boxes)
     if graph and graph.labels:
       overlaps = np.asarray(_boxes.iou(boxes[:, None], graph.boxes))

@@ -33,8 +33,9 @@ function objectName(image, i) {
 }
 
 function regionName(image, i) {
-  const object = image.regions[i].object;
-  return object === null ? `region ${i + 1}` : objectName(image, object);
+  const {object, label} = image.regions[i];
+  if (object !== null) return objectName(image, object);
+  return label ? `${label}? (region ${i + 1})` : `region ${i + 1}`;
 }
 
 function photoFigure(image) {
@@ -51,7 +52,8 @@ function photoFigure(image) {
   const outline = (box, name, kind) => {
     const {x, y, width, height} = sides(box);
     const node = make("div", {class: `box ${kind}`}, make("span", {}, name));
-    node.classList.toggle("late", box[0] > 0.7);
+    node.classList.toggle("late", box[0] > 0.55);
+    node.classList.toggle("low", box[1] > 0.08);
     Object.assign(node.style, {left: x, top: y, width, height});
     return node;
   };
@@ -70,7 +72,7 @@ function photoFigure(image) {
     relative(weights?.regions).forEach((x, i) => holes[i].setAttribute("opacity", x));
     if (weights?.regions?.length) {
       const [i] = best(weights.regions, 1);
-      const name = `${regionName(image, i)} ${Math.round(100 * weights.regions[i])}%`;
+      const name = `${regionName(image, i)} · ${Math.round(100 * weights.regions[i])}%`;
       return boxes.replaceChildren(outline(image.regions[i].box, name, "regions"));
     }
     let shown = range(Math.min(image.objects.length, MOST_BOXES));
@@ -109,7 +111,9 @@ function graphFigure(image) {
 
   const height = (k, count) => (k + 0.5) * ROW * rows.length / count;
   const [left, right] = [0, 2].map((column) => {
-    const own = [...new Set(rows.map((i) => relations[i][column]))];
+    const ends = rows.map((i) => relations[i][column]);
+    const middle = (j) => ends.indexOf(j) + ends.lastIndexOf(j);  // For few crossings.
+    const own = [...new Set(ends)].sort((a, b) => middle(a) - middle(b));
     own.forEach((j, k) => pill(j, objectName(image, j), column, height(k, own.length)));
     return new Map(own.map((j, k) => [j, height(k, own.length)]));
   });

@@ -55,10 +55,13 @@ def _curves(log: Sequence[Mapping[str, Any]]) -> Iterator[ElementTree.Element]:
   """The second stage's steps are counted on from the first's."""
   first = max((x["step"] for x in log if x["stage"] == "cross_entropy"), default=0)
   for title, key, stages in _CURVES:
-    lines: dict[str, list[tuple[float, float]]] = {}
-    for row in log:
-      if row["stage"] in stages and key in row:
-        step = row["step"] + first * (row["stage"] != "cross_entropy")
-        lines.setdefault(row["stage"].replace("_", "-"), []).append((step, row[key]))
-    if lines:
+    lines = {
+      stage.replace("_", "-"): [
+        (start + row["step"], row[key])
+        for row in log
+        if row["stage"] == stage and stage in stages and key in row
+      ]
+      for stage, start in (("cross_entropy", 0), ("self_critical", first))
+    }
+    if any(lines.values()):
       yield charts.line_chart(lines, "Step", title)
