@@ -16,10 +16,12 @@ import types
 import zipfile
 
 import pytest
+import writers
 from etils.epath import Path
 
 from sgcap_jax import UserError, _signals
 from sgcap_jax._data import download
+from sgcap_jax._pipeline.importing import Importer
 
 CONTENTS = {
   "train2014.zip": {"train2014/a.jpg": b"first", "train2014/b.jpg": b"second"},
@@ -117,6 +119,16 @@ def files(root):
 
 def free_space(monkeypatch, free):
   monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
+
+
+def test_the_config_key_asks_for_it(server, root):
+  settings = {"graphs.source": "spatial"}
+  with pytest.raises(UserError, match="holds no captions"):
+    Importer(writers.config_for(root, settings))
+  assert server.asked == []
+  found = Importer(writers.config_for(root, settings | {"data.download": True}))
+  assert found.caption_files.captions == [Path(root / "dataset_coco.json")]
+  assert files(root) == EXPECTED
 
 
 def test_tfds_ships_the_official_addresses():

@@ -61,6 +61,8 @@ def joined(mark, keys=("file_name", "caption", "split")):
     joined("\t", ("split", "caption", "file_name")).replace("It says", '"It" says'),
     joined("| "),
     CLEAN.replace("file_name,caption,split", " Image Name , CAPTION,Split (required)"),
+    "Photos, captions\n\n" + CLEAN,
+    CLEAN.replace("my dog.jpg", "my dog.JPG", 1),
     "Photos, summer 2026\n,,\n" + CLEAN.replace("\n", "\n\n,,\n"),
     CLEAN.replace("A dog, ", "A dog,\n").replace(',"', ', "'),
     CLEAN.replace("\n", ",,\n") + "file_name,caption,split,,\n",
@@ -114,6 +116,8 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path, seed):
       'a.jpg,"A dog,train\nb.jpg,A nail of 5",train\n',
       "line 6 to 7: an unclosed quote",
     ),
+    ('1,"A dog,train\n2,A nail of 5",train\n', "line 6 to 7: an unclosed quote"),
+    ("a.jpg,#N/A,train\n", "line 6: the caption is #N/A"),
     (",A dog,train\n", "line 6 names no photograph"),
     ("a.jpg,A dog,\n", "line 6: a.jpg has no split"),
     (
@@ -136,6 +140,14 @@ def test_a_bad_row_is_named_or_skipped_and_listed(tmp_path, row, message):
     ("a.xlsx", b"PK\3\4", "is a workbook. Export"),
     ("a.csv", CLEAN.encode("utf-16"), "line 1 is not UTF-8"),
     ("a.csv", CLEAN.encode("cp1252", "replace"), "line 4 is not UTF-8"),
+    ("a.csv", 'caption,image\n"Stop,a.jpg\nA 5",b.jpg\n', "an unclosed quote"),
+    ("a.csv", "image_id,file,caption\n1,a.jpg,A\n1,b.jpg,B\n", "1 is listed twice"),
+    ("a.csv", "image_id,file,caption\n1,a.jpg,A\n2,a.jpg,B\n", "Give it one image_id"),
+    (
+      "a.csv",
+      'image,caption,triples\na,A,"a b c, d e f, g h i"\n',
+      "one triple or three",
+    ),
     ("a.csv", "", "no header"),
     ("a.csv", CLEAN.partition("\n")[2], "no header"),
     ("a.csv", "file_name,caption\n", "no captions"),
@@ -155,6 +167,10 @@ def test_two_tables_need_a_choice(tmp_path):
   (tmp_path / "old.csv").write_text(CLEAN, "utf-8")
   with pytest.raises(UserError, match=r"old\.csv\. Name one with"):
     read(tmp_path, CLEAN)
+  with pytest.raises(UserError, match=r"old\.csv\. Name one with"):
+    read(tmp_path, CLEAN.encode("cp1252", "replace"))
+  with pytest.raises(UserError, match=r"captions\.xlsx is a workbook"):
+    read(tmp_path, b"PK", "captions.xlsx")
 
 
 @pytest.mark.parametrize("groups", [3, 40])
@@ -216,12 +232,13 @@ def test_photographs_are_found_however_they_are_spelled(tmp_path):
   [
     (["1.jpg"], "could be any of"),
     (["birds/1.jpg"], "birds/1.jpg is not under"),
+    (["cats/3.jpg"], "cats/3.jpg is not under"),
     (["2.jpg", "cats/2.jpg"], "are all the photograph"),
   ],
 )
 def test_no_other_photograph_stands_in(tmp_path, listed, message):
   with pytest.raises(UserError, match=message):
-    locate(tmp_path, ["cats/1.jpg", "cats/2.jpg", "dogs/1.jpg"], listed)
+    locate(tmp_path, ["cats/1.jpg", "cats/2.jpg", "dogs/1.jpg", "3.jpg"], listed)
 
 
 def test_kaggles_flickr30k_with_its_broken_row(tmp_path):

@@ -51,6 +51,7 @@ class CaptionFiles:
   captions: list[Path]
   split_dataset: Path | None  # dataset_coco.json, if read for its splits alone
   split_lists: dict[str, Path]
+  is_coco: bool  # Or else a file in its layout may number the images in its own way.
 
   def paths(self) -> list[Path]:
     dataset = [self.split_dataset] if self.split_dataset else []
@@ -77,14 +78,14 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     problem = f"{root} holds no captions" if root else "data.root is not set"
     raise UserError(f"{problem}.\n{HOW_TO_GET[source]}")
   if files[0].name.startswith("dataset_") and files[0].suffix == ".json":
-    return CaptionFiles(files, None, {})
+    return CaptionFiles(files, None, {}, True)
   if finder is _find_coco and (dataset := search(root, "dataset_coco.json")):
-    return CaptionFiles(files, dataset[0], {})
+    return CaptionFiles(files, dataset[0], {}, True)
   is_30k = files[0].name in _FLICKR_30K
   lists = _lists(root, _KARPATHY_LISTS) or (
     {} if is_30k else _lists(root, _FLICKR_LISTS)
   )
-  return CaptionFiles(files, None, lists)
+  return CaptionFiles(files, None, lists, source == "coco")
 
 
 def coco_annotations(root: Path | None) -> list[Path]:
@@ -118,10 +119,13 @@ def _find_flickr(root: Path) -> list[Path]:
 def _find_table(root: Path) -> list[Path]:
   inside = _files.children(root) + _files.children(root / "annotations")
   files = [path for path in inside if not path.name.startswith((".", "~$"))]
-  tables = [path for path in files if path.suffix.lower() in table.SUFFIXES]
+  tables = [x for x in files if x.suffix.lower() in table.SUFFIXES and x.is_file()]
+  workbooks = [path for path in files if path.suffix.lower() in table.WORKBOOKS]
   if readable := list(filter(table.has_columns, tables)):
-    named = [path for path in tables if path.stem.lower() == "captions"]
-    return _only_one(root, named or readable)
+    named = (
+      [x for x in own if x.stem.lower() == "captions"] for own in (tables, workbooks)
+    )
+    return _only_one(root, next(filter(None, named), readable))
   if _find_coco(root) or search(root, *_FLICKR_8K[:2], *_FLICKR_30K[:2]):
     return []
   # Reading the likeliest one will say what is wrong with it.

@@ -42,11 +42,11 @@ def read_references(path: Path) -> dict[str, list[str]]:
 def by_reference_ids(
   results: Mapping[str, str], references: Mapping[str, Any]
 ) -> dict[str, str]:
-  """Results may name an image by its photograph, where the references use the stem."""
-  found = {}
+  """Where references use a photograph's stem, results may use its name or COCO id."""
+  found, of_coco = {}, {names.coco_id(i): i for i in references}
   for given, caption in results.items():
-    is_named = given not in references and names.id_of_photo(given) in references
-    if (image_id := names.id_of_photo(given) if is_named else given) in found:
+    ways = (given, names.id_of_photo(given), of_coco.get(given, given))
+    if (image_id := next(filter(references.__contains__, ways), given)) in found:
       raise UserError(f"There is a second caption for image {image_id}. Keep one.")
     found[image_id] = caption
   return found
@@ -64,6 +64,7 @@ def read(
   images = [image for path in files.captions for image in read_images(path, flaws)]
   tokens = {}
   for image in (images := _distinct(images, flaws)):
+    image.coco_id = image.coco_id if files.is_coco else names.coco_id(image.file_name)
     with flaws.record(image.image_id):
       tokens[image.image_id] = _tokenize(image, flaws)
   images = [image for image in images if tokens.get(image.image_id)]

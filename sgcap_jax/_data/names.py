@@ -1,9 +1,13 @@
 """The ways in which an image is named: by an id, or by its photograph."""
 
+import collections
 import posixpath
 import re
 import unicodedata
+from collections.abc import Iterable
+from typing import Generic, TypeVar
 
+T = TypeVar("T")
 # With those that Pillow may not open, which then get an error and are not passed over.
 PHOTO_SUFFIXES = {
   *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
@@ -40,3 +44,34 @@ def id_of_photo(name: str) -> str:
 def coco_id(name: str) -> str | None:
   """If the photograph has one of COCO's names."""
   return canonical_id(match[1]) if (match := _COCO_STEM.fullmatch(stem(name))) else None
+
+
+class ByPath(Generic[T]):
+  """Finds things by a path that is spelled otherwise, or has more or fewer folders."""
+
+  def __init__(self, items: Iterable[tuple[str, T]]) -> None:
+    self._by_ending: dict[tuple[str, ...], list[T]] = collections.defaultdict(list)
+    self._folders: set[str] = set()
+    for path, item in items:
+      *folders, name = _parts(path)
+      self._folders.update(folders)
+      for last in {name, id_of_photo(name)}:
+        parts = ("/", *folders, last)
+        for start in range(len(parts)):
+          self._by_ending[parts[start:]].append(item)
+
+  def named(self, name: str) -> list[T]:
+    """Those whose path ends with the name, or else with whose path the name ends."""
+    *folders, last = _parts(name)
+    parts = (*folders, canonical_id(last))
+    keys = [("/", *parts), parts]
+    # Where there is a folder cats/, a missing cats/1.jpg is not the 1.jpg above it.
+    cuts = (i for i, folder in enumerate(folders, 1) if folder not in self._folders)
+    keys += [("/", *parts[i:]) for i in cuts]
+    # Karpathy's val2014/ may have been merged into a folder of another name.
+    keys += [parts[-1:]] if coco_id(name) else []
+    return next(filter(None, map(self._by_ending.get, keys)), [])
+
+
+def _parts(name: str) -> list[str]:
+  return clean_path(name).casefold().lstrip("/").split("/")

@@ -49,10 +49,10 @@ def search(root: Path, images: Images) -> tuple[dict[str, Path], dict[str, str]]
       if entry["coco_id"] in images and (path := next(filter(is_file, paths), None)):
         stand_ins.setdefault(entry["coco_id"], path)
 
-  album, problems = _Album(root), {}
+  album, problems = functools.cache(_album), {}
   for image_id in (i for i in images if i not in found):
     name = images[image_id]["file_name"]
-    if len(alike := album.named(name)) > 1:
+    if len(alike := album(root).named(name)) > 1:
       problems[image_id] = f"{name} could be any of {some(alike)}. Give its folder too."
     elif path := next(iter(alike), stand_ins.get(image_id)):
       found[image_id] = path
@@ -108,33 +108,7 @@ def readable(
   return {image_id: path for image_id, path in paths.items() if not problems[image_id]}
 
 
-class _Album:
+def _album(root: Path) -> names.ByPath[Path]:
   """All the photographs under a folder, for names that are not spelled as on disk."""
-
-  def __init__(self, root: Path) -> None:
-    self._root = root
-
-  @functools.cached_property
-  def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
-    """Under each ending of its path, with and without its suffix."""
-    found = collections.defaultdict(list)
-    for path in filter(photos.is_photo, photos.expand(self._root)):
-      *folders, name = _parts(str(path).removeprefix(str(self._root)))
-      for last in {name, names.id_of_photo(name)}:
-        parts = ("/", *folders, last)
-        for start in range(len(parts)):
-          found[parts[start:]].append(path)
-    return found
-
-  def named(self, name: str) -> list[Path]:
-    """Those whose path ends with the name, or else with whose path the name ends."""
-    *folders, last = _parts(name)
-    parts = (*folders, names.canonical_id(last))
-    keys = [("/", *parts), parts, *(("/", *parts[i:]) for i in range(1, len(parts)))]
-    # Karpathy's val2014/ may have been merged into a folder of another name.
-    keys += [parts[-1:]] if names.coco_id(name) else []
-    return next(filter(None, map(self._by_ending.get, keys)), [])
-
-
-def _parts(name: str) -> list[str]:
-  return names.clean_path(name).casefold().lstrip("/").split("/")
+  paths = filter(photos.is_photo, photos.expand(root))
+  return names.ByPath((str(path).removeprefix(str(root)), path) for path in paths)

@@ -66,9 +66,14 @@ def load(path: Path, turn: bool = True) -> Image.Image:
 
 
 def stored_size(path: Path) -> list[float]:
-  """Before any turn by its EXIF tag, which detectors and annotators ignore."""
+  """Before any turn by its EXIF tag, which annotators ignore."""
   with _opened(path) as stored:
     return list(stored.size)
+
+
+def lies_on_its_side(path: Path) -> bool:
+  with _opened(path) as stored:
+    return stored.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ class CaptionedImage:
   size: list[float] | None = None  # width and height
   coco_id: str | None = None
   imgid: str | None = None  # Karpathy's number for one of Flickr's images
+  has_own_id: bool = False  # A table gave it one beside its file name.
   triples: list[Triple] = dataclasses.field(default_factory=list)
 
 
@@ -60,9 +61,8 @@ class AnnotatedImage:
   coco_id: str | None = None
   split: str | None = None
   where: str = ""  # its file and record, for messages
-  has_any_id: bool = (
-    False  # Its id is not its data set's own, but that of the captions.
-  )
+  has_any_id: bool = False  # Its id is not its data set's own, but the captions'.
+  file_name: str | None = None  # where the format gives a whole one
 
   @classmethod
   def of_any_id(

@@ -57,10 +57,11 @@ def survey(
   wanted: Collection[str],
   known_sizes: sizes.Sizes,
   flaws: Flaws,
+  join_by: str = "auto",
 ) -> dict[str, Any]:
   """The `places` of the images that are usable, their most regions, and the width."""
   named = [(joining.any_way(name), place) for name, place in files.places(flaws)]
-  found = join.match(named, "regions")
+  found = join.match(named, "regions", join_by)
   if (missing := [i for i in wanted if i not in found]) and not (flaws.skips and found):
     examples = some([str(keys["id"]) for keys, _ in named], 3) or "none"
     raise flaws.error(

@@ -33,7 +33,8 @@ def of_image(sizes: Sizes, image_id: str, where: str) -> list[float]:
     raise UserError(
       f"{where} has boxes in pixels, but the size of image {image_id} is not known. "
       "Put its photograph or COCO's annotations/ under data.root, or give a table of "
-      "captions the columns width and height."
+      "captions the columns width and height. A photograph that its EXIF tag turns "
+      "does not say which of its two sizes the boxes are in."
     )
   return sizes[image_id]
 
@@ -47,5 +48,6 @@ def _measured(paths: dict[str, Path]) -> Sizes:
   sizes = {}
   for image_id, path in paths.items():
     with contextlib.suppress(UserError):  # `of_image` names it, if it is needed.
-      sizes[image_id] = photos.stored_size(path)
+      if not photos.lies_on_its_side(path):
+        sizes[image_id] = photos.stored_size(path)
   return sizes

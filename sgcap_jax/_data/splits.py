@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from etils.epath import Path
 
+from sgcap_jax._data import names
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import flickr, karpathy
 from sgcap_jax._data.records import CaptionedImage
@@ -46,11 +47,17 @@ def by_lists(images: Images, lists: Mapping[str, Path], flaws: Flaws) -> Images:
         why = f"Image {image_id} is in both {lists[first]} and {path}. Keep it in one."
         flaws.refuse(why, image_id)
         splits[image_id] = None
+  absent = dict.fromkeys(splits)
   for image in images:
-    key = image.coco_id or image.image_id
+    key = image.coco_id or names.canonical_id(names.stem(image.file_name))
+    key = key if key in splits else image.image_id
+    absent.pop(key, None)
     image.split = splits.get(key, None if "train" in lists else "train")
     if key not in splits and not image.split:
       flaws.note("images in no split list: left out", image.where)
+  for image_id in absent:
+    what = f"images in the {splits[image_id]} list without captions: left out"
+    flaws.note(what, f"image {image_id}")
   return [image for image in images if image.split]
 
 

@@ -33,12 +33,15 @@ _TARGETS = (
   *("model", "parser.model"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
+_JOINS = ("auto", "id", "file_name", "coco_id", "imgid")
 _CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
   "captioning": {
     "data.source": ("coco", "flickr", "custom", "scenes"),
     "data.subset": ("all", "no_restval", "vg_coco", "coco_gt"),
     "regions.source": ("grid", "detr", "rpn", "parser", "files", "none"),
     "graphs.source": ("parser", "spatial", "files", "auto", "none"),
+    "regions.join_by": _JOINS,
+    "graphs.join_by": _JOINS,
     "graphs.objects": ("auto", "detr", "parser"),
     "graphs.missing": ("error", "skip", "empty"),
     "train.dtype": ("auto", "float32", "bfloat16"),

@@ -88,9 +88,10 @@ class Importer:
   def captions(self) -> Store:
     keys = ("split_seed", "val_fraction", "test_fraction")
     split = {key: self._config.data[key] for key in keys}
+    settings = {"tokenizer": tokenizer.VERSION, "as COCO": self.caption_files.is_coco}
     return self._store(
       builders.SgcapCaptions,
-      {f"data.{key}": split[key] for key in keys} | {"tokenizer": tokenizer.VERSION},
+      {f"data.{key}": split[key] for key in keys} | settings,
       self._inputs(self.caption_files.paths()),
       lambda flaws: captions.read(self.caption_files, flaws, **split),
     )
@@ -126,7 +127,10 @@ class Importer:
   def graphs(self, files: graph_files.GraphFiles) -> Store:
     """Under the ids of the captions."""
     settings: dict[str, Any] = {"graphs.source": "files"}
-    inputs = self._inputs(files.paths()) | {"the images' names": self._join.digest}
+    join_by = self._config.graphs.join_by
+    inputs = self._inputs(files.paths()) | {
+      "the images' names": self._join.digest + join_by
+    }
     known: sizes.Sizes = {}
     most = None
     if files.format == graph_files.BENCHMARK:
@@ -137,7 +141,7 @@ class Importer:
       settings |= {"graphs.max_objects": most[0], "graphs.max_relations": most[1]}
 
     def size_of(name: str, where: str) -> list[float] | None:
-      keys = {"COCO id": names.coco_id(name), "stem": names.stem(name)}
+      keys = {"coco_id": names.coco_id(name), "file_name": name}
       image_id = next(iter(self._join.lookup(keys).values()), None)
       return sizes.of_image(known, image_id, where) if image_id else None
 
@@ -151,7 +155,7 @@ class Importer:
         yield keys, image
 
     def read(flaws: Flaws) -> dict[str, Record]:
-      found = self._join.match(cleaned(flaws), "graphs")
+      found = self._join.match(cleaned(flaws), "graphs", join_by)
       best = {i: _richest(i, found[i], flaws) for i in self.images if i in found}
       if not any(best.values()):
         raise Flaws(None, skipped=flaws.skipped).error(
@@ -169,12 +173,14 @@ class Importer:
     if files.has_boxes and not files.has_sizes:
       known = sizes.known(images, self.root, self.data_dir)
     inputs = self._inputs(files.paths())
-    inputs["the images"] = digests.of_value([self._join.digest, list(images), known])
+    join_by = self._config.regions.join_by
+    about = [self._join.digest, join_by, list(images), known]
+    inputs["the images"] = digests.of_value(about)
 
     def survey() -> dict[str, Any]:
       _log.info("Looking through %s.", some(files.paths(), 2))
       flaws = self.new_flaws()
-      found = region_files.survey(files, self._join, images, known, flaws)
+      found = region_files.survey(files, self._join, images, known, flaws, join_by)
       return found | {"flaws": vars(flaws)}
 
     key = ["regions", list(inputs.items()), self._config.data.skip_bad]

@@ -41,7 +41,12 @@ def read(
     if name:
       image_id = names.id_of_photo(name)
       yield AnnotatedImage(
-        image_id, names.stem(name), graph, names.coco_id(name), where=where
+        image_id,
+        names.stem(name),
+        graph,
+        names.coco_id(name),
+        where=where,
+        file_name=name,
       )
 
 

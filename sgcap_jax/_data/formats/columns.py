@@ -12,8 +12,10 @@ _TIERS = {
     rf"{_PHOTO}?(?:file|filename|filepath|path)s?|{_PHOTO}names?",
     rf"{_PHOTO}s?",
     rf"{_PHOTO}id",
+    rf"{_PHOTO}?url",
     "id|name",
   ),
+  "image_id": (f"{_PHOTO}id",),
   "caption": (r"captions?\d*", r"(?:comment|text|description|sentence)s?\d*"),
   "split": ("splits?", "set|subset|partition"),
   "group": ("groups?(?:id|name)?",),
@@ -35,6 +37,8 @@ def roles(header: tuple[str, ...]) -> dict[str, list[int]]:
       if positions := [i for i, name in enumerate(plain) if re.fullmatch(tier, name)]:
         found[role] = positions
         break
+  if found.get("image_id") == found.get("file_name"):
+    found.pop("image_id", None)
   return found
 
 

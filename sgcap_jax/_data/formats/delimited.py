@@ -27,12 +27,11 @@ class Header(NamedTuple):
 
 def find_header(path: Path) -> Header:
   top = list(itertools.islice(streams.lines(path), _LINES_ABOVE_HEADER))
-  found = []
-  for (number, line), delimiter in itertools.product(enumerate(top, 1), ",;\t|"):
-    reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
-    cells = tuple(cell.strip() for cell in next(reader, []))
-    if columns.roles(cells).keys() >= columns.NEEDED:
-      found.append(Header(number, delimiter, cells))
+  found = None
+  for number, line in enumerate(top, 1):
+    if header := _as_header(number, line):
+      found = header  # The one before was a title, such as "Photos, captions".
+    elif found and line.strip(",;|\t \r\n"):
       break
   if not found:
     first = next((line.strip() for line in top if line.strip()), "")
@@ -40,7 +39,16 @@ def find_header(path: Path) -> Header:
       f"{path} has no header with the columns file_name and caption. Add one, or "
       f"rename them. It begins: {fields.shown(first)}."
     )
-  return found[0]
+  return found
+
+
+def _as_header(number: int, line: str) -> Header | None:
+  for delimiter in ",;\t|":
+    reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+    cells = tuple(cell.strip() for cell in next(reader, []))
+    if columns.roles(cells).keys() >= columns.NEEDED:
+      return Header(number, delimiter, cells)
+  return None
 
 
 def rows(path: Path, header: Header, flaws: Flaws) -> Iterator[tuple[str, list[str]]]:
@@ -80,6 +88,10 @@ def _check(
   """None for a blank row, or the header again."""
   advice = _QUOTING.format(header.delimiter)
   if isinstance(cells, csv.Error):
+    if "field limit" in str(cells) and len(lines) == 1:
+      raise UserError(
+        f"{where} has a cell of over {csv.field_size_limit():,} characters."
+      )
     # Tabs and bars need no quotes, so people type quotes between them as they are.
     if header.delimiter in ",;" or len(lines) > 1 or lines[0].count('"') % 2:
       raise UserError(f"{where} has a stray quote, or is cut short ({cells}). {advice}")
@@ -95,9 +107,23 @@ def _check(
   is_whole = lines[-1].endswith(("\n", "\r"))
   least = max(roles[role][0] for role in columns.NEEDED) if is_whole else last_named
   if len(cells) <= least:
-    raise UserError(f"{where} is cut short: it has {len(cells)} of {width} cells.")
-  for line in lines[1:]:
-    *before, _ = line.split(header.delimiter)
-    if any(names.without_suffix(x) != names.clean_path(x) for x in before[:width]):
-      raise UserError(f"{where}: an unclosed quote has swallowed a row. {advice}")
+    hint = " If it is whole, end it with a line break." * (not is_whole)
+    raise UserError(
+      f"{where} is cut short: it has {len(cells)} of {width} cells.{hint}"
+    )
+  column = roles["file_name"][0]
+  if (
+    len(lines) > 1
+    and sum(_is_like_a_row(x, header.delimiter, column) for x in lines) > 1
+  ):
+    raise UserError(f"{where}: an unclosed quote has swallowed a row. {advice}")
   return (cells + [""] * width)[:width]
+
+
+def _is_like_a_row(line: str, delimiter: str, column: int) -> bool:
+  """It names a photograph, or has a number in the column of the names."""
+  cells = [cell.strip(' "\r\n') for cell in line.split(delimiter)]
+  return len(cells) > max(1, column) and (
+    cells[column].isdecimal()
+    or any(names.without_suffix(x) != names.clean_path(x) for x in cells)
+  )

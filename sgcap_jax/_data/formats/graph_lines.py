@@ -1,5 +1,6 @@
 """Our own format for graphs: JSON Lines, one image to a line."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,13 +17,15 @@ from sgcap_jax._errors import UserError
 
 def read(path: Path, flaws: Flaws) -> Iterator[AnnotatedImage]:
   for where, entry in streams.json_lines(path, flaws):
-    name, graph = None, None
+    name, photo, graph = None, None, None
     with flaws.record():
       key = fields.first_key(entry, "image_id", "file_name")
       name = fields.identifier(entry, key, where)
+      photo = fields.identifier(entry, fields.first_key(entry, "file_name", key), where)
       graph = _parse_graph(entry, where)
     if name:
-      yield AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
+      image = AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
+      yield dataclasses.replace(image, file_name=photo)
 
 
 def lines(graphs: Iterable[tuple[str, Graph]]) -> Iterator[str]:
@@ -57,6 +60,10 @@ def _parse_graph(entry: Any, where: str) -> Graph:
     at = f"{where}, objects[{number}]"
     labels.append(fields.label(item, "label", at))
     scores.append(score(item, at))
+    if "box" not in item and (odd := [key for key in item if "box" in key.lower()]):
+      raise UserError(
+        f"{at} has {odd[0]!r:.40}. Call it 'box': left, top, right, bottom."
+      )
     corners += [boxes.corners(item, "box", at)] if "box" in item else []
   if 0 < len(corners) < len(labels):
     raise UserError(f"{where}: give every object a box, or none.")

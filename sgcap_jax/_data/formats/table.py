@@ -3,6 +3,7 @@
 import ast
 import collections
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ Row = tuple[str, dict[str, list[Any]]]  # its place, and its cells by role
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_LINES)
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_FAILED_FORMULA = re.compile(r"#(?:N/A|NAME\?|(?:REF|VALUE|NUM|NULL|DIV/0)!)")
 _LIST = re.compile(r"""\[\s*(?:[\[({'"].*[\])}'"]\s*)?\]""", re.DOTALL)
 
 
@@ -27,6 +29,11 @@ def is_json_lines(path: Path) -> bool:
 
 
 def has_columns(path: Path) -> bool:
+  """Or may have them: a table that is not UTF-8 must be refused, not passed over."""
+  try:
+    list(itertools.islice(streams.lines(path), 50))
+  except UserError:
+    return path.suffix.lower() != ".txt"
   try:
     if not is_json_lines(path):
       return bool(delimited.find_header(path))
@@ -57,14 +64,16 @@ def gather(rows: Iterable[Row], flaws: Flaws) -> list[CaptionedImage]:
   for where, cells in rows:
     with flaws.record():
       row = _parse_row(cells, where)
-      if (image := images.setdefault(row.file_name, row)) is row:
+      stem = names.without_suffix(row.file_name)
+      name = stem + row.file_name.removeprefix(stem).lower()
+      if (image := images.setdefault(name, row)) is row:
         continue
       image.captions += row.captions
       image.triples += row.triples
-      for key in ("split", "group", "size"):
+      for key in ("split", "group", "size", "image_id"):
         old, new = getattr(image, key), getattr(row, key)
         if old and new and old != new:
-          torn.add(row.file_name)
+          torn.add(name)
           raise UserError(
             f"{where}: {row.file_name} has the {key} {new!r}, but an earlier row gave "
             f"it {old!r}. Give it one {key}."
@@ -72,7 +81,7 @@ def gather(rows: Iterable[Row], flaws: Flaws) -> list[CaptionedImage]:
         setattr(image, key, old or new)
   namesakes = collections.Counter(image.image_id for image in images.values())
   for image in images.values():
-    if namesakes[image.image_id] > 1:  # Such as a.jpg and a.png.
+    if namesakes[image.image_id] > 1 and not image.has_own_id:  # a.jpg and a.png
       image.image_id = image.file_name
   return [image for name, image in images.items() if name not in torn]
 
@@ -110,7 +119,7 @@ def _roles(header: tuple[str, ...], where: str, flaws: Flaws) -> dict[str, list[
 
 def _parse_row(cells: dict[str, list[Any]], where: str) -> CaptionedImage:
   given = {
-    role: [_listed(value) for value in values if value not in (None, "")]
+    role: [_listed(value) for value in values if not _is_empty(value)]
     for role, values in cells.items()
   }
   one = {role: values[0] for role, values in given.items() if values}
@@ -120,7 +129,11 @@ def _parse_row(cells: dict[str, list[Any]], where: str) -> CaptionedImage:
   name = names.clean_path(as_text(one, "file_name", where))
   image = CaptionedImage(names.id_of_photo(name), name, [], where)
   image.coco_id = names.coco_id(name)
-  for value in given["caption"]:
+  if "image_id" in one:
+    image.image_id, image.has_own_id = fields.identifier(one, "image_id", where), True
+  for value in given["caption"] or [""]:
+    if isinstance(value, str) and _FAILED_FORMULA.fullmatch(value):
+      raise UserError(f"{where}: the caption is {value}, a spreadsheet's error.")
     texts = value if isinstance(value, list) else [value]
     image.captions += (fields.caption({"caption": x}, "caption", where) for x in texts)
   for value in given.get("triples", ()):
@@ -134,6 +147,10 @@ def _parse_row(cells: dict[str, list[Any]], where: str) -> CaptionedImage:
     numbers = {key: int(x) if x.isdecimal() else x for key, x in sides.items()}
     image.size = fields.size(numbers, where)
   return image
+
+
+def _is_empty(value: Any) -> bool:
+  return value in (None, "") or (isinstance(value, float) and math.isnan(value))
 
 
 def _listed(value: Any) -> Any:

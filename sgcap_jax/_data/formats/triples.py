@@ -28,6 +28,11 @@ def _parse_one(item: Any, where: str) -> Triple:
   if isinstance(item, str):
     text = item.strip().strip("()<>")
     parts = text.split("|" if "|" in text else "," if "," in text else None)
+    if "|" not in text and [len(part.split()) for part in parts] == [3] * 3:
+      raise UserError(
+        f"{where}: {fields.shown(item)} could be one triple or three. Put ; between "
+        "triples, or | between the parts of one."
+      )
   if isinstance(parts, list | tuple) and len(parts) == 3:
     parts = dict(zip(_ROLES, parts, strict=True))
   if not isinstance(parts, dict):
