@@ -113,3 +113,10 @@ def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
   assert sgcap("--config", "mine.py", "--config.seed", "3")["split"] == "test"
   losses = runs.logged(tmp_path / "runs" / "mine", "loss", "cross_entropy")
   assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.parametrize("name", ["coco.py", "custom.py", "parser.py"])
+def test_every_unset_key_takes_a_flag(name):
+  for key, value in configs.flatten(configs.from_file(name).to_dict()).items():
+    if value is None:
+      assert configs.override(configs.from_file(name), [f"--config.{key}=1"])[key]

@@ -11,6 +11,7 @@ from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
+from ml_collections.config_flags.config_flags import UnsupportedOperationError
 
 from sgcap_jax import _files, defaults
 from sgcap_jax._errors import UserError, check_choice
@@ -135,7 +136,7 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
   try:
     values(argv)
-  except (flags.Error, TypeError, ValueError) as error:
+  except (flags.Error, TypeError, ValueError, UnsupportedOperationError) as error:
     raise UserError(str(error)) from error
   config = values.config
   for key in known.keys() & {*INPUTS, "train.init_from", "evaluate.vectors"}:

@@ -1,5 +1,7 @@
 """The default captioner."""
 
+import copy
+
 from ml_collections import ConfigDict
 from ml_collections.config_dict import FieldReference, placeholder
 
@@ -62,7 +64,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     min_count=5,
     corrupt=dict(drop=0.0, rewire=0.0, predicates=0.0, labels=0.0, shuffle=0.0),
   )
-  config.parser = (parser or parsing()).copy_and_resolve_references()
+  config.parser = copy.deepcopy(parser or parsing())
   del config.parser.job, config.parser.seed
   for key in _FROM_CAPTIONER:
     del config.parser.data[key]
