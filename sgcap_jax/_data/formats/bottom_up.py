@@ -1,6 +1,5 @@
 """Bottom-up attention's TSV files (Anderson et al. 2018), and LXMERT's wider ones."""
 
-import binascii
 import functools
 import itertools
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pybase64
 from etils.epath import Path
 
 from sgcap_jax import _files
@@ -74,7 +74,7 @@ class BottomUp(RegionFiles):
     count, _ = _shape(cells, where)
     with arrays.decoding(where, "a row of base64"):
       features, pixels = (
-        np.frombuffer(binascii.a2b_base64(cells[key], strict_mode=True), "<f4")
+        np.frombuffer(pybase64.b64decode(cells[key], validate=True), "<f4")
         for key in ("features", "boxes")
       )
       sides = {side: float(_text(cells[side])) for side in ("width", "height")}
