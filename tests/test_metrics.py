@@ -164,7 +164,8 @@ def test_counts_give_the_score_of_a_resample(java):
   results[0], results[1] = references[0][0], ""
   drawn = [0, 0, 1, *random.Random(0).choices(range(40), k=37)]
   names = ["Bleu", "METEOR", "ROUGE_L"]
-  whole = _coco.measure(results, references, names, None, None)
+  other = dict.fromkeys(results, "a dog")
+  _, whole = _coco.measure([other, results], references, names, None, None)
   resample = (dict(enumerate(map(x.get, drawn))) for x in (results, references))
   expected = metrics.score_captions(*resample, names)
   for measure in map(whole.measures.get, names):

@@ -93,35 +93,36 @@ def score_captions(
     `official` where Java runs and otherwise `python`; and under `unavailable`, why
     each missing metric could not run.
   """
-  found = measure(results, references, metrics, vectors, spice_jars)
+  (found,) = measure([results], references, metrics, vectors, spice_jars)
   return found.scores() | ({"per_image": found.per_image()} if per_image else {})
 
 
 def measure(
-  results: Mapping[Any, str],
+  systems: Sequence[Mapping[Any, str]],
   references: Mapping[Any, Sequence[str]],
   metrics: Sequence[str],
   vectors: Place,
   spice_jars: Place,
-) -> Measured:
+) -> list[Measured]:
+  """Of each system's results. All are for the same images."""
   names = metric_names(metrics)
-  if not results:
+  if not (ids := list(systems[0])):
     raise UserError("There are no captions to score.")
-  if unknown := [image_id for image_id in results if not references.get(image_id)]:
+  if unknown := [image_id for image_id in ids if not references.get(image_id)]:
     raise UserError(f"There are no references for images {some(unknown)}.")
 
-  texts = [*results.values(), *(text for i in results for text in references[i])]
+  texts = [results[i] for results in systems for i in ids]
+  texts += [text for i in ids for text in references[i]]
   tokenized, tokenizer_name = _tokenize(texts)
   stream = iter(tokenized)
-  candidates = {image_id: [next(stream)] for image_id in results}
-  truths = {i: list(itertools.islice(stream, len(references[i]))) for i in results}
+  candidates = [{image_id: [next(stream)] for image_id in ids} for _ in systems]
+  truths = {i: list(itertools.islice(stream, len(references[i]))) for i in ids}
   if wordless := [image_id for image_id in truths if not any(truths[image_id])]:
     raise UserError(f"The references of images {some(wordless)} hold no words.")
 
   file, jars = (_files.absolute(str(x)) if x else None for x in (vectors, spice_jars))
   functions: dict[str, Callable[[Tokenized, Tokenized], Measure]] = {
     "Bleu": _measures.bleu,
-    "METEOR": _measures.meteor,
     "ROUGE_L": _measures.rouge,
     "CIDEr": _measures.cider,
     "SPICE": functools.partial(_spice.measure, jars=jars),
@@ -130,12 +131,22 @@ def measure(
   measures, unavailable = {}, {}
   for name in names:
     try:
-      measures[name] = functions[name](truths, candidates)
+      if name == "METEOR":
+        measures[name] = _measures.meteor(truths, candidates)
+      else:
+        measures[name] = [functions[name](truths, own) for own in candidates]
     except Exception as error:  # No metric may cost a finished run its other scores.
       unavailable[name] = str(error).removesuffix(".")
       _log.warning("%s is unavailable: %s.", name, unavailable[name])
-  captions = {image_id: text for image_id, (text,) in candidates.items()}
-  return Measured(captions, measures, tokenizer_name, unavailable)
+  return [
+    Measured(
+      {image_id: text for image_id, (text,) in own.items()},
+      {name: found[number] for name, found in measures.items()},
+      tokenizer_name,
+      unavailable,
+    )
+    for number, own in enumerate(candidates)
+  ]
 
 
 def _tokenize(texts: list[str]) -> tuple[list[str], str]:

@@ -55,15 +55,16 @@ def official_tokens(captions: Sequence[str]) -> list[str]:
 
 
 def meteor(
-  references: Mapping[Any, list[str]], results: Mapping[Any, list[str]]
-) -> tuple[float, list[float], list[list[float]]]:
+  references: Mapping[Any, list[str]], systems: Sequence[Mapping[Any, list[str]]]
+) -> list[tuple[float, list[float], list[list[float]]]]:
   """METEOR 1.5 of tokenised captions, which hold no line break and no `|||`.
 
-  Returns the score, and each image's score and counts.
+  Returns each system's score, and its images' scores and counts. They share one
+  process, which is slow to start.
   """
   from pycocoevalcap.meteor.meteor import Meteor
 
-  counts = []
+  counts: list[list[float]] = []
 
   class Counting(Meteor):
     def _stat(self, *captions: Any) -> str:
@@ -74,8 +75,10 @@ def meteor(
   _require_java()
   scorer = Counting()
   try:
-    score, per_image = scorer.compute_score(references, results)
-    return score, per_image, counts
+    return [
+      (*scorer.compute_score(references, results), counts[-len(results) :])
+      for results in systems
+    ]
   except (OSError, ValueError) as error:
     raise UnavailableError(f"its Java process failed ({error})") from error
   finally:

@@ -62,13 +62,16 @@ def _bleu(totals: np.ndarray) -> dict[str, np.ndarray]:
   return dict(zip(BLEU, np.moveaxis(scores, -1, 0), strict=True))
 
 
-def meteor(references: Tokenized, results: Tokenized) -> Measure:
+def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]:
+  return [_meteor_measure(*found) for found in _java.meteor(references, systems)]
+
+
+def _meteor_measure(score: float, per_image: list[float], rows: Any) -> Measure:
   """An image's counts come in pairs, of the caption and of its best reference.
 
   They are words, function words, and for each stage the matched content and function
   words. Then come the chunks, and the matched words of both.
   """
-  score, per_image, rows = _java.meteor(references, results)
   counts = np.array(rows)
   is_perfect = (counts[:, 21:] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
   counts[is_perfect, 20] = 0

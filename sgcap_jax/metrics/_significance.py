@@ -38,16 +38,13 @@ def compare_captions(
       )
   if len(a) == 1:
     raise UserError("A comparison needs more than one image.")
-  order = sorted(a, key=str)
-  first, second = (
-    _coco.measure({i: x[i] for i in order}, references, metrics, vectors, spice_jars)
-    for x in (a, b)
-  )
+  systems = [{image_id: a[image_id] for image_id in sorted(a, key=str)}, b]
+  first, second = _coco.measure(systems, references, metrics, vectors, spice_jars)
   found: dict[str, Any] = {}
-  for name in filter(second.measures.__contains__, first.measures):
+  for name in first.measures:
     found |= bootstrap(first.measures[name], second.measures[name], seed)
   details = {"images": len(a), "resamples": RESAMPLES, "tokenizer": first.tokenizer}
-  return found | details | {"unavailable": first.unavailable | second.unavailable}
+  return found | details | {"unavailable": first.unavailable}
 
 
 def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
