@@ -75,10 +75,11 @@ def meteor(
   _require_java()
   scorer = Counting()
   try:
-    return [
-      (*scorer.compute_score(references, results), counts[-len(results) :])
-      for results in systems
-    ]
+    found = []
+    for results in systems:
+      score, per_image = scorer.compute_score(references, results)
+      found.append((score, per_image, counts[-len(results) :]))
+    return found
   except (OSError, ValueError) as error:
     raise UnavailableError(f"its Java process failed ({error})") from error
   finally:
