@@ -36,6 +36,15 @@ def test_imports_run_in_the_documented_direction():
           assert other == own or level[other] < max(1, level[own]), (file, other)
 
 
+def test_the_architecture_names_code_that_exists():
+  places = re.findall(r"`(\S+\.py):(\w+)`", page("architecture.md"))
+  assert places
+  for path, name in places:
+    nodes = ast.walk(ast.parse((ROOT / "sgcap_jax" / path).read_bytes()))
+    kinds = ast.ClassDef, ast.FunctionDef
+    assert name in {x.name for x in nodes if isinstance(x, kinds)}, (path, name)
+
+
 def test_every_package_is_installed():
   project = tomllib.loads((ROOT / "pyproject.toml").read_text())
   folders = {file.parent.relative_to(ROOT) for file in ROOT.glob("sgcap_jax/**/*.py")}

@@ -11,6 +11,7 @@ import base64
 import json
 import os
 import random
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -41,12 +42,12 @@ def write_captions(root: Path, count: int) -> None:
   (root / "captions_train2014.json").write_text(content)
 
 
-def write_tsv(root: Path, count: int) -> str:
+def write_tsv(root: Path, count: int, width: int = 2048) -> str:
   rng = np.random.default_rng(0)
   boxes = np.sort(480 * rng.random((36, 4), "f4"))
   with (root / "features.tsv").open("wb") as file:
     for image_id in rng.permutation(count):
-      features = rng.standard_normal((36, 2048), "f4").clip(0)
+      features = rng.standard_normal((36, width), "f4").clip(0)
       corners, values = (base64.b64encode(x.tobytes()) for x in (boxes, features))
       file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, corners, values))
   return "regions"
@@ -79,6 +80,21 @@ def write_genome(root: Path, count: int) -> str:
   return "graphs"
 
 
+def run_sgcap(flags: list[str], settings: dict[str, Any]) -> tuple[float, float]:
+  """With `configs/coco.py`. Returns its seconds, and its peak memory in MB."""
+  command = [sys.executable, "-m", "sgcap_jax.main", "--config=coco.py"]
+  command += [*(f"--config.{key}={value}" for key, value in settings.items()), *flags]
+  began = time.perf_counter()
+  child = subprocess.Popen(
+    command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL
+  )
+  _, status, usage = os.wait4(child.pid, 0)
+  if status:
+    sys.exit(f"This failed: {shlex.join(command)}")
+  peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+  return time.perf_counter() - began, peak
+
+
 def measure(folder: Path, write: Callable[[Path, int], str], count: int) -> None:
   with tempfile.TemporaryDirectory(dir=folder) as name:
     write_captions(root := Path(name), count)
@@ -91,17 +107,7 @@ def measure(folder: Path, write: Callable[[Path, int], str], count: int) -> None
       "data.root": name,
       "data.dir": f"{name}/out",
     }
-    command = [sys.executable, "-m", "sgcap_jax.main", "prepare", "--config=coco.py"]
-    command += [f"--config.{key}={value}" for key, value in settings.items()]
-    began = time.perf_counter()
-    child = subprocess.Popen(
-      command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    seconds = time.perf_counter() - began
-  if status:
-    sys.exit(f"Preparing {kind} failed.")
-  peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    seconds, peak = run_sgcap(["prepare"], settings)
   print(
     f"{kind}: {count:,} images, {megabytes:,.0f} MB in {seconds:.1f} s "
     f"({megabytes / seconds:.0f} MB/s), at most {peak:,.0f} MB of memory",

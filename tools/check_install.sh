@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Installs the package into a fresh environment outside the checkout, and uses it there:
+# the demo, then `caption` and `report`.
+#
+#   tools/check_install.sh wheel|git [--config.KEY=VALUE ...]
+#
+# Both install the last commit. $PYTHON chooses the interpreter.
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+kind=${1:-}
+if [[ $kind != wheel && $kind != git ]]; then
+  echo "usage: $0 wheel|git [--config.KEY=VALUE ...]" >&2
+  exit 2
+fi
+shift
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+export TFDS_DATA_DIR=$scratch/data
+"${PYTHON:-python3}" -m venv venv
+
+source=git+file://$checkout
+if [[ $kind == wheel ]]; then
+  git clone -q "$checkout" source # A stale build/ would leak into the wheel.
+  venv/bin/pip wheel -q --no-deps --wheel-dir=dist ./source
+  rm -rf source
+  source=$(echo dist/*.whl)
+fi
+venv/bin/pip install -q "$source"
+
+venv/bin/sgcap --config=configs/demo.py --workdir=run "$@"
+venv/bin/sgcap caption --workdir=run --draw=drawn "$(find data -name '*.png' -print -quit)"
+venv/bin/sgcap report --workdir=run --out=report.html
+ls drawn/*.png report.html
