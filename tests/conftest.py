@@ -26,6 +26,19 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def _compile_quickly(quickly):
+  os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)  # For subprocesses.
+  jax.config.update("jax_disable_most_optimizations", quickly)
+
+
+# Most tests spend nearly all their time in the compiler.
+if os.environ.get("SGCAP_TEST_OPTIMIZED") != "1":
+  _compile_quickly(True)
+  if jax.__version_info__ <= (0, 10, 2):  # Later ones abort on this flag.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_data_dir():
   with tempfile.TemporaryDirectory() as folder:
@@ -33,14 +46,13 @@ def _own_data_dir():
     yield
 
 
-@pytest.fixture(scope="module")
-def quick_compiles():
-  """For runs of a few steps, whose time is nearly all the compiler's."""
-  with pytest.MonkeyPatch.context() as patch:
-    patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture
+def optimized():
+  """For tests that compute for longer than they compile."""
+  before = jax.config.read("jax_disable_most_optimizations")
+  _compile_quickly(False)
+  yield
+  _compile_quickly(before)
 
 
 @pytest.fixture(scope="session")
@@ -56,8 +68,8 @@ def java():
     pytest.skip("needs Java")
 
 
-@pytest.fixture(scope="session")
-def downloads():
+@pytest.fixture
+def downloads(optimized):
   if not _USES_HUB:
     pytest.skip("downloads weights: set SGCAP_TEST_DOWNLOADS=1")
 
@@ -87,8 +99,8 @@ def sgcap(capsys):
   return run
 
 
-@pytest.fixture(scope="session")
-def slow():
+@pytest.fixture
+def slow(optimized):
   if os.environ.get("SGCAP_TEST_SLOW") != "1":
     pytest.skip("trains for minutes: set SGCAP_TEST_SLOW=1")
 

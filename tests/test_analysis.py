@@ -19,7 +19,6 @@ from sgcap_jax import decoding, main
 from sgcap_jax._pipeline.workdir import Workdir
 from sgcap_jax.models._captioners.ensemble import Ensemble
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SETTINGS = {
   "data.source": "coco",
   "graphs.missing": "empty",

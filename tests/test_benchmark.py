@@ -32,8 +32,9 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
   found = benchmark("-c", _WITHOUT_LARGE_PACKAGES, f"--only={names}")
   assert ",".join(found["workloads"]) == names
   assert found["ratios"] == {}
-  for name in ("xe_2", "scst_4", "beam"):
-    assert 8 < found["workloads"][name]["words"] < 13
+  # At this size, dropout makes the samples' lengths vary widely.
+  for name, slack in {"xe_2": 2, "beam": 2, "scst_4": 4}.items():
+    assert found["workloads"][name]["words"] == pytest.approx(10.4, abs=slack)
 
 
 def test_the_peer_computes_what_we_do():
@@ -56,7 +57,7 @@ def test_the_count_of_operations_is_that_of_the_equations():
     "encode": projections + after,
     "backward": 2 * projections + 3 * after,
     "embed": 4 * h * h,
-    "step": (2 + 3) * h * 4 * h + h * s.attention + s.regions * h,
+    "step": (2 + 3) * h * 4 * h + h * s.attention + s.regions * (s.attention + h),
     "readout": h * s.words,
   }
   assert found == {name: 2 * count for name, count in terms.items()}

@@ -45,7 +45,9 @@ def test_the_references_and_relations_are_true_of_the_boxes():
       )
 
 
-def test_a_graph_only_model_needs_the_true_relations(sgcap, tmp_path, no_java):
+def test_a_graph_only_model_needs_the_true_relations(
+  sgcap, tmp_path, no_java, optimized
+):
   workdir, data = tmp_path / "run", tmp_path / "data"
   flags = f"--workdir={workdir}", f"--config.data.dir={data}"
   sgcap("--config=configs/demo.py:graph", *flags)

@@ -36,7 +36,9 @@ def settings_for(stage, start=None):
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
   folder = tmp_path_factory.mktemp("start")
-  config = runs.tiny_config(settings_for("cross_entropy"))
+  # Beams of so young a model are all alike, and would hide a mix-up of the images.
+  scored = {"data.test_fraction": 0.25, "decode.method": "sample"}
+  config = runs.tiny_config(settings_for("cross_entropy") | scored)
   run.run(config, Workdir(folder), cpus("shard_map", 1))
   return folder
 
@@ -83,6 +85,7 @@ def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
   captions = runs.read(tmp_path / "run/results/test/captions.json")
   assert captions == runs.read(start / "results/test/captions.json")
   assert len(captions) > 4 and len(captions) % 4
+  assert leader.scores()["CIDEr"] > 0 and len({x["caption"] for x in captions}) > 1
 
 
 def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(losses, start, tmp_path):

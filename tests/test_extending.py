@@ -13,7 +13,6 @@ import samples
 from sgcap_jax import decoding, models
 from sgcap_jax._pipeline.workdir import Workdir
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 FILES = {x.split()[1]: x for x in BLOCKS if x.startswith("# lab_")}

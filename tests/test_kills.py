@@ -14,7 +14,6 @@ import runs
 from sgcap_jax._pipeline.workdir import STAGES
 from sgcap_jax._training.checkpoints import Checkpoints
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SETTINGS = {"train.checkpoint_every": 2, "train.self_critical.epochs": 2}
 SMALL_SHARDS = jobs.fault("_data.builders:SgcapRegions.SHARD_SIZE", "set", 16)
 VALIDATE = "_training.loop:predict_all"
@@ -54,7 +53,7 @@ def run(folder, *faults):
 def outcome(workdir):
   stages = (Checkpoints(workdir / "checkpoints" / stage) for stage in STAGES)
   weights = [{step: x.params(step) for step in x.steps()} for x in stages]
-  files = [workdir / "metrics.jsonl", *sorted(workdir.glob("results/*/*.json"))]
+  files = [workdir / "metrics.jsonl", *sorted(workdir.glob("results/*/[!.]*.json"))]
   return weights, [file.read_bytes() for file in files]
 
 

@@ -13,7 +13,6 @@ from sgcap_jax._data import subsets
 from sgcap_jax._pipeline import configs, fitting, lexicon
 from sgcap_jax._pipeline.prepare import prepare
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 ROWS = [(name, row) for name, table in TABLES.items() for row in table.rows]
 LI = {
   "data.min_count": 5,

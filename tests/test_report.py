@@ -15,7 +15,6 @@ import samples
 from sgcap_jax import decoding, main
 from sgcap_jax._pipeline import configs
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 HOSTILE = (
   '</script><script>window.hacked = 1</script><img src=x onerror="hacked=1"><!--'
 )
