@@ -27,6 +27,10 @@ CHAIN = runs.TINY | {
   "data.test_fraction": 0.2,
   "graphs.source": "parser",
   "graphs.max_relations": 3,
+  # Enough to learn its few images by heart, so that its captions differ.
+  "model.hidden": 32,
+  "model.dropout": 0,
+  "train.cross_entropy.learning_rate": 0.01,
   "train.cross_entropy.epochs": 40,
   "train.cross_entropy.validate_every": 40,
   "train.self_critical.epochs": 0,
@@ -86,6 +90,7 @@ def by_detr(tmp_path_factory):
     "detector.threshold": 0.1,
     "graphs.label_map": "kite=green triangle",
     "parser.model.inputs": "labels,geometry",
+    "decode.method": "greedy",
   }
   return train(folder, settings)
 

@@ -4,7 +4,7 @@
 #
 #   tools/check_install.sh wheel|git [--config.KEY=VALUE ...]
 #
-# Both install the last commit. $PYTHON chooses the interpreter.
+# `git` installs the last commit. $PYTHON chooses the interpreter.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -24,7 +24,8 @@ export TFDS_DATA_DIR=$scratch/data
 
 source=git+file://$checkout
 if [[ $kind == wheel ]]; then
-  git clone -q "$checkout" source # A stale build/ would leak into the wheel.
+  mkdir source # In the checkout, a stale build/ would leak into the wheel.
+  cp -R "$checkout"/{sgcap_jax,configs,pyproject.toml,requirements.txt,README.md,LICENSE} source
   venv/bin/pip wheel -q --no-deps --wheel-dir=dist ./source
   rm -rf source
   source=$(echo dist/*.whl)
