@@ -13,7 +13,7 @@ from sgcap_jax._data.batching import Batches, Example
 from sgcap_jax._pipeline import run
 from sgcap_jax._pipeline.workdir import STAGES, Workdir
 from sgcap_jax._text.vocabulary import Vocabulary
-from sgcap_jax._training import loop
+from sgcap_jax._training import prediction
 from sgcap_jax._training.parallel import Parallel
 
 both_modes = pytest.mark.parametrize("mode", ["shard_map", "pmap"])
@@ -110,7 +110,7 @@ def test_each_image_is_evaluated_once_whatever_the_batch_size(mode, devices):
   data = Batches(images, None, words=none, labels=none, **limits)
   mapped = parallel.map(lambda state, constants, batch: batch.index, is_update=False)
   for batch_size in (1, 4, 5, 12, 13, 100):
-    found = loop.predict_all(
+    found = prediction.predict_all(
       parallel, functools.partial(mapped, 0, 0), data, batch_size
     )
     assert found.tolist() == list(range(13))

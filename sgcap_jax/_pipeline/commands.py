@@ -72,11 +72,11 @@ def evaluate(
   workdir: str, ensemble: Sequence[str], split: str, overrides: Sequence[str]
 ) -> None:
   from sgcap_jax._pipeline import ensembles, evaluate
-  from sgcap_jax._pipeline.parsing import job
+  from sgcap_jax._pipeline.parsing import scoring
 
   config, folder, others = _open(f"evaluate {split}", workdir, ensemble, overrides)
   if config.job == "parsing" and not others:
-    return _print(job.evaluate(config, folder, split))
+    return _print(scoring.evaluate(config, folder, split))
   _print(evaluate.evaluate(config, ensembles.Members(folder, others), split)[1].scores)
 
 

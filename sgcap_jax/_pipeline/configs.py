@@ -1,4 +1,4 @@
-"""Loads a config from a file or a workdir, applies overrides and checks it."""
+"""Loads a config from a file or a workdir, and applies overrides."""
 
 import difflib
 import importlib.resources
@@ -15,6 +15,7 @@ from ml_collections.config_flags.config_flags import UnsupportedOperationError
 
 from sgcap_jax import _files, defaults
 from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import allowed
 
 _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
   "captioning": defaults.captioning,
@@ -26,55 +27,12 @@ INPUTS = (
   *("regions.files", "graphs.files", "graphs.parser", "graphs.root"),
   *("data.genome", "evaluate.spice_jars"),
 )
-FITTED = ("data.min_count", "data.max_length", "decode.max_length")  # if they are None
-MAX_LENGTH = 256
 NETWORKS = ("regions.backbone", "detector.weights", "parser.regions.backbone")
 # Under these keys stand a target's own arguments, which we cannot know.
 _TARGETS = (
   *("model", "parser.model"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
-_JOINS = ("auto", "id", "file_name", "coco_id", "imgid")
-_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
-  "captioning": {
-    "data.source": ("coco", "flickr", "custom", "scenes"),
-    "data.subset": ("all", "no_restval", "vg_coco", "coco_gt"),
-    "regions.source": ("grid", "detr", "rpn", "parser", "files", "none"),
-    "graphs.source": ("parser", "spatial", "files", "auto", "none"),
-    "regions.join_by": _JOINS,
-    "graphs.join_by": _JOINS,
-    "graphs.objects": ("auto", "detr", "parser"),
-    "graphs.missing": ("error", "skip", "empty"),
-    "train.dtype": ("auto", "float32", "bfloat16"),
-    "train.parallel": ("shard_map", "pmap"),
-    "decode.method": ("beam", "greedy", "sample"),
-  },
-  "parsing": {"data.source": ("files", "scenes")},
-}
-# What numbers may be, by the last part of their key. None may be negative.
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-  "above 0": (
-    lambda x: x > 0,
-    "max_images scenes min_count max_length max_objects max_relations width hidden "
-    "attention count batch_size accumulate max_steps log_every checkpoint_every "
-    "decay_every validate_every sampling_every beam_size temperature top_p "
-    "max_classes max_predicates before_nms anchors pool_size fc_width subgraphs",
-  ),
-  "at least 2": (lambda x: x >= 2, "boxes pairs"),
-  "below 1": (
-    lambda x: x < 1,
-    "val_fraction test_fraction dropout label_smoothing b1 b2",
-  ),
-  "at most 1": (
-    lambda x: x <= 1,
-    "top_p decay scheduled_sampling threshold predicates object_nms triple_nms "
-    "background_iou hidden_labels drop rewire labels shuffle",
-  ),
-  "at most 512": (lambda x: x <= 512, "max_objects boxes"),
-  "at most 256": (lambda x: x <= MAX_LENGTH, "max_length beam_size"),
-  "between 32 and 2048": (lambda x: 32 <= x <= 2048, "image_size"),
-  "below 2**31": (lambda x: x < 2**31, "seed"),
-}
 
 
 def from_file(name: str) -> ConfigDict:
@@ -147,7 +105,8 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
     place = section[name]
     if place not in (None, "tiny") and os.path.exists(os.path.expanduser(place)):
       section[name] = str(_files.absolute(place))
-  _check(config)
+  ours = flatten(_DEFAULTS[config.job]().to_dict())
+  allowed.check(flatten(config.to_dict()), ours)
   return config
 
 
@@ -187,27 +146,3 @@ def _check_known(key: str, known: Mapping[str, Any]) -> None:
     close = difflib.get_close_matches(key, known, 1)
     hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists them."
     raise UserError(f"{key} is not a config key. {hint}")
-
-
-def _check(config: ConfigDict) -> None:
-  for key, choices in _CHOICES[config.job].items():
-    check_choice(key, config[key], choices)
-  ours = flatten(_DEFAULTS[config.job]().to_dict())
-  ours |= {"model.subgraphs": 1, "parser.model.subgraphs": 1}
-  for key, value in flatten(config.to_dict()).items():
-    may_be_none = ours.get(key) is None or "encoder" in key or key in FITTED
-    if value is None and not may_be_none:
-      raise UserError(f"{key} needs a value.")
-    if key not in ours or type(value) not in (int, float):
-      continue
-    if not 0 <= value < float("inf"):
-      raise UserError(f"{key} is {value}, but must be finite and not negative.")
-    for words, (allows, names) in _RANGES.items():
-      if key.rpartition(".")[2] in names.split() and not allows(value):
-        raise UserError(f"{key} is {value}, but must be {words}.")
-  if config.get("data.download") and config.data.source != "coco":
-    raise UserError(
-      f"data.download gets COCO, but data.source is {config.data.source}."
-    )
-  if config.get("regions.source") == config.get("graphs.source") == "none":
-    raise UserError("regions.source and graphs.source are both none. Set one of them.")

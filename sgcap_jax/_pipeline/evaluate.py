@@ -19,8 +19,8 @@ from sgcap_jax._pipeline import configs, fitting
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.ensembles import Members
 from sgcap_jax._pipeline.prepare import Prepared, prepare
-from sgcap_jax._training import loop
 from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.prediction import predict_all
 from sgcap_jax.decoding import _keys, _recording
 from sgcap_jax.metrics import _coco
 from sgcap_jax.structs import Batch
@@ -150,7 +150,7 @@ def make_decoder(
 
   def decode(split: str) -> dict[str, str]:
     data = assembly.batches(split)
-    tokens = loop.predict_all(parallel, search, data, config.evaluate.batch_size)
+    tokens = predict_all(parallel, search, data, config.evaluate.batch_size)
     return {
       x.image_id: words.decode(row)
       for x, row in zip(data.examples, tokens, strict=True)

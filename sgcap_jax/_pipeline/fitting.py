@@ -7,7 +7,7 @@ import logging
 import numpy as np
 from ml_collections import ConfigDict
 
-from sgcap_jax._pipeline import configs
+from sgcap_jax._pipeline import allowed
 from sgcap_jax._pipeline.importing import Importer
 
 _log = logging.getLogger(__name__)
@@ -18,8 +18,8 @@ _SPARE_WORDS = 4  # that decoding has beyond training
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
-  """With a value for each of `configs.FITTED`, and a `graphs.source` for `auto`."""
-  open_keys = [key for key in configs.FITTED if config[key] is None]
+  """With a value for each of `allowed.FITTED`, and a `graphs.source` for `auto`."""
+  open_keys = [key for key in allowed.FITTED if config[key] is None]
   if not open_keys and config.graphs.source != "auto":
     return config
   config, files = copy.deepcopy(config), Importer(config)
@@ -39,10 +39,10 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.data.min_count = _min_count(captions)
   if config.data.max_length is None:
     words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
-    config.data.max_length = min(int(words) + 1, configs.MAX_LENGTH)
+    config.data.max_length = min(int(words) + 1, allowed.MAX_LENGTH)
   if config.decode.max_length is None:
     length = config.data.max_length + _SPARE_WORDS
-    config.decode.max_length = min(length, configs.MAX_LENGTH)
+    config.decode.max_length = min(length, allowed.MAX_LENGTH)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
   return config

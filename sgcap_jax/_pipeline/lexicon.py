@@ -18,6 +18,7 @@ from sgcap_jax._text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
+_MOST_TRIPLES = 500_000  # for word2vec, which would take minutes over all of COCO's
 Splits = Mapping[str, Sequence[Example]]
 
 
@@ -53,9 +54,10 @@ class Lexicon:
       vectors = inherited
     else:
       _log.info("Training word vectors on the captions and triples.")
+      total = sum(len(graph.predicates) for graph in graphs)
       triples = [
         f"{graph.labels[s]} {predicate} {graph.labels[o]}".split()
-        for graph in graphs
+        for graph in graphs[:: 1 + total // _MOST_TRIPLES]
         for (s, o), predicate in zip(graph.pairs, graph.predicates, strict=True)
       ]
       captions = [text.split() for example in examples for text in example.tokens]

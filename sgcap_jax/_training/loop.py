@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-import tqdm
 from etils.epath import Path
 
 from sgcap_jax import _hosts
@@ -22,6 +20,7 @@ from sgcap_jax._training.feeding import Data, Feeder
 from sgcap_jax._training.logs import Logs
 from sgcap_jax._training.optimizers import Plan
 from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.prediction import predict_all
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.step import make_step
 from sgcap_jax._training.task import Task
@@ -149,36 +148,3 @@ def _after_validation(state: TrainState, score: np.float32, plan: Plan) -> Train
   stale = int(state.stale) + 1
   cut = plan.decay if plan.cuts_rate(stale) else 1
   return state.replace(stale=np.int32(stale), rate_scale=state.rate_scale * cut)
-
-
-def predictions(
-  parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
-) -> Iterator[Any]:
-  """Runs a mapped function over a split. Yields every example's row, on each host."""
-  devices = len(parallel.devices)
-  size = devices * -(-min(batch_size, len(data)) // devices)
-  batches = data.in_order(size, parallel.own_rows(size))
-  progress = tqdm.tqdm(
-    parallel.prefetch(batches),
-    "predicting",
-    len(batches),
-    leave=False,
-    disable=None if _hosts.is_leader() else True,
-  )
-
-  def rows(start: int, sharded: Any) -> np.ndarray:
-    return np.asarray(sharded).reshape(size, *sharded.shape[2:])[: len(data) - start]
-
-  # One batch ahead, so that the devices work while the host reads.
-  collected = (parallel.collect(predict(batch)) for batch in progress)
-  results = itertools.pairwise(itertools.chain(collected, [None]))
-  for number, (result, _) in enumerate(results):
-    yield jax.tree.map(functools.partial(rows, number * size), result)
-
-
-def predict_all(
-  parallel: Parallel, predict: Callable[[Any], Any], data: Data, batch_size: int
-) -> Any:
-  """The `predictions`, joined."""
-  parts = predictions(parallel, predict, data, batch_size)
-  return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

@@ -1,27 +1,23 @@
-"""A parser's whole job: proposals, relations, scores."""
+"""Trains a parser: its proposals, and then its relations."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils.epath import Path
-from ml_collections import ConfigDict
 
-from sgcap_jax import _files, _hosts
+from sgcap_jax import _hosts
 from sgcap_jax._data import digests
 from sgcap_jax._data.graph_batching import GraphBatches
-from sgcap_jax._data.records import SPLITS
-from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs, training
-from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.parsing import networks, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.vision.per_image import PerImage
 from sgcap_jax._pipeline.workdir import PARSER_STAGES, Workdir
 from sgcap_jax._training import logs, loop
 from sgcap_jax._training.parallel import Parallel
-from sgcap_jax.metrics import _recall
 from sgcap_jax.models import Parser
 from sgcap_jax.models._vision import backbones
 from sgcap_jax.structs import Candidates
@@ -30,10 +26,6 @@ from sgcap_jax.tasks._proposals import Proposals
 from sgcap_jax.tasks._relations import Relations
 
 _MEASURED_IMAGES = 32
-_FIXED = (
-  *("model.", "regions.image_size", "data.max_classes", "data.max_predicates"),
-  *("proposals.sizes", "proposals.ratios", "proposals.width"),
-)
 
 
 def key_of(corpus: Corpus) -> str:
@@ -70,10 +62,9 @@ def run(
   _hosts.on_leader(start)
   params, frozen = _train(corpus, parsing, workdir, parallel)
   for split in ("val", "test"):
-    data = corpus.batches(split)
-    scores = _score(parsing, params["relations"], frozen, data, config, parallel)
-    scores |= _method(corpus, workdir, split)
-    _write_scores(workdir.results(split, [], {}), scores)
+    scores = scoring.score(
+      corpus, workdir, split, params["relations"], frozen, parallel
+    )
   photos = recipes.get("photos")
   parser = TrainedParser(
     config,
@@ -87,10 +78,6 @@ def run(
   )
   _hosts.on_leader(lambda: parser.save(workdir.parser))
   return parser
-
-
-def _write_scores(folder: Path, scores: dict[str, Any]) -> None:
-  _hosts.on_leader(lambda: _files.write_json(folder / "scores.json", scores))
 
 
 def _train(
@@ -158,77 +145,3 @@ def random_params(model: Parser, features: Any, key: jax.Array) -> Any:
     jnp.ones((2, 4)), two.astype(int), jnp.ones(2), two, *all_pairs(two), features
   )
   return jax.jit(model.init)(key, example)["params"]
-
-
-def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]:
-  check_choice("--split", split, SPLITS)
-  if not (parser := TrainedParser.find(workdir.parser)):
-    raise UserError(f"{workdir.path} has no finished parser yet. Finish its training.")
-  differences = configs.differences(workdir.config(), config)
-  configs.check_unchanged(differences, _FIXED)
-  vocabulary, frozen = (parser.classes, parser.predicates), {}
-  corpus = Corpus(config, set(parser.held_out), vocabulary=vocabulary)
-  if corpus.reads_pixels:
-    if corpus.recipes["photos"].settings["regions.backbone"] != parser.backbone:
-      raise UserError("regions.backbone is not the network that the parser learned on.")
-    backbone = backbones.load(config.regions.backbone).convolutions()
-    frozen = {"backbone": backbone, **parser.frozen}
-  changes = [
-    how for k, how in differences.items() if not k.startswith(training.HARMLESS)
-  ]
-  changes += workdir.data_changes(corpus.recipes)
-  scores = _score(
-    networks.make_parsing(config, *map(len, vocabulary)),
-    parser.params["relations"],
-    frozen,
-    corpus.batches(split),
-    config,
-    Parallel(config.train.parallel),
-  )
-  scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
-  _write_scores(workdir.results(split, changes, corpus.recipes), scores)
-  return scores
-
-
-def _method(corpus: Corpus, workdir: Workdir, split: str) -> dict[str, Any]:
-  summary = corpus.summary()
-  method = {"split": split, **summary[split], "left_out": summary["left_out"]}
-  method["checkpoint"] = workdir.best(["relations"])._asdict()
-  if not corpus.reads_pixels:
-    method["unavailable"] = dict.fromkeys(("SGCls", "SGGen"), "no pixels are read")
-  return method
-
-
-def _score(
-  parsing: Parsing,
-  params: Any,
-  frozen: Any,
-  data: GraphBatches,
-  config: ConfigDict,
-  parallel: Parallel,
-) -> dict[str, Any]:
-  """Recalls, batch by batch. Those without the graph constraint start with `ng`."""
-  prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
-  tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
-
-  def of_batch(params: Any, frozen: Any, batch: Any) -> Any:
-    ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
-    places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
-    return places, graph.predicates, graph.relation_mask
-
-  mapped = parallel.map(of_batch, is_update=False)
-  params, frozen = parallel.replicate((params, frozen))
-  for rows in loop.predictions(
-    parallel,
-    lambda batch: mapped(params, frozen, batch),
-    data,
-    config.evaluate.batch_size,
-  ):
-    for places, predicates, mask in zip(*rows, strict=True):
-      for tally, row in zip(tallies, places, strict=True):
-        tally.add(row[mask], predicates[mask])
-  return {
-    prefix + name: value
-    for prefix, tally in zip(prefixes, tallies, strict=True)
-    for name, value in tally.scores().items()
-  }
