@@ -18,7 +18,7 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.graphs.update(max_objects=4, max_relations=4)
   config.parser.train.relations.epochs = 4
   config.vectors.width = 32
-  config.model.update(hidden=64, attention=32, dropout=0.0)
+  config.model.update(hidden=64, attention=32, dropout=0.0, normalize=False)
   config.model.encoder.hidden = 64
   # The mean of a triple cannot tell its subject from its object.
   config.model.triple_encoder.pooling = "lstm"

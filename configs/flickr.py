@@ -6,9 +6,9 @@ import runpy
 from ml_collections import ConfigDict
 
 
-def get_config(size: str = "full") -> ConfigDict:
+def get_config(preset: str = "full") -> ConfigDict:
   coco = runpy.run_path(str(pathlib.Path(__file__).with_name("coco.py")))
-  config = coco["get_config"](size)
+  config = coco["get_config"](preset)
   config.data.update(source="flickr", max_length=None)
   config.decode.max_length = None
   config.graphs.source = "auto"

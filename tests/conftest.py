@@ -99,10 +99,16 @@ def sgcap(capsys):
   return run
 
 
-@pytest.fixture
-def slow(optimized):
+@pytest.fixture(scope="session")
+def lengthy():
+  """For tests of many runs or processes."""
   if os.environ.get("SGCAP_TEST_SLOW") != "1":
-    pytest.skip("trains for minutes: set SGCAP_TEST_SLOW=1")
+    pytest.skip("takes minutes: set SGCAP_TEST_SLOW=1")
+
+
+@pytest.fixture
+def slow(lengthy, optimized):
+  """For tests that train for minutes."""
 
 
 @pytest.fixture(scope="session")

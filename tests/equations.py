@@ -141,7 +141,10 @@ def cascade(p, model, regions, graph, words):
 def combined(p, model, regions, graph, words):
   means = []
   if regions:
-    v = project(p["project_regions"], regions.features[regions.mask])
+    v = regions.features[regions.mask]
+    if model.normalize:
+      v = [(x - x.mean()) / np.sqrt(x.var() + 1e-6) for x in v]
+    v = project(p["project_regions"], v)
     means.append(mean(v, model.hidden))
   if graph:
     f = project(p["project_nodes"], gcn(p["encoder"], model.encoder, graph))

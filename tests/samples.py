@@ -45,7 +45,7 @@ MODELS = {
   "g-ungated": _cascade("g", gated=False),
   "i+g": _cascade("i+g"),
   "combined": _COMBINED,
-  "combined-no-graph": _COMBINED,
+  "combined-no-graph": _COMBINED.clone(normalize=True),
   "combined-no-regions": _COMBINED,
 }
 

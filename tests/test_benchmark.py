@@ -27,6 +27,7 @@ def benchmark(*command):
   return json.loads(ran.stdout)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_every_kind_of_workload_runs_without_the_large_packages():
   names = "xe_2,scst_4,beam,reward,input,resident,combined,parser,grid_32"
   found = benchmark("-c", _WITHOUT_LARGE_PACKAGES, f"--only={names}")

@@ -3,6 +3,7 @@
 import random
 import re
 
+import pytest
 import runs
 
 from sgcap_jax._data import scenes
@@ -45,6 +46,7 @@ def test_the_references_and_relations_are_true_of_the_boxes():
       )
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_graph_only_model_needs_the_true_relations(
   sgcap, tmp_path, no_java, optimized
 ):

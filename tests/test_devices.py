@@ -66,6 +66,7 @@ def test_four_devices_give_the_losses_of_one(losses, stage, mode):
 
 @both_modes
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.usefixtures("lengthy")
 def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
   settings = settings_for(stage, start) | {"train.parallel": mode}
   settings["train.resident_features"] = stage == "cross_entropy"
@@ -76,6 +77,7 @@ def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
 
 
 @both_modes
+@pytest.mark.usefixtures("lengthy")
 def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
   """The test split divides neither into batches nor among the devices."""
   shutil.copytree(start, tmp_path / "run", ignore=shutil.ignore_patterns("results"))
@@ -88,6 +90,7 @@ def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
   assert leader.scores()["CIDEr"] > 0 and len({x["caption"] for x in captions}) > 1
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(losses, start, tmp_path):
   stage = "cross_entropy"
   arguments = runs.command(tmp_path, settings_for(stage, start))

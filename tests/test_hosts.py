@@ -44,6 +44,7 @@ def test_hosts_that_see_different_things_stop_at_once(tmp_path, flag, message):
   assert not list(tmp_path.glob("*/sgcap_captions")) + list(tmp_path.glob("run/*"))
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
   """Host 1 makes the second shard, and each host dawdles for longer than dead_after."""
   shards = jobs.fault("_data.builders:SgcapRegions.SHARD_SIZE", "set", 40)
@@ -68,6 +69,7 @@ def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
 @pytest.mark.parametrize(
   ("victim", "fault"), [(0, "SIGKILL"), (1, "SIGKILL"), (1, "SIGSTOP"), (0, "fill")]
 )
+@pytest.mark.usefixtures("lengthy")
 def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
   """SIGSTOP is a machine that vanishes, and closes no connection."""
   faults = [(), ()]

@@ -75,6 +75,7 @@ def check_ends_as(unbroken, folder):
     assert steps == list(range(1, steps[-1] + 1))
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_killed_at_random_moments(tmp_path, unbroken):
   rng = random.Random(0)
   for place, calls, seconds in MOMENTS:
@@ -85,6 +86,7 @@ def test_killed_at_random_moments(tmp_path, unbroken):
   check_ends_as(unbroken, tmp_path)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_sigterm_in_prepare_and_then_full_disks(tmp_path, unbroken):
   stopped = run(tmp_path, jobs.fault("_data.photos:load", "SIGTERM", call=20))
   assert stopped.status == 128 + signal.SIGTERM and "Stopped" in stopped.err

@@ -133,12 +133,30 @@ def test_settings_are_the_papers(table, row):
   [
     ("li2019.py:objects", "Choose one of: nic, obj, rel, rel-lstm"),
     ("li2019.py:obj,flickr", "Choose one of: coco, vg-coco"),
+    ("coco.py:small,objects", "Choose one of: combined, nic, obj"),
     ("wang2019.py:x", "Choose one of: i, g, g-gated"),
     ("wang2019.py:g-truth,coco", "Choose one of: coco-gt"),
   ],
 )
 def test_an_unknown_row_lists_the_known(sgcap, name, message):
   assert message in sgcap(f"--config=configs/{name}", fails=True)
+
+
+@pytest.mark.parametrize(
+  "row", ["NIC", "Obj", "Rel", "Obj+Rel-C", "Obj+Rel-A", "I", "G gated", "I+G gated"]
+)
+def test_a_papers_model_takes_the_place_of_ours(row):
+  ours = configs.from_file("configs/coco.py:small")
+  config = configs.from_file(f"configs/coco.py:small, {row.split()[0]}")
+  model, regions, graphs, _ = EXPECTED[row]
+  model = model.clone(hidden=ours.model.hidden, dropout=ours.model.dropout)
+  if isinstance(model.encoder, models.GatedGCN):
+    model = model.clone(encoder=model.encoder.clone(hidden=ours.model.hidden))
+  built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
+  assert built == model and config.graphs.source == graphs
+  assert config.regions.source == ("none" if regions == "none" else "grid")
+  changed = configs.differences(ours, config).keys()
+  assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
 
 def test_batches_are_rounded_to_the_devices():
@@ -229,6 +247,7 @@ def tiny(root):
 
 
 @pytest.mark.parametrize(("table", "row"), ROWS)
+@pytest.mark.usefixtures("lengthy")
 def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row):
   flags = [x for x in tiny if "encoder.hidden" not in x or "G" in row]
   flags = [x for x in flags if "regions.files" not in x or table.startswith("wang")]
@@ -241,6 +260,7 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
   assert len(runs.logged(tmp_path, "reward", "self_critical")) == 3 * ("CIDEr" in row)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path):
   command = ["wang-coco-gt", f"--out={tmp_path}", "--rows=I, G truth", *tiny]
   command.append("--config.decode.method=sample")  # Untrained, a beam ends at once.

@@ -96,6 +96,7 @@ def bucket(tmp_path):
     server.kill()
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_run_in_a_bucket_is_killed_resumed_and_the_same_as_on_disk(bucket, tmp_path):
   root = scenes.write(tmp_path, 70, 0)
   for file in filter(lambda x: x.is_file(), root.glob("*/*")):
@@ -117,9 +118,11 @@ def test_a_run_in_a_bucket_is_killed_resumed_and_the_same_as_on_disk(bucket, tmp
   assert jobs.run(arguments, devices=2, faults=[kill], env=bucket.env).status == -9
   last = jobs.run(arguments, devices=2, env=bucket.env)
   assert last.scores() == expected and "resuming after" in last.err
-  assert (
-    bucket.get("run/metrics.jsonl") == (tmp_path / "run/metrics.jsonl").read_bytes()
-  )
+  logs = bucket.get("run/metrics.jsonl"), (tmp_path / "run/metrics.jsonl").read_bytes()
+  remote, on_disk = ([*map(json.loads, log.splitlines())] for log in logs)
+  for ours, theirs in zip(remote, on_disk, strict=True):
+    assert ours.pop("stage") == theirs.pop("stage")
+    assert ours == pytest.approx(theirs, rel=1e-4)  # Two hosts round otherwise.
   stored = {name.split("/")[3] for name in bucket.names() if "/checkpoints/" in name}
   assert stored - {""} == {x.name for x in tmp_path.glob("run/checkpoints/*/*")}
 

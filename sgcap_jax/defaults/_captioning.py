@@ -74,6 +74,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     hidden=1024,
     attention=512,
     dropout=0.5,
+    normalize=True,
     encoder=dict(target="sgcap_jax.models:GatedGCN", hidden=1024, layers=2, gated=True),
     triple_encoder=dict(
       target="sgcap_jax.models:TripleEncoder", pooling="mean", count=10

@@ -32,14 +32,17 @@ class CombinedCaptioner(TwoLayerCaptioner):
     attention: width of the four attentions.
     encoder: maps a graph to nodes; usually `GatedGCN`.
     triple_encoder: maps a graph to triples.
+    normalize: each region's features get mean 0 and variance 1 before their projection.
   """
 
   attention: int = 512
   encoder: nn.Module | None = None
   triple_encoder: nn.Module = TripleEncoder()
+  normalize: bool = False
 
   def setup(self) -> None:
     super().setup()
+    self.standardize = nn.LayerNorm(use_bias=False, use_scale=False)
     self.project_regions = Projection(self.hidden, self.dropout)
     self.project_nodes = Projection(self.hidden, self.dropout)
     self.project_triples = Projection(self.hidden, self.dropout)
@@ -53,7 +56,8 @@ class CombinedCaptioner(TwoLayerCaptioner):
   ) -> tuple[Memory, State]:
     means, items = [], {}
     if regions is not None:
-      v = self.project_regions(Items(regions.features, regions.mask))
+      x = self.standardize(regions.features) if self.normalize else regions.features
+      v = self.project_regions(Items(x, regions.mask))
       means.append(v.mean())
       items["regions"] = self.attend_regions.prepare(v)
     if graph is not None:
