@@ -11,5 +11,6 @@ def get_config(preset: str = "full") -> ConfigDict:
   config = coco["get_config"](preset)
   config.data.update(source="flickr", max_length=None)
   config.decode.max_length = None
-  config.graphs.source = "auto"
+  if config.graphs.source != "none":
+    config.graphs.source = "auto"
   return config

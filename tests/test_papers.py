@@ -155,6 +155,8 @@ def test_a_papers_model_takes_the_place_of_ours(row):
   built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
   assert built == model and config.graphs.source == graphs
   assert config.regions.source == ("none" if regions == "none" else "grid")
+  flickr = configs.from_file(f"configs/flickr.py:small,{row.split()[0]}")
+  assert flickr.graphs.source == ("none" if graphs == "none" else "auto")
   changed = configs.differences(ours, config).keys()
   assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
