@@ -25,7 +25,7 @@ _LEGEND = {
   "drop": "relations dropped",
   "rewire": "relations rewired",
   "predicates": "predicates swapped",
-  "labels": "object labels swapped",
+  "labels": "labels swapped",
   "shuffle": "graphs swapped",
 }
 

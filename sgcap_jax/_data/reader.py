@@ -1,7 +1,6 @@
 """Reads and encodes a store's records, several times as fast as TFDS itself."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,7 +62,7 @@ def _decoder(feature: Any) -> Callable[[Sequence[bytes]], Any]:
   if isinstance(feature, tfds.features.Text):
     return lambda values: values[0].decode()
   if isinstance(feature, tfds.features.Sequence):
-    # Millions of labels are a few hundred strings.
-    return lambda values: [sys.intern(value.decode()) for value in values]
+    shared = functools.lru_cache(4096)(bytes.decode)  # A few labels occur very often.
+    return lambda values: list(map(shared, values))
   shape, dtype = [-1 if n is None else n for n in feature.shape], feature.np_dtype
   return lambda values: np.frombuffer(values[0], dtype).reshape(shape)
