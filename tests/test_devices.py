@@ -10,7 +10,7 @@ import pytest
 import runs
 
 from sgcap_jax._data.batching import Batches, Example
-from sgcap_jax._pipeline import run
+from sgcap_jax._pipeline import configs, fitting, run
 from sgcap_jax._pipeline.workdir import STAGES, Workdir
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax._training import prediction
@@ -117,3 +117,25 @@ def test_each_image_is_evaluated_once_whatever_the_batch_size(mode, devices):
       parallel, functools.partial(mapped, 0, 0), data, batch_size
     )
     assert found.tolist() == list(range(13))
+
+
+@pytest.mark.parametrize(
+  ("batch_size", "devices", "platform", "flags", "pieces"),
+  [
+    (64, 1, "cpu", [], 4),
+    (64, 2, "cpu", [], 2),
+    (64, 8, "cpu", [], 1),
+    (51, 1, "cpu", [], 3),
+    (53, 1, "cpu", [], 1),
+    (16, 1, "cpu", [], 1),
+    (64, 1, "gpu", [], 1),
+    (64, 1, "cpu", ["--config.train.accumulate=1"], 1),
+    (64, 1, "gpu", ["--config.train.accumulate=8"], 8),
+  ],
+)
+def test_a_cpu_takes_a_large_batch_in_pieces(
+  batch_size, devices, platform, flags, pieces
+):
+  flags = [*flags, f"--config.train.batch_size={batch_size}"]
+  config = configs.override(configs.from_file("configs/coco.py"), flags)
+  assert fitting.for_devices(config, devices, platform).train.accumulate == pieces

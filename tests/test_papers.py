@@ -163,9 +163,9 @@ def test_a_papers_model_takes_the_place_of_ours(row):
 
 def test_batches_are_rounded_to_the_devices():
   config = configs.from_file("configs/li2019.py")
-  sizes = [fitting.for_devices(config, n).train.batch_size for n in (1, 4, 8, 64)]
-  assert sizes == [13, 12, 16, 64]
-  assert fitting.for_devices(config, 8).parser.train.batch_size == 8
+  fitted = [fitting.for_devices(config, n, "tpu") for n in (1, 4, 8, 64)]
+  assert [x.train.batch_size for x in fitted] == [13, 12, 16, 64]
+  assert fitted[2].parser.train.batch_size == 8
 
 
 @pytest.fixture(scope="module")

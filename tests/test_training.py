@@ -262,4 +262,5 @@ def test_the_host_runs_only_a_few_steps_ahead():
   for _ in range(25):
     state, result = update(state, None, batch)
     results.append(result)
-  assert all(result.is_ready() for result in results[:-8])
+  ahead = 1 if jax.default_backend() == "cpu" else 8
+  assert all(result.is_ready() for result in results[:-ahead])

@@ -61,7 +61,8 @@ def prepare(
   if config.job == "parsing":
     corpus = Corpus(config)
     return _print(corpus.summary() | corpus.flaws())
-  config = fitting.for_devices(fitting.fitted(config), jax.device_count())
+  config = fitting.fitted(config)
+  config = fitting.for_devices(config, jax.device_count(), jax.default_backend())
   prepared = prepare.prepare(config, folder)
   if path and _hosts.is_leader():
     summary.export_graphs(prepared, path)

@@ -15,6 +15,7 @@ _MOST_UNKNOWN = 0.02  # of the training words
 _HIGHEST_MIN_COUNT = 5
 _UNCUT = 0.99  # of the training captions
 _SPARE_WORDS = 4  # that decoding has beyond training
+_CPU_PIECE = 16  # images. More at once take more memory, and gain a CPU little speed.
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
@@ -48,14 +49,19 @@ def fitted(config: ConfigDict) -> ConfigDict:
   return config
 
 
-def for_devices(config: ConfigDict, devices: int) -> ConfigDict:
-  """With the nearest batch sizes that they can share, if it asks for that."""
+def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
+  """With a `train.accumulate` and, if it asks, the nearest batch sizes that divide."""
+  config = copy.deepcopy(config)
   if config.train.round_batch_size:
-    config = copy.deepcopy(config)
     for train in (config.train, config.parser.train):
-      pieces = devices * train.accumulate
+      pieces = devices * (train.accumulate or 1)
       train.batch_size = pieces * max(1, round(train.batch_size / pieces))
     _log.info("On these devices, train.batch_size is %d.", config.train.batch_size)
+  if config.train.accumulate is None:
+    size = config.train.batch_size
+    most = size // (devices * _CPU_PIECE) if platform == "cpu" else 1
+    even = (n for n in range(1, most + 1) if size % (devices * n) == 0)
+    config.train.accumulate = max(even, default=1)
   return config
 
 

@@ -35,8 +35,9 @@ def run(
 ) -> evaluate.Results:
   """Does whatever is left to do, and returns the test results."""
   parallel = parallel or Parallel(config.train.parallel)
-  config = fitting.for_devices(fitting.fitted(config), len(parallel.devices))
-  _check_before_preparing(config, workdir, len(parallel.devices))
+  devices, platform = len(parallel.devices), parallel.devices[0].platform
+  config = fitting.for_devices(fitting.fitted(config), devices, platform)
+  _check_before_preparing(config, workdir, devices)
   prepared = prepare(config, workdir)
   sizes = [len(examples(prepared, split)) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)

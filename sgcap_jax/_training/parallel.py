@@ -16,16 +16,19 @@ from sgcap_jax._errors import check_choice
 
 AXIS = "images"
 _PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
-# How far the host may run ahead. With no limit, XLA's collectives deadlock on CPUs.
-_MAX_QUEUED_CALLS = 8
+# How far the host runs ahead of an accelerator. On CPUs it waits for each call, or
+# their scratch spaces would pile up, and XLA's collectives could deadlock.
+_QUEUED_CALLS = 8
 
 
 class Mapped:
   """A compiled function whose calls return at once, unless too many are waiting."""
 
-  def __init__(self, compiled: Any, is_update: bool, spans_hosts: bool) -> None:
+  def __init__(
+    self, compiled: Any, is_update: bool, spans_hosts: bool, most_queued: int
+  ) -> None:
     self._compiled, self._is_update, self.lower = compiled, is_update, compiled.lower
-    self._spans_hosts = spans_hosts
+    self._spans_hosts, self._most_queued = spans_hosts, most_queued
     self._queued: collections.deque[Any] = collections.deque()
 
   def __call__(self, state: Any, constants: Any, batch: Any) -> Any:
@@ -33,7 +36,7 @@ class Mapped:
       # A collective would time out while it waited for a host that still compiles.
       self.lower(state, constants, batch).compile()
       _hosts.wait()
-    if len(self._queued) == _MAX_QUEUED_CALLS:
+    if len(self._queued) == self._most_queued:
       jax.block_until_ready(self._queued.popleft())
     result = self._compiled(state, constants, batch)
     self._queued.append(result[1] if self._is_update else result)
@@ -95,7 +98,9 @@ class Parallel:
     An update returns the same (state, metrics) on every device, and takes over the old
     state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
-    return Mapped(self._compile(function, is_update), is_update, self.spans_hosts)
+    queued = 1 if self.devices[0].platform == "cpu" else _QUEUED_CALLS
+    compiled = self._compile(function, is_update)
+    return Mapped(compiled, is_update, self.spans_hosts, queued)
 
   def _compile(
     self, function: Callable[..., Any], is_update: bool

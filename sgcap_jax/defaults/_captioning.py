@@ -85,7 +85,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     dtype="auto",
     skip_padding=placeholder(bool),
     resident_features=placeholder(bool),
-    **loop(batch_size=64),
+    **loop(batch_size=64) | dict(accumulate=placeholder(int)),
     round_batch_size=False,
     cross_entropy=stage(
       task=dict(

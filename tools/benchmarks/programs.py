@@ -57,7 +57,8 @@ def of_config(
 ) -> Programs:
   parallel = _Shapes(devices=devices)
   is_parser = config.job == "parsing"
-  config = config if is_parser else fitting.for_devices(config, len(devices))
+  if not is_parser:
+    config = fitting.for_devices(config, len(devices), devices[0].platform)
   parser = config if is_parser else None
   if not is_parser and sourcing.needs_parser(config) and not config.graphs.parser:
     parser = sourcing._parser_config(config, None)
