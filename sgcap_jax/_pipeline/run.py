@@ -1,6 +1,7 @@
 """The whole job: prepare, cross-entropy, self-critical, evaluate."""
 
 import logging
+from typing import Any
 
 import jax
 from etils.epath import Path
@@ -55,17 +56,22 @@ def run(
   ]
   for position, stage in enumerate(stages):
     earlier = [other.name for other in stages[:position]]
-    if workdir.has_checkpoints(stage.name):
-      params = jax.eval_shape(lambda: transfer.random_params(assembly))
-    elif earlier:
-      params = workdir.params(workdir.best(earlier))
-    else:
-      params = transfer.first_params(assembly)
-    trainer.run(stage, params)
+    trainer.run(stage, _first_params(assembly, workdir, stage.name, earlier))
 
   members = Members(workdir)
   evaluate.decode_and_score(assembly, members, "val", parallel)
   return evaluate.decode_and_score(assembly, members, "test", parallel)
+
+
+def _first_params(
+  assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
+) -> Any:
+  """What a stage starts from; only the shapes, if it will resume."""
+  if workdir.has_checkpoints(stage):
+    return jax.eval_shape(lambda: transfer.random_params(assembly))
+  if earlier:
+    return workdir.params(workdir.best(earlier))
+  return transfer.first_params(assembly)
 
 
 def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) -> None:

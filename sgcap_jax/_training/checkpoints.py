@@ -160,10 +160,16 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
-  """One that waits for no other host."""
+  """One that waits for no other host, and makes no further copy of the state."""
   me = ocp.multihost.process_index()
   alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-  handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+  in_place = ocp.type_handlers.create_type_handler_registry(
+    (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+    (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # or Orbax warns
+  )
+  handler = ocp.PyTreeCheckpointHandler(
+    multiprocessing_options=alone, type_handler_registry=in_place, use_compression=False
+  )
   return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 

@@ -68,6 +68,7 @@ class Trainer:
       state = jax.jit(create, out_shardings=parallel.replicated)(
         parallel.replicate(params)
       )
+    del params  # The state has its own copy.
     start = int(state.step)
     if stage.plan.is_over(start, int(state.stale)):
       return
