@@ -63,7 +63,8 @@ class Decoder:
     """Encodes B images. With [B] keys, dropout is on here and in all that follows."""
     memory, state = jax.vmap(self._method("encode"))(dropout_keys, regions, graph)
     # A NumPy mask can pass through unchanged, and fail JAX 0.12's mapped softmax.
-    return Encoding(*jax.tree.map(jnp.asarray, (memory, state)), dropout_keys)
+    memory, state = jax.tree.map(jnp.asarray, (memory, state))
+    return Encoding(memory, state, dropout_keys)
 
   def _method(self, name: str) -> Callable[..., Any]:
     """The model's method, with its dropout key or None as the first argument."""
