@@ -181,4 +181,6 @@ def _fail(error: BaseException) -> NoReturn:
     deadline = time.monotonic() + _GRACE_SECONDS + 2
     for other in range(1, _state.num_processes) if me == 0 else ():
       _get(f"sgcap/ended/{other}", max(0.01, deadline - time.monotonic()))
+  if me == 0:
+    time.sleep(1)  # The others say "ended" just before they exit.
   os._exit(status)
