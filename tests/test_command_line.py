@@ -6,6 +6,7 @@ import sys
 import pytest
 import runs
 
+from sgcap_jax import UserError, defaults
 from sgcap_jax._pipeline import configs
 
 DEMO = "--config=configs/demo.py"
@@ -62,6 +63,11 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     ([DEMO, "--config.seed"], "needs a value"),
     ([DEMO, "--config.seed=one"], "seed"),
     ([DEMO, "--config.model.dropout=1"], "must be below 1"),
+    (["--config=li2019.py", "--config.model.encoder.count=0"], "must be above 0"),
+    (
+      ["--config=parser.py:small,factorizable", "--config.model.subgraphs=0"],
+      "above 0",
+    ),
     ([DEMO, "--config.train.cross_entropy.epochs=nan"], "must be finite"),
     ([DEMO, "--config.train.accumulate=3"], "does not divide"),
     ([DEMO, "--config.train.optimizer.name=lion"], "adam, adamax"),
@@ -99,6 +105,18 @@ def test_overrides_have_the_types_of_their_keys(monkeypatch, tmp_path):
   settings["train.cross_entropy.epochs"] = 0.5
   config = configs.override(configs.from_file("coco.py:small"), runs.flags(settings))
   assert [config[key] for key in settings] == [7, False, str(tmp_path / "a b"), 0.5]
+
+
+@pytest.mark.parametrize(
+  ("hidden", "message"), [(None, "needs a value"), (0, "above 0"), (-1, "not negative")]
+)
+def test_only_our_own_targets_have_their_arguments_checked(hidden, message):
+  config = defaults.captioning()
+  config.model.encoder = dict(target="sgcap_jax.models:GatedGCN", hidden=hidden)
+  with pytest.raises(UserError, match=f"model.encoder.hidden .*{message}"):
+    configs.override(config, [])
+  config.model.encoder.target = "my_lab:Encoder"
+  assert configs.override(config, []).model.encoder.hidden == hidden
 
 
 def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):

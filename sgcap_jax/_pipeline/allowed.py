@@ -51,15 +51,18 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 
 
 def check(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-  """Both are by dotted key. A key without a default is a target's own argument."""
+  """Both are by dotted key. The arguments of a user's own target are left to it."""
   for key, choices in _CHOICES[values["job"]].items():
     check_choice(key, values[key], choices)
-  ours = {**defaults, "model.subgraphs": 1, "parser.model.subgraphs": 1}
   for key, value in values.items():
-    may_be_none = ours.get(key) is None or "encoder" in key or key in FITTED
-    if value is None and not may_be_none:
+    if not _is_ours(key, values):
+      continue
+    is_optional = (
+      key in FITTED or key.endswith("encoder") or defaults.get(key, 0) is None
+    )
+    if value is None and not is_optional:
       raise UserError(f"{key} needs a value.")
-    if key not in ours or type(value) not in (int, float):
+    if type(value) not in (int, float):
       continue
     if not 0 <= value < float("inf"):
       raise UserError(f"{key} is {value}, but must be finite and not negative.")
@@ -72,3 +75,11 @@ def check(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     )
   if values.get("regions.source") == values.get("graphs.source") == "none":
     raise UserError("regions.source and graphs.source are both none. Set one of them.")
+
+
+def _is_ours(key: str, values: Mapping[str, Any]) -> bool:
+  """Whether the nearest target above it, if there is one, is in this package."""
+  while key := key.rpartition(".")[0]:
+    if (target := values.get(f"{key}.target")) is not None:
+      return str(target).startswith("sgcap_jax.")
+  return True
