@@ -28,8 +28,8 @@ def karpathy(*splits):
   return {"images": images}
 
 
-def read(root, file=None, seed=0):
-  files = caption_files.find(root, file, "coco")
+def read(root, file=None, seed=0, source="coco"):
+  files = caption_files.find(root, file, source)
   return captions.read(
     files, Flaws(), split_seed=seed, val_fraction=0.1, test_fraction=0.2
   )
@@ -61,6 +61,13 @@ def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path
   assert read(tmp_path, own)["3"]["tokens"] == ["café 3"]
   with pytest.raises(UserError, match="gives no split for image 4"):
     read(tmp_path, runs.write(own, coco([3, 4])))
+
+
+@pytest.mark.parametrize("name", ["birds.json", "dataset_birds.json"])
+def test_a_users_own_ids_are_not_taken_for_cocos(tmp_path, name):
+  file = runs.write(tmp_path / name, coco([1, 2, 3]))
+  assert read(tmp_path, file, source="custom")["1"]["coco_id"] == ""
+  assert read(tmp_path, file, source="coco")["1"]["coco_id"] == "1"
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     problem = f"{root} holds no captions" if root else "data.root is not set"
     raise UserError(f"{problem}.\n{HOW_TO_GET[source]}")
   if files[0].name.startswith("dataset_") and files[0].suffix == ".json":
-    return CaptionFiles(files, None, {}, True)
+    is_coco = source == "coco" or files[0].name == "dataset_coco.json"
+    return CaptionFiles(files, None, {}, is_coco)
   if finder is _find_coco and (dataset := search(root, "dataset_coco.json")):
     return CaptionFiles(files, dataset[0], {}, True)
   is_30k = files[0].name in _FLICKR_30K
