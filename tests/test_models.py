@@ -111,6 +111,8 @@ def test_dropout_follows_the_image_and_differs_between_its_captions():
     ("i", {}, "no-regions", "regions.source"),
     ("i", {"variant": "x"}, "", r"choose one of: i, g, i\+g"),
     ("combined", {"encoder": None}, "", "model.encoder"),
+    ("combined", {"triple_encoder": None}, "", "model.triple_encoder"),
+    ("rel-mean", {"encoder": None}, "", "model.encoder"),
   ],
 )
 def test_a_missing_input_names_its_key(name, changes, hidden_input, message):

@@ -61,8 +61,11 @@ class CombinedCaptioner(TwoLayerCaptioner):
       means.append(v.mean())
       items["regions"] = self.attend_regions.prepare(v)
     if graph is not None:
-      if self.encoder is None:
-        raise UserError("To read graphs, the combined captioner needs a model.encoder.")
+      if self.encoder is None or self.triple_encoder is None:
+        raise UserError(
+          "To read graphs, the combined captioner needs a model.encoder and a "
+          "model.triple_encoder."
+        )
       f = self.project_nodes(self.encoder(graph))
       r = self.project_triples(self.triple_encoder(graph))
       means.append(f.mean())

@@ -68,8 +68,10 @@ class HierarchicalCaptioner(Captioner):
       objects = self.project_objects(Items(regions.features, regions.mask))
       memory["objects"] = self.attend_objects.prepare(objects)
     if self.variant != "obj":
-      if graph is None:
-        raise UserError(f"model.variant={self.variant} needs a graphs.source.")
+      if graph is None or self.encoder is None:
+        raise UserError(
+          f"model.variant={self.variant} needs a graphs.source and a model.encoder."
+        )
       triples = self.project_triples(self.encoder(graph))
       memory["triples"] = self.attend_triples.prepare(triples)
     return memory, state

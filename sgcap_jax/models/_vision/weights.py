@@ -32,9 +32,10 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
   try:
     return Path(huggingface_hub.hf_hub_download(name, file))
   except Exception as error:  # The hub's client raises many kinds.
+    why = str(error).partition("\n")[0] or type(error).__name__
     raise UserError(
       f"{key} is {name!r}, which is neither a folder with {file} nor to be had from "
-      f"Hugging Face: {str(error).splitlines()[0]}"
+      f"Hugging Face: {why}"
     ) from error
 
 
