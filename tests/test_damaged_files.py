@@ -15,9 +15,11 @@ from sgcap_jax._data import (
   caption_files,
   captions,
   graph_files,
+  graph_reading,
   joining,
   limits,
   region_files,
+  region_reading,
 )
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import streams
@@ -93,7 +95,9 @@ def test_graphs(tmp_path, write):
   sizes = {f"/somewhere/else/{x['name']}": [*x["size"].values()] for x in IMAGES}
 
   def read(flaws):
-    found = graph_files.read(graph_files.find(place), flaws, lambda x, _: sizes.get(x))
+    found = graph_reading.read(
+      graph_files.find(place), flaws, lambda x, _: sizes.get(x)
+    )
     for graph in filter(None, (image.graph for image in found.images)):
       check_boxes(graph.boxes)
       assert len(graph.boxes) == len(graph.labels) == len(graph.object_scores)
@@ -111,9 +115,9 @@ def test_regions(tmp_path, write):
 
   def read(flaws):
     files = region_files.find(place)
-    found = region_files.survey(files, join, sizes, sizes, flaws)
+    found = region_reading.survey(files, join, sizes, sizes, flaws)
     for image_id, at in found["places"].items():
-      record = region_files.record(files, at, image_id, sizes)
+      record = region_reading.record(files, at, image_id, sizes)
       check_boxes(record["boxes"])
       assert record["features"].shape == (len(record["boxes"]), found["width"])
       assert np.isfinite(record["features"]).all()

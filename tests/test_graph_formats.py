@@ -11,7 +11,7 @@ import writers
 from etils.epath import Path
 
 from sgcap_jax import UserError
-from sgcap_jax._data import annotations, graph_files
+from sgcap_jax._data import annotations, graph_files, graph_reading
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import pickles
 
@@ -237,7 +237,7 @@ def test_the_known_flaws_are_handled_and_reported(tmp_path, images):
 
 
 def triples_of(files):
-  found = graph_files.read(graph_files.find(Path(files)), Flaws()).images
+  found = graph_reading.read(graph_files.find(Path(files)), Flaws()).images
   return {
     x.image_id: collections.Counter(
       (x.graph.labels[s], p, x.graph.labels[o], *x.graph.boxes[s, :2].round(3).tolist())

@@ -37,7 +37,7 @@ MOMENTS = [
   (jobs.STEP, 5, 0.01),
   (VALIDATE, 1, 0.5),
   (jobs.SAVE, 2, 0.1),
-  ("_pipeline.evaluate:make_search", 1, 0.01),
+  ("_pipeline.searching:make_search", 1, 0.01),
   ("metrics:score_captions", 1, 0.1),
   ("*_data.formats.coco:write_results", 2, 0.002),
 ]

@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from sgcap_jax import UserError
-from sgcap_jax._data import photos
+from sgcap_jax._data import photo_folders, photos
 
 GREYS = np.kron([[0, 80], [160, 255]], np.ones((16, 16))).astype(np.uint8)
 
@@ -60,8 +60,8 @@ def test_a_folder_gives_its_visible_photographs_in_order(tmp_path):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).touch()
   (tmp_path / "trip" / "loop").symlink_to(tmp_path)
-  assert photos.expand(tmp_path) == [tmp_path / name for name in names[:3]]
-  assert photos.expand(tmp_path / "notes.txt") == [tmp_path / "notes.txt"]
+  assert photo_folders.expand(tmp_path) == [tmp_path / name for name in names[:3]]
+  assert photo_folders.expand(tmp_path / "notes.txt") == [tmp_path / "notes.txt"]
 
 
 def test_a_linked_folder_is_followed(tmp_path):
@@ -69,7 +69,9 @@ def test_a_linked_folder_is_followed(tmp_path):
     (tmp_path / name).mkdir()
   (tmp_path / "there" / "a.jpg").touch()
   (tmp_path / "here" / "link").symlink_to(tmp_path / "there")
-  assert photos.expand(tmp_path / "here") == [tmp_path / "here" / "link" / "a.jpg"]
+  assert photo_folders.expand(tmp_path / "here") == [
+    tmp_path / "here" / "link" / "a.jpg"
+  ]
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])

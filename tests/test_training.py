@@ -20,8 +20,9 @@ from sgcap_jax import UserError, defaults
 from sgcap_jax._training import checkpoints, logs, loop
 from sgcap_jax._training.checkpoints import Checkpoints
 from sgcap_jax._training.logs import Logs
-from sgcap_jax._training.optimizers import Plan, make_optimizer
+from sgcap_jax._training.optimizers import make_optimizer
 from sgcap_jax._training.parallel import AXIS, Parallel
+from sgcap_jax._training.plan import Plan
 from sgcap_jax._training.state import TrainState
 from sgcap_jax.tasks import Totals
 

@@ -17,21 +17,12 @@ from typing import Any, NamedTuple
 from etils.epath import Path
 from ml_collections import ConfigDict
 from published import TABLES, Table
+from typesetting import latex, markdown
 
 from sgcap_jax import UserError, _files
 from sgcap_jax._errors import check_choice
-from sgcap_jax._pipeline import configs, training
+from sgcap_jax._pipeline import configs, resuming
 from sgcap_jax._pipeline.parsing import sourcing
-
-_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
-  "\\": r"\textbackslash{}",
-  "~": r"\textasciitilde{}",
-  "^": r"\textasciicircum{}",
-  "<": r"\textless{}",
-  ">": r"\textgreater{}",
-  "|": r"\textbar{}",
-  "±": r"$\pm$",
-}
 
 
 class Row(NamedTuple):
@@ -49,7 +40,7 @@ def plan(table: Table, names: Sequence[str], overrides: Sequence[str]) -> list[R
     own = [x for x in overrides if _applies(_key(x), configs.from_file(preset))]
     config = configs.override(configs.from_file(preset), own)
     changed = configs.differences(configs.from_file(preset), config)
-    free = tuple(set(training.HARMLESS) - set(configs.NETWORKS))
+    free = tuple(set(resuming.HARMLESS) - set(configs.NETWORKS))
     departures = [
       f"{key} is {config[key]}" for key in changed if not key.startswith(free)
     ]
@@ -145,30 +136,6 @@ def notes(
     note if len(names) == len(rows) else f"{', '.join(names)}: {note}"
     for note, names in found.items()
   ]
-
-
-def markdown(caption: str, lines: list[list[str]], remarks: list[str]) -> str:
-  def text(words: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(words.split()))
-
-  rows = [lines[0], ["---", *["---:"] * (len(lines[0]) - 1)], *lines[1:]]
-  table = "".join(f"| {' | '.join(map(text, row))} |\n" for row in rows)
-  return f"{text(caption)}\n\n{table}\n" + "".join(f"- {text(x)}\n" for x in remarks)
-
-
-def latex(caption: str, lines: list[list[str]], remarks: list[str]) -> str:
-  """It needs the packages booktabs and graphicx."""
-
-  def text(words: str) -> str:
-    return " ".join(words.split()).translate(str.maketrans(_LATEX))
-
-  header, *rows = (" & ".join(map(text, row)) + r" \\" for row in lines)
-  parts = [r"\begin{table*}", rf"\caption{{{text(caption)}}}"]
-  parts += [r"\resizebox{\linewidth}{!}{%"]
-  parts += [rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}", r"\toprule", header]
-  parts += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", ""]
-  parts += [rf"{{\footnotesize {text(' '.join(remarks))}}}", r"\end{table*}"]
-  return "\n".join(parts) + "\n"
 
 
 def _seeds(text: str) -> list[int]:

@@ -8,7 +8,14 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax._data import graph_files, graphs, names, photo_files, photos
+from sgcap_jax._data import (
+  graph_files,
+  graph_reading,
+  graphs,
+  names,
+  photo_files,
+  photo_folders,
+)
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.records import SPLITS, AnnotatedImage, Annotations
 from sgcap_jax._data.splits import hashed_fraction
@@ -32,7 +39,7 @@ def find(root: Path, key: str) -> graph_files.GraphFiles:
 
 
 def read(files: graph_files.GraphFiles, flaws: Flaws) -> Annotations:
-  found = graph_files.read(files, flaws)
+  found = graph_reading.read(files, flaws)
   images = [image for image in found.images if image.graph]
   for image in images:
     for s, o in image.graph.pairs.tolist():
@@ -45,9 +52,9 @@ def locate_photos(
   images: Iterable[AnnotatedImage], root: Path, coco_root: Path | None
 ) -> dict[str, Path]:
   """By image id, the data set's own photograph, or else COCO's, where there is one."""
-  own, of_coco = graph_files.own_photos(root), {}
+  own, of_coco = graph_reading.own_photos(root), {}
   for top in filter(None, (root, coco_root)):
-    for stem, path in photos.by_stem(photo_files.usual_folders(top)).items():
+    for stem, path in photo_folders.by_stem(photo_files.usual_folders(top)).items():
       if coco_id := names.coco_id(stem):
         of_coco[coco_id] = path
   found = (

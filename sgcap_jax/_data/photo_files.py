@@ -11,7 +11,7 @@ from typing import Any
 from etils.epath import Path
 
 from sgcap_jax import _files
-from sgcap_jax._data import digests, names, photos
+from sgcap_jax._data import digests, names, photo_folders, photos
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import visual_genome
 from sgcap_jax._errors import UserError, some
@@ -110,5 +110,5 @@ def readable(
 
 def _album(root: Path) -> names.ByPath[Path]:
   """All the photographs under a folder, for names that are not spelled as on disk."""
-  paths = filter(photos.is_photo, photos.expand(root))
+  paths = filter(photo_folders.is_photo, photo_folders.expand(root))
   return names.ByPath((str(path).removeprefix(str(root)), path) for path in paths)

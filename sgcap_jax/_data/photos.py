@@ -1,18 +1,14 @@
-"""Lists the photographs in a folder, and reads their pixels."""
+"""Reads a photograph's pixels and its size."""
 
 import contextlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from etils.epath import Path
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from sgcap_jax import _files, _remote
-from sgcap_jax._data import names
 from sgcap_jax._errors import UserError
 
-DRAWING = ".graph.png"  # The ending of our own pictures.
 # By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
 _TURNS = {
   2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -23,41 +19,6 @@ _TURNS = {
   7: Image.Transpose.TRANSVERSE,
   8: Image.Transpose.ROTATE_90,
 }
-
-
-def is_photo(path: Path) -> bool:
-  """By its name. Hidden files, such as macOS's `._` companions, are not."""
-  return path.suffix.lower() in names.PHOTO_SUFFIXES and not path.name.startswith(".")
-
-
-def expand(path: Path) -> list[Path]:
-  """The photographs in a folder and its visible subfolders; failing those, the path.
-
-  A subfolder that cannot be read is listed itself.
-  """
-  if _remote.is_remote(path):
-    listed = (x for x in _remote.files_under(path) if not x.name.endswith(DRAWING))
-    visible = (x for x in listed if "/." not in str(x).removeprefix(str(path)))
-    return list(filter(is_photo, visible)) or [path]
-  found: list[Path] = []
-  seen = set()
-  walk = os.walk(
-    path, onerror=lambda error: found.append(Path(error.filename)), followlinks=True
-  )
-  for folder, inner, own in walk:
-    if (real := os.path.realpath(folder)) in seen:
-      inner.clear()
-      continue
-    seen.add(real)
-    inner[:] = sorted(name for name in inner if not name.startswith("."))
-    files = (Path(folder, name) for name in sorted(own) if not name.endswith(DRAWING))
-    found += filter(is_photo, files)
-  return found or [path]
-
-
-def by_stem(folders: Iterable[Path]) -> dict[str, Path]:
-  paths = (path for folder in folders for path in _files.children(folder))
-  return {path.stem: path for path in paths if is_photo(path)}
 
 
 def load(path: Path, turn: bool = True) -> Image.Image:

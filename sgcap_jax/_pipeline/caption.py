@@ -15,7 +15,7 @@ from sgcap_jax._data import batching, graphs, photos
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.records import Graph
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import assembly, configs, evaluate
+from sgcap_jax._pipeline import assembly, configs, searching
 from sgcap_jax._pipeline.parsing import sourcing
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.vision.perception import Perception
@@ -66,7 +66,7 @@ class PhotoCaptioner:
 
     self._lexicon = workdir.lexicon()
     self._parallel = Parallel(devices=jax.local_devices()[:1])
-    self._search = evaluate.make_search(
+    self._search = searching.make_search(
       config,
       assembly.make_captioning(config, self._lexicon, score=lambda _: math.nan),
       len(self._lexicon.words),

@@ -51,7 +51,7 @@ def prepare(
   if export and config.get("graphs.source", "none") == "none":
     raise UserError("--export_graphs needs a captioner's config that has graphs.")
   path = output("--export_graphs", export, ".jsonl") if export else None
-  from sgcap_jax._pipeline import fitting, prepare, summary
+  from sgcap_jax._pipeline import exporting, fitting, prepare, summary
   from sgcap_jax._pipeline.parsing.corpus import Corpus
   from sgcap_jax._pipeline.workdir import Workdir
 
@@ -65,7 +65,7 @@ def prepare(
   config = fitting.for_devices(config, jax.device_count(), jax.default_backend())
   prepared = prepare.prepare(config, folder)
   if path and _hosts.is_leader():
-    summary.export_graphs(prepared, path)
+    exporting.export_graphs(prepared, path)
   _print(summary.summarise(prepared, config))
 
 
@@ -127,14 +127,16 @@ def caption(
   workdir: str, paths: Sequence[str], draw: str | None, overrides: Sequence[str]
 ) -> None:
   """Prints a line for each photograph. Raises at the end if any could not be read."""
-  from sgcap_jax._data import photos
+  from sgcap_jax._data import photo_folders, photos
   from sgcap_jax._pipeline import caption, drawing
   from sgcap_jax._pipeline.workdir import Workdir
 
   cache_compilations()
   folder = Workdir(_files.absolute(workdir))
   captioner = caption.PhotoCaptioner(folder, overrides)
-  files = [file for path in paths for file in photos.expand(Path(path).expanduser())]
+  files = [
+    file for path in paths for file in photo_folders.expand(Path(path).expanduser())
+  ]
   album = drawing.Album(_files.absolute(draw), files) if draw else None
   failed = 0
   for file in files:

@@ -11,7 +11,7 @@ from etils.epath import Path
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from sgcap_jax import _files
-from sgcap_jax._data import photos
+from sgcap_jax._data import photo_folders, photos
 from sgcap_jax._pipeline.caption import Description
 
 _SIDE, _LINE, _MARGIN = 800, 22, 10
@@ -83,7 +83,7 @@ class Album:
   def add(self, photograph: Path, picture: Image.Image) -> Path:
     stem = photograph.stem[:60]
     endings = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
-    names = (f"{stem}{ending}{photos.DRAWING}" for ending in endings)
+    names = (f"{stem}{ending}{photo_folders.DRAWING}" for ending in endings)
     name = next(name for name in names if name.lower() not in self._taken)
     self._taken.add(name.lower())
     with _files.replacing(self._folder / name) as scratch:

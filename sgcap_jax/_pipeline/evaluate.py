@@ -1,30 +1,24 @@
 """Decodes a split with a run's best checkpoint, and scores the captions."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from etils.epath import Path
-from jax import Array
 from ml_collections import ConfigDict
 
-from sgcap_jax import _files, _hosts, decoding, metrics
+from sgcap_jax import _files, _hosts, metrics
 from sgcap_jax._data.formats import coco
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline import configs, fitting
+from sgcap_jax._pipeline import configs, fitting, searching
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.ensembles import Members
 from sgcap_jax._pipeline.prepare import Prepared, prepare
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax._training.prediction import predict_all
-from sgcap_jax.decoding import _keys, _recording
 from sgcap_jax.metrics import _coco
-from sgcap_jax.structs import Batch
-from sgcap_jax.tasks import Captioning
 
 _log = logging.getLogger(__name__)
 PER_IMAGE = "per_image.json"
@@ -35,11 +29,6 @@ NEUTRAL = (
   *configs.NETWORKS,
   *("data.download", "train.parallel", "evaluate.batch_size", "evaluate.show"),
 )
-_METHOD_KEYS = {
-  "beam": ("beam_size", "length_penalty"),
-  "greedy": (),
-  "sample": ("temperature", "top_k", "top_p"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +85,7 @@ def decode_and_score(
   method: dict[str, Any] = {
     "split": split,
     "splits": {name: len(images) for name, images in prepared.splits.items()},
-    "decoding": {"method": config.decode.method} | _search_options(config),
+    "decoding": {"method": config.decode.method} | searching.options_of(config),
     "checkpoint": members.checkpoints[0]._asdict(),
     "metrics": _coco.metric_names(config.evaluate.metrics.split(",")),
   }
@@ -146,7 +135,7 @@ def make_decoder(
   config, words = assembly.config, assembly.lexicon.words
   captioning, params = members.load(assembly)
   params = parallel.replicate(params)
-  search = make_search(config, captioning, len(words), params, parallel)
+  search = searching.make_search(config, captioning, len(words), params, parallel)
 
   def decode(split: str) -> dict[str, str]:
     data = assembly.batches(split)
@@ -157,38 +146,3 @@ def make_decoder(
     }
 
   return decode
-
-
-def make_search(
-  config: ConfigDict,
-  captioning: Captioning,
-  vocab_size: int,
-  params: Any,
-  parallel: Parallel,
-) -> Callable[[Batch], Array]:
-  """Maps a sharded batch to its captions, decoded as the config says."""
-  method, options = config.decode.method, _search_options(config)
-
-  def search(params: Any, constants: Any, batch: Batch) -> Array:
-    label_vectors, tables = constants
-    decoder, encoding = captioning.encode(params, label_vectors, batch)
-    encoded = dataclasses.replace(decoder, _tables=tables), encoding
-    if method == "beam":
-      return decoding.beam_search(*encoded, **options)[0]
-    if method == "greedy":
-      return decoding.greedy(*encoded, **options)
-    image_keys = _keys.fold(jax.random.key(config.seed), batch.index)
-    return decoding.sample(*encoded, image_keys, **options)[:, 0]
-
-  @jax.jit
-  def tabulate(params: Any) -> Any:
-    return _recording.tabulate(captioning._decoder(params), vocab_size)
-
-  tables = tabulate(params) if captioning.skip_padding else None
-  constants = parallel.replicate((captioning.label_vectors, tables))
-  return functools.partial(parallel.map(search, is_update=False), params, constants)
-
-
-def _search_options(config: ConfigDict) -> dict[str, Any]:
-  keys = ("max_length", "no_repeat_ngram", *_METHOD_KEYS[config.decode.method])
-  return {key: config.decode[key] for key in keys}

@@ -15,10 +15,12 @@ from sgcap_jax._data import (
   captions,
   digests,
   graph_files,
+  graph_reading,
   graphs,
   joining,
   names,
   region_files,
+  region_reading,
   scenes,
   sizes,
   subsets,
@@ -146,7 +148,7 @@ class Importer:
       return sizes.of_image(known, image_id, where) if image_id else None
 
     def cleaned(flaws: Flaws) -> Iterator[tuple[joining.Keys, AnnotatedImage]]:
-      for image in graph_files.read(files, flaws, size_of).images:
+      for image in graph_reading.read(files, flaws, size_of).images:
         if not self._join.lookup(keys := joining.keys_of(image)):
           flaws.note("graphs of images without captions: left out", image.where)
         elif image.graph:
@@ -180,7 +182,7 @@ class Importer:
     def survey() -> dict[str, Any]:
       _log.info("Looking through %s.", some(files.paths(), 2))
       flaws = self.new_flaws()
-      found = region_files.survey(files, self._join, images, known, flaws, join_by)
+      found = region_reading.survey(files, self._join, images, known, flaws, join_by)
       return found | {"flaws": vars(flaws)}
 
     key = ["regions", list(inputs.items()), self._config.data.skip_bad]
@@ -191,7 +193,7 @@ class Importer:
     def records(ids: Sequence[str]) -> Iterator[Record]:
       for image_id in ids:
         with Flaws(skips=False).record():
-          yield region_files.record(files, places[image_id], image_id, known)
+          yield region_reading.record(files, places[image_id], image_id, known)
 
     recipe = Recipe(settings, inputs | self._skipping)
     store = Store(builders.SgcapRegions, self.data_dir, recipe, self.origin)

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from sgcap_jax import _hosts, _targets
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import evaluate, fitting, training, transfer
+from sgcap_jax._pipeline import evaluate, fitting, resuming, training, transfer
 from sgcap_jax._pipeline.assembly import Assembly, examples
 from sgcap_jax._pipeline.ensembles import Members
 from sgcap_jax._pipeline.lexicon import Lexicon
@@ -85,7 +85,7 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
     _targets.resolve(train[stage].task.to_dict(), f"train.{stage}.task")
 
   if workdir.is_started():
-    training.check_same_settings(config, workdir, STAGES, _HARMLESS)
+    resuming.check_same_settings(config, workdir, STAGES, _HARMLESS)
   elif train.init_from:
     parent = Workdir(Path(train.init_from))
     if parent.config().job != config.job:
@@ -98,7 +98,7 @@ def _check_before_preparing(config: ConfigDict, workdir: Workdir, devices: int) 
 def _open(workdir: Workdir, config: ConfigDict, prepared: Prepared) -> None:
   """Starts the workdir, or checks that it belongs to these data."""
   if workdir.is_started():
-    training.check_same_data(config, workdir, prepared.recipes)
+    resuming.check_same_data(config, workdir, prepared.recipes)
     workdir.describe(config, prepared.recipes)
     return
   if parent := config.train.init_from:

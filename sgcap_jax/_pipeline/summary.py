@@ -1,4 +1,4 @@
-"""What `prepare` tells a person about their data, and the graphs that it exports."""
+"""What `prepare` tells a person about their data."""
 
 import collections
 from collections.abc import Sequence
@@ -7,14 +7,10 @@ from typing import Any
 from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax import _files
 from sgcap_jax._data import builders, digests
 from sgcap_jax._data.batching import Example
-from sgcap_jax._data.formats import graph_lines
-from sgcap_jax._data.records import Graph
 from sgcap_jax._data.splits import hashed_fraction
 from sgcap_jax._data.store import Store
-from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import lexicon
 from sgcap_jax._pipeline.prepare import Prepared
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
@@ -43,17 +39,6 @@ def summarise(prepared: Prepared, config: ConfigDict) -> dict[str, Any]:
     "stores": {name: str(store.path) for name, store in prepared.stores.items()},
     "notes": prepared.notes,
   }
-
-
-def export_graphs(prepared: Prepared, path: Path) -> None:
-  """Those of the prepared images, as stored. It never writes over another file."""
-  ids = [example.image_id for split in prepared.splits.values() for example in split]
-  records = prepared.stores["graphs"].read(ids)
-  with _files.replacing(path) as scratch:
-    with scratch.open("w") as file:
-      file.writelines(graph_lines.lines((i, Graph(**x)) for i, x in records.items()))
-    if path.exists() and len(set(digests.of_files([path, Path(scratch)], None))) > 1:
-      raise UserError(f"{path} holds something else. Delete it, or name another file.")
 
 
 def _region_counts(store: Store, data_dir: Path) -> list[int]:

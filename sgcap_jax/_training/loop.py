@@ -18,8 +18,8 @@ from sgcap_jax._training import stopping
 from sgcap_jax._training.checkpoints import Checkpoints
 from sgcap_jax._training.feeding import Data, Feeder
 from sgcap_jax._training.logs import Logs
-from sgcap_jax._training.optimizers import Plan
 from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.plan import Plan
 from sgcap_jax._training.prediction import predict_all
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.step import make_step

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from sgcap_jax._training.optimizers import Plan
 from sgcap_jax._training.parallel import AXIS
+from sgcap_jax._training.plan import Plan
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.task import Task
 

@@ -15,7 +15,7 @@ from benchmarks.sizes import CAPTIONS, CLIP_VALUE, MAX_STEPS, Sizes
 from benchmarks.timing import Workload
 from benchmarks.updates import Learner
 from sgcap_jax import decoding, defaults, metrics, tasks
-from sgcap_jax._pipeline import evaluate
+from sgcap_jax._pipeline import searching
 from sgcap_jax._text.vocabulary import EOS, NUM_SPECIAL, PAD
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.structs import Batch
@@ -81,7 +81,7 @@ class UpDownWorkloads:
     parallel = Parallel(devices=jax.devices()[:1])
     params = parallel.replicate(self._params)
     start = time.perf_counter()
-    search: Any = evaluate.make_search(
+    search: Any = searching.make_search(
       config, self._captioning, self._sizes.words, params, parallel
     )
     jax.block_until_ready(search.args)

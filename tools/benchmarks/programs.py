@@ -13,7 +13,7 @@ from benchmarks.sizes import CAPTIONS, Sizes
 from sgcap_jax import _targets
 from sgcap_jax._data import graphs
 from sgcap_jax._data.records import Graph
-from sgcap_jax._pipeline import assembly, evaluate, fitting, training
+from sgcap_jax._pipeline import assembly, fitting, searching, training
 from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pipeline.parsing import job, networks, sourcing
 from sgcap_jax._pipeline.workdir import PARSER_STAGES, STAGES
@@ -105,7 +105,7 @@ def _captioner(
     )
     yield stage, _update(config, stage, task, params, one, parallel, images)
   yield "validation", _predict(config, task, params, one, parallel)
-  search: Any = evaluate.make_search(config, captioning, sizes.words, params, parallel)
+  search: Any = searching.make_search(config, captioning, sizes.words, params, parallel)
   weights, constants = search.args
   batch = parallel.batch(one, config.evaluate.batch_size)
   yield "decoding", search.func.lower(parallel.replicate(weights), constants, batch)

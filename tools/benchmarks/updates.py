@@ -9,11 +9,12 @@ from benchmarks import timing
 from benchmarks.sizes import LEARNING_RATE
 from sgcap_jax._training import optimizers
 from sgcap_jax._training.parallel import Parallel
+from sgcap_jax._training.plan import Plan
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.step import make_step
 from sgcap_jax.tasks import Task
 
-_PLAN = optimizers.Plan(1, None, 1, LEARNING_RATE, "constant", 0, 1, 1, 1, 0)
+_PLAN = Plan(1, None, 1, LEARNING_RATE, "constant", 0, 1, 1, 1, 0)
 
 
 class Learner:

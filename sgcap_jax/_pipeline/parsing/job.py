@@ -10,7 +10,7 @@ from sgcap_jax import _hosts
 from sgcap_jax._data import digests
 from sgcap_jax._data.graph_batching import GraphBatches
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import configs, training
+from sgcap_jax._pipeline import configs, resuming, training
 from sgcap_jax._pipeline.parsing import networks, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -31,7 +31,7 @@ _MEASURED_IMAGES = 32
 def key_of(corpus: Corpus) -> str:
   """A hash of the settings and data that decide the weights."""
   settings = configs.flatten(corpus.config.to_dict())
-  deciding = {k: v for k, v in settings.items() if not k.startswith(training.HARMLESS)}
+  deciding = {k: v for k, v in settings.items() if not k.startswith(resuming.HARMLESS)}
   return digests.of_value([deciding, [r.key for r in corpus.recipes.values()]])
 
 
@@ -47,8 +47,8 @@ def run(
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
   recipes = corpus.recipes
   if is_started := workdir.is_started():
-    training.check_same_settings(config, workdir, PARSER_STAGES, ())
-    training.check_same_data(config, workdir, recipes)
+    resuming.check_same_settings(config, workdir, PARSER_STAGES, ())
+    resuming.check_same_data(config, workdir, recipes)
     finished = TrainedParser.find(workdir.parser)
     if finished and finished.key == key_of(corpus):  # Or it has been lengthened.
       return finished

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from sgcap_jax import _files, _hosts
 from sgcap_jax._data.records import SPLITS
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline import configs, training
+from sgcap_jax._pipeline import configs, resuming
 from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -38,7 +38,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> dict[str, Any]
     backbone = backbones.load(config.regions.backbone).convolutions()
     frozen = {"backbone": backbone, **parser.frozen}
   changes = [
-    how for k, how in differences.items() if not k.startswith(training.HARMLESS)
+    how for k, how in differences.items() if not k.startswith(resuming.HARMLESS)
   ]
   changes += workdir.data_changes(corpus.recipes)
   params, parallel = parser.params["relations"], Parallel(config.train.parallel)
