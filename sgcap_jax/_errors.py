@@ -1,4 +1,4 @@
-"""The ways in which a command ends early, and helpers that word them."""
+"""The package's exceptions, and helpers that word them."""
 
 import signal
 from collections.abc import Collection
@@ -6,6 +6,10 @@ from collections.abc import Collection
 
 class UserError(ValueError):
   """A mistake in a file, flag or setting. The message names it and the remedy."""
+
+
+class UnavailableError(RuntimeError):
+  """A metric or the official tokeniser cannot run on this machine."""
 
 
 class Stopped(KeyboardInterrupt):

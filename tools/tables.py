@@ -37,7 +37,9 @@ def plan(table: Table, names: Sequence[str], overrides: Sequence[str]) -> list[R
   rows, unused = [], set(overrides)
   for name in names:
     preset = f"configs/{table.config}.py:{name},{table.data}"
-    own = [x for x in overrides if _applies(_key(x), configs.from_file(preset))]
+    own = [
+      x for x in overrides if _applies(configs.key_of(x), configs.from_file(preset))
+    ]
     config = configs.override(configs.from_file(preset), own)
     changed = configs.differences(configs.from_file(preset), config)
     free = tuple(set(resuming.HARMLESS) - set(configs.NETWORKS))
@@ -47,16 +49,12 @@ def plan(table: Table, names: Sequence[str], overrides: Sequence[str]) -> list[R
     rows.append(Row(name, [f"--config={preset}", *own], config, departures))
     unused -= set(own)
   known = configs.flatten(configs.from_values({}).to_dict())
-  for key in map(_key, overrides):
+  for key in map(configs.key_of, overrides):
     if key == "seed":
       raise UserError("Name the seeds with --seeds.")
-    if key not in known and key in map(_key, unused):
+    if key not in known and key in map(configs.key_of, unused):
       raise UserError(f"{key} is not a config key of any row of this table.")
   return rows
-
-
-def _key(flag: str) -> str:
-  return flag.removeprefix("--config.").partition("=")[0]
 
 
 def _applies(key: str, preset: ConfigDict) -> bool:

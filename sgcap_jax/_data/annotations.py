@@ -1,6 +1,5 @@
 """Finds the annotated graphs that a parser learns from, and splits them."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Collection, Iterable
@@ -20,6 +19,7 @@ from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.records import SPLITS, AnnotatedImage, Annotations
 from sgcap_jax._data.splits import hashed_fraction
 from sgcap_jax._errors import UserError
+from sgcap_jax._text.vocabulary import Vocabulary
 
 CHOICES = """\
   VG150:          VG-SGG.h5, VG-SGG-dicts.json and image_data.json
@@ -82,8 +82,7 @@ def split(
 
 
 def commonest(labels: Iterable[str], most: int) -> list[str]:
-  counts = collections.Counter(labels)
-  return sorted(counts, key=lambda name: (-counts[name], name))[:most]
+  return list(Vocabulary.count(labels, min_count=1).words[:most])
 
 
 def restrict(

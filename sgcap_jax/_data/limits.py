@@ -2,6 +2,7 @@
 
 from sgcap_jax._errors import UserError
 
+RECORD = "characters in a record"
 _MOST = {
   "characters in a caption": 2000,
   "words in a caption": 400,
@@ -11,7 +12,7 @@ _MOST = {
   "relations": 100_000,
   "numbers in a feature": 16_384,
   "words in a vocabulary": 65_000,
-  "characters in a record": 2**26,
+  RECORD: 2**26,
 }
 
 

@@ -33,6 +33,11 @@ def without_suffix(name: str) -> str:
   return rest if suffix.lower() in PHOTO_SUFFIXES else rest + suffix
 
 
+def has_suffix(name: str) -> bool:
+  """Whether it ends as a photograph's does."""
+  return without_suffix(name) != clean_path(name)
+
+
 def stem(name: str) -> str:
   return posixpath.basename(without_suffix(name))
 

@@ -55,11 +55,8 @@ def upright(stored: Image.Image, turn: bool = True) -> Image.Image:
   stored.load()
   how = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1)) if turn else None
   image = stored if how is None else stored.transpose(how)
-  is_16_bit = image.mode.startswith("I;16") or (stored.format, image.mode) == (
-    "PPM",
-    "I",
-  )
-  if is_16_bit:
+  is_deep_ppm = stored.format == "PPM" and image.mode == "I"
+  if image.mode.startswith("I;16") or is_deep_ppm:
     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
   if image.mode in ("I", "F"):
     raise UserError("32-bit values have no agreed white; save it with 8 or 16 bits")

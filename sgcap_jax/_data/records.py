@@ -50,6 +50,10 @@ class Graph:
       relation_scores=np.ones(len(relations), np.float32),
     )
 
+  @classmethod
+  def empty(cls) -> "Graph":
+    return cls.certain([], [], [])
+
 
 @dataclasses.dataclass
 class AnnotatedImage:

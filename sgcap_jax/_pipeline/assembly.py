@@ -48,6 +48,7 @@ class Assembly:
 
   @functools.cached_property
   def captioning(self) -> Captioning:
+    """The validation's tables are built at their first use."""
     return make_captioning(
       self.config, self.lexicon, lambda captions: self._validation_cider(captions)
     )

@@ -92,7 +92,7 @@ class PhotoCaptioner:
         [graph], encode, encode, limits.max_objects, limits.max_relations
       )
     tokens = np.asarray(self._search(self._parallel.shard(Batch(**batch))))
-    graph = graph or Graph.certain([], np.zeros(0), [])
+    graph = graph or Graph.empty()
     return _describe(self._lexicon.words.decode(tokens[0, 0]), graph, image.size)
 
 
@@ -104,7 +104,7 @@ def _check_takes_photos(
       f"{workdir.path} holds a parser, not a captioner. Train one on its graphs with "
       f"--config=configs/coco.py --config.graphs.parser={workdir.path}."
     )
-  for key in (flag.removeprefix("--config.").partition("=")[0] for flag in overrides):
+  for key in map(configs.key_of, overrides):
     if not key.startswith(_MAY_CHANGE):
       raise UserError(f"A caption cannot change {key}, only {', '.join(_MAY_CHANGE)}.")
   for kind in ("regions", "graphs"):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from absl import flags
+from flax import traverse_util
 from ml_collections import ConfigDict, config_flags
 from ml_collections.config_flags.config_flags import UnsupportedOperationError
 
@@ -89,7 +90,7 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
   del known["job"]  # It decides which keys there are.
   for argument in arguments:
     if argument.startswith("--config."):
-      _check_known(argument.removeprefix("--config.").partition("=")[0], known)
+      _check_known(key_of(argument), known)
   argv, values = ["sgcap", *arguments], flags.FlagValues()
   config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
   try:
@@ -111,16 +112,15 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
 
 
 def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str, Any]:
-  """Values by dotted key."""
+  """Values by dotted key, with lists for tuples, as JSON will store them."""
+  flat = traverse_util.flatten_dict(
+    values, is_leaf=lambda path, _: ".".join(path) in stop_at, sep="."
+  )
+  return {key: list(x) if isinstance(x, tuple) else x for key, x in flat.items()}
 
-  def walk(prefix: str, section: Mapping[str, Any]) -> Any:
-    for name, value in section.items():
-      if isinstance(value, Mapping) and prefix + name not in stop_at:
-        yield from walk(f"{prefix}{name}.", value)
-      else:
-        yield prefix + name, list(value) if isinstance(value, tuple) else value
 
-  return dict(walk("", values))
+def key_of(flag: str) -> str:
+  return flag.removeprefix("--config.").partition("=")[0]
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from collections.abc import Container
 
-import numpy as np
 from etils.epath import Path
 from ml_collections import ConfigDict
 
@@ -110,9 +109,8 @@ def _word_vectors(config: ConfigDict, data_dir: Path) -> dict[str, Recipe]:
 
 def _notes_on_words(images: Images) -> list[str]:
   captions = [text for image in images.values() for text in image["tokens"]]
-  if sum(" " not in text and not text.isascii() for text in captions) * 2 <= len(
-    captions
-  ):
+  unspaced = sum(" " not in text and not text.isascii() for text in captions)
+  if 2 * unspaced <= len(captions):
     return []
   return ["Most captions are one word. Put spaces between words, in any script."]
 
@@ -186,7 +184,7 @@ def _join(
 def _best_graphs(store: Store, ids: list[str], config: ConfigDict) -> dict[str, Graph]:
   found = store.read(ids)
   limits = config.graphs.max_objects, config.graphs.max_relations
-  empty = Graph.certain([], np.zeros(0), [])
+  empty = Graph.empty()
   return {
     i: graphs.keep_best(Graph(**found[i]), *limits) if i in found else empty
     for i in ids

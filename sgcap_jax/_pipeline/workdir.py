@@ -28,6 +28,11 @@ _CONTENTS = (
 )
 
 
+def check_format(version: int, folder: Path) -> None:
+  if version > FORMAT_VERSION:
+    raise UserError(f"{folder} was written by a newer sgcap_jax. Upgrade to read it.")
+
+
 class Checkpoint(NamedTuple):
   stage: str
   step: int
@@ -70,10 +75,7 @@ class Workdir:
 
   def recipes(self) -> dict[str, Recipe]:
     data = _files.read_json(self.path / _DATA)
-    if data["format_version"] > FORMAT_VERSION:
-      raise UserError(
-        f"{self.path} was written by a newer sgcap_jax. Upgrade to read it."
-      )
+    check_format(data["format_version"], self.path)
     return {name: Recipe(**recipe) for name, recipe in data["recipes"].items()}
 
   def data_changes(self, recipes: Mapping[str, Recipe]) -> list[str]:

@@ -32,17 +32,23 @@ _Row = tuple[int, str, int, bytes]
 
 def read(
   path: Path, words: Collection[str], first: int
-) -> tuple[list[str], np.ndarray]:
-  """The `first` rows and those of `words`, in order, as words and [rows, W] vectors."""
+) -> tuple[dict[str, int], np.ndarray]:
+  """Keeps the `first` rows and those of `words`.
+
+  Returns:
+    The first row of each of `words` that it has, and the [rows, W] vectors.
+  """
   from gensim import utils
 
-  local = _files.local(path)
+  local, wanted = _files.local(path), set(words)
   try:
     with utils.open(str(local), "rb") as file:
       binary = _is_binary(file.read(_MAX_LINE))
       file.seek(0)
-      rows = list((_records if binary else _lines)(file, set(words), first))
-    return [word for _, word, _, _ in rows], _vectors(rows, binary)
+      rows = list((_records if binary else _lines)(file, wanted, first))
+    places = {row[1]: place for place, row in reversed([*enumerate(rows)])}
+    found = {word: places[word] for word in sorted(wanted & places.keys())}
+    return found, _vectors(rows, binary)
   except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
     raise UserError(
       f"Cannot read {path} as word2vec or GloVe vectors: {error!s:.200}. "

@@ -43,12 +43,10 @@ class WordVectors:
 def read(path: Path, words: Iterable[str]) -> WordVectors:
   """The given words from a word2vec file (text or binary) or a GloVe file."""
   wanted = sorted(set(words))
-  found, vectors = vector_files.read(path, wanted, _ROWS_FOR_NORM)
-  rows = {word: row for row, word in reversed(list(enumerate(found)))}  # First wins.
-  kept = [word for word in wanted if word in rows]
-  if not kept:
+  rows, vectors = vector_files.read(path, wanted, _ROWS_FOR_NORM)
+  if not rows:
     raise UserError(f"vectors.file: {path} has no word of any label: {some(wanted)}.")
-  return WordVectors(kept, vectors[[rows[word] for word in kept]], _mean_norm(vectors))
+  return WordVectors(list(rows), vectors[list(rows.values())], _mean_norm(vectors))
 
 
 def _mean_norm(vectors: np.ndarray) -> float:

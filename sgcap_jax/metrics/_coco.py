@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sgcap_jax import _files
-from sgcap_jax._errors import UserError, check_choice, some
+from sgcap_jax._errors import UnavailableError, UserError, check_choice, some
 from sgcap_jax._text import tokenizer
 from sgcap_jax.metrics import _java, _measures, _spice, _wmd
 from sgcap_jax.metrics._measures import Measure, Tokenized
@@ -152,6 +152,6 @@ def measure(
 def _tokenize(texts: list[str]) -> tuple[list[str], str]:
   try:
     return _java.official_tokens(texts), "official"
-  except _java.UnavailableError as error:
+  except UnavailableError as error:
     _log.warning("Using the Python tokeniser in place of the official one: %s.", error)
     return [" ".join(tokenizer.tokenize(text)) for text in texts], "python"

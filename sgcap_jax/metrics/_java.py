@@ -7,11 +7,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sgcap_jax._errors import UnavailableError
+
 _TOKENIZER_JAR = "stanford-corenlp-3.4.1.jar"
-
-
-class UnavailableError(RuntimeError):
-  """A metric or the tokeniser cannot run on this machine."""
 
 
 def _require_java() -> None:

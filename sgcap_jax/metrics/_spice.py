@@ -12,6 +12,7 @@ import tempfile
 from etils.epath import Path
 
 from sgcap_jax import _files
+from sgcap_jax._errors import UnavailableError
 from sgcap_jax.metrics import _java
 from sgcap_jax.metrics._measures import Measure, Tokenized
 
@@ -41,7 +42,7 @@ def missing(folder: pathlib.Path) -> list[str]:
 def measure(references: Tokenized, results: Tokenized, jars: Path | None) -> Measure:
   folder = pathlib.Path(jars) if jars else default_folder()
   if lacking := missing(folder):
-    raise _java.UnavailableError(
+    raise UnavailableError(
       f"{folder} lacks the Maven artifacts {', '.join(lacking)}. Run "
       "tools/fetch_spice.py, or name their folder: --spice_jars, evaluate.spice_jars"
     )

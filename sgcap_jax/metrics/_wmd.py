@@ -4,8 +4,8 @@ import math
 
 from etils.epath import Path
 
+from sgcap_jax._errors import UnavailableError
 from sgcap_jax._text import vector_files
-from sgcap_jax.metrics._java import UnavailableError
 from sgcap_jax.metrics._measures import Measure, Tokenized
 
 # The metric is defined with NLTK's 153 English stop words.
@@ -33,8 +33,7 @@ def measure(references: Tokenized, results: Tokenized, file: Path | None) -> Mea
 
   texts = (x for side in (references, results) for own in side.values() for x in own)
   wanted = {word for text in texts for word in text.split()} - STOP_WORDS
-  words, vectors = vector_files.read(file, wanted, first=1)
-  rows = {word: row for row, word in reversed([*enumerate(words)]) if word in wanted}
+  rows, vectors = vector_files.read(file, wanted, first=1)
   if not rows:
     raise UnavailableError(f"{file} has no word of these captions")
   table = models.KeyedVectors(vectors.shape[1])

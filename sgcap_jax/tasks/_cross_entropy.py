@@ -63,5 +63,6 @@ class CrossEntropy(CaptionTask):
     true = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     if not self._smoothing:
       return true
+    # `optax.smooth_labels` would need a one-hot row for each token.
     uniform = jax.nn.logsumexp(logits, axis=-1) - logits.mean(axis=-1)
     return (1 - self._smoothing) * true + self._smoothing * uniform

@@ -27,6 +27,5 @@ def draw(
 
 
 def masked_mean(values: Array, weights: Array) -> Array:
-  return jnp.where(weights > 0, values * weights, 0).sum() / jnp.maximum(
-    weights.sum(), 1e-9
-  )
+  total = jnp.where(weights > 0, values * weights, 0).sum()
+  return total / jnp.maximum(weights.sum(), 1e-9)

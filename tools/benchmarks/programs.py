@@ -162,7 +162,7 @@ def _predict(
 
 def _graph(objects: int, relations: int) -> Any:
   encode = Vocabulary(_LABELS).encode
-  made = [Graph.certain([], np.zeros(0), [])]
+  made = [Graph.empty()]
   return graphs.stack(made, encode, encode, objects, relations)
 
 

@@ -24,9 +24,7 @@ def read(
   info = _files.read_json(info_file)
   files = fields.field(info, "idx_to_files", list, str(info_file))
   classes, predicates = (
-    fields.label_list(
-      fields.field(info, key, list, str(info_file)), f"{info_file}, {key}"
-    )
+    fields.labels_under(info, key, str(info_file))
     for key in ("ind_to_classes", "ind_to_predicates")
   )
   for key, entry in streams.json_items(path, dict):

@@ -26,7 +26,6 @@ _LAYOUTS = {
   10: ("image_id", "height", "width", "", "", "", "", *_COLUMNS[3:]),
 }
 _BROKEN = ("300104", "147295", "321486")  # in the release's adaptive test2014
-_RECORD = "characters in a record"
 
 
 class BottomUp(RegionFiles):
@@ -45,10 +44,10 @@ class BottomUp(RegionFiles):
     for number in range(len(self._paths)):
       with self._local(number).open("rb", buffering=2**22) as file:
         for line in itertools.count(1):
-          if not (row := file.readline(limits.most(_RECORD) + 1)):
+          if not (row := file.readline(limits.most(limits.RECORD) + 1)):
             break
           place = [number, file.tell() - len(row), len(row), line]
-          limits.check(len(row), _RECORD, self.where(place))
+          limits.check(len(row), limits.RECORD, self.where(place))
           name = _text(row[:1000].partition(b"\t")[0])
           if row.isspace() or name.lower() in ("image_id", "img_id"):
             continue

@@ -124,6 +124,5 @@ def _is_like_a_row(line: str, delimiter: str, column: int) -> bool:
   """It names a photograph, or has a number in the column of the names."""
   cells = [cell.strip(' "\r\n') for cell in line.split(delimiter)]
   return len(cells) > max(1, column) and (
-    cells[column].isdecimal()
-    or any(names.without_suffix(x) != names.clean_path(x) for x in cells)
+    cells[column].isdecimal() or any(map(names.has_suffix, cells))
   )

@@ -100,6 +100,10 @@ def label_list(values: list[Any], where: str) -> list[str]:
   ]
 
 
+def labels_under(record: Any, key: str, where: str) -> list[str]:
+  return label_list(field(record, key, list, where), f"{where}, {key}")
+
+
 def caption(record: Any, key: str, where: str) -> str:
   text = field(record, key, str, where)
   limits.check(len(text), "characters in a caption", where)

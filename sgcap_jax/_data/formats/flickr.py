@@ -40,7 +40,7 @@ def read_split_list(path: Path) -> list[str]:
   for number, line in enumerate(streams.lines(path), 1):
     if not (name := line.strip()):
       continue
-    if names.without_suffix(name) == names.clean_path(name):
+    if not names.has_suffix(name):
       raise UserError(
         f"{path}, line {number} is not a photograph's name: {fields.shown(name)}."
       )

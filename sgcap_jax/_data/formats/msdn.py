@@ -19,8 +19,7 @@ Categories = tuple[list[str], list[str]]  # classes and predicates
 def read_categories(path: Path) -> Categories:
   content, where = _files.read_json(path), str(path)
   classes, predicates = (
-    fields.label_list(fields.field(content, key, list, where), f"{where}, {key}")
-    for key in ("object", "predicate")
+    fields.labels_under(content, key, where) for key in ("object", "predicate")
   )
   return [*map(_spaced, classes)], [*map(_spaced, predicates)]
 

@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
 
 def load_dict(path: Path) -> dict[Any, Any]:
   """The dictionary that `np.save` wrote, under Python 2 or 3."""
-  limits.check(length := path.stat().length, "characters in a record", str(path))
+  limits.check(length := path.stat().length, limits.RECORD, str(path))
   with arrays.decoding(str(path), "a pickled dictionary of arrays"):
     file = io.BytesIO(path.read_bytes())
     arrays.npy_header(file)

@@ -14,7 +14,6 @@ from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._errors import UserError
 
 _CHUNK = 2**24
-_RECORD = "characters in a record"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _SPACE, _COLON, _END = map(re.compile, (r"\s*", r"\s*:\s*", r"\s*([,\]}])"))
 _decode = json.JSONDecoder().raw_decode
@@ -25,15 +24,15 @@ def lines(path: Path) -> Iterator[str]:
   with path.open("rb") as raw:
     file = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="")
     for number in itertools.count(1):
-      if not (line := file.readline(limits.most(_RECORD) + 1)):
+      if not (line := file.readline(limits.most(limits.RECORD) + 1)):
         return
       if _NOT_TEXT.search(line):
         raise UserError(
           f"{path}, line {number} is not UTF-8 text. Save it as UTF-8, which a "
           "spreadsheet calls 'CSV UTF-8'."
         )
-      if len(line) > limits.most(_RECORD):
-        limits.check(len(line), _RECORD, f"{path}, line {number}")
+      if len(line) > limits.most(limits.RECORD):
+        limits.check(len(line), limits.RECORD, f"{path}, line {number}")
       yield line
 
 
@@ -80,7 +79,7 @@ def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Any, Any
     try:
       key, value, mark, at = _entry(text, at, has_keys)
     except ValueError as error:  # The entry may only be incomplete.
-      if len(text) - at > (most := limits.most(_RECORD)):
+      if len(text) - at > (most := limits.most(limits.RECORD)):
         raise ValueError(f"it is damaged, or has over {most:,} characters") from error
       if not (more := file.read(_CHUNK)):
         raise

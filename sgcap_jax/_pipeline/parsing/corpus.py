@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils.epath import Path
 from ml_collections import ConfigDict
@@ -20,6 +20,14 @@ from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.vision.extractor import backbone_digest
 
 _log = logging.getLogger(__name__)
+
+
+class _Contents(NamedTuple):
+  splits: dict[str, list[AnnotatedImage]]
+  annotated: dict[str, int]  # relations of each split, whatever their labels
+  classes: list[str]
+  predicates: list[str]
+  left_out: dict[str, int]  # images, by the reason
 
 
 class Corpus:
@@ -88,7 +96,7 @@ class Corpus:
     return found
 
   @functools.cached_property
-  def _contents(self) -> dict[str, Any]:
+  def _contents(self) -> _Contents:
     data, read = self.config.data, self._annotations
     left_out: dict[str, int] = {}
 
@@ -137,28 +145,22 @@ class Corpus:
         f"{some(counts) or 'none'}). Add graphs, or raise data.val_fraction or "
         "data.test_fraction."
       )
-    return dict(
-      splits=splits,
-      annotated=annotated,
-      classes=classes,
-      predicates=predicates,
-      left_out=left_out,
-    )
+    return _Contents(splits, annotated, classes, predicates, left_out)
 
   @property
   def vocabulary(self) -> tuple[list[str], list[str]]:
     """Classes and predicates."""
-    return self._contents["classes"], self._contents["predicates"]
+    return self._contents.classes, self._contents.predicates
 
   def coco_ids(self) -> list[str]:
     """Of the images that training and validation see."""
-    seen = (self._contents["splits"][name] for name in ("train", "val"))
+    seen = (self._contents.splits[name] for name in ("train", "val"))
     return sorted({x.coco_id for images in seen for x in images if x.coco_id})
 
   def batches(self, split: str) -> GraphBatches:
     classes, predicates = self.vocabulary
     return GraphBatches(
-      self._contents["splits"][split],
+      self._contents.splits[split],
       classes,
       predicates,
       self._photos if self.reads_pixels else None,
@@ -170,13 +172,12 @@ class Corpus:
       name: {
         "images": len(xs),
         "relations": _relations(xs),
-        "relations_with_other_labels": self._contents["annotated"][name]
-        - _relations(xs),
+        "relations_with_other_labels": self._contents.annotated[name] - _relations(xs),
       }
-      for name, xs in self._contents["splits"].items()
+      for name, xs in self._contents.splits.items()
     }
     classes, predicates = map(len, self.vocabulary)
-    left_out = self._contents["left_out"]
+    left_out = self._contents.left_out
     return counts | dict(classes=classes, predicates=predicates, left_out=left_out)
 
   def flaws(self) -> dict[str, Any]:

@@ -15,10 +15,9 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import _files
 from sgcap_jax._data import digests
-from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs
 from sgcap_jax._pipeline.parsing import networks
-from sgcap_jax._pipeline.workdir import FORMAT_VERSION
+from sgcap_jax._pipeline.workdir import FORMAT_VERSION, check_format
 from sgcap_jax.models._vision import weights
 from sgcap_jax.tasks._parsing import Parsing
 
@@ -71,8 +70,7 @@ class TrainedParser:
     if not (folder / _DESCRIPTION).is_file():
       return None
     fields = _files.read_json(folder / _DESCRIPTION)
-    if fields.pop("format_version") > FORMAT_VERSION:
-      raise UserError(f"{folder} was written by a newer sgcap_jax. Upgrade to read it.")
+    check_format(fields.pop("format_version"), folder)
     with weights.reading(
       _files.local(folder / weights.WEIGHTS), "The parser", "whole"
     ) as tensors:

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax.models._attention import Attention, KeyedItems
-from sgcap_jax.models._captioners.layers import with_boxes
+from sgcap_jax.models._attention import Attention, Items, KeyedItems
 from sgcap_jax.models._captioners.two_layer import Memory, State, TwoLayerCaptioner
 from sgcap_jax.structs import Regions, SceneGraph
 
@@ -43,7 +42,8 @@ class CascadeCaptioner(TwoLayerCaptioner):
     if self.variant != "g":
       if regions is None:
         raise UserError(f"model.variant={self.variant} needs a regions.source.")
-      v = with_boxes(regions)
+      with_boxes = jnp.concatenate([regions.features, regions.boxes], -1)  # [R, D + 4]
+      v = Items(with_boxes, regions.mask)
       means.append(v.mean())
       items["regions"] = self.attend_regions.prepare(v)
     if self.variant != "i":

@@ -8,7 +8,6 @@ from jax import Array
 
 from sgcap_jax.models._attention import Items
 from sgcap_jax.models._dropout import Dropout
-from sgcap_jax.structs import Regions
 
 
 class Projection(nn.Module):
@@ -37,8 +36,3 @@ def word_logits(vocab_size: int) -> nn.Dense:
     return -jnp.log1p(jnp.arange(vocab_size, dtype=dtype))
 
   return nn.Dense(vocab_size, bias_init=zipf)
-
-
-def with_boxes(regions: Regions) -> Items:
-  """[R, D + 4] features with their coordinates appended."""
-  return Items(jnp.concatenate([regions.features, regions.boxes], -1), regions.mask)
