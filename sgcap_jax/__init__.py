@@ -1,6 +1,7 @@
 """Image captioning through scene graphs, in JAX and Flax.
 
-A name is public if no part of its dotted path starts with an underscore.
+A name is public if its module lists it in `__all__`, and no part of its dotted path
+starts with an underscore.
 """
 
 from sgcap_jax._errors import UserError
