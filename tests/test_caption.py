@@ -96,7 +96,7 @@ def by_detr(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def by_rpn(tmp_path_factory):
+def by_rpn(tmp_path_factory, lengthy):
   settings = {"regions.source": "rpn", "parser.model.inputs": "pixels,labels"}
   return train(tmp_path_factory.mktemp("rpn"), settings)
 

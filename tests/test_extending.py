@@ -48,6 +48,7 @@ def test_the_captioner_trains_in_both_stages_and_decodes_by_beam_search(lab, tmp
   assert len(runs.logged(tmp_path / "run", "reward", "self_critical")) > 20
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_encoder_tells_the_captioner_the_graph(lab, tmp_path, sgcap):
   scores = lab("encoder", "--config.train.self_critical.epochs=0")
   assert set(weights(tmp_path)["encoder"]) == {"Embed_0", "Dense_0"}
@@ -56,6 +57,7 @@ def test_the_encoder_tells_the_captioner_the_graph(lab, tmp_path, sgcap):
   assert scores["CIDEr"] > 1.5 * other["CIDEr"]
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_reward_shortens_the_captions(lab, tmp_path):
   quick = {"cross_entropy.epochs": 1, "self_critical.learning_rate": 0.01}
   lab("reward", *runs.flags({f"train.{key}": quick[key] for key in quick}))

@@ -34,7 +34,9 @@ def records(config):
     ("--config.data.root={}/edited", "differ in the inputs of: sgcap_captions"),
   ],
 )
-def test_hosts_that_see_different_things_stop_at_once(tmp_path, flag, message):
+def test_hosts_that_see_different_things_stop_at_once(tmp_path, flag, message, request):
+  if "seed" not in flag:
+    request.getfixturevalue("lengthy")
   root = scenes.write(tmp_path, 20, 0)
   scenes.write(tmp_path, 20, 1).rename(tmp_path / "edited")
   settings = {"data.source": "coco", "data.root": root, "data.dir": tmp_path / "data"}

@@ -152,6 +152,7 @@ def check_only_updates_communicate(steps, updates):
     assert not any(x["in_loop"] for x in step["collectives"])
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_demos_steps_compile():
   sizes = ["--words=30", "--images=40", "--features=8"]
   settings = runs.flags({"model.hidden": 8, "parser.model.rounds": 1})

@@ -114,6 +114,7 @@ def test_a_failed_fetch_leaves_no_jar(tmp_path, no_java):
   assert _spice.missing(tmp_path / "jars") == list(_spice.JARS)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_spice_is_the_f_score_of_tuples(spice):
   results = {"x": "A red car.", "y": "", 7: "A dog."}
   references = {"x": ["A red car."], "y": ["A cat."], 7: ["A brown dog.", "A dog."]}

@@ -72,6 +72,8 @@ def browser():
 @pytest.fixture(scope="module", params=MODELS)
 def report(request, tmp_path_factory):
   """Its name, workdir and content. The cascade's data have no photographs."""
+  if request.param != "combined":
+    request.getfixturevalue("lengthy")
   root = little_coco.write(tmp_path_factory.mktemp("coco"))
   dataset = runs.read(root / "dataset_coco.json")
   for image in dataset["images"]:

@@ -65,6 +65,7 @@ def test_a_line_break_shifts_no_caption(score, java, line_break):
   assert scores["tokenizer"] == "official"
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_bars_split_no_caption(score, java):
   barred, spaced = (RESULTS | {1: f"A man {x} riding"} for x in ("|||", "| | |"))
   found = score(barred)

@@ -353,6 +353,7 @@ def test_the_threshold_and_lengths_are_fitted(tmp_path):
     assert fitting.fitted(config).data.min_count == expected
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_table_and_imported_regions_train_and_score(sgcap, own, tmp_path):
   images = [x | {"id": f"a {x['id'] - 1}"} for x in writers.invent(0, 20)]
   settings = {

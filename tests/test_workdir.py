@@ -172,6 +172,7 @@ def test_the_latest_stage_may_be_lengthened_and_no_other(sgcap, finished, workdi
 
 
 @pytest.mark.parametrize(("rate", "diverges"), [(3, False), (1e38, True)])
+@pytest.mark.usefixtures("lengthy")
 def test_a_bad_self_critical_stage_leaves_the_best_alone(
   sgcap, workdir, rate, diverges
 ):
