@@ -26,6 +26,12 @@ def decoding(where: str, kind: str) -> Iterator[None]:
     ) from error
 
 
+def open_hdf5(local_path: Any) -> Any:
+  import h5py  # Not at the top: the benchmark runs without it.
+
+  return h5py.File(local_path)
+
+
 def numbers(value: Any, shape: tuple[int | None, ...], where: str) -> np.ndarray:
   """Finite, and of this shape, where None is any length."""
   with decoding(where, "an array"):

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import h5py
 import numpy as np
 from etils.epath import Path
 
@@ -26,7 +25,7 @@ class Detections(RegionFiles):
 
   @functools.cached_property
   def _file(self) -> Any:
-    return h5py.File(_files.local(self._path))
+    return arrays.open_hdf5(_files.local(self._path))
 
   @functools.cached_property
   def _keys(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import h5py
 import numpy as np
 from etils.epath import Path
 
@@ -78,7 +77,7 @@ def read(path: Path, dictionaries: Path, image_data: Path, flaws: Flaws) -> Anno
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
   found = {}
   local, kind = _files.local(path), "VG150's HDF5 file"
-  with arrays.decoding(str(path), kind), h5py.File(local) as file:
+  with arrays.decoding(str(path), kind), arrays.open_hdf5(local) as file:
     for widths in _ARRAYS.values():
       rows = len(file[next(iter(widths))])
       for name, width in widths.items():
