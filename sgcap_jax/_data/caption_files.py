@@ -77,8 +77,8 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
   if not files:
     problem = f"{root} holds no captions" if root else "data.root is not set"
     raise UserError(f"{problem}.\n{HOW_TO_GET[source]}")
+  is_coco = source == "coco" or files[0].name == "dataset_coco.json"
   if files[0].name.startswith("dataset_") and files[0].suffix == ".json":
-    is_coco = source == "coco" or files[0].name == "dataset_coco.json"
     return CaptionFiles(files, None, {}, is_coco)
   if finder is _find_coco and (dataset := search(root, "dataset_coco.json")):
     return CaptionFiles(files, dataset[0], {}, True)
@@ -86,7 +86,7 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
   lists = _lists(root, _KARPATHY_LISTS) or (
     {} if is_30k else _lists(root, _FLICKR_LISTS)
   )
-  return CaptionFiles(files, None, lists, source == "coco")
+  return CaptionFiles(files, None, lists, is_coco)
 
 
 def coco_annotations(root: Path | None) -> list[Path]:
