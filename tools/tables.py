@@ -7,6 +7,7 @@ It writes DIR/TABLE.md and DIR/TABLE.tex. Run again, it goes on where it stopped
 """
 
 import argparse
+import copy
 import re
 import statistics
 import subprocess
@@ -37,11 +38,10 @@ def plan(table: Table, names: Sequence[str], overrides: Sequence[str]) -> list[R
   rows, unused = [], set(overrides)
   for name in names:
     preset = f"configs/{table.config}.py:{name},{table.data}"
-    own = [
-      x for x in overrides if _applies(configs.key_of(x), configs.from_file(preset))
-    ]
-    config = configs.override(configs.from_file(preset), own)
-    changed = configs.differences(configs.from_file(preset), config)
+    original = configs.from_file(preset)
+    own = [x for x in overrides if _applies(configs.key_of(x), original)]
+    config = configs.override(copy.deepcopy(original), own)
+    changed = configs.differences(original, config)
     free = tuple(set(resuming.HARMLESS) - set(configs.NETWORKS))
     departures = [
       f"{key} is {config[key]}" for key in changed if not key.startswith(free)
