@@ -30,7 +30,7 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def root(tmp_path_factory, lengthy):
   """With the runs `a` and `b`, which differ in seed, widths and labels."""
   root = little_coco.write(tmp_path_factory.mktemp("coco"))
   shared = SETTINGS | {"data.root": root, "graphs.files": root / "genome"}

@@ -196,6 +196,7 @@ def test_each_stage_is_cached(by_detr, sgcap, monkeypatch):
   assert stores == {name: first[name] for name in ("captions", "graphs")}
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_run_keeps_its_parser_when_the_prepared_data_are_gone(
   by_detr, sgcap, tmp_path, monkeypatch
 ):

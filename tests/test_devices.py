@@ -60,7 +60,7 @@ def losses(tmp_path_factory, start):
 @both_modes
 @pytest.mark.parametrize("stage", STAGES)
 def test_four_devices_give_the_losses_of_one(losses, stage, mode, request):
-  if stage == "self_critical":
+  if (stage, mode) != ("cross_entropy", "shard_map"):
     request.getfixturevalue("lengthy")
   assert len(set(losses(stage))) == 20
   np.testing.assert_allclose(losses(stage, mode, 4), losses(stage), rtol=1e-4)

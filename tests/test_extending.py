@@ -39,6 +39,7 @@ def weights(tmp_path):
   return workdir.params(workdir.best())
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_captioner_trains_in_both_stages_and_decodes_by_beam_search(lab, tmp_path):
   assert len(FILES["lab_captioner.py"].splitlines()) < 80
   assert jax.device_count() == 4 or jax.default_backend() != "cpu"

@@ -84,6 +84,7 @@ def test_a_job_may_wait_its_turn(tmp_path):
   assert order == [1, 2]
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_job_whose_lease_was_taken_stops(tmp_path):
   stall = jobs.fault("_pipeline.run:run", "sleep", 600)
   job = jobs.Process([*runs.command(tmp_path), "--dead_after=2"], faults=[stall])

@@ -159,6 +159,7 @@ def test_each_images_scores_and_the_style_of_all(sgcap, files, tmp_path, no_java
   assert style == [0.6, 0.8, 8]
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_counts_give_the_score_of_a_resample(java):
   """So the bootstrap sees what pycocoevalcap would say of each resampled corpus."""
   results, references = invent(1, 40)

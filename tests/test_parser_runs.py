@@ -74,6 +74,7 @@ def test_evaluate_agrees_with_validation_whatever_the_batch(sgcap, finished, tmp
   assert (sample["relations"], sample["relations_with_other_labels"]) == (6, 0)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_stopped_run_on_one_device_ends_the_same(finished, tmp_path, monkeypatch):
   save = Checkpoints.save
 
@@ -106,6 +107,7 @@ def test_a_parser_does_not_caption(sgcap, finished):
   assert "holds a parser, not a captioner" in error
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_captioner_is_told_if_its_parser_saw_its_test_images(
   sgcap, finished, tmp_path
 ):

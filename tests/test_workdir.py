@@ -162,6 +162,7 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(sgcap, workdir, 
   assert contents(workdir) == before
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_latest_stage_may_be_lengthened_and_no_other(sgcap, finished, workdir):
   for key, epochs in (("cross_entropy", 4), ("self_critical", 0.5)):
     error = sgcap(*command(workdir, {f"train.{key}.epochs": epochs}), fails=True)
