@@ -84,15 +84,27 @@ def check_same(values: Mapping[str, Any], what: str) -> None:
       )
 
 
+def blind_to(folder: Path) -> list[int]:
+  """The hosts that do not see what the leader writes there; all, if it cannot write."""
+  if count() == 1:
+    return []
+  probe = folder / on_leader(lambda: f".{uuid.uuid4().hex}.partial")
+
+  def write() -> None:
+    with contextlib.suppress(UserError):
+      _files.write_json(probe, None)
+
+  on_leader(write)
+  sees = gather(probe.exists())
+  on_leader(lambda: sees[0] and probe.unlink())
+  return [host for host, is_there in enumerate(sees) if not is_there]
+
+
 def check_shared(folder: Path, key: str) -> None:
   """Refuses a folder in which the other hosts do not see what the leader writes."""
-  if count() == 1:
-    return
-  probe = folder / on_leader(lambda: f".{uuid.uuid4().hex}.partial")
-  on_leader(lambda: _files.write_json(probe, None))
-  sees = gather(probe.exists())
-  on_leader(probe.unlink)
-  if blind := [host for host, is_there in enumerate(sees) if not is_there]:
+  if 0 in (blind := blind_to(folder)):
+    raise UserError(f"{key} is {folder}, but host 0 cannot write there.")
+  if blind:
     raise UserError(
       f"{key} is {folder}, but what host 0 writes there is not seen by host "
       f"{some(blind)}. Name a gs:// bucket, or a folder that all hosts mount."
@@ -124,6 +136,7 @@ def joined(
       f"--distributed found no TPU pod, Slurm job or other cluster ({error}) Give "
       "--coordinator, --num_processes and --process_id instead."
     ) from error
+  _claim_idle_gpus()
   is_over = threading.Event()
   watcher = threading.Thread(target=_watch, args=(is_over,), daemon=True)
   watcher.start()
@@ -136,6 +149,16 @@ def joined(
   is_over.set()
   watcher.join()
   jax.distributed.shutdown()
+
+
+def _claim_idle_gpus() -> None:
+  """Under Open MPI and Slurm, JAX gives one GPU even to a machine's only task."""
+  is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == str(_state.num_processes)
+  if local_tasks := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+    is_alone = local_tasks == "1"
+  if is_alone and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+    for maker in ("cuda", "rocm"):
+      jax.config.update(f"jax_{maker}_visible_devices", "all")
 
 
 def _get(key: str, seconds: float = 0) -> str | None:

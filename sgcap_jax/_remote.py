@@ -1,6 +1,7 @@
 """What `etils.epath` does not offer for `gs://`, by the file system beneath it."""
 
 import functools
+import io
 import os
 import pathlib
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import fsspec
 from etils.epath import Path
 
+# Where TensorFlow is installed, as on Colab, etils would reach gs:// through that.
+os.environ["EPATH_USE_TF"] = "0"
 # With cached listings, a host would not see the files that another has just written.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
@@ -41,6 +44,11 @@ def _version(entry: dict[str, Any]) -> str:
 
 def files_under(folder: Path) -> list[Path]:
   return [Path(f"gs://{name}") for name in _bucket().find(str(folder))]
+
+
+def open_binary(path: Path) -> io.BufferedIOBase:
+  """A local or remote file to read. `epath` may give a GFile, which has no readinto."""
+  return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
 
 
 def upload(source: pathlib.Path, target: Path) -> None:

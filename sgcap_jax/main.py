@@ -8,8 +8,9 @@
   sgcap compare A B --references=FILE      test whether two results files differ
   sgcap report --workdir=DIR --out=F.html  a page of captions, graphs and attention
   sgcap submit --workdir=DIR [--out=F.zip] captions for COCO's test server
+  sgcap check                              test the devices against the CPU
 
-On several hosts, add --distributed or --coordinator to the first three, or to submit.
+On several hosts, add --distributed or --coordinator to the first three or the last two.
 Override any setting with --config.KEY=VALUE. To begin: --config=configs/demo.py
 """
 
@@ -73,6 +74,7 @@ _COMMANDS = {
   "compare": ({"references"}, _SCORING),
   "report": ({"workdir", "out"}, {"split", "count"}),
   "submit": ({"workdir"}, {"out", "ensemble", *_HOSTS}),
+  "check": (set[str](), _HOSTS),
 }
 
 
@@ -128,7 +130,7 @@ def _parse(arguments: list[str]) -> tuple[str, list[str], list[str]]:
     raise UserError(f"{what} needs --{min(missing)}. See --help.")
   if extra := given - needed - optional:
     raise UserError(f"{what} takes no --{min(extra)}. See --help.")
-  if overrides and command in ("score", "compare"):
+  if overrides and command in ("score", "compare", "check"):
     raise UserError(f"{what} takes no {overrides[0]}. See --help.")
   if given & set(_ADDRESS):
     _check_address(given)
@@ -167,6 +169,8 @@ def _dispatch(command: str, paths: list[str], overrides: list[str]) -> None:
         vectors=_FLAGS.vectors,
         spice_jars=_FLAGS.spice_jars,
       )
+    elif command == "check":
+      commands.check()
     elif command == "evaluate":
       commands.evaluate(_FLAGS.workdir, ensemble, split, overrides)
     elif command == "submit":

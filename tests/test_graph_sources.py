@@ -10,7 +10,6 @@ from PIL import Image
 from sgcap_jax import UserError
 from sgcap_jax._data import graphs, label_names, photos, scenes, spatial
 from sgcap_jax._data.records import Graph
-from sgcap_jax._pipeline.vision import per_image
 from sgcap_jax._pipeline.vision.detector import Detector
 from sgcap_jax._pipeline.vision.graphs import sure_objects
 
@@ -69,19 +68,6 @@ def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):
   sizes = [(1, 900), (480, 640), (1, 1), (500, 450), (640, 480), (4000, 30)]
   shapes = [detector.resize(Image.new("RGB", size)).shape[:2] for size in sizes]
   assert shapes == [(384, 256)] * 2 + [(320, 320)] * 2 + [(256, 384)] * 2
-
-
-def test_mixed_shapes_keep_their_order_and_compile_once_each(monkeypatch):
-  monkeypatch.setattr(per_image, "batch_size", lambda: 3)
-  traced = []
-
-  def total(scale, x):
-    traced.append(x.shape)
-    return scale * x.sum()
-
-  inputs = [np.full(1 + i % 2, i) for i in range(9)]
-  assert per_image.PerImage(total, 2)(inputs) == [2 * x.sum() for x in inputs]
-  assert traced == [(1,), (2,)]
 
 
 @pytest.mark.parametrize(

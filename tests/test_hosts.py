@@ -88,3 +88,31 @@ def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
     assert "lost contact with another" in survivor.err or "died" in survivor.err
   stored = Checkpoints(Workdir(tmp_path).checkpoints("cross_entropy"))
   assert 4 <= stored.steps()[0] <= 10 and stored.params(stored.steps()[0])
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_one_host_measures_what_enters_the_parsers_hash(tmp_path):
+  """The other would die if it tried."""
+  trap = jobs.fault("_pipeline.parsing.job:_measure_channels", "SIGKILL")
+  settings = {"data.scenes": 40, "data.dir": tmp_path, "train.max_steps": 1}
+  settings |= {"model.hidden": 8, "model.fc_width": 8, "model.rounds": 1}
+  arguments = ["--config=configs/parser.py:scenes", f"--workdir={tmp_path / 'run'}"]
+  for host in jobs.run_two([*arguments, *runs.flags(settings)], faults=[(), [trap]]):
+    assert host.status == 0, host.err
+
+
+@pytest.mark.usefixtures("lengthy")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_hosts_use_a_compile_cache_only_if_they_share_it(tmp_path, is_shared):
+  address = [f"--coordinator=127.0.0.1:{jobs.free_port()}", "--num_processes=2"]
+  settings = runs.flags(runs.TINY | {"data.dir": tmp_path / "data"})
+  caches = [tmp_path / "first", tmp_path / ("first" if is_shared else "second")]
+  hosts = [
+    jobs.Process(
+      ["prepare", "--config=configs/demo.py", *settings, *address, f"--process_id={i}"],
+      env={"JAX_COMPILATION_CACHE_DIR": cache},
+    )
+    for i, cache in enumerate(caches)
+  ]
+  assert [host.finish().status for host in hosts] == [0, 0]
+  assert any(caches[0].iterdir()) == is_shared

@@ -1,6 +1,8 @@
 """A run with everything in `gs://`, against an emulator of that service on loopback."""
 
+import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -128,3 +130,19 @@ def test_a_run_in_a_bucket_is_killed_resumed_and_the_same_as_on_disk(bucket, tmp
 
   bucket.put("coco/images/000001.png", bucket.get("coco/images/000002.png"))
   assert "changed: 000001.png" in jobs.run(arguments, env=bucket.env).err
+
+
+def test_inputs_are_read_where_tensorflow_is_installed(bucket, tmp_path):
+  """Its stand-in fails on import, so etils must not turn to it."""
+  (tmp_path / "tensorflow.py").write_text("raise RuntimeError('TensorFlow was used')")
+  bucket.put("file", b"abc")
+  program = (
+    "from etils.epath import Path; from sgcap_jax._data import digests;"
+    "path = Path('gs://bucket/file');"
+    "print(path.exists(), *digests.of_files([path], None))"
+  )
+  env = bucket.env | {"PYTHONPATH": f"{tmp_path}:{jobs.ROOT}"}
+  env = os.environ | {name: str(value) for name, value in env.items()}
+  del env["EPATH_USE_TF"]
+  printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+  assert printed.split() == ["True", hashlib.sha256(b"abc").hexdigest()[:24]]

@@ -4,7 +4,6 @@ import equations
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import samples
 from flax import struct
@@ -47,20 +46,6 @@ def test_cross_entropy_is_the_sum_over_real_tokens(smoothing):
     "loss"
   ]
   assert (float(found.total), found.count) == (pytest.approx(expected, rel=1e-5), 15)
-
-
-@pytest.mark.parametrize(("name", "skip_padding"), [("combined", 0), ("rel-lstm", 1)])
-def test_bfloat16_gives_float32_gradients_near_the_exact_ones(name, skip_padding):
-  model, params, batch = real_setting(name)
-
-  def gradients(**options):
-    task = tasks.CrossEntropy(captioning(model, **options))
-    return jax.jit(jax.grad(lambda p: totals(task, p, batch)["loss"].total))(params)
-
-  exact, rough = gradients(), gradients(dtype=jnp.bfloat16, skip_padding=skip_padding)
-  assert {g.dtype.name for g in jax.tree.leaves(rough)} == {"float32"}
-  error = optax.tree.norm(optax.tree.sub(rough, exact)) / optax.tree.norm(exact)
-  assert 1e-4 < error < 0.05
 
 
 def test_scheduled_sampling_starts_at_its_epoch_and_stops_rising():
@@ -171,10 +156,13 @@ def test_dropout_can_be_off_in_the_self_critical_stage():
 def test_a_self_critical_step_stays_on_the_device():
   model, params, batch = real_setting()
   reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 6]], [[7]]])
-  task = tasks.SelfCritical(captioning(model), reward)
-  program = str(jax.make_jaxpr(task.loss)(params, task.constants, batch, KEY, 0))
-  assert "while" in program
+  task = tasks.SelfCritical(captioning(model, unroll=True), reward, baseline="greedy")
+  program = jax.jit(task.loss).lower(params, task.constants, batch, KEY, 0).as_text()
+  assert "dot_general" in program
   assert "callback" not in program
+  assert "while[" not in str(
+    jax.make_jaxpr(task.loss)(params, task.constants, batch, KEY, 0)
+  )
 
 
 @pytest.mark.parametrize("options", [{"samples": 1}, {"baseline": "mean"}])

@@ -24,7 +24,7 @@ DEFAULT = (
   "xe_10,xe_50,scst_10,beam,reward,input,combined,no_graph,parser,grid_224,detr_320"
 )
 _NAME = re.compile(
-  r"(xe|scst|grid|detr|input|resident)_[1-9]\d*"
+  r"(xe|scst|coco_xe|coco_scst|coco_beam|grid|detr|input|resident)_[1-9]\d*"
   r"|beam|reward|input|resident|combined|no_graph|cascade|hierarchical|parser"
 )
 _ALWAYS_FLOAT32 = ("parser", "grid", "detr")
@@ -54,6 +54,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     action=argparse.BooleanOptionalAction,
     help="as train.skip_padding: by default on a CPU only",
   )
+  add(
+    "--unroll",
+    action=argparse.BooleanOptionalAction,
+    help="as train.unroll: by default on an accelerator only",
+  )
   add("--tiny", action="store_true", help="tiny sizes, to check that it runs")
   add("--json", action="store_true", help="print one JSON object, not a table")
   arguments = parser.parse_args(argv)
@@ -79,6 +84,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
   options = {
     "dtype": jnp.dtype(arguments.dtype),
     "skip_padding": on_cpu if skip_padding is None else skip_padding,
+    "unroll": not on_cpu if arguments.unroll is None else arguments.unroll,
   }
   peer = None
   if arguments.peer:
@@ -103,6 +109,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     "jax": jax.__version__,
     "dtype": arguments.dtype,
     "skip_padding": options["skip_padding"],
+    "unroll": options["unroll"],
     "rounds": arguments.rounds,
     "peer": peer("describe")[1] if peer else None,
   }
@@ -116,7 +123,7 @@ def table(result: dict[str, Any]) -> str:
     [name, *(cell(report.get(column)) for column in _COLUMNS)]
     for name, report in result["workloads"].items()
   ]
-  lines = [f"{name:<12}" + "".join(f"{c:>13}" for c in cells) for name, *cells in rows]
+  lines = [f"{name:<14}" + "".join(f"{c:>13}" for c in cells) for name, *cells in rows]
   for name, report in result["workloads"].items():
     if checks := [f"{key} {report[key]:.3g}" for key in _CHECKS if key in report]:
       lines.append(f"{name}: {', '.join(checks)}")

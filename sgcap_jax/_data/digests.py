@@ -76,5 +76,5 @@ def _stamp(name: str, listed: Callable[[Path], dict[str, str]]) -> list[Any]:
 
 
 def _of_file(name: str) -> str:
-  with Path(name).open("rb") as file:
+  with _remote.open_binary(Path(name)) as file:
     return hashlib.file_digest(file, "sha256").hexdigest()[:24]

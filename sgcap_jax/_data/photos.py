@@ -7,6 +7,7 @@ import numpy as np
 from etils.epath import Path
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from sgcap_jax import _remote
 from sgcap_jax._errors import UserError
 
 # By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
@@ -40,7 +41,7 @@ def lies_on_its_side(path: Path) -> bool:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
   try:
-    with path.open("rb") as file, Image.open(file) as stored:
+    with _remote.open_binary(path) as file, Image.open(file) as stored:
       yield stored
   except UnidentifiedImageError as error:
     raise UserError(

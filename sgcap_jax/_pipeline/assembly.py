@@ -76,18 +76,28 @@ class Assembly:
 
 
 def make_captioning(
-  config: ConfigDict, lexicon: Lexicon, score: Callable[[np.ndarray], float]
+  config: ConfigDict,
+  lexicon: Lexicon,
+  score: Callable[[np.ndarray], float],
+  platform: str | None = None,
 ) -> Captioning:
-  train, on_cpu = config.train, jax.default_backend() == "cpu"
-  automatic = "float32" if on_cpu else "bfloat16"
+  """Settings that are left open suit the `platform`, by default this machine's."""
+  train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
   return Captioning(
     model=make_model(config, lexicon),
     score=score,
     max_length=config.decode.max_length,
     label_vectors=lexicon.label_vectors(),
-    dtype=jnp.dtype(automatic if train.dtype == "auto" else train.dtype),
+    dtype=jnp.dtype(compute_type(config, platform)),
     skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+    unroll=not on_cpu if train.unroll is None else train.unroll,
   )
+
+
+def compute_type(config: ConfigDict, platform: str | None = None) -> str:
+  """A parser's is always float32."""
+  automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
+  return config.get("train.dtype", "float32").replace("auto", automatic)
 
 
 def make_model(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,11 @@ import jax
 from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax import _files, _hosts
+from sgcap_jax import _devices, _files, _hosts
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import configs
+
+_log = logging.getLogger(__name__)
 
 
 def run(
@@ -32,6 +35,7 @@ def run(
   folder = Workdir(_files.absolute(workdir or f"runs/{name}"))
   _check_hosts_agree("run", config, folder.path)
   folder.check_is_ours()
+  _log_devices(config)
   with lease.held(folder.path, dead_after):
     if config.job == "parsing":
       return _print(job.run(Corpus(config), folder).scores)
@@ -58,6 +62,7 @@ def prepare(
   cache_compilations()
   folder = Workdir(_files.absolute(workdir)) if workdir else None
   _check_hosts_agree("prepare", config, folder and folder.path)
+  _log_devices(None)
   if config.job == "parsing":
     corpus = Corpus(config)
     return _print(corpus.summary() | corpus.flaws())
@@ -113,6 +118,7 @@ def _open(
   folder, *others = (Workdir(_files.absolute(x)) for x in (workdir, *ensemble) if x)
   config = configs.override(folder.config(), overrides)
   _check_hosts_agree(f"{command} with {len(others)} others", config, folder.path)
+  _log_devices(config)
   return config, folder, others
 
 
@@ -134,6 +140,7 @@ def caption(
   cache_compilations()
   folder = Workdir(_files.absolute(workdir))
   captioner = caption.PhotoCaptioner(folder, overrides)
+  _advise_on_cards()
   files = [
     file for path in paths for file in photo_folders.expand(Path(path).expanduser())
   ]
@@ -193,6 +200,35 @@ def score(
   _print(found)
 
 
+def check() -> None:
+  from sgcap_jax._pipeline import check
+
+  cache_compilations()
+  _log.info("Devices: %s.", _devices.describe(jax.devices()))
+  _advise_on_cards()
+  with _devices.if_out_of_memory("Stop other programs that use it."):
+    _print(found := check.check())
+  if failed := [name for name, x in found["checks"].items() if not x["passed"]]:
+    raise UserError(
+      f"The devices disagree with the CPU in: {', '.join(failed)}. Do not train on "
+      "them before you have tried another driver or version of JAX."
+    )
+
+
+def _log_devices(config: ConfigDict | None) -> None:
+  """Without a config, for extraction alone."""
+  from sgcap_jax._pipeline import assembly
+
+  dtype = "float32" if config is None else assembly.compute_type(config)
+  _log.info("Devices: %s. Compute type: %s.", _devices.describe(jax.devices()), dtype)
+  _advise_on_cards()
+
+
+def _advise_on_cards() -> None:
+  if advice := _devices.unused_card_advice():
+    _log.warning("%s", advice)
+
+
 def _check_hosts_agree(command: str, config: ConfigDict, workdir: Any) -> None:
   """Paths may differ, as mount points do, if they lead to the same files."""
   from sgcap_jax._data import builders
@@ -216,6 +252,11 @@ def _print(value: Any) -> None:
 
 
 def cache_compilations() -> None:
-  """Keeps compiled programs on disk: in JAX_COMPILATION_CACHE_DIR, if that is set."""
-  if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    jax.config.update("jax_compilation_cache_dir", str(_files.cache_dir() / "xla"))
+  """Keeps compiled programs on disk: in JAX_COMPILATION_CACHE_DIR, if that is set.
+
+  Only process 0 writes there. If it alone found a program, the others would wait a day
+  for it to join their autotuning. So hosts use a cache only if they all share it.
+  """
+  folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(_files.cache_dir() / "xla"))
+  is_used = all(_hosts.gather(bool(folder))) and not _hosts.blind_to(Path(folder))
+  jax.config.update("jax_compilation_cache_dir", folder if is_used else None)

@@ -15,7 +15,7 @@ HARMLESS = (
   *configs.INPUTS,
   *configs.NETWORKS,
   *("train.log_every", "train.checkpoint_every", "train.parallel", "train.accumulate"),
-  *("data.download", "evaluate."),
+  *("train.profile", "data.download", "evaluate."),
 )
 
 

@@ -26,6 +26,7 @@ _HARMLESS = (
   "train.init_from",
   "train.round_batch_size",
   "train.skip_padding",
+  "train.unroll",
   "train.resident_features",
   "decode.",
 )
@@ -36,7 +37,7 @@ def run(
 ) -> evaluate.Results:
   """Does whatever is left to do, and returns the test results."""
   parallel = parallel or Parallel(config.train.parallel)
-  devices, platform = len(parallel.devices), parallel.devices[0].platform
+  devices, platform = len(parallel.devices), parallel.platform
   config = fitting.for_devices(fitting.fitted(config), devices, platform)
   _check_before_preparing(config, workdir, devices)
   prepared = prepare(config, workdir)

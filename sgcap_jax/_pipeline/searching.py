@@ -31,6 +31,7 @@ def make_search(
 ) -> Callable[[Batch], Array]:
   """Maps a sharded batch to its captions, decoded as the config says."""
   method, options = config.decode.method, options_of(config)
+  captioning = captioning._for_inference()
 
   def search(params: Any, constants: Any, batch: Batch) -> Array:
     label_vectors, tables = constants
@@ -47,7 +48,7 @@ def make_search(
   def tabulate(params: Any) -> Any:
     return _recording.tabulate(captioning._decoder(params), vocab_size)
 
-  tables = tabulate(params) if captioning.skip_padding else None
+  tables = tabulate(params) if captioning._decoder(params)._skips else None
   constants = parallel.replicate((captioning.label_vectors, tables))
   return functools.partial(parallel.map(search, is_update=False), params, constants)
 

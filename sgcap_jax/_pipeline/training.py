@@ -40,6 +40,7 @@ def make_trainer(
     accumulate=config.train.accumulate,
     log_every=config.train.log_every,
     checkpoint_every=config.train.checkpoint_every,
+    profile=config.train.profile,
     resident_features=config.train.get("resident_features"),
   )
 

@@ -19,6 +19,7 @@ from sgcap_jax._errors import UserError
 METRICS = "metrics.jsonl"
 _EVENTS = "events.out.tfevents."
 _FLUSH_SECONDS = 60
+Speed = dict[str, float]
 
 
 class Logs:
@@ -30,8 +31,8 @@ class Logs:
 
   def __init__(self, workdir: Path, stage: str, start: int, steps: int) -> None:
     self._stage, self._writes = stage, _hosts.is_leader()
-    self._path, self._board = workdir / METRICS, workdir / "tensorboard" / stage
-    self._pending: collections.deque[tuple[int, Any]] = collections.deque()
+    self._path, self.board = workdir / METRICS, workdir / "tensorboard" / stage
+    self._pending: collections.deque[tuple[int, Any, Speed]] = collections.deque()
     self._lines: dict[str, list[str]] = collections.defaultdict(list)  # by stage
     self._events: list[Any] = []
     self._flushed = time.monotonic()
@@ -55,9 +56,10 @@ class Logs:
     if self._events and time.monotonic() - self._flushed > _FLUSH_SECONDS:
       self._write()
 
-  def add(self, step: int, metrics: dict[str, Any]) -> None:
+  def add(self, step: int, metrics: dict[str, Any], speed: Speed) -> None:
+    """`speed` stays out of `metrics.jsonl`, which two equal runs write alike."""
     if self._writes:
-      self._pending.append((step, metrics))
+      self._pending.append((step, metrics, speed))
 
   def flush(self) -> None:
     while self._pending:
@@ -79,18 +81,21 @@ class Logs:
       )
     return values
 
-  def _take(self, step: int, metrics: dict[str, Any]) -> None:
+  def _take(self, step: int, metrics: dict[str, Any], speed: Speed) -> None:
     values = self.check_finite(step, metrics)
     row = {"stage": self._stage, "step": step, **values}
     self._lines[self._stage].append(json.dumps(row))
-    for name, value in values.items():
+    for name, value in (values | speed).items():
       scalar = summary.scalar(f"{self._stage}/{name}", value)
       self._events.append(
         event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
       )
-    shown = {
+    shown: dict[str, str] = {
       name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values
     }
+    if speed:
+      shown["images/s"] = f"{speed['images_per_second']:,.0f}"
+      shown["input wait"] = f"{speed['input_wait']:.0%}"
     self._bar.set_postfix(shown, refresh=False)
 
   def _write(self) -> None:
@@ -99,7 +104,7 @@ class Logs:
       scratch.write_text("".join(f"{line}\n" for line in lines))
     if self._events:
       name = f"{_EVENTS}{self._events[0].step:010d}"
-      with _files.replacing(self._board / name) as scratch:
+      with _files.replacing(self.board / name) as scratch:
         records = record_writer.RecordWriter(str(scratch))
         for event in [event_pb2.Event(file_version="brain.Event:2"), *self._events]:
           records.write(event.SerializeToString())
@@ -117,7 +122,7 @@ class Logs:
         raise UserError(
           f"Line {number} of {self._path} is not as a run wrote it. Delete that line."
         ) from error
-    for file in _files.children(self._board):
+    for file in _files.children(self.board):
       first = file.name.removeprefix(_EVENTS)
       if first.isdecimal() and int(first) > step:
         file.unlink()

@@ -13,17 +13,19 @@ import numpy as np
 import optax
 from etils.epath import Path
 
-from sgcap_jax import _hosts
+from sgcap_jax import _devices, _hosts
 from sgcap_jax._training import stopping
 from sgcap_jax._training.checkpoints import Checkpoints
-from sgcap_jax._training.feeding import Data, Feeder
+from sgcap_jax._training.feeding import Data, Feeder, WithRegions
 from sgcap_jax._training.logs import Logs
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax._training.plan import Plan
 from sgcap_jax._training.prediction import predict_all
+from sgcap_jax._training.profiling import Profiler
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.step import make_step
 from sgcap_jax._training.task import Task
+from sgcap_jax._training.throughput import Reading, Throughput
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Trainer:
   log_every: int
   checkpoint_every: int
   resident_features: bool | None = None
+  profile: bool = False
 
   @functools.cached_property
   def _feeder(self) -> Feeder:
@@ -58,6 +61,29 @@ class Trainer:
 
   def run(self, stage: Stage, params: Any) -> None:
     """Trains from the stage's latest checkpoint, or else from `params`."""
+    advice = (
+      "Lower train.batch_size, or raise train.accumulate, which changes no result."
+    )
+    if self.resident_features is not False and isinstance(self.train, WithRegions):
+      advice += " train.resident_features=False leaves the features on disk."
+    with _devices.if_out_of_memory(advice):
+      if (state := self._first_state(stage, params)) is None:
+        return
+      del params  # The state has its own copy.
+      start, began = int(state.step), time.monotonic()
+      logs = Logs(self.workdir, stage.name, start, stage.plan.steps)
+      profiler = Profiler(logs.board if self.profile else None, start, stage.plan.steps)
+      with (
+        stopping.agreed(self.parallel) as should_stop,
+        contextlib.closing(Checkpoints(stage.checkpoints)) as checkpoints,
+        contextlib.closing(logs),
+        contextlib.closing(profiler),
+      ):
+        self._train(stage, state, checkpoints, logs, profiler, should_stop)
+    _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
+
+  def _first_state(self, stage: Stage, params: Any) -> TrainState | None:
+    """None if the stage is over."""
 
     def create(params: Any) -> TrainState:
       return TrainState.create(params, self.optimizer, stage.number)
@@ -68,21 +94,12 @@ class Trainer:
       state = jax.jit(create, out_shardings=parallel.replicated)(
         parallel.replicate(params)
       )
-    del params  # The state has its own copy.
     start = int(state.step)
     if stage.plan.is_over(start, int(state.stale)):
-      return
+      return None
     if start:
       _log.info("%s: resuming after step %d.", stage.name, start)
-    state, began = parallel.replicate(state), time.monotonic()
-    logs = Logs(self.workdir, stage.name, start, stage.plan.steps)
-    with (
-      stopping.agreed(parallel) as should_stop,
-      contextlib.closing(checkpoints),
-      contextlib.closing(logs),
-    ):
-      self._train(stage, state, checkpoints, logs, should_stop)
-    _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
+    return parallel.replicate(state)
 
   def _train(
     self,
@@ -90,6 +107,7 @@ class Trainer:
     state: TrainState,
     checkpoints: Checkpoints,
     logs: Logs,
+    profiler: Profiler,
     should_stop: Callable[[], bool],
   ) -> None:
     task, plan, parallel = stage.task, stage.plan, self.parallel
@@ -102,38 +120,54 @@ class Trainer:
       np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0]
     )
     batches = self._feeder.batches(order_seed, start, plan.steps)
+    throughput = Throughput(self.batch_size)
+    at_log = at_validation = Reading()
 
-    for step, batch in enumerate(batches, start + 1):
+    for step, batch in enumerate(throughput.timed(batches), start + 1):
+      with throughput.paused():
+        profiler.before(step, state)
       state, metrics = update(state, (key, constants), batch)
       logs.advance()
       checkpoints.check()
       validates, stops = plan.validates_at(step), should_stop()
       saves = validates or stops or step % self.checkpoint_every == 0
       if saves:
-        logs.check_finite(step, metrics)
-      if validates:
-        predicted = predict_all(
-          parallel,
-          functools.partial(predict, state.params, constants),
-          self.validation,
-          self.validation_batch_size,
-        )
-        score = _decided_score(task, predicted)
-        metrics["validation_score"] = score
-        state = parallel.replicate(_after_validation(state, score, plan))
-        _log.info(
-          "%s, step %d: validation score %.4f, best %.4f.",
-          *(stage.name, step, score, state.best_score),
-        )
-      if validates or step % self.log_every == 0:
-        logs.add(step, metrics)
-      if saves:
-        logs.flush()
-        checkpoints.save(state)
-        if stops:
-          _log.info("%s: saving step %d, to stop there.", stage.name, step)
-        if stops or plan.is_over(step, int(state.stale)):
-          return
+        logs.check_finite(step, metrics)  # It waits for the devices.
+      now = throughput.read()
+      with throughput.paused():
+        if validates:
+          predicted = predict_all(
+            parallel,
+            functools.partial(predict, state.params, constants),
+            self.validation,
+            self.validation_batch_size,
+          )
+          metrics["validation_score"] = score = _decided_score(task, predicted)
+          state = parallel.replicate(_after_validation(state, score, plan))
+          _log_validation(stage.name, state, score, now.since(at_validation))
+          at_validation = now
+        if validates or step % self.log_every == 0:
+          logs.add(step, metrics, now.since(at_log))
+          at_log = now
+        if saves:
+          logs.flush()
+          checkpoints.save(state)
+      if stops:
+        _log.info("%s: saving step %d, to stop there.", stage.name, step)
+      if stops or (saves and plan.is_over(step, int(state.stale))):
+        return
+
+
+def _log_validation(
+  stage: str, state: TrainState, score: np.float32, speed: dict[str, float]
+) -> None:
+  text = f"validation score {score:.4f}, best {float(state.best_score):.4f}."
+  if speed:
+    text += (
+      f" {speed['images_per_second']:,.1f} images a second, "
+      f"{speed['input_wait']:.0%} of the time waiting for input."
+    )
+  _log.info("%s, step %d: %s", stage, int(state.step), text)
 
 
 def _decided_score(task: Task, predicted: Any) -> np.float32:

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from sgcap_jax import _hosts
+from sgcap_jax import _hosts, _precision
 from sgcap_jax._errors import check_choice
+from sgcap_jax._training import prefetching
 
 AXIS = "images"
-_PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 # How far the host runs ahead of an accelerator. On CPUs it waits for each call, or
 # their scratch spaces would pile up, and XLA's collectives could deadlock.
 _QUEUED_CALLS = 8
@@ -30,6 +30,10 @@ class Mapped:
     self._compiled, self._is_update, self.lower = compiled, is_update, compiled.lower
     self._spans_hosts, self._most_queued = spans_hosts, most_queued
     self._queued: collections.deque[Any] = collections.deque()
+
+  def trace(self, state: Any, constants: Any, batch: Any) -> jax.stages.Traced:
+    """Under `shard_map`, to lower it for other devices than this machine's."""
+    return self._compiled.trace(state, constants, batch)
 
   def __call__(self, state: Any, constants: Any, batch: Any) -> Any:
     if self._spans_hosts and not self._queued:
@@ -53,6 +57,7 @@ class Parallel:
     self.own_devices = self.devices
     if _hosts.count() > 1:
       self.own_devices = [d for d in self.devices if d.process_index == _hosts.index()]
+    self.platform = self.devices[0].platform
     self.spans_hosts = self.own_devices != self.devices
     # The arrays that `pmap` takes and returns are each host's own part.
     self._mesh = mesh_of(self.own_devices if mode == "pmap" else self.devices)
@@ -90,7 +95,7 @@ class Parallel:
 
   def prefetch(self, batches: grain.MapDataset[Any]) -> Iterator[Any]:
     """Reads and shards batches in the background."""
-    return iter(batches.map(self.shard).to_iter_dataset(_PREFETCH))
+    return prefetching.in_background(batches.map(self.shard))
 
   def map(self, function: Callable[..., Any], *, is_update: bool) -> Mapped:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.
@@ -98,8 +103,14 @@ class Parallel:
     An update returns the same (state, metrics) on every device, and takes over the old
     state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
-    queued = 1 if self.devices[0].platform == "cpu" else _QUEUED_CALLS
-    compiled = self._compile(function, is_update)
+    queued = 1 if self.platform == "cpu" else _QUEUED_CALLS
+
+    @functools.wraps(function)
+    def exact(*args: Any) -> Any:
+      with _precision.exact_matmuls():
+        return function(*args)
+
+    compiled = self._compile(exact, is_update)
     return Mapped(compiled, is_update, self.spans_hosts, queued)
 
   def _compile(

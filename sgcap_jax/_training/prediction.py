@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import tqdm
 
-from sgcap_jax import _hosts
+from sgcap_jax import _devices, _hosts
 from sgcap_jax._training.feeding import Data
 from sgcap_jax._training.parallel import Parallel
 
@@ -35,8 +35,9 @@ def predictions(
   # One batch ahead, so that the devices work while the host reads.
   collected = (parallel.collect(predict(batch)) for batch in progress)
   results = itertools.pairwise(itertools.chain(collected, [None]))
-  for number, (result, _) in enumerate(results):
-    yield jax.tree.map(functools.partial(rows, number * size), result)
+  with _devices.if_out_of_memory("Lower evaluate.batch_size."):
+    for number, (result, _) in enumerate(results):
+      yield jax.tree.map(functools.partial(rows, number * size), result)
 
 
 def predict_all(

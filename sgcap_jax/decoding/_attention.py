@@ -22,9 +22,7 @@ def attention_weights(
   """
 
   def run(method: str, *arguments: Any) -> tuple[Any, dict[str, Array]]:
-    result, kept = decoder.model.apply(
-      {"params": decoder.params}, *arguments, method=method, mutable="intermediates"
-    )
+    result, kept = decoder._apply(method, *arguments, mutable="intermediates")
     sown = traverse_util.flatten_dict(kept.get("intermediates", {}))
     found = {path[-2]: x[-1] for path, x in sown.items() if path[-1] == "weights"}
     found |= {

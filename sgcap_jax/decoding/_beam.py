@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
-from sgcap_jax.decoding import _rules
+from sgcap_jax.decoding import _rules, _time_loop
 from sgcap_jax.decoding._decoder import Decoder, Encoding
 from sgcap_jax.decoding._recording import Recorder
 
@@ -92,5 +92,8 @@ def beam_search(
     best_tokens=jnp.full((len(images), max_length), PAD, jnp.int32),
     best_score=jnp.full(len(images), -jnp.inf, jnp.float32),
   )
-  end = jax.lax.while_loop(lambda search: can_win(search).any(), advance, start)
+  step, _ = _time_loop.lift(lambda search, _: (advance(search), None), start, None)
+  end = jax.lax.while_loop(
+    lambda search: can_win(search).any(), lambda search: step(search, None)[0], start
+  )
   return end.best_tokens, end.best_score

@@ -1,18 +1,26 @@
 """Adds the image and caption axes to a captioner that is written for one of each."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from sgcap_jax.decoding import _keys
+from sgcap_jax.decoding import _autocast, _keys
 from sgcap_jax.models import Captioner
 from sgcap_jax.structs import Regions, SceneGraph
 
 _METHODS = ("encode", "embed", "step", "readout")
+_FORWARD: dict[str, _autocast.Forward] = {
+  # In bfloat16, enough of an encoder's ReLUs flip to move its gradients by 5%.
+  "encode": "finer_operands",
+  # Between 8 and 16, a logit in bfloat16 moves in steps of 0.06.
+  "readout": "exact_results",
+}
 
 
 class Encoding(NamedTuple):
@@ -43,14 +51,21 @@ class Decoder:
 
   Attributes:
     model: the captioner.
-    params: its parameters, in the compute type.
-    skip_padding: its dense layers do no work for finished captions, which pays on a
-      CPU. The results are the same, but only `jax.grad`, once, can differentiate them.
+    params: its parameters, in float32.
+    skip_padding: in float32, its dense layers do no work for finished captions, which
+      pays on a CPU. The results are the same, but only `jax.grad`, once, can
+      differentiate them.
+    dtype: the compute type, which is that of its matmuls' operands. All else, the
+      logits and the sums of gradients included, stays in float32.
+    unroll: teacher forcing, sampling and greedy decoding are compiled without a loop
+      and run to their full length, which pays on an accelerator.
   """
 
   model: Captioner
   params: Any
   skip_padding: bool = False
+  dtype: DTypeLike = jnp.float32
+  unroll: bool = False
   # What `_recording.tabulate` computed from these parameters, to serve many searches.
   _tables: Any = dataclasses.field(default=None, kw_only=True, repr=False)
 
@@ -73,9 +88,56 @@ class Decoder:
       # Counts from the top, to stay clear of the slots that are folded in elsewhere.
       salt = 2**31 - 1 - _METHODS.index(name)
       rngs = None if key is None else {"dropout": jax.random.fold_in(key, salt)}
-      return self.model.apply({"params": self.params}, *args, method=name, rngs=rngs)
+      return self._apply(name, *args, rngs=rngs)
 
     return apply
+
+  def _apply(self, name: str, *args: Any, **options: Any) -> Any:
+    def method() -> Any:
+      return self.model.apply({"params": self.params}, *args, method=name, **options)
+
+    return _autocast.run(method, self.dtype, _FORWARD.get(name, "rounded"))
+
+  def _mapped(self, name: str, axes: int, keys: Array | None, *args: Any) -> Any:
+    """The model's `embed` or `readout` for each token."""
+    method = self._method(name)
+    for _ in range(axes):
+      method = jax.vmap(method)
+    return method(keys, *args)
+
+  def _stepper(self, encoding: Encoding, slots: int) -> Callable[..., Any]:
+    """The model's `step` on [B, K] keys, states and embedded words.
+
+    When unrolled, each caption has its own copy of every vector, such as a bias. That
+    costs nothing, and their gradients are summed over captions once, after the loop.
+    """
+
+    def spread(tree: Any, ndim: int) -> tuple[Any, Any]:
+      """Its vectors, which have `ndim` axes, as [B, K, D]; and `in_axes` for that."""
+
+      def axis(x: Array) -> int | None:
+        is_vector = x.ndim == ndim and jnp.issubdtype(x.dtype, jnp.floating)
+        return 0 if self.unroll and is_vector else None
+
+      def copies(x: Array) -> Array:
+        rows = encoding._images, slots, x.shape[-1]
+        return jnp.broadcast_to(x[..., None, :], rows)
+
+      leaves = jax.tree.map(lambda x: x if axis(x) is None else copies(x), tree)
+      return leaves, jax.tree.map(axis, tree)
+
+    def step(params: Any, memory: Any, key: Array | None, *args: Any) -> Any:
+      own = dataclasses.replace(self, params=params)
+      return own._method("step")(key, memory, *args)
+
+    params, of_params = spread(self.params, 1)
+    memory, of_memory = spread(encoding.memory, 2)
+    step = jax.vmap(step, (of_params, of_memory, 0, 0, 0))
+    return functools.partial(jax.vmap(step, (of_params, 0, 0, 0, 0)), params, memory)
+
+  @property
+  def _skips(self) -> bool:
+    return self.skip_padding and self.dtype == jnp.float32
 
   def _frozen(self) -> "Decoder":
     return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sgcap_jax.decoding import _dense, _products
+from sgcap_jax.decoding import _dense, _products, _time_loop
 from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time, over_tokens
 
 # For each dense layer: its input and its product, each time that a method calls it.
@@ -97,7 +97,7 @@ class Recorder:
         tape.setdefault(path, []).append((x, y))
         return y
 
-      with _dense.intercepting(decoder.params if decoder.skip_padding else {}, product):
+      with _dense.intercepting(decoder.params if decoder._skips else {}, product):
         return decoder._method(name)(key, *shared, *args), tape
 
     return over_tokens(of_token, alive.ndim)(shared, (alive, keys, args))
@@ -110,14 +110,13 @@ def scan_while(
   length: int,
 ) -> tuple[Any, Any]:
   """`lax.scan` over the times, which stops early and leaves the later outputs zero."""
-  step = jax.jit(step)  # Traced once, for its shapes and for the loop.
+  step, (_, shapes) = _time_loop.lift(step, carry, jnp.int32(0))
 
   def advance(loop: Any) -> Any:
     t, carry, outputs = loop
     carry, now = step(carry, t)
     return t + 1, carry, jax.tree.map(lambda x, new: x.at[t].set(new), outputs, now)
 
-  shapes = jax.eval_shape(step, carry, jnp.int32(0))[1]
   outputs = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
   return jax.lax.while_loop(
     lambda loop: (loop[0] < length) & goes_on(loop[1], loop[0]),
@@ -128,5 +127,5 @@ def scan_while(
 
 def _transposed(decoder: Decoder) -> dict[_dense.Path, Array]:
   # The barrier keeps XLA from folding the transposition back into each product.
-  kernels = _dense.kernels(decoder.params if decoder.skip_padding else {})
+  kernels = _dense.kernels(decoder.params if decoder._skips else {})
   return {path: jax.lax.optimization_barrier(x.T) for path, x in kernels.items()}

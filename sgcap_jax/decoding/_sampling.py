@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
-from sgcap_jax.decoding import _keys, _rules
+from sgcap_jax.decoding import _keys, _rules, _time_loop
 from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time
 from sgcap_jax.decoding._recording import Recorder, Trace, scan_while
 
@@ -23,7 +23,7 @@ def greedy(
   def choose(logits: Array, t: Array) -> Array:
     return jnp.argmax(logits, axis=-1)
 
-  return _unroll(decoder, encoding, choose, 1, max_length, no_repeat_ngram)[0][:, 0]
+  return _decode(decoder, encoding, choose, 1, max_length, no_repeat_ngram)[:, 0]
 
 
 def sample(
@@ -55,7 +55,7 @@ def sample(
     [B, K, T] words, EOS, then PAD.
   """
   choose = _drawing(keys, count, max_length, temperature, top_k, top_p)
-  return _unroll(decoder, encoding, choose, count, max_length, no_repeat_ngram)[0]
+  return _decode(decoder, encoding, choose, count, max_length, no_repeat_ngram)
 
 
 def traced_sample(
@@ -65,10 +65,12 @@ def traced_sample(
   max_length: int,
   count: int,
   temperature: float,
-) -> tuple[Array, Trace | None]:
-  """`sample`, with the trace of its forward pass if the decoder can use one."""
+) -> tuple[Array, Trace]:
+  """`sample`, with the trace of its forward pass, for `_teacher.traced_loss`."""
   choose = _drawing(keys, count, max_length, temperature, top_k=0, top_p=1)
-  return _unroll(decoder, encoding, choose, count, max_length, 0, decoder.skip_padding)
+  if decoder._skips:
+    return _until_all_end(decoder, encoding, choose, count, max_length, 0, True)
+  return _to_full_length(decoder, encoding, choose, count, max_length, 0)
 
 
 def _drawing(
@@ -124,7 +126,50 @@ def _truncate(logits: Array, top_k: int, top_p: float) -> Array:
   return logits
 
 
-def _unroll(
+def _decode(decoder: Decoder, *arguments: Any) -> Array:
+  is_fixed = decoder.unroll and not decoder._skips
+  return (_to_full_length if is_fixed else _until_all_end)(decoder, *arguments)[0]
+
+
+def _is_alive(words: Array) -> Array:
+  return (words != EOS) & (words != PAD)
+
+
+def _to_full_length(
+  decoder: Decoder,
+  encoding: Encoding,
+  choose: Callable[[Array, Array], Array],
+  slots: int,
+  max_length: int,
+  no_repeat_ngram: int,
+) -> tuple[Array, Trace]:
+  """Runs a fixed number of steps, so that the device never waits for the host.
+
+  The trace has the steps' outputs alone, which autodiff can follow.
+  """
+  rows, frozen = (encoding._images, slots), decoder._frozen()
+  step = decoder._stepper(encoding, slots)
+
+  def advance(carry: Any, now: Any) -> Any:
+    (state, words, tokens), (t, keys) = carry, now
+    embedded = decoder._mapped("embed", 2, keys, words)
+    state, output = step(keys, state, embedded)
+    logits = frozen._mapped("readout", 2, keys, jax.lax.stop_gradient(output))
+    logits = _rules.ban_special(logits.astype(jnp.float32))
+    logits = _rules.ban_repeats(logits, tokens, t, no_repeat_ngram)
+    words = jnp.where(_is_alive(words), choose(logits, t), PAD)
+    return (state, words, tokens.at[:, :, t].set(words)), (words, output)
+
+  start = jnp.full(rows, BOS, jnp.int32)
+  empty = jnp.full((*rows, max_length), PAD, jnp.int32)
+  by_time = jnp.arange(max_length), encoding._token_keys(slots, max_length)
+  _, (words, outputs) = _time_loop.scan(
+    advance, (encoding._states(slots), start, empty), by_time, decoder.unroll
+  )
+  return jnp.moveaxis(words, 0, 2), Trace(None, outputs, {}, {}, {})
+
+
+def _until_all_end(
   decoder: Decoder,
   encoding: Encoding,
   choose: Callable[[Array, Array], Array],
@@ -132,17 +177,14 @@ def _unroll(
   max_length: int,
   no_repeat_ngram: int,
   keeps_trace: bool = False,
-) -> tuple[Array, Trace | None]:
+) -> tuple[Array, Trace]:
   """Runs until all captions end. `choose` maps [B, K, V] logits and t to words."""
   rows, recorder = (encoding._images, slots), Recorder(decoder, encoding)
   keys = encoding._token_keys(slots, max_length)
 
-  def is_alive(words: Array) -> Array:
-    return (words != EOS) & (words != PAD)
-
   def advance(carry: Any, t: Array) -> Any:
     state, words, tokens = carry
-    alive = is_alive(words)
+    alive = _is_alive(words)
     state, logits, trace = recorder.advance(state, words, at_time(keys, t), alive)
     logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
     words = jnp.where(alive, choose(logits, t), PAD)
@@ -151,7 +193,7 @@ def _unroll(
   start = jnp.full(rows, BOS, jnp.int32)
   empty = jnp.full((*rows, max_length), PAD, jnp.int32)
   (*_, tokens), trace = scan_while(
-    lambda carry, _: is_alive(carry[1]).any(),
+    lambda carry, _: _is_alive(carry[1]).any(),
     advance,
     (recorder.first_states(slots), start, empty),
     max_length,

@@ -9,8 +9,8 @@ import optax
 from jax import Array
 
 from sgcap_jax._text.vocabulary import BOS, PAD
-from sgcap_jax.decoding import _keys, _replay
-from sgcap_jax.decoding._decoder import Decoder, Encoding, over_tokens
+from sgcap_jax.decoding import _keys, _replay, _time_loop
+from sgcap_jax.decoding._decoder import Decoder, Encoding
 from sgcap_jax.decoding._recording import Recorder, Trace
 from sgcap_jax.decoding._sampling import draw
 
@@ -55,15 +55,17 @@ def traced_loss(
   history: Array | None = None,
   trace: Trace | None = None,
 ) -> Array:
-  """`teacher_forced_loss`. The trace of a search spares it the forward pass."""
+  """`teacher_forced_loss`. The trace of `traced_sample` spares it the forward pass."""
   words = words_before(captions if history is None else history)
   targets = jnp.moveaxis(captions, 2, 0)
-  if decoder.skip_padding:
+  if decoder._skips:
     alive = jnp.cumsum(targets[::-1] != PAD, axis=0)[::-1] > 0
     alive = alive.at[0].set(True)
     keys = encoding._token_keys(*captions.shape[1:])
     trace = trace or Recorder(decoder, encoding).follow(words, keys, alive)
     logits = _replay.logits(decoder, encoding, words, alive, trace)
+  elif trace:
+    logits = _read_out(decoder, encoding, trace.output, len(words), words.shape[-1])
   else:
     logits = _logits(decoder, encoding, words)
   losses = jnp.where(targets == PAD, 0, token_loss(logits, targets))
@@ -92,7 +94,8 @@ def scheduled_history(
   true_words = jnp.moveaxis(captions, 2, 0)
   by_time = (true_words, dropout_keys, draw_keys, _keys.fold(draw_keys, 0))
   start = (recorder.first_states(slots), jnp.full_like(true_words[0], BOS))
-  return jnp.moveaxis(jax.lax.scan(advance, start, by_time)[1], 0, 2)
+  _, history = _time_loop.scan(advance, start, by_time, decoder.unroll)
+  return jnp.moveaxis(history, 0, 2)
 
 
 def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
@@ -100,18 +103,22 @@ def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
   length, _, slots = words.shape
   keys = encoding._token_keys(slots, length)
 
-  def run(name: str, axes: int, keys: Any, shared: Any, *args: Any) -> Any:
-    def of_token(shared: Any, own: Any) -> Any:
-      return decoder._method(name)(own[0], *shared, *own[1])
+  stepper = decoder._stepper(encoding, slots)
 
-    return over_tokens(of_token, axes)(shared, (keys, args))
+  def step(state: Any, now: Any) -> Any:
+    return stepper(now[0], state, now[1])
 
-  _, outputs = jax.lax.scan(
-    lambda state, now: run("step", 2, now[0], (encoding.memory,), state, now[1]),
-    encoding._states(slots),
-    (keys, run("embed", 3, keys, (), words)),
-  )
-  return run("readout", 3, keys, (), outputs).astype(jnp.float32)
+  by_time = keys, decoder._mapped("embed", 3, keys, words)
+  _, outputs = _time_loop.scan(step, encoding._states(slots), by_time, decoder.unroll)
+  return _read_out(decoder, encoding, outputs, length, slots)
+
+
+def _read_out(
+  decoder: Decoder, encoding: Encoding, outputs: Any, length: int, slots: int
+) -> Array:
+  """[T, B, K, V] logits of the steps' outputs."""
+  keys = encoding._token_keys(slots, length)
+  return decoder._mapped("readout", 3, keys, outputs).astype(jnp.float32)
 
 
 def words_before(captions: Array) -> Array:

@@ -84,6 +84,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     init_from=placeholder(str),
     dtype="auto",
     skip_padding=placeholder(bool),
+    unroll=placeholder(bool),
     resident_features=placeholder(bool),
     **loop(batch_size=64) | dict(accumulate=placeholder(int)),
     round_batch_size=False,

@@ -12,6 +12,7 @@ def loop(batch_size: int) -> dict[str, Any]:
     max_steps=placeholder(int),
     log_every=20,
     checkpoint_every=1000,
+    profile=False,
     parallel="shard_map",
     optimizer=dict(
       name="adam",

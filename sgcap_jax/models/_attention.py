@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+_FEW_ITEMS = 16  # Up to here, a weighted sum is cheaper than launching a matmul.
+
 
 class Items(NamedTuple):
   """A padded set of vectors: regions, graph nodes or triples."""
@@ -50,10 +52,14 @@ class Attention(nn.Module):
 
   def __call__(self, items: KeyedItems, query: Array) -> Array:
     """Pools [N, D] items into [D] for a [Q] query; zero if there are none."""
-    scores = self.activation(items.keys + self.query(query)) @ self.w
-    weights = jax.nn.softmax(scores.astype(jnp.float32), where=items.mask)
+    # As a sum and not a matmul, it fuses with the activation.
+    terms = self.activation(items.keys + self.query(query)) * self.w
+    weights = jax.nn.softmax(terms.sum(axis=-1, dtype=jnp.float32), where=items.mask)
     self.sow("intermediates", "weights", weights)
-    return weights.astype(items.values.dtype) @ items.values
+    weights = weights.astype(items.values.dtype)
+    if len(weights) <= _FEW_ITEMS:
+      return jnp.sum(weights[:, None] * items.values, axis=0)
+    return weights @ items.values
 
   def choose(self, contexts: list[Array], query: Array) -> Array:
     """The second level: attention over [D] contexts that change with every word."""

@@ -24,8 +24,9 @@ class Captioning:
     score: judges the [I, T] captions of the validation images.
     max_length: of those captions.
     label_vectors: [labels, W] frozen word vectors; None without graphs.
-    dtype: the compute type. Parameters are kept in float32.
+    dtype: the compute type, which is that of the matmuls' operands.
     skip_padding: whether dense layers skip finished captions; see `decoding.Decoder`.
+    unroll: whether a training step's loops over time are unrolled.
   """
 
   model: Captioner
@@ -34,17 +35,20 @@ class Captioning:
   label_vectors: Any = None
   dtype: Any = jnp.float32
   skip_padding: bool = False
+  unroll: bool = False
 
   def encode(
     self, params: Any, label_vectors: Any, batch: Batch, key: Array | None = None
   ) -> tuple[decoding.Decoder, decoding.Encoding]:
-    """Encodes a batch in the compute type. A step's key turns dropout on."""
+    """Encodes a batch. A step's key turns dropout on."""
     decoder = self._decoder(params)
     keys = None if key is None else _keys.fold(key, batch.index)
     return decoder, decoder.encode(*self._inputs(label_vectors, batch), keys)
 
   def _decoder(self, params: Any) -> decoding.Decoder:
-    return decoding.Decoder(self.model, self._cast(params), self.skip_padding)
+    return decoding.Decoder(
+      self.model, params, self.skip_padding, self.dtype, self.unroll
+    )
 
   def _init(self, key: Array, label_vectors: Any, batch: Batch) -> Any:
     """Random float32 parameters."""
@@ -60,13 +64,15 @@ class Captioning:
         label_vectors=table[graph.labels],
         predicate_vectors=table[graph.predicates],
       )
-    return self._cast((batch.regions, graph))
 
-  def _cast(self, tree: Any) -> Any:
-    def cast(x: Array) -> Array:
-      return x.astype(self.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    def widen(x: Array) -> Array:
+      return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(widen, (batch.regions, graph))
+
+  def _for_inference(self) -> "Captioning":
+    """Decoding is run too few times to repay the compiling of an unrolled loop."""
+    return dataclasses.replace(self, unroll=False)
 
 
 class CaptionTask:
@@ -77,7 +83,8 @@ class CaptionTask:
     self.constants: dict[str, Any] = {"label_vectors": captioning.label_vectors}
 
   def predict(self, params: Any, constants: Any, batch: Batch) -> Array:
-    encoded = self.captioning.encode(params, constants["label_vectors"], batch)
+    captioning = self.captioning._for_inference()
+    encoded = captioning.encode(params, constants["label_vectors"], batch)
     return decoding.greedy(*encoded, max_length=self.captioning.max_length)
 
   def score(self, predictions: np.ndarray) -> float:

@@ -23,7 +23,7 @@ from sgcap_jax.structs import Batch
 
 class UpDownWorkloads:
   def __init__(self, sizes: Sizes, options: dict[str, Any], peer: Peer | None) -> None:
-    """`options` are the `dtype` and `skip_padding` of `tasks.Captioning`."""
+    """`options` are arguments of `tasks.Captioning`."""
     self._sizes, self._peer, self._params = sizes, peer, updown.weights(sizes)
     model = updown.model(sizes)
     self._captioning = tasks.Captioning(model, lambda _: math.nan, MAX_STEPS, **options)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import captioning, extraction, feeding, graphs
+from benchmarks import captioning, coco, extraction, feeding, graphs
 from benchmarks.peer import Peer
 from benchmarks.sizes import Sizes
 from benchmarks.timing import Workload
@@ -18,7 +18,7 @@ from benchmarks.timing import Workload
 @dataclasses.dataclass
 class Catalogue:
   sizes: Sizes
-  options: dict[str, Any]  # `dtype` and `skip_padding`
+  options: dict[str, Any]  # `dtype`, `skip_padding` and `unroll`
   peer: Peer | None
   folder: Path  # for stores
 
@@ -31,6 +31,9 @@ class Catalogue:
       "matmul": self._matmul,
       "xe": lambda: self._updown.cross_entropy(number),
       "scst": lambda: self._updown.self_critical(number),
+      "coco_xe": lambda: self._coco.training("cross_entropy", number),
+      "coco_scst": lambda: self._coco.training("self_critical", number),
+      "coco_beam": lambda: self._coco.search(number),
       "beam": lambda: self._updown.beam(),
       "reward": lambda: self._updown.reward(),
       "input": lambda: feeding.workload(self.sizes, number, self.folder, False),
@@ -44,6 +47,10 @@ class Catalogue:
   @functools.cached_property
   def _updown(self) -> captioning.UpDownWorkloads:
     return captioning.UpDownWorkloads(self.sizes, self.options, self.peer)
+
+  @functools.cached_property
+  def _coco(self) -> coco.CocoWorkloads:
+    return coco.CocoWorkloads(self.sizes, self.options)
 
   def _matmul(self) -> Workload:
     """An accelerator needs a larger product than a CPU to reach its rate."""

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from benchmarks import flops, timing
+from sgcap_jax import _devices
 from sgcap_jax._pipeline.vision import detector, per_image, regions
 from sgcap_jax.models._vision import backbones, detr, resnet
 
 _COCO_CLASSES = 91
+_BATCHES = 4  # on an accelerator, so that reading results overlaps its work
 
 
 def grid(side: int) -> timing.Workload:
@@ -31,14 +33,15 @@ def _weights(network: Any) -> Any:
 
 
 def _workload(function: Any, weights: Any, side: int) -> timing.Workload:
-  shape = (per_image._per_device(), side, side, 3)
-  pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-  extract = per_image.PerImage(function, weights)
+  extract, device = per_image.PerImage(function, weights), jax.devices()[0]
+  one, memory = np.zeros((side, side, 3), np.uint8), _devices.memory_limit(device)
+  images = extract.images_per_device(one, memory) * (_BATCHES if memory else 1)
+  pixels = np.random.default_rng(0).integers(0, 256, (images, *one.shape), np.uint8)
 
   def describe(_: Any) -> dict[str, Any]:
     return {
-      "gflop": len(pixels) * flops.count(function, weights, pixels[0]) / 1e9,
-      "peak_mb": timing.memory_mb(*extract._on(1), pixels),
+      "gflop": images * flops.count(function, weights, one) / 1e9,
+      "peak_mb": timing.memory_mb(extract.trace(one, device, memory)),
     }
 
-  return timing.Workload(lambda: extract(list(pixels)), len(pixels), describe)
+  return timing.Workload(lambda: list(extract(pixels)), images, describe)

@@ -1,5 +1,6 @@
 """Updates of the models that read or write graphs, at their default sizes."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -23,13 +24,12 @@ _IMAGES = 10
 _LABELS = [str(number) for number in range(150)]
 
 
-def captioner(name: str, sizes: Sizes, options: dict[str, Any]) -> Workload:
-  """Cross-entropy as in `configs/coco.py`, with every place in each graph taken."""
-  config, key = defaults.captioning(), jax.random.key(0)
+def captioning(name: str, sizes: Sizes, options: dict[str, Any]) -> tasks.Captioning:
+  config = defaults.captioning()
   width = 64 * math.ceil(sizes.hidden / 64)
   encoder = models.GatedGCN(len(_LABELS) + 1, width)
   model: models.Captioner = models.CombinedCaptioner(
-    sizes.words, width, attention=sizes.attention, encoder=encoder
+    sizes.words, width, attention=sizes.attention, encoder=encoder, normalize=True
   )
   if name == "cascade":
     model = models.CascadeCaptioner(sizes.words, width, encoder=encoder)
@@ -38,29 +38,39 @@ def captioner(name: str, sizes: Sizes, options: dict[str, Any]) -> Workload:
   vectors = np.random.default_rng(0).normal(
     size=(len(_LABELS) + 1, config.vectors.width)
   )
-  captioning = tasks.Captioning(model, lambda _: 0, 0, vectors.astype("f"), **options)
-  limits = config.graphs.max_objects, config.graphs.max_relations
+  return tasks.Captioning(model, lambda _: 0, 0, vectors.astype("f"), **options)
+
+
+def batch(sizes: Sizes, images: int) -> Batch:
+  """With every place in each graph taken."""
+  limits = defaults.captioning().graphs
   parts: dict[str, Any] = dict(
-    index=np.arange(_IMAGES),
-    regions=synthetic.regions(sizes, _IMAGES),
-    graph=None if name == "no_graph" else _graphs(_IMAGES, *limits),
-    captions=synthetic.captions(sizes, _IMAGES),
+    index=np.arange(images),
+    regions=synthetic.regions(sizes, images),
+    graph=_graphs(images, limits.max_objects, limits.max_relations),
+    captions=synthetic.captions(sizes, images),
   )
-  batch = Batch(**parts)
-  params = jax.jit(captioning._init)(key, captioning.label_vectors, batch)
-  image = jax.tree.map(
-    lambda x: x[0], captioning._inputs(captioning.label_vectors, batch)
-  )
-  found = flops.of_captioner(model, params, *image)
+  return Batch(**parts)
+
+
+def captioner(name: str, sizes: Sizes, options: dict[str, Any]) -> Workload:
+  """Cross-entropy as in `configs/coco.py`."""
+  config, key = defaults.captioning(), jax.random.key(0)
+  own, data = captioning(name, sizes, options), batch(sizes, _IMAGES)
+  if name == "no_graph":
+    data = dataclasses.replace(data, graph=None)
+  params = jax.jit(own._init)(key, own.label_vectors, data)
+  image = jax.tree.map(lambda x: x[0], own._inputs(own.label_vectors, data))
+  found = flops.of_captioner(own.model, params, *image)
   facts = {
-    "gflop": flops.of_update(found, _IMAGES, int(np.sum(batch.captions != PAD))) / 1e9,
+    "gflop": flops.of_update(found, _IMAGES, int(np.sum(data.captions != PAD))) / 1e9,
     "image_mflop": found["encode"] / 1e6,
     "token_mflop": flops.of_token(found) / 1e6,
     "parameters": sum(x.size for x in jax.tree.leaves(params)),
   }
   settings = config.train.cross_entropy.task
-  task = tasks.CrossEntropy(captioning, settings.label_smoothing)
-  return Learner(params, config.train.optimizer).workload(task, batch, lambda _: facts)
+  task = tasks.CrossEntropy(own, settings.label_smoothing)
+  return Learner(params, config.train.optimizer).workload(task, data, lambda _: facts)
 
 
 def parser() -> Workload:

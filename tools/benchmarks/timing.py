@@ -24,6 +24,7 @@ class Workload:
     describe: more to report, given what `call` returned. May have `gflop`.
     peer: makes the peer's call, and returns its seconds and result.
     compare: how far the two results agree.
+    repeats: how often `call` does the work. Figures are for once.
   """
 
   call: Callable[[], Any]
@@ -31,6 +32,7 @@ class Workload:
   describe: Callable[[Any], dict[str, Any]] = lambda result: {}
   peer: Callable[[], tuple[float, Any]] | None = None
   compare: Callable[[Any, Any], dict[str, Any]] = lambda ours, theirs: {}
+  repeats: int = 1
 
 
 def measure(
@@ -52,7 +54,7 @@ def measure(
   for number in range(rounds):
     print(f"Round {number + 1} of {rounds}.", file=sys.stderr)
     for name, work in workloads.items():
-      ours[name].append(_turn(functools.partial(_timed, work.call)))
+      ours[name].append(_turn(functools.partial(_timed, work.call)) / work.repeats)
       if work.peer:
         theirs[name].append(_turn(work.peer))
 

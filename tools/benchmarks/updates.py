@@ -27,19 +27,25 @@ class Learner:
     self._state = self._parallel.replicate(state)
 
   def workload(
-    self, task: Task, batch: Any, describe: Callable[[Any], dict[str, Any]]
+    self,
+    task: Task,
+    batch: Any,
+    describe: Callable[[Any], dict[str, Any]],
+    steps: int = 1,
   ) -> timing.Workload:
+    """A call queues `steps` updates, as the trainer does, and then waits."""
     parallel, images = self._parallel, len(batch.index)
     update = parallel.map(make_step(task, self._optimizer, _PLAN), is_update=True)
     constants = parallel.replicate((jax.random.key(0), task.constants))
     batch = parallel.shard(batch)
 
     def call() -> Any:
-      self._state, metrics = update(self._state, constants, batch)
+      for _ in range(steps):
+        self._state, metrics = update(self._state, constants, batch)
       return metrics, self._state.step + 0
 
     def described(result: Any) -> dict[str, Any]:
       memory = timing.memory_mb(update, self._state, constants, batch)
       return describe(result[0]) | {"peak_mb": memory}
 
-    return timing.Workload(call, images, described)
+    return timing.Workload(call, images, described, repeats=steps)

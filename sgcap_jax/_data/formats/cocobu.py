@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax import _files
+from sgcap_jax import _files, _remote
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._data.formats import arrays
 from sgcap_jax._data.formats.regions import RegionFiles, Regions
@@ -48,14 +48,14 @@ class Folders(RegionFiles):
       return Regions(features, None)
     if not (path := self._boxes.get(place)):
       raise UserError(f"{self._box_folder} has no {place}.npy for {self.where(place)}.")
-    with arrays.decoding(str(path), "an array"), path.open("rb") as file:
+    with arrays.decoding(str(path), "an array"), _remote.open_binary(path) as file:
       return Regions(features, _read(file, str(path)))
 
   @contextlib.contextmanager
   def _opened(self, place: Any) -> Iterator[IO[bytes]]:
     with (
       arrays.decoding(where := self.where(place), "an .npz file"),
-      self._features[place].open("rb") as file,
+      _remote.open_binary(self._features[place]) as file,
       zipfile.ZipFile(file) as archive,
     ):
       if not (keys := [key for key in _KEYS if key in archive.namelist()]):

@@ -9,6 +9,7 @@ from typing import Any
 
 from etils.epath import Path
 
+from sgcap_jax import _remote
 from sgcap_jax._data import limits
 from sgcap_jax._data.flaws import Flaws
 from sgcap_jax._errors import UserError
@@ -21,7 +22,7 @@ _decode = json.JSONDecoder().raw_decode
 
 def lines(path: Path) -> Iterator[str]:
   """With their endings."""
-  with path.open("rb") as raw:
+  with _remote.open_binary(path) as raw:
     file = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="")
     for number in itertools.count(1):
       if not (line := file.readline(limits.most(limits.RECORD) + 1)):
@@ -53,7 +54,7 @@ def json_items(path: Path, kind: type | None = None) -> Generator[Any, None, Non
   """The positions and values of a JSON `list`, or the keys and values of a `dict`."""
   count = 0
   try:
-    with path.open("rb") as raw:
+    with _remote.open_binary(path) as raw:
       encoding = json.detect_encoding(raw.read(4))
       raw.seek(0)
       for key, value in _items(io.TextIOWrapper(raw, encoding), kind):

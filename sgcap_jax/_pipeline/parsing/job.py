@@ -102,8 +102,12 @@ def _train(
   if parsing.proposals:
     backbone = backbones.load(config.regions.backbone)
     fc_layers, frozen["backbone"] = backbone.fully_connected, backbone.convolutions()
-    features, frozen["channels"] = _measure_channels(backbone, train)
-    params["channels"] = frozen["channels"]
+    # They enter the parser's hash, and each host would round them in its own way.
+    measured = _hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
+    params["channels"] = frozen["channels"] = np.array(measured, np.float32)
+    pixels = train.load(np.zeros(1, int)).pixels
+    shape = jax.eval_shape(_feature_map, backbone, np.asarray(pixels)[0]).shape
+    features = np.zeros(shape, np.float32)
     task = Proposals(parsing, dict(frozen), **config.train.proposals.task)
     fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
     frozen["proposals"] = params["proposals"]
@@ -123,20 +127,22 @@ def _train(
   return params, frozen
 
 
-def _measure_channels(
-  backbone: backbones.Backbone, train: GraphBatches
-) -> tuple[np.ndarray, np.ndarray]:
-  """One feature map, and the [2, D] mean and deviation by which to standardise them.
+def _feature_map(backbone: backbones.Backbone, pixels: jax.Array) -> jax.Array:
+  return backbone(pixels[None]).fine[0]
+
+
+def _measure_channels(backbone: backbones.Backbone, train: GraphBatches) -> np.ndarray:
+  """The [2, D] mean and deviation by which to standardise the feature maps.
 
   On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
   """
   some = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
-  pixels = list(np.asarray(train.load(some).pixels))
-  maps = np.stack(PerImage(lambda net, x: net(x[None]).fine[0], backbone)(pixels))
+  pixels = np.asarray(train.load(some).pixels)
+  maps = np.stack([*PerImage(_feature_map, backbone.convolutions())(pixels)])
   mean, deviation = maps.mean(axis=(0, 1, 2)), maps.std(axis=(0, 1, 2))
   if backbone.fully_connected is not None:
-    return maps[0], np.stack([np.zeros_like(mean), np.ones_like(mean)])
-  return maps[0], np.stack([mean, deviation + 0.1 * deviation.mean() + 1e-6])
+    return np.stack([np.zeros_like(mean), np.ones_like(mean)])
+  return np.stack([mean, deviation + 0.1 * deviation.mean() + 1e-6])
 
 
 def random_params(model: Parser, features: Any, key: jax.Array) -> Any:

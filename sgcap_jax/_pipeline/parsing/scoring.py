@@ -1,8 +1,10 @@
 """A trained parser's recalls on a split."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 from ml_collections import ConfigDict
 
 from sgcap_jax import _files, _hosts
@@ -13,10 +15,13 @@ from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.workdir import Workdir
+from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._training import prediction
 from sgcap_jax._training.parallel import Parallel
 from sgcap_jax.metrics import _recall
 from sgcap_jax.models._vision import backbones
+from sgcap_jax.structs import GraphBatch
+from sgcap_jax.tasks._parsing import Parsing
 
 _FIXED = (
   *("model.", "regions.image_size", "data.max_classes", "data.max_predicates"),
@@ -71,6 +76,15 @@ def _method(corpus: Corpus, workdir: Workdir, split: str) -> dict[str, Any]:
   return method
 
 
+def ranks_of_batch(
+  parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
+) -> tuple[Array, Array, Array]:
+  """Where each true triple is found in each mode, and its predicate and mask."""
+  ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
+  places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
+  return places, graph.predicates, graph.relation_mask
+
+
 def _recalls(
   corpus: Corpus, split: str, params: Any, frozen: Any, parallel: Parallel
 ) -> dict[str, Any]:
@@ -79,12 +93,7 @@ def _recalls(
   prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
   tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
 
-  def of_batch(params: Any, frozen: Any, batch: Any) -> Any:
-    ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
-    places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
-    return places, graph.predicates, graph.relation_mask
-
-  mapped = parallel.map(of_batch, is_update=False)
+  mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
   params, frozen = parallel.replicate((params, frozen))
   for rows in prediction.predictions(
     parallel,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ class Detector(Extractor):
     }
 
   @functools.cached_property
-  def _detect(self) -> PerImage:
+  def network(self) -> PerImage:
     """A run whose images are all prepared never loads the network."""
     module, params = detr.load(self._name, _KEY)
     return PerImage(functools.partial(detect, module, self._count), params)
@@ -65,11 +65,9 @@ class Detector(Extractor):
     sides = (self._size * aspect**power for power in (-0.5, 0.5))
     return photos.squash(image, *(32 * round(side / 32) for side in sides))
 
-  def __call__(self, pixels: Sequence[np.ndarray]) -> list[Record]:
-    records = []
-    for regions, labels, scores in self._detect(pixels):
+  def __call__(self, pixels: Iterable[np.ndarray]) -> Iterator[Record]:
+    for regions, labels, scores in self.network(pixels):
       record = region_record(_KEY, *regions)
       count = len(record["boxes"])
       names = [self.names[label] for label in labels[:count]]
-      records.append(record | {"labels": names, "scores": scores[:count]})
-    return records
+      yield record | {"labels": names, "scores": scores[:count]}

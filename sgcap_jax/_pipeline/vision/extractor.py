@@ -1,7 +1,7 @@
 """What turns photographs into the records of a store, and the filling of that store."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -9,12 +9,19 @@ import numpy as np
 from etils.epath import Path
 from PIL import Image
 
+from sgcap_jax import _devices
 from sgcap_jax._data import builders, digests, photos
 from sgcap_jax._data.recipes import Recipe
 from sgcap_jax._data.store import Record, Store
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.vision import per_image
+from sgcap_jax._training import prefetching
 from sgcap_jax.models._vision import backbones
+
+_PHOTOS_AHEAD = 128
+_SMALLER = (
+  "Lower detector.image_size, regions.image_size or graphs.max_objects, or stop other "
+  "programs that use the device."
+)
 
 
 class Extractor(abc.ABC):
@@ -26,11 +33,11 @@ class Extractor(abc.ABC):
     """The pixels that the networks take. It may be called from several threads."""
 
   @abc.abstractmethod
-  def __call__(self, inputs: Sequence[Any]) -> list[Record]:
+  def __call__(self, inputs: Iterable[Any]) -> Iterator[Record]:
     """A record for each input."""
 
   def one(self, image: Image.Image) -> Record:
-    return self([self.resize(image)])[0]
+    return next(self([self.resize(image)]))
 
 
 def backbone_digest(
@@ -70,12 +77,10 @@ def fill_store(
     return extractor.resize(photos.load(paths[image_id]))
 
   def make_records(ids: Sequence[str]) -> Iterator[Record]:
-    size = 4 * per_image.batch_size()  # Enough to fill batches of each shape.
-    options = grain.ReadOptions(num_threads=8, prefetch_buffer_size=2 * size)
-    source = grain.MapDataset.source(ids).map(read or pixels).to_iter_dataset(options)
-    for group in source.batch(size, batch_fn=list):
-      yield from extractor(group)
+    source = grain.MapDataset.source(ids).map(read or pixels)
+    return extractor(prefetching.in_background(source, _PHOTOS_AHEAD))
 
   if not store.is_complete():
-    store.write(list(paths), make_records, one_input_each=True)
+    with _devices.if_out_of_memory(_SMALLER):
+      store.write(list(paths), make_records, one_input_each=True)
   return store

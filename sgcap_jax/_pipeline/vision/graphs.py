@@ -1,7 +1,8 @@
 """Scene graphs of photographs: objects from DETR or a parser, and their relations."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ class GraphMaker(Extractor):
       self.settings["detector.threshold"] = self._threshold
     if parser:
       self.settings["parser"] = parser.digest
-      self._parse = PerImage(self._ranked, parser.weights)
+      self.network = PerImage(self._ranked, parser.weights)
     if detector and parser:
       known = parser.trained.classes
       self.classes = label_names.match(detector.names, known, config.graphs.label_map)
@@ -65,19 +66,23 @@ class GraphMaker(Extractor):
   def resize(self, image: Image.Image) -> Any:
     return self.parser.resize(image) if self.parser else None
 
-  def __call__(self, inputs: Sequence[Any]) -> list[Record]:
-    pixels, found = zip(*inputs, strict=True)
-    given = [x and sure_objects(x, self._threshold, self._limits[0]) for x in found]
-    made = given
+  def __call__(self, inputs: Iterable[Any]) -> Iterator[Record]:
+    given = (
+      (pixels, found and sure_objects(found, self._threshold, self._limits[0]))
+      for pixels, found in inputs
+    )
+    made: Iterator[Graph] = (graph for _, graph in given)
     if self.parser:
-      asked = [graph and self._as_objects(graph) for graph in given]
-      answers = self._parse(list(zip(pixels, asked, strict=True)))
-      made = [self._as_graph(*pair) for pair in zip(answers, given, strict=True)]
+      ahead, behind = itertools.tee(given)
+      answers = self.network(
+        (x, graph and self.as_objects(graph)) for x, graph in ahead
+      )
+      made = map(self._as_graph, answers, (graph for _, graph in behind))
     if self._is_spatial:
-      made = [spatial.relate(graph) for graph in made]
-    return [vars(graphs.keep_best(graph, *self._limits)) for graph in made]
+      made = map(spatial.relate, made)
+    return (vars(graphs.keep_best(graph, *self._limits)) for graph in made)
 
-  def _as_objects(self, graph: Graph) -> Objects:
+  def as_objects(self, graph: Graph) -> Objects:
     assert self.parser is not None
     classes = [self.classes[name] or "" for name in graph.labels]
     labels = np.array(numbering(self.parser.trained.classes)(classes), np.int32)

@@ -30,6 +30,12 @@ def reads_photos(config: ConfigDict) -> bool:
   return makes_regions or config.graphs.source in _MADE
 
 
+def object_source(config: ConfigDict, parser_reads_pixels: bool) -> str:
+  """Where a graph's objects come from: `detr` or `parser`."""
+  automatic = "parser" if parser_reads_pixels else "detr"
+  return automatic if config.graphs.objects == "auto" else config.graphs.objects
+
+
 def check_settings(config: ConfigDict) -> None:
   """Finds the mistakes that need not wait for a parser to be trained."""
   label_names.parse(config.graphs.label_map)
@@ -49,18 +55,17 @@ class Perception:
     parser = None
     if trained:
       parser = RunningParser(trained, config.parser.regions.backbone, cache_dir)
-    makes_graphs, objects = config.graphs.source in _MADE, config.graphs.objects
-    if objects == "auto":
-      objects = "parser" if parser and parser.reads_pixels else "detr"
+    makes_graphs = config.graphs.source in _MADE
+    objects = object_source(config, bool(parser and parser.reads_pixels))
 
-    self._detector: Detector | None = None
+    self.detector: Detector | None = None
     if source == "detr" or (makes_graphs and objects == "detr"):
       settings = config.detector
-      self._detector = Detector(
+      self.detector = Detector(
         settings.weights, settings.image_size, config.regions.count, cache_dir
       )
     backbone = config.regions.backbone, config.regions.image_size, cache_dir
-    self.regions: Extractor | None = self._detector if source == "detr" else None
+    self.regions: Extractor | None = self.detector if source == "detr" else None
     if source == "grid":
       self.regions = regions.Grid(*backbone)
     elif source in ("rpn", "parser"):
@@ -70,12 +75,12 @@ class Perception:
     self.graphs: GraphMaker | None = None
     if makes_graphs and objects == "detr":
       relater = parser if config.graphs.source == "parser" else None
-      self.graphs = GraphMaker(config, self._detector, relater)
+      self.graphs = GraphMaker(config, self.detector, relater)
     elif makes_graphs:
       self.graphs = GraphMaker(config, None, parser)
 
   def notes(self) -> list[str]:
-    notes = [_SAW_COCO] if self._detector else []
+    notes = [_SAW_COCO] if self.detector else []
     if self.graphs and (classes := self.graphs.classes):
       if renamed := self.graphs.settings["graphs.label_map"]:
         notes.append(f"The parser reads the detector's labels so: {renamed}.")
@@ -91,9 +96,9 @@ class Perception:
   ) -> dict[str, Store]:
     """The stores of regions and graphs, where they are computed."""
     stores, place = {}, (paths, data_dir, origin)
-    detections = self._detector and fill_store(self._detector, *place)
+    detections = self.detector and fill_store(self.detector, *place)
     if self.regions:
-      is_detr = self.regions is self._detector
+      is_detr = self.regions is self.detector
       stores["regions"] = detections if is_detr else fill_store(self.regions, *place)
     if maker := self.graphs:
       rows = {image_id: row for row, image_id in enumerate(paths)}
@@ -109,10 +114,10 @@ class Perception:
   def see(self, image: Image.Image) -> tuple[Record | None, Graph | None]:
     """Its regions, and its graph. Where no graph is used, that has DETR's objects."""
     limits = self._config.graphs.max_objects, self._config.graphs.max_relations
-    detections = self._detector.one(image) if self._detector else None
+    detections = self.detector.one(image) if self.detector else None
     found = None
     if self.regions:
-      found = detections if self.regions is self._detector else self.regions.one(image)
+      found = detections if self.regions is self.detector else self.regions.one(image)
     if maker := self.graphs:
       (record,) = maker([(maker.resize(image), maker.detector and detections)])
       return found, graphs.keep_best(Graph(**record), *limits)

@@ -1,6 +1,6 @@
 """Regions whose features come from `regions.backbone`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -59,7 +59,7 @@ class Grid(Extractor):
       "count": count,
       "width": width,
     }
-    self._extract = PerImage(self._regions, self._constants())
+    self.network = PerImage(self._regions, self._constants())
 
   def _constants(self) -> Any:
     return self._backbone
@@ -70,8 +70,8 @@ class Grid(Extractor):
   def resize(self, image: Image.Image) -> Any:
     return photos.squash(image, self._size, self._size)
 
-  def __call__(self, pixels: Sequence[Any]) -> list[Record]:
-    return [region_record(_KEY, *found) for found in self._extract(pixels)]
+  def __call__(self, pixels: Iterable[Any]) -> Iterator[Record]:
+    return (region_record(_KEY, *found) for found in self.network(pixels))
 
 
 class InBoxes(Grid):

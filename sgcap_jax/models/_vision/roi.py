@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+
+_MOST_BOXES = 512  # at once. Each takes [size, W, C] of scratch space.
 
 
 def align(features: Array, boxes: Any, size: int, samples: int = 2) -> Array:
@@ -20,6 +23,12 @@ def align(features: Array, boxes: Any, size: int, samples: int = 2) -> Array:
   Returns:
     [R, size, size, C].
   """
+  if len(boxes) > _MOST_BOXES:
+
+    def of_one(box: Array) -> Array:
+      return align(features, box[None], size, samples)[0]
+
+    return jax.lax.map(of_one, jnp.asarray(boxes), batch_size=_MOST_BOXES)
   steps = (jnp.arange(size * samples) + 0.5) / (size * samples)
 
   def weights(start: Array, end: Array, cells: int) -> Array:

@@ -1,0 +1,51 @@
+"""Made-up batches, to test and time a captioner without data."""
+
+from typing import Any
+
+import numpy as np
+
+from sgcap_jax._text.vocabulary import EOS, NUM_SPECIAL
+from sgcap_jax.structs import Batch, Regions, SceneGraph
+
+_CAPTIONS = 5
+
+
+def random_batch(
+  images: int,
+  *,
+  words: int,
+  labels: int,
+  length: int,
+  regions: int,
+  width: int,
+  objects: int,
+  relations: int,
+) -> Batch:
+  """Words and labels follow Zipf's law, and all else is uniform. It has padding."""
+  rng = np.random.default_rng(0)
+
+  def zipf(size: int, *shape: int) -> np.ndarray:
+    weights = 1 / np.arange(1, size - NUM_SPECIAL + 1)
+    drawn = rng.choice(len(weights), (images, *shape), p=weights / weights.sum())
+    return (NUM_SPECIAL + drawn).astype(np.int32)
+
+  def boxes(count: int) -> np.ndarray:
+    corners = np.sort(rng.random((images, count, 2, 2), np.float32), axis=2)
+    return corners.reshape(images, count, 4)
+
+  def mask(count: int) -> np.ndarray:
+    return np.arange(count) <= rng.integers(count // 2, count, (images, 1))
+
+  ends = rng.integers(length // 2, length, (images, _CAPTIONS, 1))
+  time, object_mask = np.arange(length), mask(objects)
+  captions = np.where(time == ends, EOS, zipf(words, _CAPTIONS, length) * (time < ends))
+  features = rng.random((images, regions, width), np.float32).astype(np.float16)
+  real_objects = object_mask.sum(axis=1).reshape(images, 1, 1)
+  of_regions: Any = features, boxes(regions), mask(regions), features[:, 0]
+  of_graph: Any = (
+    *(zipf(labels, objects), boxes(objects), object_mask),
+    rng.integers(0, real_objects, (images, relations, 2), np.int32),
+    *(zipf(labels, relations), mask(relations)),
+  )
+  index: Any = np.arange(images, dtype=np.int32)
+  return Batch(index, Regions(*of_regions), SceneGraph(*of_graph), captions)  # type: ignore[arg-type]

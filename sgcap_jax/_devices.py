@@ -1,0 +1,52 @@
+"""What the devices are, and what to tell a user about them."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from sgcap_jax._errors import UserError
+
+# Linux has the first with NVIDIA's driver, and WSL the second.
+_NVIDIA_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")
+
+
+def describe(devices: Sequence[jax.Device]) -> str:
+  """Such as "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
+  kinds = collections.Counter(device.device_kind for device in devices)
+  hosts = len({device.process_index for device in devices})
+  text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+  return text + (f" on {hosts} hosts" if hosts > 1 else "")
+
+
+def unused_card_advice() -> str | None:
+  """What to install, if this machine has an NVIDIA card that JAX cannot use."""
+  is_chosen = bool(os.environ.get("JAX_PLATFORMS"))
+  is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+  if is_chosen or is_hidden or jax.default_backend() != "cpu":
+    return None
+  if not any(map(os.path.exists, _NVIDIA_FILES)):
+    return None
+  return (
+    "This machine has an NVIDIA card, but JAX runs on the CPU. Install its CUDA build: "
+    "pip install 'jax[cuda13]', or 'jax[cuda12]' for a driver older than 580."
+  )
+
+
+def memory_limit(device: jax.Device) -> int | None:
+  """The bytes that JAX may use of an accelerator; None for a CPU."""
+  return (device.memory_stats() or {}).get("bytes_limit")
+
+
+@contextlib.contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+  """Turns a device's failure to allocate into a `UserError` with this advice."""
+  try:
+    yield
+  except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
+    if isinstance(error, UserError) or "RESOURCE_EXHAUSTED" not in str(error):
+      raise
+    reason = str(error).partition("RESOURCE_EXHAUSTED")[2].strip(": \n").split("\n")[0]
+    raise UserError(f"A device ran out of memory ({reason}). {advice}") from error

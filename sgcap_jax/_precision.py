@@ -1,0 +1,14 @@
+"""Makes float32 mean float32, on every device."""
+
+import contextlib
+
+import jax
+
+
+def exact_matmuls() -> contextlib.AbstractContextManager[None]:
+  """A context for tracing. A user's own JAX_DEFAULT_MATMUL_PRECISION stands.
+
+  By default, JAX rounds float32 operands to TF32 on a GPU and to bfloat16 on a TPU.
+  """
+  chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+  return jax.default_matmul_precision(chosen or "highest")

@@ -1,0 +1,6 @@
+"""Names for the kinds of pytree, whose structure a type checker cannot follow."""
+
+from typing import Any, TypeAlias
+
+PyTree: TypeAlias = Any  # nested arrays
+Params: TypeAlias = Any  # a Flax module's parameters
