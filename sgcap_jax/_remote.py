@@ -46,7 +46,7 @@ def files_under(folder: Path) -> list[Path]:
   return [Path(f"gs://{name}") for name in _bucket().find(str(folder))]
 
 
-def open_binary(path: Path) -> io.BufferedIOBase:
+def open_binary(path: Path) -> io.BufferedReader:
   """A local or remote file to read. `epath` may give a GFile, which has no readinto."""
   return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
 

@@ -12,7 +12,7 @@ import runs
 
 from sgcap_jax import _allocator, _devices, _hosts
 from sgcap_jax._pipeline import check
-from sgcap_jax._training import parallel, prefetching
+from sgcap_jax._training import feeding, parallel, prefetching
 from sgcap_jax._training.throughput import Reading, Throughput
 
 SHORT = {"train.cross_entropy.epochs": 3, "train.self_critical.epochs": 0}
@@ -36,6 +36,17 @@ def test_check_passes_on_these_devices(sgcap):
 def test_check_fails_if_the_devices_do_not_sum(sgcap, monkeypatch):
   monkeypatch.setattr(jax.lax, "psum", jax.lax.pmax)
   assert "in: collective, step_float32" in sgcap("check", fails=True)
+
+
+def test_check_finds_rows_that_a_table_misplaces(monkeypatch):
+  assert check._large_table(parallel.Parallel(), (20, 2, 3))["passed"]
+  keep = feeding.keep
+  monkeypatch.setattr(
+    feeding, "keep", lambda x, _, new: keep(x, _, (new[0] % 8, new[1]))
+  )
+  assert not check._large_table(parallel.Parallel(), (20, 2, 3))["passed"]
+  monkeypatch.setattr(feeding, "keep", lambda x, *rest: keep(x.at[0].set(1), *rest))
+  assert not check._large_table(parallel.Parallel(), (20, 2, 3))["passed"]
 
 
 def test_check_finds_one_wrong_gradient_or_many_wrong_captions():

@@ -2,16 +2,18 @@
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from sgcap_jax import _devices, decoding, defaults, tasks
+from sgcap_jax import _devices, _hosts, decoding, defaults, tasks
 from sgcap_jax._data.random_batches import random_batch
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import assembly, training
@@ -19,7 +21,7 @@ from sgcap_jax._pipeline.lexicon import Lexicon
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 from sgcap_jax._text.word_vectors import WordVectors
-from sgcap_jax._training import optimizers
+from sgcap_jax._training import feeding, optimizers
 from sgcap_jax._training.parallel import AXIS, Parallel
 from sgcap_jax._training.state import TrainState
 from sgcap_jax._training.step import make_step
@@ -30,6 +32,11 @@ Finding = dict[str, Any]  # with `passed`
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # of a gradient, relative to its norm
 _NEGLIGIBLE = 1e-3  # of the largest gradient's norm
 _LEAST_IMAGES = 64
+_LARGE_TABLE = (
+  60_000,
+  36,
+  2048,
+)  # bytes. Like COCO's features, it has over 2**32 items.
 
 
 def check() -> dict[str, Any]:
@@ -45,6 +52,10 @@ def check() -> dict[str, Any]:
 
   _log.info("Checking a collective.")
   findings = {"collective": _collective(parallel)}
+  memory = _devices.memory_limit(parallel.own_devices[0]) or 0
+  if all(_hosts.gather(memory > 2 * math.prod(_LARGE_TABLE))):
+    _log.info("Checking resident features.")
+    findings["large_table"] = _large_table(parallel, _LARGE_TABLE)
   _log.info("Checking a training step.")
   expected = trial.gradients(cpu, trial.reference)
   for name in dict.fromkeys(("float32", dtype)):
@@ -160,6 +171,25 @@ def _collective(parallel: Parallel) -> Finding:
   _, total = summed(None, None, parallel.shard(parts[parallel.own_rows(count)]))
   copies = (np.asarray(shard.data)[0] for shard in total.addressable_shards)
   return {"passed": all(np.array_equal(x, parts.sum(axis=0)) for x in copies)}
+
+
+def _large_table(parallel: Parallel, shape: tuple[int, ...]) -> Finding:
+  """The last rows of resident features come back, and no other has changed."""
+  count = len(parallel.devices)
+  index = shape[0] - 1 - np.arange(count, dtype=np.int32)
+  rows = np.random.default_rng(0).integers(1, 256, (count, *shape[1:]), np.uint8)
+  own = parallel.own_rows(count)
+  batch = parallel.shard((index[own], rows[own]))
+  table = jax.jit(
+    lambda: jnp.zeros(shape, np.uint8), out_shardings=parallel.replicated
+  )()
+  table, _ = parallel.map(feeding.keep, is_update=True)(table, None, batch)
+  fetched = parallel.map(feeding.fetch, is_update=False)(table, None, batch[0])
+  is_same = np.array_equal(
+    np.asarray(parallel.collect(fetched)).reshape(rows.shape), rows
+  )
+  written = jax.jit(lambda x: x.max(axis=(1, 2)).astype(bool).sum())(table)
+  return {"passed": is_same and int(written) == count}
 
 
 def _compare_gradients(found: Params, expected: Params, tolerance: float) -> Finding:

@@ -73,8 +73,8 @@ class Feeder:
       self._table = jax.jit(
         lambda: jax.tree.map(zeros, one), out_shardings=parallel.replicated
       )()
-    self._keep = parallel.map(_keep, is_update=True)
-    self._fetch = parallel.map(_fetch, is_update=False)
+    self._keep = parallel.map(keep, is_update=True)
+    self._fetch = parallel.map(fetch, is_update=False)
 
   def batches(self, seed: int, start: int, stop: int) -> Iterator[Any]:
     """The sharded batches of the steps from `start` to before `stop`."""
@@ -100,10 +100,11 @@ class Feeder:
       yield dataclasses.replace(batch, regions=regions)
 
 
-def _keep(table: Any, constants: None, batch: Any) -> Any:
+def keep(table: Any, constants: None, batch: Any) -> Any:
+  """Writes all devices' (index, rows) into each one's table."""
   index, rows = jax.lax.all_gather(batch, AXIS, tiled=True)
   return jax.tree.map(lambda x, new: x.at[index].set(new), table, rows), index
 
 
-def _fetch(table: Any, constants: None, index: Any) -> Any:
+def fetch(table: Any, constants: None, index: Any) -> Any:
   return jax.tree.map(lambda x: x[index], table)
