@@ -3,6 +3,9 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
+
+from sgcap_jax._pytrees import PyTree
 
 
 def exact_matmuls() -> contextlib.AbstractContextManager[None]:
@@ -12,3 +15,13 @@ def exact_matmuls() -> contextlib.AbstractContextManager[None]:
   """
   chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
   return jax.default_matmul_precision(chosen or "highest")
+
+
+def widen(tree: PyTree) -> PyTree:
+  """With every floating-point array in float32."""
+
+  def cast(x: jax.Array) -> jax.Array:
+    is_float = jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)
+    return jnp.asarray(x, jnp.float32) if is_float else x
+
+  return jax.tree.map(cast, tree)

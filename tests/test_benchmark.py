@@ -58,7 +58,7 @@ def test_the_count_of_operations_is_that_of_the_equations():
     "encode": projections + after,
     "backward": 2 * projections + 3 * after,
     "embed": 4 * h * h,
-    "step": (2 + 3) * h * 4 * h + h * s.attention + s.regions * (s.attention + h),
+    "step": (2 + 3) * h * 4 * h + h * s.attention,  # So few regions need no matmul.
     "readout": h * s.words,
   }
   assert found == {name: 2 * count for name, count in terms.items()}

@@ -117,22 +117,30 @@ def test_the_full_config_compiles_for_tpus(topology):
   check_only_updates_communicate(steps)
 
 
-@pytest.mark.usefixtures("slow")
-def test_the_two_stages_compile_to_few_launches_for_eight_h100s(tmp_path):
+def compile_stages_for_h100(*arguments):
   if not (plugin := os.environ.get("SGCAP_TEST_CUDA")):
     pytest.skip("needs the GPU compiler: set SGCAP_TEST_CUDA (see docs/development.md)")
-  steps = compile_for(
-    "gpu",
-    *("--config=configs/coco.py", "--config.train.batch_size=512", "--images=2000"),
-    *("--gpu=h100", "--devices=8", "--memory=16", f"--dump={tmp_path}"),
-    "--only=cross_entropy,self_critical",
-    PYTHONPATH=plugin,
-    XLA_FLAGS="",
+  common = "--config=configs/coco.py", "--gpu=h100", "--memory=16", "--images=2000"
+  stages = "--only=cross_entropy,self_critical"
+  return compile_for(
+    "gpu", *common, stages, *arguments, PYTHONPATH=plugin, XLA_FLAGS=""
   )
-  check_only_updates_communicate(steps)
+
+
+@pytest.mark.usefixtures("slow")
+def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
+  steps = compile_stages_for_h100(f"--dump={tmp_path}")
   for name, most in {"cross_entropy": 1400, "self_critical": 2200}.items():
-    assert 500 < steps[name]["launches"] <= most and steps[name]["loops"] == 0
-    (reduced,) = steps[name]["collectives"]
-    assert reduced["kind"] == "all-reduce"
-    assert reduced["bytes"] == pytest.approx(4 * 72e6, rel=0.02)  # Each gradient once.
+    assert steps[name]["fits"] and steps[name]["loops"] == 0
+    assert 500 < steps[name]["launches"] <= most
     assert "cublas" in (tmp_path / f"{name}.hlo").read_text()
+
+
+@pytest.mark.usefixtures("slow")
+def test_eight_h100s_reduce_each_gradient_once():
+  steps = compile_stages_for_h100("--devices=8", "--config.data.max_length=3")
+  check_only_updates_communicate(steps)
+  for step in steps.values():
+    (reduced,) = step["collectives"]
+    assert reduced["kind"] == "all-reduce"
+    assert reduced["bytes"] == pytest.approx(4 * 72e6, rel=0.02)

@@ -157,7 +157,16 @@ def matmuls_of_a_step(stage, dtype):
 @pytest.mark.parametrize("stage", ["cross_entropy", "self_critical"])
 def test_every_matmul_has_the_compute_type(stage):
   rough = matmuls_of_a_step(stage, jnp.bfloat16)
-  assert {x.aval.dtype.name for dot in rough for x in dot.invars} == {"bfloat16"}
+  wide = [x for x in rough if {v.aval.dtype.name for v in x.invars} != {"bfloat16"}]
+  # Only the forward pass of `encode`, which the greedy baseline repeats.
+  one = jax.tree.map(lambda x: x[0], batch_of(2))
+  model = captioner("combined")
+  inputs = tasks.Captioning(model, None, 0)._inputs(VECTORS, one)
+  params = jax.eval_shape(model.init, KEY, *inputs, np.int32(0))
+  encode = jax.make_jaxpr(lambda *args: model.apply(*args, method="encode"))
+  passes = 2 if stage == "self_critical" else 1
+  assert len(wide) == passes * len(list(matmuls(encode(params, *inputs).jaxpr)))
+  assert {dot.params["precision"] for dot in wide} == {(jax.lax.Precision.HIGH,) * 2}
   exact = matmuls_of_a_step(stage, jnp.float32)
   assert {dot.params["precision"] for dot in exact} == {
     (jax.lax.Precision.HIGHEST,) * 2
@@ -171,3 +180,24 @@ def test_any_task_computes_in_float32_unless_the_user_says_otherwise(chosen, tex
   with jax.default_matmul_precision(chosen):
     mapped = parallel.map(lambda _, __, x: x @ x, is_update=False)
     assert f"precision = [{text}, {text}]" in mapped.lower(0, 0, batch).as_text()
+
+
+class Narrow(Bare):
+  """It names the compute type itself."""
+
+  def encode(self, regions, graph):
+    return (), jnp.zeros(WIDTH, jnp.bfloat16)
+
+
+def test_a_model_may_start_its_state_in_bfloat16_from_numpy_inputs():
+  batch = batch_of(2)
+  params = tasks.Captioning(Narrow(), None, 0)._init(KEY, None, batch)
+
+  @jax.jit
+  def loss(params):
+    decoder = decoding.Decoder(Narrow(), params, dtype="bfloat16")
+    encoding = decoder.encode(batch.regions, batch.graph)
+    return decoding.teacher_forced_loss(decoder, encoding, batch.captions)
+
+  uniform = np.log(WORDS) * np.count_nonzero(batch.captions)
+  assert float(loss(params)) == pytest.approx(uniform, rel=0.1)

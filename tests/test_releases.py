@@ -66,6 +66,8 @@ def test_it_resumes_as_it_did(stored, sgcap):
   sgcap("--config=settings.py", "--workdir=run", *longer)
   expected = lines((stored / "expected/resumed_metrics.jsonl").read_text())
   found = lines((stored / "run/metrics.jsonl").read_text())
+  kept = {x.name for x in (stored / "run/checkpoints/self_critical").iterdir()}
+  assert kept == {"16", "24"}  # It can still fall back to where it resumed.
   assert len(found) == len(expected)
   for row, was in zip(found, expected, strict=True):
     assert row["stage"] == was.pop("stage")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import samples
+import test_skip_padding
 from test_precision import matmuls
 
 from sgcap_jax import decoding, metrics, tasks
@@ -85,7 +86,9 @@ def test_only_short_captions_are_unrolled_in_full(length, has_loop):
 
 
 @pytest.mark.parametrize("name", ["combined", "unusual"])
-def test_unrolling_changes_no_caption_loss_or_gradient(name):
+def test_unrolling_changes_no_caption_loss_or_gradient(name, request):
+  if name == "combined":
+    request.getfixturevalue("lengthy")
   model = samples.Unusual() if name == "unusual" else samples.MODELS[name]
   inputs = samples.inputs(name, 0)
   params = samples.params(model, *inputs)
@@ -110,3 +113,15 @@ def test_unrolling_changes_no_caption_loss_or_gradient(name):
     return jax.value_and_grad(loss)(params), drawn
 
   assert_close(results(True, params), results(False, params))
+
+
+def test_unrolling_copies_no_kernel_that_a_vector_scales():
+  model, inputs = test_skip_padding.Normalised(), samples.inputs("", 0)
+  captions = samples.captions(0, [[2, 2]] * 3, 2)
+
+  def loss(params):
+    decoder = decoding.Decoder(model, params, unroll=True)
+    return decoding.teacher_forced_loss(decoder, decoder.encode(*inputs), captions)
+
+  text = jax.jit(jax.grad(loss)).lower(samples.params(model, *inputs)).as_text()
+  assert "<3x2x6xf32>" in text and "<3x2x6x6xf32>" not in text

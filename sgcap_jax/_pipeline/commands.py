@@ -206,7 +206,10 @@ def check() -> None:
   cache_compilations()
   _log.info("Devices: %s.", _devices.describe(jax.devices()))
   _advise_on_cards()
-  with _devices.if_out_of_memory("Stop other programs that use it."):
+  with (
+    _devices.if_out_of_memory("Stop other programs that use it."),
+    jax.default_matmul_precision("highest"),  # A user's TF32 is no fault of a device.
+  ):
     _print(found := check.check())
   if failed := [name for name, x in found["checks"].items() if not x["passed"]]:
     raise UserError(

@@ -66,8 +66,9 @@ class Trainer:
     )
     if self.resident_features is not False and isinstance(self.train, WithRegions):
       advice += " train.resident_features=False leaves the features on disk."
+    checkpoints = Checkpoints(stage.checkpoints)
     with _devices.if_out_of_memory(advice):
-      if (state := self._first_state(stage, params)) is None:
+      if (state := self._first_state(stage, checkpoints, params)) is None:
         return
       del params  # The state has its own copy.
       start, began = int(state.step), time.monotonic()
@@ -75,20 +76,22 @@ class Trainer:
       profiler = Profiler(logs.board if self.profile else None, start, stage.plan.steps)
       with (
         stopping.agreed(self.parallel) as should_stop,
-        contextlib.closing(Checkpoints(stage.checkpoints)) as checkpoints,
+        contextlib.closing(checkpoints),
         contextlib.closing(logs),
         contextlib.closing(profiler),
       ):
         self._train(stage, state, checkpoints, logs, profiler, should_stop)
     _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
 
-  def _first_state(self, stage: Stage, params: Any) -> TrainState | None:
+  def _first_state(
+    self, stage: Stage, checkpoints: Checkpoints, params: Any
+  ) -> TrainState | None:
     """None if the stage is over."""
 
     def create(params: Any) -> TrainState:
       return TrainState.create(params, self.optimizer, stage.number)
 
-    checkpoints, parallel = Checkpoints(stage.checkpoints), self.parallel
+    parallel = self.parallel
     state = checkpoints.resume(jax.eval_shape(create, params))
     if state is None:
       state = jax.jit(create, out_shardings=parallel.replicated)(

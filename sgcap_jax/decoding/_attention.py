@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array
 
@@ -39,4 +40,5 @@ def attention_weights(
 
     return chosen | jax.lax.scan(advance, state, words)[1]
 
-  return jax.vmap(of_image)(regions, graph, words_before(captions[:, None])[..., 0].T)
+  inputs = jax.tree.map(jnp.asarray, (regions, graph))
+  return jax.vmap(of_image)(*inputs, words_before(captions[:, None])[..., 0].T)

@@ -40,7 +40,7 @@ def run(
       results. `finer_operands` also gives their operands `Precision.HIGH`: TF32 on a
       GPU, and three passes of bfloat16 on a TPU.
   """
-  if dtype == jnp.float32:
+  if jnp.dtype(dtype) == jnp.float32:
     with _precision.exact_matmuls():
       return function()
 
@@ -71,7 +71,8 @@ def run(
     return _with_derivatives_of(rounded, finer, *operands)
 
   with jax.default_matmul_precision(None):
-    return _jaxprs.Traced.of(function)(rule)
+    # A state that a model starts in `dtype` would otherwise change its type in a step.
+    return _precision.widen(_jaxprs.Traced.of(function)(rule))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

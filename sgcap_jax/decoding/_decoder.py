@@ -76,9 +76,9 @@ class Decoder:
     dropout_keys: Array | None = None,
   ) -> Encoding:
     """Encodes B images. With [B] keys, dropout is on here and in all that follows."""
-    memory, state = jax.vmap(self._method("encode"))(dropout_keys, regions, graph)
-    # A NumPy mask can pass through unchanged, and fail JAX 0.12's mapped softmax.
-    memory, state = jax.tree.map(jnp.asarray, (memory, state))
+    # Mapped NumPy arrays fail in a nested trace, and in JAX 0.12's softmax.
+    inputs = jax.tree.map(jnp.asarray, (regions, graph))
+    memory, state = jax.vmap(self._method("encode"))(dropout_keys, *inputs)
     return Encoding(memory, state, dropout_keys)
 
   def _method(self, name: str) -> Callable[..., Any]:
@@ -108,36 +108,39 @@ class Decoder:
   def _stepper(self, encoding: Encoding, slots: int) -> Callable[..., Any]:
     """The model's `step` on [B, K] keys, states and embedded words.
 
-    When unrolled, each caption has its own copy of every vector, such as a bias. That
-    costs nothing, and their gradients are summed over captions once, after the loop.
+    When unrolled, each caption has its own copy of the biases, of `Attention.w` and of
+    the memory's vectors. Their gradients are then summed over captions once, after the
+    loop. Any other parameter might scale a kernel, which would be copied with it.
     """
 
-    def spread(tree: Any, ndim: int) -> tuple[Any, Any]:
-      """Its vectors, which have `ndim` axes, as [B, K, D]; and `in_axes` for that."""
+    def is_vector(x: Array, ndim: int) -> bool:
+      return self.unroll and x.ndim == ndim and jnp.issubdtype(x.dtype, jnp.floating)
 
-      def axis(x: Array) -> int | None:
-        is_vector = x.ndim == ndim and jnp.issubdtype(x.dtype, jnp.floating)
-        return 0 if self.unroll and is_vector else None
+    def param_axis(path: jax.tree_util.KeyPath, x: Array) -> int | None:
+      is_added = getattr(path[-1], "key", None) in ("bias", "w")
+      return 0 if is_added and is_vector(x, 1) else None
 
-      def copies(x: Array) -> Array:
-        rows = encoding._images, slots, x.shape[-1]
-        return jnp.broadcast_to(x[..., None, :], rows)
-
-      leaves = jax.tree.map(lambda x: x if axis(x) is None else copies(x), tree)
-      return leaves, jax.tree.map(axis, tree)
+    def spread(x: Array, axis: int | None) -> Array:
+      rows = encoding._images, slots
+      return (
+        x if axis is None else jnp.broadcast_to(x[..., None, :], (*rows, x.shape[-1]))
+      )
 
     def step(params: Any, memory: Any, key: Array | None, *args: Any) -> Any:
       own = dataclasses.replace(self, params=params)
       return own._method("step")(key, memory, *args)
 
-    params, of_params = spread(self.params, 1)
-    memory, of_memory = spread(encoding.memory, 2)
+    of_params = jax.tree.map_with_path(param_axis, self.params)
+    of_memory = jax.tree.map(lambda x: 0 if is_vector(x, 2) else None, encoding.memory)
+    params, memory = jax.tree.map(
+      spread, (self.params, encoding.memory), (of_params, of_memory)
+    )
     step = jax.vmap(step, (of_params, of_memory, 0, 0, 0))
     return functools.partial(jax.vmap(step, (of_params, 0, 0, 0, 0)), params, memory)
 
   @property
   def _skips(self) -> bool:
-    return self.skip_padding and self.dtype == jnp.float32
+    return self.skip_padding and jnp.dtype(self.dtype) == jnp.float32
 
   def _frozen(self) -> "Decoder":
     return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sgcap_jax import decoding
+from sgcap_jax import _precision, decoding
 from sgcap_jax.decoding import _keys
 from sgcap_jax.models import Captioner
 from sgcap_jax.structs import Batch
@@ -64,11 +64,7 @@ class Captioning:
         label_vectors=table[graph.labels],
         predicate_vectors=table[graph.predicates],
       )
-
-    def widen(x: Array) -> Array:
-      return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-    return jax.tree.map(widen, (batch.regions, graph))
+    return _precision.widen((batch.regions, graph))
 
   def _for_inference(self) -> "Captioning":
     """Decoding is run too few times to repay the compiling of an unrolled loop."""

@@ -17,7 +17,9 @@ from sgcap_jax._training.parallel import AXIS, mesh_of
 
 _MEMORY_SHARE = 0.4  # of a device
 _LIVE_ARRAYS = 4  # An image's scratch space, as a multiple of its largest array.
-_MOST_PER_DEVICE = 64  # images. More gain no speed.
+_MOST_IMAGES = (
+  64  # in a batch. More would waste more in filling up a shard's last ones.
+)
 Batch = list[tuple[int, PyTree]]  # inputs of one shape, with their positions
 
 
@@ -77,7 +79,7 @@ class PerImage:
       return 1
     traced = jax.make_jaxpr(self._function)(self._constants, one)
     fitting = _MEMORY_SHARE * memory / (_LIVE_ARRAYS * _largest_array(traced.jaxpr))
-    return 2 ** int(np.log2(np.clip(fitting, 1, _MOST_PER_DEVICE)))
+    return 2 ** int(np.log2(np.clip(fitting, 1, _MOST_IMAGES)))
 
   def trace(
     self, one: PyTree, device: jax.Device, memory: int | None
@@ -101,7 +103,8 @@ class PerImage:
       shape = tuple(map(np.shape, jax.tree.leaves(one)))
       if shape not in sizes:
         memory = _devices.memory_limit(devices[0])
-        sizes[shape] = len(devices) * self.images_per_device(one, memory)
+        most = max(1, _MOST_IMAGES // len(devices))
+        sizes[shape] = len(devices) * min(most, self.images_per_device(one, memory))
       waiting[shape].append((position, one))
       if len(waiting[shape]) == sizes[shape]:
         yield self._start(waiting.pop(shape), sizes[shape], devices)

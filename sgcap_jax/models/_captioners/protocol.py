@@ -15,7 +15,7 @@ class Captioner(nn.Module):
   captions, run `embed` and `readout` outside the time loop, drop finished captions
   from `step`, and give each caption its own dropout key.
 
-  Parameters and inputs arrive in the compute type, which may be bfloat16.
+  Parameters and inputs are float32. For bfloat16, `decoding` casts the matmuls.
   """
 
   def encode(
