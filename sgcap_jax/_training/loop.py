@@ -14,6 +14,7 @@ import optax
 from etils.epath import Path
 
 from sgcap_jax import _devices, _hosts
+from sgcap_jax._pytrees import Params
 from sgcap_jax._training import stopping
 from sgcap_jax._training.checkpoints import Checkpoints
 from sgcap_jax._training.feeding import Data, Feeder, WithRegions
@@ -59,7 +60,7 @@ class Trainer:
   def _feeder(self) -> Feeder:
     return Feeder(self.train, self.parallel, self.batch_size, self.resident_features)
 
-  def run(self, stage: Stage, params: Any) -> None:
+  def run(self, stage: Stage, params: Params) -> None:
     """Trains from the stage's latest checkpoint, or else from `params`."""
     advice = (
       "Lower train.batch_size, or raise train.accumulate, which changes no result."
@@ -84,11 +85,11 @@ class Trainer:
     _log.info("%s took %.0f s.", stage.name, time.monotonic() - began)
 
   def _first_state(
-    self, stage: Stage, checkpoints: Checkpoints, params: Any
+    self, stage: Stage, checkpoints: Checkpoints, params: Params
   ) -> TrainState | None:
     """None if the stage is over."""
 
-    def create(params: Any) -> TrainState:
+    def create(params: Params) -> TrainState:
       return TrainState.create(params, self.optimizer, stage.number)
 
     parallel = self.parallel

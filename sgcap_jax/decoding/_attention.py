@@ -40,5 +40,5 @@ def attention_weights(
 
     return chosen | jax.lax.scan(advance, state, words)[1]
 
-  inputs = jax.tree.map(jnp.asarray, (regions, graph))
-  return jax.vmap(of_image)(*inputs, words_before(captions[:, None])[..., 0].T)
+  regions, graph = jax.tree.map(jnp.asarray, (regions, graph))
+  return jax.vmap(of_image)(regions, graph, words_before(captions[:, None])[..., 0].T)

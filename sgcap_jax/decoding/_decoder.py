@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.decoding import _autocast, _keys
 from sgcap_jax.models import Captioner
 from sgcap_jax.structs import Regions, SceneGraph
@@ -26,15 +27,15 @@ _FORWARD: dict[str, _autocast.Forward] = {
 class Encoding(NamedTuple):
   """Encoded images, shared by all their captions, samples or beams."""
 
-  memory: Any  # [B, ...]
-  state: Any  # [B, ...]
+  memory: PyTree  # [B, ...]
+  state: PyTree  # [B, ...]
   dropout_keys: Array | None  # [B]; None turns dropout off
 
   @property
   def _images(self) -> int:
     return len(jax.tree.leaves((self.memory, self.state))[0])
 
-  def _states(self, slots: int) -> Any:
+  def _states(self, slots: int) -> PyTree:
     """[B, K, ...] first states."""
     return jax.tree.map(lambda x: jnp.repeat(x[:, None], slots, axis=1), self.state)
 
@@ -62,12 +63,12 @@ class Decoder:
   """
 
   model: Captioner
-  params: Any
+  params: Params
   skip_padding: bool = False
   dtype: DTypeLike = jnp.float32
   unroll: bool = False
   # What `_recording.tabulate` computed from these parameters, to serve many searches.
-  _tables: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+  _tables: PyTree = dataclasses.field(default=None, kw_only=True, repr=False)
 
   def encode(
     self,
@@ -81,10 +82,10 @@ class Decoder:
     memory, state = jax.vmap(self._method("encode"))(dropout_keys, *inputs)
     return Encoding(memory, state, dropout_keys)
 
-  def _method(self, name: str) -> Callable[..., Any]:
+  def _method(self, name: str) -> Callable[..., PyTree]:
     """The model's method, with its dropout key or None as the first argument."""
 
-    def apply(key: Array | None, *args: Any) -> Any:
+    def apply(key: Array | None, *args: PyTree) -> PyTree:
       # Counts from the top, to stay clear of the slots that are folded in elsewhere.
       salt = 2**31 - 1 - _METHODS.index(name)
       rngs = None if key is None else {"dropout": jax.random.fold_in(key, salt)}
@@ -92,25 +93,25 @@ class Decoder:
 
     return apply
 
-  def _apply(self, name: str, *args: Any, **options: Any) -> Any:
-    def method() -> Any:
+  def _apply(self, name: str, *args: PyTree, **options: PyTree) -> PyTree:
+    def method() -> PyTree:
       return self.model.apply({"params": self.params}, *args, method=name, **options)
 
     return _autocast.run(method, self.dtype, _FORWARD.get(name, "rounded"))
 
-  def _mapped(self, name: str, axes: int, keys: Array | None, *args: Any) -> Any:
+  def _mapped(self, name: str, axes: int, keys: Array | None, *args: PyTree) -> PyTree:
     """The model's `embed` or `readout` for each token."""
     method = self._method(name)
     for _ in range(axes):
       method = jax.vmap(method)
     return method(keys, *args)
 
-  def _stepper(self, encoding: Encoding, slots: int) -> Callable[..., Any]:
+  def _stepper(self, encoding: Encoding, slots: int) -> Callable[..., PyTree]:
     """The model's `step` on [B, K] keys, states and embedded words.
 
     When unrolled, each caption has its own copy of the biases, of `Attention.w` and of
     the memory's vectors. Their gradients are then summed over captions once, after the
-    loop. Any other parameter might scale a kernel, which would be copied with it.
+    loop. PyTree other parameter might scale a kernel, which would be copied with it.
     """
 
     def is_vector(x: Array, ndim: int) -> bool:
@@ -126,7 +127,9 @@ class Decoder:
         x if axis is None else jnp.broadcast_to(x[..., None, :], (*rows, x.shape[-1]))
       )
 
-    def step(params: Any, memory: Any, key: Array | None, *args: Any) -> Any:
+    def step(
+      params: Params, memory: PyTree, key: Array | None, *args: PyTree
+    ) -> PyTree:
       own = dataclasses.replace(self, params=params)
       return own._method("step")(key, memory, *args)
 
@@ -146,7 +149,7 @@ class Decoder:
     return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))
 
 
-def over_tokens(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+def over_tokens(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTree]:
   """Maps `function(shared, own)` over leading axes. `shared` lacks the last of them.
 
   So an image's captions read one copy of its memory.
@@ -157,5 +160,5 @@ def over_tokens(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
   return function
 
 
-def at_time(tree: Any, t: Array) -> Any:
+def at_time(tree: PyTree, t: Array) -> PyTree:
   return jax.tree.map(lambda x: x[t], tree)

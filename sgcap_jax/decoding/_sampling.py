@@ -1,12 +1,12 @@
 """Searches that keep one hypothesis a row: greedy decoding and sampling."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
 from sgcap_jax.decoding import _keys, _rules, _time_loop
 from sgcap_jax.decoding._decoder import Decoder, Encoding, at_time
@@ -126,9 +126,18 @@ def _truncate(logits: Array, top_k: int, top_p: float) -> Array:
   return logits
 
 
-def _decode(decoder: Decoder, *arguments: Any) -> Array:
+def _decode(
+  decoder: Decoder,
+  encoding: Encoding,
+  choose: Callable[[Array, Array], Array],
+  slots: int,
+  max_length: int,
+  no_repeat_ngram: int,
+) -> Array:
+  """[B, K, T] tokens. `choose` maps [B, K, V] logits and t to words."""
   is_fixed = decoder.unroll and not decoder._skips
-  return (_to_full_length if is_fixed else _until_all_end)(decoder, *arguments)[0]
+  run = _to_full_length if is_fixed else _until_all_end
+  return run(decoder, encoding, choose, slots, max_length, no_repeat_ngram)[0]
 
 
 def _is_alive(words: Array) -> Array:
@@ -150,7 +159,7 @@ def _to_full_length(
   rows, frozen = (encoding._images, slots), decoder._frozen()
   step = decoder._stepper(encoding, slots)
 
-  def advance(carry: Any, now: Any) -> Any:
+  def advance(carry: PyTree, now: PyTree) -> PyTree:
     (state, words, tokens), (t, keys) = carry, now
     embedded = decoder._mapped("embed", 2, keys, words)
     state, output = step(keys, state, embedded)
@@ -178,11 +187,11 @@ def _until_all_end(
   no_repeat_ngram: int,
   keeps_trace: bool = False,
 ) -> tuple[Array, Trace]:
-  """Runs until all captions end. `choose` maps [B, K, V] logits and t to words."""
+  """Stops when every caption has ended. It has no derivatives, but `_replay`'s."""
   rows, recorder = (encoding._images, slots), Recorder(decoder, encoding)
   keys = encoding._token_keys(slots, max_length)
 
-  def advance(carry: Any, t: Array) -> Any:
+  def advance(carry: PyTree, t: Array) -> PyTree:
     state, words, tokens = carry
     alive = _is_alive(words)
     state, logits, trace = recorder.advance(state, words, at_time(keys, t), alive)

@@ -1,13 +1,13 @@
 """Teacher forcing: the model reads a given caption and scores each next word."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.vocabulary import BOS, PAD
 from sgcap_jax.decoding import _keys, _replay, _time_loop
 from sgcap_jax.decoding._decoder import Decoder, Encoding
@@ -81,7 +81,7 @@ def scheduled_history(
   """
   (_, slots, length), recorder = captions.shape, Recorder(decoder, encoding)
 
-  def advance(carry: Any, now: Any) -> Any:
+  def advance(carry: PyTree, now: PyTree) -> PyTree:
     true_words, dropout_keys, draw_keys, coin_keys = now
     state, words = carry
     state, logits, _ = recorder.advance(state, words, dropout_keys, true_words != PAD)
@@ -105,7 +105,7 @@ def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
 
   stepper = decoder._stepper(encoding, slots)
 
-  def step(state: Any, now: Any) -> Any:
+  def step(state: PyTree, now: PyTree) -> PyTree:
     return stepper(now[0], state, now[1])
 
   by_time = keys, decoder._mapped("embed", 3, keys, words)
@@ -114,7 +114,7 @@ def _logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
 
 
 def _read_out(
-  decoder: Decoder, encoding: Encoding, outputs: Any, length: int, slots: int
+  decoder: Decoder, encoding: Encoding, outputs: PyTree, length: int, slots: int
 ) -> Array:
   """[T, B, K, V] logits of the steps' outputs."""
   keys = encoding._token_keys(slots, length)
