@@ -24,7 +24,7 @@ from typing import Any
 
 from absl import flags
 
-from sgcap_jax import _allocator, _signals
+from sgcap_jax import _allocator, _signals, _xla_flags
 from sgcap_jax._errors import UserError, check_choice, explain
 
 __all__ = ["main"]
@@ -149,6 +149,7 @@ def _check_address(given: set[str]) -> None:
 
 def _dispatch(command: str, paths: list[str], overrides: list[str]) -> None:
   _allocator.keep_freed_memory()
+  _xla_flags.prefer_cublas()
   gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
   from sgcap_jax import _hosts
   from sgcap_jax._pipeline import commands

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import runs
 
-from sgcap_jax import _allocator, _devices, _hosts
+from sgcap_jax import _allocator, _devices, _hosts, _xla_flags
 from sgcap_jax._pipeline import check
 from sgcap_jax._training import feeding, parallel, prefetching
 from sgcap_jax._training.throughput import Reading, Throughput
@@ -169,3 +169,19 @@ def test_the_only_task_of_a_machine_gets_all_its_gpus(monkeypatch, env, visible)
   monkeypatch.setattr(jax.config, "update", settings.__setitem__)
   _hosts._claim_idle_gpus()
   assert settings["jax_cuda_visible_devices"] == visible
+
+
+@pytest.mark.parametrize(
+  ("plugin", "before", "after"),
+  [
+    ("xla_cuda13", "--a=1", "--xla_gpu_enable_triton_gemm=false --a=1"),
+    ("xla_cuda12", "--xla_gpu_enable_triton_gemm", "--xla_gpu_enable_triton_gemm"),
+    ("metal", "", ""),
+  ],
+)
+def test_cuda_gets_cublas_unless_the_user_chose(monkeypatch, plugin, before, after):
+  plugins = [types.SimpleNamespace(name=plugin)]
+  monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: plugins)
+  monkeypatch.setenv("XLA_FLAGS", before)
+  _xla_flags.prefer_cublas()
+  assert os.environ["XLA_FLAGS"] == after
