@@ -63,9 +63,8 @@ def run(
     if forward == "rounded":
       return rounded(*operands)
     given = jnp.float32 if forward == "finer_operands" else dtype
-    if (
-      forward == "exact_results"
-    ):  # Outside the rule, so that a loop can lift the cast.
+    if forward == "exact_results":
+      # Outside the custom derivative, so that a loop can lift the cast.
       operands = [jnp.asarray(x, dtype) for x in operands]
     finer = functools.partial(matmul, given=given, result=jnp.float32)
     return _with_derivatives_of(rounded, finer, *operands)

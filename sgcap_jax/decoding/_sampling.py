@@ -144,6 +144,26 @@ def _is_alive(words: Array) -> Array:
   return (words != EOS) & (words != PAD)
 
 
+def _start(images: int, slots: int, max_length: int) -> tuple[Array, Array]:
+  """The [B, K] first words, and [B, K, T] empty captions."""
+  first = jnp.full((images, slots), BOS, jnp.int32)
+  return first, jnp.full((images, slots, max_length), PAD, jnp.int32)
+
+
+def _extend(
+  choose: Callable[[Array, Array], Array],
+  no_repeat_ngram: int,
+  logits: Array,
+  alive: Array,
+  tokens: Array,
+  t: Array,
+) -> tuple[Array, Array]:
+  """The [B, K] words at time t, PAD where a caption has ended, and the new tokens."""
+  logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
+  words = jnp.where(alive, choose(logits, t), PAD)
+  return words, tokens.at[:, :, t].set(words)
+
+
 def _to_full_length(
   decoder: Decoder,
   encoding: Encoding,
@@ -156,25 +176,20 @@ def _to_full_length(
 
   The trace has the steps' outputs alone, which autodiff can follow.
   """
-  rows, frozen = (encoding._images, slots), decoder._frozen()
-  step = decoder._stepper(encoding, slots)
+  frozen, step = decoder._frozen(), decoder._stepper(encoding, slots)
 
   def advance(carry: PyTree, now: PyTree) -> PyTree:
     (state, words, tokens), (t, keys) = carry, now
     embedded = decoder._mapped("embed", 2, keys, words)
     state, output = step(keys, state, embedded)
     logits = frozen._mapped("readout", 2, keys, jax.lax.stop_gradient(output))
-    logits = _rules.ban_special(logits.astype(jnp.float32))
-    logits = _rules.ban_repeats(logits, tokens, t, no_repeat_ngram)
-    words = jnp.where(_is_alive(words), choose(logits, t), PAD)
-    return (state, words, tokens.at[:, :, t].set(words)), (words, output)
+    logits, alive = logits.astype(jnp.float32), _is_alive(words)
+    words, tokens = _extend(choose, no_repeat_ngram, logits, alive, tokens, t)
+    return (state, words, tokens), (words, output)
 
-  start = jnp.full(rows, BOS, jnp.int32)
-  empty = jnp.full((*rows, max_length), PAD, jnp.int32)
+  start = encoding._states(slots), *_start(encoding._images, slots, max_length)
   by_time = jnp.arange(max_length), encoding._token_keys(slots, max_length)
-  _, (words, outputs) = _time_loop.scan(
-    advance, (encoding._states(slots), start, empty), by_time, decoder.unroll
-  )
+  _, (words, outputs) = _time_loop.scan(advance, start, by_time, decoder.unroll)
   return jnp.moveaxis(words, 0, 2), Trace(None, outputs, {}, {}, {})
 
 
@@ -188,23 +203,20 @@ def _until_all_end(
   keeps_trace: bool = False,
 ) -> tuple[Array, Trace]:
   """Stops when every caption has ended. It has no derivatives, but `_replay`'s."""
-  rows, recorder = (encoding._images, slots), Recorder(decoder, encoding)
+  recorder = Recorder(decoder, encoding)
   keys = encoding._token_keys(slots, max_length)
 
   def advance(carry: PyTree, t: Array) -> PyTree:
     state, words, tokens = carry
     alive = _is_alive(words)
     state, logits, trace = recorder.advance(state, words, at_time(keys, t), alive)
-    logits = _rules.ban_repeats(_rules.ban_special(logits), tokens, t, no_repeat_ngram)
-    words = jnp.where(alive, choose(logits, t), PAD)
-    return (state, words, tokens.at[:, :, t].set(words)), trace if keeps_trace else None
+    words, tokens = _extend(choose, no_repeat_ngram, logits, alive, tokens, t)
+    return (state, words, tokens), trace if keeps_trace else None
 
-  start = jnp.full(rows, BOS, jnp.int32)
-  empty = jnp.full((*rows, max_length), PAD, jnp.int32)
   (*_, tokens), trace = scan_while(
     lambda carry, _: _is_alive(carry[1]).any(),
     advance,
-    (recorder.first_states(slots), start, empty),
+    (recorder.first_states(slots), *_start(encoding._images, slots, max_length)),
     max_length,
   )
   return tokens, trace
