@@ -18,7 +18,8 @@ def get_config(preset: str = "full") -> ConfigDict:
     raise UserError(f"The sizes are full and small, not {size!r}.")
   config = defaults.captioning()
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
-  config.graphs.attributes = True
+  config.graphs.update(source="auto", attributes=True)
+  config.train.focus = None  # For English captions.
   config.model.update(whole=True, token_dropout=0.0)
   if size == "small":
     config.model.update(hidden=256, attention=128, dropout=0.2)
@@ -73,6 +74,7 @@ def _use_a_papers_model(config: ConfigDict, variant: str) -> None:
     hidden=config.model.hidden,
     dropout=config.model.dropout,
   )
+  config.train.focus = 0.0
   if variant in ("nic", "obj", "i"):
     config.graphs.source = "none"
   else:

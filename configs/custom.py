@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
   config = defaults.captioning()
   # What is None, or auto, is chosen to suit the data.
   config.data.update(source="custom", min_count=None, max_length=None)
-  config.decode.max_length = None
+  config.decode.max_length = config.train.focus = None
   config.graphs.update(source="auto", min_count=1, max_objects=12, max_relations=16)
   config.graphs.attributes = True
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")

@@ -11,6 +11,4 @@ def get_config(preset: str = "full") -> ConfigDict:
   config = coco["get_config"](preset)
   config.data.update(source="flickr", max_length=None)
   config.decode.max_length = None
-  if config.graphs.source != "none":
-    config.graphs.source = "auto"
   return config

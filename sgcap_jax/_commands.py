@@ -115,9 +115,10 @@ def caption(given: Arguments) -> None:
 
   startup.cache_compilations()
   captioner = inference.load(given.workdir, given.settings, checkpoint=given.checkpoint)
+  focus, seed = captioner._focus_ids(given.focus), captioner._config_seed
 
   def describe(photo: "Photo") -> dict[str, Any]:
-    (found,) = captioner._describe([photo], given.count, captioner._config_seed)
+    (found,) = captioner._describe([photo], given.count, seed, focus=focus)
     return dataclasses.asdict(found)
 
   _print_each_photograph(given, captioner._parser, describe, "caption")

@@ -1,8 +1,9 @@
 """The fixed-shape pytrees that pass between data, models, decoding and tasks.
 
 Axis letters: B images, K captions of an image, T tokens, R regions, N objects,
-E relations, A attributes of an object, D features, W word-vector width. Masks are true
-on real entries. Boxes are (left, top, right, bottom) as fractions of the image.
+E relations, A attributes of an object, D features, W word-vector width, L words of a
+label, F forms of a word. Masks are true on real entries. Boxes are (left, top, right,
+bottom) as fractions of the image.
 
 Shapes are those of one image, which is what a model sees. In a `Batch` every array
 has a leading B axis as well.
@@ -73,6 +74,7 @@ class Batch:
   regions: Regions | None
   graph: SceneGraph | None
   captions: Array  # [B, K, T] words, then EOS unless cut short, then PAD
+  focus: Array | None = None  # [B, K, 3, L, F] each caption's, from `data.FocusWords`
 
 
 @struct.dataclass

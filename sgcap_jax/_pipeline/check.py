@@ -123,7 +123,7 @@ class _Trial:
       relations=config.graphs.max_relations,
     )
     # The plain computation: no unrolling, and no skipping of padding.
-    model = captioner.make_model(config.model, self._lexicon)
+    model = captioner.make_model(config.model, self._lexicon, config.train.focus)
     table = self._lexicon.label_vectors()
     self.reference = tasks.Captioning(model, label_vectors=table)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):

@@ -26,6 +26,7 @@ from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import AXIS, Parallel, mesh_of
+from sgcap_jax._text import focus
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 from sgcap_jax._text.word_vectors import WordVectors
 from sgcap_jax.data._batches.random_batches import random_batch
@@ -119,7 +120,9 @@ def on_mesh(
   configs.check_trainable(config, len(devices))
   if config.graphs.source == "auto":
     is_parsed = config.graphs.parser or config.graphs.root
-    config.graphs.source = "parser" if is_parsed else "spatial"
+    config.graphs.source = "parser" if is_parsed else "captions"
+  if config.train.focus is None:
+    config.train.focus = resolve.FOCUS
   left_to_data = configs.open_keys(config)
   config = configs.with_keys_of(
     config, defaults.captioning(), left_to_data.__contains__
@@ -177,7 +180,11 @@ def _captioner(
     return stages.make_stage(train, name, task, len(references))
 
   def update(name: str) -> Traced:
-    return _update(train, stage(name), params, one, parallel, len(references))
+    batch = one
+    if train.focus and captioning.model.can_steer:
+      none = np.zeros((*one.captions.shape[:2], *focus.SHAPE), np.int32)
+      batch = dataclasses.replace(one, focus=none)  # type: ignore[arg-type]
+    return _update(train, stage(name), params, batch, parallel, len(references))
 
   def validation() -> Traced:
     first = stage(STAGES[0])

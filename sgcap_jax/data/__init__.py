@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+  from sgcap_jax._text.focus import FocusWords
   from sgcap_jax._text.tuples import caption_tuples
   from sgcap_jax._text.vocabulary import Vocabulary
   from sgcap_jax.data._batches.dataset import Dataset
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
   "Dataset",
   "Example",
+  "FocusWords",
   "Graph",
   "Vocabulary",
   "caption_tuples",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
   "Dataset": "data._batches.dataset",
   "Example": "data._example",
+  "FocusWords": "_text.focus",
   "Graph": "data._records",
   "Vocabulary": "_text.vocabulary",
   "caption_tuples": "_text.tuples",

@@ -11,13 +11,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from sgcap_jax import _precision
+from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.decoding import _autocast, _keys, _sown
 from sgcap_jax.decoding._stepper import Stepper
 from sgcap_jax.models import Captioner
 from sgcap_jax.structs import Regions, SceneGraph
 
-_METHODS = ("encode", "embed", "step", "readout", "forward")
+_METHODS = ("encode", "embed", "step", "readout", "forward", "steer")
 _FORWARD: dict[str, _autocast.Forward] = {
   # In bfloat16, enough of an encoder's ReLUs flip to move its gradients by 5%.
   "encode": "finer_operands",
@@ -38,15 +39,24 @@ class Encoding:
     state: [B, ...] the first recurrent state.
     dropout_keys: [B]; None turns dropout off.
     sown: by `loss/<name>`, the [B] `Totals` that the model's `encode` sowed.
+    focus: [B, K, 3, L, F] what each caption should be about, or [B, 1, 3, L, F] for
+      all of an image's; None for nothing. The model must have `steer`.
   """
 
   memory: PyTree
   state: PyTree
   dropout_keys: Array | None
   sown: _sown.Sown = struct.field(default_factory=dict)
+  focus: Array | None = None
 
   def __iter__(self) -> Iterator[PyTree]:
     return iter((self.memory, self.state, self.dropout_keys))
+
+  def focused(self, focus: Array | None) -> "Encoding":
+    """Returns a copy with this `focus`. The images are not encoded again."""
+    return dataclasses.replace(
+      self, focus=None if focus is None else jnp.asarray(focus)
+    )
 
   @property
   def _batch_size(self) -> int:
@@ -165,7 +175,7 @@ class Decoder:
   def _mapped(
     self, name: str, axes: int, keys: Array | None, *args: PyTree
   ) -> tuple[PyTree, _sown.Sown]:
-    """The model's `embed` or `readout`, mapped over the tokens' leading axes."""
+    """One of the model's methods, mapped over its arguments' leading axes."""
     method = self._method(name)
     for _ in range(axes):
       method = jax.vmap(method)
@@ -175,13 +185,29 @@ class Decoder:
     """[B, K, ...] states, with room for `length` steps."""
     reserve = functools.partial(self._reserve, length=length)
     state = jax.vmap(reserve, axis_size=encoding._batch_size)(encoding.state)
-    return jax.tree.map(lambda x: jnp.repeat(x[:, None], slots, axis=1), state)
+    state = jax.tree.map(lambda x: x[:, None], state)
+    if encoding.focus is not None:
+      state = self._steered(state, encoding.focus)
+    return _for_each(state, slots)
+
+  def _steered(self, state: PyTree, focus: Array) -> PyTree:
+    """Maps [B, 1, ...] states to one for each of [B, K] focuses."""
+    if not self.model.can_steer:
+      raise UserError("This model takes no focus: it needs `steer`, or steerable=True.")
+    return self._mapped("steer", 2, None, _for_each(state, focus.shape[1]), focus)[0]
 
   def _reserve(self, state: PyTree, length: int) -> PyTree:
     return self.model.apply({"params": self.params}, state, length, method="reserve")
 
   def _frozen(self) -> "Decoder":
     return dataclasses.replace(self, params=jax.lax.stop_gradient(self.params))
+
+
+def _for_each(state: PyTree, slots: int) -> PyTree:
+  """Broadcasts [B, 1, ...] arrays to [B, K, ...]."""
+  return jax.tree.map(
+    lambda x: jnp.broadcast_to(x, (len(x), slots, *x.shape[2:])), state
+  )
 
 
 def as_inputs(

@@ -41,8 +41,8 @@ def is_usable(decoder: Decoder, encoding: Encoding) -> bool:
 def logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
   """Returns the [T, B, K, V] logits after [T, B, K] words."""
 
-  def of_caption(key: Array | None, image: PyTree, words: Array) -> Array:
-    found, sown = decoder._method("forward")(key, *image, words)
+  def of_caption(memory: PyTree, key: Array | None, *args: PyTree) -> Array:
+    found, sown = decoder._method("forward")(key, memory, *args)
     if sown:
       raise UserError(
         f"The model's `forward` sows {', '.join(sown)}, which would count padding. Sow "
@@ -50,8 +50,12 @@ def logits(decoder: Decoder, encoding: Encoding, words: Array) -> Array:
       )
     return found.astype(jnp.float32)
 
-  keys = encoding._token_keys(words.shape[2], 1)
+  length, _, slots = words.shape
+  keys = encoding._token_keys(slots, 1)
   keys = None if keys is None else keys[0]
-  of_batch = jax.vmap(jax.vmap(of_caption, (0, None, 0)))
-  image = encoding.memory, encoding.state
-  return jnp.moveaxis(of_batch(keys, image, jnp.moveaxis(words, 0, 2)), 2, 0)
+  states, axis = encoding.state, None
+  if encoding.focus is not None:
+    states, axis = decoder._first_states(encoding, slots, length), 0
+  of_batch = jax.vmap(jax.vmap(of_caption, (None, 0, axis, 0)))
+  found = of_batch(encoding.memory, keys, states, jnp.moveaxis(words, 0, 2))
+  return jnp.moveaxis(found, 2, 0)

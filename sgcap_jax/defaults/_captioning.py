@@ -92,6 +92,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   )
   config.train = dict(
     init_from=placeholder(str),
+    focus=FieldReference(0.0),
     dtype="auto",
     skip_padding=placeholder(bool),
     unroll=placeholder(bool),

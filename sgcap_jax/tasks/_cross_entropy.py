@@ -16,7 +16,8 @@ from sgcap_jax.tasks._task import example_keys
 class CrossEntropy(CaptionTask):
   """Cross-entropy training, by teacher forcing on the reference captions.
 
-  The loss is the mean of -log p(y_t | y_<t, image) over their tokens, EOS included.
+  The loss is the mean of -log p(y_t | y_<t, image) over their tokens, EOS included. A
+  caption that has a `focus` in the batch is predicted given that too.
 
   Args:
     captioning: the model and how it is run.
@@ -50,7 +51,8 @@ class CrossEntropy(CaptionTask):
     """Returns `loss`, counted in tokens, and each sown loss as `loss/<name>`."""
     dropout_key, sampling_key = jax.random.split(key)
     vectors = constants["label_vectors"]
-    encoded = self.captioning.encode(params, vectors, batch, dropout_key)
+    decoder, encoding = self.captioning.encode(params, vectors, batch, dropout_key)
+    encoded = decoder, encoding.focused(batch.focus)
     most, increase, every = self._sampling
     history = None
     if most:

@@ -12,6 +12,8 @@ from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.decoding import _rules, _sampling, _teacher
+from sgcap_jax.metrics import CiderD
+from sgcap_jax.metrics._cider import References
 from sgcap_jax.structs import Batch, Totals
 from sgcap_jax.tasks._captioning import Captioning, CaptionTask
 from sgcap_jax.tasks._task import example_keys
@@ -25,6 +27,10 @@ class SelfCritical(CaptionTask):
   Tokens run through the first EOS. The update sees the distribution that was sampled:
   the same temperature and dropout masks, and no PAD, BOS or UNK.
 
+  Where a batch has `focus`, each image draws one of its captions. If that has a focus,
+  all K samples are given it, and their reward is their CIDEr-D against that caption
+  alone. The image's other captions would reward ignoring the focus.
+
   Args:
     captioning: the model and how it is run.
     reward: a pytree that maps [B, K, T] captions and [B] image indices to [B, K].
@@ -34,6 +40,7 @@ class SelfCritical(CaptionTask):
     temperature: divides the logits. Below 1, samples come nearer to the captions that
       beam search would find, so less of the training goes to sharpening the model.
     dropout: whether the model's dropout is on in this stage.
+    references: the training captions, for that CIDEr-D if `reward` is another kind.
 
   Example:
     reward = metrics.CiderD.from_references(references)
@@ -50,12 +57,15 @@ class SelfCritical(CaptionTask):
     baseline: str = "leave_one_out",
     temperature: float = 1.0,
     dropout: bool = True,
+    references: References | None = None,
   ) -> None:
     check_choice("The self-critical baseline", baseline, ("leave_one_out", "greedy"))
     if samples < (least := 2 if baseline == "leave_one_out" else 1):
       raise UserError(f"The {baseline} baseline needs {least} or more samples.")
     super().__init__(captioning)
     self.constants["reward"] = reward
+    if references and captioning.model.can_steer and not isinstance(reward, CiderD):
+      self.constants["cider"] = CiderD.from_references(references)
     self._samples, self._baseline = samples, baseline
     self._temperature, self._dropout = temperature, dropout
 
@@ -67,19 +77,20 @@ class SelfCritical(CaptionTask):
     Sown losses are those of the samples, and are not weighted by the advantage.
     """
     dropout_key, sampling_key = jax.random.split(key)
-    vectors, reward = constants["label_vectors"], constants["reward"]
+    vectors = constants["label_vectors"]
+    focus, reward = _focus_and_reward(constants, batch, jax.random.fold_in(key, 2))
     decoder, encoding = self.captioning.encode(
       params, vectors, batch, dropout_key if self._dropout else None
     )
     length, keys = batch.captions.shape[-1], example_keys(sampling_key, batch.index)
     captions, forward = _sampling.rollout(
-      decoder, encoding, keys, length, self._samples, self._temperature
+      decoder, encoding.focused(focus), keys, length, self._samples, self._temperature
     )
 
-    r = reward(captions, batch.index)  # [B, K]
+    r = reward(captions)  # [B, K]
     if self._baseline == "greedy":
-      plain = self.captioning.encode(params, vectors, batch)
-      b = reward(decoding.greedy(*plain, max_length=length)[:, None], batch.index)
+      plain = self.captioning.encode(params, vectors, batch)[1].focused(focus)
+      b = reward(decoding.greedy(decoder, plain, max_length=length)[:, None])
     else:
       b = (r.sum(axis=1, keepdims=True) - r) / (self._samples - 1)
     totals = _teacher.totals_of(forward, captions, r - b, self._token_nll)
@@ -95,3 +106,24 @@ class SelfCritical(CaptionTask):
       _rules.ban_special(logits / self._temperature),
       jnp.where(tokens == PAD, EOS, tokens),
     )
+
+
+def _focus_and_reward(
+  constants: PyTree, batch: Batch, key: Array
+) -> tuple[Array | None, Callable[[Array], Array]]:
+  """Each image's [B, 1, 3, L, F] focus, and the [B, K] reward of [B, K, T] captions."""
+  reward, cider = constants["reward"], constants.get("cider", constants["reward"])
+  if batch.focus is None:
+    return None, lambda captions: reward(captions, batch.index)
+  if not isinstance(cider, CiderD):
+    raise UserError("With a focus, SelfCritical needs `references` or a CiderD reward.")
+  is_real = jnp.where(batch.captions[..., 0] == PAD, -1e9, 0.0)
+  slots = jax.vmap(jax.random.categorical)(example_keys(key, batch.index), is_real)
+  chosen = jnp.arange(len(slots))[:, None], slots[:, None]
+  focus, own = jnp.asarray(batch.focus)[chosen], jnp.asarray(batch.captions)[chosen]
+
+  def of_either(captions: Array) -> Array:
+    focused = cider.pairwise(captions, own)[..., 0]
+    return jnp.where(focus.any(axis=(2, 3, 4)), focused, reward(captions, batch.index))
+
+  return focus, of_either

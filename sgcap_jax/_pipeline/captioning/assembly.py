@@ -18,6 +18,7 @@ from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import Batches, StoredExample
+from sgcap_jax.data._batches.focuses import Focuses, Stated
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import CiderD
 from sgcap_jax.models import Captioner
@@ -43,6 +44,17 @@ class Assembly:
   def batches(self, split: str, most: int | None = None) -> Batches:
     return batches(self.prepared, self.lexicon, self.sources, split, most)
 
+  def training_batches(self) -> Batches:
+    """Those that a trainer reads, which alone have focuses from their own captions."""
+    train, share = self.batches("train"), self.train.focus
+    if not (share and self.captioning.model.can_steer):
+      return train
+    captions = [text for example in train.examples for text in example.captions]
+    stated = Stated.cached(captions, self.prepared.data_dir)
+    return train.with_focuses(
+      Focuses(stated, len(captions), self.lexicon.words, share, self.sources.seed)
+    )
+
   @functools.cached_property
   def first_image(self) -> Batch:
     return self.batches("train", most=1).load(np.zeros(1, int))
@@ -52,7 +64,8 @@ class Assembly:
     return self.sources.tokenizer()
 
   def model(self, extra_words: int = 0, extra_labels: int = 0) -> Captioner:
-    return make_model(self.model_settings, self.lexicon, extra_words, extra_labels)
+    given = self.model_settings, self.lexicon, self.train.focus
+    return make_model(*given, extra_words, extra_labels)
 
   @functools.cached_property
   def captioning(self) -> Captioning:

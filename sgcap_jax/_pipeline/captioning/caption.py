@@ -1,6 +1,7 @@
 """From photographs to their captions, with nothing but a workdir."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
@@ -19,6 +20,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.runs import frequencies
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.focus import FocusWords
 from sgcap_jax._text.vocabulary import EOS, PAD, Vocabulary
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
@@ -28,6 +30,7 @@ from sgcap_jax.structs import Batch
 
 _MOST_SENTENCES = 32  # in a batch
 Edited = Mapping[str, Json]  # a graph as it is printed
+Focus = str | Sequence[str] | Mapping[str, Json]
 
 
 class PhotoCaptioner:
@@ -71,8 +74,11 @@ class PhotoCaptioner:
       lexicon.labels,
       Parallel(devices=jax.local_devices()[:1]),
     )
+    length = config.decode.max_length
+    captioning = make_captioning(config.model, config.train, lexicon, length)
+    self._takes_focus = bool(config.train.focus) and captioning.model.can_steer
     self._search = Search(
-      make_captioning(config.model, config.train, lexicon, config.decode.max_length),
+      captioning,
       workdir.params(chosen),
       len(self.vocabulary),
       config.decode,
@@ -88,6 +94,7 @@ class PhotoCaptioner:
     count: int | None = None,
     seed: int | None = None,
     graph: Edited | None = None,
+    focus: Focus | None = None,
   ) -> Description: ...
 
   @overload
@@ -98,6 +105,7 @@ class PhotoCaptioner:
     count: int | None = None,
     seed: int | None = None,
     graph: Edited | None = None,
+    focus: Focus | None = None,
   ) -> list[Description]: ...
 
   def __call__(
@@ -107,6 +115,7 @@ class PhotoCaptioner:
     count: int | None = None,
     seed: int | None = None,
     graph: Edited | None = None,
+    focus: Focus | None = None,
   ) -> Description | list[Description]:
     """Describes a photograph. A list gives a list, and is decoded in batches.
 
@@ -117,13 +126,17 @@ class PhotoCaptioner:
       seed: for `decode.method=sample`, which otherwise draws anew on each call.
       graph: read in place of each photograph's own: `objects` and `triples` as they are
         printed, or edited. An object may be its label, and a triple `"dog, on, sofa"`.
+      focus: what the caption should be about: an object such as `"red car"`, a triple
+        such as `"dog, on, sofa"`, or an entry of `objects` or `triples`.
     """
     if count is not None and count not in range(1, schema.MAX_LENGTH + 1):
       raise UserError(f"count is {count!r}, but must be from 1 to {schema.MAX_LENGTH}.")
     seed = next(x for x in (seed, self._seed, secrets.randbits(31)) if x is not None)
+    ids = self._focus_ids(focus)
     found: list[Description] = []
     for loaded in self._parser._chunks(photo):
-      found += self._describe(loaded, count and int(count), seed, len(found), graph)
+      options = count and int(count), seed, len(found), graph, ids
+      found += self._describe(loaded, *options)
     return found[0] if is_one(photo) else found
 
   def log_probs(
@@ -149,6 +162,20 @@ class PhotoCaptioner:
       own = [[text] for text in texts[len(rows) :][: len(loaded)]]
       rows += self._log_probs(self._batch(loaded)[0], own)
     return [row[0] for row in rows]
+
+  def _focus_ids(self, focus: Focus | None) -> np.ndarray | None:
+    if focus is None:
+      return None
+    if not self._takes_focus:
+      raise UserError(
+        "This run was not trained to take a focus. That needs English captions, "
+        "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
+      )
+    return self._focus_words.encode(descriptions.read_focus(focus))
+
+  @functools.cached_property
+  def _focus_words(self) -> FocusWords:
+    return FocusWords(self.vocabulary)
 
   def _batch(
     self, loaded: Sequence[photos.Photo], start: int = 0, edited: Edited | None = None
@@ -189,8 +216,12 @@ class PhotoCaptioner:
     seed: int,
     start: int = 0,
     edited: Edited | None = None,
+    focus: np.ndarray | None = None,
   ) -> list[Description]:
     batch, found = self._batch(loaded, start, edited)
+    if focus is not None:
+      of_each = np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
+      batch = dataclasses.replace(batch, focus=of_each)  # type: ignore[arg-type]
     search = self._search.captions(count or 1, seed)
     tokens = np.asarray(search(self._parallel.shard(batch)))[0]
     totals = np.zeros(tokens.shape[:2])

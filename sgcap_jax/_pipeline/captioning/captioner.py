@@ -15,13 +15,19 @@ from sgcap_jax.tasks import Captioning
 
 
 def make_model(
-  model: ConfigDict, lexicon: Lexicon, extra_words: int = 0, extra_labels: int = 0
+  model: ConfigDict,
+  lexicon: Lexicon,
+  focus: float | None,
+  extra_words: int = 0,
+  extra_labels: int = 0,
 ) -> Captioner:
+  """`focus` is `train.focus`, for which a model may need weights."""
   built = _targets.build(
     model.to_dict(),
     "model",
     vocab_size=len(lexicon.words) + extra_words,
     num_labels=len(lexicon.labels) + extra_labels,
+    steerable=bool(focus),
   )
   if not isinstance(built, Captioner):
     raise UserError("model.target should be a subclass of sgcap_jax.models.Captioner.")
@@ -39,7 +45,7 @@ def make_captioning(
   """Settings that are left open suit the `platform`, by default this machine's."""
   on_cpu = (platform or jax.default_backend()) == "cpu"
   return Captioning(
-    model=make_model(model, lexicon),
+    model=make_model(model, lexicon, train.focus),
     score=score,
     max_length=max_length,
     label_vectors=lexicon.label_vectors(),

@@ -2,12 +2,15 @@
 
 import dataclasses
 import difflib
+import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._text.tuples import caption_tuples
 from sgcap_jax.data._captions.formats import triples as typed_triples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import boxes, fields
@@ -15,6 +18,7 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Graph, Json
 
 Entries = list[dict[str, Any]]
+_LONGEST_FOCUS = 200  # characters
 Size = tuple[int, int]  # width and height
 
 
@@ -128,6 +132,27 @@ def _relation(item: Json, labels: list[str], where: str) -> tuple[int, str, int]
     return found[0]
 
   return position(subject, pair[0]), predicate, position(target, pair[1])
+
+
+def read_focus(given: Json) -> tuple[str, ...]:
+  """An object's words, or a triple's three parts, as they are typed or printed."""
+  if isinstance(given, Mapping) and "label" in given:
+    return (fields.label(given, "label", "focus"),)
+  if not isinstance(given, str):
+    return typed_triples.parse([given], "focus")[0]
+  if len(given) > _LONGEST_FOCUS:
+    raise UserError(f"A focus has at most {_LONGEST_FOCUS} characters.")
+  text = unicodedata.normalize("NFKC", given).strip().strip("()[]<>")
+  parts = [part for part in re.split(r"[,|;\t]|-+>|→", text) if part.strip()]
+  if len(parts) == 1:  # Perhaps a phrase, as in "a dog on a sofa".
+    stated = [x for x in caption_tuples(text) if len(x) == 3]
+    return stated[0] if len(stated) == 1 else (text,)
+  if len(parts) != 3:
+    raise UserError(
+      f"The focus {fields.shown(given)} has {len(parts)} parts. Give one object, as in "
+      "'red car', or one triple, as in 'dog, on, sofa'."
+    )
+  return tuple(parts)
 
 
 def check_fits(graph: Graph, known: Collection[str], limits: tuple[int, int]) -> None:

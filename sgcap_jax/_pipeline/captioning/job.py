@@ -98,7 +98,7 @@ def _train(
   journal: Journal,
   validation_batch_size: int,
 ) -> None:
-  settings, train = assembly.train, assembly.batches("train")
+  settings, train = assembly.train, assembly.training_batches()
   validation = assembly.batches("val") if assembly.prepared.splits["val"] else None
   trainer = stages.make_trainer(
     settings,
@@ -153,7 +153,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir, devices: int) -> None:
     parent = Workdir(Path(train.init_from))
     parent.best()
     features.check(sources, parent)
-    transfer.check_fits(config.model, parent)
+    transfer.check_fits(config.model, train.focus, parent)
 
 
 def _check_captions(config: ConfigDict, workdir: Workdir, files: Importer) -> None:

@@ -98,6 +98,8 @@ def options_of(decode: ConfigDict) -> dict[str, object]:
 class Search:
   """Decodes sharded batches on any number of devices, as a run does.
 
+  A batch's `focus`, if it has one, is [B, 1, 3, L, F], and steers every caption.
+
   Args:
     captioning: the model and how it is run.
     params: its parameters.
@@ -158,9 +160,11 @@ class Search:
     decoder, encoding = self._captioning.encode(params, label_vectors, batch)
     decoder = dataclasses.replace(decoder, precomputed=tables)
     keys = tasks.example_keys(key, batch.index)
-    return self._method(decoder, encoding, keys, count, **scorers, **self._options)
+    encoded = decoder, encoding.focused(batch.focus)
+    return self._method(*encoded, keys, count, **scorers, **self._options)
 
   def _score(self, params: Params, constants: PyTree, batch: Batch) -> Array:
     plain = dataclasses.replace(self._captioning, skip_padding=False)
-    encoded = plain.encode(params, constants[0], batch)
+    decoder, encoding = plain.encode(params, constants[0], batch)
+    encoded = decoder, encoding.focused(batch.focus)
     return decoding.token_log_probs(*encoded, jnp.asarray(batch.captions))

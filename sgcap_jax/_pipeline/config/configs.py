@@ -105,6 +105,7 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
       loader = {"network": {"target": "sgcap_jax.vision:Backbone.load"}}
       values = {**values, "regions": loader | values["regions"]}
       values["graphs"] = {"attributes": False} | values["graphs"]
+      values["train"] = {"focus": 0.0} | values["train"]
     try:
       config = from_values(values)
     except UserError as error:

@@ -14,8 +14,11 @@ from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._text import english
 
 _log = logging.getLogger(__name__)
+FOCUS = 0.3  # of the training captions
+_CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MOST_UNKNOWN = 0.02  # of the training words
 _HIGHEST_MIN_COUNT = 5
 _FEW_CAPTIONS = 200  # Among so few, a single word may be all that sets one apart.
@@ -39,17 +42,14 @@ def fitted(config: ConfigDict) -> ConfigDict:
   if not (open_keys := configs.open_keys(config)):
     return config
   config, files = copy.deepcopy(config), Importer(Sources.of(config))
-  if config.graphs.source == "auto":
-    config.graphs.source = "spatial"
-    if config.graphs.parser or config.graphs.root:
-      config.graphs.source = "parser"
-    elif config.graphs.files or files.has_triples():
-      config.graphs.source = "files"
-      _log.info(
-        "A model that learns from given graphs cannot caption a bare photograph."
-      )
   images = [image for image in files.images.values() if image["split"] == "train"]
   captions = [text.split() for image in images for text in image["tokens"]]
+  is_english = english.is_likely([word for caption in captions for word in caption])
+  if config.graphs.source == "auto":
+    config.graphs.source = _graph_source(config.graphs, files, is_english)
+  if config.train.focus is None:
+    reads_focus = config.train.cross_entropy.task.target == _CROSS_ENTROPY
+    config.train.focus = FOCUS if is_english and reads_focus else 0.0
   if config.data.min_count is None:
     config.data.min_count = _min_count(captions)
   if config.data.max_length is None:
@@ -64,6 +64,21 @@ def fitted(config: ConfigDict) -> ConfigDict:
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
   return config
+
+
+def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
+  if graphs.parser or graphs.root:
+    return "parser"
+  if graphs.files or files.has_triples():
+    _log.info("A model that learns from given graphs cannot caption a bare photograph.")
+    return "files"
+  if is_english:
+    return "captions"
+  _log.info(
+    "The captions do not read as English sentences, so no graphs can be learned from "
+    "them. Relations will come from the geometry of detected boxes."
+  )
+  return "spatial"
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:

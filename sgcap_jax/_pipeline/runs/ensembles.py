@@ -72,7 +72,8 @@ class EnsembleRuns:
       return assembly.captioning, params[0]
     models, ids, tables = [], [], []
     for run, lexicon in zip(self.runs, self._lexicons, strict=True):
-      models.append(make_model(run.config().model, lexicon))
+      stored = run.config()
+      models.append(make_model(stored.model, lexicon, stored.train.focus))
       own = assembly.lexicon.labels.positions_in(lexicon.labels)
       ids.append(tuple(np.where(own < 0, UNK, own).tolist()))
       if (vectors := lexicon.label_vectors()) is not None:

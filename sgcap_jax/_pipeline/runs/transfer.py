@@ -39,13 +39,18 @@ def random_params(assembly: Assembly) -> Params:
   return jax.jit(captioning.init)(key, assembly.first_image)
 
 
-def check_fits(model: ConfigDict, parent: Workdir) -> None:
+def check_fits(model: ConfigDict, focus: float, parent: Workdir) -> None:
   """Refuses, without any data, model settings that the parent's weights do not fit."""
   stored, lexicon, fingerprints = (
     parent.config().model,
     parent.lexicon(),
     parent.fingerprints(),
   )
+  if bool(was := parent.config().train.focus) != bool(focus):
+    raise UserError(
+      f"train.init_from: the weights in {parent.path} take {'a' if was else 'no'} "
+      f"focus. To use them, give --config.train.focus={was}"
+    )
   if not (changed := configs.differences(stored, model)):
     return
   width = fingerprints["regions"].settings["width"] if "regions" in fingerprints else 1
@@ -56,10 +61,9 @@ def check_fits(model: ConfigDict, parent: Workdir) -> None:
     regions=batch.regions if "regions" in fingerprints else None,
     graph=batch.graph if "graphs" in fingerprints else None,
   )
+  vectors = lexicon.label_vectors()
   old, new = (
-    _shapes(
-      Captioning(make_model(x, lexicon), label_vectors=lexicon.label_vectors()), batch
-    )
+    _shapes(Captioning(make_model(x, lexicon, focus), label_vectors=vectors), batch)
     for x in (stored, model)
   )
   if different := _different(old, new):

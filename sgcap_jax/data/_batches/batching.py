@@ -19,6 +19,7 @@ from sgcap_jax.data._records import Fields, Graph, Record
 from sgcap_jax.structs import Batch, Regions
 
 if TYPE_CHECKING:  # A store imports TFDS.
+  from sgcap_jax.data._batches.focuses import Focuses
   from sgcap_jax.data._store.store import Store
 
 B = TypeVar("B")
@@ -114,6 +115,7 @@ class CaptionBatches(Batched[Batch]):
     if scene_graphs:
       self._graphs = graphs.stack(scene_graphs, *layout, with_attributes=True)
     self._reads_regions = True
+    self._focuses: Focuses | None = None
 
   @abc.abstractmethod
   def _read_regions(self, index: np.ndarray) -> Regions | None: ...
@@ -132,6 +134,9 @@ class CaptionBatches(Batched[Batch]):
       graph=jax.tree.map(lambda x: x[index], self._graphs),
       captions=self._captions[rows] * (slots < counts)[..., None],
     )
+    if self._focuses:
+      positions = np.where(slots < counts, rows, -1)
+      batch["focus"] = self._focuses.load(positions, np.broadcast_to(epoch, len(index)))
     return Batch(**batch)
 
   def references(self) -> list[list[list[int]]]:
@@ -179,6 +184,12 @@ class Batches(CaptionBatches):
       max_objects=max_objects,
       max_relations=max_relations,
     )
+
+  def with_focuses(self, focuses: "Focuses") -> Self:
+    """A copy for training, whose captions have a `focus`."""
+    focused = copy.copy(self)
+    focused._focuses = focuses
+    return focused
 
   def _read_regions(self, index: np.ndarray) -> Regions | None:
     if self._store is None:

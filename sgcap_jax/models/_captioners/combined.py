@@ -1,17 +1,21 @@
 """The default captioner, which joins the two papers'."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
+from sgcap_jax.models._captioners.protocol import Embedded, Output, State
 from sgcap_jax.models._captioners.two_layer import (
   TwoLayerCaptioner,
   TwoLayerMemory,
   TwoLayerState,
 )
 from sgcap_jax.models._layers import Projection, drop_items
+from sgcap_jax.models._steering import Steering, steered_step
 from sgcap_jax.models._triples import TripleEncoder
 from sgcap_jax.structs import Regions, SceneGraph
 
@@ -43,6 +47,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     whole: the first LSTM also reads the whole image's feature, beside mean(v). It pays
       where the backbone has a pooled vector of its own, as a ViT does.
     token_dropout: the share of regions that training hides.
+    steerable: whether it has the weights to take a focus. `train.focus` sets it.
 
   Example:
     num_labels = 1 + int(max(graph.labels.max(), graph.predicates.max()))
@@ -59,6 +64,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
   normalize: bool = False
   whole: bool = False
   token_dropout: float = 0.0
+  steerable: bool = False
 
   def setup(self) -> None:
     super().setup()
@@ -71,6 +77,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     self.attend_nodes = Attention(self.attention)
     self.attend_triples = Attention(self.attention)
     self.attend_views = Attention(self.attention)
+    self.steering = Steering(self.hidden, 4 * self.hidden)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
@@ -99,8 +106,23 @@ class CombinedCaptioner(TwoLayerCaptioner):
       items["triples"] = self.attend_triples.prepare(r)
     return self.start(means, items)
 
-  def embed(self, word: Array) -> Array:
-    return self.word_gates(self.drop(self.embedding(word)))
+  def steer(self, state: TwoLayerState, focus: Array) -> State:
+    return self.steering.start(state, focus, self.embedding(focus))
+
+  def embed(self, word: Array) -> Embedded:
+    gates = self.word_gates(self.drop(self.embedding(word)))
+    return (gates, word) if self.can_steer else gates
+
+  def step(
+    self, memory: TwoLayerMemory, state: State, embedded: Embedded
+  ) -> tuple[State, Output]:
+    plain = functools.partial(super().step, memory)
+    if self.can_steer:
+      return steered_step(plain, state, *embedded)
+    return plain(state, embedded)
+
+  def readout(self, output: Output) -> Array:
+    return self.steering.readout(super().readout, output)
 
   def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
     """Returns g_t and v_t, each [H], or the one whose input there is."""

@@ -3,9 +3,11 @@
 from typing import TypeAlias
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._pytrees import PyTree
+from sgcap_jax._text import focus as focus_words
 from sgcap_jax.structs import Regions, SceneGraph
 
 # The pytrees of arrays that pass between a captioner's methods. Each model has its own.
@@ -13,6 +15,7 @@ Memory: TypeAlias = PyTree  # what `encode` makes of an image; the same at every
 State: TypeAlias = PyTree  # what one `step` hands to the next
 Embedded: TypeAlias = PyTree  # what `embed` makes of a word
 Output: TypeAlias = PyTree  # what `step` hands to `readout`
+_PER_CAPTION = {"steer", "embed", "step", "readout", "forward"}
 
 
 class Captioner(nn.Module):
@@ -21,7 +24,7 @@ class Captioner(nn.Module):
   A subclass defines `encode`, `embed`, `step` and `readout`. `sgcap_jax.decoding` adds
   the batch axes. So it can encode an image once for all its captions, run `embed` and
   `readout` outside the time loop, drop finished captions from `step`, and give each
-  caption its own dropout key. `reserve` and `forward` are optional.
+  caption its own dropout key. `reserve`, `forward` and `steer` are optional.
 
   Parameters and inputs are float32. For bfloat16, `decoding` casts the matmuls.
 
@@ -106,10 +109,33 @@ class Captioner(nn.Module):
     """
     raise NotImplementedError
 
+  def steer(self, state: State, focus: Array) -> State:
+    """Returns the first state of a caption that should be about a focus.
+
+    Optional. It may have another structure than `state`, and `step` and `forward` then
+    take either. It is not used if a subclass overrides one of the methods that read
+    words, and not this too.
+
+    Args:
+      state: from `reserve`.
+      focus: [3, L, F] as `data.FocusWords` gives it; all 0 for none.
+    """
+    raise NotImplementedError
+
+  @property
+  def can_steer(self) -> bool:
+    """Whether `steer` is in use."""
+    classes = (kind for kind in type(self).__mro__ if _PER_CAPTION & vars(kind).keys())
+    owner = next(classes)
+    is_own = owner is not Captioner and "steer" in vars(owner)
+    return is_own and getattr(self, "steerable", True)
+
   def __call__(
     self, regions: Regions | None, graph: SceneGraph | None, word: Array
   ) -> Array:
     """Returns [V] logits after one word. It uses every parameter, as `init` needs."""
     memory, state = self.encode(regions, graph)
+    if self.can_steer:
+      state = self.steer(state, jnp.zeros(focus_words.SHAPE, jnp.int32))
     _, output = self.step(memory, state, self.embed(word))
     return self.readout(output)

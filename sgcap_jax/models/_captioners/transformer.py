@@ -1,5 +1,6 @@
 """A Transformer captioner, which attends to regions and to a graph apart."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,9 +10,10 @@ from jax import Array
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.models._attention import Items
-from sgcap_jax.models._captioners.protocol import Captioner
+from sgcap_jax.models._captioners.protocol import Captioner, Embedded, Output, State
 from sgcap_jax.models._layers import Dropout, drop_items, zipf_bias
 from sgcap_jax.models._multi_head import CausalAttention, KeyValues, MultiHeadAttention
+from sgcap_jax.models._steering import Focused, Steering, steered_step, unsaid_after
 from sgcap_jax.structs import Regions, SceneGraph
 
 _FIRST_CACHE = 64  # words, until `reserve` is told how many
@@ -56,6 +58,7 @@ class TransformerCaptioner(Captioner):
     token_dropout: the share of regions and nodes that training hides.
     region_layers: Transformer encoder layers over the regions. A ViT's need none.
     encoder: maps a graph to nodes; usually `GatedGCN`.
+    steerable: whether it has the weights to take a focus. `train.focus` sets it.
 
   Example:
     model = models.TransformerCaptioner(100, hidden=16, layers=1, heads=2)
@@ -73,6 +76,7 @@ class TransformerCaptioner(Captioner):
   token_dropout: float = 0.0
   region_layers: int = 0
   encoder: nn.Module | None = None
+  steerable: bool = False
 
   def setup(self) -> None:
     if self.layers < 1:
@@ -93,6 +97,7 @@ class TransformerCaptioner(Captioner):
     self.blocks = [_DecoderBlock(*sizes) for _ in range(self.layers)]
     self.region_norm, self.node_norm, self.norm = (nn.LayerNorm() for _ in range(3))
     self.drop = Dropout(self.dropout)
+    self.steering = Steering(self.hidden, self.hidden)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
@@ -131,10 +136,22 @@ class TransformerCaptioner(Captioner):
     caches = [block.attend_words.empty_cache(length) for block in self.blocks]
     return TransformerState(jnp.int32(0), caches)
 
-  def embed(self, word: Array) -> Array:
-    return self.drop(self.embedding(word) * self.hidden**0.5)
+  def steer(self, state: TransformerState, focus: Array) -> State:
+    return self.steering.start(state, focus, self.embedding(focus) * self.hidden**0.5)
+
+  def embed(self, word: Array) -> Embedded:
+    x = self.drop(self.embedding(word) * self.hidden**0.5)
+    return (x, word) if self.can_steer else x
 
   def step(
+    self, memory: TransformerMemory, state: State, embedded: Embedded
+  ) -> tuple[State, Output]:
+    plain = functools.partial(self._step, memory)
+    if self.can_steer:
+      return steered_step(plain, state, *embedded)
+    return plain(state, embedded)
+
+  def _step(
     self, memory: TransformerMemory, state: TransformerState, embedded: Array
   ) -> tuple[TransformerState, Array]:
     """Reads one [H] word. The output is the last layer's x_t, [H]."""
@@ -150,17 +167,22 @@ class TransformerCaptioner(Captioner):
       self.sow("intermediates", f"attend_{name}", own[:shown])
     return TransformerState(state.t + 1, caches), x
 
-  def readout(self, output: Array) -> Array:
-    return self.norm(output) @ self.embedding.embedding.T + self.bias
+  def readout(self, output: Output) -> Array:
+    return self.steering.readout(self._logits, output)
 
-  def forward(
-    self, memory: TransformerMemory, state: TransformerState, words: Array
-  ) -> Array:
-    positions = _sinusoids(jnp.arange(words.shape[0]), self.hidden)
-    x = self.embed(words) + positions + memory.whole
+  def _logits(self, x: Array) -> Array:
+    return self.norm(x) @ self.embedding.embedding.T + self.bias
+
+  def forward(self, memory: TransformerMemory, state: State, words: Array) -> Array:
+    x = self.embed(words)[0] if self.can_steer else self.embed(words)
+    x = x + _sinusoids(jnp.arange(words.shape[0]), self.hidden) + memory.whole
+    if is_focused := isinstance(state, Focused):
+      x += state.term
     for block, views in zip(self.blocks, memory.views, strict=True):
       x = block(views, x)
-    return self.readout(x)
+    return self.readout(
+      Focused(x, unsaid_after(state.unsaid, words)) if is_focused else x
+    )
 
 
 class _Block(nn.Module):

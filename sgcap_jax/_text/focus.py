@@ -1,0 +1,83 @@
+"""A focus as the word ids that a captioner reads."""
+
+import collections
+import difflib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._text import word_classes
+from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
+
+SHAPE = _, _WORDS, _FORMS = 3, 3, 4
+_ARTICLES = ("a", "an", "the", "some")
+_AUXILIARIES = ("is", "are")
+
+
+class FocusWords:
+  """Numbers the words of a focus, each with its inflections in a vocabulary.
+
+  Args:
+    vocabulary: of English words.
+
+  Example:
+    words = data.FocusWords(data.Vocabulary(["dog", "on", "sofa", "dogs"]))
+    focus = words.encode(["a dog", "on", "the sofa"])
+    assert focus[:, -1].tolist() == [[4, 7, 0, 0], [5, 0, 0, 0], [6, 0, 0, 0]]
+  """
+
+  def __init__(self, vocabulary: Vocabulary) -> None:
+    self._vocabulary = vocabulary
+    self._lemmas = word_classes.singular, lambda word: word_classes.verb(word) or word
+    self._forms = [self._grouped(lemma) for lemma in self._lemmas]
+
+  def _grouped(self, lemma: Callable[[str], str]) -> dict[str, list[int]]:
+    groups = collections.defaultdict(list)
+    for number, word in enumerate(self._vocabulary.words, NUM_SPECIAL):
+      groups[lemma(word)].append(number)
+    return dict(groups)
+
+  def encode(self, parts: Sequence[str]) -> np.ndarray:
+    """The [3, L, F] ids of an object, or of a subject, a predicate and an object.
+
+    Each part has up to L = 3 words, the last one last, and each word its F = 4
+    commonest forms. All else is 0.
+
+    Raises:
+      UserError: with the nearest known words, if a word has no form in the vocabulary.
+    """
+    if isinstance(parts, str) or len(parts) not in (1, 3):
+      raise UserError(f"A focus is a list of one part or three, not {parts!r}.")
+    focus = np.zeros(SHAPE, np.int32)
+    for place, part in enumerate(parts):
+      is_predicate, words = place == 1, self._vocabulary.tokenizer.split(part)
+      skipped = _ARTICLES + _AUXILIARIES * is_predicate
+      words = [word for word in words if word not in skipped] or words
+      if not words or (len(words) > _WORDS and not is_predicate):
+        raise UserError(
+          f"Each part of a focus has 1 to {_WORDS} words, and {part!r} has "
+          f"{len(words)}. Write 'red car', or 'dog, on, sofa'."
+        )
+      for word in words:
+        if not self._forms_of(word, is_predicate):
+          known = sorted(self._vocabulary.words)
+          nearest = difflib.get_close_matches(word, known, 5, cutoff=0)
+          raise UserError(
+            f"The focus has {word!r}, which this run does not know. The nearest words "
+            f"are {some(nearest, 5)}."
+          )
+      focus[place] = self._part(words, is_predicate)
+    return focus
+
+  def _part(self, words: Sequence[str], is_predicate: bool) -> np.ndarray:
+    """[L, F] ids. A long part keeps its first word and its last ones."""
+    ids = np.zeros(SHAPE[1:], np.int32)
+    kept = [*words[:1], *words[1:][1 - _WORDS :]]
+    for row, word in zip(ids[::-1], kept[::-1], strict=False):
+      forms = self._forms_of(word, is_predicate)[:_FORMS]
+      row[: len(forms)] = forms
+    return ids
+
+  def _forms_of(self, word: str, is_predicate: bool) -> list[int]:
+    return self._forms[is_predicate].get(self._lemmas[is_predicate](word), [])

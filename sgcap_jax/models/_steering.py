@@ -1,0 +1,99 @@
+"""Conditions one caption on a focus: an object or a triple that it should be about."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax._pytrees import PyTree
+from sgcap_jax._text.focus import SHAPE
+
+_WORDS = SHAPE[0] * SHAPE[1]  # J
+_FIRST_BONUS = 3.0  # nats
+
+
+class Focused(NamedTuple):
+  """A model's state, or the output of its step, while it writes about a focus."""
+
+  own: PyTree
+  unsaid: Array  # [J, F] the forms of the focus's words; 0 once one of them was read
+  term: Array | None = None  # [D] in a state: added to each embedded word
+
+
+class Steering(nn.Module):
+  """Gives a decoder a focus, and points at those of its words that are still unsaid.
+
+  With m_s, m_p and m_o the mean embeddings of the three parts, and c_tj = 1 until a
+  form of word j has been read (the checklist of Kiddon et al. 2016):
+
+    term     = W_2 tanh(W_1 [m_s; m_p; m_o])         added to each embedded word
+    logits_t = readout(h_t + U c_t) + sum_j g_tj [word is a form of j] c_tj
+    g_t      = W_g [h_t; c_t] + b_g
+
+  So a rare word is copied as easily as a common one. An empty focus changes nothing.
+
+  Attributes:
+    hidden: H, the width of h_t.
+    width: D, that of an embedded word.
+  """
+
+  hidden: int
+  width: int
+
+  def setup(self) -> None:
+    self.reduce = nn.Dense(max(self.hidden // 2, 1), use_bias=False)
+    self.expand = nn.Dense(self.width, use_bias=False)
+    zeros = nn.initializers.zeros
+    self.checklist = nn.Dense(self.hidden, use_bias=False, kernel_init=zeros)
+    self.gates = nn.Dense(_WORDS, bias_init=nn.initializers.constant(_FIRST_BONUS))
+
+  def start(self, state: PyTree, focus: Array, vectors: Array) -> Focused:
+    """The first state, given a [3, L, F] focus and its [3, L, F, H] embeddings."""
+    is_real = (focus != 0)[..., None]
+    words = jnp.where(is_real, vectors, 0).sum(2) / jnp.maximum(is_real.sum(2), 1)
+    parts = words.sum(1) / jnp.maximum(is_real.any(2).sum(1), 1)
+    term = self.expand(jnp.tanh(self.reduce(parts.ravel())))
+    return Focused(state, focus.reshape(_WORDS, -1), term)
+
+  def readout(self, plain: Callable[[Array], Array], output: PyTree) -> Array:
+    """The [..., V] logits, where `plain` gives those of [..., H] without a focus."""
+    if not isinstance(output, Focused):
+      return plain(output)
+    is_open = output.unsaid.any(axis=-1).astype(output.own.dtype)
+    logits = plain(output.own + self.checklist(is_open))
+    bonus = self.gates(jnp.concatenate([output.own, is_open], axis=-1))
+    return _add_to_forms(logits, output.unsaid, bonus)
+
+
+@functools.partial(jnp.vectorize, signature="(v),(j,f),(j)->(v)")
+def _add_to_forms(logits: Array, unsaid: Array, bonus: Array) -> Array:
+  forms = jnp.where(unsaid == 0, len(logits), unsaid)
+  return logits.at[forms].add(bonus[:, None], mode="drop")
+
+
+def steered_step(
+  plain: Callable[[PyTree, Array], tuple[PyTree, Array]],
+  state: PyTree,
+  embedded: Array,
+  word: Array,
+) -> tuple[PyTree, PyTree]:
+  """A model's `plain` step, which also keeps the checklist if the state has one."""
+  if not isinstance(state, Focused):
+    return plain(state, embedded)
+  own, output = plain(state.own, embedded + state.term)
+  unsaid = jnp.where(_is_form(state.unsaid, word), 0, state.unsaid)
+  return Focused(own, unsaid, state.term), Focused(output, unsaid)
+
+
+def unsaid_after(unsaid: Array, words: Array) -> Array:
+  """The [T, J, F] checklists after each of [T] words."""
+  is_read = _is_form(unsaid, words[:, None, None])
+  is_earlier = jnp.tri(len(words), dtype=bool)[..., None, None]
+  return jnp.where((is_earlier & is_read).any(axis=1), 0, unsaid)
+
+
+def _is_form(unsaid: Array, word: Array) -> Array:
+  return (unsaid == word).any(axis=-1, keepdims=True)

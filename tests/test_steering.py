@@ -1,0 +1,240 @@
+"""A focus: its words, its draws, the models that read it, and its reward."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import samples
+from flax import struct
+
+from sgcap_jax import UserError, data, decoding, metrics, models, tasks
+from sgcap_jax._pipeline.captioning.descriptions import read_focus
+from sgcap_jax.data._batches.focuses import Focuses, Stated
+from sgcap_jax.structs import Batch
+
+WORDS = data.Vocabulary(
+  "a on dog sofa dogs sitting sits red cat in front of two".split()  # noqa: SIM905
+)
+KEY = jax.random.key(0)
+MODELS = {
+  "lstm": samples.MODELS["combined-no-graph"].clone(steerable=True),
+  "transformer": models.TransformerCaptioner(samples.WORDS, 8, 1, 2, steerable=True),
+}
+INPUTS = samples.inputs("no-graph", 0)
+CAPTIONS = samples.captions(0, [[5, 3], [6, 1], [2, 4]], 6)
+
+
+def spelled(focus):
+  return [
+    [{WORDS.tokens[i] for i in word if i} for word in part if word.any()]
+    for part in focus
+  ]
+
+
+def random_focus(slots):
+  """The last image's captions have none."""
+  rng, shape = np.random.default_rng(0), (3, slots, 3, 3, 4)
+  focus = rng.integers(4, samples.WORDS, shape) * (rng.random(shape) < 0.15)
+  return (focus * (np.arange(3) < 2).reshape(3, 1, 1, 1, 1)).astype(np.int32)
+
+
+@pytest.mark.parametrize(
+  "typed",
+  [
+    "dog, sit on, sofa",
+    " Dogs ,Sitting on,  the sofa. ",
+    "(dog, sits on, sofa)",
+    "dog | is sitting on | a sofa",
+    "dog，sit on，sofa,",
+    "dog -> sit on -> sofa",
+    "A dog is sitting on the sofa.",
+    ("dog", "sit on", "sofa"),
+    {"subject": "dog", "predicate": "sit on", "object": "sofa", "pair": [0, 1]},
+  ],
+)
+def test_a_triple_is_the_same_however_it_is_typed(typed):
+  focus = data.FocusWords(WORDS).encode(read_focus(typed))
+  assert spelled(focus) == [
+    [{"dog", "dogs"}],
+    [{"sitting", "sits"}, {"on"}],
+    [{"sofa"}],
+  ]
+
+
+@pytest.mark.parametrize("typed", ["red cat", "The red cats", {"label": "red cat"}])
+def test_an_object_is_the_first_part_alone(typed):
+  focus = data.FocusWords(WORDS).encode(read_focus(typed))
+  assert spelled(focus) == [[{"red"}, {"cat"}], [], []]
+
+
+@pytest.mark.parametrize(
+  ("typed", "message"),
+  [
+    ("dog, on, sopha", "'sopha', which this run does not know.*words are sofa"),
+    ("dog, sofa", "has 2 parts"),
+    ("dog, on, sofa; cat, on, sofa", "has 6 parts"),
+    ("", "has 0 parts"),
+    ("?", "has 0"),
+    ("red red red cat", "1 to 3 words"),
+    ("dog " * 1000, "at most 200 characters"),
+    (7, "not a triple"),
+  ],
+)
+def test_a_bad_focus_is_refused(typed, message):
+  with pytest.raises(UserError, match=message):
+    data.FocusWords(WORDS).encode(read_focus(typed))
+
+
+def test_a_caption_draws_only_what_it_states(tmp_path):
+  captions = ["A red dog on a sofa.", "", "a zebra", "two cats in a zoo"]
+  stated = Stated.cached(captions, tmp_path)
+  np.testing.assert_equal(Stated.cached(captions, tmp_path), Stated.of(captions))
+  positions, epochs = np.tile([0, 1, 2, 3, -1], (1400, 1)), np.arange(1400)
+  drawn = Focuses(stated, 4, WORDS, 0.5, seed=1).load(positions, epochs)
+
+  def counts(slot):
+    texts = (str([[min(x) for x in y] for y in spelled(x)]) for x in drawn[:, slot])
+    return {text: n / 1400 for text, n in collections.Counter(texts).items()}
+
+  assert not drawn[:, [1, 2, 4]].any()
+  assert counts(3) == pytest.approx(
+    {"[[], [], []]": 0.5, "[['cat'], [], []]": 0.5}, abs=0.04
+  )
+  expected = {"[[], [], []]": 7, "[['dog'], ['on'], ['sofa']]": 4}
+  expected |= {f"[{x}, [], []]": 1 for x in (["dog"], ["sofa"], ["red", "dog"])}
+  assert counts(0) == pytest.approx({k: n / 14 for k, n in expected.items()}, abs=0.04)
+  again = Focuses(stated, 4, WORDS, 0.5, seed=1).load(positions[:2], epochs[[9, 3]])
+  np.testing.assert_equal(again, drawn[[9, 3]])
+
+
+def logits_of(model, params, focus):
+  decoder = decoding.Decoder(model, params)
+  encoding = decoder.encode(*INPUTS).focused(focus)
+  return decoding.teacher_forced_logits(decoder, encoding, CAPTIONS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_follow_the_equations(name):
+  """In NumPy, around the methods of the same model without steering."""
+  model, focus = MODELS[name], random_focus(2)
+  params = samples.params(model, *INPUTS)
+  found = jax.jit(logits_of, static_argnums=0)(model, params, focus)
+  own, table = params["steering"], params["embedding"]["embedding"]
+  table = table * (8**0.5 if name == "transformer" else 1)
+
+  @jax.jit
+  def plain(inputs, words, term, shifts):
+    def run(m):
+      (memory, state), logits, outputs = m.encode(*inputs), [], []
+      for word, shift in zip(words, shifts, strict=True):
+        state, h = m.step(memory, state, m.embed(word) + term)
+        outputs.append(h), logits.append(m.readout(h + shift))
+      return jnp.stack(logits), jnp.stack(outputs)
+
+    return model.clone(steerable=False).apply({"params": params}, method=run)
+
+  for b, k in np.ndindex(3, 2):
+    parts = [[table[x[x != 0]].mean(0) for x in y if x.any()] for y in focus[b, k]]
+    parts = [np.mean(x, 0) if x else 0 * table[0] for x in parts]
+    term = np.tanh(np.hstack(parts) @ own["reduce"]["kernel"]) @ own["expand"]["kernel"]
+    words = [decoding.BOS, *CAPTIONS[b, k, :-1]]
+    forms = [x[x != 0] for x in focus[b, k].reshape(9, 4)]
+    c = np.array(
+      [[len(x) and not set(x) & set(words[: t + 1]) for x in forms] for t in range(6)],
+      np.float32,
+    )
+    image = jax.tree.map(lambda x, b=b: x[b], INPUTS)
+    shifts = c @ own["checklist"]["kernel"]
+    logits, h = map(np.array, plain(image, np.array(words), term, shifts))
+    g = np.hstack([h, c]) @ own["gates"]["kernel"] + own["gates"]["bias"]
+    for t, j in np.argwhere(c):
+      np.add.at(logits[t], forms[j], g[t, j])
+    real = CAPTIONS[b, k] != decoding.PAD
+    np.testing.assert_allclose(found[b, k][real], logits[real], atol=2e-4)
+  without = jax.jit(logits_of, static_argnums=0)(model, params, None)
+  np.testing.assert_allclose(found[2], without[2], atol=1e-5)
+  assert np.abs(found[0] - without[0]).max() > 0.1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_beam_search_scores_a_focused_caption_as_teacher_forcing_does(name):
+  @jax.jit
+  def both(params):
+    decoder = decoding.Decoder(MODELS[name], params, skip_padding=True)
+    encoded = decoder, decoder.encode(*INPUTS).focused(random_focus(1))
+    tokens, scores = decoding.beam_search(*encoded, max_length=6, beam_size=3, count=2)
+    return scores, decoding.token_log_probs(*encoded, tokens).sum(-1)
+
+  np.testing.assert_allclose(*both(samples.params(MODELS[name], *INPUTS)), atol=1e-4)
+
+
+def test_the_fast_paths_have_the_plain_gradients():
+  model = MODELS["lstm"]
+  batch = Batch(np.arange(3), *INPUTS, CAPTIONS, random_focus(2))
+
+  def gradients(**options):
+    task = tasks.CrossEntropy(tasks.Captioning(model, **options))
+    loss = jax.grad(lambda x: task.loss(x, task.constants, batch, KEY, 0)["loss"].total)
+    return jax.jit(loss)(samples.params(model, *INPUTS))
+
+  plain = gradients()
+  assert all(np.abs(x).max() > 0 for x in jax.tree.leaves(plain["steering"]))
+  for found in (gradients(skip_padding=True), gradients(unroll=True)):
+    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-4), found, plain)
+
+
+class Parrot(samples.Table):
+  """Says its focus's first word, or else word 4, and ends."""
+
+  def encode(self, regions, graph):
+    return (), jnp.int32(4)
+
+  def steer(self, state, focus):
+    return jnp.where(focus[0, 0, 0] == 0, state, focus[0, 0, 0])
+
+  def step(self, memory, state, word):
+    return jnp.int32(decoding.EOS), 99.0 * (jnp.arange(self.vocab_size) == state)
+
+
+@struct.dataclass
+class Length:
+  def __call__(self, captions, images):
+    return 1.0 * (captions != decoding.PAD).sum(-1)
+
+
+@pytest.mark.parametrize("is_cider", [True, False])
+def test_a_focused_sample_is_rewarded_against_its_own_caption(is_cider):
+  references = [[[5], [6, 7]], [[4], [8]], [[9], [10]]]
+  cider = metrics.CiderD.from_references(references)
+  captioning = tasks.Captioning(Parrot(samples.WORDS, 3))
+  reward = cider if is_cider else Length()
+  task = tasks.SelfCritical(captioning, reward, 2, "greedy", references=references)
+  loss = jax.jit(lambda *args: task.loss({"rows": np.zeros((3, 11, 11))}, *args, 0))
+
+  def rewards(image, captions, words):
+    focus = np.zeros((1, 2, 3, 3, 4), np.int32)
+    focus[0, :, 0, 0, 0] = words
+    inputs = jax.tree.map(lambda x: x[:1], INPUTS)
+    batch = Batch(np.array([image]), *inputs, np.array([captions]), focus)
+    found = (loss(task.constants, batch, jax.random.key(n)) for n in range(12))
+    return {round(float(x["reward"].total / x["reward"].count), 3) for x in found}
+
+  # A copy has 10 for each of its two orders of n-grams, of four. Another word has 0.
+  assert rewards(0, [[5, 2, 0], [6, 7, 2]], [5, 5]) == {5, 0}
+  assert rewards(0, [[5, 2, 0], [0, 0, 0]], [5, 0]) == {5}
+  assert rewards(1, [[4, 2, 0], [8, 2, 0]], [0, 8]) == {2.5 if is_cider else 2, 5}
+
+
+def test_a_subclass_that_reads_words_its_own_way_takes_no_focus():
+  class Louder(models.CombinedCaptioner):
+    def embed(self, word):
+      return 2 * super().embed(word)
+
+  model = Louder(samples.WORDS, 6, attention=3, steerable=True)
+  params = samples.params(model, *INPUTS)
+  assert "steering" not in params
+  assert jax.eval_shape(lambda: logits_of(model, params, None)).shape == (3, 2, 6, 11)
+  with pytest.raises(UserError, match="takes no focus"):
+    jax.eval_shape(lambda: logits_of(model, params, random_focus(2)))
