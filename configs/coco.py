@@ -21,6 +21,7 @@ def get_config(preset: str = "full") -> ConfigDict:
   config.graphs.update(source="auto", attributes=True)
   config.train.focus = None  # For English captions.
   config.model.update(whole=True, token_dropout=0.0)
+  config.model.encoder.scored = True
   if size == "small":
     config.model.update(hidden=256, attention=128, dropout=0.2)
     config.model.encoder.hidden = 256

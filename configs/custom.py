@@ -21,6 +21,7 @@ def get_config() -> ConfigDict:
   config.vectors.width = 100
   config.model.hidden = config.model.encoder.hidden = 256
   config.model.update(attention=128, whole=True, token_dropout=0.0)
+  config.model.encoder.scored = True
   config.train.batch_size = 8
   config.train.cross_entropy.update(
     epochs=None, validate_every=None, learning_rate=None

@@ -55,6 +55,7 @@ class SceneGraph:
   predicate_vectors: Array | None = None  # [E, W]
   attributes: Array | None = None  # [N, A] 0 for none
   attribute_vectors: Array | None = None  # [N, A, W]
+  scores: Array | None = None  # [N + E] of the objects, then the relations; None for 1
 
   def with_vectors(self, table: Array) -> "SceneGraph":
     """Returns a copy with its labels' word vectors, from a [labels, W] table."""

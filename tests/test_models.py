@@ -130,3 +130,17 @@ def test_a_missing_input_names_its_key(name, changes, hidden_input, message):
   model = dataclasses.replace(samples.MODELS[name], **changes)
   with pytest.raises(UserError, match=message):
     samples.params(model, *samples.inputs(hidden_input, 0))
+
+
+def test_a_scored_gcn_starts_from_modulated_embeddings():
+  graph = jax.tree.map(lambda x: x[0], samples.inputs("g", 0)[1])
+  scores = np.array([1, 0.5, 0.1, 0.01, 0, *[0.3] * 6], np.float32)
+  gcn = models.GatedGCN(samples.LABELS, 4, layers=0, scored=True)
+  p = gcn.init(jax.random.key(0), graph)["params"]
+  e = p["embed"]["embedding"][np.hstack([graph.labels, graph.predicates])]
+  for given, s in ((scores, scores), (None, np.ones(11))):
+    z = 0.5 + np.log(np.maximum(s, 0.01))[:, None] / 4
+    found = gcn.apply({"params": p}, graph.replace(scores=given)).values[:, :4]
+    np.testing.assert_allclose(
+      found, e * (1 + p["gamma"] * z) + p["beta"] * z, atol=1e-5
+    )

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from sgcap_jax import UserError, experiment, inference, main
+from sgcap_jax._pipeline.config import resolve
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 
@@ -171,6 +172,9 @@ def test_a_photograph_gets_its_prepared_graph_from_the_workdir_alone(
 def test_an_edited_graph_steers_the_caption(home, captioner):
   graph = inference.load_parser(home / "run")(path := home / "photos/shot36.png")
   assert captioner(path, graph=graph).caption == "a red disc lies on paper"
+  own, given = captioner(path, count=1), captioner(path, count=1, graph=graph)
+  assert given.triples == own.triples
+  assert given.captions[0] == pytest.approx(own.captions[0], rel=1e-3)
   graph["objects"][0]["attributes"] = ["blue"]
   assert captioner(path, graph=graph).caption == "a blue disc lies on paper"
   typed = {"objects": [{"label": "Disc", "attributes": "green"}]}
@@ -190,6 +194,7 @@ def test_an_edited_graph_steers_the_caption(home, captioner):
       "0 objects have that label",
     ),
     ({"objects": [{"label": "disc", "attributes": [None]}]}, "a list of words"),
+    ({"objects": [{"label": "disc", "score": 80}]}, "should be from 0 to 1"),
     ({"triples": ["(disc)"]}, "needs a subject"),
     ({"relations": []}, "should have `objects` or `triples`"),
   ],
@@ -212,3 +217,19 @@ def test_other_features_and_other_languages_are_refused(home, sgcap, tmp_path):
   own_photos.write(tmp_path, "Круг цвета {} лежит на столе.")
   command = own_photos.command(tmp_path, tmp_path / "run", SETTINGS)
   assert "reads English" in sgcap("prepare", *command, fails=True)
+
+
+@pytest.mark.parametrize(
+  ("caption", "source", "focus"),
+  [("A {} disc lies on paper.", "captions", 0.3), ("Круг цвета {}.", "spatial", 0)],
+)
+def test_the_language_decides_what_is_left_open(
+  tmp_path, caplog, caption, source, focus
+):
+  own_photos.write(tmp_path, caption)
+  with caplog.at_level("INFO"):
+    config = resolve.fitted(
+      experiment.load_config("custom.py", {"data.root": tmp_path})
+    )
+  assert (config.graphs.source, config.train.focus) == (source, focus)
+  assert ("do not read as English" in caplog.text) == (source == "spatial")

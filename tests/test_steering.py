@@ -1,15 +1,28 @@
 """A focus: its words, its draws, the models that read it, and its reward."""
 
 import collections
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import own_photos
 import pytest
 import samples
+import steering
 from flax import struct
 
-from sgcap_jax import UserError, data, decoding, metrics, models, tasks
+from sgcap_jax import (
+  UserError,
+  data,
+  decoding,
+  experiment,
+  inference,
+  main,
+  metrics,
+  models,
+  tasks,
+)
 from sgcap_jax._pipeline.captioning.descriptions import read_focus
 from sgcap_jax.data._batches.focuses import Focuses, Stated
 from sgcap_jax.structs import Batch
@@ -238,3 +251,60 @@ def test_a_subclass_that_reads_words_its_own_way_takes_no_focus():
   assert jax.eval_shape(lambda: logits_of(model, params, None)).shape == (3, 2, 6, 11)
   with pytest.raises(UserError, match="takes no focus"):
     jax.eval_shape(lambda: logits_of(model, params, random_focus(2)))
+
+
+THINGS = ("paper", "glass", "sand", "stone")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+  """Each photograph has a caption for each thing, so only a focus can choose one."""
+  top = tmp_path_factory.mktemp("steering")
+  rows = [
+    f"{path.name},{text}"
+    for path, colour in own_photos.write(top / "photos", "{}", count=40).items()
+    for x in THINGS
+    for text in (f"a {colour} disc on the {x}", f"the {x} on a {colour} disc")
+  ]
+  (top / "photos/captions.csv").write_text("\n".join(["file_name,caption", *rows]))
+  settings = own_photos.CHEAP | {
+    "graphs.source": "captions",
+    "model.encoder.hidden": 8,
+    "model.encoder.layers": 1,
+    "model.dropout": 0,
+    "vectors.width": 8,
+    "train.cross_entropy.epochs": 40,
+    "train.cross_entropy.validate_every": 40,
+    "train.self_critical.epochs": 1,
+  }
+  assert main.main(own_photos.command(top / "photos", top / "run", settings)) == 0
+  return top
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_trained_run_writes_about_its_focus(home, sgcap):
+  captioner, photo = inference.load(home / "run"), home / "photos/shot0.png"
+  for x in THINGS:
+    assert captioner(photo, focus=f"disc, on, {x}").caption == f"a red disc on the {x}"
+    assert (
+      captioner(photo, focus=(x, "on", "discs")).caption == f"the {x} on a red disc"
+    )
+  command = "caption", f"--workdir={home / 'run'}", photo
+  line = sgcap(*command, "--focus=sand", "--count=2")
+  assert all("sand" in x["caption"] for x in line["captions"])
+  assert "nearest words are sand" in sgcap(*command, "--focus=snad", fails=True)
+  assert not sgcap.out
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_only_the_trainer_is_given_the_captions_focuses(home):
+  run = experiment.open(home / "run")
+  assert all(next(run.batches(x, 4)).focus is None for x in ("train", "val", "test"))
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_the_tool_measures_what_the_plain_captions_lack(home, capsys):
+  steering.main([f"--workdir={home / 'run'}"])
+  found = json.loads(capsys.readouterr().out)
+  assert found["focuses"] == 3 * found["images"]  # of the four things
+  assert found["names_both"] == found["swap_changes"] == 1

@@ -69,11 +69,17 @@ class GatedGCN(nn.Module):
   It is the edge-gated GCN of Wang et al. 2019 (section 2.2). Padded relations send no
   messages. An object starts as its label's embedding plus the mean of its attributes'.
 
+  With `scored`, a node's first vector e is modulated by its score s (FiLM, Perez et al.
+  2018), so that a guess counts for less than a certainty:
+
+    h = e (1 + gamma z) + beta z,  z = 1/2 + ln(max(s, 0.01)) / 4
+
   Attributes:
     num_labels: size of the vocabulary of labels.
     hidden: width H of embeddings and layers.
     layers: graph convolutions, each with its own weights.
     gated: if false, every gate is 1.
+    scored: whether it reads the graph's `scores`.
 
   Example:
     num_labels = 1 + int(max(graph.labels.max(), graph.predicates.max()))
@@ -86,6 +92,7 @@ class GatedGCN(nn.Module):
   hidden: int = 1024
   layers: int = 2
   gated: bool = True
+  scored: bool = False
 
   @nn.compact
   def __call__(self, graph: SceneGraph) -> Items:
@@ -99,6 +106,12 @@ class GatedGCN(nn.Module):
       h = h.at[: len(graph.labels)].add(
         mean_of_attributes(embed(graph.attributes), graph)
       )
+    if self.scored:
+      gamma = self.param("gamma", nn.initializers.constant(1.5), (self.hidden,))
+      beta = self.param("beta", unit_normal, (self.hidden,))
+      scores = jnp.ones(len(h)) if graph.scores is None else graph.scores
+      z = 0.5 + jnp.log(jnp.clip(scores, 0.01, 1))[:, None] / 4
+      h = h * (1 + gamma * z) + beta * z
     ends = jax.nn.one_hot(graph.pairs.T, len(graph.labels), dtype=h.dtype)
     subjects, objects = ends * graph.relation_mask[:, None]
     for layer in range(self.layers):

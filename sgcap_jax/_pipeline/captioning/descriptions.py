@@ -7,8 +7,6 @@ import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._text.tuples import caption_tuples
 from sgcap_jax.data._captions.formats import triples as typed_triples
@@ -86,7 +84,7 @@ def read(given: Mapping[str, Json], size: Size) -> Graph:
       f"graph should have `objects` or `triples`, but is {fields.shown(given)}."
     )
   lists = {"objects": [], "triples": [], **given}
-  labels, attributes, fractions = [], [], []
+  labels, attributes, fractions, scores = [], [], [], []
   for number, item in enumerate(fields.listed(lists, "objects", "boxes", "graph")):
     where = f"graph, objects[{number}]"
     item = {"label": item} if isinstance(item, str) else item
@@ -97,15 +95,25 @@ def read(given: Mapping[str, Json], size: Size) -> Graph:
     fractions.append(boxes.whole(1)[0])
     if item.get("box") is not None:
       fractions[-1] = boxes.checked([boxes.corners(item, "box", where)], size, where)[0]
-  relations = [
-    _relation(item, labels, f"graph, triples[{number}]")
-    for number, item in enumerate(fields.listed(lists, "triples", "relations", "graph"))
-  ]
+    scores.append(_score(item, where))
+  relations, of_relations = [], []
+  for number, item in enumerate(fields.listed(lists, "triples", "relations", "graph")):
+    relations.append(_relation(item, labels, where := f"graph, triples[{number}]"))
+    of_relations.append(_score(item, where))
   added = len(labels) - len(fractions)
   fractions += list(boxes.whole(added))
-  return Graph.certain(
-    labels, np.array(fractions), relations, attributes + [()] * added
-  )
+  graph = Graph.certain(labels, fractions, relations, attributes + [()] * added)
+  graph.object_scores[: len(scores)], graph.relation_scores[:] = scores, of_relations
+  return graph
+
+
+def _score(item: Json, where: str) -> float:
+  """What has no score is certain."""
+  is_given = isinstance(item, Mapping) and item.get("score") is not None
+  score = fields.number(item, "score", where) if is_given else 1
+  if not 0 <= score <= 1:
+    raise UserError(f"{where}: its score is {score}, but should be from 0 to 1.")
+  return score
 
 
 def _relation(item: Json, labels: list[str], where: str) -> tuple[int, str, int]:

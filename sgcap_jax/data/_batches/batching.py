@@ -113,7 +113,7 @@ class CaptionBatches(Batched[Batch]):
     layout = labels.encode, labels.encode, max_objects, max_relations
     self._graphs = None
     if scene_graphs:
-      self._graphs = graphs.stack(scene_graphs, *layout, with_attributes=True)
+      self._graphs = graphs.stack(scene_graphs, *layout, for_captioner=True)
     self._reads_regions = True
     self._focuses: Focuses | None = None
 

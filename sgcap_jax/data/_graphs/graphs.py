@@ -80,9 +80,12 @@ def stack(
   encode_predicates: Encode,
   max_objects: int,
   max_relations: int,
-  with_attributes: bool = False,
+  for_captioner: bool = False,
 ) -> SceneGraph:
-  """One `SceneGraph` of NumPy arrays with a leading image axis."""
+  """One `SceneGraph` of NumPy arrays with a leading image axis.
+
+  A captioner's has attributes where there are any, and scores where any is not 1.
+  """
   objects, relations = (len(graphs), max_objects), (len(graphs), max_relations)
   arrays: Fields = dict(
     labels=np.zeros(objects, np.int32),
@@ -92,7 +95,8 @@ def stack(
     predicates=np.zeros(relations, np.int32),
     relation_mask=np.zeros(relations, bool),
   )
-  if with_attributes and any(any(graph.attributes) for graph in graphs):
+  scores = np.ones((len(graphs), max_objects + max_relations), np.float32)
+  if for_captioner and any(any(graph.attributes) for graph in graphs):
     arrays["attributes"] = np.zeros((*objects, MOST_ATTRIBUTES), np.int32)
     for rows, graph in zip(arrays["attributes"], graphs, strict=True):
       for row, own in zip(rows, graph.attributes, strict=False):
@@ -105,6 +109,10 @@ def stack(
     arrays["pairs"][i, :e] = graph.pairs
     arrays["predicates"][i, :e] = encode_predicates(graph.predicates)
     arrays["relation_mask"][i, :e] = True
+    scores[i, :n] = graph.object_scores
+    scores[i, max_objects:][:e] = graph.relation_scores
+  if for_captioner and (scores != 1).any():
+    arrays["scores"] = scores
   return SceneGraph(**arrays)
 
 
