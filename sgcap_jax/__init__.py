@@ -13,6 +13,7 @@ from sgcap_jax._runtime import allocator as _allocator
 from sgcap_jax._runtime import xla_flags as _xla_flags
 
 __all__ = ["UserError", "tune_process"]
+__version__ = "0.2.0.dev0"
 _SUBPACKAGES = (
   *("experiment", "inference", "data", "training", "tasks", "decoding", "models"),
   *("vision", "metrics", "structs", "tokenizers", "defaults"),

@@ -3,6 +3,7 @@
 Each imports only what it needs, to start quickly.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -13,14 +14,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._runtime import hosts, storage, terminal
 from sgcap_jax._text.escaping import escaped
 
 if TYPE_CHECKING:
-  from sgcap_jax.data._images.photos import Photo
+  from sgcap_jax._pipeline.prepare.vision.perception import Resized
   from sgcap_jax.inference import PhotoParser
 
 _EXAMPLES = 5  # that `compare` shows
+_FEW = 16  # photographs
 
 
 class Arguments(Protocol):
@@ -83,6 +85,12 @@ def report(given: Arguments) -> None:
   _print_json(experiment.report(*place, given.settings, **chosen))
 
 
+def export(given: Arguments) -> None:
+  from sgcap_jax import experiment
+
+  _print_json(experiment.export(given.workdir, given.out, checkpoint=given.checkpoint))
+
+
 def score(given: Arguments) -> None:
   from sgcap_jax._pipeline import results_files  # `experiment.score`, without the rest
 
@@ -117,9 +125,9 @@ def caption(given: Arguments) -> None:
   captioner = inference.load(given.workdir, given.settings, checkpoint=given.checkpoint)
   focus, seed = captioner._focus_ids(given.focus), captioner._config_seed
 
-  def describe(photo: "Photo") -> dict[str, Any]:
-    (found,) = captioner._describe([photo], given.count, seed, focus=focus)
-    return dataclasses.asdict(found)
+  def describe(photos: "list[Resized]") -> list[dict[str, Any]]:
+    found = captioner._describe(photos, given.count, seed, None, focus=focus)
+    return list(map(dataclasses.asdict, found))
 
   _print_each_photograph(given, captioner._parser, describe, "caption")
 
@@ -130,13 +138,13 @@ def parse(given: Arguments) -> None:
 
   startup.cache_compilations()
   parser = inference.load_parser(given.workdir, given.settings)
-  _print_each_photograph(given, parser, lambda x: parser._parse([x])[0], "graph")
+  _print_each_photograph(given, parser, parser._parse, "graph")
 
 
 def _print_each_photograph(
   given: Arguments,
   parser: "PhotoParser",
-  describe: Callable[["Photo"], dict[str, Any]],
+  describe: Callable[["list[Resized]"], list[dict[str, Any]]],
   what: str,
 ) -> None:
   """Prints a line for each photograph. Raises at the end if any could not be read."""
@@ -154,20 +162,23 @@ def _print_each_photograph(
   by = str(storage.absolute(given.workdir)) + ("" if what == "caption" else f" {what}")
   album = Album(storage.absolute(given.draw), files, by) if given.draw else None
   draw = inference.draw_svg if given.svg else inference.draw
-  failed = 0
-  for file in files:
-    try:
-      if file.is_dir():
-        raise UserError(f"The folder {file} has no photographs, or cannot be read.")
-      photo = parser._load(file)
-    except UserError as error:
-      line: dict[str, Any] = {"error": str(error)}
-      failed += 1
-    else:
-      line = describe(photo)
-      if album:
-        line["drawing"] = str(album.add(file, draw(photo.image, line, photo.size)))
-    _print_json({"file": str(file), **line}, indent=None)
+  failed, results = 0, parser._stream(files, describe)
+  # A few photographs are done before a bar would tell anything.
+  with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
+    for file, result in zip(files, results, strict=True):
+      if isinstance(result, UserError):
+        line: dict[str, Any] = {"error": str(result)}
+        failed += 1
+      else:
+        line = result
+        if album:
+          image, size = parser._networks.decoding.load(file)
+          line["drawing"] = str(album.add(file, draw(image, line, size)))
+      with (
+        bar.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext()
+      ):
+        _print_json({"file": str(file), **line}, indent=None)
+      bar.update()
   if failed:
     raise UserError(f"{failed:,} of {len(files):,} paths got an error and no {what}.")
 

@@ -35,6 +35,7 @@ from sgcap_jax._pipeline.runs import leaks, lease
 from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
+from sgcap_jax._pipeline.sharing import export as exporting
 from sgcap_jax._runtime import history, hosts, storage, terminal, xla_flags
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
@@ -54,6 +55,7 @@ __all__ = [
   "compare",
   "differences",
   "evaluate",
+  "export",
   "load_config",
   "open",
   "plot",
@@ -317,6 +319,22 @@ def submit(
     return submission.submit(config, members, path)
 
 
+def export(
+  workdir: File, out: File, *, checkpoint: str | None = None, trust: Trust = ()
+) -> dict[str, object]:
+  """Writes a run's model, with its card, into the new or empty folder `out`.
+
+  Returns the `folder`, its `files` and their `bytes`.
+
+  Example:
+    experiment.export("run", "my_model")
+    print(inference.load("my_model")("photo.jpg").caption)
+  """
+  (folder := Workdir(storage.absolute(workdir))).check_is_no_export()
+  with trusted.trusting(trust), terminal.root_logger_kept():
+    return exporting.write(folder, storage.absolute(out), checkpoint)
+
+
 def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
   """The keys that differ between two configs, of those that can change the weights.
 
@@ -358,7 +376,7 @@ def _opened(
   job: str, workdir: File, settings: Settings | None, trust: Trust
 ) -> Iterator[tuple[ConfigDict, Workdir]]:
   """Yields a run's config with the settings, and its folder."""
-  folder = Workdir(storage.absolute(workdir))
+  (folder := Workdir(storage.absolute(workdir))).check_is_no_export()
   with trusted.trusting(trust), terminal.root_logger_kept():
     config = configs.override(folder.config(), settings or {})
     startup.start(job, config, folder.path)

@@ -10,8 +10,9 @@ from sgcap_jax._pipeline.captioning.drawing import draw, draw_svg
 from sgcap_jax._pipeline.captioning.parse import PhotoParser
 from sgcap_jax._pipeline.captioning.search import Search
 from sgcap_jax._pipeline.config.trust import trusting
-from sgcap_jax._pipeline.runs.workdir import Workdir
-from sgcap_jax._runtime import storage, terminal
+from sgcap_jax._pipeline.runs import hub
+from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._runtime import terminal
 
 __all__ = [
   "Description",
@@ -36,7 +37,8 @@ def load(
   """Loads a run's captioner, which needs none of its data.
 
   Args:
-    workdir: the run's folder.
+    workdir: the run's folder, an export, or the name of one on Hugging Face, as
+      `OWNER/MODEL[@REVISION]`.
     settings: in place of its own, such as `{"decode.beam_size": 3}`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
     trust: modules in which its stored settings may name any target.
@@ -46,7 +48,7 @@ def load(
     print(captioner("photo.jpg", seed=0).caption)
   """
   with trusting(trust), terminal.root_logger_kept():
-    return PhotoCaptioner(Workdir(storage.absolute(workdir)), settings, checkpoint)
+    return PhotoCaptioner(model_in(hub.locate(workdir)), settings, checkpoint)
 
 
 def load_parser(
@@ -61,4 +63,4 @@ def load_parser(
   keys for it, such as `{"graphs.max_relations": 10}`.
   """
   with trusting(trust), terminal.root_logger_kept():
-    return parse.load(Workdir(storage.absolute(workdir)), settings or {})
+    return parse.load(model_in(hub.locate(workdir)), settings or {})

@@ -1,12 +1,13 @@
 """Flags, configs and the messages for mistakes in them."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 import runs
 
-from sgcap_jax import UserError, defaults
+from sgcap_jax import UserError, _usage, defaults, main
 from sgcap_jax._pipeline.config import configs
 
 DEMO = "--config=configs/demo.py"
@@ -34,7 +35,7 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
 @pytest.mark.parametrize(
   ("arguments", "message"),
   [
-    (["fit", DEMO], "choose one of: train, prepare, evaluate, caption, parse, score"),
+    (["fit", DEMO], "choose one of: train, prepare, evaluate, caption, parse, export"),
     (["caption", "--workdir=nowhere"], "needs photographs or folders"),
     (["--config=configs/parser.py"], "Set data.root to a folder with one of"),
     (["--config=configs/parser.py:labels,factorizable"], "reads pixels"),
@@ -144,3 +145,23 @@ def test_every_unset_key_takes_a_flag(name):
   for key, value in configs.flatten(configs.from_file(name).to_dict()).items():
     if value is None:
       assert configs.override(configs.from_file(name), {key: "1"})[key]
+
+
+@pytest.mark.parametrize("name", _usage.COMMANDS)
+def test_each_commands_help_has_its_flags_and_an_example_that_parses(name, capsys):
+  assert main.main([name, "--help"]) == 0
+  table, _, example = capsys.readouterr().out.partition("Example: sgcap ")
+  assert main._parse(example.split())[0] == name
+  for flag in _usage.FLAGS:
+    value = "=2" if _usage.FLAGS[flag].flag_type() != "bool" else ""
+    try:
+      main._parse([*example.split(), f"--{flag}{value}"])
+      is_taken = True
+    except UserError as error:
+      is_taken = "takes no" not in str(error)
+    assert (f"\n  --{flag} " in table) == is_taken, flag
+
+
+def test_the_version(capsys):
+  assert main.main(["--version"]) == 0
+  assert re.fullmatch(r"sgcap_jax \d+\.\d+\.\S+\n", capsys.readouterr().out)

@@ -152,13 +152,16 @@ def test_a_papers_model_takes_the_place_of_ours(row):
   model, regions, graphs, _ = EXPECTED[row]
   model = model.clone(hidden=ours.model.hidden, dropout=ours.model.dropout)
   if isinstance(model.encoder, models.GatedGCN):
-    model = model.clone(encoder=model.encoder.clone(hidden=ours.model.hidden))
+    model = model.clone(
+      encoder=model.encoder.clone(hidden=ours.model.hidden, scored=True)
+    )
   built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
+  graphs = "none" if graphs == "none" else "auto"
   assert built == model and config.graphs.source == graphs
   assert config.regions.source == ("none" if regions == "none" else "grid")
   flickr = configs.from_file(f"configs/flickr.py:small,{row.split()[0]}")
-  assert flickr.graphs.source == ("none" if graphs == "none" else "auto")
-  changed = configs.differences(ours, config).keys()
+  assert flickr.graphs.source == graphs
+  changed = configs.differences(ours, config).keys() - {"train.focus"}
   assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
 

@@ -248,7 +248,7 @@ def test_only_photographs_that_decode_otherwise_get_new_records(
   ]
   assert is_same == [version == 1, version == 1, True]
   for row, path in enumerate(paths.values()):
-    (regions,), _ = extractor.extract([extractor.load(path).image])
+    (regions,), _ = extractor.extract([extractor.load(path)])
     np.testing.assert_allclose(regions["features"], store[row]["features"], atol=2e-3)
   assert extractor.load(large).size == (2100, 2500)
 

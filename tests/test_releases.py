@@ -50,6 +50,7 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
     "data.version": 1,
     "data.tokenizer.target": tokenizer,
     "graphs.attributes": False,
+    "train.focus": 0,
     "regions.network.target": "sgcap_jax.vision:Backbone.load",
   }
 
@@ -135,3 +136,13 @@ def test_its_parser_is_sealed_when_a_new_run_takes_it(stored, change, message):
   runs.write(folder / "parser.json", fields)
   with pytest.raises(UserError, match=message):
     TrainedParser.find(folder)
+
+
+def test_its_export_captions_as_it_did_and_holds_no_path(stored, sgcap):
+  expected = lines((stored / "expected/captions.jsonl").read_text())
+  sgcap("export", "--workdir=run", "--out=model")
+  shutil.rmtree("run"), shutil.rmtree("prepared")
+  sgcap("caption", "--workdir=model", *(x["file"] for x in expected))
+  assert [x["caption"] for x in lines(sgcap.out)] == [x["caption"] for x in expected]
+  for name in ("config.json", "data.json", "parser/parser.json"):
+    assert '"/' not in (stored / "model" / name).read_text()

@@ -9,19 +9,24 @@ lacks an end. `docs/results.md` describes the figures.
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 
+import lemminflect
 import numpy as np
 
 import sgcap_jax
 from sgcap_jax import UserError, data, experiment, inference, metrics, training
-from sgcap_jax._pipeline.runs import frequencies
-from sgcap_jax._text.word_classes import singular
 
 Triple = tuple[str, ...]
 Focused = dict[int, Triple]  # by the image's position
 _FOCUSES = 5
+
+
+@functools.cache
+def singular(word: str) -> str:
+  return min(lemminflect.getAllLemmas(word).get("NOUN", [word]), key=len)
 
 
 def place_of(label: str, caption: str) -> int | None:
@@ -43,7 +48,6 @@ class Writer:
     self._search = inference.Search(
       *(run.captioning, run.params, len(run.vocabulary), run.config.decode),
       self._parallel,
-      lambda: frequencies.load(run._folder),
     ).captions()
     self.examples = self._images.examples
 

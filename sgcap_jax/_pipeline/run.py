@@ -27,6 +27,7 @@ from sgcap_jax._pipeline.prepare import summary
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import journal, results
 from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
@@ -313,7 +314,7 @@ class PreparedData(_Lazy):
   @_reads
   def _lexicon(self) -> Lexicon:
     parent = self._sources.parent
-    inherited = Workdir(Path(parent)).lexicon() if parent else None
+    inherited = model_in(parent).lexicon() if parent else None
     return Lexicon.fit(self._prepared.splits, self._sources, inherited)
 
 

@@ -17,6 +17,7 @@ from sgcap_jax._pipeline.captioning.parse import Photo, is_one
 from sgcap_jax._pipeline.captioning.search import METHODS, Search
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.prepare.vision.perception import Resized
 from sgcap_jax._pipeline.runs import frequencies
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel
@@ -24,7 +25,6 @@ from sgcap_jax._text.focus import FocusWords
 from sgcap_jax._text.vocabulary import EOS, PAD, Vocabulary
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Json
 from sgcap_jax.structs import Batch
 
@@ -70,10 +70,7 @@ class PhotoCaptioner:
     self._needs_ranking = not METHODS[config.decode.method].ranks
     lexicon, self._tokenizer = workdir.lexicon(), sources.tokenizer()
     self.vocabulary = Vocabulary(lexicon.words.words, self._tokenizer)
-    self._labels, self._parallel = (
-      lexicon.labels,
-      Parallel(devices=jax.local_devices()[:1]),
-    )
+    self._labels, self._parallel = lexicon.labels, Parallel(devices=jax.local_devices())
     length = config.decode.max_length
     captioning = make_captioning(config.model, config.train, lexicon, length)
     self._takes_focus = bool(config.train.focus) and captioning.model.can_steer
@@ -178,11 +175,15 @@ class PhotoCaptioner:
     return FocusWords(self.vocabulary)
 
   def _batch(
-    self, loaded: Sequence[photos.Photo], start: int = 0, edited: Edited | None = None
+    self, loaded: Sequence[Resized], start: int | None = 0, edited: Edited | None = None
   ) -> tuple[Batch, list[Graph]]:
-    """A batch filled up to a power of two, so that few sizes are compiled."""
-    networks, size = self._perception, _power_of_two(len(loaded))
-    regions, found = networks.extract([photo.image for photo in loaded])
+    """A batch with a power of two on each device, so that few sizes are compiled.
+
+    Samples follow a photograph's position from `start`; with None, all draw alike.
+    """
+    networks, devices = self._perception, len(self._parallel.devices)
+    size = devices * _power_of_two(-(-len(loaded) // devices))
+    regions, found = networks.extract(loaded)
     if edited is not None:
       found = [self._read(edited, *x) for x in zip(loaded, found, strict=True)]
     rows = np.minimum(np.arange(size), len(loaded) - 1)
@@ -193,10 +194,10 @@ class PhotoCaptioner:
     if self._sources.uses_graphs:
       encode, own = self._labels.encode, [found[i] for i in rows]
       parts["graph"] = graphs.stack(own, encode, encode, *self._limits, True)
-    parts["index"] = (start + rows).astype(np.int32)
+    parts["index"] = (0 * rows if start is None else start + rows).astype(np.int32)
     return Batch(**parts), found
 
-  def _read(self, edited: Edited, photo: photos.Photo, own: Graph) -> Graph:
+  def _read(self, edited: Edited, photo: Resized, own: Graph) -> Graph:
     """A label of the photograph's `own` graph is taken, however rare it is."""
     if not self._sources.uses_graphs:
       raise UserError(
@@ -211,10 +212,10 @@ class PhotoCaptioner:
 
   def _describe(
     self,
-    loaded: Sequence[photos.Photo],
+    loaded: Sequence[Resized],
     count: int | None,
     seed: int,
-    start: int = 0,
+    start: int | None = 0,
     edited: Edited | None = None,
     focus: np.ndarray | None = None,
   ) -> list[Description]:
@@ -223,7 +224,7 @@ class PhotoCaptioner:
       of_each = np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
       batch = dataclasses.replace(batch, focus=of_each)  # type: ignore[arg-type]
     search = self._search.captions(count or 1, seed)
-    tokens = np.asarray(search(self._parallel.shard(batch)))[0]
+    tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
     totals = np.zeros(tokens.shape[:2])
     if count:  # A caption that was cut short gets its end, as in `log_probs`.
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
@@ -273,7 +274,7 @@ class PhotoCaptioner:
 
   def _score(self, batch: Batch, tokens: np.ndarray) -> np.ndarray:
     given = self._parallel.shard(dataclasses.replace(batch, captions=tokens))  # type: ignore[arg-type]
-    return np.array(self._search.log_probs(given))[0]
+    return np.concatenate(np.asarray(self._search.log_probs(given)))
 
 
 def _power_of_two(least: int) -> int:

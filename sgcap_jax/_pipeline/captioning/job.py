@@ -3,7 +3,6 @@
 import logging
 
 import jax
-from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
@@ -26,6 +25,7 @@ from sgcap_jax._pipeline.runs import (
   transfer,
 )
 from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.workdir import (
@@ -150,7 +150,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir, devices: int) -> None:
     workdir.find_best()
     history.read(workdir.path)
   elif train.init_from:
-    parent = Workdir(Path(train.init_from))
+    parent = model_in(train.init_from)
     parent.best()
     features.check(sources, parent)
     transfer.check_fits(config.model, train.focus, parent)
@@ -211,7 +211,7 @@ def _open(
     return
   inherited = None
   if config.train.init_from:
-    parent = Workdir(Path(config.train.init_from))
+    parent = model_in(config.train.init_from)
     parent.check_same_features(prepared.fingerprints)
     inherited = parent.lexicon()
   lexicon = Lexicon.fit(prepared.splits, Sources.of(config), inherited)
@@ -228,6 +228,5 @@ def _open(
   if prepared.parser:
     prepared.parser.save(workdir.parser)
   if prepared.index:
-    with storage.replacing(workdir.path / GRAPH_INDEX) as scratch:
-      scratch.write_bytes(prepared.index.to_bytes())
+    workdir.save_graph_index(prepared.index)
   (workdir.path / history.FILE).unlink(missing_ok=True)

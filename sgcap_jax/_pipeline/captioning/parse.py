@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import overload
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar, overload
 
 import jax
 import numpy as np
@@ -18,14 +18,16 @@ from sgcap_jax._pipeline.captioning.descriptions import Entries
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.prepare.vision.perception import Perception
+from sgcap_jax._pipeline.prepare.vision.perception import Perception, Resized
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._runtime import prefetching
+from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph
 from sgcap_jax.data._store.fingerprints import Fingerprint
 
 Photo = str | os.PathLike[str] | Image.Image | np.ndarray | jax.Array
-_MOST_PHOTOS = 16  # in a batch, and decoded at once
+T = TypeVar("T")
 
 
 class PhotoParser:
@@ -53,21 +55,45 @@ class PhotoParser:
     found = [x for loaded in self._chunks(photo) for x in self._parse(loaded)]
     return found[0] if is_one(photo) else found
 
-  def _parse(self, loaded: Sequence[photos.Photo]) -> list[dict[str, Entries]]:
-    _, found = self._networks.extract([photo.image for photo in loaded])
-    return list(map(self._printed, found, loaded))
+  def _parse(self, loaded: Sequence[Resized]) -> list[dict[str, Entries]]:
+    return list(map(self._printed, self._networks.extract(loaded)[1], loaded))
 
-  def _printed(self, graph: Graph, photo: photos.Photo) -> dict[str, Entries]:
+  def _printed(self, graph: Graph, photo: Resized) -> dict[str, Entries]:
     return descriptions.printed(graph, photo.size, not self._networks.retriever)
 
-  def _chunks(self, photo: Photo | Iterable[Photo]) -> Iterator[list[photos.Photo]]:
+  def _chunks(self, photo: Photo | Iterable[Photo]) -> Iterator[list[Resized]]:
     loaded = map(self._load, [photo] if is_one(photo) else photo)  # type: ignore[arg-type]
-    return iter(lambda: list(itertools.islice(loaded, _MOST_PHOTOS)), [])
+    return iter(lambda: list(itertools.islice(loaded, _batch_size())), [])
 
-  def _load(self, photo: Photo) -> photos.Photo:
+  def _load(self, photo: Photo) -> Resized:
     if isinstance(photo, str | os.PathLike):
       return self._networks.load(Path(photo).expanduser())
     return self._networks.load(photos.as_image(photo))
+
+  def _stream(
+    self, files: Sequence[Path], describe: Callable[[list[Resized]], Iterable[T]]
+  ) -> Iterator[T | UserError]:
+    """Each file's result or error, in order. Threads decode a batch ahead."""
+
+    def load(file: Path) -> Resized | UserError:
+      if file.is_dir():
+        return UserError(f"The folder {file} has no photographs, or cannot be read.")
+      try:
+        return self._networks.load(file)
+      except UserError as error:
+        return UserError(str(error))  # Its traceback would keep the pixels.
+
+    size = _batch_size()
+    loaded = prefetching.in_background(grain.MapDataset.source(files).map(load), size)
+    while chunk := list(itertools.islice(loaded, size)):
+      good = [x for x in chunk if isinstance(x, Resized)]
+      results = iter(describe(good) if good else ())
+      yield from (next(results) if isinstance(x, Resized) else x for x in chunk)
+
+
+def _batch_size() -> int:
+  """A CPU gains little from a large batch, and its first lines would come later."""
+  return 16 if jax.default_backend() == "cpu" else 64
 
 
 def is_one(photo: object) -> bool:

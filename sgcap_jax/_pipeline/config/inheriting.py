@@ -8,6 +8,8 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.schema import Effect
+from sgcap_jax._pipeline.runs import hub
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import storage
 
@@ -26,7 +28,15 @@ def apply(
   """
   parent = None if has_inherited else config.get("train.init_from")
   parent = settings.get("train.init_from", parent)
-  if workdir and workdir.is_started():
+  is_started = workdir and workdir.is_started()
+  if hub.is_name(
+    name := settings.get("train.init_from", config.get("train.init_from"))
+  ):
+    # A started run keeps the commit that it began with, and needs no network.
+    own = workdir and is_started and workdir.config().get("train.init_from")
+    place = own or str(hub.locate(str(name)))
+    settings, parent = {**settings, "train.init_from": place}, parent and place
+  if workdir and is_started:
     stored = workdir.config()
     if stored.job != config.job:
       raise UserError(
@@ -37,7 +47,7 @@ def apply(
     if parent and stored.get("train.init_from"):  # Which may be gone by now.
       config = _inherited(config, stored)
   elif parent and config.job == "captioning":
-    run = Workdir(storage.absolute(str(parent)))
+    run = model_in(storage.absolute(str(parent)))
     if (stored := run.config()).job != config.job:
       raise UserError(f"train.init_from: {run.path} holds a parser, not a captioner.")
     config = _inherited(config, stored)

@@ -7,13 +7,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._text import english
 
 _log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
   if config.decode.max_length is None:
     length = config.data.max_length + _SPARE_WORDS
     if parent := config.train.init_from:  # Its own captions must still fit.
-      length = max(length, Workdir(Path(parent)).config().decode.max_length)
+      length = max(length, model_in(parent).config().decode.max_length)
     config.decode.max_length = min(length, schema.MAX_LENGTH)
   _fit_schedule(config, len(images[: config.data.max_images]), captions)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
@@ -85,7 +84,7 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
   """A model that knows the words is trained gently, or it would forget its captions."""
   schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
   if parent := config.train.init_from:
-    known = set(Workdir(Path(parent)).lexicon().words.words)
+    known = set(model_in(parent).lexicon().words.words)
     is_new = [word not in known for caption in captions for word in caption]
     if sum(is_new) <= _MOST_NEW * len(is_new):
       schedule = _GENTLE

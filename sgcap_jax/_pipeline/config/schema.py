@@ -99,7 +99,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("model.dropout model.token_dropout", _FRACTION, _MODEL),
   ("model.*", _ANY, _MODEL),
   ("train.init_from", _ANY, Effect.PATH | _RESUMABLE),
-  ("train.focus", _FRACTION, _MODEL | _FITTED),
+  ("train.focus", _SHARE, _MODEL | _FITTED),
   ("train.dtype", ("auto", "float32", "bfloat16"), Effect.CAPTION),
   ("train.parallel", ("shard_map", "pmap"), _FREE),
   ("train.batch_size train.max_steps", _POSITIVE, _NONE),

@@ -12,6 +12,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import holding_out, job, networks, scoring
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.runs import lease
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._graphs import annotations
@@ -102,7 +103,7 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
   if not (workdir and workdir.is_started()):
     if not sources.parent:
       return None
-    workdir = Workdir(Path(sources.parent))
+    workdir = model_in(sources.parent)
   was, now = (
     (x.graphs.parser, x.graphs.root, x.parser.to_dict())
     for x in (workdir.sources(), sources)

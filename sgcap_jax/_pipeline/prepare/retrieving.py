@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.vision.retriever import Retriever, network_of
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._text import english
 from sgcap_jax.data._captions.splits import hashed_fraction
@@ -52,7 +52,7 @@ def obtain_index(
     (regions[rows[i]]["whole"], retrieval.stated(images[i]["captions"])) for i in ids
   ]
   settings = network_of(regions.fingerprint.settings)
-  parent = Workdir(Path(sources.parent)).graph_index() if sources.parent else None
+  parent = model_in(sources.parent).graph_index() if sources.parent else None
   if parent and parent.settings == settings:
     seen = {features.tobytes() for features, _ in entries}
     inherited = (x for x in parent.images() if x[0].tobytes() not in seen)

@@ -15,6 +15,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import results
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import TrainedOn, Workdir
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._images import copies
@@ -47,7 +48,7 @@ def of_ancestors(sources: Sources, workdir: Workdir | None) -> list[str]:
     return found.ancestors if (found := workdir.trained_on()) else []
   if not sources.parent:
     return []
-  found = _trained_on(Workdir(Path(sources.parent)), sources)
+  found = trained_on(model_in(sources.parent), sources)
   return sorted({*found.own, *found.ancestors})
 
 
@@ -61,7 +62,7 @@ def of_run(run: Workdir, sources: Sources, prepared: Prepared) -> list[str]:
   is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
   if is_same and run.sources().data.subset == sources.data.subset:
     return of_ancestors(sources, run)
-  found = _trained_on(run, sources)
+  found = trained_on(run, sources)
   return found.own + found.ancestors
 
 
@@ -90,7 +91,7 @@ def with_note_on_ancestors(
   if run.trained_on() or not run.sources().parent:
     return prepared
   try:
-    known = set(_trained_on(run, sources).ancestors)
+    known = set(trained_on(run, sources).ancestors)
   except UserError:  # The run must open whatever has become of its ancestors.
     return prepared
   marks = (x for split in _HELD_OUT for x in of_split(prepared, split).values())
@@ -114,14 +115,14 @@ def _marks(file_name: str, captions: Sequence[str], *hashes: str) -> Iterator[st
     yield digests.of_value([names.stem(file_name).casefold(), letters])[:12]
 
 
-def _trained_on(run: Workdir, sources: Sources) -> TrainedOn:
+def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
   """What a run has learned from. Format version 1 kept no list, so it is worked out."""
   if found := run.trained_on():
     return found
   data_dir = builders.data_dir(sources.data.dir)
   ancestors: set[str] = set()
   seen, parent = {run.path}, run.sources().parent
-  while parent and (older := Workdir(Path(parent))).path not in seen:
+  while parent and (older := model_in(parent)).path not in seen:
     if not older.is_started():
       break
     ancestors |= _worked_out(older, data_dir)

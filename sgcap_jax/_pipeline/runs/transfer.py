@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -16,6 +15,7 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.captioning.captioner import make_model
 from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._text.vocabulary import UNK
@@ -30,7 +30,7 @@ _NEW_WORDS_MARGIN = 3  # nats by which all new words start below one mean word
 
 def first_params(assembly: Assembly) -> Params:
   if init_from := assembly.sources.parent:
-    return _inherited_params(assembly, Workdir(Path(init_from)))
+    return _inherited_params(assembly, model_in(init_from))
   return random_params(assembly)
 
 

@@ -29,6 +29,7 @@ PARSER_STAGES = ("proposals", "relations")
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
+MANIFEST = "export.json"  # Only an export has it.
 _CONTENTS = (
   *(CONFIG, DATA, TRAINED_ON, FREQUENCIES, GRAPH_INDEX, *lexicon.FILES, history.FILE),
   *("checkpoints", "results", "parser"),
@@ -82,8 +83,16 @@ class Workdir:
     """Whether there is training to lose. Until there is, a run may start afresh."""
     return any(map(self.has_checkpoints, (*STAGES, *PARSER_STAGES)))
 
+  def check_is_no_export(self) -> None:
+    if (self.path / MANIFEST).exists():
+      raise UserError(
+        f"{self.path} is an export, which has no data or training state. It can "
+        "caption and parse, and start a new run as train.init_from."
+      )
+
   def check_is_ours(self) -> None:
     """Refuses a folder in which a run would write over files that no run made."""
+    self.check_is_no_export()
     try:
       self.description()
     except UserError as error:
@@ -184,6 +193,10 @@ class Workdir:
       found = GraphIndex.from_bytes(file.read_bytes())
     self.check_contents({GRAPH_INDEX: found.checksum})
     return found
+
+  def save_graph_index(self, index: GraphIndex) -> None:
+    with storage.replacing(self.path / GRAPH_INDEX) as scratch:
+      scratch.write_bytes(index.to_bytes())
 
   def trained_on(self) -> TrainedOn | None:
     """The images that it learned from; None for a run begun in format 1."""

@@ -61,11 +61,11 @@ class Decoding:
   turn: bool = True
 
   def load(self, path: Path) -> Photo:
-    return self._decode(path, lambda photo: photo)
+    return self.decode(path, lambda photo: photo)
 
   def read(self, path: Path, shrink: Callable[[Image.Image], T]) -> T:
     """Decodes a file and applies `shrink`. Threads hold few large images at once."""
-    return self._decode(path, lambda photo: shrink(photo.image))
+    return self.decode(path, lambda photo: shrink(photo.image))
 
   def mark(self, path: Path) -> str:
     """What sets a file's pixels apart from a plain decoding's, by its header, or ""."""
@@ -84,7 +84,8 @@ class Decoding:
       stored.draft(None, (side, side))
     return round(width / stored.width)
 
-  def _decode(self, path: Path, use: Callable[[Photo], T]) -> T:
+  def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
+    """As `read`, for a function that needs the full size too."""
     if self.version > 1:
       refuse_raw(path)
     with _opened(path) as stored:

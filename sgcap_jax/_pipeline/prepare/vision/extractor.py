@@ -25,9 +25,6 @@ class Extractor(abc.ABC):
   def __call__(self, inputs: Iterable[PyTree]) -> Iterator[Record]:
     """A record for each input."""
 
-  def of_images(self, images: Iterable[Image.Image]) -> list[Record]:
-    return list(self(map(self.resize, images)))
-
 
 def region_record(
   key: str, features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray

@@ -1,6 +1,7 @@
 """Everything that a captioner's config computes from a photograph."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from etils.epath import Path
 from PIL import Image
@@ -13,6 +14,7 @@ from sgcap_jax._pipeline.prepare.vision.extractor import Extractor
 from sgcap_jax._pipeline.prepare.vision.graphs import GraphMaker, sure_objects
 from sgcap_jax._pipeline.prepare.vision.retriever import Retriever
 from sgcap_jax._pipeline.prepare.vision.running_parser import RunningParser
+from sgcap_jax._pytrees import PyTree
 from sgcap_jax.data._graphs import graphs, label_names
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
@@ -23,6 +25,15 @@ _SAW_COCO = (
   "DETR's published weights were trained on the boxes of COCO's train2017, which has "
   "most of Karpathy's validation and test images, but not on their captions."
 )
+
+
+class Resized(NamedTuple):
+  """A photograph as each network takes it, which is small however large it was."""
+
+  size: tuple[int, int]  # its full upright width and height
+  detector: PyTree
+  regions: PyTree
+  graphs: PyTree
 
 
 def check_settings(sources: Sources) -> None:
@@ -84,31 +95,38 @@ class Perception:
         )
     return notes
 
-  def load(self, photo: Path | Image.Image) -> photos.Photo:
-    """The image for `extract`, decoded as for the stores, and its full upright size."""
+  def load(self, photo: Path | Image.Image) -> Resized:
+    """A photograph for `extract`, decoded as for the stores."""
     if isinstance(photo, Image.Image):
       image = photos.upright(photo, version=self.decoding.version)
-      return photos.Photo(image, image.size)
+      return self._resized(photos.Photo(image, image.size))
     photos.refuse_raw(photo)
-    return self.decoding.load(photo)
+    return self.decoding.decode(photo, self._resized)
 
-  def extract(self, images: Sequence[Image.Image]) -> tuple[list[Record], list[Graph]]:
+  def _resized(self, photo: photos.Photo) -> Resized:
+    regions = None if self.regions is self.detector else self.regions
+    networks = self.detector, regions, self.graphs
+    return Resized(photo.size, *(x and x.resize(photo.image) for x in networks))
+
+  def extract(self, images: Sequence[Resized]) -> tuple[list[Record], list[Graph]]:
     """The images' regions, if they are needed, and their graphs.
 
     Where no graph is used, one has DETR's objects, or is empty.
     """
     settings = self._sources.graphs
     limits = settings.max_objects, settings.max_relations
-    detections = self.detector.of_images(images) if self.detector else []
+    detections = (
+      list(self.detector(x.detector for x in images)) if self.detector else []
+    )
     found = []
     if self.regions:
       is_detr = self.regions is self.detector
-      found = detections if is_detr else self.regions.of_images(images)
+      found = detections if is_detr else list(self.regions(x.regions for x in images))
     if self.retriever:
       return found, list(self.retriever(found))
     if maker := self.graphs:
       given = detections if maker.detector else [None] * len(images)
-      made = maker(zip(map(maker.resize, images), given, strict=True))
+      made = maker(zip((x.graphs for x in images), given, strict=True))
       return found, [graphs.keep_best(Graph(**x), *limits) for x in made]
     threshold = self._sources.detector.threshold
     objects = [sure_objects(x, threshold, limits[0]) for x in detections]

@@ -1,0 +1,90 @@
+"""The folder that `sgcap export` writes, read as a workdir with one checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import safetensors.numpy
+from etils.epath import Path
+from flax import traverse_util
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.runs import lexicon
+from sgcap_jax._pipeline.runs.workdir import (
+  CONFIG,
+  DATA,
+  FREQUENCIES,
+  GRAPH_INDEX,
+  MANIFEST,
+  STAGES,
+  TRAINED_ON,
+  Checkpoint,
+  Description,
+  Workdir,
+)
+from sgcap_jax._pytrees import Params
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._store import digests
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+FILES = (
+  *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
+  *("parser/parser.json", f"parser/{WEIGHTS}"),
+)
+
+
+class _Manifest(NamedTuple):
+  files: list[str]
+  checkpoint: Checkpoint | None  # A parser's export has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Export(Workdir):
+  def files(self) -> list[str]:
+    """Those that it consists of, beside the manifest and the card."""
+    return self._manifest().files
+
+  def _manifest(self) -> _Manifest:
+    found = storage.read_json(file := self.path / MANIFEST)
+    with storage.parsing(file):
+      if found["format_version"] > FORMAT_VERSION:
+        raise UserError(
+          f"{file} is of format {found['format_version']}, from a newer sgcap_jax. "
+          "Upgrade to read it."
+        )
+      if not set(files := found["files"]) <= set(FILES):
+        raise KeyError("files")
+      return _Manifest(files, found["checkpoint"] and Checkpoint(**found["checkpoint"]))
+
+  def description(self) -> Description:
+    if lost := [name for name in self.files() if not (self.path / name).is_file()]:
+      raise UserError(f"{self.path / lost[0]} is missing. Copy the whole export.")
+    if not (found := super().description()).seal:
+      raise UserError(f"{self.path / DATA} has lost its seal. Restore it from a copy.")
+    return found
+
+  def is_started(self) -> bool:
+    return True
+
+  def kept(self, stages: Sequence[str] = STAGES) -> list[Checkpoint]:
+    return [x for x in [self._manifest().checkpoint] if x and x.stage in stages]
+
+  def find_best(self, stages: Sequence[str] = STAGES) -> Checkpoint | None:
+    return next(iter(self.kept(stages)), None)
+
+  def params(self, checkpoint: Checkpoint) -> Params:
+    file, seal = storage.local(self.path / WEIGHTS), self.description().seal
+    if not seal or seal.files.get(WEIGHTS) != digests.joined([Path(file)], None):
+      raise UserError(
+        f"{self.path / WEIGHTS} is damaged, or is another model's. Copy or download it "
+        "again."
+      )
+    with storage.parsing(self.path / WEIGHTS, safetensors.SafetensorError):
+      return traverse_util.unflatten_dict(safetensors.numpy.load_file(file), "/")
+
+
+def model_in(folder: Path | str) -> Workdir:
+  """The export or the workdir that a folder holds."""
+  folder = Path(folder)
+  return Export(folder) if (folder / MANIFEST).exists() else Workdir(folder)

@@ -1,0 +1,1 @@
+"""Exports a run, with its model card."""

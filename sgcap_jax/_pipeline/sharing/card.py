@@ -1,0 +1,136 @@
+"""The model card of an export, in Hugging Face's Markdown."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import metrics
+from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.prepare.vision import backbone
+from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.runs.workdir import Checkpoint
+
+_DATA = {
+  "coco": "captions in COCO's layout",
+  "flickr": "captions in Flickr's layout",
+  "custom": "its owner's own photographs and captions",
+  "scenes": "drawn scenes of coloured shapes",
+  "files": "annotated scene graphs",
+}
+_KEPT = {
+  "model.safetensors": "The weights, which can reproduce training captions",
+  "vocabulary.json": "The words of the training captions, and the graphs' labels",
+  "word_vectors.npz": "Vectors of those words and labels",
+  "graph_index.safetensors": "A feature vector of each of up to 32,768 training "
+  "images, with all the objects, attributes and triples that its captions state",
+  "document_frequencies.safetensors": "Each run of one to four words that the captions "
+  "of two or more training images share, and its count",
+  "trained_on.json": "Short hashes of the training photographs and of their names and "
+  "captions, so that fine-tuning never scores them as held out",
+  "parser/parser.json": "The parser's labels, and the ids, file names and hashes of "
+  "the images that it saw or was kept from",
+}
+
+
+def render(
+  config: ConfigDict,
+  files: Sequence[str],
+  checkpoint: Checkpoint | None,
+  scores: Mapping[str, Scores],
+  parser: TrainedParser | None,
+) -> str:
+  """`config` is the export's, and `scores` are by split."""
+  pretrained = _pretrained(config, parser)
+  published = sorted(
+    {x for x in pretrained.values() if re.fullmatch(r"\w[\w.-]*/[\w.-]+", x)}
+  )
+  sections = [
+    f"---\nlibrary_name: sgcap_jax\npipeline_tag: image-to-text\n"
+    f"base_model: {json.dumps(published)}\n---",
+    f"# {'An image captioner' if checkpoint else 'A scene-graph parser'}",
+    *_use(config, checkpoint, pretrained),
+    "## Intended use",
+    "Research, and drafts of descriptions of images like those that it was trained on. "
+    "It can name things that are not there, and it repeats the biases of its data, "
+    "such as guesses at people's age and gender. Do not rely on it where a mistake "
+    "could harm someone.",
+    "## Data and scores",
+    f"It was trained on {_DATA[config.data.source]}, whose terms may apply to it.",
+    *(_of_captioner(checkpoint, scores) if checkpoint else _of_parser(parser)),
+    "## Pretrained weights",
+    *(["These are not included. Each has its own terms."] if pretrained else ["None."]),
+    "\n".join(f"- `{key}`: {_code(name)}" for key, name in pretrained.items()),
+    "## What it keeps of the training data",
+    "It holds no photograph, and no list of the captions.",
+    _table(["File", "Holds"], [[f"`{x}`", _KEPT[x]] for x in files if x in _KEPT]),
+  ]
+  return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _pretrained(config: ConfigDict, parser: TrainedParser | None) -> dict[str, str]:
+  """The names of the networks that it runs, by their keys."""
+  reads_pixels, found = bool(parser and networks.reads_pixels(parser.config)), {}
+  if parser and reads_pixels:
+    found["parser.regions.backbone"] = parser.config.regions.backbone
+  if config.job == "captioning":
+    sources = Sources.of(config)
+    if sources.runs_backbone and not backbone.is_own(config.regions):
+      found["regions.backbone"] = config.regions.backbone
+    if sources.detects_regions or sources.detects_objects(reads_pixels):
+      found["detector.weights"] = config.detector.weights
+  return {key: name for key, name in found.items() if name != "tiny"}
+
+
+def _use(
+  config: ConfigDict, checkpoint: Checkpoint | None, pretrained: Mapping[str, str]
+) -> Iterator[str]:
+  yield f"It is a {_code(config.model.target)}, and needs the `sgcap_jax` package."
+  if checkpoint and "files" in (config.regions.source, config.graphs.source):
+    yield (
+      "It reads features or graphs from files, so it cannot caption a bare photograph. "
+      "Fine-tune it with `--config.train.init_from=MODEL`."
+    )
+  else:
+    local = (f" --config.{k}=WEIGHTS" for k, x in pretrained.items() if x[:2] == "./")
+    command = f"sgcap {'caption' if checkpoint else 'parse'} --workdir=MODEL photo.jpg"
+    yield f"```sh\n{command}{''.join(local)}\n```"
+  yield "`MODEL` is this folder, or its name on Hugging Face."
+
+
+def _of_captioner(
+  checkpoint: Checkpoint, scores: Mapping[str, Scores]
+) -> Iterator[str]:
+  yield f"The weights are those of step {checkpoint.step:,} of `{checkpoint.stage}`."
+  if not (first := next(iter(scores.values()), None)):
+    yield "The run has stored no scores of them."
+    return
+  if sizes := first.get("splits"):
+    yield f"The training split has {sizes['train']:,} images."
+  names = [x for x in metrics.SCORES if all(x in own for own in scores.values())]
+  rows = [
+    [split, f"{own['images']:,}", *(f"{own[x]:.3f}" for x in names)]
+    for split, own in scores.items()
+  ]
+  yield _table(["Split", "Images", *names], rows)
+  yield f"They were decoded with {_code(json.dumps(first['decoding']))}."
+
+
+def _of_parser(parser: TrainedParser | None) -> Iterator[str]:
+  found = parser.scores if parser else {}
+  tasks = {k: x for k, x in found.items() if isinstance(x, dict) and "R@50" in x}
+  rows = [[_code(name), f"{own['R@50']:.3f}"] for name, own in tasks.items()]
+  yield _table(["On the test split", "R@50"], rows)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+  lines = header, ["---"] * len(header), *rows
+  return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _code(text: str) -> str:
+  """A code span, in which Markdown and HTML stay text."""
+  return f"`{' '.join(text.replace('`', ' ').split())}`"

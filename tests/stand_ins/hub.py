@@ -1,0 +1,53 @@
+"""Hugging Face's file downloads, on loopback."""
+
+import contextlib
+import hashlib
+import http.server
+import re
+import threading
+
+_RESOLVE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+@contextlib.contextmanager
+def serving(name, commits, branches):
+  """One model, with a folder for each commit. Yields its address and requests."""
+  requests = []
+
+  class Handler(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+      requests.append(self.path)
+      match = _RESOLVE.fullmatch(self.path)
+      commit = match and branches.get(match[2], match[2])
+      if not match or match[1] != name:
+        return self.refuse("RepoNotFound")
+      if commit not in commits:
+        return self.refuse("RevisionNotFound")
+      if not (file := commits[commit] / match[3]).is_file():
+        return self.refuse("EntryNotFound")
+      body = file.read_bytes()
+      self.send_response(200)
+      self.send_header("X-Repo-Commit", commit)
+      self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+      self.send_header("Content-Length", str(len(body)))
+      self.end_headers()
+      return body
+
+    def do_GET(self):
+      self.wfile.write(self.do_HEAD() or b"")
+
+    def refuse(self, code):
+      self.send_response(404)
+      self.send_header("X-Error-Code", code)
+      self.send_header("Content-Length", "0")
+      self.end_headers()
+
+    def log_message(self, *_):
+      pass
+
+  with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+      yield f"http://127.0.0.1:{server.server_port}", requests
+    finally:
+      server.shutdown()
