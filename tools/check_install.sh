@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the package into a fresh environment outside the checkout, and uses it there:
-# the demo, then `caption`, `report` and the Python API.
+# the demo, then `export`, `caption`, `report` and the Python API.
 #
 #   tools/check_install.sh wheel|git [--config.KEY=VALUE ...]
 #
@@ -34,7 +34,9 @@ venv/bin/pip install -q "$source"
 
 venv/bin/sgcap --config=configs/demo.py --workdir=run "$@"
 photo=$(find data -name '*.png' -print -quit)
-venv/bin/sgcap caption --workdir=run --draw=drawn "$photo"
+venv/bin/sgcap --version
+venv/bin/sgcap export --workdir=run --out=model
+venv/bin/sgcap caption --workdir=model --draw=drawn "$photo"
 venv/bin/sgcap report --workdir=run --out=report.html
 ls drawn/*.png report.html
 venv/bin/python - "$photo" <<'PYTHON'
