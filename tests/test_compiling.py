@@ -150,4 +150,4 @@ def test_eight_h100s_reduce_each_gradient_once():
   for step in steps.values():
     (reduced,) = step["collectives"]
     assert reduced["kind"] == "all-reduce"
-    assert reduced["bytes"] == pytest.approx(4 * 75.7e6, rel=0.02)
+    assert reduced["bytes"] == pytest.approx(4 * 79.4e6, rel=0.02)

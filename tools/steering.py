@@ -11,8 +11,9 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import jax.numpy as jnp
 import lemminflect
 import numpy as np
 
@@ -20,7 +21,7 @@ import sgcap_jax
 from sgcap_jax import UserError, data, experiment, inference, metrics, training
 
 Triple = tuple[str, ...]
-Focused = dict[int, Triple]  # by the image's position
+Focused = Mapping[int, Triple]  # by the image's position
 _FOCUSES = 5
 
 
@@ -58,17 +59,15 @@ class Writer:
 
   def __call__(self, focuses: Focused) -> dict[int, str]:
     none = np.zeros_like(self._words.encode(self._run.vocabulary.words[:1]))
-    size, found = 64 * len(self._parallel.devices), {}
+    size, vocabulary = 64 * len(self._parallel.devices), self._run.vocabulary
+    found: dict[int, str] = {}
     for start in range(0, len(focuses), size):
       index = np.resize(list(focuses)[start : start + size], size)
       ids = [self._words.encode(focuses[i]) if focuses[i] else none for i in index]
-      batch = dataclasses.replace(
-        self._images.load(index), focus=np.stack(ids)[:, None]
-      )  # type: ignore[arg-type]
+      focus = jnp.asarray(np.stack(ids)[:, None])
+      batch = dataclasses.replace(self._images.load(index), focus=focus)
       tokens = np.asarray(self._search(self._parallel.shard(batch))).reshape(size, -1)
-      found |= dict(
-        zip(index.tolist(), self._run.vocabulary.decode(tokens), strict=True)
-      )
+      found |= dict(zip(index.tolist(), vocabulary.decode(tokens), strict=True))
     return found
 
 

@@ -31,6 +31,7 @@ from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 from sgcap_jax._text.word_vectors import WordVectors
 from sgcap_jax.data._batches.random_batches import random_batch
 from sgcap_jax.data._graphs import graphs
+from sgcap_jax.data._graphs.graphs import MOST_ATTRIBUTES
 from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.structs import GraphBatch
@@ -163,10 +164,16 @@ def _captioner(
     objects=config.graphs.max_objects,
     relations=config.graphs.max_relations,
   )
+  graph: Any = one.graph
+  nodes = np.ones((1, graph.labels.size + graph.predicates.size), np.float32)
+  attributes = np.zeros((*graph.labels.shape, MOST_ATTRIBUTES), np.int32)
+  graph = graph.replace(
+    scores=nodes, attributes=attributes if config.graphs.attributes else None
+  )
   one = dataclasses.replace(
     one,
     regions=one.regions if sources.uses_regions else None,
-    graph=one.graph if sources.uses_graphs else None,
+    graph=graph if sources.uses_graphs else None,
   )
   train, size = config.train, config.evaluate.batch_size
   captioning = captioner.make_captioning(

@@ -20,7 +20,7 @@ class Focused(NamedTuple):
 
   own: PyTree
   unsaid: Array  # [J, F] the forms of the focus's words; 0 once one of them was read
-  term: Array | None = None  # [D] in a state: added to each embedded word
+  term: PyTree = None  # [D] in a state: added to each embedded word
 
 
 class Steering(nn.Module):

@@ -84,7 +84,8 @@ class PhotoParser:
         return UserError(str(error))  # Its traceback would keep the pixels.
 
     size = _batch_size()
-    loaded = prefetching.in_background(grain.MapDataset.source(files).map(load), size)
+    source = grain.MapDataset.source(files).map(load)
+    loaded: Iterator[Resized | UserError] = prefetching.in_background(source, size)
     while chunk := list(itertools.islice(loaded, size)):
       good = [x for x in chunk if isinstance(x, Resized)]
       results = iter(describe(good) if good else ())

@@ -40,7 +40,7 @@ _CARD = "README.md"
 def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
   """The manifest is written last, and marks the folder as whole."""
   stored, target, chosen = run.config(), Workdir(out), None
-  config, hashes = _without_paths(stored), {}
+  config = _without_paths(stored)
   parser: TrainedParser | None = None
   if stored.job == "captioning":
     chosen = run.choose(checkpoint)
@@ -59,8 +59,7 @@ def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
     if name != "vectors"
   }
   with _filling(out):
-    if chosen:
-      hashes |= _write_captioner(run, chosen, target)
+    hashes = _write_captioner(run, chosen, target) if chosen else {}
     if parser:
       parser = dataclasses.replace(parser, config=_without_paths(parser.config))
       parser.save(target.parser)
