@@ -330,7 +330,7 @@ def export(
     experiment.export("run", "my_model")
     print(inference.load("my_model")("photo.jpg").caption)
   """
-  (folder := Workdir(storage.absolute(workdir))).check_is_no_export()
+  folder = _workdir(workdir)
   with trusted.trusting(trust), terminal.root_logger_kept():
     return exporting.write(folder, storage.absolute(out), checkpoint)
 
@@ -376,16 +376,21 @@ def _opened(
   job: str, workdir: File, settings: Settings | None, trust: Trust
 ) -> Iterator[tuple[ConfigDict, Workdir]]:
   """Yields a run's config with the settings, and its folder."""
-  (folder := Workdir(storage.absolute(workdir))).check_is_no_export()
+  folder = _workdir(workdir)
   with trusted.trusting(trust), terminal.root_logger_kept():
     config = configs.override(folder.config(), settings or {})
     startup.start(job, config, folder.path)
     yield config, folder
 
 
+def _workdir(name: File) -> Workdir:
+  (folder := Workdir(storage.absolute(name))).check_is_no_export()
+  return folder
+
+
 def _workdirs(names: Sequence[File]) -> list[Workdir]:
   several = [names] if isinstance(names, str | os.PathLike) else names
-  return [Workdir(storage.absolute(name)) for name in several if name]
+  return [_workdir(name) for name in several if name]
 
 
 def _run_or_file(name: File, trust: Trust) -> Run | File:

@@ -140,7 +140,8 @@ def test_its_parser_is_sealed_when_a_new_run_takes_it(stored, change, message):
 
 def test_its_export_captions_as_it_did_and_holds_no_path(stored, sgcap):
   expected = lines((stored / "expected/captions.jsonl").read_text())
-  sgcap("export", "--workdir=run", "--out=model")
+  size = sum(x.stat().st_size for x in (stored / "run").rglob("*") if x.is_file())
+  assert sgcap("export", "--workdir=run", "--out=model")["bytes"] < size / 3
   shutil.rmtree("run"), shutil.rmtree("prepared")
   sgcap("caption", "--workdir=model", *(x["file"] for x in expected))
   assert [x["caption"] for x in lines(sgcap.out)] == [x["caption"] for x in expected]

@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 import safetensors.numpy
 from etils.epath import Path
@@ -105,10 +106,10 @@ def _without_paths(config: ConfigDict) -> ConfigDict:
   """Local networks and a task's own files keep their names alone, as `./NAME`."""
   config = copy.deepcopy(config)
   for key, value in configs.flatten(config.to_dict()).items():
-    effects, values = schema.lookup(key, config.job).effects, np.ravel(value).tolist()
+    effects = schema.lookup(key, config.job).effects
     if Effect.PATH in effects:
       config.update_from_flattened_dict({key: None})
-    elif any(map(_is_path, values)):
+    elif any(map(_is_path, jax.tree.leaves(value))):
       if not (Effect.NETWORK in effects or ".task." in key) or isinstance(value, list):
         raise UserError(
           f"{key} is {value}, a path on this machine, which the model needs and an "
