@@ -82,6 +82,7 @@ class GraphBatch:
   index: Array  # [B] each image's position in its split
   pixels: Array | None  # [B, S, S, 3] bytes; None if the parser reads none
   graph: SceneGraph
+  features: Array | None = None  # [B, rows, columns, D] cached maps, in place of pixels
 
 
 @struct.dataclass
@@ -95,6 +96,7 @@ class Candidates:
   pairs: Array  # [E, 2] the subject's and the object's position
   pair_mask: Array  # [E]
   features: Array | None  # [rows, columns, D] the backbone's map of the image
+  counted: SceneGraph | None = None  # in training, the truth, for a prior to leave out
 
 
 @struct.dataclass

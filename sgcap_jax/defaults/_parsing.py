@@ -8,14 +8,17 @@ from ml_collections.config_dict import placeholder
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.defaults._training import loop, stage
 
+_MODELS = ("fusion", "message_passing", "factorizable", "frequency")
 
-def parsing(preset: str = "labels", model: str = "message_passing") -> ConfigDict:
+
+def parsing(preset: str = "labels", model: str | None = None) -> ConfigDict:
   """Returns a new config for training a scene-graph parser.
 
   Args:
     preset: `labels` reads labels and boxes, and needs no photographs. The others read
       pixels: `full` as the papers do, `small` on a laptop, `scenes` for the demo.
-    model: `message_passing`, `factorizable` or `frequency`.
+    model: `fusion`, `message_passing`, `factorizable` or `frequency`. By default it is
+      `fusion` for `small`, and otherwise `message_passing`.
 
   Example:
     parser = defaults.parsing("small", "factorizable")
@@ -23,10 +26,19 @@ def parsing(preset: str = "labels", model: str = "message_passing") -> ConfigDic
     config = defaults.captioning(parser)
   """
   check_choice("The parser's preset", preset, ("labels", "full", "small", "scenes"))
-  check_choice("The parser", model, ("message_passing", "factorizable", "frequency"))
+  model = model or ("fusion" if preset == "small" else "message_passing")
+  check_choice("The parser", model, _MODELS)
   config = _full_parser()
   if model == "factorizable":
     _use_factorizable_net(config)
+  elif model == "fusion":
+    config.model = dict(
+      target="sgcap_jax.models:Fusion",
+      inputs="pixels,labels,geometry",
+      hidden=512,
+      fc_width=1024,
+      dropout=0.3,
+    )
   elif model == "frequency":
     config.model = dict(
       target="sgcap_jax.models:FrequencyBaseline",
@@ -39,7 +51,9 @@ def parsing(preset: str = "labels", model: str = "message_passing") -> ConfigDic
     _read_labels(config, model)
   elif preset != "full":
     _shrink(config)
-  if preset == "scenes":
+  if preset == "small":
+    _read_photographs(config, model)
+  elif preset == "scenes":
     _read_scenes(config)
   return config
 
@@ -57,13 +71,15 @@ def _full_parser() -> ConfigDict:
     dir=placeholder(str),
     max_images=placeholder(int),
     split_seed=0,
+    fold=0,
     val_fraction=0.1,
     test_fraction=0.1,
     scenes=3000,
     max_classes=150,
     max_predicates=50,
+    shuffle_photos=False,
   )
-  config.regions = dict(backbone="timm/vgg16.tv_in1k", image_size=608)
+  config.regions = dict(backbone="timm/vgg16.tv_in1k", image_size=608, cache=False)
   config.proposals = dict(
     sizes="64,128,256,512",
     ratios="0.5,1,2",
@@ -87,7 +103,10 @@ def _full_parser() -> ConfigDict:
   config.train = dict(
     **loop(batch_size=2),
     proposals=stage(
-      task=dict(anchors=256), epochs=3.0, learning_rate=1e-3, **falling_once
+      task=dict(anchors=256, border_anchors=False),
+      epochs=3.0,
+      learning_rate=1e-3,
+      **falling_once,
     ),
     relations=stage(
       task=dict(
@@ -158,16 +177,25 @@ def _read_labels(config: ConfigDict, model: str) -> None:
 
 
 def _shrink(config: ConfigDict) -> None:
-  _use_adam(config, 4, 1e-3, 4, 8)
   _resize_model(
     config, hidden=128, pooling="gated_mean", pool_size=3, fc_width=256, subgraphs=48
   )
-  _resize_model(config, dropout=0.2)
-  config.regions.update(backbone="timm/resnet18.a1_in1k", image_size=224)
-  config.proposals.update(
-    sizes="20,40,80,160", width=128, min_side=4, before_nms=600, count=100
+  config.proposals.min_side = 4
+  config.inference.object_nms = 0.3
+
+
+def _read_photographs(config: ConfigDict, model: str) -> None:
+  _use_adam(config, 8, 2e-3, 6, 10)
+  config.train.optimizer.weight_decay = 1.0
+  _resize_model(config, dropout=0.3)
+  if model == "fusion":
+    config.model.fc_width = 512
+  config.regions.update(
+    backbone="google/siglip2-base-patch16-224", image_size=224, cache=True
   )
-  config.inference.update(max_objects=32, object_nms=0.3)
+  config.proposals.update(sizes="24,48,88,150", width=64, before_nms=600, count=100)
+  config.train.proposals.task.border_anchors = True
+  config.inference.max_objects = 32
   config.train.relations.task.update(boxes=32, pairs=128)
   for name in ("proposals", "relations"):
     config.train[name].validate_every = 2

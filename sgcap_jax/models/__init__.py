@@ -16,6 +16,7 @@ from sgcap_jax.models._layers import Dropout, Projection
 from sgcap_jax.models._multi_head import CausalAttention, KeyValues, MultiHeadAttention
 from sgcap_jax.models._parsers.factorizable import FactorizableNet
 from sgcap_jax.models._parsers.frequency import FrequencyBaseline
+from sgcap_jax.models._parsers.fusion import Fusion
 from sgcap_jax.models._parsers.message_passing import MessagePassing
 from sgcap_jax.models._parsers.protocol import Parser
 from sgcap_jax.models._triples import TripleEncoder
@@ -30,6 +31,7 @@ __all__ = [
   "Ensemble",
   "FactorizableNet",
   "FrequencyBaseline",
+  "Fusion",
   "GatedGCN",
   "HierarchicalCaptioner",
   "Items",

@@ -90,6 +90,13 @@ class Parsing:
     mean, deviation = frozen["channels"]
     return (frozen["backbone"](pixels).fine - mean) / deviation
 
+  def batch_features(self, frozen: PyTree, batch: GraphBatch) -> PyTree:
+    """Returns a batch's features, from its cached maps or else from its pixels."""
+    if batch.features is None:
+      return self.features(frozen, batch.pixels)
+    mean, deviation = frozen["channels"]
+    return (batch.features - mean) / deviation
+
   def propose(self, frozen: PyTree, features: Array) -> Objects:
     """Proposes `proposal_count` boxes without labels, best first."""
     assert self.proposals is not None
@@ -204,7 +211,7 @@ class Parsing:
 
       return {m: jnp.stack([ranks_in(m, True), ranks_in(m, False)]) for m in answers}
 
-    return jax.vmap(of_image)(self.features(frozen, batch.pixels), batch.graph)
+    return jax.vmap(of_image)(self.batch_features(frozen, batch), batch.graph)
 
 
 def _classified(objects: Objects, parse: Parse) -> Objects:

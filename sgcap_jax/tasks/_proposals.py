@@ -18,12 +18,14 @@ _POSITIVE_IOU, _NEGATIVE_IOU, _FOUND_IOU = 0.7, 0.3, 0.5
 _SMOOTH_BELOW = 1 / 9
 
 
-def label_anchors(anchors: PyTree, truth: SceneGraph) -> tuple[Array, Array, Array]:
+def label_anchors(
+  anchors: PyTree, truth: SceneGraph, border_anchors: bool = False
+) -> tuple[Array, Array, Array]:
   """[A] masks of positive and negative anchors, and the [A, 4] nearest true boxes.
 
-  An anchor that crosses the border is neither.
+  An anchor that crosses the border is neither, unless `border_anchors` is set.
   """
-  inside = ((anchors >= -1e-6) & (anchors <= 1 + 1e-6)).all(axis=1)
+  inside = ((anchors >= -1e-6) & (anchors <= 1 + 1e-6)).all(axis=1) | border_anchors
   overlap = _boxes.iou(anchors[:, None], truth.boxes)
   overlap *= inside[:, None] & truth.object_mask
   is_best = (overlap >= overlap.max(axis=0) - 1e-6) & (overlap > 0)
@@ -33,10 +35,14 @@ def label_anchors(anchors: PyTree, truth: SceneGraph) -> tuple[Array, Array, Arr
 
 
 def anchor_loss(
-  scored: AnchorScores, truth: SceneGraph, key: Array, count: int
+  scored: AnchorScores,
+  truth: SceneGraph,
+  key: Array,
+  count: int,
+  border_anchors: bool = False,
 ) -> Array:
   """The mean over sampled anchors of cross-entropy plus, if positive, smooth L1."""
-  positive, negative, nearest = label_anchors(scored.anchors, truth)
+  positive, negative, nearest = label_anchors(scored.anchors, truth, border_anchors)
   drawn, mask = _subsampling.draw(key, positive, negative, count)
   positive, anchors = positive[drawn], jnp.asarray(scored.anchors)[drawn]
   class_loss = optax.softmax_cross_entropy_with_integer_labels(
@@ -58,10 +64,13 @@ class Proposals:
     parsing: has the proposal network, whose parameters are trained.
     frozen: the `backbone` and its `channels`, as `Parsing` describes them.
     anchors: how many are sampled from each image, at most half of them positive.
+    border_anchors: whether to learn from those that cross the image's border too.
   """
 
-  def __init__(self, parsing: Parsing, frozen: PyTree, anchors: int) -> None:
-    self._parsing, self._anchors = parsing, anchors
+  def __init__(
+    self, parsing: Parsing, frozen: PyTree, anchors: int, border_anchors: bool = False
+  ) -> None:
+    self._parsing, self._sampling = parsing, (anchors, border_anchors)
     self.constants = frozen
 
   def loss(
@@ -71,9 +80,9 @@ class Proposals:
 
     def of_image(features: Array, truth: SceneGraph, key: Array) -> Array:
       scored = self._parsing.proposals.apply({"params": params}, features)  # type: ignore
-      return anchor_loss(scored, truth, key, self._anchors)  # type: ignore[arg-type]
+      return anchor_loss(scored, truth, key, *self._sampling)  # type: ignore[arg-type]
 
-    features = self._parsing.features(constants, batch.pixels)
+    features = self._parsing.batch_features(constants, batch)
     losses = jax.vmap(of_image)(features, batch.graph, example_keys(key, batch.index))
     return {"loss": Totals(losses.sum(), jnp.int32(losses.shape[0]))}
 
@@ -86,7 +95,7 @@ class Proposals:
       overlap = _boxes.iou(truth.boxes[:, None], objects.boxes) * objects.mask
       return _subsampling.masked_mean(overlap.max(1) >= _FOUND_IOU, truth.object_mask)
 
-    return jax.vmap(found)(parsing.features(constants, batch.pixels), batch.graph)
+    return jax.vmap(found)(parsing.batch_features(constants, batch), batch.graph)
 
   def score(self, predictions: np.ndarray) -> float:
     """Returns the mean recall over the images."""

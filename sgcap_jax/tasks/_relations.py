@@ -89,7 +89,7 @@ class Relations:
       )
       return self._losses(parse, asked, targets, is_blind), _sown.collect(kept)
 
-    features = self.parsing.features(constants, batch.pixels)
+    features = self.parsing.batch_features(constants, batch)
     keys = example_keys(key, batch.index)
     losses, sown = jax.vmap(of_image)(features, batch.graph, keys)
     images = jnp.int32(keys.shape[0])
@@ -143,8 +143,8 @@ class Relations:
       _boxes.encode(truth.boxes[match], boxes) / DELTA_SCALE,
       predicates / predicates.sum(axis=1, keepdims=True),
     )
-    asked = Candidates(boxes, labels, scores[drawn], mask, pairs, pair_mask, features)
-    return asked, targets
+    objects = Objects(boxes, labels, scores[drawn], mask)
+    return Candidates(*objects, pairs, pair_mask, features, truth), targets
 
   def _hide_labels(
     self, asked: Candidates, key: Array

@@ -34,6 +34,13 @@ _TARGETS = (
   *("model", "parser.model", "data.tokenizer", "regions.network"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
+# A parser's keys that the first release lacked, with the values that act as it did.
+LATER_PARSER_KEYS: dict[str, object] = {
+  "data.fold": 0,
+  "data.shuffle_photos": False,
+  "regions.cache": False,
+  "train.proposals.task.border_anchors": False,
+}
 
 
 def from_file(name: str) -> ConfigDict:
@@ -105,6 +112,9 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
       loader = {"network": {"target": "sgcap_jax.vision:Backbone.load"}}
       values = {**values, "regions": loader | values["regions"]}
       values["graphs"] = {"attributes": False} | values["graphs"]
+      values["parser"] = _as_released_parser(values.get("parser", {}))
+    else:
+      values = _as_released_parser(values)
     try:
       config = from_values(values)
     except UserError as error:
@@ -112,6 +122,13 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   trust.check(config, file, folder)
   trust.drop_unsafe_paths(config, folder)
   return config
+
+
+def _as_released_parser(values: Mapping[str, Any]) -> dict[str, Any]:
+  flat = traverse_util.flatten_dict(
+    values, is_leaf=lambda path, _: path == ("model",), sep="."
+  )
+  return traverse_util.unflatten_dict(LATER_PARSER_KEYS | flat, sep=".")
 
 
 def of_parser(sources: Sources, photos: Path | None) -> ConfigDict:

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.parsing import holding_out
+from sgcap_jax._pipeline.parsing.cached_maps import CachedMaps
 from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._batches.graph_batching import GraphBatches
@@ -142,8 +143,10 @@ class Corpus:
     # Split before looking for photographs, so that all parsers share their splits.
     images = keep(list(read.images), "without relations", lambda x: x.graph.predicates)
     photos = holding_out.photos(self._marks) if data.version > 1 else {}
+    if data.fold and any(image.split for image in images):
+      raise UserError(f"data.fold is {data.fold}, but {self._root} has its own splits.")
     splits = annotations.split(
-      images, data.split_seed, data.val_fraction, data.test_fraction, photos
+      images, data.split_seed, data.val_fraction, data.test_fraction, photos, data.fold
     )
     for name, images in splits.items():
       if name != "test":
@@ -202,15 +205,37 @@ class Corpus:
     )
 
   def batches(self, split: str) -> GraphBatches:
-    classes, predicates = self.vocabulary
-    return GraphBatches(
-      self._contents.splits[split],
-      classes,
-      predicates,
-      self._photos if self.reads_pixels else None,
-      0 if self._regions is None else self._regions.image_size,
-      self._data.version,
-    )
+    """A split, with photographs if the parser reads pixels."""
+    if self._regions is None:
+      return self.graph_batches(split)
+    photos = {i: self._photos[other] for i, other in self._shown(split).items()}
+    images, size = self._contents.splits[split], self._regions.image_size
+    return GraphBatches(images, *self.vocabulary, photos, size, self._data.version)
+
+  def graph_batches(self, split: str) -> GraphBatches:
+    """A split without its photographs."""
+    return GraphBatches(self._contents.splits[split], *self.vocabulary, None, 0)
+
+  def inputs(self, split: str) -> GraphBatches | CachedMaps:
+    """A split as a run reads it: with `regions.cache`, maps in place of pixels."""
+    if self._regions is None or not self._regions.cache:
+      return self.batches(split)
+    photos, regions = self.fingerprints["photos"], self._regions
+    key = digests.of_value([photos.settings, regions.image_size, self._data.version])
+    hashes = [photos.inputs[f"image {i}"] for i in self._shown(split).values()]
+    folder = self._data_dir / "sgcap_maps" / key
+    maps = CachedMaps(self.batches(split), hashes, folder)
+    maps.complete(regions.backbone)
+    return maps
+
+  def _shown(self, split: str) -> dict[str, str]:
+    """By image id, the id of the image whose photograph goes with its graph."""
+    ids = [image.image_id for image in self._contents.splits[split]]
+    if not self._data.shuffle_photos:
+      return dict(zip(ids, ids, strict=True))
+    ring = sorted(ids, key=lambda i: hashed_fraction(i, "shuffled photographs"))
+    others = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+    return {i: others[i] for i in ids}
 
   def summary(self) -> dict[str, Any]:
     counts = {

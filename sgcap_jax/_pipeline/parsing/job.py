@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, resuming, schema
-from sgcap_jax._pipeline.parsing import networks, scoring
+from sgcap_jax._pipeline.parsing import cached_maps, networks, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.runs import stages
@@ -16,8 +16,9 @@ from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Workdir
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import history, hosts
 from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax.data._batches.graph_batching import GraphBatches
+from sgcap_jax.data._batches.batching import Batched
 from sgcap_jax.data._store import digests
+from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._proposals import Proposals
 from sgcap_jax.tasks._relations import Relations
@@ -34,6 +35,9 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
   deciding = {key: settings[key] for key in keys}
   if deciding["data.version"] == 1:  # Those parsers were hashed without the key.
     del deciding["data.version"]
+  for key, released in configs.LATER_PARSER_KEYS.items():  # Likewise.
+    if deciding.get(key) == released:
+      del deciding[key]
   return digests.of_value([deciding, [r.key for r in corpus.fingerprints.values()]])
 
 
@@ -102,10 +106,12 @@ def _train(
 ) -> tuple[dict[str, Params], dict[str, PyTree]]:
   """The parameters to store, and `frozen` as `Parsing` takes it."""
   parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
-  train = corpus.batches("train")
+  with journal.timing("prepare"):
+    train, val = corpus.inputs("train"), corpus.inputs("val")
+  graphs = corpus.graph_batches("train").graphs
   trainer = stages.make_trainer(
     config.train,
-    (train, corpus.batches("val")),
+    (train, val),
     workdir,
     journal,
     seed=config.seed,
@@ -125,13 +131,14 @@ def _train(
   features = fc_layers = None
   if parsing.proposals:
     backbone = _backbones.load(config.regions.backbone)
-    fc_layers, frozen["backbone"] = backbone.fully_connected, backbone.convolutions()
+    fc_layers = backbone.fully_connected
+    if not config.regions.cache:
+      frozen["backbone"] = backbone.convolutions()
     # They enter the parser's hash, and each host would round them in its own way.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
-    pixels = train.load(np.zeros(1, int)).pixels
-    shape = jax.eval_shape(_feature_map, backbone, np.asarray(pixels)[0]).shape
-    features = np.zeros(shape, np.float32)
+    one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
+    features = np.zeros(one.shape[1:], np.float32)
     task = Proposals(parsing, dict(frozen), **config.train.proposals.task)
     fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
     frozen["proposals"] = params["proposals"]
@@ -139,30 +146,29 @@ def _train(
   model = parsing.model
   first = jax.jit(parsing.init)(key, features)
   classes, predicates = np.zeros(model.num_classes), np.zeros(model.num_predicates)
-  for graph in train.graphs():
+  for graph in graphs():
     np.add.at(classes, graph.labels, 1)
     np.add.at(predicates, graph.predicates, 1)
   settings = config.train.relations.task
   fit(
     "relations",
     Relations(parsing, frozen, classes, predicates, **settings),
-    model._start(first, train.graphs(), fc_layers),
+    model._start(first, graphs(), fc_layers),
   )
   return params, frozen
 
 
-def _feature_map(backbone: _backbones.Backbone, pixels: jax.Array) -> jax.Array:
-  return backbone(pixels[None]).fine[0]
-
-
-def _measure_channels(backbone: _backbones.Backbone, train: GraphBatches) -> np.ndarray:
+def _measure_channels(backbone: _backbones.Backbone, train: Batched[GraphBatch]) -> np.ndarray:
   """The [2, D] mean and deviation by which to standardise the feature maps.
 
   On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
   """
   some = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
-  pixels = np.asarray(train.load(some).pixels)
-  maps = np.stack([*PerImage(_feature_map, backbone.convolutions())(pixels)])
+  if (batch := train.load(some)).features is None:
+    extract = PerImage(cached_maps.feature_map, backbone.convolutions())
+    maps = np.stack([*extract(np.asarray(batch.pixels))])
+  else:
+    maps = np.asarray(batch.features)
   mean, deviation = maps.mean(axis=(0, 1, 2)), maps.std(axis=(0, 1, 2))
   if backbone.fully_connected is not None:
     return np.stack([np.zeros_like(mean), np.ones_like(mean)])

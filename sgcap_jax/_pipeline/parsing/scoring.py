@@ -1,6 +1,7 @@
 """A trained parser's recalls on a split."""
 
 import functools
+import logging
 from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
@@ -21,9 +22,15 @@ from sgcap_jax._runtime import hosts, prediction
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import _recall
+from sgcap_jax.models import FrequencyBaseline
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks._parsing import Parsing
 from sgcap_jax.vision import _backbones
+
+_log = logging.getLogger(__name__)
+_CUTOFF = 50
+_COMPARED = f"PredCls/R@{_CUTOFF}"
+_MOST_COUNTS = 10**8  # in the baseline's table, which then takes about a gigabyte
 
 
 def corpus_of(
@@ -67,8 +74,9 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Scores:
   if corpus.reads_pixels:
     if corpus.fingerprints["photos"].settings["regions.backbone"] != parser.backbone:
       raise UserError("regions.backbone is not the network that the parser learned on.")
-    backbone = _backbones.load(config.regions.backbone).convolutions()
-    frozen = {"backbone": backbone, **parser.frozen}
+    frozen = parser.frozen
+    if not config.regions.cache:
+      frozen["backbone"] = _backbones.load(config.regions.backbone).convolutions()
   changes = configs.changes(stored, config, Effect.RESUMABLE)
   changes += workdir.data_changes(corpus.fingerprints)
   weights, parallel = (
@@ -90,14 +98,38 @@ def score(
 ) -> Scores:
   """Scores the parameters and the frozen networks, and writes to `results/` too."""
   parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
-  data, size = corpus.batches(split), config.evaluate.batch_size
-  scores = _recalls(parsing, weights, data, size, parallel)
+  data, size = corpus.inputs(split), config.evaluate.batch_size
+  scores, rows = _recalls(parsing, weights, data, size, parallel)
+  if split == "val":
+    scores |= _against_counting(scores, corpus, parsing, size, parallel)
+  ids = (image.image_id for image in corpus.graph_batches(split).images)
+  files = {results.SCORES: scores, results.PER_IMAGE: dict(zip(ids, rows, strict=True))}
   scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
   folder = workdir.results(split, changes or [], list(corpus.fingerprints.values()))
-  hosts.on_leader(
-    lambda: results.write(folder, {results.SCORES: scores}, may_be_read_only)
-  )
+  hosts.on_leader(lambda: results.write(folder, files, may_be_read_only))
   return scores
+
+
+def _against_counting(
+  scores: Scores, corpus: Corpus, parsing: Parsing, batch_size: int, parallel: Parallel
+) -> Scores:
+  """The frequency baseline's validation recall, with a warning if it is the higher."""
+  classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
+  if classes**2 * predicates > _MOST_COUNTS:
+    return {"frequency_baseline": None}
+  model = FrequencyBaseline(classes, predicates)
+  counts = model._start({}, corpus.graph_batches("train").graphs(), None)
+  baseline = Parsing(model, max_objects=parsing.max_objects)
+  data = corpus.graph_batches("val")
+  theirs = _recalls(baseline, (counts, {}), data, batch_size, parallel)[0][_COMPARED]
+  if scores[_COMPARED] < theirs:
+    _log.warning(
+      "This parser loses to the frequency baseline on validation: %s is %.3f against "
+      "%.3f. Train it longer or on more graphs, or use a model with a frequency prior, "
+      "as in configs/parser.py:small,fusion or labels,fusion.",
+      *(_COMPARED, scores[_COMPARED], theirs),
+    )
+  return {"frequency_baseline": {_COMPARED: theirs}}
 
 
 def _method(corpus: Corpus, workdir: Workdir, split: str) -> Scores:
@@ -124,19 +156,24 @@ def _recalls(
   data: prediction.Data,
   batch_size: int,
   parallel: Parallel,
-) -> Scores:
-  """The recalls, batch by batch. Those without the graph constraint start with `ng`."""
+) -> tuple[Scores, list[dict[str, float]]]:
+  """The recalls, and each image's R@50. Without the graph constraint they have `ng`."""
   prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
   tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
 
+  per_image = []
   mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
   ranks = functools.partial(mapped, *parallel.replicate(weights))
   for rows in prediction.predictions(parallel, ranks, data, batch_size):
     for places, predicates, mask in zip(*rows, strict=True):
       for tally, row in zip(tallies, places, strict=True):
         tally.add(row[mask], predicates[mask])
-  return {
+      hits = (places[::2, mask] < _CUTOFF).mean(axis=1).tolist()
+      names = (f"{mode}/R@{_CUTOFF}" for mode in parsing.modes)
+      per_image.append(dict(zip(names, hits, strict=True)))
+  scores = {
     prefix + name: value
     for prefix, tally in zip(prefixes, tallies, strict=True)
     for name, value in tally.scores().items()
   }
+  return scores, per_image

@@ -1,5 +1,6 @@
 """Turns annotated images into fixed-shape batches for a parser."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -50,20 +51,32 @@ class GraphBatches(Batched[GraphBatch]):
     return len(self.images)
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> GraphBatch:
-    images = [self.images[position] for position in index]
-    drawn = [image.graph for image in images]
+    batch = self.load_graphs(index)
+    if self._paths is None:
+      return batch
+    pixels: Fields = {"pixels": np.stack([self.pixels(position) for position in index])}
+    return dataclasses.replace(batch, **pixels)
+
+  def load_graphs(self, index: np.ndarray) -> GraphBatch:
+    """The batch without its photographs."""
+    drawn = [self.images[position].graph for position in index]
     batch: Fields = dict(
       index=index.astype(np.int32),
       pixels=None,
       graph=graphs.stack(drawn, *self._encoders, self._objects, self._relations),
     )
-    if self._paths is not None:
-      pixels = [self._pixels(x, self._paths[x.image_id]) for x in images]
-      batch["pixels"] = np.stack(pixels)
     return GraphBatch(**batch)
 
-  def _pixels(self, image: AnnotatedImage, path: Path) -> np.ndarray:
-    decoding = photos.Decoding(self._size, self._version, _is_upright(image, path))
+  def photo(self, position: int) -> tuple[Path, bool]:
+    """An image's file, and whether it is turned by its EXIF tag."""
+    assert self._paths is not None
+    image = self.images[position]
+    return (path := self._paths[image.image_id]), _is_upright(image, path)
+
+  def pixels(self, position: int) -> np.ndarray:
+    """An image's [S, S, 3] bytes."""
+    path, is_upright = self.photo(position)
+    decoding = photos.Decoding(self._size, self._version, is_upright)
     return decoding.read(path, lambda x: photos.squash(x, self._size, self._size))
 
   def graphs(self) -> Iterator[SceneGraph]:

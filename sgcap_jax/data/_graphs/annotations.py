@@ -91,10 +91,12 @@ def split(
   val_fraction: float,
   test_fraction: float,
   photos: Mapping[str, str] | None = None,
+  fold: int = 0,
 ) -> dict[str, list[AnnotatedImage]]:
   """Keeps a data set's own splits. Copies of one image go to the same hashed split.
 
   They are known by their COCO id, or by the hashes of `photos`, given by image id.
+  Each `fold` tests on the next `test_fraction` of the hashes.
   """
   first_names: dict[str, str] = {}
   splits: dict[str, list[AnnotatedImage]] = {name: [] for name in SPLITS}
@@ -102,7 +104,7 @@ def split(
     name = f"coco {image.coco_id}" if image.coco_id else image.image_id
     if photo := (photos or {}).get(image.image_id):
       name = first_names.setdefault(photo, name)
-    draw = hashed_fraction(name, f"parser split {seed}")
+    draw = (hashed_fraction(name, f"parser split {seed}") - fold * test_fraction) % 1
     held_out = "test" if draw < test_fraction else "val"
     by_hash = held_out if draw < test_fraction + val_fraction else "train"
     splits[image.split or by_hash].append(image)

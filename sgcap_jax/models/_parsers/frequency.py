@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sgcap_jax._pytrees import Params
-from sgcap_jax.models._parsers import layers
+from sgcap_jax.models._parsers import counting, layers
 from sgcap_jax.models._parsers.protocol import Parser
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
@@ -50,23 +48,13 @@ class FrequencyBaseline(Parser):
       logits = layers.class_logits(x, self.num_classes)
       deltas = layers.box_deltas(x, self.num_classes)
       labels = jnp.where(labels > 0, labels, logits[:, 1:].argmax(axis=1) + 1)
-    # Flat, since weight decay spares vectors.
-    size = self.num_classes**2 * self.num_predicates
-    counts = jax.lax.stop_gradient(self.param("counts", nn.initializers.ones, size))
-    subjects, objects = labels[candidates.pairs.T]
-    n = counts.reshape(-1, self.num_predicates)[subjects * self.num_classes + objects]
+    n = counting.stored(self)[*labels[candidates.pairs.T]]
     return Parse(jnp.log(jnp.maximum(n, _MIN_COUNT)), logits, deltas)
 
   @nn.nowrap
   def _start(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
-    n = np.zeros((self.num_classes, self.num_classes, self.num_predicates))
-    for graph in graphs:
-      labels = np.asarray(graph.labels)
-      np.add.at(n, (*labels[graph.pairs.T], graph.predicates), 1)
-      np.add.at(n[..., 0], (labels[:, None], labels), 1 - np.eye(len(labels)))
-    n[0] = n.sum(axis=0)
-    n[:, 0] = n.sum(axis=1)
+    n = counting.count(graphs, self.num_classes, self.num_predicates)
     n[..., 0] += 1
-    return params | {"counts": n.astype(np.float32).ravel()}
+    return params | {"counts": n.ravel()}

@@ -1,0 +1,137 @@
+"""A frequency prior, corrected by the labels, geometry and pixels of each pair."""
+
+from collections.abc import Iterable
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from sgcap_jax import _boxes
+from sgcap_jax._pytrees import Params
+from sgcap_jax.models._layers import Dropout
+from sgcap_jax.models._parsers import counting, geometry, layers
+from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.structs import Candidates, Parse, SceneGraph
+
+_INPUTS = ("pixels", "labels", "geometry")
+_PAIR_SMOOTHING, _CLASS_SMOOTHING = 30, 300  # a and b, in pairs of boxes
+_SAMPLES = 8  # points along each side of a box, of which its feature is the mean
+_PIXEL_GAIN = 0.1  # At 1, pairs are told apart by their pixels, and learned by heart.
+
+
+class Fusion(Parser):
+  """A frequency prior (Zellers et al. 2018), and a network that corrects it.
+
+  The prior smooths the `FrequencyBaseline`'s counts n of a pair of classes (s, o)
+  towards those of each class alone, with a = 30 and b = 300:
+
+    P(p | s) ~ n[s, any, p] + b P(p), and likewise P(p | o)
+    Q(p)     ~ P(p | s) P(p | o) / P(p)
+    P_ij(p)  ~ n[s, o, p] + a Q(p)
+
+  In training, an image's own graph is left out of n. Otherwise the prior would know
+  each answer, and the network would learn to correct nothing. With label embeddings
+  l_i, box features v_i and the pair's geometry g_ij:
+
+    x_ij      = W [P_ij; g_ij] + W_s [l_i; v_i / 10] + W_o [l_j; v_j / 10]
+    logits_ij = log P_ij + W_2 relu(W_1 relu(x_ij))
+
+  With pixels, a box's class is read from its pixels and its place alone, and stands in
+  for a label that is not given.
+
+  Attributes:
+    num_classes: object classes, with the background.
+    num_predicates: predicates, with "none".
+    inputs: any of `pixels`, `labels` and `geometry`, with commas between. The prior
+      reads the labels in any case.
+    hidden: H, the width of a pair's layers.
+    fc_width: with pixels, the width of a box's hidden layer.
+    dropout: of box features and after each hidden layer but the last.
+  """
+
+  inputs: str = "pixels,labels,geometry"
+  hidden: int = 128
+  fc_width: int = 512
+  dropout: float = 0.3
+
+  @property
+  def reads_pixels(self) -> bool:
+    return "pixels" in layers.input_names(self.inputs, _INPUTS)
+
+  @property
+  def learns_from_labels(self) -> bool:
+    return not self.reads_pixels  # With pixels, it never lacks a label.
+
+  @nn.compact
+  def __call__(self, candidates: Candidates) -> Parse:
+    inputs = layers.input_names(self.inputs, _INPUTS)
+    boxes, labels, (i, j) = candidates.boxes, candidates.labels, candidates.pairs.T
+    nodes = jnp.zeros((len(boxes), 2 * self.hidden))  # as a subject, then as an object
+    logits = deltas = None
+    if self.reads_pixels:
+      v = self._box_features(candidates)  # [N, fc_width]
+      logits = layers.class_logits(v, self.num_classes)
+      deltas = layers.box_deltas(v, self.num_classes)
+      labels = jnp.where(labels > 0, labels, logits[:, 1:].argmax(axis=1) + 1)
+      read = nn.Dense(2 * self.hidden, kernel_init=nn.initializers.zeros, name="pixels")
+      nodes += _PIXEL_GAIN * read(v)
+    if "labels" in inputs:
+      small = nn.initializers.normal(0.1)
+      nodes += nn.Embed(
+        self.num_classes, 2 * self.hidden, embedding_init=small, name="labels"
+      )(labels)
+
+    prior = self._prior(labels[i], labels[j], candidates.counted)  # [E, P]
+    edges = [_described(prior)]
+    if "geometry" in inputs:
+      edges.append(geometry.of_pairs(boxes[i], boxes[j]))
+    subjects, objects = jnp.split(nodes, 2, axis=1)
+    x = nn.Dense(self.hidden, name="W")(jnp.concatenate(edges, axis=1))
+    x = Dropout(self.dropout)(nn.relu(x + subjects[i] + objects[j]))  # [E, H]
+    x = nn.relu(nn.Dense(self.hidden, name="W_1")(x))
+    head = nn.Dense(self.num_predicates, kernel_init=nn.initializers.zeros, name="W_2")
+    return Parse(jnp.log(prior) + head(x), logits, deltas)
+
+  @nn.nowrap
+  def _box_features(self, candidates: Candidates) -> Array:
+    """Returns [N, fc_width], from the mean feature and the place of each box."""
+    assert candidates.features is not None
+    boxes = candidates.boxes
+    means = _boxes.roi_align(candidates.features, boxes, 1, _SAMPLES)[:, 0, 0]
+    x = nn.Dense(self.fc_width, name="box")(Dropout(self.dropout)(means))
+    x += nn.Dense(self.fc_width, use_bias=False, name="place")(geometry.of_boxes(boxes))
+    return Dropout(self.dropout)(nn.relu(x))
+
+  @nn.nowrap
+  def _prior(self, subjects: Array, objects: Array, own: SceneGraph | None) -> Array:
+    """Returns the [E, P] probabilities P_ij of two [E] classes, less `own` counts."""
+    table, anything = counting.stored(self), jnp.zeros_like(subjects)
+
+    def n(s: Array, o: Array) -> Array:
+      if own is None:
+        return table[s, o]
+      return jnp.maximum(table[s, o] - counting.in_graph(own, s, o, table.shape[2]), 0)
+
+    base = _normalized(n(anything[:1], anything[:1]) + 1)
+    of_subject = _normalized(n(subjects, anything) + _CLASS_SMOOTHING * base)
+    of_object = _normalized(n(anything, objects) + _CLASS_SMOOTHING * base)
+    apart = _normalized(of_subject * of_object / base)
+    return _normalized(n(subjects, objects) + _PAIR_SMOOTHING * apart)
+
+  @nn.nowrap
+  def _start(
+    self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
+  ) -> Params:
+    n = counting.count(graphs, self.num_classes, self.num_predicates)
+    return params | {"counts": n.ravel()}
+
+
+def _normalized(x: Array) -> Array:
+  return x / x.sum(axis=1, keepdims=True)
+
+
+def _described(prior: Array) -> Array:
+  """Maps an [E, P] prior to inputs of about unit size: whether related, and how."""
+  related = prior[:, 1:].sum(axis=1, keepdims=True)
+  parts = [jnp.log(related) / 2 + 1.5, 3 * jnp.sqrt(prior[:, 1:] / related)]
+  return jnp.concatenate(parts, axis=1)
