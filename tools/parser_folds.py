@@ -75,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
       folder = Path(arguments.workdir).expanduser() / f"{name}_{fold}"
       config = f"configs/parser.py:{arguments.preset},{model}"
       experiment.train(config, folder, {**settings, **split})
-      runs[name] |= json.loads((folder / "results/test/per_image.json").read_text())
+      rows = json.loads((folder / "results/test/per_image.json").read_text())
+      runs[name] |= {row.pop("image_id"): row for row in rows}
       print(f"{folder} is done.", file=sys.stderr)
   print(json.dumps(summary(runs), indent=1))
 

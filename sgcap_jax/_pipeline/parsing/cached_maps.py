@@ -53,9 +53,9 @@ class CachedMaps(Batched[GraphBatch]):
     """Computes the maps that are missing. Each host takes a share."""
     positions = list({name: i for i, name in enumerate(self._names)}.values())
     self._compute(hosts.share(positions), backbone)
-    hosts.gather(None)
+    hosts.wait()
     self._compute(positions, backbone)  # The hosts may not share a disk.
-    hosts.gather(None)
+    hosts.wait()
 
   def _compute(self, positions: Sequence[int], backbone: str) -> None:
     files = self._folder.iterdir() if self._folder.exists() else ()

@@ -106,7 +106,7 @@ def _train(
 ) -> tuple[dict[str, Params], dict[str, PyTree]]:
   """The parameters to store, and `frozen` as `Parsing` takes it."""
   parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
-  with journal.timing("prepare"):
+  with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
   graphs = corpus.graph_batches("train").graphs
   trainer = stages.make_trainer(

@@ -102,10 +102,11 @@ def score(
   scores, rows = _recalls(parsing, weights, data, size, parallel)
   if split == "val":
     scores |= _against_counting(scores, corpus, parsing, size, parallel)
-  ids = (image.image_id for image in corpus.graph_batches(split).images)
-  files = {results.SCORES: scores, results.PER_IMAGE: dict(zip(ids, rows, strict=True))}
+  images = zip(corpus.graph_batches(split).images, rows, strict=True)
+  per_image = [{"image_id": image.image_id, **row} for image, row in images]
   scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
   folder = workdir.results(split, changes or [], list(corpus.fingerprints.values()))
+  files = {results.SCORES: scores, results.PER_IMAGE: per_image}
   hosts.on_leader(lambda: results.write(folder, files, may_be_read_only))
   return scores
 
