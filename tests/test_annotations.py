@@ -10,9 +10,9 @@ import writers
 from etils.epath import Path
 from PIL import ExifTags, Image
 
-from sgcap_jax import UserError
+from sgcap_jax import UserError, vision
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.parsing import scoring
+from sgcap_jax._pipeline.parsing import cached_maps, scoring
 from sgcap_jax.data._batches.graph_batching import GraphBatches
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
@@ -201,6 +201,45 @@ def test_held_out_images_are_neither_trained_nor_validated_on(tmp_path):
     assert ids(cut, split) == ids(whole, split) - held_out != ids(whole, split)
   assert ids(cut, "test") == ids(whole, "test")
   assert cut.summary()["left_out"]["held out"] == 29 - len(ids(cut, "test") & held_out)
+
+
+def test_each_image_is_tested_on_in_one_fold(tmp_path):
+  root = scenes.write(tmp_path, 80, 0)
+  folds = [corpus(root, fold=fold, test_fraction=0.25) for fold in range(4)]
+  images = sorted(i for split in ("train", "val", "test") for i in ids(folds[0], split))
+  assert sorted(i for fold in folds for i in ids(fold, "test")) == images
+  for fold in folds:
+    assert not ids(fold, "test") & (ids(fold, "train") | ids(fold, "val"))
+  (own := tmp_path / "own").mkdir()
+  with pytest.raises(UserError, match="has its own splits"):
+    corpus(write_vg150(own), fold=1).summary()
+
+
+def test_shuffled_photographs_stay_in_their_split_and_leave_their_graphs(tmp_path):
+  root = scenes.write(tmp_path, 40, 0)
+  true, shuffled = (
+    next(corpus(root, "small", shuffle_photos=x).batches("train").batches(40))
+    for x in (False, True)
+  )
+  np.testing.assert_array_equal(shuffled.graph.boxes, true.graph.boxes)
+  assert (shuffled.pixels != true.pixels).any(axis=(1, 2, 3)).all()
+  assert set(map(bytes, shuffled.pixels)) == set(map(bytes, true.pixels))
+
+
+def test_cached_maps_are_the_backbones_and_are_computed_once(tmp_path, monkeypatch):
+  root, index = scenes.write(tmp_path, 20, 0), np.arange(3)
+  corpus(root, "small", dir=tmp_path).inputs("train")
+  backbone = vision.load_backbone("tiny")
+  monkeypatch.delattr(cached_maps, "PerImage")
+  again = corpus(root, "small", dir=tmp_path, shuffle_photos=True)
+  cached, pixels = again.inputs("train"), again.batches("train").load(index).pixels
+  np.testing.assert_allclose(
+    cached.load(index).features, backbone(pixels).fine, rtol=1e-3, atol=1e-4
+  )
+  for file in tmp_path.glob("sgcap_maps/*/*"):
+    file.write_bytes(file.read_bytes()[:100])
+  with pytest.raises(UserError, match="Delete it, and it is computed again"):
+    cached.load(index)
 
 
 def test_free_labels_are_cut_to_the_commonest_of_the_training_split(tmp_path):

@@ -97,6 +97,11 @@ def test_the_anchors_loss_is_faster_rcnns():
   found = _proposals.anchor_loss(scored, truth, jax.random.key(0), 256)
   assert found == pytest.approx(total / 4, rel=1e-5)
 
+  # With the border's anchors, the last is the second box's best, and the third is not.
+  positive, negative, _ = _proposals.label_anchors(anchors, truth, border_anchors=True)
+  assert np.flatnonzero(positive).tolist() == [0, 1, 5]
+  assert np.flatnonzero(negative).tolist() == [3]
+
 
 def test_each_cell_scores_the_anchors_around_it():
   network, features = ProposalNetwork((0.2, 0.4), width=4), np.zeros((4, 5, 3))

@@ -4,6 +4,7 @@ import shutil
 
 import jax
 import numpy as np
+import parser_folds
 import pytest
 import runs
 import tiny_detr
@@ -27,6 +28,7 @@ SETTINGS = {
   "train.relations.learning_rate": 0.02,
   "train.relations.validate_every": 4,
 }
+LOSES = "loses to the frequency baseline on validation"
 
 
 def command(workdir, settings=()):
@@ -51,6 +53,21 @@ def test_it_learns_from_geometry_what_labels_cannot_tell(sgcap, finished, tmp_pa
   )
   assert counted["images"] == scores["images"]
   assert scores["PredCls/R@20"] > 0.9 > 0.5 > counted["PredCls/R@20"]
+  ours, theirs = (
+    runs.read(x / "results/val/scores.json") for x in (finished, tmp_path)
+  )
+  assert ours["frequency_baseline"] == {"PredCls/R@50": theirs["PredCls/R@50"]}
+  assert not any(LOSES in x.read_text() for x in finished.glob("logs/*"))
+  rows = runs.read(tmp_path / "results/test/per_image.json")
+  assert len({row["image_id"] for row in rows}) == counted["images"]
+  mean = np.mean([row["PredCls/R@50"] for row in rows])
+  assert mean == pytest.approx(counted["PredCls/R@50"])
+
+
+def test_a_run_says_when_it_loses_to_counting(sgcap, tmp_path):
+  untrained = {"train.relations.learning_rate": 0, "train.max_steps": 1}
+  sgcap(*command(tmp_path, untrained))
+  assert LOSES in sgcap.err
 
 
 def test_evaluate_agrees_with_validation_whatever_the_batch(sgcap, finished, tmp_path):
@@ -136,7 +153,22 @@ def test_scenes_are_parsed_from_pixels_alone(sgcap, slow, tmp_path, model):
   assert scores["SGGen/R@50"] >= 0.8
 
 
-@pytest.mark.parametrize("model", ["message_passing", "factorizable", "frequency"])
+def test_the_folds_interval_is_paired():
+  rng = np.random.default_rng(0)
+  base, lead = rng.random(400), rng.normal(0.1, 0.05, 400)
+  found = parser_folds.summary(
+    {
+      "parser": {str(i): {"R": base[i] + lead[i]} for i in range(400)},
+      "other": {str(i): {"R": base[i]} for i in reversed(range(400))},
+    }
+  )["R"]["lead over other"]
+  normal = lead.mean() + np.array([-1.96, 1.96]) * lead.std() / 20
+  np.testing.assert_allclose(found["interval"], normal, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+  "model", ["fusion", "message_passing", "factorizable", "frequency"]
+)
 def test_the_full_preset_has_the_papers_shapes(model):
   config = configs.from_file(f"parser.py:full,{model}")
   parsing = job.networks.make_parsing(config, classes=150, predicates=50)

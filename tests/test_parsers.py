@@ -1,5 +1,7 @@
 """The parsers against NumPy transcriptions of their equations."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,17 @@ import pytest
 from parsing_samples import CLASSES, PREDICATES, candidates, iou, truth_of
 
 from sgcap_jax import models
-from sgcap_jax.models._parsers import factorizable
+from sgcap_jax.models._parsers import factorizable, geometry
 from sgcap_jax.vision import roi_align
 
 SIZES = dict(num_classes=CLASSES, num_predicates=PREDICATES, pool_size=2)
+GRAPHS = [
+  jax.device_get(truth_of(labels, [[0, 0, 1, 1]] * len(labels), triples))
+  for labels, triples in [
+    ([1, 2, 2], [(0, 3, 1), (0, 3, 2), (1, 1, 2)]),
+    ([1, 2, 3], [(0, 1, 1), (2, 2, 1)]),
+  ]
+]
 
 
 def passing(**settings):
@@ -23,13 +32,15 @@ PARSERS = {
   "both": passing(inputs="pixels,labels,geometry", pooling="max"),
   "factorizable": models.FactorizableNet(**SIZES, hidden=8, subgraphs=20),
   "frequency": models.FrequencyBaseline(**SIZES, inputs="labels,pixels", fc_width=7),
+  "fusion": models.Fusion(CLASSES, PREDICATES, hidden=6, fc_width=7),
 }
 
 
 def random_params(model):
   rng = np.random.default_rng(0)
   shapes = jax.eval_shape(model.init, jax.random.key(0), candidates())["params"]
-  return jax.tree.map(lambda x: rng.normal(0.05, 0.4, x.shape).astype("f"), shapes)
+  params = jax.tree.map(lambda x: rng.normal(0.05, 0.4, x.shape).astype("f"), shapes)
+  return model._start(params, GRAPHS, None)
 
 
 def run(model, params, asked):
@@ -178,18 +189,68 @@ def test_factorizable_net_follows_its_equations():
 
 
 def test_the_frequency_baseline_counts():
-  model, box = models.FrequencyBaseline(CLASSES, PREDICATES), [0, 0, 1, 1]
-  graphs = [
-    truth_of([1, 2, 2], [box] * 3, [(0, 3, 1), (0, 3, 2), (1, 1, 2)]),
-    truth_of([1, 2, 3], [box] * 3, [(0, 1, 1), (2, 2, 1)]),
-  ]
-  params = model._start({}, jax.device_get(graphs), None)
+  model = models.FrequencyBaseline(CLASSES, PREDICATES)
+  params = model._start({}, GRAPHS, None)
   asked = candidates().replace(
     labels=jnp.array([1, 2, 0, 2]), pairs=jnp.array([[0, 1], [1, 0], [1, 3], [2, 1]])
   )
   counts = np.exp(run(model, params, asked).predicate_logits)
   expected = [[4, 1, 0, 2], [4, 0, 0, 0], [3, 1, 0, 0], [7, 2, 1, 2]]
   np.testing.assert_allclose(counts, expected, atol=1e-5)
+
+
+def smoothed_prior(subject, object_):
+  def n(s, o):
+    counts = np.zeros(PREDICATES)
+    for graph in GRAPHS:
+      pairs = itertools.permutations(range(len(graph.labels)), 2)
+      related = zip(graph.pairs, graph.predicates, strict=True)
+      for (i, j), predicate in [*((pair, 0) for pair in pairs), *related]:
+        counts[predicate] += s in (0, graph.labels[i]) and o in (0, graph.labels[j])
+    return counts
+
+  def unit(x):
+    return x / x.sum()
+
+  base = unit(n(0, 0) + 1)
+  apart = unit(n(subject, 0) + 300 * base) * unit(n(0, object_) + 300 * base) / base
+  return unit(n(subject, object_) + 30 * unit(apart))
+
+
+def test_fusion_follows_its_equations():
+  model, asked = PARSERS["fusion"], candidates().replace(labels=jnp.array([1, 2, 0, 3]))
+  p, boxes = random_params(model), asked.boxes
+  means = np.asarray(roi_align(asked.features, boxes, 8, 1)).mean(axis=(1, 2))
+  v = relu(affine(p["box"], means) + affine(p["place"], geometry.of_boxes(boxes)))
+  classes = affine(p["classes"], v)
+  labels = [1, 2, classes[2, 1:].argmax() + 1, 3]
+  nodes = p["labels"]["embedding"][labels] + affine(p["pixels"], v) / 10
+  places, predicates = geometry.of_pairs(*boxes[asked.pairs.T]), []
+  for (i, j), g in zip(asked.pairs.tolist(), np.asarray(places), strict=True):
+    prior = smoothed_prior(labels[i], labels[j])
+    related = 1 - prior[0]
+    read = np.r_[np.log(related) / 2 + 1.5, 3 * np.sqrt(prior[1:] / related), g]
+    x = relu(affine(p["W"], read) + nodes[i, :6] + nodes[j, 6:])
+    predicates.append(np.log(prior) + affine(p["W_2"], relu(affine(p["W_1"], x))))
+  assert_parse(run(model, p, asked), predicates, classes, affine(p["deltas"], v))
+
+
+def test_in_training_the_prior_is_that_of_the_other_images():
+  model = models.Fusion(CLASSES, PREDICATES, inputs="labels,geometry", hidden=6)
+  params = random_params(model)
+  asked = candidates().replace(labels=jnp.array([1, 2, 0, 2]))
+  triples = [(0, 3, 1), (0, 3, 2), (1, 1, 2)]
+  own = truth_of([1, 2, 2], [[0, 0, 1, 1]] * 3, triples, pad=2)
+  found, without, whole = (
+    run(model, *x).predicate_logits
+    for x in [
+      (params, asked.replace(counted=own)),
+      (model._start(params, GRAPHS[1:], None), asked),
+      (params, asked),
+    ]
+  )
+  np.testing.assert_allclose(found, without, atol=1e-5)
+  assert np.abs(found - whole).max() > 0.1
 
 
 @pytest.mark.parametrize("name", PARSERS)

@@ -158,7 +158,9 @@ def _train(
   return params, frozen
 
 
-def _measure_channels(backbone: _backbones.Backbone, train: Batched[GraphBatch]) -> np.ndarray:
+def _measure_channels(
+  backbone: _backbones.Backbone, train: Batched[GraphBatch]
+) -> np.ndarray:
   """The [2, D] mean and deviation by which to standardise the feature maps.
 
   On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
