@@ -50,6 +50,10 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
     "data.version": 1,
     "data.tokenizer.target": tokenizer,
     "graphs.attributes": False,
+    "parser.data.fold": 0,
+    "parser.data.shuffle_photos": False,
+    "parser.regions.cache": False,
+    "parser.train.proposals.task.border_anchors": False,
     "regions.network.target": "sgcap_jax.vision:Backbone.load",
   }
 
