@@ -51,6 +51,10 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
     "data.tokenizer.target": tokenizer,
     "graphs.attributes": False,
     "train.focus": 0,
+    "parser.data.fold": 0,
+    "parser.data.shuffle_photos": False,
+    "parser.regions.cache": False,
+    "parser.train.proposals.task.border_anchors": False,
     "regions.network.target": "sgcap_jax.vision:Backbone.load",
   }
 
