@@ -124,7 +124,7 @@ def free_space(monkeypatch, free):
 
 
 def test_the_config_key_asks_for_it(server, root):
-  settings = {"graphs.source": "spatial"}
+  settings = {"graphs.source": "spatial", "train.focus": 0}
   with pytest.raises(UserError, match="holds no captions"):
     Importer(Sources.of(writers.config_for(root, settings)))
   assert server.asked == []

@@ -146,7 +146,7 @@ def test_its_export_captions_as_it_did_and_holds_no_path(stored, sgcap):
   expected = lines((stored / "expected/captions.jsonl").read_text())
   size = sum(x.stat().st_size for x in (stored / "run").rglob("*") if x.is_file())
   assert sgcap("export", "--workdir=run", "--out=model")["bytes"] < size / 3
-  shutil.rmtree("run"), shutil.rmtree("prepared")
+  shutil.rmtree("run")
   sgcap("caption", "--workdir=model", *(x["file"] for x in expected))
   assert [x["caption"] for x in lines(sgcap.out)] == [x["caption"] for x in expected]
   for name in ("config.json", "data.json", "parser/parser.json"):

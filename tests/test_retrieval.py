@@ -174,7 +174,8 @@ def test_an_edited_graph_steers_the_caption(home, captioner):
   assert captioner(path, graph=graph).caption == "a red disc lies on paper"
   own, given = captioner(path, count=1), captioner(path, count=1, graph=graph)
   assert given.triples == own.triples
-  assert given.captions[0] == pytest.approx(own.captions[0], rel=1e-3)
+  log_probs = (x.captions[0]["log_prob"] for x in (given, own))
+  assert next(log_probs) == pytest.approx(next(log_probs), rel=1e-3)
   graph["objects"][0]["attributes"] = ["blue"]
   assert captioner(path, graph=graph).caption == "a blue disc lies on paper"
   typed = {"objects": [{"label": "Disc", "attributes": "green"}]}

@@ -231,13 +231,15 @@ def test_a_focused_sample_is_rewarded_against_its_own_caption(is_cider):
     focus[0, :, 0, 0, 0] = words
     inputs = jax.tree.map(lambda x: x[:1], INPUTS)
     batch = Batch(np.array([image]), *inputs, np.array([captions]), focus)
-    found = (loss(task.constants, batch, jax.random.key(n)) for n in range(12))
+    found = (loss(task.constants, batch, jax.random.key(n)) for n in range(40))
     return {round(float(x["reward"].total / x["reward"].count), 3) for x in found}
 
-  # A copy has 10 for each of its two orders of n-grams, of four. Another word has 0.
-  assert rewards(0, [[5, 2, 0], [6, 7, 2]], [5, 5]) == {5, 0}
-  assert rewards(0, [[5, 2, 0], [0, 0, 0]], [5, 0]) == {5}
-  assert rewards(1, [[4, 2, 0], [8, 2, 0]], [0, 8]) == {2.5 if is_cider else 2, 5}
+  # A copy has a fifth of 10 for each of its two orders of n-grams, of four. Another
+  # word has 0. Half of the images go without their focus, and get the plain reward.
+  first, second = (0, 2.5) if is_cider else (2, 2)
+  assert rewards(0, [[5, 2, 0], [6, 7, 2]], [5, 5]) == {1, 0, first}
+  assert rewards(0, [[5, 2, 0], [0, 0, 0]], [5, 0]) == {1, first}
+  assert rewards(1, [[4, 2, 0], [8, 2, 0]], [0, 8]) == {1, second}
 
 
 def test_a_subclass_that_reads_words_its_own_way_takes_no_focus():

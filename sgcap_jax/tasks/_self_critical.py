@@ -18,6 +18,10 @@ from sgcap_jax.structs import Batch, Totals
 from sgcap_jax.tasks._captioning import Captioning, CaptionTask
 from sgcap_jax.tasks._task import example_keys
 
+# CIDEr-D against one caption varies several times as much as its mean over five, and at
+# full weight its noise drowns what the plain samples teach.
+_FOCUS_WEIGHT, _FOCUS_SHARE = 0.2, 0.5
+
 
 class SelfCritical(CaptionTask):
   """Self-critical training: REINFORCE on sampled captions (Rennie et al. 2017).
@@ -27,9 +31,9 @@ class SelfCritical(CaptionTask):
   Tokens run through the first EOS. The update sees the distribution that was sampled:
   the same temperature and dropout masks, and no PAD, BOS or UNK.
 
-  Where a batch has `focus`, each image draws one of its captions. If that has a focus,
-  all K samples are given it, and their reward is their CIDEr-D against that caption
-  alone. The image's other captions would reward ignoring the focus.
+  Where a batch has `focus`, half of the images draw one of their captions. If that has
+  a focus, all K samples are given it, and their reward is a fifth of their CIDEr-D
+  against that caption alone. The image's other captions would reward ignoring it.
 
   Args:
     captioning: the model and how it is run.
@@ -118,12 +122,15 @@ def _focus_and_reward(
   if not isinstance(cider, CiderD):
     raise UserError("With a focus, SelfCritical needs `references` or a CiderD reward.")
   is_real = jnp.where(batch.captions[..., 0] == PAD, -1e9, 0.0)
-  slots = jax.vmap(jax.random.categorical)(example_keys(key, batch.index), is_real)
+  slot_keys, coin_keys = (example_keys(x, batch.index) for x in jax.random.split(key))
+  slots = jax.vmap(jax.random.categorical)(slot_keys, is_real)
   chosen = jnp.arange(len(slots))[:, None], slots[:, None]
   focus, own = jnp.asarray(batch.focus)[chosen], jnp.asarray(batch.captions)[chosen]
+  is_used = jax.vmap(jax.random.uniform)(coin_keys) < _FOCUS_SHARE
+  focus *= is_used.reshape(-1, 1, 1, 1, 1)
 
   def of_either(captions: Array) -> Array:
-    focused = cider.pairwise(captions, own)[..., 0]
+    focused = _FOCUS_WEIGHT * cider.pairwise(captions, own)[..., 0]
     return jnp.where(focus.any(axis=(2, 3, 4)), focused, reward(captions, batch.index))
 
   return focus, of_either
