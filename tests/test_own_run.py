@@ -149,7 +149,8 @@ def test_until_it_learns_a_child_says_the_same_and_then_says_both(
   ) as head:
     line = head.stdout.readline().decode()
     head.stdout.close()
-    assert head.stderr.read() == b""
+    shown = filter(None, head.stderr.read().splitlines())
+    assert all(x.startswith(b"caption: ") for x in shown)  # The bar, and no traceback.
   assert "круг цвета red" in line and json.loads(line)["file"] == photos[0]
 
 
