@@ -183,6 +183,38 @@ def test_beam_search_scores_a_focused_caption_as_teacher_forcing_does(name):
   np.testing.assert_allclose(*both(samples.params(MODELS[name], *INPUTS)), atol=1e-4)
 
 
+@pytest.mark.parametrize("parts", [(4, 5), (5, 4), (6, 0), (4, 4), (0, 0)])
+def test_a_search_finds_the_best_caption_that_names_its_focus_in_order(parts):
+  class Free(samples.Table):
+    def steer(self, state, focus):
+      return state
+
+  rows = np.random.default_rng(1).normal(size=(4, 7, 7)).astype(np.float32)
+  rows[..., decoding.EOS] += 3
+  focus = np.zeros((1, 1, 3, 3, 4), np.int32)
+  focus[0, 0, ::2, -1, 0] = subject, target = parts
+  decoder = decoding.Decoder(Free(7, 4), {"rows": jnp.asarray(rows)})
+  encoding = decoder.encode(*jax.tree.map(lambda x: x[:1], INPUTS)).focused(focus)
+
+  def is_allowed(caption):
+    before = caption[: caption.index(subject)] if subject in caption else caption
+    is_whole = decoding.EOS not in caption or {*parts} - {0} <= {*caption}
+    return is_whole and (target == subject or target not in before)
+
+  def log_prob(caption):
+    table, words = jax.nn.log_softmax(rows).tolist(), (decoding.BOS, *caption)
+    return sum(table[t][words[t]][word] for t, word in enumerate(caption))
+
+  def trimmed(tokens):
+    return tuple(filter(None, tokens.tolist()))
+
+  best = max(filter(is_allowed, samples.every_caption(7, 4)), key=log_prob)
+  tokens, _ = decoding.beam_search(decoder, encoding, max_length=4, beam_size=128)
+  assert trimmed(tokens[0]) == best
+  drawn = decoding.sample(decoder, encoding, KEY[None], max_length=4, count=50)
+  assert all(is_allowed(trimmed(x)) for x in drawn[0])
+
+
 def test_the_fast_paths_have_the_plain_gradients():
   model = MODELS["lstm"]
   batch = Batch(np.arange(3), *INPUTS, CAPTIONS, random_focus(2))

@@ -76,7 +76,7 @@ def beam_search(
   def advance(search: _Search) -> _Search:
     t, alive = search.t, can_win(search)
     state, logits = step(search.state, search.words, alive)
-    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram)
+    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram, encoding.focus)
     best, words = jax.lax.top_k(allowed, min(beam_size, logits.shape[-1]))
     scores = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     scores = jnp.where(alive[..., None], search.log_probs[..., None] + scores, -jnp.inf)

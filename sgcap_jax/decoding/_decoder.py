@@ -40,7 +40,8 @@ class Encoding:
     dropout_keys: [B]; None turns dropout off.
     sown: by `loss/<name>`, the [B] `Totals` that the model's `encode` sowed.
     focus: [B, K, 3, L, F] what each caption should be about, or [B, 1, 3, L, F] for
-      all of an image's; None for nothing. The model must have `steer`.
+      all of an image's; None for nothing. The model must have `steer`. A search then
+      names a focus's subject before its object, and does not end before both.
   """
 
   memory: PyTree

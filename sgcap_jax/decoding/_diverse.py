@@ -84,7 +84,7 @@ def diverse_beam_search(
   def advance(search: _Search) -> _Search:
     t, alive = search.t, search.log_probs > -jnp.inf
     state, logits = step(search.state, search.words, alive)
-    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram)
+    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram, encoding.focus)
     # Earlier groups penalise at most (G - 1) K words, so the choice is among these.
     best, words = jax.lax.top_k(allowed, min(slots, logits.shape[-1]))
     scores = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)

@@ -30,7 +30,7 @@ def greedy(
   """
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    return jnp.argmax(_rules.ban(logits, tokens, t, no_repeat_ngram), axis=-1)
+    return _rules.ban(logits, tokens, t, no_repeat_ngram, encoding.focus).argmax(-1)
 
   return decoder.stepper(encoding).generate(choose, 1, max_length)[:, 0]
 
@@ -67,7 +67,8 @@ def sample(
     keys = tasks.example_keys(jax.random.key(0), batch.index)
     tokens = decoding.sample(decoder, encoding, keys, max_length=8, count=3, top_p=0.9)
   """
-  choose = _drawing(keys, count, max_length, temperature, top_k, top_p, no_repeat_ngram)
+  rules = no_repeat_ngram, encoding.focus
+  choose = _drawing(keys, count, max_length, temperature, top_k, top_p, *rules)
   return decoder.stepper(encoding).generate(choose, count, max_length)
 
 
@@ -79,7 +80,10 @@ def rollout(
   count: int,
   temperature: float,
 ) -> tuple[Array, Forward]:
-  """`sample`, with its differentiable forward pass, for a policy gradient."""
+  """`sample`, with its differentiable forward pass, for a policy gradient.
+
+  A focus bans no word here, so that the model learns to follow it unaided.
+  """
   choose = _drawing(keys, count, max_length, temperature)
   return decoder.stepper(encoding).rollout(choose, count, max_length)
 
@@ -92,12 +96,13 @@ def _drawing(
   top_k: int = 0,
   top_p: float = 1.0,
   no_repeat_ngram: int = 0,
+  focus: Array | None = None,
 ) -> Choose:
   token_keys = _keys.per_token(keys, count, length)
   uniform = jax.vmap(jax.random.uniform)(token_keys.ravel()).reshape(token_keys.shape)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    logits = _rules.ban(logits, tokens, t, no_repeat_ngram)
+    logits = _rules.ban(logits, tokens, t, no_repeat_ngram, focus)
     return _invert(_truncate(logits / temperature, top_k, top_p), uniform[t])
 
   return choose
