@@ -44,7 +44,7 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
   now = configs.flatten(Workdir(stored / "run").config().to_dict())
   added = {k: now[k] for k in now.keys() - was.keys() if not k.endswith(SPEED_ONLY)}
   tokenizer = "sgcap_jax.tokenizers:PtbTokenizer"
-  for key in ("diversity", "voters", "voter_temperature"):  # of methods that it lacked
+  for key in ("diversity", "voters", "voter_temperature", "guidance"):  # all unused
     del added[f"decode.{key}"]
   assert added == {
     "data.version": 1,

@@ -25,6 +25,7 @@ from sgcap_jax import (
 )
 from sgcap_jax._pipeline.captioning.descriptions import read_focus
 from sgcap_jax.data._batches.focuses import Focuses, Stated
+from sgcap_jax.models._captioners.guided import Guided
 from sgcap_jax.structs import Batch
 
 WORDS = data.Vocabulary(
@@ -213,6 +214,14 @@ def test_a_search_finds_the_best_caption_that_names_its_focus_in_order(parts):
   assert trimmed(tokens[0]) == best
   drawn = decoding.sample(decoder, encoding, KEY[None], max_length=4, count=50)
   assert all(is_allowed(trimmed(x)) for x in drawn[0])
+
+
+def test_guidance_extrapolates_from_the_plain_log_probabilities():
+  model, focus = MODELS["lstm"], random_focus(2)
+  params, run = samples.params(model, *INPUTS), jax.jit(logits_of, static_argnums=0)
+  focused, plain = (jax.nn.log_softmax(run(model, params, x)) for x in (focus, None))
+  found = run(Guided(model, 0.5), {"model": params}, focus)
+  np.testing.assert_allclose(found, 1.5 * focused - 0.5 * plain, atol=1e-4)
 
 
 def test_the_fast_paths_have_the_plain_gradients():

@@ -138,6 +138,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     diversity=0.5,
     voters=32,
     voter_temperature=0.7,
+    guidance=0.25,
   )
   config.evaluate = dict(
     batch_size=128,

@@ -16,6 +16,7 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import Mapped, Parallel
 from sgcap_jax.decoding import Decoder, Encoding
 from sgcap_jax.metrics import CiderD, DocumentFrequencies
+from sgcap_jax.models._captioners.guided import Guided
 from sgcap_jax.structs import Batch
 
 
@@ -124,6 +125,7 @@ class Search:
   ) -> None:
     self._captioning, self._parallel = captioning.for_inference(), parallel
     self._method, self._options = METHODS[decode.method].decode, options_of(decode)
+    self._guidance = decode.guidance
 
     def precompute(params: Params) -> PyTree:
       return self._captioning.decoder(params).precompute(vocab_size)
@@ -157,7 +159,12 @@ class Search:
     self, count: int, params: Params, constants: PyTree, batch: Batch
   ) -> Array:
     (label_vectors, tables, scorers), key = constants
-    decoder, encoding = self._captioning.encode(params, label_vectors, batch)
+    captioning = self._captioning
+    if batch.focus is not None and self._guidance and captioning.model.can_steer:
+      guided = Guided(captioning.model, self._guidance)
+      captioning = dataclasses.replace(captioning, model=guided)
+      params, tables = {"model": params}, None
+    decoder, encoding = captioning.encode(params, label_vectors, batch)
     decoder = dataclasses.replace(decoder, precomputed=tables)
     keys = tasks.example_keys(key, batch.index)
     encoded = decoder, encoding.focused(batch.focus)

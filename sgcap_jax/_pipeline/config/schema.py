@@ -131,7 +131,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("decode.beam_size", _LENGTH, _DECODE),
   ("decode.voters", (*_PAIR, _most(MAX_LENGTH)), _DECODE),
   ("decode.diversity", (_most(1e6),), _DECODE),
-  ("decode.length_penalty", (_most(10),), _DECODE),
+  ("decode.length_penalty decode.guidance", (_most(10),), _DECODE),
   ("decode.temperature decode.voter_temperature", _SMALL, _DECODE),
   ("decode.top_p", (*_POSITIVE, *_SHARE), _DECODE),
   ("decode.top_k decode.no_repeat_ngram", _ANY, _DECODE),
