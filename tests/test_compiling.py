@@ -69,6 +69,7 @@ def test_every_program_lowers_for_32_tpus(name, tmp_path):
   settings |= {
     "detector.weights": tiny_detr.write(tmp_path),
     "regions.backbone": "tiny",
+    "graphs.source": "parser",
   }
   config = configs.override(configs.from_file(f"configs/{name}.py"), settings)
   mesh = AbstractMesh((32,), (AXIS,), (AxisType.Auto,))
