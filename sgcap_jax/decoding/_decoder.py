@@ -207,7 +207,7 @@ class Decoder:
 def _for_each(state: PyTree, slots: int) -> PyTree:
   """Broadcasts [B, 1, ...] arrays to [B, K, ...]."""
   return jax.tree.map(
-    lambda x: jnp.broadcast_to(x, (len(x), slots, *x.shape[2:])), state
+    lambda x: jnp.broadcast_to(x, (x.shape[0], slots, *x.shape[2:])), state
   )
 
 
