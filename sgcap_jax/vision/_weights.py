@@ -9,7 +9,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 import safetensors
+import safetensors.numpy
 from etils.epath import Path
+from flax import traverse_util
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params
@@ -28,17 +30,27 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
     return Path(storage.local(place / file))
   if place.is_absolute() or place.is_dir():
     raise UserError(f"{key} is {name}, but there is no {place / file}.")
+  return download(
+    name, file, f"{key} is {name!r}, which is neither a folder with {file} nor"
+  )
+
+
+def download(name: str, file: str, subject: str, revision: str | None = None) -> Path:
+  """A file from Hugging Face or its cache. An error starts with `subject`."""
   os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
   import huggingface_hub
 
   try:
-    return Path(huggingface_hub.hf_hub_download(name, file))
+    return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
   except Exception as error:  # The hub's client raises many kinds.
     why = str(error).partition("\n")[0] or type(error).__name__
-    raise UserError(
-      f"{key} is {name!r}, which is neither a folder with {file} nor to be had from "
-      f"Hugging Face: {why}"
-    ) from error
+    raise UserError(f"{subject} to be had from Hugging Face: {why}") from error
+
+
+def to_bytes(params: Params) -> bytes:
+  """Parameters as a safetensors file, with `/` between the levels of their names."""
+  flat = traverse_util.flatten_dict(params, sep="/")
+  return safetensors.numpy.save({k: np.array(x, order="C") for k, x in flat.items()})
 
 
 def beside(name: str, key: str, file: str) -> Path | None:

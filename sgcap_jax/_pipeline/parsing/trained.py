@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -64,10 +63,8 @@ class TrainedParser:
   def save(self, folder: Path) -> None:
     """The description is written last, and marks the folder as whole."""
     (folder / _DESCRIPTION).unlink(missing_ok=True)
-    flat = traverse_util.flatten_dict(self.params, sep="/")
     with storage.replacing(folder / _weights.WEIGHTS) as scratch:
-      arrays = {name: np.array(array, order="C") for name, array in flat.items()}
-      scratch.write_bytes(safetensors.numpy.save(arrays))
+      scratch.write_bytes(_weights.to_bytes(self.params))
     names = (field.name for field in dataclasses.fields(self) if field.name != "params")
     fields = {name: getattr(self, name) for name in names}
     fields |= {"format_version": FORMAT_VERSION, "config": self.config.to_dict()}

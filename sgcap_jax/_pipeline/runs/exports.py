@@ -25,9 +25,9 @@ from sgcap_jax._pipeline.runs.workdir import (
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
+from sgcap_jax.vision._weights import WEIGHTS
 
 FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
 FILES = (
   *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
   *("parser/parser.json", f"parser/{WEIGHTS}"),

@@ -6,10 +6,10 @@ import re
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.runs.workdir import MANIFEST
 from sgcap_jax._runtime import storage
+from sgcap_jax.vision import _weights
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@(?P<revision>\S+))?")
@@ -39,14 +39,5 @@ def locate(place: str | os.PathLike[str]) -> Path:
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:
-  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-  import huggingface_hub
-
-  try:
-    return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-  except Exception as error:  # The hub's client raises many kinds.
-    why = str(error).partition("\n")[0] or type(error).__name__
-    raise UserError(
-      f"{name} is no folder here, and its {file} is not to be had from Hugging Face: "
-      f"{why}"
-    ) from error
+  subject = f"{name} is no folder here, and its {file} is not"
+  return _weights.download(name, file, subject, revision)

@@ -7,10 +7,7 @@ import os
 from collections.abc import Iterator
 
 import jax
-import numpy as np
-import safetensors.numpy
 from etils.epath import Path
-from flax import traverse_util
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, some
@@ -34,6 +31,7 @@ from sgcap_jax._pipeline.sharing import card
 from sgcap_jax._runtime import gcs, storage
 from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.vision import _weights
 
 _CARD = "README.md"
 
@@ -84,11 +82,12 @@ def _write_captioner(
 ) -> dict[str, str]:
   """Returns the hashes to seal."""
   out, lexicon = target.path, run.lexicon()
-  params = traverse_util.flatten_dict(run.params(chosen), sep="/")
-  with storage.replacing(out / exports.WEIGHTS) as scratch:
-    arrays = {name: np.array(x, order="C") for name, x in params.items()}
-    scratch.write_bytes(safetensors.numpy.save(arrays))
-    hashes = lexicon.hashes() | {exports.WEIGHTS: digests.joined([Path(scratch)], None)}
+  contents = _weights.to_bytes(run.params(chosen))
+  with storage.replacing(out / _weights.WEIGHTS) as scratch:
+    scratch.write_bytes(contents)
+    hashes = lexicon.hashes() | {
+      _weights.WEIGHTS: digests.joined([Path(scratch)], None)
+    }
   lexicon.save(out)
   trained_on = leaks.trained_on(run, run.sources())._asdict()
   storage.write_json(out / TRAINED_ON, trained_on, indent=None)
