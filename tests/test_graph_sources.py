@@ -84,7 +84,7 @@ def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):
 def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
   with pytest.raises(UserError, match=message):
     detector = Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
-    detector.of_images([Image.new("RGB", (8, 8))])
+    next(detector([detector.resize(Image.new("RGB", (8, 8)))]))
 
 
 def test_the_real_detr_finds_the_large_objects_that_people_boxed(
@@ -95,7 +95,8 @@ def test_the_real_detr_finds_the_large_objects_that_people_boxed(
   detector, found = Detector("facebook/detr-resnet-50", 320, 36, None), []
   for path in real_photos:
     image = photos.load(path)
-    sure = sure_objects(detector.of_images([image])[0], threshold=0.5, most=36)
+    (detections,) = detector([detector.resize(image)])
+    sure = sure_objects(detections, threshold=0.5, most=36)
     boxes = sure.boxes * (image.size + image.size)
     for item in truth["annotations"]:
       x, y, w, h = item["bbox"]
