@@ -42,12 +42,12 @@ def write_captions(root: Path, count: int) -> None:
   (root / "captions_train2014.json").write_text(content)
 
 
-def write_tsv(root: Path, count: int, width: int = 2048) -> str:
+def write_tsv(root: Path, count: int) -> str:
   rng = np.random.default_rng(0)
   boxes = np.sort(480 * rng.random((36, 4), "f4"))
   with (root / "features.tsv").open("wb") as file:
     for image_id in rng.permutation(count):
-      features = rng.standard_normal((36, width), "f4").clip(0)
+      features = rng.standard_normal((36, 2048), "f4").clip(0)
       corners, values = (base64.b64encode(x.tobytes()) for x in (boxes, features))
       file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, corners, values))
   return "regions"

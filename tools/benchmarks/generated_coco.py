@@ -1,7 +1,7 @@
-"""A generated data set with COCO's counts: English-like captions, and features to match.
+"""A generated data set with COCO's counts: English-like captions, and their features.
 
 An image has a few objects. Its captions are sentences about them, which split into
-tuples, and its features are their vectors with noise, so like images have like captions.
+tuples. Its features are their vectors with noise, so like images have like captions.
 """
 
 import itertools
