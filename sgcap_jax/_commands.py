@@ -162,18 +162,24 @@ def _print_each_photograph(
   by = str(storage.absolute(given.workdir)) + ("" if what == "caption" else f" {what}")
   album = Album(storage.absolute(given.draw), files, by) if given.draw else None
   draw = inference.draw_svg if given.svg else inference.draw
+
+  def line_of(file: Path, result: dict[str, Any] | UserError) -> dict[str, Any]:
+    if isinstance(result, UserError):
+      return {"error": str(result)}
+    if not album:
+      return result
+    try:  # The batch kept only a small copy, and the file may have changed since.
+      image, size = parser._networks.decoding.load(file)
+    except UserError as error:
+      return {"error": str(error)}
+    return result | {"drawing": str(album.add(file, draw(image, result, size)))}
+
   failed, results = 0, parser._stream(files, describe)
   # A few photographs are done before a bar would tell anything.
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
     for file, result in zip(files, results, strict=True):
-      if isinstance(result, UserError):
-        line: dict[str, Any] = {"error": str(result)}
-        failed += 1
-      else:
-        line = result
-        if album:
-          image, size = parser._networks.decoding.load(file)
-          line["drawing"] = str(album.add(file, draw(image, line, size)))
+      line = line_of(file, result)
+      failed += "error" in line
       with (
         bar.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext()
       ):

@@ -15,6 +15,7 @@ from own_photos import CHEAP, command
 from PIL import Image
 
 from sgcap_jax import UserError, experiment, inference, main
+from sgcap_jax._pipeline.captioning.album import Album
 from sgcap_jax._pipeline.config import configs, resolve
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax.data._store.store import Store
@@ -73,6 +74,25 @@ def test_it_describes_its_photographs(trained):
   assert scores["checkpoint"]["step"] == 300
 
 
+def test_a_file_that_vanishes_before_it_is_drawn_costs_only_its_line(
+  sgcap, root, workdir, tmp_path, monkeypatch
+):
+  files = [shutil.copy(root / f"shot{i}.png", tmp_path) for i in range(3)]
+  add = Album.add
+
+  def add_and_delete(self, file, drawing):
+    if file.name == "shot0.png":
+      os.remove(files[1])
+    return add(self, file, drawing)
+
+  monkeypatch.setattr(Album, "add", add_and_delete)
+  flags = f"--workdir={workdir}", f"--draw={tmp_path}/drawn"
+  assert "1 of 3 paths" in sgcap("caption", *flags, *files, fails=True)
+  lines = [json.loads(line) for line in sgcap.out.splitlines()]
+  assert ["drawing" in line for line in lines] == [True, False, True]
+  assert "shot1.png" in lines[1]["error"]
+
+
 def test_the_log_says_what_stands_in_for_the_score(sgcap, root, workdir):
   sgcap(*command(root, workdir))
   assert "In its place the last checkpoint is kept" in sgcap.err
@@ -116,6 +136,7 @@ def test_other_sizes_and_captions_are_refused_before_any_feature(
   assert "changed: captions.csv" in sgcap(*command(other, workdir), fails=True)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_until_it_learns_a_child_says_the_same_and_then_says_both(
   sgcap, trained, workdir, tmp_path
 ):
@@ -154,6 +175,7 @@ def test_until_it_learns_a_child_says_the_same_and_then_says_both(
   assert "круг цвета red" in line and json.loads(line)["file"] == photos[0]
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_images_that_were_trained_on_are_never_scored(sgcap, workdir, tmp_path):
   held_out = {
     row["image_id"]
@@ -180,6 +202,7 @@ def test_images_that_were_trained_on_are_never_scored(sgcap, workdir, tmp_path):
   assert 0 < summary["val"]["images"] + summary["test"]["images"] <= 2
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_child_that_has_seen_every_held_out_image_trains_unscored(
   sgcap, root, workdir, tmp_path
 ):
@@ -250,6 +273,7 @@ def test_a_lost_checkpoint_is_named(sgcap, root, workdir):
   assert "cross_entropy/7, is missing" in sgcap(*command(root, workdir), fails=True)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_new_model_never_gets_an_old_ones_scores(sgcap, tmp_path):
   own_photos.write(root := tmp_path / "photos")
   arguments = command(root, tmp_path / "run", CHEAP | {"train.max_steps": 1})
@@ -326,6 +350,7 @@ def test_trust_lets_a_function_build_the_model(
   assert inference.load(workdir, trust=["maker"])(arguments[-1]).caption == caption
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_scoring_a_finished_run_otherwise_keeps_its_results(sgcap, root, workdir):
   before = contents(workdir)
   other = {"decode.beam_size": 2, "evaluate.metrics": "ROUGE_L"}
@@ -334,6 +359,7 @@ def test_scoring_a_finished_run_otherwise_keeps_its_results(sgcap, root, workdir
   assert before.items() < contents(workdir).items()
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_training_longer_keeps_the_earlier_results(sgcap, root, workdir):
   before = (workdir / "results/test/scores.json").read_bytes()
   scores = sgcap(*command(root, workdir, CHEAP | {"train.cross_entropy.epochs": 151}))
@@ -342,6 +368,7 @@ def test_training_longer_keeps_the_earlier_results(sgcap, root, workdir):
   assert scores["checkpoint"]["step"] == 302 and kept.read_bytes() == before
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_rewritten_vectors_are_scored_again(sgcap, root, workdir, tmp_path):
   def distance(seed):
     words = ["disc", "lies", "paper", *own_photos.COLOURS]
@@ -385,6 +412,7 @@ def test_a_cut_log_is_named(sgcap, root, workdir, tmp_path):
     assert f"of {log} is not as a run wrote it" in sgcap(*arguments, fails=True)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_cut_captions_are_counted_and_escape_codes_are_text(sgcap, tmp_path):
   own_photos.write(root := tmp_path / "photos", "a {} \x1b[2J disc lies on paper")
   settings = CHEAP | {"data.max_length": 3, "train.max_steps": 1}
