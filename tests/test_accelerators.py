@@ -69,6 +69,7 @@ def test_check_finds_one_wrong_gradient_or_many_wrong_captions():
   assert not check._compare_beams([tokens, 1.01 * scores], [tokens, scores])["passed"]
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_run_logs_its_devices_and_speed_and_writes_a_trace(sgcap, tmp_path):
   sgcap(*runs.command(tmp_path, SHORT | {"train.profile": True}))
   kind = jax.devices()[0].device_kind

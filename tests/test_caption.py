@@ -82,7 +82,7 @@ def train(folder, settings):
 
 
 @pytest.fixture(scope="module")
-def by_detr(tmp_path_factory):
+def by_detr(tmp_path_factory, lengthy):
   folder = tmp_path_factory.mktemp("detr")
   settings = {
     "regions.source": "detr",

@@ -63,6 +63,7 @@ def test_launches_count_a_loops_body_for_each_trip():
 
 
 @pytest.mark.parametrize("name", ["demo", "coco"])
+@pytest.mark.usefixtures("lengthy")
 def test_every_program_lowers_for_32_tpus(name, tmp_path):
   """This needs no libtpu, and finds any operation that a TPU lacks."""
   settings = {"train.batch_size": 64, "parser.train.batch_size": 32}

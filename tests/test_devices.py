@@ -60,9 +60,8 @@ def losses(tmp_path_factory, start):
 
 @both_modes
 @pytest.mark.parametrize("stage", STAGES)
-def test_four_devices_give_the_losses_of_one(losses, stage, mode, request):
-  if (stage, mode) != ("cross_entropy", "shard_map"):
-    request.getfixturevalue("lengthy")
+@pytest.mark.usefixtures("lengthy")
+def test_four_devices_give_the_losses_of_one(losses, stage, mode):
   assert len(set(losses(stage))) == 20
   np.testing.assert_allclose(losses(stage, mode, 4), losses(stage), rtol=1e-4)
 

@@ -96,7 +96,9 @@ def errors(found, exact):
     ("bare", dict(unroll=True)),
   ],
 )
-def test_each_bfloat16_gradient_is_near_the_float32_one(name, options):
+def test_each_bfloat16_gradient_is_near_the_float32_one(name, options, request):
+  if name != "bare":
+    request.getfixturevalue("lengthy")
   batch, exact = batch_of(384), tasks.Captioning(captioner(name), None, 0, VECTORS)
   params = jax.jit(exact.init)(KEY, batch)
 

@@ -224,6 +224,7 @@ def test_guidance_extrapolates_from_the_plain_log_probabilities():
   np.testing.assert_allclose(found, 1.5 * focused - 0.5 * plain, atol=1e-4)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_fast_paths_have_the_plain_gradients():
   model = MODELS["lstm"]
   batch = Batch(np.arange(3), *INPUTS, CAPTIONS, random_focus(2))

@@ -119,6 +119,7 @@ def test_a_run_stopped_in_each_stage_ends_the_same(
 
 
 @pytest.mark.parametrize("method", ["beam", "sample"])
+@pytest.mark.usefixtures("lengthy")
 def test_the_batch_size_of_evaluation_changes_no_caption(sgcap, workdir, method):
   def captions(batch_size):
     settings = {"evaluate.batch_size": batch_size, "decode.method": method}
@@ -200,6 +201,7 @@ def test_a_newer_format_is_refused(sgcap, workdir):
   assert "Upgrade" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_init_from_adds_words_and_labels_and_changes_no_logit(finished, root):
   settings = edit_captions(root, " a ", " one small ") | {"train.init_from": finished}
   graphs = root / "scene_graphs.json"
@@ -224,6 +226,7 @@ def test_init_from_adds_words_and_labels_and_changes_no_logit(finished, root):
   np.testing.assert_allclose(after[..., -1], before.mean(-1) - np.log(2) - 3, atol=1e-5)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_stage_with_no_whole_checkpoint_starts_again(sgcap, finished, workdir):
   (notes,) = workdir.glob("checkpoints/self_critical/*/_CHECKPOINT_METADATA")
   notes.write_text("")
