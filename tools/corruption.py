@@ -8,10 +8,10 @@ folder of its own, which a second start reuses.
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Sequence
 
+import config_flags
 from etils.epath import Path
 
 from sgcap_jax import UserError, experiment, metrics
@@ -46,9 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     "--kinds", default=",".join(_LEGEND), help="by default %(default)s"
   )
   parser.add_argument("--rates", type=_shares, default="0.25,0.5,0.75,1")
-  arguments, overrides = parser.parse_known_args(argv)
-  if odd := [x for x in overrides if not re.match(r"--config\.[\w.]+=", x)]:
-    parser.error(f"{odd[0]} is not --config.KEY=VALUE.")
+  arguments, given = config_flags.parse(parser, argv)
   metric, kinds = arguments.metric, arguments.kinds.split(",")
   if not arguments.out.lower().endswith(".svg"):
     raise UserError(f"--out is {arguments.out}, but its name should end in .svg.")
@@ -62,7 +60,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     "graphs.source", "none"
   ) == "none":
     raise UserError(f"{run.workdir} was trained without graphs.")
-  given = dict(x.removeprefix("--config.").split("=", 1) for x in overrides)
 
   def score(kind: str, rate: float) -> float:
     settings = given | {"evaluate.metrics": metric}

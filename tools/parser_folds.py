@@ -11,10 +11,10 @@ go to standard output as JSON: R@50 over all the images, and the parser's lead w
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 
+import config_flags
 import numpy as np
 from etils.epath import Path
 
@@ -55,12 +55,9 @@ def main(argv: Sequence[str] | None = None) -> None:
   parser.add_argument("--preset", default="small", choices=("small", "full", "scenes"))
   parser.add_argument("--model", default="fusion", help="of configs/parser.py")
   parser.add_argument("--folds", type=int, default=5)
-  arguments, overrides = parser.parse_known_args(argv)
-  if odd := [x for x in overrides if not re.match(r"--config\.[\w.]+=", x)]:
-    parser.error(f"{odd[0]} is not --config.KEY=VALUE.")
+  arguments, given = config_flags.parse(parser, argv)
   if arguments.folds < 2:
     parser.error("--folds must be at least 2.")
-  given = dict(x.removeprefix("--config.").split("=", 1) for x in overrides)
   shared = {key: x for key, x in given.items() if not key.startswith("model.")}
   kinds: dict[str, tuple[str, Mapping[str, object]]] = {
     "parser": (arguments.model, given),

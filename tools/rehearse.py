@@ -1,6 +1,6 @@
 """Runs `configs/coco.py` briefly on generated files with all of COCO's counts.
 
-  python tools/rehearse.py FOLDER [--images=123287] [--steps=20] [--config.KEY=VALUE]
+  python tools/rehearse.py FOLDER [--images=123287] [--steps=5] [--config.KEY=VALUE]
 
 Generated features stand in for the backbone's, and all else is as shipped. It prints
 the time, peak memory and new disk space of each part. FOLDER needs 25 GB. Run again, it
@@ -11,6 +11,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+import config_flags
 from benchmark_import import run_sgcap
 from benchmarks import generated_coco
 
@@ -28,8 +29,8 @@ def main(argv: Sequence[str] | None = None) -> None:
   parser.add_argument("folder", type=Path)
   parser.add_argument("--images", type=int, default=generated_coco.IMAGES)
   parser.add_argument("--width", type=int, default=generated_coco.WIDTH)
-  parser.add_argument("--steps", type=int, default=20, help="of each stage")
-  arguments, overrides = parser.parse_known_args(argv)
+  parser.add_argument("--steps", type=int, default=5, help="of each stage")
+  arguments, given = config_flags.parse(parser, argv)
   folder = arguments.folder.resolve() / f"{arguments.images}x{arguments.width}"
   if not (root := folder / "coco").exists():
     unfinished = folder / "unfinished"
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
   }
   for name, (command, changes) in parts.items():
     before = megabytes(folder)
-    seconds, peak = run_sgcap([command, *overrides], settings | changes)
+    seconds, peak = run_sgcap([command], settings | changes | given)
     print(
       f"{name}: {seconds:,.0f} s, {peak:,.0f} MB of memory, "
       f"{megabytes(folder) - before:,.0f} MB of disk",

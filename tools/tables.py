@@ -15,6 +15,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import config_flags
 from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -154,15 +155,12 @@ def main(argv: Sequence[str] | None = None) -> None:
   parser.add_argument(
     "--rows", help="only these, as the table spells them, with commas"
   )
-  arguments, overrides = parser.parse_known_args(argv)
-  if odd := [x for x in overrides if not re.match(r"--config\.[\w.]+=", x)]:
-    parser.error(f"{odd[0]} is not --config.KEY=VALUE.")
+  arguments, settings = config_flags.parse(parser, argv)
   table, seeds = TABLES[arguments.table], arguments.seeds
   names = arguments.rows.split(",") if arguments.rows else table.rows
   for name in (names := list(dict.fromkeys(map(str.strip, names)))):
     if name not in table.rows:
       raise UserError(f"The row is {name!r}; choose one of: {', '.join(table.rows)}.")
-  settings = dict(x.removeprefix("--config.").split("=", 1) for x in overrides)
   rows, out = plan(table, names, settings), Path(arguments.out).expanduser()
   scores: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
   for seed in seeds:

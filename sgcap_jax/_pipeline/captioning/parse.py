@@ -150,9 +150,8 @@ def of_captioner(
         f"{workdir.path} was trained on {kind} imported from files, and a bare "
         f"photograph has none. Train with a {kind}.source that computes them."
       )
-  sources, parser = Sources.of(config), None
-  if sources.needs_parser and not (parser := TrainedParser.of_captioner(workdir)):
-    raise UserError(f"{workdir.parser} is missing. Copy the whole workdir.")
+  sources = Sources.of(config)
+  parser = TrainedParser.needed_by(workdir, sources)
   networks = Perception(sources, parser, None, workdir.graph_index())
   makers = {
     "regions": networks.regions,

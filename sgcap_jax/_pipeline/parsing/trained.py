@@ -12,7 +12,9 @@ from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.runs import seals
 from sgcap_jax._pipeline.runs.workdir import FORMAT_VERSION, Workdir, check_format
@@ -96,4 +98,13 @@ class TrainedParser:
     """The parser that a started run carries."""
     if parser := cls.find(workdir.parser):
       workdir.check_contents({workdir.parser.name: parser.checksum})
+    return parser
+
+  @classmethod
+  def needed_by(cls, workdir: Workdir, sources: Sources) -> "TrainedParser | None":
+    """A run's parser if its features need one, which must then be there."""
+    if not sources.needs_parser:
+      return None
+    if not (parser := cls.of_captioner(workdir)):
+      raise UserError(f"{workdir.parser} is missing. Copy the whole workdir.")
     return parser

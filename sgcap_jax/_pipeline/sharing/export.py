@@ -40,13 +40,9 @@ def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
   """The manifest is written last, and marks the folder as whole."""
   stored, target, chosen = run.config(), Workdir(out), None
   config = _without_paths(stored)
-  parser: TrainedParser | None = None
   if stored.job == "captioning":
     chosen = run.choose(checkpoint)
-    if Sources.of(stored).needs_parser and not (
-      parser := TrainedParser.of_captioner(run)
-    ):
-      raise UserError(f"{run.parser} is missing. Copy the whole workdir.")
+    parser = TrainedParser.needed_by(run, Sources.of(stored))
   elif checkpoint:
     raise UserError(f"{run.path} holds a parser, which has no checkpoints to choose.")
   else:
