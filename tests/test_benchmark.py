@@ -1,5 +1,6 @@
 """The benchmark runs, and counts correctly. Nothing here depends on a timing."""
 
+import collections
 import json
 import os
 import subprocess
@@ -8,8 +9,9 @@ import sys
 import jax
 import numpy as np
 import pytest
-from benchmarks import flops, sizes, synthetic, updown
+from benchmarks import flops, generated_coco, sizes, synthetic, updown
 
+from sgcap_jax import data
 from sgcap_jax._text.vocabulary import NUM_SPECIAL
 
 _WITHOUT_LARGE_PACKAGES = """
@@ -38,6 +40,17 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
   # At this size, dropout makes the samples' lengths vary widely.
   for name, slack in {"xe_2": 2, "beam": 2, "scst_4": 4}.items():
     assert found["workloads"][name]["words"] == pytest.approx(10.4, abs=slack)
+
+
+def test_the_rehearsals_data_have_cocos_shares_and_state_triples(tmp_path):
+  generated_coco.write(tmp_path, 246, width=8)  # A 500th of COCO.
+  images = json.loads((tmp_path / "dataset_coco.json").read_text())["images"]
+  splits = collections.Counter(x["split"] for x in images)
+  assert splits == {"train": 165, "restval": 61, "val": 10, "test": 10}
+  captions = [x["raw"] for image in images for x in image["sentences"]]
+  assert len(captions) == 5 * 246 + 1
+  assert np.mean([3 in map(len, data.caption_tuples(x)) for x in captions]) > 0.95
+  assert np.load(tmp_path / "features" / "245.npy").shape == (49, 8)
 
 
 def test_the_peer_computes_what_we_do():
