@@ -18,7 +18,7 @@ _SIXTH_CAPTION_EVERY = 372  # images, for 616,767 captions in all
 _OBJECTS = 6  # of an image
 _SYLLABLES = [c + v for c in "bdfgkmnpvz" for v in "aeou"]
 _NOUNS = ["".join(x) + "k" for x in itertools.product(_SYLLABLES, repeat=3)][:30_000]
-_SKEW, _OFFSET = 1.55, 12  # of Zipf's law. About 10,000 nouns then occur five times.
+_SKEW, _OFFSET = 1.55, 12  # of Zipf's law. The vocabulary then has about 8,400 words.
 _ADJECTIVES = (
   *("white", "black", "red", "blue", "green", "brown", "yellow", "large", "small"),
   *("young", "old", "wooden", "tall", "empty", "busy", "colorful"),
