@@ -146,6 +146,7 @@ def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
 
 
 @pytest.mark.usefixtures("slow")
+@runs.exhaustive
 def test_eight_h100s_reduce_each_gradient_once():
   steps = compile_stages_for_h100("--devices=8", "--config.data.max_length=3")
   check_only_updates_communicate(steps)

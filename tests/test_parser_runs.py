@@ -145,9 +145,8 @@ def test_a_captioner_is_told_if_its_parser_saw_its_test_images(
   assert "no boxes of its own" in sgcap(*flags, *runs.flags(settings), fails=True)
 
 
-@pytest.mark.parametrize(
-  "model", [pytest.param("message_passing", marks=runs.exhaustive), "factorizable"]
-)
+@runs.exhaustive
+@pytest.mark.parametrize("model", ["message_passing", "factorizable"])
 def test_scenes_are_parsed_from_pixels_alone(sgcap, slow, tmp_path, model):
   scores = sgcap(f"--config=configs/parser.py:scenes,{model}", f"--workdir={tmp_path}")
   assert scores["SGGen/R@50"] >= 0.8

@@ -84,7 +84,8 @@ def held_out_cider(source, folder, model, shuffled):
   return experiment.train(config, folder / "run").scores()["CIDEr"]
 
 
-@pytest.mark.parametrize("model", ["Rel", pytest.param("G", marks=runs.exhaustive)])
+@runs.exhaustive
+@pytest.mark.parametrize("model", ["Rel", "G"])
 def test_captions_come_from_the_graphs(real_data, slow, tmp_path, model):
   source = real_data / "visual_genome_graphs"
   true = held_out_cider(source, tmp_path / "true", model, shuffled=False)
