@@ -3,7 +3,7 @@
   python tools/rehearse.py FOLDER [--images=123287] [--steps=5] [--config.KEY=VALUE]
 
 Generated features stand in for the backbone's, and all else is as shipped. It prints
-the time, peak memory and new disk space of each part. FOLDER needs 25 GB. Run again, it
+the time, peak memory and new disk space of each part. FOLDER needs 22 GB. Run again, it
 goes on where it stopped, and a finished part shows only the cost of starting it.
 """
 
