@@ -16,7 +16,7 @@ __all__ = ["UserError", "tune_process"]
 __version__ = "0.2.0.dev0"
 _SUBPACKAGES = (
   *("experiment", "inference", "data", "training", "tasks", "decoding", "models"),
-  *("vision", "metrics", "structs", "tokenizers", "defaults"),
+  *("vision", "metrics", "structs", "tokenizers", "defaults", "papers"),
 )
 
 

@@ -7,15 +7,16 @@ import little_coco
 import pytest
 import runs
 import tables
-from published import TABLES
 
-from sgcap_jax import UserError, _targets, defaults, main, models
+from sgcap_jax import UserError, _targets, defaults, main, models, papers
 from sgcap_jax._pipeline.config import configs, resolve
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._datasets import subsets
+from sgcap_jax.papers._published import TABLES
+from sgcap_jax.papers._rows import plan
 
 ROWS = [(name, row) for name, table in TABLES.items() for row in table.rows]
 # What the papers state. Where they are silent, docs/papers.md lists our choices.
@@ -87,7 +88,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize(("table", "row"), ROWS)
 def test_settings_are_the_papers(table, row):
-  config = tables.plan(TABLES[table], [row], {})[0].config
+  config = plan(TABLES[table], [row], {})[0].config
   model, regions, graphs, backbone = EXPECTED[row]
   built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
   assert built == model.clone(dropout=built.dropout)  # Neither paper gives a rate.
@@ -274,8 +275,9 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
   flags = [x for x in tiny if "encoder.hidden" not in x or "G" in row]
   flags = [x for x in flags if "regions.files" not in x or table.startswith("wang")]
   settings = dict(x.removeprefix("--config.").split("=") for x in flags)
+  (planned,) = plan(TABLES[table], [row], settings)
   scores = sgcap(
-    *tables.plan(TABLES[table], [row], settings)[0].flags, f"--workdir={tmp_path}"
+    f"--config={planned.preset}", *runs.flags(planned.settings), f"--workdir={tmp_path}"
   )
   assert scores["images"] == scores["splits"]["test"] > 0 and "CIDEr" in scores
   losses = runs.logged(tmp_path, "loss", "cross_entropy")
@@ -304,6 +306,16 @@ def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path):
   assert "24 / 6 / 6 images" in markdown and "33,569 / 2,108 / 2,116" in markdown
   assert "- G truth: Unlike the preset, model.encoder.hidden is 4." in markdown
 
+  settings = dict(x.removeprefix("--config.").split("=") for x in tiny)
+  settings |= {"decode.method": "sample", "decode.max_length": 2}
+  short = papers.table("wang-coco-gt", tmp_path, settings, seeds=[1], rows=["G truth"])
+  results = tmp_path / "wang-coco-gt/g_truth/seed1/results"
+  old, new = (
+    f"| {100 * runs.read(next(results.glob(f'{x}/scores.json')))['CIDEr']:.1f} (50.8)"
+    for x in ("test", "test-*")
+  )
+  assert new in short and old not in short
+
 
 @pytest.mark.parametrize(
   "flag", ["--config.model.hiden=3", "--config.seed=1", "--rows=x"]
@@ -311,3 +323,16 @@ def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path):
 def test_a_table_refuses_mistakes_before_it_runs(tmp_path, flag):
   with pytest.raises(UserError, match=r"hiden is not|with --seeds|choose one of: I, G"):
     tables.main(["wang-coco", f"--out={tmp_path}", flag])
+
+
+@pytest.mark.parametrize(
+  ("name", "seeds", "message"),
+  [
+    ("wang", [0], "choose one of: li-vg-coco"),
+    ("wang-coco", [], "at least one seed"),
+    ("wang-coco", [4], "I, seed 4: .*data.root"),
+  ],
+)
+def test_a_tables_error_names_its_cause(tmp_path, name, seeds, message):
+  with pytest.raises(UserError, match=message):
+    papers.table(name, tmp_path, seeds=seeds)

@@ -56,7 +56,7 @@ def test_only_the_top_of_the_pipeline_sees_a_whole_config():
   package = ROOT / "sgcap_jax"
   for file in package.rglob("*.py"):
     folders = file.relative_to(package).parts
-    if folders[0] in ("experiment.py", "_commands.py", "defaults") or (
+    if folders[0] in ("experiment.py", "_commands.py", "defaults", "papers") or (
       folders[0] == "_pipeline" and (folders[1] == "config" or file.stem in top)
     ):
       continue

@@ -15,7 +15,7 @@ from typing import Any
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = (
   *("experiment", "inference", "data", "vision", "models", "decoding", "tasks"),
-  *("training", "metrics", "structs", "tokenizers", "defaults", "main"),
+  *("training", "metrics", "structs", "tokenizers", "defaults", "papers", "main"),
 )
 _INTRODUCTION = """\
 # API reference

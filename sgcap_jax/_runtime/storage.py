@@ -37,7 +37,8 @@ def cache_dir() -> pathlib.Path:
 
 def children(folder: Path) -> list[Path]:
   """In order, and none if it is no folder. `glob` would misread a [ in its name."""
-  return sorted(folder.iterdir()) if folder.is_dir() else []
+  found = folder.iterdir() if folder.is_dir() else ()
+  return sorted(found, key=lambda path: path.name)  # Paths compare slowly.
 
 
 def modified(path: Path) -> float:
