@@ -113,7 +113,7 @@ def self_critical_gradient(rows, reward, images, **options):
     dict(baseline="greedy", samples=2, temperature=0.5),
   ],
 )
-def test_the_self_critical_gradient_is_that_of_the_expected_reward(options):
+def test_the_self_critical_gradient_is_that_of_the_expected_reward(optimized, options):
   rng = np.random.default_rng(0)
   rows = rng.normal(size=(LENGTH, VOCAB, VOCAB)) / 2
   table, temperature = rng.random((VOCAB,) * LENGTH), options.get("temperature", 1)
