@@ -326,13 +326,15 @@ def test_a_table_refuses_mistakes_before_it_runs(tmp_path, flag):
 
 
 @pytest.mark.parametrize(
-  ("name", "seeds", "message"),
+  ("name", "chosen", "message"),
   [
-    ("wang", [0], "choose one of: li-vg-coco"),
-    ("wang-coco", [], "at least one seed"),
-    ("wang-coco", [4], "I, seed 4: .*data.root"),
+    ("wang", {}, "choose one of: li-vg-coco"),
+    ("wang-coco", {"seeds": []}, "at least one seed"),
+    ("wang-coco", {"rows": []}, "at least one row"),
+    ("wang-coco", {"rows": iter([])}, "at least one row"),
+    ("wang-coco", {"seeds": [4]}, "I, seed 4: .*data.root"),
   ],
 )
-def test_a_tables_error_names_its_cause(tmp_path, name, seeds, message):
+def test_a_tables_error_names_its_cause(tmp_path, name, chosen, message):
   with pytest.raises(UserError, match=message):
-    papers.table(name, tmp_path, seeds=seeds)
+    papers.table(name, tmp_path, **chosen)

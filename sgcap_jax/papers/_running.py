@@ -42,8 +42,11 @@ def table(
   published, folder = TABLES[name], storage.absolute(out)
   if not (seeds := list(dict.fromkeys(seeds))):
     raise UserError("A table needs at least one seed.")
-  names = rows.split(",") if isinstance(rows, str) else rows
-  planned = _rows.plan(published, names or published.rows, settings or {})
+  if isinstance(rows, str):
+    rows = rows.split(",")
+  if not (names := list(published.rows if rows is None else rows)):
+    raise UserError("A table needs at least one row.")
+  planned = _rows.plan(published, names, settings or {})
   scores: dict[str, list[Scores]] = {row.name: [] for row in planned}
   for seed in seeds:
     for row in planned:
