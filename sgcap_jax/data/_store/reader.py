@@ -1,6 +1,8 @@
 """Reads and encodes a store's records, several times as fast as TFDS itself."""
 
 import functools
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._records import Record
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+# COCO has over 240 shards of regions, and macOS lets a process open 256 files.
+_MOST_OPEN = os.sysconf("SC_OPEN_MAX") // 2
 
 
 class Reader:
@@ -24,14 +28,16 @@ class Reader:
     self, shards: Sequence[Path], shard_size: int, features: tfds.features.FeaturesDict
   ) -> None:
     self._shards, self._shard_size = shards, shard_size
-    self._open = functools.cache(open_shard)
+    self._local = functools.cache(storage.local)  # It asks a bucket at every call.
+    self._identity = object()
+    weakref.finalize(self, _kept_open.cache_clear)
     self._decoders = {name: _decoder(feature) for name, feature in features.items()}
 
   def __getitem__(self, position: int) -> Record:
     shard, row = divmod(position, self._shard_size)
     path = self._shards[shard]
     try:
-      (record,) = self._open(path).read([row])
+      (record,) = _kept_open(self._local(path), self._identity).read([row])
     except RuntimeError as error:
       raise UserError(
         f"{path} cannot be read ({error}). If it is damaged, delete it, and it will "
@@ -59,6 +65,17 @@ def serialize(record: Record, features: tfds.features.FeaturesDict) -> bytes:
 def open_shard(path: Path) -> array_record.ArrayRecordReader:
   """Opens a shard. A remote one is copied first, to save a request for each record."""
   return array_record.ArrayRecordReader(str(storage.local(path)), _RANDOM_ACCESS)
+
+
+@functools.lru_cache(_MOST_OPEN)
+def _kept_open(
+  file: os.PathLike[str], reader: object
+) -> array_record.ArrayRecordReader:
+  """Opens a shard, and closes the least recently used of all readers' shards.
+
+  Readers share no open file, since a damaged shard is written again under its name.
+  """
+  return open_shard(Path(file))
 
 
 def _decoder(
