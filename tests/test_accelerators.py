@@ -127,7 +127,8 @@ def test_an_unused_card_gets_advice(tmp_path, monkeypatch):
   monkeypatch.delenv("JAX_PLATFORMS", raising=False)
   assert hardware.unused_card_advice() is None
   (tmp_path / "nvidiactl").touch()
-  assert "pip install 'jax[cuda13]'" in hardware.unused_card_advice()
+  advice = hardware.unused_card_advice()
+  assert re.search(r"install 'jax\[cuda13]'.*cuda12.*580.*below 7\.5.*V100", advice)
   monkeypatch.setenv("JAX_PLATFORMS", "cpu")
   assert hardware.unused_card_advice() is None
 

@@ -31,7 +31,10 @@ def unused_card_advice() -> str | None:
     return None
   return (
     "This machine has an NVIDIA card, but JAX runs on the CPU. Install its CUDA build: "
-    "pip install 'jax[cuda13]', or 'jax[cuda12]' for a driver older than 580."
+    "pip install 'jax[cuda13]'. Take 'jax[cuda12]' instead for a driver older than "
+    "580, or for a card of compute capability below 7.5, such as a V100, a P100 or a "
+    "GTX 1080. `nvidia-smi --query-gpu=driver_version,compute_cap --format=csv` shows "
+    "both."
   )
 
 
