@@ -1,6 +1,7 @@
 """Two hosts that disagree, dawdle or die. `test_devices.py` compares their losses."""
 
 import signal
+import types
 
 import jax
 import jobs
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 import runs
 
+from sgcap_jax import experiment, training
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._runtime import hosts as this_job
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._datasets import scenes
 
@@ -42,7 +46,9 @@ def test_hosts_that_see_different_things_stop_at_once(tmp_path, flag, message, r
   scenes.write(tmp_path, 20, 1).rename(tmp_path / "edited")
   settings = {"data.source": "coco", "data.root": root, "data.dir": tmp_path / "data"}
   arguments = runs.command(tmp_path / "run", settings)
-  for host in jobs.run_two(arguments, extra=[(), [flag.format(tmp_path)]]):
+  no_wait = [jobs.fault("_runtime.hosts:_NFS_CACHE_SECONDS", "set", 0)]
+  extra = [(), [flag.format(tmp_path)]]
+  for host in jobs.run_two(arguments, faults=[no_wait] * 2, extra=extra):
     assert host.status == 1 and message in host.err, host.err
   assert not list(tmp_path.glob("*/sgcap_captions")) + list(tmp_path.glob("run/*"))
 
@@ -117,3 +123,48 @@ def test_hosts_use_a_compile_cache_only_if_they_share_it(tmp_path, is_shared):
   ]
   assert [host.finish().status for host in hosts] == [0, 0]
   assert any(caches[0].iterdir()) == is_shared
+
+
+def test_a_hosts_cpu_may_have_another_number_than_its_tpus(monkeypatch):
+  monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+  monkeypatch.setattr(jax, "process_count", lambda: 2)
+  monkeypatch.setattr(jax, "process_index", lambda: 1)
+  cpu = training.Parallel(devices=jax.local_devices(backend="cpu")[:1])
+  assert cpu.own_rows(6) == slice(0, 6) and not cpu.spans_hosts
+
+
+def test_a_pods_host_that_has_not_joined_is_refused(monkeypatch, tmp_path):
+  monkeypatch.setattr(jax, "process_count", lambda: 2)
+  with pytest.raises(UserError, match=r"belong to 2 hosts.*--distributed"):
+    experiment.train("configs/demo.py", tmp_path / "run", {"data.dir": tmp_path})
+  assert not list(tmp_path.iterdir())
+  client = types.SimpleNamespace(process_index=lambda: 0)
+  pod = [
+    types.SimpleNamespace(process_index=host, client=client, platform="tpu")
+    for host in range(2)
+  ]
+  with pytest.raises(UserError, match="belong to 2 hosts"):
+    training.Parallel(devices=pod)
+
+
+@pytest.mark.parametrize("hidden_seconds", [60, 1000])
+def test_a_folder_that_nfs_shows_late_is_shared(monkeypatch, tmp_path, hidden_seconds):
+  """This is host 1, on a clock that only sleeping moves."""
+  slept, answers = [], iter(["probe", True, None])
+
+  def sleep(seconds):
+    slept.append(seconds)
+    if sum(slept) >= hidden_seconds:
+      (tmp_path / "probe").touch()
+
+  clock = types.SimpleNamespace(sleep=sleep, monotonic=lambda: sum(slept))
+  monkeypatch.setattr(this_job, "time", clock)
+  monkeypatch.setattr(this_job, "count", lambda: 2)
+  monkeypatch.setattr(this_job, "on_leader", lambda _: next(answers))
+  monkeypatch.setattr(this_job, "gather", lambda value: [True, value])
+  if hidden_seconds == 60:
+    this_job.check_shared(tmp_path, "--workdir")
+  else:
+    with pytest.raises(UserError, match="is not seen by host 1"):
+      this_job.check_shared(tmp_path, "--workdir")
+  assert 60 <= sum(slept) < 70

@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
   """`job` says what this host is about to do, which all must agree on."""
+  hosts.check_joined()
   cache_compilations()
   _check_hosts_agree(job, config, workdir)
   dtype = "float32" if job == "prepare" else compute_type(config.train)

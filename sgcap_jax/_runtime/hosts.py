@@ -7,6 +7,7 @@ through JAX's coordinator and not the devices, so a slow host times no other out
 import contextlib
 import itertools
 import json
+import logging
 import os
 import sys
 import threading
@@ -22,11 +23,13 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, explain, some
 from sgcap_jax._runtime import storage
 
+_log = logging.getLogger(__name__)
 T = TypeVar("T")
 DEAD_AFTER = 60  # seconds of silence, unless the user says otherwise
 _FAILURE = "sgcap/failure"
 _GRACE_SECONDS = 10  # for a host to tidy up once another has failed
 _JOIN_SECONDS = 1800  # Hosts may still be installing.
+_NFS_CACHE_SECONDS = 65  # By default, NFS remembers "not found" for up to a minute.
 _rounds = itertools.count()
 
 
@@ -44,6 +47,19 @@ def index() -> int:
 def count() -> int:
   """Asking JAX would claim the accelerator, which a lone process may not need."""
   return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def check_joined() -> None:
+  """Refuses a host that sees others' devices without having joined them.
+
+  That happens on a TPU pod, where every such host would take itself for the leader.
+  """
+  if jax.process_count() > count():
+    raise UserError(
+      f"These devices belong to {jax.process_count()} hosts, which have not joined one "
+      "job. Start the command on all of them with --distributed or, in Python, call "
+      "jax.distributed.initialize() first."
+    )
 
 
 def is_leader() -> bool:
@@ -89,25 +105,39 @@ def check_same(values: Mapping[str, Any], what: str) -> None:
       )
 
 
-def blind_to(folder: Path) -> list[int]:
-  """The hosts that do not see what the leader writes there; all, if it cannot write."""
+def blind_to(folder: Path, patience: float = 0) -> list[int]:
+  """The hosts that do not see what the leader writes there; all, if it cannot write.
+
+  Each host keeps looking for `patience` seconds.
+  """
   if count() == 1:
     return []
   probe = folder / on_leader(lambda: f".{uuid.uuid4().hex}.partial")
 
-  def write() -> None:
+  def write() -> bool:
     with contextlib.suppress(UserError):
       storage.write_json(probe, None)
+    return probe.exists()
 
-  on_leader(write)
-  sees = gather(probe.exists())
+  sees = gather(on_leader(write) and _appears(probe, patience))
   on_leader(lambda: sees[0] and probe.unlink())
   return [host for host, is_there in enumerate(sees) if not is_there]
 
 
+def _appears(file: Path, seconds: float) -> bool:
+  if seconds and not file.exists():
+    _log.warning(
+      "Waiting up to %d s for %s to show on this host.", seconds, file.parent
+    )
+  deadline = time.monotonic() + seconds
+  while not file.exists() and time.monotonic() < deadline:
+    time.sleep(1)
+  return file.exists()
+
+
 def check_shared(folder: Path, key: str) -> None:
   """Refuses a folder in which the other hosts do not see what the leader writes."""
-  if 0 in (blind := blind_to(folder)):
+  if 0 in (blind := blind_to(folder, _NFS_CACHE_SECONDS)):
     raise UserError(f"{key} is {folder}, but host 0 cannot write there.")
   if blind:
     raise UserError(

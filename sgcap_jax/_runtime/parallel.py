@@ -72,11 +72,13 @@ class Parallel:
     check_choice("train.parallel", mode, ("shard_map", "pmap"))
     self._mode = mode
     self.devices = sorted(devices or jax.devices(), key=lambda d: d.process_index)
-    self.own_devices = self.devices
-    if hosts.count() > 1:
-      self.own_devices = [d for d in self.devices if d.process_index == hosts.index()]
+    # A TPU slice numbers its hosts itself, and their CPUs may have other numbers.
+    this_host = self.devices[0].client.process_index()
+    self.own_devices = [d for d in self.devices if d.process_index == this_host]
     self.platform = self.devices[0].platform
     self.spans_hosts = self.own_devices != self.devices
+    if self.spans_hosts:
+      hosts.check_joined()
     # The arrays that `pmap` takes and returns are each host's own part.
     self._mesh = mesh_of(self.own_devices if mode == "pmap" else self.devices)
     self.replicated = NamedSharding(self._mesh, PartitionSpec())
