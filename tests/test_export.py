@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import own_photos
 import pytest
 import runs
@@ -10,7 +11,10 @@ from huggingface_hub import ModelCard, constants
 from stand_ins import hub
 
 from sgcap_jax import UserError, experiment, inference, main
+from sgcap_jax._pipeline.runs import ancestry, exports, frequencies
+from sgcap_jax._pipeline.runs.workdir import GRAPH_INDEX
 from sgcap_jax._pipeline.sharing import card, export
+from sgcap_jax.data._graphs import retrieval
 
 SETTINGS = own_photos.CHEAP | {
   "graphs.source": "captions",
@@ -86,7 +90,8 @@ def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_pa
   config = export._without_paths(experiment.load_config("coco.py", settings))
   text = card.render(config, [], experiment.Checkpoint("self_critical", 1, 0), {}, None)
   assert f"`./{tmp_path.name}`" in text and "--config.regions.backbone=WEIGHTS" in text
-  assert ModelCard(text).data.base_model == ["facebook/detr-resnet-50"]
+  assert "`facebook/detr-resnet-50`" in text  # It runs that, and is no fine-tune of it.
+  assert ModelCard(text).data.base_model is None
   config.model.table = "/home/me/table.npy"
   with pytest.raises(UserError, match=r"model\.table is /home"):
     export._without_paths(config)
@@ -95,7 +100,7 @@ def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_pa
 @pytest.mark.parametrize(
   ("name", "old", "new", "message"),
   [
-    ("export.json", b'"format_version": 1', b'"format_version": 2', "a newer sgcap"),
+    ("export.json", b'"format_version": 2', b'"format_version": 3', "a newer sgcap"),
     ("export.json", b'"config.json"', b'"../config.json"', "not as a run wrote"),
     ("model.safetensors", b"\0\0\0", b"\0\0\1", "is damaged"),
     ("vocabulary.json", b"disc", b"disk", "it was edited"),
@@ -116,6 +121,7 @@ def test_a_damaged_newer_or_hostile_one_is_refused_by_name(
 
 
 def test_nothing_is_written_over(home, model, sgcap, tmp_path):
+  (model / "README.md").write_text("My own card.")
   before = size(model)
   command = "export", f"--workdir={home / 'moved'}"
   assert "already holds" in sgcap(*command, f"--out={model}", fails=True)
@@ -127,13 +133,93 @@ def test_nothing_is_written_over(home, model, sgcap, tmp_path):
   (run / "graph_index.safetensors").unlink()
   out = tmp_path / "out"
   assert "missing" in sgcap("export", f"--workdir={run}", f"--out={out}", fails=True)
-  assert not list(out.iterdir())
+  assert not out.exists()
+
+
+def contents(folder):
+  return {x.name: x.read_bytes() for x in folder.iterdir()}
+
+
+@pytest.mark.parametrize("written", [0, 3, 8, 9])
+def test_a_killed_export_completes(home, tmp_path, written):
+  whole = contents(home / "model")
+  for name in sorted(whole, key="export.json".__eq__)[:written]:
+    (tmp_path / name).write_bytes(whole[name])
+  (tmp_path / f".{'0' * 32}.partial.safetensors").write_bytes(b"cut sho")
+  (tmp_path / ".gitattributes").write_bytes(b"mine")
+  experiment.export(home / "moved", tmp_path)
+  assert contents(tmp_path) == whole | {".gitattributes": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "notes.txt", "parser"])
+def test_a_users_file_beside_a_killed_export_is_kept(home, tmp_path, name):
+  shutil.copy(home / "model/model.safetensors", tmp_path)
+  (tmp_path / name).write_text("mine")
+  before = contents(tmp_path)
+  with pytest.raises(UserError, match=f"already holds {name}. Name"):
+    experiment.export(home / "moved", tmp_path)
+  assert contents(tmp_path) == before
+
+
+def as_child(home, folder, parent):
+  """A copy of the run, whose settings say that it started from `parent`."""
+  shutil.copytree(home / "moved", folder)
+  config = runs.read(folder / "config.json")
+  config["train"]["init_from"] = str(parent)
+  runs.write(folder / "config.json", config)
+  return exports.model_in(folder)
+
+
+def exported_card(run, out):
+  experiment.export(run.path, out)
+  assert not any(str(out.parent).encode() in x for x in contents(out).values())
+  return ModelCard((out / "README.md").read_text())
+
+
+def test_the_card_names_ancestors_whose_folders_are_gone(home, tmp_path):
+  cached = tmp_path / "hub/models--lab--red-discs/snapshots" / FIRST
+  shutil.copytree(home / "model", cached)
+  ancestry.record(parent := as_child(home, tmp_path / "private", cached), str(cached))
+  experiment.export(parent.path, shared := tmp_path / "handed over")
+  ancestry.record(child := as_child(home, tmp_path / "child", shared), str(shared))
+  for folder in (cached, parent.path, shared):
+    shutil.rmtree(folder)
+  found = exported_card(child, tmp_path / "out")
+  assert "1. `handed over`, which was trained on its owner's" in found.text
+  assert f"2. `lab/red-discs@{FIRST}`, which" in found.text
+  assert found.data.base_model == "lab/red-discs"
+  assert "`ancestors.json`" in found.text and "| val |" in found.text
+
+
+def test_ancestors_that_were_not_recorded_are_followed_while_they_exist(home, tmp_path):
+  parent = as_child(home, tmp_path / "private", tmp_path / "gone")
+  child = as_child(home, tmp_path / "child", parent.path)
+  found = exported_card(child, tmp_path / "out")
+  assert "1. `private`, which" in found.text and "2. `gone`, whose data" in found.text
+  assert found.data.base_model is None
+
+
+def test_a_parents_rows_in_a_stored_index_are_not_exported(home, tmp_path, monkeypatch):
+  child = as_child(home, tmp_path / "child", tmp_path / "private")
+  index = child.graph_index()
+  assert len(index.features) == frequencies.load(child).images
+  secret = retrieval.stated(["An aardvark under a turbine."])
+  rows = [(x, retrieval.stated(["A disc."])) for x in index.features]
+  mixed = index.of(index.settings, [*rows, (np.ones_like(rows[0][0]), secret)])
+  with monkeypatch.context() as patched:
+    patched.setattr(type(child), "graph_index", lambda self: mixed)
+    found = exported_card(child, tmp_path / "out")
+  assert (tmp_path / "out" / GRAPH_INDEX).read_bytes() == (
+    index.of(index.settings, rows).to_bytes()
+  )
+  assert exports.model_in(tmp_path / "out").graph_index().tuples == [("disc",)]
+  assert "no scores of the model as it is here" in found.text
 
 
 @pytest.fixture
 def requests(home, model, tmp_path, monkeypatch):
   """`lab/discs`, whose main branch has moved on to a newer format."""
-  manifest = runs.read(model / "export.json") | {"format_version": 2}
+  manifest = runs.read(model / "export.json") | {"format_version": 3}
   runs.write(model / "export.json", manifest)
   commits = {FIRST: home / "model", SECOND: model}
   with hub.serving("lab/discs", commits, {"main": SECOND, "v1": FIRST}) as (url, seen):

@@ -1,5 +1,6 @@
 """A parser's whole job."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -8,11 +9,13 @@ import parser_folds
 import pytest
 import runs
 import tiny_detr
+from etils.epath import Path
 
 from sgcap_jax import main
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.parsing import job, scoring
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sharing import export
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._datasets import scenes
@@ -62,6 +65,26 @@ def test_it_learns_from_geometry_what_labels_cannot_tell(sgcap, finished, tmp_pa
   assert len({row["image_id"] for row in rows}) == counted["images"]
   mean = np.mean([row["PredCls/R@50"] for row in rows])
   assert mean == pytest.approx(counted["PredCls/R@50"])
+
+
+def test_the_card_of_its_export_has_its_recalls(sgcap, finished, tmp_path):
+  sgcap("export", f"--workdir={finished}", f"--out={tmp_path}")
+  lines = (tmp_path / "README.md").read_text().splitlines()
+  header, row = (x.strip("| ").split(" | ") for x in lines if "R@" in x or "Cls" in x)
+  scores = runs.read(finished / "results/test/scores.json")
+  assert {f"{row[0]}/{x}": y for x, y in zip(header[1:], row[1:], strict=True)} == {
+    name: f"{x:.3f}" for name, x in scores.items() if name.startswith("PredCls/")
+  }
+
+
+def test_a_fine_tuned_runs_export_lists_no_file_name_of_a_parser(finished):
+  parser = scoring.finished(Workdir(Path(finished)))
+  listing = dataclasses.replace(
+    parser, seen=["name ward 3/smith", "photo 1f"], held_out=["name ward 4/jones"]
+  )
+  shared = export._without_names(listing)
+  assert [*shared.seen, *shared.held_out] == ["photo 1f"]
+  assert shared.checksum == parser.checksum
 
 
 def test_a_run_says_when_it_loses_to_counting(sgcap, tmp_path):

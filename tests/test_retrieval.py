@@ -205,11 +205,11 @@ def test_a_bad_graph_is_refused_with_its_cause(home, captioner, graph, message):
     captioner(home / "photos/shot0.png", graph=graph)
 
 
-def test_a_fine_tuned_run_still_finds_what_its_parent_knew(home, sgcap, tmp_path):
+def test_no_image_of_a_parent_votes_in_a_fine_tuned_run(home, sgcap, tmp_path):
   own_photos.write(tmp_path / "photos", "A {} ball on a lawn.", first=100)
   parent = {"train.init_from": home / "run"}
   text = exported(sgcap, tmp_path / "photos", tmp_path / "a.jsonl", **parent)
-  assert '"label": "disc"' in text
+  assert '"label": "ball"' in text and "disc" not in text
 
 
 def test_other_features_and_other_languages_are_refused(home, sgcap, tmp_path):

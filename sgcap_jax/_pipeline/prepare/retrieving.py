@@ -1,6 +1,5 @@
 """Builds the index of `graphs.source=captions`, and fills the store of its graphs."""
 
-import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -10,7 +9,6 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.vision.retriever import Retriever, network_of
-from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._text import english
 from sgcap_jax.data._captions.splits import hashed_fraction
@@ -39,7 +37,7 @@ def obtain_index(
   images: Mapping[str, Record],
   regions: Store,
 ) -> GraphIndex:
-  """A started run's own; or that of the training images, and then of a parent's."""
+  """A started run's index, or else one of the training images and of no others."""
   if workdir and workdir.is_started() and (own := workdir.graph_index()):
     return own
   ids = [i for i, image in images.items() if image["split"] == "train"]
@@ -51,13 +49,7 @@ def obtain_index(
   entries: list[tuple[np.ndarray, retrieval.Shares]] = [
     (regions[rows[i]]["whole"], retrieval.stated(images[i]["captions"])) for i in ids
   ]
-  settings = network_of(regions.fingerprint.settings)
-  parent = model_in(sources.parent).graph_index() if sources.parent else None
-  if parent and parent.settings == settings:
-    seen = {features.tobytes() for features, _ in entries}
-    inherited = (x for x in parent.images() if x[0].tobytes() not in seen)
-    entries += itertools.islice(inherited, retrieval.MOST_IMAGES - len(entries))
-  return GraphIndex.of(settings, entries)
+  return GraphIndex.of(network_of(regions.fingerprint.settings), entries)
 
 
 def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:

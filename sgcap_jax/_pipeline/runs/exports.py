@@ -27,10 +27,11 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 from sgcap_jax.vision._weights import WEIGHTS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 FILES = (
   *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
-  *("parser/parser.json", f"parser/{WEIGHTS}"),
+  *(ANCESTORS, "parser/parser.json", f"parser/{WEIGHTS}"),
 )
 
 

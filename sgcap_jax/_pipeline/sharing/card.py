@@ -1,7 +1,6 @@
 """The model card of an export, in Hugging Face's Markdown."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ml_collections import ConfigDict
@@ -11,6 +10,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import networks
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare.vision import backbone
+from sgcap_jax._pipeline.runs.ancestry import Ancestor
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import Checkpoint
 
@@ -34,6 +34,18 @@ _KEPT = {
   "parser/parser.json": "The parser's labels, and the ids, file names and hashes of "
   "the images that it saw or was kept from",
 }
+_KEPT_IF_FINE_TUNED = _KEPT | {
+  "model.safetensors": "The weights, which can reproduce training captions, those of "
+  "the earlier runs too",
+  "vocabulary.json": "The words of its own and the earlier runs' training captions, "
+  "and the graphs' labels",
+  "graph_index.safetensors": _KEPT["graph_index.safetensors"]
+  + ". No image of the earlier runs is among them",
+  "trained_on.json": _KEPT["trained_on.json"] + ". Those of the earlier runs too",
+  "ancestors.json": "The names of the earlier runs, as above",
+  "parser/parser.json": "The parser's labels, and the COCO ids and hashes of the "
+  "images that it saw",
+}
 
 
 def render(
@@ -42,15 +54,13 @@ def render(
   checkpoint: Checkpoint | None,
   scores: Mapping[str, Scores],
   parser: TrainedParser | None,
+  ancestors: Sequence[Ancestor] = (),
 ) -> str:
   """`config` is the export's, and `scores` are by split."""
   pretrained = _pretrained(config, parser)
-  published = sorted(
-    {x for x in pretrained.values() if re.fullmatch(r"\w[\w.-]*/[\w.-]+", x)}
-  )
+  kept = _KEPT_IF_FINE_TUNED if ancestors else _KEPT
   sections = [
-    f"---\nlibrary_name: sgcap_jax\npipeline_tag: image-to-text\n"
-    f"base_model: {json.dumps(published)}\n---",
+    "\n".join(_metadata(ancestors)),
     f"# {'An image captioner' if checkpoint else 'A scene-graph parser'}",
     *_use(config, checkpoint, pretrained),
     "## Intended use",
@@ -61,14 +71,45 @@ def render(
     "## Data and scores",
     f"It was trained on {_DATA[config.data.source]}, whose terms may apply to it.",
     *(_of_captioner(checkpoint, scores) if checkpoint else _of_parser(parser)),
+    *_of_ancestors(ancestors),
     "## Pretrained weights",
     *(["These are not included. Each has its own terms."] if pretrained else ["None."]),
     "\n".join(f"- `{key}`: {_code(name)}" for key, name in pretrained.items()),
     "## What it keeps of the training data",
     "It holds no photograph, and no list of the captions.",
-    _table(["File", "Holds"], [[f"`{x}`", _KEPT[x]] for x in files if x in _KEPT]),
+    _table(["File", "Holds"], [[f"`{x}`", kept[x]] for x in files if x in kept]),
   ]
   return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _metadata(ancestors: Sequence[Ancestor]) -> Iterator[str]:
+  """Hugging Face lists a model as a fine-tune of its `base_model`.
+
+  So that is the nearest ancestor that came from there, and never a frozen backbone.
+  """
+  yield from ("---", "library_name: sgcap_jax", "pipeline_tag: image-to-text")
+  if base := next((x.name for x in ancestors if x.commit), None):
+    yield f"base_model: {json.dumps(base)}"
+  yield "---"
+
+
+def _of_ancestors(ancestors: Sequence[Ancestor]) -> Iterator[str]:
+  if ancestors:
+    yield "## Earlier runs"
+    yield (
+      "It was fine-tuned from these runs, the latest first. Its weights and its "
+      "vocabulary come from their data too, whose terms may also apply to it."
+    )
+    yield "\n".join(f"{i}. {_of_ancestor(x)}" for i, x in enumerate(ancestors, 1))
+
+
+def _of_ancestor(ancestor: Ancestor) -> str:
+  if not ancestor.name:
+    return "At least one earlier run, whose name was not recorded."
+  name = _code(ancestor.name + (f"@{ancestor.commit}" if ancestor.commit else ""))
+  if ancestor.source not in _DATA:
+    return f"{name}, whose data and own earlier runs were not recorded."
+  return f"{name}, which was trained on {_DATA[ancestor.source]}."
 
 
 def _pretrained(config: ConfigDict, parser: TrainedParser | None) -> dict[str, str]:
@@ -106,7 +147,7 @@ def _of_captioner(
 ) -> Iterator[str]:
   yield f"The weights are those of step {checkpoint.step:,} of `{checkpoint.stage}`."
   if not (first := next(iter(scores.values()), None)):
-    yield "The run has stored no scores of them."
+    yield "The run has stored no scores of the model as it is here."
     return
   if sizes := first.get("splits"):
     yield f"The training split has {sizes['train']:,} images."
@@ -120,10 +161,15 @@ def _of_captioner(
 
 
 def _of_parser(parser: TrainedParser | None) -> Iterator[str]:
-  found = parser.scores if parser else {}
-  tasks = {k: x for k, x in found.items() if isinstance(x, dict) and "R@50" in x}
-  rows = [[_code(name), f"{own['R@50']:.3f}"] for name, own in tasks.items()]
-  yield _table(["On the test split", "R@50"], rows)
+  scores = parser.scores if parser else {}
+  recalls = [name.split("/") for name in scores if "R@" in name]
+  tasks, measures = (dict.fromkeys(names) for names in zip(*recalls, strict=True))
+  rows = [[x, *(f"{scores[f'{x}/{y}']:.3f}" for y in measures)] for x in tasks]
+  yield (
+    "These are its recalls of the test split's triples. `mR` is the mean over "
+    "predicates, and with `ng` a pair of objects may have several predicates."
+  )
+  yield _table(["Task", *measures], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,22 +1,22 @@
 """Writes what it takes to use a run's model, and nothing of its owner's."""
 
-import contextlib
 import copy
 import dataclasses
+import logging
 import os
-from collections.abc import Iterator
+import tempfile
 
 import jax
 from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax._errors import UserError, some
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import scoring
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import exports, frequencies, leaks, results
+from sgcap_jax._pipeline.runs import ancestry, exports, frequencies, leaks, results
 from sgcap_jax._pipeline.runs.seals import Seal
 from sgcap_jax._pipeline.runs.workdir import (
   FREQUENCIES,
@@ -27,22 +27,40 @@ from sgcap_jax._pipeline.runs.workdir import (
   Description,
   Workdir,
 )
-from sgcap_jax._pipeline.sharing import card
+from sgcap_jax._pipeline.sharing import card, delivery
 from sgcap_jax._runtime import gcs, storage
+from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.fingerprints import Fingerprint
 from sgcap_jax.vision import _weights
 
+_log = logging.getLogger(__name__)
 _CARD = "README.md"
 
 
 def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
-  """The manifest is written last, and marks the folder as whole."""
-  stored, target, chosen = run.config(), Workdir(out), None
+  """Builds the export in a scratch folder, and then copies it to `out`."""
+  with tempfile.TemporaryDirectory(prefix="sgcap-export-") as scratch:
+    files = _build(run, Workdir(Path(scratch)), checkpoint)
+    delivery.copy(Path(scratch), files, out)
+  size = sum((out / name).stat().length for name in files)
+  return {"folder": str(out), "files": files, "bytes": size}
+
+
+def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
+  """Returns the files' names. The manifest is last, as it marks a folder as whole."""
+  stored, out = run.config(), target.path
   config = _without_paths(stored)
+  chosen, ancestors, hashes, scores = None, [], {}, {}
   if stored.job == "captioning":
-    chosen = run.choose(checkpoint)
+    chosen, ancestors = run.choose(checkpoint), ancestry.of(run)
     parser = TrainedParser.needed_by(run, Sources.of(stored))
+    hashes, scores = _write_captioner(run, chosen, target), _scores(run, chosen)
+    if stored_index := run.graph_index():
+      index = _without_ancestors_rows(stored_index, run) if ancestors else stored_index
+      target.save_graph_index(index)
+      hashes[GRAPH_INDEX] = index.checksum
+      scores = scores if index is stored_index else {}
   elif checkpoint:
     raise UserError(f"{run.path} holds a parser, which has no checkpoints to choose.")
   else:
@@ -53,24 +71,22 @@ def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
     for name, x in run.fingerprints().items()
     if name != "vectors"
   }
-  with _filling(out):
-    hashes = _write_captioner(run, chosen, target) if chosen else {}
-    if parser:
-      parser = dataclasses.replace(parser, config=_without_paths(parser.config))
-      parser.save(target.parser)
-      hashes[target.parser.name] = parser.checksum
-    seal = Seal(configs.sealed(config), hashes)
-    target.describe(config, Description(fingerprints, seal, "last"))
-    files = [name for name in exports.FILES if (out / name).exists()]
-    scores = _scores(run, chosen) if chosen else {}
-    storage.write_text(out / _CARD, card.render(config, files, chosen, scores, parser))
-    manifest = dict(format_version=exports.FORMAT_VERSION, files=files)
-    storage.write_json(
-      out / MANIFEST, manifest | {"checkpoint": chosen and chosen._asdict()}
-    )
-  files += [_CARD, MANIFEST]
-  size = sum((out / name).stat().length for name in files)
-  return {"folder": str(out), "files": files, "bytes": size}
+  if parser:
+    parser = _without_names(parser) if ancestors else parser
+    parser = dataclasses.replace(parser, config=_without_paths(parser.config))
+    parser.save(target.parser)
+    hashes[target.parser.name] = parser.checksum
+  seal = Seal(configs.sealed(config), hashes)
+  target.describe(config, Description(fingerprints, seal, "last"))
+  ancestry.save(ancestors, target)
+  files = [name for name in exports.FILES if (out / name).exists()]
+  text = card.render(config, files, chosen, scores, parser, ancestors)
+  storage.write_text(out / _CARD, text)
+  manifest = dict(format_version=exports.FORMAT_VERSION, files=files)
+  storage.write_json(
+    out / MANIFEST, manifest | {"checkpoint": chosen and chosen._asdict()}
+  )
+  return [*files, _CARD, MANIFEST]
 
 
 def _write_captioner(
@@ -91,10 +107,27 @@ def _write_captioner(
   if (run.path / FREQUENCIES).exists():
     frequencies.save(ngrams := frequencies.load(run), target)
     hashes[FREQUENCIES] = frequencies.checksum(ngrams)
-  if index := run.graph_index():
-    target.save_graph_index(index)
-    hashes[GRAPH_INDEX] = index.checksum
   return hashes
+
+
+def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
+  """An earlier release put a parent's images in the index, after the run's own."""
+  kept = index.first(int(frequencies.load(run).images))
+  if left_out := len(index.features) - len(kept.features):
+    _log.warning(
+      "The run's index has %d images of the runs that it was fine-tuned from, and the "
+      "export leaves them out. Its graphs and captions can therefore differ from the "
+      "workdir's, and its card has no scores. Fine-tune again to get a model with "
+      "scores of its own.",
+      left_out,
+    )
+  return kept
+
+
+def _without_names(parser: TrainedParser) -> TrainedParser:
+  """A fine-tuned run's parser may be an ancestor's, and list that one's file names."""
+  hashes = [mark for mark in parser.seen if mark.startswith("photo ")]
+  return dataclasses.replace(parser, held_out=(), seen=hashes)
 
 
 def _without_paths(config: ConfigDict) -> ConfigDict:
@@ -130,20 +163,3 @@ def _scores(run: Workdir, chosen: Checkpoint) -> dict[str, results.Scores]:
         if (scored["stage"], scored["step"]) == chosen[:2]:
           found[split] = scores
   return found
-
-
-@contextlib.contextmanager
-def _filling(out: Path) -> Iterator[None]:
-  """Takes a new or empty folder, such as a fresh clone, and empties it on failure."""
-  if out.is_file():
-    raise UserError(f"--out is {out}, which is a file. Name a new folder.")
-  if taken := [x.name for x in storage.children(out) if not x.name.startswith(".")]:
-    raise UserError(f"{out} already holds {some(taken)}. Name a new or empty folder.")
-  try:
-    yield
-  except BaseException:
-    for name in (*exports.FILES, _CARD):
-      (out / name).unlink(missing_ok=True)
-    if (out / "parser").exists():
-      (out / "parser").rmdir()
-    raise

@@ -86,11 +86,20 @@ class GraphIndex:
       np.array([share for _, share in entries], np.float16),
     )
 
-  def images(self) -> Iterator[tuple[np.ndarray, Shares]]:
-    """What `of` takes."""
-    for row, features in enumerate(self.features):
-      entries = range(*self.starts[row : row + 2])
-      yield features, {self.tuples[self.ids[i]]: self.shares[i] for i in entries}
+  def first(self, count: int) -> "GraphIndex":
+    """The index of the first images alone, without what only the others state."""
+    if count >= len(self.features):
+      return self
+    end = self.starts[count]
+    stated_ids, ids = np.unique(self.ids[:end], return_inverse=True)
+    return GraphIndex(
+      self.settings,
+      [self.tuples[i] for i in stated_ids],
+      self.features[:count],
+      self.starts[: count + 1],
+      ids.astype(np.int32),
+      self.shares[:end],
+    )
 
   def to_bytes(self) -> bytes:
     text = json.dumps([self.settings, self.tuples], sort_keys=True).encode()
