@@ -285,6 +285,15 @@ def test_the_job_starts_again_on_workers_that_were_lost(cluster, event, creation
   ends(launcher, 0)
   assert cluster.starts() == sorted(2 * once_each())
   assert cluster.lines("calls").count("create") == creations
+  (when,) = set(map(json.loads, cluster.lines("package_times")))
+  assert f"--packages_before={when}" in launcher.err()
+
+
+def test_a_later_launch_can_install_an_earlier_ones_packages(cluster):
+  ends(cluster.launch("--packages_before=today"), 1, "must be a time in UTC")
+  cluster.end()
+  ends(cluster.launch("--packages_before=2026-05-04T03:02:01Z"), 0)
+  assert cluster.lines("package_times") == ['"2026-05-04T03:02:01Z"'] * 2
 
 
 def test_a_tpu_is_waited_for_but_not_started(cluster):

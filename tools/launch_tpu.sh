@@ -6,13 +6,15 @@ usage() {
 Runs sgcap on every worker of a spot TPU VM, and again after each preemption.
 
   tools/launch_tpu.sh --name=NAME --zone=ZONE --type=v5litepod-16 --version=RUNTIME \
-    [--attempts=20] [--dry-run] -- --config=configs/coco.py \
+    [--attempts=20] [--packages_before=TIME] [--dry-run] -- --config=configs/coco.py \
     --workdir=gs://BUCKET/run --config.data.dir=gs://BUCKET/prepared ...
   tools/launch_tpu.sh --name=NAME --zone=ZONE --stop
 
 It makes the TPU if there is none, installs this checkout, shows the log and exits with
 the job's status. It leaves the TPU running. The job outlives this script: the same
 command attaches to it again, and --stop has it save and end.
+Every attempt installs the packages that were the newest at --packages_before, a time
+such as 2026-12-31T12:00:00Z. By default that is when this script starts.
 --dry-run prints the commands of one attempt and runs none.
 TEXT
 }
@@ -23,9 +25,10 @@ fail() {
 }
 
 name='' zone='' type='' version='' attempts=20 dry_run='' stop=''
+packages_before=$(date -u +%Y-%m-%dT%H:%M:%SZ)
 while (($#)); do
   case $1 in
-    --name=* | --zone=* | --type=* | --version=* | --attempts=*)
+    --name=* | --zone=* | --type=* | --version=* | --attempts=* | --packages_before=*)
       key=${1%%=*}
       printf -v "${key#--}" %s "${1#*=}"
       ;;
@@ -43,6 +46,8 @@ for key in "${needed[@]}"; do
   [[ ${!key} ]] || fail "--$key is needed. See --help."
 done
 [[ $attempts =~ ^[1-9][0-9]*$ ]] || fail "--attempts must be a positive number."
+[[ $packages_before =~ ^[0-9]{4}(-[0-9]{2}){2}T([0-9]{2}:){2}[0-9]{2}Z$ ]] ||
+  fail "--packages_before must be a time in UTC, such as 2026-12-31T12:00:00Z."
 # gcloud would read an @ or a colon as part of an address.
 [[ $name =~ ^[A-Za-z0-9][A-Za-z0-9_-]*$ ]] ||
   fail "--name must be letters and digits, with - or _ between."
@@ -122,10 +127,12 @@ begin() {
   new=$(date -u +%Y%m%d-%H%M%S)-$$-$attempt.$checksum
   rm -rf "$scratch/sgcap-launch"
   mkdir -p "$scratch/sgcap-launch/$new" &&
-    cp "$scratch"/{source.tar.gz,tpu_worker.sh} "$scratch/sgcap-launch/$new" &&
+    cp "$scratch"/{source.tar.gz,tpu_worker.sh,packages_before} \
+      "$scratch/sgcap-launch/$new" &&
     tpu scp --recurse "$scratch/sgcap-launch" "$name:" --worker=all &&
     ask 0 "$new" running || return
   if [[ ! $answers ]]; then
+    echo "Installing with --packages_before=$packages_before." >&2
     on all "$new" install --distributed "$@" && ask 0 "$new" claim || return
   fi
   [[ $dry_run ]] && answers=$new
@@ -169,6 +176,7 @@ fi
 
 checksum=$(printf '%s\0' "$@" | cksum | cut -d ' ' -f 1)
 cp "$(dirname "$0")/tpu_worker.sh" "$scratch"
+echo "$packages_before" >"$scratch/packages_before"
 tar -czf "$scratch/source.tar.gz" -C "$(dirname "$0")/.." --exclude=__pycache__ \
   sgcap_jax configs pyproject.toml requirements.txt README.md
 

@@ -24,7 +24,8 @@ install() {
   # The images' own Python is too old.
   python3 -m pip install -q --upgrade --target installer uv
   installer/bin/uv venv -q --allow-existing --python 3.12 venv
-  installer/bin/uv pip install -q --python venv/bin/python -e './source[tpu]'
+  installer/bin/uv pip install -q --python venv/bin/python \
+    --exclude-newer "$(<packages_before)" -e './source[tpu]'
   printf '%s\0' "$@" >arguments.partial
   mv arguments.partial arguments
 }

@@ -44,12 +44,23 @@ def uv(*arguments):
   match arguments:
     case ["venv", "-q", "--allow-existing", "--python", _, folder]:
       provide(folder, "python")
-    case ["pip", "install", "-q", "--python", python, "-e", project]:
+    case [
+      "pip",
+      "install",
+      "-q",
+      "--python",
+      python,
+      "--exclude-newer",
+      when,
+      "-e",
+      project,
+    ]:
       assert Path(python).exists()
       assert Path(project.removesuffix("[tpu]"), "pyproject.toml").exists()
       if read("broken") == WORKER:
         sys.exit("uv: No solution found.")
       note("installs", WORKER)
+      note("package_times", when)
     case _:
       sys.exit(f"uv: {arguments}?")
 
