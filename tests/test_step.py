@@ -78,3 +78,36 @@ def test_a_runs_optimiser_can_be_chained():
     state, _ = step(training.TrainState.create(PARAMS, optimizer), BATCH)
     found.append(state.params["w"] - PARAMS["w"])
   np.testing.assert_allclose(found[1], found[0] / 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+  ("mode", "batch_size", "accumulate"),
+  [
+    ("shard_map", 2, 1),
+    ("shard_map", 13, 1),
+    ("shard_map", 16, 3),
+    ("shard_map", 5, 8),
+    ("pmap", 11, 2),
+  ],
+)
+def test_a_batch_that_does_not_divide_gives_the_same_update(
+  mode, batch_size, accumulate
+):
+  parallel, optimizer = training.Parallel(mode), optax.sgd(0.1)
+  x, counts = batch = tuple(rows[:batch_size] for rows in BATCH)
+  step = training.make_step(
+    TwoLosses(),
+    optimizer,
+    accumulate=accumulate,
+    axis=parallel.axis,
+    batch_size=batch_size,
+  )
+  update = parallel.map(lambda state, _, rows: step(state, rows), is_update=True)
+  state = jax.device_get(training.TrainState.create(PARAMS, optimizer))
+  state, means = update(
+    parallel.replicate(state), None, parallel.shard(batch, batch_size)
+  )
+  w, shares = np.asarray(PARAMS["w"]), counts / counts.sum(axis=0)
+  gradient = 2 * (shares[:, 0] * (x @ w - 1)) @ x + 2 * w * (shares[:, 1] @ x**2)
+  np.testing.assert_allclose(state.params["w"], w - 0.1 * gradient, rtol=1e-5)
+  assert float(means["loss"]) == pytest.approx(shares[:, 0] @ (x @ w - 1) ** 2, 1e-5)

@@ -85,19 +85,33 @@ class Parallel:
     self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
   def own_rows(self, batch_size: int) -> slice:
-    """The part of each batch that this host reads."""
-    rows = batch_size // len(self.devices)
-    first = self.devices.index(self.own_devices[0])
-    return slice(first * rows, (first + len(self.own_devices)) * rows)
+    """The part of each batch that this host reads.
+
+    If the batch does not divide, the last devices get fewer examples or none. A host
+    that gets none still reads the last one, as padding.
+    """
+    rows = self._rows_per_device(batch_size)
+    start = self.devices.index(self.own_devices[0]) * rows
+    stop = start + len(self.own_devices) * rows
+    return slice(min(start, batch_size - 1), min(stop, batch_size))
+
+  def _rows_per_device(self, batch_size: int) -> int:
+    return -(-batch_size // len(self.devices))
 
   def replicate(self, tree: PyTree) -> PyTree:
     """Puts on every device what every host has."""
     return jax.tree.map(functools.partial(_place, self.replicated), tree)
 
-  def shard(self, batch: PyTree) -> PyTree:
-    """Puts this host's rows on its devices, for [devices, B / devices, ...] arrays."""
+  def shard(self, batch: PyTree, batch_size: int | None = None) -> PyTree:
+    """Puts this host's rows on its devices, for [devices, B / devices, ...] arrays.
+
+    Given a `batch_size` that does not divide, it pads with repeats of the last row.
+    """
 
     def place(x: np.ndarray) -> Array:
+      if batch_size and batch_size % len(self.devices):
+        rows = len(self.own_devices) * self._rows_per_device(batch_size)
+        x = x[np.minimum(np.arange(rows), len(x) - 1)]
       return _place(self.sharded, x.reshape(len(self.own_devices), -1, *x.shape[1:]))
 
     return jax.tree.map(place, batch)
@@ -116,9 +130,11 @@ class Parallel:
 
     return self.map(gather, is_update=True)
 
-  def prefetch(self, batches: grain.MapDataset[PyTree]) -> Iterator[PyTree]:
-    """Reads and shards batches in the background."""
-    return prefetching.in_background(batches.map(self.shard))
+  def prefetch(
+    self, batches: grain.MapDataset[PyTree], batch_size: int | None = None
+  ) -> Iterator[PyTree]:
+    """Reads batches and calls `shard` on them, in the background."""
+    return prefetching.in_background(batches.map(lambda x: self.shard(x, batch_size)))
 
   def map(self, function: Callable[..., PyTree], *, is_update: bool) -> Mapped:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.

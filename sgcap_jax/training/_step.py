@@ -9,10 +9,10 @@ import optax
 from flax import struct
 from jax import Array
 
-from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.tasks import Task, Totals
 from sgcap_jax.training._optimizers import ConfiguredOptimizer
+from sgcap_jax.training._pieces import Pieces
 
 Terms = Mapping[str, Totals]
 
@@ -66,6 +66,7 @@ def make_step(
   accumulate: int = 1,
   steps_per_epoch: int | None = None,
   axis: str | None = None,
+  batch_size: int | None = None,
 ) -> Step:
   """Makes `step(state, batch, key=None, constants=None)`, to be jitted.
 
@@ -82,6 +83,8 @@ def make_step(
     accumulate: the pieces that a batch is cut into, to save memory.
     steps_per_epoch: gives the task its `epoch`, which is otherwise 0.
     axis: the mapped axis to reduce over, under `shard_map(check_vma=False)` or `pmap`.
+    batch_size: the examples on all devices together, if that does not divide among
+      them. The rows after those, which `Parallel.shard` adds, are not computed.
 
   Example:
     task, optimizer = tasks.CrossEntropy(tasks.Captioning(model)), optax.adamw(1e-3)
@@ -101,7 +104,7 @@ def make_step(
       return task.loss(params, constants, piece, key, epoch)
 
     def evaluate(params: Params) -> tuple[Params, Array, dict[str, Array]]:
-      return _gradients(terms_of, params, batch, accumulate, axis)
+      return _gradients(terms_of, params, batch, Pieces(accumulate, axis, batch_size))
 
     grads, norm, metrics = evaluate(state.params)
     extra: dict[str, object] = {"step": state.step, "value": _objective(metrics)}
@@ -126,14 +129,14 @@ def _gradients(
   terms_of: Callable[[Params, PyTree], Terms],
   params: Params,
   batch: PyTree,
-  pieces: int,
-  axis: str | None,
+  pieces: Pieces,
 ) -> tuple[Params, Array, dict[str, Array]]:
   """The objective's gradients and their norm, and the mean of each term.
 
   They are sums, in units of the main loss's count, until after the one all-reduce. Only
   auxiliary losses need the counts before that.
   """
+  axis = pieces.axis
 
   def reduced(tree: PyTree) -> PyTree:  # On one CPU, an all-reduce would be a copy.
     return jax.lax.psum(tree, axis) if axis and jax.lax.axis_size(axis) > 1 else tree
@@ -145,18 +148,18 @@ def _gradients(
     terms = terms_of(params, piece)
     total = terms["loss"].total
     if auxiliary := sorted(counts_of(terms).keys() - {"loss"}):
-      counts = reduced(jax.lax.stop_gradient(of_pieces or counts_of(terms)))
+      counts = all_counts or reduced(jax.lax.stop_gradient(counts_of(terms)))
       counts = {name: jnp.maximum(count, 1) for name, count in counts.items()}
       total += sum(terms[x].total * (counts["loss"] / counts[x]) for x in auxiliary)
     return total, terms
 
-  of_pieces = None
-  if pieces > 1:
-    first = jax.tree.map(lambda x: _split(x, pieces)[0], batch)
-    if sum(map(_is_loss, jax.eval_shape(terms_of, params, first))) > 1:
-      of_pieces = _summed(lambda x: counts_of(terms_of(params, x)), batch, pieces)
+  all_counts = None
+  if not pieces.is_whole:
+    names = jax.eval_shape(terms_of, params, batch)
+    if sum(map(_is_loss, names)) > 1:
+      all_counts = reduced(pieces.sum(lambda x: counts_of(terms_of(params, x)), batch))
   gradient = jax.grad(loss, has_aux=True)
-  grads, terms = reduced(_summed(lambda x: gradient(params, x), batch, pieces))
+  grads, terms = reduced(pieces.sum(lambda x: gradient(params, x), batch))
   share = 1 / jnp.maximum(terms["loss"].count, 1)
   means = {name: x.total / jnp.maximum(x.count, 1) for name, x in terms.items()}
   return optax.tree.scale(share, grads), share * optax.tree.norm(grads), means
@@ -189,21 +192,3 @@ def _value_function(
     return value(params)
 
   return value_fn
-
-
-def _split(x: Array, pieces: int) -> Array:
-  if x.shape[0] % pieces:
-    raise UserError(f"A batch of {x.shape[0]} cannot be cut into {pieces} pieces.")
-  return x.reshape(pieces, -1, *x.shape[1:])
-
-
-def _summed(function: Callable[[PyTree], PyTree], batch: PyTree, pieces: int) -> PyTree:
-  if pieces == 1:
-    return function(batch)
-  split = jax.tree.map(lambda x: _split(x, pieces), batch)
-  shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], split))
-
-  def add(total: PyTree, piece: PyTree) -> tuple[PyTree, None]:
-    return optax.tree.add(total, function(piece)), None
-
-  return jax.lax.scan(add, optax.tree.zeros_like(shapes), split)[0]

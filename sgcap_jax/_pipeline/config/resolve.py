@@ -106,9 +106,9 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
       train.batch_size = pieces * max(1, round(train.batch_size / pieces))
     _log.info("On these devices, train.batch_size is %d.", config.train.batch_size)
   if config.train.accumulate is None:
-    size = config.train.batch_size
-    most = size // (devices * _CPU_PIECE) if platform == "cpu" else 1
-    even = (n for n in range(1, most + 1) if size % (devices * n) == 0)
+    rows = math.ceil(config.train.batch_size / devices)
+    most = rows // _CPU_PIECE if platform == "cpu" else 1
+    even = (n for n in range(1, most + 1) if rows % n == 0)
     config.train.accumulate = max(even, default=1)
   return config
 
