@@ -25,7 +25,7 @@ from sgcap_jax._pipeline.config.configs import Settings
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import job as parsing_job
 from sgcap_jax._pipeline.parsing import scoring
-from sgcap_jax._pipeline.prepare import prepare as preparation
+from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.programs import programs
 from sgcap_jax._pipeline.report import content, page
 from sgcap_jax._pipeline.report.charts import plot
@@ -156,7 +156,7 @@ def prepare(
     config = resolve.fitted(config)
     config = resolve.for_devices(config, jax.device_count(), jax.default_backend())
     ancestors = leaks.of_ancestors(sources := Sources.of(config), folder)
-    prepared = preparation.prepare(sources, folder)
+    prepared, _ = Binding(sources, folder).prepare()
     return PreparedData(prepared, leaks.without(prepared, ancestors), sources)
 
 

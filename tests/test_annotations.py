@@ -309,22 +309,20 @@ def test_gqas_validation_images_are_tested_on_and_never_trained_on(tmp_path):
   found = split_ids(annotations.read(files, DataIssues()).images)
   assert found["test"] == [str(x["genome"]) for x in images[:1]]
   assert [len(found[name]) for name in ("train", "val")] == [26, 3]
-  assert {x.split for x in annotations.read(files, DataIssues(), 1).images} == {None}
 
 
 def test_a_parser_does_not_choose_between_two_photographs(tmp_path):
   images = read(writers.scene_graphs(tmp_path, writers.invent(0, 1))).images
   root = Path(tmp_path)
 
-  def located(name, content, version=2):
+  def located(name, content):
     (root / name).parent.mkdir(exist_ok=True)
     (root / name).write_text(content)
-    return annotations.locate_photos(images, root, None, version)
+    return annotations.locate_photos(images, root, None)
 
   assert located("images/1.jpg", "photo") == {"1": root / "images/1.jpg"}
   assert located("images/1.png", "mask") == {"1": root / "images/1.jpg"}
   assert located("VG_100K/1.jpg", "") == {"1": root / "images/1.jpg"}
-  assert located("VG_100K/1.jpg", "other", 1) == {"1": root / "VG_100K/1.jpg"}
   with pytest.raises(UserError, match=r"images/1\.jpg and .*VG_100K/1\.jpg are"):
     located("VG_100K/1.jpg", "other")
 

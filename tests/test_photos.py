@@ -114,11 +114,14 @@ def test_a_heic_is_turned_once(tmp_path, orientation):
   assert photos.lies_on_its_side(path) == (orientation > 4)
 
 
-def test_a_released_run_still_skips_heic(tmp_path):
-  Image.fromarray(GREYS).save(tmp_path / "a.heic")
-  paths = {"a": tmp_path / "a.heic"}
-  assert photo_files.readable(paths, tmp_path, DataIssues(skips=True)) == paths
-  assert photo_files.readable(paths, tmp_path, DataIssues(skips=True), version=1) == {}
+def test_heic_without_its_extra_names_the_extra(tmp_path, monkeypatch):
+  monkeypatch.setattr(photos, "READS_HEIF", False)
+  (path := Path(tmp_path, "a.HEIC")).write_bytes(b"unknown to Pillow")
+  with pytest.raises(UserError, match="the extra `heif`"):
+    photos.load(path)
+
+
+FIRST_RELEASE = photos.PixelRules("full", reduce_jpegs=False)
 
 
 def widened(values, bits):
@@ -130,7 +133,35 @@ def widened(values, bits):
 def test_16_bit_grey_is_scaled_to_the_bits_that_it_uses(tmp_path, suffix, bits):
   Image.fromarray(values := widened(GREYS, bits)).save(path := tmp_path / f"a.{suffix}")
   np.testing.assert_array_equal(photos.load(path), np.dstack([GREYS] * 3))
-  np.testing.assert_array_equal(photos.load(path, version=1).convert("L"), values >> 8)
+  full = photos.load(path, rules=FIRST_RELEASE).convert("L")
+  np.testing.assert_array_equal(full, values >> 8)
+
+
+@pytest.mark.parametrize(
+  ("place", "value"),
+  [
+    (np.s_[7, 9], 65535),
+    (np.s_[7, 9], 9000),
+    (np.s_[:3], 65535),
+    (np.s_[7, :6], 40000),
+  ],
+  ids=["saturated", "hot", "label", "cluster"],
+)
+def test_stray_16_bit_values_change_no_other_pixel(tmp_path, place, value):
+  greys = np.random.default_rng(0).integers(256, size=(90, 110), dtype=np.uint8)
+  values = widened(greys, 12)
+  values[place], greys[place] = value, 255
+  Image.fromarray(values).save(path := tmp_path / "a.png")
+  np.testing.assert_array_equal(photos.load(path).convert("L"), greys)
+  darkened = photos.load(path, rules=photos.PixelRules("extremes")).convert("L")
+  np.testing.assert_array_equal(darkened, values >> (value.bit_length() - 8))
+
+
+def test_a_saturated_background_is_white_and_not_stray(tmp_path):
+  values = np.full((40, 40), 65535, np.uint16)
+  values[10:20, 10:20] = 8000
+  Image.fromarray(values).save(path := tmp_path / "a.png")
+  np.testing.assert_array_equal(photos.load(path).convert("L"), values >> 8)
 
 
 def deep_png(values):
@@ -214,7 +245,7 @@ def large(tmp_path_factory):
     (photos.Decoding(224), (1050, 1250), (2100, 2500)),
     (photos.Decoding(224, turn=False), (1250, 1050), (2500, 2100)),
     (photos.Decoding(1100), (2100, 2500), (2100, 2500)),
-    (photos.Decoding(224, version=1), (2100, 2500), (2100, 2500)),
+    (photos.Decoding(224, FIRST_RELEASE), (2100, 2500), (2100, 2500)),
   ],
 )
 def test_a_large_jpeg_is_decoded_at_the_size_needed(large, decoding, decoded, whole):
@@ -232,21 +263,19 @@ def test_large_photographs_are_decoded_by_one_thread(tmp_path):
     assert len(set(pool.map(thread, range(3)))) == 1
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_only_photographs_that_decode_otherwise_get_new_records(
-  tmp_path, large, version
-):
+@pytest.mark.parametrize("rules", [FIRST_RELEASE, photos.DEFAULT_RULES])
+def test_only_photographs_that_decode_otherwise_get_new_records(tmp_path, large, rules):
   paths = {"large": large} | {x: Path(tmp_path, f"{x}.png") for x in ("deep", "plain")}
   Image.fromarray(widened(GREYS, 12)).save(paths["deep"])
   Image.fromarray(GREYS).save(paths["plain"])
-  config = runs.tiny_config({"data.version": version})
+  config = runs.tiny_config({f"data.{k}": v for k, v in rules._asdict().items()})
   extractor = Perception(Sources.of(config), None, None)
   store = extraction.fill_stores(extractor, paths, Path(tmp_path), "")["regions"]
   hashes = digests.of_files(list(paths.values()), None)
   is_same = [
     a == b for a, b in zip(store.fingerprint.inputs.values(), hashes, strict=True)
   ]
-  assert is_same == [version == 1, version == 1, True]
+  assert is_same == [rules == FIRST_RELEASE, rules == FIRST_RELEASE, True]
   for row, path in enumerate(paths.values()):
     (regions,), _ = extractor.extract([extractor.load(path)])
     np.testing.assert_allclose(regions["features"], store[row]["features"], atol=2e-3)
@@ -264,7 +293,6 @@ def test_two_photographs_with_one_name_are_both_named(tmp_path):
   found, problems = photo_files.search(root, images)
   assert found == {name: root / name for name in listed if name != "rival.jpg"}
   assert f"{root}/rival.jpg and {root}/images/rival.jpg are" in problems["rival.jpg"]
-  assert photo_files.search(root, images, 1) == ({x: root / x for x in listed}, {})
 
 
 def test_without_any_photograph_the_advice_is_not_to_skip_them_all(tmp_path):

@@ -9,7 +9,10 @@ from sgcap_jax.defaults._parsing import parsing
 from sgcap_jax.defaults._training import loop, stage
 
 # A captioner's config holds a parser's without these keys, for which its own stand in.
-_FROM_CAPTIONER = ("source", "version", "root", "photos", "dir", "scenes", "skip_bad")
+_FROM_CAPTIONER = (
+  *("source", "root", "photos", "dir", "scenes", "skip_bad"),
+  *("deep_pixels", "reduce_jpegs"),
+)
 
 
 def captioning(parser: ConfigDict | None = None) -> ConfigDict:
@@ -29,7 +32,8 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   config.seed = 0
   config.data = dict(
     source="coco",
-    version=2,
+    deep_pixels="robust",
+    reduce_jpegs=True,
     tokenizer=dict(target="sgcap_jax.tokenizers:UnicodeTokenizer"),
     root=placeholder(str),
     captions=placeholder(str),

@@ -64,7 +64,8 @@ def _full_parser() -> ConfigDict:
   config.seed = 0
   config.data = dict(
     source="files",
-    version=2,
+    deep_pixels="robust",
+    reduce_jpegs=True,
     root=placeholder(str),
     photos=placeholder(str),
     skip_bad=False,

@@ -14,7 +14,8 @@ from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
 from sgcap_jax._pipeline.config import configs, resolve
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.prepare.prepare import Prepared, prepare
+from sgcap_jax._pipeline.prepare.binding import Binding
+from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import features, frequencies, leaks, lexicon, results
 from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
 from sgcap_jax._pipeline.runs.results import Scores
@@ -84,8 +85,8 @@ def load(config: ConfigDict, members: EnsembleRuns) -> tuple[Assembly, list[str]
   """Trained runs' data, and how those and the settings differ from the first's own."""
   config, changes = settled(config, members)
   sources, first = Sources.of(config), members.first
-  prepared = prepare(sources, first)
-  if not (changes := changes + first.data_changes(prepared.fingerprints)):
+  prepared, data_changes = Binding(sources, first).prepare()
+  if not (changes := changes + data_changes):
     check_words(sources.data, prepared, first)
   first.check_same_features(prepared.fingerprints)
   prepared = leaks.with_note_on_ancestors(prepared, first, sources)

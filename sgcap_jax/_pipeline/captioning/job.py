@@ -13,8 +13,8 @@ from sgcap_jax._pipeline.config import configs, resolve, resuming
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.prepare.prepare import Prepared, prepare
+from sgcap_jax._pipeline.prepare.binding import Binding
+from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import (
   features,
   frequencies,
@@ -72,11 +72,12 @@ def run(
 
 def _prepare(config: ConfigDict, workdir: Workdir) -> Assembly:
   sources = Sources.of(config)
-  files = Importer(sources)
+  binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
-  _check_captions(config, workdir, files)
+  _check_captions(config, workdir, binding)
   ancestors = leaks.of_ancestors(sources, workdir)
-  prepared = prepare(sources, workdir, files)
+  prepared, changes = binding.prepare()
+  resuming.check_same_data(config, workdir, changes)
   for split in SPLITS:
     check_has_images(split, len(prepared.splits[split]))
   prepared = leaks.without(prepared, ancestors)
@@ -84,8 +85,7 @@ def _prepare(config: ConfigDict, workdir: Workdir) -> Assembly:
     prepared = leaks.with_note_on_ancestors(prepared, workdir, sources)
   sizes = [len(prepared.splits[split]) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
-  own = {mark for marks in leaks.of_split(prepared, "train").values() for mark in marks}
-  trained_on = TrainedOn(sorted(own), ancestors)
+  trained_on = TrainedOn(leaks.of_training(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
   _warn_of_cuts(prepared, sources.data.max_length)
   return evaluate.assemble(config, prepared, workdir.lexicon())
@@ -156,11 +156,12 @@ def _check_settings(config: ConfigDict, workdir: Workdir, devices: int) -> None:
     transfer.check_fits(config.model, train.focus, parent)
 
 
-def _check_captions(config: ConfigDict, workdir: Workdir, files: Importer) -> None:
+def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> None:
   """Checks the captions, which are quick to read, before any feature is computed."""
-  if workdir.is_started():
+  files = binding.files
+  if workdir.is_started() and not binding.has_own_files:
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
-    resuming.check_same_data(config, workdir, fingerprints)
+    resuming.check_same_data(config, workdir, workdir.data_changes(fingerprints))
   found = [image["split"] for image in files.subset()[0].values()]
   for split in SPLITS:
     check_has_images(split, found.count(split))
@@ -199,7 +200,6 @@ def _open(
     return DocumentFrequencies.of(encoded(prepared.splits["train"], lexicon.words))
 
   if workdir.is_started():
-    resuming.check_same_data(config, workdir, prepared.fingerprints)
     evaluate.check_words(config.data, prepared, workdir)
     if (workdir.results("test") / results.SCORES).exists():  # They stay the run's own.
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")

@@ -121,7 +121,8 @@ def _of_parser(
   if not (parser := TrainedParser.find(workdir.parser)):
     raise UserError(f"{workdir.path} holds no finished parser. Finish its training.")
   config = defaults.captioning()
-  config.regions.source, config.data.version = "none", stored.data.version
+  config.regions.source = "none"
+  config.data.update(photos.PixelRules.of(stored.data)._asdict())
   keys = ("detector.", "graphs.max_", "graphs.objects", "graphs.label_map")
   for key in settings:
     if not key.startswith((*keys, "parser.regions.backbone")):

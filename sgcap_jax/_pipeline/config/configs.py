@@ -19,7 +19,7 @@ from ml_collections import ConfigDict, config_flags
 
 from sgcap_jax import _targets, defaults
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline.config import schema, trust
+from sgcap_jax._pipeline.config import migrations, schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._runtime import storage
@@ -34,13 +34,6 @@ _TARGETS = (
   *("model", "parser.model", "data.tokenizer", "regions.network"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
-# A parser's keys that the first release lacked, with the values that act as it did.
-LATER_PARSER_KEYS: dict[str, object] = {
-  "data.fold": 0,
-  "data.shuffle_photos": False,
-  "regions.cache": False,
-  "train.proposals.task.border_anchors": False,
-}
 
 
 def from_file(name: str) -> ConfigDict:
@@ -103,19 +96,8 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   A key that their release lacked takes that release's behaviour, and not the default.
   """
   with storage.parsing(file):
-    if "version" not in values["data"]:
-      released: dict[str, Any] = {"version": 1}
-      if values.get("job") != "parsing":
-        released["tokenizer"] = {"target": "sgcap_jax.tokenizers:PtbTokenizer"}
-      values = {**values, "data": released | values["data"]}
-    if values.get("job") != "parsing":
-      loader = {"network": {"target": "sgcap_jax.vision:Backbone.load"}}
-      values = {**values, "regions": loader | values["regions"]}
-      values["graphs"] = {"attributes": False} | values["graphs"]
-      values["train"] = {"focus": 0.0} | values["train"]
-      values["parser"] = _as_released_parser(values.get("parser", {}))
-    else:
-      values = _as_released_parser(values)
+    flat = migrations.of_config(flatten(values, stop_at=_TARGETS))
+    values = traverse_util.unflatten_dict(flat, sep=".")
     try:
       config = from_values(values)
     except UserError as error:
@@ -125,19 +107,12 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   return config
 
 
-def _as_released_parser(values: Mapping[str, Any]) -> dict[str, Any]:
-  flat = traverse_util.flatten_dict(
-    values, is_leaf=lambda path, _: path == ("model",), sep="."
-  )
-  return traverse_util.unflatten_dict(LATER_PARSER_KEYS | flat, sep=".")
-
-
 def of_parser(sources: Sources, photos: Path | None) -> ConfigDict:
   """The config of the parser that a captioner trains. Its photographs are `photos`."""
   data, place = sources.data, photos and str(photos)
   values = sources.parser.to_dict() | {"job": "parsing", "seed": sources.seed}
   values["data"] |= dict(root=sources.graphs.root or place, photos=place, dir=data.dir)
-  values["data"] |= dict(skip_bad=data.skip_bad, version=data.version)
+  values["data"] |= {x: data[x] for x in ("skip_bad", "deep_pixels", "reduce_jpegs")}
   return from_values(values)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config import configs, migrations, schema
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.runs import hub
 from sgcap_jax._pipeline.runs.exports import model_in
@@ -43,14 +43,14 @@ def apply(
         f"{workdir.path} holds a {stored.job} job, and this is a {config.job} job. "
         "Name another --workdir."
       )
-    config = configs.with_keys_of(config, stored, _settled_keys(config, stored))
+    config = configs.with_keys_of(config, stored, _settled_keys(config, workdir))
     if parent and stored.get("train.init_from"):  # Which may be gone by now.
-      config = _inherited(config, stored)
+      config = _inherited(config, workdir)
   elif parent and config.job == "captioning":
     run = model_in(storage.absolute(str(parent)))
-    if (stored := run.config()).job != config.job:
+    if run.config().job != config.job:
       raise UserError(f"train.init_from: {run.path} holds a parser, not a captioner.")
-    config = _inherited(config, stored)
+    config = _inherited(config, run)
     _log.info(
       "The model, its features and its graphs are set as in %s, but for any flags.",
       run.path,
@@ -58,19 +58,24 @@ def apply(
   return configs.override(config, settings)
 
 
-def _inherited(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
-  """A run of version 1 had no choice of tokeniser, so it passes none on."""
+def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:
+  chose_tokenizer = _chose_tokenizer(run)
 
   def takes(key: str) -> bool:
-    is_passed_on = stored.data.version > 1 or not key.startswith("data.tokenizer.")
+    is_passed_on = chose_tokenizer or not key.startswith("data.tokenizer.")
     return is_passed_on and Effect.INHERITED in schema.lookup(key).effects
 
-  return configs.with_keys_of(config, stored, takes)
+  return configs.with_keys_of(config, run.config(), takes)
 
 
-def _settled_keys(config: ConfigDict, stored: ConfigDict) -> Callable[[str], bool]:
+def _settled_keys(config: ConfigDict, run: Workdir) -> Callable[[str], bool]:
   """Selects those that the config leaves to the data, or that a release decided."""
-  keys = configs.open_keys(config)
-  if stored.data.version < config.data.version:
-    keys += ["data.version", "data.tokenizer.target"]
+  keys = [*configs.open_keys(config), *migrations.PIXEL_KEYS]
+  if not _chose_tokenizer(run):
+    keys.append("data.tokenizer.target")
   return keys.__contains__
+
+
+def _chose_tokenizer(run: Workdir) -> bool:
+  """A run begun in format 1, which has no seal, had no choice of tokeniser."""
+  return run.description().seal is not None

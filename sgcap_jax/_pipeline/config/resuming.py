@@ -2,14 +2,13 @@
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.runs.workdir import CONFIG, Workdir
-from sgcap_jax.data._store.fingerprints import Fingerprint
 
 
 def check_same_settings(
@@ -36,10 +35,8 @@ def check_same_settings(
     raise _start_again(config, workdir, "settings", refused)
 
 
-def check_same_data(
-  config: ConfigDict, workdir: Workdir, fingerprints: Mapping[str, Fingerprint]
-) -> None:
-  if changes := workdir.data_changes(fingerprints):
+def check_same_data(config: ConfigDict, workdir: Workdir, changes: list[str]) -> None:
+  if changes:
     raise _start_again(config, workdir, "data", changes)
 
 
@@ -52,6 +49,10 @@ def _start_again(
   if "init_from" in config.train and not any(x.startswith("model.") for x in changes):
     flag = shlex.quote(f"--config.train.init_from={workdir.path}")
     advice += f"; {flag} starts it from these weights"
+  if what == "data":
+    advice += (
+      ". `sgcap evaluate` scores the run on these data, in a folder of their own"
+    )
   return UserError(
     f"{workdir.path} was trained with other {what}: {'; '.join(changes)}. {advice}."
   )

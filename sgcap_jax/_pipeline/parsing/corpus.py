@@ -17,7 +17,9 @@ from sgcap_jax.data._batches.graph_batching import GraphBatches
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
+from sgcap_jax.data._graphs.formats import gqa
 from sgcap_jax.data._images import photo_files
+from sgcap_jax.data._images.photos import PixelRules
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 from sgcap_jax.data._store import builders, digests
@@ -57,6 +59,7 @@ class Corpus:
   ) -> None:
     self._data, self._regions, self.held_out = data, regions, held_out
     self._vocabulary, self._seen = vocabulary, seen or {}
+    self._pixel_rules = PixelRules.of(data)
     self.reads_pixels = regions is not None
     self._data_dir = builders.data_dir(data.dir)
     if data.source == "scenes":
@@ -95,14 +98,14 @@ class Corpus:
 
   @functools.cached_property
   def _annotations(self) -> Annotations:
-    return annotations.read(self._source, self._issues, self._data.version)
+    return annotations.read(self._source, self._issues)
 
   @functools.cached_property
   def _located(self) -> dict[str, Path]:
     images, data = self._annotations.images, self._data
     issues = self._issues if self.reads_pixels else DataIssues(skips=True)
     coco = Path(data.photos) if data.photos else None
-    return annotations.locate_photos(images, self._root, coco, data.version, issues)
+    return annotations.locate_photos(images, self._root, coco, issues)
 
   @functools.cached_property
   def _marks(self) -> holding_out.Marks:
@@ -113,9 +116,7 @@ class Corpus:
   def _photos(self) -> dict[str, Path]:
     found = self._located
     if self._issues.skips:
-      found = photo_files.readable(
-        found, self._data_dir, self._issues, self._data.version
-      )
+      found = photo_files.readable(found, self._data_dir, self._issues)
     if not found:
       raise UserError(
         f"This parser reads pixels, but no graph in {self._root} has a photograph "
@@ -142,7 +143,7 @@ class Corpus:
 
     # Split before looking for photographs, so that all parsers share their splits.
     images = keep(list(read.images), "without relations", lambda x: x.graph.predicates)
-    photos = holding_out.photos(self._marks) if data.version > 1 else {}
+    photos = holding_out.photos(self._marks)
     if data.fold and any(image.split for image in images):
       raise UserError(f"data.fold is {data.fold}, but {self._root} has its own splits.")
     splits = annotations.split(
@@ -192,6 +193,14 @@ class Corpus:
     """Classes and predicates."""
     return self._contents.classes, self._contents.predicates
 
+  def is_split_by_ids_alone(self) -> bool:
+    """Whether neither GQA's files nor copies of a photograph decide any split."""
+    copies = list(holding_out.photos(self._marks).values())
+    is_given = self._source.format == gqa.FORMAT.name and any(
+      image.split for image in self._annotations.images
+    )
+    return not is_given and len(set(copies)) == len(copies)
+
   def coco_ids(self) -> list[str]:
     """The COCO ids of the images that training and validation see."""
     seen = (self._contents.splits[name] for name in ("train", "val"))
@@ -210,7 +219,7 @@ class Corpus:
       return self.graph_batches(split)
     photos = {i: self._photos[other] for i, other in self._shown(split).items()}
     images, size = self._contents.splits[split], self._regions.image_size
-    return GraphBatches(images, *self.vocabulary, photos, size, self._data.version)
+    return GraphBatches(images, *self.vocabulary, photos, size, self._pixel_rules)
 
   def graph_batches(self, split: str) -> GraphBatches:
     """A split without its photographs."""
@@ -221,7 +230,7 @@ class Corpus:
     if self._regions is None or not self._regions.cache:
       return self.batches(split)
     photos, regions = self.fingerprints["photos"], self._regions
-    key = digests.of_value([photos.settings, regions.image_size, self._data.version])
+    key = digests.of_value([photos.settings, regions.image_size, self._pixel_rules])
     hashes = [photos.inputs[f"image {i}"] for i in self._shown(split).values()]
     folder = self._data_dir / "sgcap_maps" / key
     maps = CachedMaps(self.batches(split), hashes, folder)

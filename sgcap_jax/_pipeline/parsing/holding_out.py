@@ -15,19 +15,15 @@ from sgcap_jax.data._store import digests
 Marks = dict[str, set[str]]  # by image id
 
 
-def of_captioned(
-  images: Mapping[str, Record], root: Path, data_dir: Path, version: int
-) -> Marks:
-  """The marks of captioned images. With `data.version` 1, only COCO's ids."""
+def of_captioned(images: Mapping[str, Record], root: Path, data_dir: Path) -> Marks:
+  """The marks of captioned images."""
   marks = {i: {image["coco_id"]} - {""} for i, image in images.items()}
-  if version == 1:
-    return marks
   for i, image in images.items():
     # COCO's ids and Visual Genome's are both small numbers, of different images.
     called = [names.stem(image["file_name"]), *[i] * (not image["coco_id"])]
     marks[i] |= set(map(_name, called))
   for i, mark in _photos(
-    photo_files.search(root, images, version, data_dir)[0], data_dir
+    photo_files.search(root, images, data_dir)[0], data_dir
   ).items():
     marks[i].add(mark)
   return marks

@@ -33,12 +33,12 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
   settings = configs.flatten(config.to_dict())
   keys = schema.lacking(schema.Effect.RESUMABLE, settings, "parsing")
   deciding = {key: settings[key] for key in keys}
-  if deciding["data.version"] == 1:  # Those parsers were hashed without the key.
-    del deciding["data.version"]
-  for key, released in configs.LATER_PARSER_KEYS.items():  # Likewise.
-    if deciding.get(key) == released:
-      del deciding[key]
   return digests.of_value([deciding, [r.key for r in corpus.fingerprints.values()]])
+
+
+def has_settings(parser: TrainedParser, config: ConfigDict) -> bool:
+  """Whether a parser was trained with those of these settings that decide weights."""
+  return not configs.changes(parser.config, config, schema.Effect.RESUMABLE)
 
 
 def run(
@@ -80,12 +80,13 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
   fingerprints = corpus.fingerprints
   if is_started := workdir.is_started():
     resuming.check_same_settings(config, workdir, PARSER_STAGES)
-    resuming.check_same_data(config, workdir, fingerprints)
+    resuming.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
-    if finished and finished.key == key_of(config, corpus):  # Or it was lengthened.
+    if finished and has_settings(finished, config):  # Or it was lengthened.
       return finished
+    scoring.check_same_splits(corpus, workdir)
   images = corpus.summary()["val"]["images"]
-  keeps = stages.checkpoint_to_keep(images) if config.data.version > 1 else "first_best"
+  keeps = stages.checkpoint_to_keep(images)
 
   def start() -> None:
     if is_started:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Collection, Mapping
 
 from etils.epath import Path
+from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
@@ -64,7 +65,7 @@ def obtain_parser(
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
-  marks = holding_out.of_captioned(held_out, root, data_dir, sources.data.version)
+  marks = holding_out.of_captioned(held_out, root, data_dir)
   every_mark = set[str]().union(*marks.values())
   parser = _kept(sources, workdir)
   if parser is None and sources.graphs.parser:
@@ -113,6 +114,20 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
   return None if is_other else _carried(workdir)
 
 
+def _has_moved(
+  carried: TrainedParser, settings: ConfigDict, workdir: Workdir | None
+) -> bool:
+  """Whether `graphs.root` takes the place of the lost one of an earlier release's run.
+
+  That release hashed other keys, so the parser's `key` cannot tell.
+  """
+  if not workdir or workdir.has_todays_rules():
+    return False
+  root = workdir.sources().graphs.root
+  is_lost = hosts.on_leader(lambda: bool(root) and not Path(root).exists())
+  return is_lost and job.has_settings(carried, settings)
+
+
 def _train(
   sources: Sources, workdir: Workdir | None, root: Path, held_out: Collection[str]
 ) -> TrainedParser:
@@ -121,7 +136,7 @@ def _train(
     settings = configs.of_parser(sources, root)
     corpus = scoring.corpus_of(settings, held_out, "graphs.root")
     key, carried = job.key_of(settings, corpus), _carried(workdir)
-    if carried and carried.key == key:
+    if carried and (carried.key == key or _has_moved(carried, settings, workdir)):
       return carried
     folder = builders.data_dir(sources.data.dir) / "sgcap_parsers" / key
     _log.info("The parser's workdir is %s.", folder)

@@ -51,6 +51,16 @@ def finished(workdir: Workdir) -> TrainedParser:
   return parser
 
 
+def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
+  """Refuses graphs that release 0.1.0 split otherwise, and stored no list of."""
+  if not workdir.description().seal and not corpus.is_split_by_ids_alone():
+    raise UserError(
+      f"{workdir.path} was begun by release 0.1.0, which split these graphs otherwise, "
+      "so it would now be scored on images that it was trained on. It still parses, "
+      "and results/ has its scores. To train or score again, name a new --workdir."
+    )
+
+
 def corpus_for(
   config: ConfigDict, workdir: Workdir, parser: TrainedParser, split: str
 ) -> Corpus:
@@ -62,6 +72,7 @@ def corpus_for(
     split == "train"
     or corpus.fingerprints["graphs"] == workdir.fingerprints()["graphs"]
   ):
+    check_same_splits(corpus, workdir)
     return corpus
   seen = {split: [*parser.coco_ids, *parser.seen]}
   return corpus_of(config, held_out, vocabulary=vocabulary, seen=seen)

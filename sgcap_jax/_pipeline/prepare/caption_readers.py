@@ -1,4 +1,4 @@
-"""The fingerprint and the records of the captions store, by `data.version`."""
+"""The fingerprint and the records of the captions store."""
 
 import functools
 from typing import TypedDict
@@ -7,12 +7,12 @@ from etils.epath import Path
 
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.runs.workdir import RULES
 from sgcap_jax.data._captions import (
   caption_files,
   captions,
   given_splits,
   hashed_splits,
-  released,
 )
 from sgcap_jax.data._captions.formats import triples
 from sgcap_jax.data._captions.splits import Images
@@ -34,21 +34,20 @@ class _Survey(TypedDict):
 class Reader:
   """Finds a config's captions, and reads them."""
 
-  _find = staticmethod(caption_files.find)
-
   def __init__(self, sources: Sources, root: Path | None, data_dir: Path) -> None:
     self._sources, data = sources, sources.data
     self._root, self._data_dir = root, data_dir
     self._split = {x: data[x] for x in ("split_seed", "val_fraction", "test_fraction")}
     named = Path(data.captions) if data.captions else None
-    self.files = self._find(
+    self.files = caption_files.find(
       root, named, "coco" if data.source == "scenes" else data.source
     )
 
   def fingerprint(self) -> Fingerprint:
     data, photos = self._sources.data, self._photographs
-    settings = self._settings(self._sources.tokenizer().version)
-    settings["data.version"] = data.version
+    settings = {f"data.{key}": value for key, value in self._split.items()}
+    settings |= {"rules": RULES, "as COCO": self.files.is_coco}
+    settings["tokenizer"] = self._sources.tokenizer().version
     settings |= configs.flatten({"data.tokenizer": data.tokenizer.to_dict()})
     found = {"the photographs' folders": photos.folders, "their copies": photos.copies}
     hashes = {name: digests.of_value(value) for name, value in found.items() if value}
@@ -71,10 +70,6 @@ class Reader:
 
   def _new_issues(self) -> DataIssues:
     return DataIssues(self._sources.data.skip_bad)
-
-  def _settings(self, tokenizer: int) -> dict[str, object]:
-    split = {f"data.{key}": value for key, value in self._split.items()}
-    return split | {"tokenizer": tokenizer, "as COCO": self.files.is_coco}
 
   @functools.cached_property
   def _inputs(self) -> dict[str, str]:
@@ -100,7 +95,7 @@ class Reader:
       )
 
     data, files = self._sources.data, self.files
-    rules = [data.version, data.skip_bad, files.is_coco, files.is_named]
+    rules = [RULES, data.skip_bad, files.is_coco, files.is_named]
     key = ["captions", rules, list(self._inputs.items())]
     return digests.remembered(self._data_dir, key, survey)
 
@@ -114,36 +109,11 @@ class Reader:
     given = {image["split"] for image in images.values()}
     if not self._survey["open"] and not hashed_splits.wanted(given, fractions):
       return captions.Photographs()
-    paths, _ = photo_files.search(root, images, data.version, self._data_dir)
+    paths, _ = photo_files.search(root, images, self._data_dir)
     folders = given_splits.on_disk(self._survey["open"], paths, root)
     if not hashed_splits.wanted(given | set(folders.values()), fractions):
       return captions.Photographs(folders)
     return captions.Photographs(folders, copies.find(paths, self._data_dir))
-
-
-class _ReleasedReader(Reader):
-  """Reads by the rules and with the fingerprint of `data.version` 1."""
-
-  _find = staticmethod(released.find)
-
-  def fingerprint(self) -> Fingerprint:
-    inputs = input_hashes(self.files.paths(), self._data_dir)
-    return Fingerprint(self._settings(tokenizer=1), inputs)
-
-  def records(self, issues: DataIssues) -> captions.Records:
-    tokenizer = self._sources.tokenizer()
-    return released.read(self.files, issues, tokenizer=tokenizer, **self._split)
-
-  def has_triples(self) -> bool:
-    return released.has_triples(self.files, self._new_issues())
-
-  def graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
-    return _as_graphs(released.read_table(paths[0], self._new_issues()))
-
-
-def of(sources: Sources, root: Path | None, data_dir: Path) -> Reader:
-  kind = _ReleasedReader if sources.data.version == released.VERSION else Reader
-  return kind(sources, root, data_dir)
 
 
 def _as_graphs(images: Images) -> list[AnnotatedImage]:

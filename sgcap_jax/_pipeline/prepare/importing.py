@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils.epath import Path
 
@@ -11,6 +11,7 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare import caption_readers
 from sgcap_jax._runtime import hosts
+from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._datasets import scenes, subsets
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import visual_genome
@@ -27,12 +28,25 @@ from sgcap_jax.data._store.store import Store
 _log = logging.getLogger(__name__)
 
 
+class Kept(NamedTuple):
+  """A started run's own stores, which take the place of its files.
+
+  Attributes:
+    stores: its captions, and any of its regions and graphs.
+    photos: those of its photographs that are still there, by image id.
+    is_whole: these are all the stores that are needed, so no file is read.
+  """
+
+  stores: dict[str, Store]
+  photos: dict[str, Path]
+  is_whole: bool
+
+
 class Importer:
   """Imports a captioner's files into stores, which keep the issues that were found."""
 
   def __init__(self, sources: Sources) -> None:
     self._sources, data = sources, sources.data
-    self._version = data.version
     self.data_dir = builders.data_dir(data.dir)
     self.root = root = Path(data.root) if data.root else None
     if data.source == "scenes":
@@ -42,8 +56,15 @@ class Importer:
 
       self.root = Path(hosts.on_leader(lambda: str(download.coco(self.data_dir, root))))
     self.origin = str(self.root or data.captions)
-    self._reader = caption_readers.of(sources, self.root, self.data_dir)
-    self.caption_files = self._reader.files
+    self.kept: Kept | None = None
+
+  @functools.cached_property
+  def _reader(self) -> caption_readers.Reader:
+    return caption_readers.Reader(self._sources, self.root, self.data_dir)
+
+  @property
+  def caption_files(self) -> CaptionFiles:
+    return self._reader.files
 
   def new_issues(self) -> DataIssues:
     return DataIssues(self._sources.data.skip_bad)
@@ -72,6 +93,8 @@ class Importer:
 
   @functools.cached_property
   def captions(self) -> Store:
+    if self.kept:
+      return self.kept.stores["captions"]
     fingerprint = self._reader.fingerprint()
     return self._store(
       builders.SgcapCaptions,
@@ -122,7 +145,7 @@ class Importer:
     known: sizes.Sizes = {}
     most = None
     if files.format == graph_files.BENCHMARK:
-      known = sizes.known(self.images, self.root, self.data_dir, self._version)
+      known = sizes.known(self.images, self.root, self.data_dir)
       inputs["the images' sizes"] = digests.of_value(known)
       # With 6,320 relations for each image, whole graphs would not fit in memory.
       most = self._sources.graphs.max_objects, self._sources.graphs.max_relations
@@ -164,7 +187,7 @@ class Importer:
     """The store of these images' regions. With `data.skip_bad`, it may lack some."""
     known: sizes.Sizes = {}
     if files.has_boxes and not files.has_sizes:
-      known = sizes.known(images, self.root, self.data_dir, self._version)
+      known = sizes.known(images, self.root, self.data_dir)
     inputs = self._inputs(files.paths())
     join_by = self._sources.regions.join_by
     about = [self._join.digest, join_by, list(images), known]

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Container
+from typing import NamedTuple
 
 from etils.epath import Path
 
@@ -11,7 +12,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare import extraction, retrieving
-from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.vision import perception
 from sgcap_jax._pipeline.prepare.vision.retriever import Retriever
 from sgcap_jax._pipeline.runs.workdir import Workdir
@@ -56,60 +57,32 @@ def prepare(
   A `workdir` may carry the parser, which then need not be trained again.
   """
   files = files or Importer(sources)
-  root, data_dir, issues = files.root, files.data_dir, files.new_issues()
-  given_graphs, given_regions = files.find_graphs(), files.find_regions()
-  reads_photos = sources.reads_photos
-  load_parser.check_has_parser(sources, workdir)
-  if root is None and reads_photos:
-    raise UserError("Set data.root to the folder that holds the photographs.")
-  perception.check_settings(sources)
-  fingerprints = _word_vectors(sources, data_dir)
-
-  stores, (images, of_subset) = {"captions": files.captions}, files.subset()
-  fingerprints |= of_subset
-  issues.add(files.captions.issues)
+  fingerprints = _word_vectors(sources, files.data_dir)
+  is_stored = files.kept is not None and files.kept.is_whole
+  if not is_stored:
+    _check_can_prepare(sources, workdir, files)
+  images, of_subset = files.subset()
   trained = {i for i, image in images.items() if image["split"] == "train"}
   held_out = {i: image for i, image in files.images.items() if i not in trained}
-  notes: list[str] = []
-  if sources.retrieves_graphs:
-    retrieving.check_is_english(images[i] for i in trained)
-  if given_graphs:
-    stores["graphs"] = files.graphs(given_graphs)
-    issues.add(of_graphs := stores["graphs"].issues)
-    bad = {record["image_id"] for record in of_graphs.skipped}
-    images = {i: image for i, image in images.items() if i not in bad}
-    if sources.graphs.missing == "skip":
-      images = _with_graphs(images, stores["graphs"], sources.graphs.missing, issues)
-    if given_graphs.format in graph_files.WITHOUT_BOXES:
-      notes.append(_NO_BOXES.format("graphs' objects"))
-  images = _select(images, sources.data.max_images)
-  if given_graphs:
-    images = _with_graphs(images, stores["graphs"], sources.graphs.missing, issues)
-  paths: dict[str, Path] = {}
-  if root and reads_photos:
-    source, version = some(files.caption_files.captions), sources.data.version
-    paths = photo_files.locate(root, images, source, issues, version, data_dir)
-    if issues.skips:
-      paths = photo_files.readable(paths, data_dir, issues, version)
-    images = _only(images, paths, issues)
-  if given_regions:
-    stores["regions"] = files.regions(given_regions, images)
-    issues.add(stores["regions"].issues)
-    images = _only(images, set(stores["regions"].ids), issues)
-    notes += [] if given_regions.has_boxes else [_NO_BOXES.format("regions")]
+  if files.kept and is_stored:
+    inputs = _stored_inputs(sources, files, files.kept, images)
+  else:
+    inputs = _imported_inputs(sources, files, images)
+  images, stores, paths, issues, notes = inputs
+  root, data_dir = files.root, files.data_dir
   issues.log(data_dir)
   used = {i: path for i, path in paths.items() if i in images}
   hashes = dict(zip(used, digests.of_many([*used.values()], data_dir), strict=True))
   notes += _notes_on_copies(images, hashes)
 
-  parser = None
-  if root and reads_photos:
+  parser = index = None
+  if root and sources.reads_photos:
     parser, about_parser = load_parser.obtain_parser(sources, workdir, root, held_out)
     extractor = perception.Perception(sources, parser, data_dir)
-    stores |= extraction.fill_stores(extractor, paths, data_dir, files.origin)
+    if not is_stored:
+      stores |= extraction.fill_stores(extractor, paths, data_dir, files.origin)
     notes += about_parser + extractor.notes()
-  index = None
-  if sources.retrieves_graphs:
+  if sources.retrieves_graphs and not is_stored:
     features = stores["regions"] if sources.uses_regions else stores.pop("regions")
     index = retrieving.obtain_index(sources, workdir, images, features)
     stores["graphs"] = retrieving.fill_store(
@@ -117,6 +90,7 @@ def prepare(
     )
   for note in notes:
     _log.info("%s", note)
+  fingerprints |= of_subset
   hosts.check_same({name: r.key for name, r in fingerprints.items()}, "their files")
   fingerprints |= {name: store.fingerprint for name, store in stores.items()}
   splits = _join(images, stores, sources)
@@ -134,6 +108,84 @@ def prepare(
     is_drawn,
     index,
   )
+
+
+class _Inputs(NamedTuple):
+  """The images that have all that they need, and what is known before networks run."""
+
+  images: Images
+  stores: dict[str, Store]
+  photos: dict[str, Path]
+  issues: DataIssues
+  notes: list[str]
+
+
+def _check_can_prepare(
+  sources: Sources, workdir: Workdir | None, files: Importer
+) -> None:
+  files.find_graphs()  # These two refuse what is missing, before any file is read.
+  files.find_regions()
+  load_parser.check_has_parser(sources, workdir)
+  if files.root is None and sources.reads_photos:
+    raise UserError("Set data.root to the folder that holds the photographs.")
+  perception.check_settings(sources)
+
+
+def _imported_inputs(sources: Sources, files: Importer, images: Images) -> _Inputs:
+  root, data_dir, issues = files.root, files.data_dir, files.new_issues()
+  given_graphs, given_regions = files.find_graphs(), files.find_regions()
+  stores = {"captions": files.captions}
+  issues.add(files.captions.issues)
+  notes: list[str] = []
+  if sources.retrieves_graphs:
+    retrieving.check_is_english(x for x in images.values() if x["split"] == "train")
+  if given_graphs:
+    stores["graphs"] = files.graphs(given_graphs)
+    if given_graphs.format in graph_files.WITHOUT_BOXES:
+      notes.append(_NO_BOXES.format("graphs' objects"))
+  images = _chosen(images, stores.get("graphs"), sources, issues)
+  paths: dict[str, Path] = {}
+  if root and sources.reads_photos:
+    source = some(files.caption_files.captions)
+    paths = photo_files.locate(root, images, source, issues, data_dir)
+    if issues.skips:
+      paths = photo_files.readable(paths, data_dir, issues)
+    images = _only(images, paths, issues)
+  if given_regions:
+    stores["regions"] = files.regions(given_regions, images)
+    issues.add(stores["regions"].issues)
+    images = _only(images, set(stores["regions"].ids), issues)
+    notes += [] if given_regions.has_boxes else [_NO_BOXES.format("regions")]
+  return _Inputs(images, stores, paths, issues, notes)
+
+
+def _stored_inputs(
+  sources: Sources, files: Importer, kept: Kept, images: Images
+) -> _Inputs:
+  """The images that a started run's own stores hold."""
+  stores, issues = dict(kept.stores), files.new_issues()
+  issues.add(stores["captions"].issues)
+  given_graphs = stores["graphs"] if sources.imports_graphs else None
+  images = _chosen(images, given_graphs, sources, issues)
+  for store in stores.values():
+    if store is not given_graphs:
+      images = _only(images, set(store.ids), issues)
+  return _Inputs(images, stores, kept.photos, issues, [])
+
+
+def _chosen(
+  images: Images, given_graphs: Store | None, sources: Sources, issues: DataIssues
+) -> Images:
+  """The images that `graphs.missing` and `data.max_images` leave."""
+  most, missing = sources.data.max_images, sources.graphs.missing
+  if given_graphs is None:
+    return _select(images, most)
+  issues.add(of_graphs := given_graphs.issues)
+  bad = {record["image_id"] for record in of_graphs.skipped}
+  images = {i: image for i, image in images.items() if i not in bad}
+  if missing == "skip":
+    images = _with_graphs(images, given_graphs, missing, issues)
+  return _with_graphs(_select(images, most), given_graphs, missing, issues)
 
 
 def _word_vectors(sources: Sources, data_dir: Path) -> dict[str, Fingerprint]:

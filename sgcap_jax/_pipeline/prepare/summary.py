@@ -94,7 +94,8 @@ def _duplicates(prepared: Prepared) -> dict[str, Any] | None:
   copies = collections.defaultdict(list)
   for split, examples in prepared.splits.items():
     for example in examples:
-      copies[hashes[example.image_id]].append((example.file_name, split))
+      if example.image_id in hashes:
+        copies[hashes[example.image_id]].append((example.file_name, split))
   sets = [dict(found) for found in copies.values() if len(found) > 1]
   leaking = [found for found in sets if len(set(found.values())) > 1]
   first = leaking + [found for found in sets if len(set(found.values())) == 1]

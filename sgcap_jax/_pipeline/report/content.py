@@ -49,7 +49,7 @@ def gather(
   paths = _photo_paths(assembly, chosen)
   # Given boxes are in the frame that is stored, and computed ones in the upright one.
   turn = sources.reads_photos
-  decoding = photos.Decoding(_SIDE, assembly.sources.data.version, turn)
+  decoding = photos.Decoding(_SIDE, photos.PixelRules.of(sources.data), turn)
   images = [
     {
       "id": example.image_id,
@@ -88,7 +88,7 @@ def _photo_paths(
   if assembly.prepared.photos or not (root := Importer(assembly.sources).root):
     return assembly.prepared.photos
   images = {x.image_id: {"file_name": x.file_name, "split": ""} for x in examples}
-  return photo_files.search(root, images, assembly.sources.data.version)[0]
+  return photo_files.search(root, images)[0]
 
 
 def _embedded(path: Path | None, decoding: photos.Decoding) -> dict[str, Any] | None:

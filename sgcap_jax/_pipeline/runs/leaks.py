@@ -13,6 +13,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import results
 from sgcap_jax._pipeline.runs.exports import model_in
@@ -40,6 +41,17 @@ def of_split(prepared: Prepared, split: str) -> dict[str, list[str]]:
     photo = hashes.get(x.image_id, "")
     marks[x.image_id] = [*_marks(x.file_name, x.captions, photo, pixels.get(photo, ""))]
   return marks
+
+
+def of_training(prepared: Prepared) -> list[str]:
+  """The marks of all the training images, as a workdir keeps them."""
+  return sorted({x for marks in of_split(prepared, "train").values() for x in marks})
+
+
+def photo_of_input(name: str) -> tuple[str, str | None]:
+  """The file's name in a fingerprint's input and, of a photograph, its image's id."""
+  match = _PHOTO_INPUT.fullmatch(name)
+  return (match[1], match[2]) if match else (name, None)
 
 
 def of_ancestors(sources: Sources, workdir: Workdir | None) -> list[str]:
@@ -136,8 +148,9 @@ def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
   fingerprints, marks, held_out = run.fingerprints(), {}, set()
   for fingerprint in fingerprints.values():
     for name, photo in fingerprint.inputs.items():
-      if match := _PHOTO_INPUT.fullmatch(name):
-        marks[match[2]] = [*_marks(match[1], (), photo)]
+      file_name, image_id = photo_of_input(name)
+      if image_id:
+        marks[image_id] = [*_marks(file_name, (), photo)]
   used = set(marks)
   folders = data_dir, builders.data_dir(run.sources().data.dir)
   stores = (Store(builders.SgcapCaptions, x, fingerprints["captions"]) for x in folders)
@@ -148,12 +161,15 @@ def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
       more = _marks(image["file_name"], image["captions"])
       marks[image_id] = [*marks.get(image_id, ()), *more]
       held_out |= {image_id} if image["split"] in _HELD_OUT else set()
-  elif not marks:
-    raise UserError(
-      f"{run.path} does not list the images that it was trained on, so they could be "
-      f"scored as held out. Run `sgcap evaluate --workdir={run.path}` with this "
-      "data.dir first, which prepares that list again."
-    )
+  elif not marks:  # Today's splits may not be the run's, so they do not count.
+    try:
+      images = Importer(run.sources()).images
+    except UserError as error:
+      raise UserError(
+        f"{run.path} does not list the images that it was trained on, and its prepared "
+        f"data are gone, so its captions must be read again. {error}"
+      ) from error
+    marks = {i: [*_marks(x["file_name"], x["captions"])] for i, x in images.items()}
   for split in _HELD_OUT:
     if (file := run.results(split) / results.CAPTIONS).exists():
       held_out |= set(coco.read_results(file))

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import migrations
 from sgcap_jax.data._store import digests
 
 
@@ -27,11 +28,12 @@ class Seal:
 
   def check_settings(self, now: Mapping[str, object], file: Path) -> None:
     # A later release may have more keys, but a model's own arguments are all listed.
-    keys = [*self.settings, *(key for key in now if key.startswith("model."))]
+    sealed = migrations.renamed(self.settings)
+    keys = [*sealed, *(key for key in now if key.startswith("model."))]
     if edits := [
-      f"{key} was {self.settings.get(key)!r} and is {now.get(key)!r}"
+      f"{key} was {sealed.get(key)!r} and is {now.get(key)!r}"
       for key in dict.fromkeys(keys)
-      if digests.of_value(self.settings.get(key)) != digests.of_value(now.get(key))
+      if digests.of_value(sealed.get(key)) != digests.of_value(now.get(key))
     ]:
       raise UserError(
         f"{file} is not what the weights beside it were trained with: "

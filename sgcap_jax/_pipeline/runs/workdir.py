@@ -23,7 +23,10 @@ from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.fingerprints import Fingerprint
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Raise it when the same files would give other records. New runs then prepare their
+# captions again, and started ones read their own stores.
+RULES = 3
 STAGES = ("cross_entropy", "self_critical")
 PARSER_STAGES = ("proposals", "relations")
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
@@ -139,6 +142,10 @@ class Workdir:
   def fingerprints(self) -> dict[str, Fingerprint]:
     return self.description().fingerprints
 
+  def has_todays_rules(self) -> bool:
+    """Whether a captioner's data were prepared as this release prepares them."""
+    return self.fingerprints()["captions"].settings.get("rules") == RULES
+
   def check_contents(self, hashes: Mapping[str, str]) -> None:
     """Refuses files, given by name, that the run was not trained with."""
     if seal := self.description().seal:
@@ -147,6 +154,12 @@ class Workdir:
   def data_changes(self, fingerprints: Mapping[str, Fingerprint]) -> list[str]:
     """How these data differ from those that the run was trained on."""
     old, none = self.fingerprints(), Fingerprint({}, {})
+    was, now = old.get("captions"), fingerprints.get("captions")
+    if was and now and was.settings.get("rules") != now.settings.get("rules"):
+      # Two releases name other settings, so only the files can be compared.
+      files = Fingerprint({}, now.inputs).changes_since(Fingerprint({}, was.inputs))
+      changes = [f"captions: {x}" for x in files or ["read by a later release's rules"]]
+      return changes + self.data_changes({**fingerprints, "captions": was})
     return [
       f"{name}: {change}"
       for name in sorted({*old, *fingerprints})

@@ -39,10 +39,10 @@ class GraphBatches(Batched[GraphBatch]):
     predicates: Sequence[str],
     paths: Mapping[str, Path] | None,
     image_size: int,
-    version: int = 2,
+    rules: photos.PixelRules = photos.DEFAULT_RULES,
   ) -> None:
     self.images = images
-    self._paths, self._size, self._version = paths, image_size, version
+    self._paths, self._size, self._rules = paths, image_size, rules
     self._encoders = numbering(classes), numbering(predicates)
     self._objects = max(2, *(len(image.graph.labels) for image in images))
     self._relations = max(len(image.graph.predicates) for image in images)
@@ -76,7 +76,7 @@ class GraphBatches(Batched[GraphBatch]):
   def pixels(self, position: int) -> np.ndarray:
     """An image's [S, S, 3] bytes."""
     path, is_upright = self.photo(position)
-    decoding = photos.Decoding(self._size, self._version, is_upright)
+    decoding = photos.Decoding(self._size, self._rules, is_upright)
     return decoding.read(path, lambda x: photos.squash(x, self._size, self._size))
 
   def graphs(self) -> Iterator[SceneGraph]:

@@ -12,7 +12,7 @@ from sgcap_jax._runtime import storage
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
-from sgcap_jax.data._graphs.formats import gqa, vrd
+from sgcap_jax.data._graphs.formats import vrd
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, Place, PlacedImage
 from sgcap_jax.data._images import photo_files, photo_folders
 from sgcap_jax.data._io import names
@@ -35,13 +35,11 @@ def find(root: Path, key: str) -> GraphFiles:
   raise UserError(f"{key} is {root}, which is no folder with one of:\n{CHOICES}")
 
 
-def read(files: GraphFiles, issues: DataIssues, version: int = 2) -> Annotations:
-  """Reads the usable graphs. In `data.version` 1, GQA's splits are not followed."""
+def read(files: GraphFiles, issues: DataIssues) -> Annotations:
+  """Reads the usable graphs."""
   found = graph_files.read(files, issues)
   images = [image for image in found.images if image.graph]
   for image in images:
-    if version == 1 and files.format == gqa.FORMAT.name:
-      image.split = None
     for s, o in image.graph.pairs.tolist():
       if s == o:
         issues.note("relations of an object to itself: kept as annotated", image.where)
@@ -52,13 +50,9 @@ def locate_photos(
   images: Iterable[AnnotatedImage],
   root: Path,
   coco_root: Path | None,
-  version: int = 2,
   issues: DataIssues | None = None,
 ) -> dict[str, Path]:
-  """Finds each image's photograph, by id: the data set's own, or else COCO's.
-
-  In `data.version` 1, the last of the photographs with one stem wins.
-  """
+  """Finds each image's photograph, by id: the data set's own, or else COCO's."""
   own, of_coco = photo_folders.by_stem(root / x for x in vrd.PHOTO_FOLDERS), {}
   for top in filter(None, (root, coco_root)):
     for stem, alike in photo_folders.by_stem(photo_files.usual_folders(top)).items():
@@ -71,7 +65,7 @@ def locate_photos(
       places = (folder / image.photo for folder in image.folders)
       paths = list(filter(is_file, places))[:1]
     if paths := paths or own.get(image.stem) or of_coco.get(image.coco_id or "", []):
-      found[image.image_id] = _likeliest(paths) if version > 1 else paths[-1:]
+      found[image.image_id] = _likeliest(paths)
   for image_id, why in photo_files.ambiguous(found, None).items():
     (issues or DataIssues()).refuse(why, image_id)
     del found[image_id]

@@ -3,6 +3,7 @@
 Scanners and scientific cameras store 8 to 14 bits in a 16-bit file, and seldom say so.
 """
 
+import math
 import sys
 
 import numpy as np
@@ -10,6 +11,14 @@ from PIL import ExifTags, Image, ImageFile
 
 _NATIVE = "L" if sys.byteorder == "little" else "B"
 _WHITE_IS_ZERO = 0
+# The values of `data.deep_pixels`, and what each adds to a photograph's fingerprint.
+RULES = {
+  "robust": " scaled to the bits of most values",
+  "extremes": " scaled to its bits",
+  "full": "",
+}
+_MOST_SATURATED, _STRAY = 0.05, 0.001  # shares of the values
+_SAMPLED_VALUES = 1_000_000
 
 
 def is_deep(stored: Image.Image) -> bool:
@@ -18,28 +27,47 @@ def is_deep(stored: Image.Image) -> bool:
   return is_signed or _is_unsigned_grey(stored) or _colour_layout(stored) is not None
 
 
-def high_bytes(stored: Image.Image) -> Image.Image:
-  """The high bytes of grey values, as if all 16 bits were used, as for colours."""
-  if not _is_unsigned_grey(stored):
-    return stored
-  return Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8))
+def to_bytes(stored: Image.Image, rule: str) -> Image.Image:
+  """Brings a picture to 8 bits by one of the `RULES`.
 
-
-def scaled(stored: Image.Image) -> Image.Image:
-  """Scales to 8 bits. White is the top of the fewest bits, 8 or more, that hold it."""
-  if not is_deep(stored):
+  With `robust` and `extremes`, white is the top of the fewest bits, 8 or more, that
+  hold the values. `robust` passes over stray values, and `full` takes all 16 bits.
+  """
+  if rule == "full" and _is_unsigned_grey(stored):
+    return Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8))
+  if rule == "full" or not is_deep(stored):
     return stored
   layout = _colour_layout(stored)
   values = _colours(stored, *layout) if layout else np.array(stored)
   light = values[..., :3] if layout else values
-  light -= min(0, light.min())
-  light >>= max(0, int(light.max()).bit_length() - 8)
+  low, high = _range(light) if rule == "robust" else (light.min(), light.max())
+  black = min(0, int(low))
+  bits = max(8, (int(high) - black).bit_length())
+  np.clip(light, black, black + 2**bits - 1, out=light)
+  light -= black
+  light >>= bits - 8
   if values.shape[2:] == (4,):
     opacity = values[..., 3]
     opacity >>= max(0, int(opacity.max()).bit_length() - 8)
   if _tag(stored, ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
     values = 255 - values
   return Image.fromarray(values.astype(np.uint8))
+
+
+def _range(light: np.ndarray) -> tuple[int, int]:
+  """The lowest and the highest value, but for hot and dead pixels and burnt-in labels.
+
+  Values at the limits of 16 bits do not count if they are few. Nor does the outermost
+  thousandth of the others, at either end.
+  """
+  step = 1 + math.isqrt(light.size // _SAMPLED_VALUES)
+  sample = np.sort(light[::step, ::step], axis=None)
+  extremes = (-(2**15), 2**15 - 1) if sample.dtype.kind == "i" else ()
+  is_extreme = np.isin(sample, (*extremes, 2**16 - 1))
+  if is_extreme.mean() <= _MOST_SATURATED:
+    sample = sample[~is_extreme]
+  stray = round(_STRAY * len(sample))
+  return int(sample[stray]), int(sample[-1 - stray])
 
 
 def _tag(stored: Image.Image, tag: int) -> object:

@@ -42,14 +42,13 @@ def usual_folders(root: Path) -> list[Path]:
 
 
 def search(
-  root: Path, images: Images, version: int = 2, data_dir: Path | None = None
+  root: Path, images: Images, data_dir: Path | None = None
 ) -> tuple[dict[str, Path], dict[str, str]]:
   """The photographs that there are, and what is wrong for each other image.
 
   Args:
     root: the data set's folder.
     images: by id.
-    version: `data.version`. In 1, the first of the usual folders with a name wins.
     data_dir: keeps the hashes of files that share a name.
   """
   folders, is_file = usual_folders(root), storage.file_finder()
@@ -62,7 +61,7 @@ def search(
   # Beside images/a.jpg in the same list, a.jpg is the other one.
   taken = set(found.values())
   rivals = {i: [x[0], *(y for y in x[1:] if y not in taken)] for i, x in places.items()}
-  problems = ambiguous(rivals, data_dir) if version > 1 else {}
+  problems = ambiguous(rivals, data_dir)
 
   image_data = root / visual_genome.IMAGE_DATA
   stand_ins: dict[str, Path] = {}
@@ -117,11 +116,10 @@ def locate(
   images: Images,
   source: str,
   issues: DataIssues,
-  version: int = 2,
   data_dir: Path | None = None,
 ) -> dict[str, Path]:
   """Refuses the images of the file `source` that have no photograph."""
-  found, problems = search(root, images, version, data_dir)
+  found, problems = search(root, images, data_dir)
   if problems and not (issues.skips and found):
     examples = itertools.islice(dict.fromkeys(problems.values()), 5 if found else 2)
     why = (
@@ -137,16 +135,14 @@ def locate(
 
 
 def readable(
-  paths: Mapping[str, Path], data_dir: Path, issues: DataIssues, version: int = 2
+  paths: Mapping[str, Path], data_dir: Path, issues: DataIssues
 ) -> dict[str, Path]:
   """Decodes each photograph, since a store must know its images before it starts."""
-  decoding = photos.Decoding(side=1, version=version)
+  decoding = photos.Decoding(side=1)
 
   def problem(path: Path) -> str | None:
     try:
       decoding.read(path, lambda image: None)
-      if version == 1 and photos.is_heif(path):  # Those runs left such files out.
-        return f"Cannot read the photograph {path}: its format is unknown."
     except UserError as error:
       return str(error)
     return None
@@ -156,7 +152,7 @@ def readable(
       return list(pool.map(problem, paths.values()))
 
   hashes = digests.of_many(list(paths.values()), data_dir)
-  key = ["readable", [path.name for path in paths.values()], hashes, version]
+  key = ["readable", [path.name for path in paths.values()], hashes, photos.READS_HEIF]
   problems = dict(zip(paths, digests.remembered(data_dir, key, survey), strict=True))
   for image_id, why in problems.items():
     if why:
@@ -169,8 +165,6 @@ def fingerprints(
 ) -> list[str]:
   """What decides each photograph's pixels: its hash, and any reduction or scaling."""
   hashes = digests.of_many(paths, data_dir)
-  if decoding.version == 1:
-    return hashes
 
   def survey() -> list[str]:
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -3,12 +3,13 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pillow_heif
 from etils.epath import Path
+from ml_collections import ConfigDict
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sgcap_jax._errors import UserError
@@ -17,7 +18,13 @@ from sgcap_jax.data._images import deep_pixels
 from sgcap_jax.data._io import names
 
 Image.init()  # Pillow's own formats go first, since an AVIF file may pass for HEIF.
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+READS_HEIF = importlib.util.find_spec("pillow_heif") is not None
+if READS_HEIF:
+  import pillow_heif
+
+  pillow_heif.register_heif_opener(
+    thumbnails=False, depth_images=False, aux_images=False
+  )
 
 T = TypeVar("T")
 # By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
@@ -45,6 +52,25 @@ class Photo(NamedTuple):
   size: tuple[int, int]  # the width and height that it has when it is not
 
 
+class PixelRules(NamedTuple):
+  """The settings that decide a model's pixels, and are therefore stored with it.
+
+  Attributes:
+    deep_pixels: how 16-bit values become 8-bit ones; one of `deep_pixels.RULES`.
+    reduce_jpegs: whether a large JPEG is decoded at a fraction of its size.
+  """
+
+  deep_pixels: str = "robust"
+  reduce_jpegs: bool = True
+
+  @classmethod
+  def of(cls, data: ConfigDict) -> "PixelRules":
+    return cls(data.deep_pixels, data.reduce_jpegs)
+
+
+DEFAULT_RULES = PixelRules()
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoding:
   """How files become pixels.
@@ -52,12 +78,12 @@ class Decoding:
   Attributes:
     side: the longest that a network takes. A JPEG is decoded at a half, a quarter or an
       eighth of its size, if that leaves both its sides as long. None keeps it whole.
-    version: `data.version`. In 1, JPEGs are whole and 16-bit values use all 16 bits.
+    rules: those of the model that the pixels are for.
     turn: whether to follow the EXIF orientation.
   """
 
   side: int | None = None
-  version: int = 2
+  rules: PixelRules = DEFAULT_RULES
   turn: bool = True
 
   def load(self, path: Path) -> Photo:
@@ -70,8 +96,8 @@ class Decoding:
   def mark(self, path: Path) -> str:
     """What sets a file's pixels apart from a plain decoding's, by its header, or ""."""
     with contextlib.suppress(UserError), _opened(path) as stored:
-      if self.version > 1 and deep_pixels.is_deep(stored):
-        return " scaled to its bits"
+      if deep_pixels.is_deep(stored):
+        return deep_pixels.RULES[self.rules.deep_pixels]
       if (reduction := self._reduce(stored)) > 1:
         return f" at 1/{reduction}"
     return ""
@@ -79,22 +105,21 @@ class Decoding:
   def _reduce(self, stored: Image.Image) -> int:
     """Sets the decoder's scale, and gives its inverse."""
     width = stored.width
-    if self.side and self.version > 1 and stored.format in ("JPEG", "MPO"):
+    if self.side and self.rules.reduce_jpegs and stored.format in ("JPEG", "MPO"):
       side = max(self.side, _LEAST_SIDE)
       stored.draft(None, (side, side))
     return round(width / stored.width)
 
   def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
     """As `read`, for a function that needs the full size too."""
-    if self.version > 1:
-      refuse_raw(path)
+    refuse_raw(path)
     with _opened(path) as stored:
       width, height = stored.size
       is_reduced = self._reduce(stored) > 1
 
       def decode() -> T:
         with contextlib.closing(stored):
-          image = upright(stored, self.turn, self.version)
+          image = upright(stored, self.turn, self.rules)
           is_turned = self.turn and _orientation(stored) in _ON_ITS_SIDE
         whole = (height, width) if is_turned else (width, height)
         return use(Photo(image, whole if is_reduced else image.size))
@@ -106,9 +131,11 @@ class Decoding:
       return pool.submit(decode).result() if pool else decode()
 
 
-def load(path: Path, turn: bool = True, version: int = 2) -> Image.Image:
+def load(
+  path: Path, turn: bool = True, rules: PixelRules = DEFAULT_RULES
+) -> Image.Image:
   """Reads a photograph at its full size."""
-  return Decoding(None, version, turn).load(path).image
+  return Decoding(None, rules, turn).load(path).image
 
 
 def refuse_raw(path: Path) -> None:
@@ -132,28 +159,26 @@ def lies_on_its_side(path: Path) -> bool:
     return (was or _orientation(stored)) in _ON_ITS_SIDE
 
 
-def is_heif(path: Path) -> bool:
-  with _opened(path) as stored:
-    return stored.format == "HEIF"
-
-
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
   try:
     with gcs.open_binary(path) as file, Image.open(file) as stored:
       yield stored
   except UnidentifiedImageError as error:
-    raise UserError(
-      f"Cannot read the photograph {path}: its format is unknown."
-    ) from error
+    reason = "its format is unknown"
+    if not READS_HEIF and path.suffix.lower() in (".heic", ".heif", ".hif"):
+      reason = "HEIC needs the extra `heif`, which `pip install pillow-heif` adds"
+    raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
   except Exception as error:  # Pillow's decoders raise many kinds.
     reason = str(error).strip().rstrip(".")
     raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
 
 
-def upright(stored: Image.Image, turn: bool = True, version: int = 2) -> Image.Image:
+def upright(
+  stored: Image.Image, turn: bool = True, rules: PixelRules = DEFAULT_RULES
+) -> Image.Image:
   """The image as a viewer shows it: turned by its EXIF tag, on white, in 8-bit RGB."""
-  image = deep_pixels.scaled(stored) if version > 1 else deep_pixels.high_bytes(stored)
+  image = deep_pixels.to_bytes(stored, rules.deep_pixels)
   stored.load()  # A TIFF is turned as it loads, and then loses its tag.
   if image.mode in ("I", "F"):
     raise UserError("32-bit values have no agreed white; save it with 8 or 16 bits")

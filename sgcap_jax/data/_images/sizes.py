@@ -13,9 +13,7 @@ from sgcap_jax.data._store import digests
 Sizes = dict[str, list[float]]
 
 
-def known(
-  images: photo_files.Images, root: Path | None, data_dir: Path, version: int
-) -> Sizes:
+def known(images: photo_files.Images, root: Path | None, data_dir: Path) -> Sizes:
   """Sizes from the captions' file, else COCO's annotations, else the photographs."""
   sizes = {
     i: image["size"].tolist() for i, image in images.items() if len(image["size"])
@@ -26,7 +24,7 @@ def known(
     found = ((i, of_coco.get(image["coco_id"])) for i, image in images.items())
     sizes = {image_id: size for image_id, size in found if size} | sizes
   if root and (others := {i: x for i, x in images.items() if i not in sizes}):
-    paths, _ = photo_files.search(root, others, version, data_dir)
+    paths, _ = photo_files.search(root, others, data_dir)
     key = ["sizes", list(paths), digests.of_many(list(paths.values()), data_dir)]
     sizes |= digests.remembered(data_dir, key, lambda: measured(paths))
   return sizes

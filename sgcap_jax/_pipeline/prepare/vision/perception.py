@@ -81,7 +81,8 @@ class Perception:
     if index and self.regions:
       self.retriever = Retriever(sources, index, self.regions.settings)
     sides = [x.side for x in (self.detector, self.regions, self.graphs) if x]
-    self.decoding = photos.Decoding(max(sides, default=None), sources.data.version)
+    rules = photos.PixelRules.of(sources.data)
+    self.decoding = photos.Decoding(max(sides, default=None), rules)
 
   def notes(self) -> list[str]:
     notes = [_SAW_COCO] if self.detector else []
@@ -98,7 +99,7 @@ class Perception:
   def load(self, photo: Path | Image.Image) -> Resized:
     """A photograph for `extract`, decoded as for the stores."""
     if isinstance(photo, Image.Image):
-      image = photos.upright(photo, version=self.decoding.version)
+      image = photos.upright(photo, rules=self.decoding.rules)
       return self._resized(photos.Photo(image, image.size))
     photos.refuse_raw(photo)
     return self.decoding.decode(photo, self._resized)

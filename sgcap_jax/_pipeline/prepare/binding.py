@@ -1,0 +1,215 @@
+"""Binds a started run to the data that it was trained on, whichever release read them.
+
+The rules by which files become captions and splits improve between releases. A run
+whose files are unchanged therefore reads its own stores, and not those files. If its
+stores are gone, it takes today's records only if they match all that the run kept.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import textwrap
+from collections.abc import Iterator
+
+from etils.epath import Path
+from ml_collections import ConfigDict
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.captioning.assembly import encoded
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.prepare import prepare as preparation
+from sgcap_jax._pipeline.prepare.importing import Importer, Kept
+from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.runs import frequencies, leaks, lexicon, results
+from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir
+from sgcap_jax._runtime import gcs, hosts
+from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._store import builders, digests
+from sgcap_jax.data._store.fingerprints import Fingerprint, input_hashes
+from sgcap_jax.data._store.store import Store
+from sgcap_jax.metrics import DocumentFrequencies
+
+_log = logging.getLogger(__name__)
+_BUILDERS = {
+  "captions": builders.SgcapCaptions,
+  "regions": builders.SgcapRegions,
+  "graphs": builders.SgcapGraphs,
+}
+_PLACES = ("data.root", "data.captions", "regions.files", "graphs.files")
+# These keys say where files lie, or act on records after they have been stored.
+_NOT_STORED = (
+  *_PLACES,
+  *("data.dir", "data.download", "data.genome", "data.min_count", "data.max_length"),
+  *("data.count_val_words", "graphs.min_count", "graphs.corrupt."),
+)
+_OF_CAPTIONS = (
+  *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),
+  *("data.split_seed", "data.val_fraction", "data.test_fraction"),
+)
+# The inputs of a fingerprint that are not files, but follow from them.
+_DERIVED = re.compile(
+  r"the (files'|photographs'|images).*|their copies|features|data\..*"
+)
+_DIGEST_LENGTH = 24
+
+
+class Binding:
+  """Prepares the data of `sources` for a run, which may be absent or not yet started.
+
+  Attributes:
+    files: reads the user's files, or has the run's stores in their place.
+    has_own_files: the run's stores stand for the captions, since their files are
+      unchanged or gone. If it is False, the fingerprints tell whether they changed.
+  """
+
+  def __init__(self, sources: Sources, run: Workdir | None) -> None:
+    self._sources, self._run = sources, run
+    self.files = Importer(sources)
+    self.has_own_files = False
+    if not (run and run.is_started()):
+      return
+    stored = run.sources()
+    changed_keys = _changed_keys(stored, sources)
+    is_gone = hosts.on_leader(lambda: _files_are_gone(stored, sources))
+    if run.has_todays_rules() and not is_gone:
+      return
+    if any(key.startswith(_OF_CAPTIONS) for key in changed_keys):
+      return
+    fingerprints = run.fingerprints()
+    names = ["captions"] if changed_keys else [*_BUILDERS.keys() & fingerprints.keys()]
+    photos: dict[str, Path] = {}
+    if not is_gone:
+      search = _Search(self.files, sources)
+      names = [x for x in sorted(names) if search.has_inputs(fingerprints[x])]
+      if "captions" not in names:
+        return
+      photos = search.photos
+    self.has_own_files = True
+    stores = {
+      name: Store(_BUILDERS[name], self.files.data_dir, fingerprints[name])
+      for name in sorted(names)
+    }
+    stores = {name: store for name, store in stores.items() if store.is_complete()}
+    if "captions" in stores:
+      _log.info("The run reads the data that it stored in %s.", self.files.data_dir)
+      is_whole = stores.keys() == _BUILDERS.keys() & fingerprints.keys()
+      self.files.kept = Kept(stores, photos, is_whole and not changed_keys)
+
+  def prepare(self) -> tuple[Prepared, list[str]]:
+    """The data, and the ways in which they differ from a started run's."""
+    run = self._run
+    prepared = preparation.prepare(self._sources, run, self.files)
+    if not (run and run.is_started()):
+      return prepared, []
+    if self.has_own_files and not self.files.kept:
+      if differences := list(_differences(prepared, run, self._sources)):
+        why = f"its stored captions are not in {prepared.data_dir}, and today's rules"
+        return prepared, [f"{why} give other {' and '.join(differences)}"]
+      captions = {"captions": run.fingerprints()["captions"]}
+      fingerprints = prepared.fingerprints | captions
+      prepared = dataclasses.replace(prepared, fingerprints=fingerprints)
+    return prepared, run.data_changes(prepared.fingerprints)
+
+
+def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
+  """The settings that differ, of those that decide what a store holds."""
+
+  def sections(x: Sources) -> ConfigDict:
+    names = ("data", "regions", "detector", "graphs", "parser")
+    return ConfigDict({name: getattr(x, name).to_dict() for name in names})
+
+  differences = configs.differences(sections(stored), sections(sources))
+  return [key for key in differences if not key.startswith(_NOT_STORED)]
+
+
+def _files_are_gone(stored: Sources, sources: Sources) -> bool:
+  """Whether the settings name the run's own files, and none of them is there."""
+  places = [sources[key] for key in _PLACES]
+  if places != [stored[key] for key in _PLACES] or sources.data.download:
+    return False
+  return any(places) and not any(Path(x).exists() for x in places if x)
+
+
+class _Search:
+  """Looks for the inputs of fingerprints by name and hash, which needs no reader.
+
+  Attributes:
+    photos: the photographs that have been found so far, by image id.
+  """
+
+  def __init__(self, files: Importer, sources: Sources) -> None:
+    self._files = files
+    self.photos: dict[str, Path] = {}
+    self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
+    places = filter(None, [files.root, *(sources[key] for key in _PLACES)])
+    for path in sorted({x for top in set(map(Path, places)) for x in _under(top)}):
+      self._by_name[path.name].append(path)
+
+  def has_inputs(self, fingerprint: Fingerprint) -> bool:
+    inputs = dict(fingerprint.inputs)
+    if (of_all := inputs.pop("the files", None)) and of_all not in self._joint_hashes():
+      return False
+    wanted = [
+      (*leaks.photo_of_input(name), digest)
+      for name, digest in inputs.items()
+      if name in self._by_name or not _DERIVED.fullmatch(name)
+    ]
+    candidates = [path for name, _, _ in wanted for path in self._by_name.get(name, ())]
+    hashes = digests.of_many(candidates, self._files.data_dir)
+    by_hash = dict(zip(hashes, candidates, strict=True))
+    for _, image_id, digest in wanted:
+      # Files of one name have their hashes joined, and a photograph's may have a note.
+      parts = textwrap.wrap(digest.partition(" ")[0], _DIGEST_LENGTH)
+      if not all(part in by_hash for part in parts):
+        return False
+      if image_id:
+        self.photos[image_id] = by_hash[parts[0]]
+    return True
+
+  def _joint_hashes(self) -> Iterator[str | None]:
+    """A fingerprint does not name many files, so today's rules must list them."""
+    files = self._files
+    for find in (lambda: files.caption_files, files.find_regions, files.find_graphs):
+      with contextlib.suppress(UserError):
+        if listed := find():
+          yield input_hashes(listed.paths(), files.data_dir).get("the files")
+
+
+def _under(top: Path) -> list[Path]:
+  if top.is_file():
+    return [top]
+  if gcs.is_remote(top):
+    return list(gcs.files_under(top))
+  paths, seen = [], set()
+  for folder, inner, names in os.walk(top, followlinks=True):
+    if (real := os.path.realpath(folder)) in seen:
+      inner.clear()
+      continue
+    seen.add(real)
+    paths += (Path(folder, name) for name in names)
+  return [path for path in paths if path.is_file()]
+
+
+def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator[str]:
+  """Names the parts of these data that contradict what the run's workdir holds."""
+  words, trained_on = run.lexicon().words, run.trained_on()
+  if trained_on and trained_on.own != leaks.of_training(prepared):
+    yield "training images"
+  elif (run.path / FREQUENCIES).exists():
+    ngrams = DocumentFrequencies.of(encoded(prepared.splits["train"], words))
+    if frequencies.checksum(ngrams) != frequencies.checksum(frequencies.load(run)):
+      yield "training captions"
+  elif not sources.parent and (  # A fine-tuned run has its parent's words too.
+    words.words != lexicon.count_words(prepared.splits, sources.data).words
+  ):
+    yield "training captions"
+  held_out = leaks.without(prepared, leaks.of_ancestors(sources, run)).splits
+  for split in ("val", "test"):
+    file = run.results(split) / results.CAPTIONS
+    ids = {example.image_id for example in held_out[split]}
+    if file.exists() and ids != set(coco.read_results(file)):
+      yield f"{split} images"
