@@ -165,6 +165,8 @@ def write_vit(folder, kind):
   safetensors.numpy.save_file(named, folder / "model.safetensors", {"format": "pt"})
   config = {"model_type": kind} | ({"vision_config": VIT} if is_clip_like else VIT)
   (folder / "config.json").write_text(json.dumps(config))
+  if kind == "siglip":
+    (folder / "preprocessor_config.json").write_text(json.dumps({"resample": 3}))
   if kind == "vit":  # The others have their family's.
     own = {"image_mean": [0.2, 0.4, 0.6], "image_std": [0.3, 0.2, 0.1]}
     (folder / "preprocessor_config.json").write_text(json.dumps(own))

@@ -14,7 +14,7 @@ import random_networks as networks
 import safetensors.numpy
 from PIL import Image
 
-from sgcap_jax import UserError, defaults, vision
+from sgcap_jax import UserError, defaults, experiment, vision
 from sgcap_jax._pipeline.prepare.vision import backbone as backbones
 
 
@@ -108,3 +108,22 @@ def test_wrong_weights_stop_a_run_before_any_features(tmp_path, sgcap):
     error = sgcap(*command, fails=True)
     assert "regions.backbone is" in error and str(name) in error
   assert not [*tmp_path.glob("d/sgcap_regions")]
+
+
+def test_a_siglip_without_its_preprocessor_starts_nothing_new(tmp_path, caplog):
+  folder = networks.write_vit(tmp_path, "siglip")
+  (folder / "preprocessor_config.json").unlink()
+  refusal = r"no .*preprocessor_config\.json, to say how this SigLIP resizes"
+  for name in (folder, folder / "model.safetensors"):
+    with pytest.raises(UserError, match=refusal):
+      vision.load_backbone(name)
+  for config, key in [
+    ("demo.py", "regions.backbone"),
+    ("demo.py", "parser.regions.backbone"),
+    ("parser.py:scenes", "regions.backbone"),
+  ]:
+    with pytest.raises(UserError, match=f"^{key} is .*{refusal}"):
+      experiment.prepare(config, {key: folder, "data.dir": tmp_path / "data"})
+  # A run that was trained on such a folder still gets the pixels that it knows.
+  assert vision.Backbone.load(str(folder)).resample == Image.Resampling.BICUBIC
+  assert "has no preprocessor_config.json" in caplog.text

@@ -9,7 +9,10 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._pipeline.captioning.captioner import compute_type
 from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.prepare.vision import backbone
+from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hardware, hosts, storage
+from sgcap_jax.vision import _backbones
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +22,8 @@ def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
   hosts.check_joined()
   cache_compilations()
   _check_hosts_agree(job, config, workdir)
+  if job in ("train", "prepare"):
+    _check_new_backbones(config, workdir)
   dtype = "float32" if job == "prepare" else compute_type(config.train)
   _log.info("Devices: %s. Compute type: %s.", hardware.describe(jax.devices()), dtype)
   advise_on_cards()
@@ -27,6 +32,20 @@ def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
 def advise_on_cards() -> None:
   if advice := hardware.unused_card_advice():
     _log.warning("%s", advice)
+
+
+def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
+  """Checks a new model's backbones. Trained weights are held to their own hashes."""
+  if config.get("train.init_from") or (workdir and Workdir(workdir).is_started()):
+    return
+  keys = ["regions.backbone"]
+  if config.job == "captioning":
+    keys = [
+      "parser.regions.backbone",
+      *([] if backbone.is_own(config.regions) else keys),
+    ]
+  for key in keys:
+    _backbones.check_preprocessor(config[key], key)
 
 
 def _check_hosts_agree(job: str, config: ConfigDict, workdir: Path | None) -> None:

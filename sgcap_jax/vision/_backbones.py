@@ -4,6 +4,7 @@ To add a family, write a file like `_resnet.py`, with a Flax module that returns
 and a function from a PyTorch state dict to a `Backbone`, and add a row to `FAMILIES`.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,10 +17,13 @@ import numpy as np
 from etils.epath import Path
 from jax import Array
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.vision import _resnet, _vgg, _vit_weights, _weights
 from sgcap_jax.vision._maps import Backbone, Maps
 from sgcap_jax.vision._weights import StateDict
+
+_log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
@@ -68,17 +72,38 @@ def load_backbone(name: str | os.PathLike[str]) -> Backbone:
 
   Args:
     name: a Hugging Face name such as `google/siglip-base-patch16-224`, which is
-      downloaded once; a folder with `model.safetensors` and, for a Transformer, its
-      `config.json` and `preprocessor_config.json`; or that weights file. `tiny` is a
-      small network with fixed random weights, for tests and drawn scenes. Its strides
-      are 4 and 16.
+      downloaded once and may end in `@REVISION`; a folder with `model.safetensors` and,
+      for a Transformer, its `config.json` and `preprocessor_config.json`; or that
+      weights file. `tiny` is a small network with fixed random weights, for tests and
+      drawn scenes. Its strides are 4 and 16.
 
   Example:
     backbone = vision.load_backbone("tiny")
     maps = backbone(np.zeros((2, 64, 64, 3), np.uint8))
     assert maps.last.shape == (2, 4, 4, 32)
   """
+  check_preprocessor(os.fspath(name), "The backbone")
   return load(os.fspath(name), key="The backbone")
+
+
+def check_preprocessor(name: str, key: str) -> None:
+  """Refuses a SigLIP on disk that does not say how its photographs are resized.
+
+  SigLIP resizes bicubically and SigLIP 2 bilinearly, under one `model_type`. `load`
+  takes such a folder for the first, as the runs that were trained on it require.
+  """
+  place = Path(name).expanduser()
+  folder = place.parent if place.is_file() else place
+  model, preprocessor = (folder / file for file in _vit_weights.FILES)
+  if not model.is_file() or preprocessor.is_file():
+    return
+  with storage.parsing(model):
+    is_siglip = str(_settings(model).get("model_type")).startswith("siglip")
+  if is_siglip:
+    raise UserError(
+      f"{key} is {name}, but there is no {preprocessor}, to say how this SigLIP "
+      "resizes photographs. Copy that file from where its weights came from."
+    )
 
 
 def locate(name: str, key: str = "regions.backbone") -> list[Path]:
@@ -98,8 +123,15 @@ def load(name: str, key: str = "regions.backbone") -> Backbone:
     return Backbone(tiny, jax.jit(tiny.init)(jax.random.key(0), pixels)["params"])
   path = _weights.find(name, key)
   with _reading(name, path, key) as tensors:
-    files = (_weights.beside(name, key, file) for file in _family(tensors).files)
-    return from_torch(tensors, *(_settings(file) if file else None for file in files))
+    files = {x: _weights.beside(name, key, x) for x in _family(tensors).files}
+    backbone = from_torch(tensors, *(x and _settings(x) for x in files.values()))
+  if missing := [file for file, place in files.items() if not place]:
+    _log.warning(
+      "%s has no %s, so its family's settings are assumed. A model that was trained "
+      "with that file, or by the backbone's name, needs it.",
+      *(name, missing[0]),
+    )
+  return backbone
 
 
 def from_torch(tensors: StateDict, *settings: _vit_weights.Json | None) -> Backbone:

@@ -161,8 +161,9 @@ def load_detr(name: str | os.PathLike[str] = _PUBLISHED) -> tuple[Detr, Params]:
   """Loads a pretrained DETR, and returns the network and its parameters.
 
   Args:
-    name: a Hugging Face name, which is downloaded once, or a folder with `config.json`
-      and `model.safetensors` in the layout of `facebook/detr-resnet-50`.
+    name: a Hugging Face name, which is downloaded once and may end in `@REVISION`, or a
+      folder with `config.json` and `model.safetensors` in the layout of
+      `facebook/detr-resnet-50`.
   """
   return load(os.fspath(name), key="The detector")
 

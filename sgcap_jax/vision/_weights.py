@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import TypeAlias
 
 import flax.linen as nn
@@ -22,7 +23,11 @@ StateDict: TypeAlias = Mapping[str, np.ndarray]  # tensors by their PyTorch name
 
 
 def find(name: str, key: str, file: str = WEIGHTS) -> Path:
-  """Finds a model's file, by hub name, folder or weights file. Errors name `key`."""
+  """Finds a model's file, by hub name, folder or weights file. Errors name `key`.
+
+  A hub name may end in `@REVISION`. Once its weights are cached, every file comes from
+  their commit, and the hub is asked only for files that the cache lacks.
+  """
   place = Path(name).expanduser()
   if place.is_file():
     return Path(storage.local(place if file == WEIGHTS else place.with_name(file)))
@@ -30,21 +35,40 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
     return Path(storage.local(place / file))
   if place.is_absolute() or place.is_dir():
     raise UserError(f"{key} is {name}, but there is no {place / file}.")
-  return download(
-    name, file, f"{key} is {name!r}, which is neither a folder with {file} nor"
-  )
+  repository, _, revision = pinned(name).partition("@")
+  subject = f"{key} is {name!r}, which is neither a folder with {file} nor"
+  return download(repository, file, subject, revision or None)
+
+
+def pinned(name: str) -> str:
+  """`NAME@COMMIT` for a hub name whose weights are cached. Others stay as they are."""
+  if Path(name).is_absolute() or Path(name).exists():
+    return name
+  repository, _, revision = name.partition("@")
+  with contextlib.suppress(
+    ValueError
+  ):  # It is no valid name, which `download` reports.
+    file = _hub().try_to_load_from_cache(repository, WEIGHTS, revision=revision or None)
+    if isinstance(file, str):
+      return f"{repository}@{Path(file).parent.name}"
+  return name
 
 
 def download(name: str, file: str, subject: str, revision: str | None = None) -> Path:
   """A file from Hugging Face or its cache. An error starts with `subject`."""
-  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-  import huggingface_hub
-
   try:
-    return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+    return Path(_hub().hf_hub_download(name, file, revision=revision))
   except Exception as error:  # The hub's client raises many kinds.
     why = str(error).partition("\n")[0] or type(error).__name__
     raise UserError(f"{subject} to be had from Hugging Face: {why}") from error
+
+
+def _hub() -> ModuleType:
+  """Hugging Face's client, which reads its settings when it is first imported."""
+  os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+  import huggingface_hub
+
+  return huggingface_hub
 
 
 def to_bytes(params: Params) -> bytes:

@@ -6,6 +6,8 @@ import http.server
 import re
 import threading
 
+from huggingface_hub import constants
+
 _RESOLVE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
@@ -51,3 +53,13 @@ def serving(name, commits, branches):
       yield f"http://127.0.0.1:{server.server_port}", requests
     finally:
       server.shutdown()
+
+
+def direct_client(monkeypatch, url, cache):
+  """Points Hugging Face's client at a stand-in, with a cache of its own."""
+  template = url + "/{repo_id}/resolve/{revision}/{filename}"
+  monkeypatch.setattr(constants, "ENDPOINT", url)
+  monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+  monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+  monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+  monkeypatch.setenv("HF_TOKEN", "for the stand-in")

@@ -1,9 +1,10 @@
-"""Resolves the settings that a config leaves to its data or its devices."""
+"""Resolves the settings that a config leaves to its data, its devices or the hub."""
 
 import collections
 import copy
 import logging
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,11 @@ from ml_collections import ConfigDict
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.prepare.vision import backbone
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._text import english
+from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.vision import _weights
 
 _log = logging.getLogger(__name__)
 FOCUS = 0.3  # of the training captions
@@ -110,6 +114,17 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
     most = rows // _CPU_PIECE if platform == "cpu" else 1
     even = (n for n in range(1, most + 1) if rows % n == 0)
     config.train.accumulate = max(even, default=1)
+  return config
+
+
+def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:
+  """A config that names the hub's commit of each network that made these data."""
+  config = copy.deepcopy(config)
+  used = {key for fingerprint in fingerprints.values() for key in fingerprint.settings}
+  if config.job == "captioning" and backbone.is_own(config.regions):
+    used.discard("regions.backbone")  # The user's code reads that name in its own way.
+  for key in used & {"regions.backbone", "detector.weights"}:
+    config.update_from_flattened_dict({key: _weights.pinned(config[key])})
   return config
 
 
