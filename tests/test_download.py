@@ -26,15 +26,12 @@ from sgcap_jax._runtime import signals
 from sgcap_jax.data._datasets import download
 
 CONTENTS = {
+  "caption_datasets.zip": {"dataset_coco.json": b"{}", "dataset_flickr8k.json": b"[]"},
   "train2014.zip": {"train2014/a.jpg": b"first", "train2014/b.jpg": b"second"},
   "val2014.zip": {"val2014/c.jpg": b"third"},
-  "caption_datasets.zip": {"dataset_coco.json": b"{}", "dataset_flickr8k.json": b"[]"},
 }
-EXPECTED = {
-  **CONTENTS["train2014.zip"],
-  **CONTENTS["val2014.zip"],
-  "dataset_coco.json": b"{}",
-}
+SPLITS = {"dataset_coco.json": b"{}"}
+EXPECTED = SPLITS | CONTENTS["train2014.zip"] | CONTENTS["val2014.zip"]
 
 
 def zipped(files):
@@ -138,6 +135,11 @@ def test_the_config_key_asks_for_it(server, root):
 def test_tfds_ships_the_official_addresses():
   assert [(p.url, p.size, p.sha256) for p in download._parts()] == [
     (
+      "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
+      36_745_453,
+      "4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
+    ),
+    (
       "http://images.cocodataset.org/zips/train2014.zip",
       13_510_573_713,
       "ede4087e640bddba550e090eae701092534b554b42b05ac33f0300b984b31775",
@@ -146,11 +148,6 @@ def test_tfds_ships_the_official_addresses():
       "http://images.cocodataset.org/zips/val2014.zip",
       6_645_013_297,
       "fe9be816052049c34717e077d9e34aa60814a55679f804cd043e3cbee3b9fde0",
-    ),
-    (
-      "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
-      36_745_453,
-      "4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
     ),
   ]
 
@@ -201,17 +198,26 @@ def test_the_same_call_finishes_after_a_fault(
     if fault == "silent":
       patch.setattr(download, "_SILENT_SECONDS", 1)
     get(root)
-  assert files(root) == CONTENTS["train2014.zip"]
+  assert files(root) == SPLITS | CONTENTS["train2014.zip"]
   server.faults.clear()
   assert get(root) == EXPECTED
   assert server.asked.count("train2014.zip") == 1
+
+
+def test_no_photograph_is_fetched_if_the_splits_cannot_be(server, root):
+  server.faults["caption_datasets.zip"] = 404
+  with pytest.raises(UserError, match=r"caption_datasets\.zip.*404"):
+    get(root)
+  assert server.asked == ["caption_datasets.zip"]
 
 
 def test_a_refused_connection_is_explained(server, root, monkeypatch):
   with socket.socket() as unheard:
     unheard.bind(("127.0.0.1", 0))
     serve_from(monkeypatch, unheard.getsockname()[1])
-    with pytest.raises(UserError, match=r"cannot fetch .*train2014.zip.*refused"):
+    with pytest.raises(
+      UserError, match=r"cannot fetch .*caption_datasets.zip.*refused"
+    ):
       get(root)
 
 
@@ -221,7 +227,7 @@ def test_ctrl_c_ends_the_transfer(server, root):
     get(root)
   gc.collect()  # The connection closes when pooch's response is freed.
   assert server.hung_up.wait(30)
-  assert not files(root)
+  assert files(root) == SPLITS
   server.faults.clear()
   assert get(root) == EXPECTED
 
@@ -229,9 +235,10 @@ def test_ctrl_c_ends_the_transfer(server, root):
 def interrupt_unpacking(root, monkeypatch):
   copy = shutil.copyfileobj
 
-  def once(*args):
-    copy(*args)
-    raise KeyboardInterrupt
+  def once(source, *args):
+    copy(source, *args)
+    if source.name.endswith(".jpg"):
+      raise KeyboardInterrupt
 
   with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
     patch.setattr(shutil, "copyfileobj", once)
@@ -282,7 +289,7 @@ def test_the_sizes_are_told_and_a_small_disk_is_refused(root, monkeypatch, caplo
   monkeypatch.setattr(download._log, "handlers", [caplog.handler])
   caplog.set_level(logging.INFO, download.__name__)
   free_space(monkeypatch, 25 * 10**9)
-  with pytest.raises(UserError, match=r"needs 27.0 GB .* 25.0 GB is free"):
+  with pytest.raises(UserError, match=r"needs 27.1 GB .* 25.0 GB is free"):
     get(root)
   assert "Downloading 20.2 GB" in caplog.text
   assert "caption_datasets.zip (37 MB)" in caplog.text

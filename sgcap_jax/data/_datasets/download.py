@@ -21,11 +21,12 @@ from sgcap_jax._runtime import gcs
 
 _log = logging.getLogger(__name__)
 
-# Largest first: that takes the least disk, as each archive goes once it is unpacked.
+# The splits come first, since their address is the likeliest to fail. Then the larger
+# archive does, which takes the least disk, as each goes once it is unpacked.
 _ARCHIVES = {
+  "dataset_coco.json": "caption_datasets.zip",
   "train2014": "train2014.zip",
   "val2014": "val2014.zip",
-  "dataset_coco.json": "caption_datasets.zip",
 }
 _SCRATCH, _LOCK = ".download", ".download.lock"
 _RETRIES, _SILENT_SECONDS = 3, 60
