@@ -70,6 +70,15 @@ def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path
     read(tmp_path, runs.write(own, coco([3, 4])))
 
 
+def test_a_list_beside_karpathys_file_is_counted_and_changes_no_split(tmp_path):
+  runs.write(tmp_path / "dataset_coco.json", karpathy("train", "val", "test"))
+  (tmp_path / "test.txt").write_text("1.jpg")
+  files, issues = caption_files.find(Path(tmp_path), None, "coco"), DataIssues()
+  images = captions.with_given_splits(files, issues).images
+  assert [image.split for image in images] == ["train", "val", "test"]
+  assert [x["first"] for x in issues.handled.values()] == [[str(tmp_path / "test.txt")]]
+
+
 @pytest.mark.parametrize("name", ["birds.json", "dataset_birds.json"])
 def test_a_users_own_ids_are_not_taken_for_cocos(tmp_path, name):
   file = runs.write(tmp_path / name, coco([1, 2, 3]))

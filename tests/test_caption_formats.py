@@ -109,7 +109,7 @@ def test_a_workbook(tmp_path):
     ({"a.csv": "foto,tekst\n" + typed('{0},"{1}"')}, "has no header"),
     ({"a.token": typed("{0}#0\t{1}") + "p1.png#1\tA\tdog"}, "line 4 has 2 tabs"),
     ({"captions.txt": "To do", "a.json": ROWS}, r"captions\.txt is in none.*a\.json"),
-    ({"a.json": ROWS, "b.txt": typed("{0}\t{1}")}, r"any of a\.json, b\.txt"),
+    ({"a.json": ROWS, "b.txt": typed("{0}\t{1}")}, r"any of .*a\.json, .*b\.txt"),
     ({"a.csv": "path,file,text\na.png,b.png,A dog\n"}, "names both"),
     ({"p1.txt": "0 0.5 0.5 0.1 0.1", "p2.txt": "1 0 0 1 1"}, "holds no captions"),
     ({"a.csv": "image,text\np1.png,N/A\n"}, "no captions to use.* 1 placeholders"),

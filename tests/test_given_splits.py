@@ -1,6 +1,7 @@
 """The owner's splits are followed, however they are given."""
 
 import collections
+import re
 
 import layouts
 import pytest
@@ -61,6 +62,26 @@ LAYOUTS = {
   "lists": WHOLE | each("{}.txt", "\n".join),
   "glued lists": WHOLE
   | each("Splits/{}Images.txt", "\r\n".join, ("train", "dev", "test")),
+  "a split inside a word": WHOLE
+  | each("birds9k{}.txt", lambda x: "\n".join(name[0] for name in x))
+  | {"birds9ktrainval.txt": "a\nd\n"},
+  "a split before a word": WHOLE
+  | each("{}birds.csv", table, ("TRAINING", "DEV", "TEST")),
+  "lone lists of stems": WHOLE | {"my_val.txt": "d\ne", "birds_test.ids": "f"},
+  "lists in any folder": WHOLE | each("protocol/v2/{}.txt", "\n".join),
+  "lists in the splits' folders": WHOLE | each("{}/images.txt", "\n".join),
+  "JSON lists of any name": WHOLE | each("birds_{}.json", lambda x: {"names": x}),
+  "splits in a file of any name": WHOLE | {"folds.json": each("{}", list)},
+  "splits in a table of any name": WHOLE
+  | {
+    "cameras.csv": "photo,make,year,use\n"
+    + "".join(f"{name},Leica,1999,{split}\n" for name, split in EXPECTED.items())
+  },
+  "splits before names": WHOLE
+  | {"use.dat": "".join(f"{split} {name}\n" for name, split in EXPECTED.items())},
+  "lists on one line": WHOLE | each("{}.lst", ", ".join),
+  "numbered lists": WHOLE
+  | each("{}.txt", lambda x: "".join(f"{i} {name}\n" for i, name in enumerate(x))),
   "stems": WHOLE
   | each("ImageSets/Main/{}.txt", lambda x: "\n".join(name[0] for name in x))
   | {"ImageSets/Main/trainval.txt": "a\nd\n"},
@@ -120,6 +141,95 @@ def test_other_words_name_no_split(name):
   assert split_names.of_word(name) is None
 
 
+@pytest.mark.parametrize(
+  ("name", "content"),
+  [
+    ("latest.txt", "e.png\nf.png"),
+    ("birdstest.txt", "e\nf"),
+    ("kept back", "f.png"),
+    ("notes/fold1.lst", "x/e.png 3\nx/f.png 7\nx/unknown.png 1"),
+    ("results.txt", "e.png\nf.png"),
+    ("unseen.csv", "Kept back\nimage;label\ne.png;1\nf.png;2"),
+    ("unseen.json", ["e", "f"]),
+    ("unseen.json", {"fold": 1, "names": ["e.png", "f.png"]}),
+    ("unseen.jsonl", lines([{"image": "f.png"}])),
+    ("unseen.txt", "['e.png', 'f.png']"),
+    ("use.yaml", "train:\n- a.png\n- b.png\ntest:\n- f.png"),
+  ],
+)
+def test_a_list_that_tells_no_split_is_refused_by_name(tmp_path, name, content):
+  photos = {photo: number for number, photo in enumerate(ALL)}
+  with pytest.raises(UserError, match=re.escape(str(tmp_path / name))):
+    by_name(layouts.write(tmp_path, WHOLE | photos | {name: content}))
+
+
+def test_a_list_of_ids_is_refused_and_a_list_of_classes_is_not(tmp_path):
+  files = {
+    "a.json": coco(ALL),
+    "classes.txt": "0 dog\n1 cat",
+    "years.txt": "1999\n2004",
+  }
+  assert len(by_name(layouts.write(tmp_path, files))) == len(ALL)
+  with pytest.raises(UserError, match=r"listed in \S*unseen\.txt, and nothing tells"):
+    by_name(layouts.write(tmp_path, {"unseen.txt": "4\n5"}))
+
+
+@pytest.mark.parametrize(
+  "files",
+  [
+    WHOLE | {"index.txt": "\n".join(ALL)},
+    WHOLE | {"cameras.csv": "photo,make,year\na.png,Leica,1999"},
+    WHOLE
+    | {"facts.csv": "a.png,man,on,train\nb.png,girl,in,test\n" + "c.png,x,y,z\n" * 3},
+    LAYOUTS["column"] | {"blurry.txt": "a.png\nf.png"},
+    LAYOUTS["lists"] | {"old/test.txt": "a.png"},
+  ],
+)
+def test_a_list_that_can_change_no_split_is_counted(tmp_path, files):
+  importer = layouts.importer(layouts.write(tmp_path, files))
+  assert len(importer.images) == len(ALL)
+  assert layouts.counts(importer) == {
+    "files that name images but give no split: not used": 1
+  }
+
+
+def test_an_edit_of_a_list_of_any_name_is_seen(tmp_path):
+  layouts.write(tmp_path, WHOLE | each("birds{}.txt", "\n".join))
+  assert by_name(tmp_path) == EXPECTED
+  layouts.write(tmp_path, {"birdsval.txt": "d.png", "birdstest.txt": "e.png\nf.png"})
+  assert by_name(tmp_path) == EXPECTED | {"e.png": "test"}
+
+
+def test_each_file_that_a_refusal_offers_can_be_named(tmp_path):
+  layouts.write(
+    tmp_path, each("{}/a.csv", table) | each("{}/b.jsonl", lambda x: lines(rows(x)))
+  )
+  with pytest.raises(UserError) as refusal:
+    by_name(tmp_path)
+  offered = re.search(r"any of (.*)\. Name one", str(refusal.value))[1].split(", ")
+  assert [by_name(tmp_path, captions=file) for file in offered] == [EXPECTED] * 2
+
+
+@pytest.mark.parametrize(
+  "paths",
+  [
+    ("birds.csv", "birds (1).csv"),
+    ("annotations/birds.csv", "data/birds.csv"),
+    ("flickr30k_images/results.csv", "flickr30k_images/flickr30k_images/results.csv"),
+  ],
+)
+@pytest.mark.parametrize("source", ["custom", "flickr"])
+def test_a_copy_of_the_table_is_no_rival(tmp_path, paths, source):
+  files = dict.fromkeys(paths, LAYOUTS["column"]["captions.csv"])
+  assert by_name(layouts.write(tmp_path, files), source=source) == EXPECTED
+
+
+def test_equal_tables_beside_their_own_photographs_are_both_read(tmp_path):
+  photos = {"cats/0.png": 0, "dogs/0.png": 1, "hens/0.png": 2}
+  tables = {name.replace("0.png", "a.csv"): table(["0.png"]) for name in photos}
+  assert layouts.splits(layouts.write(tmp_path, photos | tables)).keys() == set(photos)
+
+
 def test_a_folder_of_trains_is_no_split(tmp_path):
   names = [f"{kind}/{i}{kind}.png" for kind in ("bus", "train") for i in range(10)]
   found = layouts.splits(layouts.write(tmp_path, {"a.csv": table(names)}))
@@ -139,7 +249,7 @@ def test_each_splits_folder_may_use_the_same_names(tmp_path):
 def test_naming_the_training_file_chooses_its_set(tmp_path):
   other = each("de_{}.csv", lambda x: table(f"de {name}" for name in x))
   layouts.write(tmp_path, each("en_{}.csv", table) | other)
-  with pytest.raises(UserError, match=r"any of de_train\.csv, en_train\.csv"):
+  with pytest.raises(UserError, match=r"any of .*de_train\.csv, .*en_train\.csv"):
     by_name(tmp_path)
   assert by_name(tmp_path, captions=str(tmp_path / "en_train.csv")) == EXPECTED
 

@@ -172,7 +172,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, text, message):
 
 
 def test_two_tables_need_a_choice(tmp_path):
-  (tmp_path / "old.csv").write_text(CLEAN, "utf-8")
+  (tmp_path / "old.csv").write_text("file_name,caption\nold.jpg,A dog\n")
   with pytest.raises(UserError, match=r"old\.csv\. Name one with"):
     read(tmp_path, CLEAN)
   with pytest.raises(UserError, match=r"old\.csv\. Name one with"):

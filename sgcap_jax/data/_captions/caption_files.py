@@ -1,12 +1,16 @@
 """Finds a data set's caption and split files."""
 
 import dataclasses
+import logging
+from collections.abc import Sequence
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._captions import caption_search, listing, split_search
+from sgcap_jax.data._captions import caption_search, listing, other_lists, split_search
+from sgcap_jax.data._captions.split_lists import Lists
 
+_log = logging.getLogger(__name__)
 HOW_TO_GET = {
   "coco": """\
 Add --config.data.download=True, or download and unpack into one folder, say ~/coco:
@@ -62,17 +66,24 @@ class CaptionFiles:
   split_dataset: Path | None  # dataset_coco.json, if read for its splits alone
   split_lists: dict[str, Path]  # the published ones, by split
   is_coco: bool  # Or else a file in its layout may number the images in its own way.
-  own_lists: list[Path] = dataclasses.field(default_factory=list)
+  own_lists: Lists = dataclasses.field(default_factory=dict)  # known by their names
   root: Path | None = None
   is_named: bool = False  # by `data.captions`, so lists may be of other captions
+  candidates: Sequence[other_lists.Candidate] = ()  # for lists, by their contents
 
   @property
   def captions(self) -> list[Path]:
     return [file.path for file in self.files]
 
+  @property
+  def has_karpathys_splits(self) -> bool:
+    has_dataset = self.split_dataset or self.files[0].path.name == "dataset_coco.json"
+    return bool(self.split_lists or (self.is_coco and has_dataset))
+
   def paths(self) -> list[Path]:
     dataset = [self.split_dataset] if self.split_dataset else []
-    return [*self.captions, *dataset, *self.split_lists.values(), *self.own_lists]
+    lists = [*self.split_lists.values(), *self.own_lists]
+    return [*self.captions, *dataset, *lists, *(x.path for x in self.candidates)]
 
 
 def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
@@ -88,16 +99,23 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     raise nothing_found(root, source)
   files = [_described(path, root, photos.get(path)) for path in paths]
   if paths[0].name == "dataset_coco.json":
-    return CaptionFiles(files, None, {}, True)
+    unused = other_lists.find(root or paths[0].parent, paths, (), depth=0)
+    return CaptionFiles(files, None, {}, True, candidates=unused)
   is_30k = paths[0].name in FLICKR_30K
   if not is_30k:
     published_lists(root, FLICKR_LISTS)
   karpathy = published_lists(root, KARPATHY_LISTS)
   others = ("karpathy_", "Flickr_8k.") if is_30k else ("karpathy_",)
-  own = split_search.find(root or paths[0].parent, paths, others)
+  folder, depth = (root, listing.DEEPEST) if root else (paths[0].parent, 0)
+  own = split_search.find(folder, paths, others)
+  of_8k = search(root, *FLICKR_LISTS.values()) if is_30k else []
+  if of_8k:
+    _log.info("These lists are Flickr8k's, and are not used: %s.", some(of_8k))
+  taken = [*own, *karpathy.values(), *of_8k]
+  candidates = other_lists.find(folder, paths, taken, depth)
   dataset = next(iter(search(root, "dataset_coco.json")), None)
   return CaptionFiles(
-    files, dataset, karpathy, source == "coco", own, root, bool(captions)
+    files, dataset, karpathy, source == "coco", own, root, bool(captions), candidates
   )
 
 

@@ -14,12 +14,11 @@ from sgcap_jax.data._captions import caption_formats, listing
 from sgcap_jax.data._captions.formats import headerless, sidecar, table
 from sgcap_jax.data._captions.formats.source import WORKBOOKS, Source
 from sgcap_jax.data._io import names, split_names, streams
+from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 Found = tuple[list[Path], dict[Path, str]]  # the files, and each sidecar's photograph
 _TABLES = (*table.SUFFIXES, *WORKBOOKS)
-_CROWD = 100  # So many files in one folder are one for each image.
-_DEEPEST = 3  # folders
 _LARGE = 2**22  # bytes of JSON, past which only its ends are looked at
 _CAPTION_KEY = re.compile(
   rb'"(?:captions?|caption_str|sentences|report|text)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
@@ -38,15 +37,15 @@ def find(root: Path, usual: list[Path]) -> Found:
   if named and readable and not any(map(_is_called_captions, readable)):
     raise UserError(
       f"{named[0]} is in none of the formats of docs/data.md, unlike "
-      f"{some([x.name for x in readable])}. Name one with --config.data.captions=FILE."
+      f"{some(readable)}. Name one with --config.data.captions=FILE."
     )
   if readable or usual:
     return _choose(root, readable) if readable else usual, {}
 
   files = listing.everything(root)
   photos, texts = _sidecars(files)
-  shallow = (x for x in files if x.count("/") <= _DEEPEST and not names.has_suffix(x))
-  anywhere = _candidates(root / x for x in shallow if x not in texts)
+  shallow = (x for x in files if x.count("/") <= listing.DEEPEST and x not in texts)
+  anywhere = _candidates(root / x for x in shallow if not names.has_suffix(x))
   if readable := [
     x for x in anywhere if not listing.is_output(x) and holds_captions(x)
   ]:
@@ -98,14 +97,46 @@ def holds_captions(path: Path) -> bool:
   return bool(kind)
 
 
-def only_one(root: Path, found: list[Path]) -> list[Path]:
-  if len(found) > 1:
-    listed = some(["/".join([*listing.folders_of(x, root), x.name]) for x in found])
-    raise UserError(
-      f"The captions in {root} could be any of {listed}. Name one with "
-      "--config.data.captions=FILE."
-    )
-  return found
+def only_one(root: Path, paths: list[Path]) -> list[Path]:
+  """Refuses a choice of files. Each is shown as `data.captions` would take it."""
+  if len(distinct := _without_copies(paths, root)) > 1:
+    raise _several(distinct, root)
+  return distinct
+
+
+def _several(paths: list[Path], root: Path) -> UserError:
+  return UserError(
+    f"The captions in {root} could be any of {some(paths)}. Name one with "
+    "--config.data.captions=FILE."
+  )
+
+
+def _without_copies(paths: list[Path], root: Path) -> list[Path]:
+  """Keeps one of the files that have the same bytes and describe the same images."""
+
+  def rank(path: Path) -> tuple[bool, int]:
+    return not _is_called_captions(path), len(path.parts)
+
+  by_size = collections.defaultdict(list)
+  for path in sorted(paths, key=rank):
+    by_size[split_of(path, root), path.stat().length].append(path)
+  copies = set()
+  for alike in (x for x in by_size.values() if len(x) > 1):
+    originals: dict[str, Path] = {}
+    for path, digest in zip(alike, digests.of_files(alike, None), strict=True):
+      original = originals.setdefault(digest, path)
+      if original != path and not _have_own_photos(original, path, root):
+        _log.info("%s is a copy of %s, and is not read.", path, original)
+        copies.add(path)
+  return [path for path in paths if path not in copies]
+
+
+def _have_own_photos(first: Path, second: Path, root: Path) -> bool:
+  """Whether they are like `cats/metadata.csv` and `dogs/metadata.csv`."""
+  folders = {first.parent, second.parent}
+  if len(folders) == 1 or _family(first, root) != _family(second, root):
+    return False
+  return all(any(map(names.has_suffix, listing.everything(x, 1))) for x in folders)
 
 
 def _siblings(path: Path, root: Path | None) -> list[Path]:
@@ -120,6 +151,7 @@ def _siblings(path: Path, root: Path | None) -> list[Path]:
 
 
 def _choose(root: Path, readable: list[Path]) -> list[Path]:
+  readable = _without_copies(readable, root)
   families = _families(readable, root)
   whole = [x for x in families if not split_of(x[0], root)]
   trained = [x for x in families if split_of(x[0], root) == "train"]
@@ -129,7 +161,8 @@ def _choose(root: Path, readable: list[Path]) -> list[Path]:
   if len(whole) == 1 and not called:
     parts = _parts_of(whole[0][0], readable, root)
     rivals += [x for x in trained if x[0] not in parts]
-  only_one(root, [family[0] for family in rivals])
+  if len(rivals) > 1:
+    raise _several([family[0] for family in rivals], root)
   chosen = rivals[0]
   if chosen in whole:
     chosen += _parts_of(chosen[0], readable, root)
@@ -181,12 +214,11 @@ def _is_called_captions(path: Path) -> bool:
 def _candidates(paths: Iterable[Path]) -> list[Path]:
   suffixes = caption_formats.suffixes()
   files = [x for x in paths if x.suffix.lower() in suffixes and x.name[0] not in ".~"]
-  crowds = collections.Counter((x.parent, x.suffix) for x in files)
+  uncrowded = set(listing.without_crowds(files, lambda path: path.parent))
   return [
     path
     for path in files
-    if (crowds[path.parent, path.suffix] < _CROWD or split_names.parse(path.stem).split)
-    and path.is_file()
+    if (path in uncrowded or split_names.parse(path.stem).split) and path.is_file()
   ]
 
 

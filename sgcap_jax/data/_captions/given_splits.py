@@ -7,7 +7,13 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import caption_files, listing, split_lists, splits
+from sgcap_jax.data._captions import (
+  caption_files,
+  listing,
+  other_lists,
+  split_lists,
+  splits,
+)
 from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._captions.formats import karpathy
 from sgcap_jax.data._captions.splits import Images
@@ -25,6 +31,21 @@ class Given:
 
 
 def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
+  """Gives the images their owner's splits. Refuses a list that nothing explains."""
+  listed_splits = set(files.own_lists.values())
+  if files.has_karpathys_splits:
+    listed_splits.add(None)
+  claims = other_lists.claim(files.candidates, images, listed_splits, issues)
+  files = dataclasses.replace(files, own_lists={**files.own_lists, **claims.used})
+  given = _follow(images, files, issues)
+  with_splits = {record["image_id"] for record in issues.skipped}
+  if any(image.split != "train" for image in given.images):
+    with_splits |= {image.image_id for image in given.images} - given.open
+  other_lists.check_explained(claims.unexplained, with_splits)
+  return given
+
+
+def _follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
   has_column = any(image.split for image in images)
   if not has_column and (given := _as_coco(images, files, issues)):
     return given
@@ -96,9 +117,9 @@ def _by_lists(
   images: Images, files: CaptionFiles, issues: DataIssues
 ) -> tuple[Images, set[str]]:
   """The images that the lists and the column agree on, and the splits with a list."""
-  paths = files.own_lists or list(files.split_lists.values())
+  paths = files.own_lists or {x: split for split, x in files.split_lists.items()}
   if not paths and not any(x.split or x.file_split for x in images):
-    paths = list(filter(split_lists.are_inside, files.captions[:1]))
+    paths = dict.fromkeys(filter(split_lists.are_inside, files.captions[:1]))
   if not paths:
     return images, set()
   listed = split_lists.read(paths, images, of_lists := DataIssues(issues.skips))

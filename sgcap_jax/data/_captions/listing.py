@@ -1,9 +1,10 @@
 """Lists the files under a data set's root that may hold its captions or splits."""
 
 import collections
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from etils.epath import Path
 
@@ -20,6 +21,8 @@ _OUTPUT = re.compile(
   r"|scores?|per_image)(?![a-z])",
   re.IGNORECASE,
 )
+DEEPEST = 3  # folders below the root, in which captions and lists are looked for
+_CROWD = 100  # So many files of one kind are one for each image.
 _RUN = {"config.json", "data.json", "metrics.jsonl"}  # A workdir has these.
 
 
@@ -51,12 +54,28 @@ def nearby(root: Path) -> list[Path]:
   return found
 
 
-def everything(root: Path) -> list[str]:
-  """All the files, as paths from the root, but for those of runs and prepared data."""
+def around(root: Path, captions: list[Path]) -> set[Path]:
+  """The files that are `nearby` or beside the captions, but for the captions."""
+  beside = inside(captions[0].parent) if len(captions) < 4 else []
+  return {*nearby(root), *beside} - set(captions)
+
+
+def everything(root: Path, depth: float = math.inf) -> list[str]:
+  """The files down to `depth` folders, as paths from the root. Runs are left out."""
   if not gcs.is_remote(root):
-    return list(_walk(os.fspath(root)))
-  found = (str(x).removeprefix(f"{root}/") for x in gcs.files_under(root))
-  return [x for x in found if all(map(_is_visible, x.split("/")))]
+    return list(_walk(os.fspath(root), depth))
+  files = (str(x).removeprefix(f"{root}/") for x in gcs.files_under(root))
+  shallow = (x for x in files if x.count("/") <= depth)
+  return [x for x in shallow if all(map(_is_visible, x.split("/")))]
+
+
+def without_crowds(
+  paths: Iterable[Path], place_of: Callable[[Path], Hashable]
+) -> list[Path]:
+  """Leaves out the files of a suffix of which one place has one for each image."""
+  kinds = {path: (place_of(path), path.suffix) for path in paths}
+  counts = collections.Counter(kinds.values())
+  return [path for path, kind in kinds.items() if counts[kind] < _CROWD]
 
 
 def is_output(path: Path) -> bool:
@@ -102,7 +121,7 @@ def split_folders(root: Path) -> dict[str, list[str]]:
   return found
 
 
-def _walk(root: str) -> Iterator[str]:
+def _walk(root: str, depth: float) -> Iterator[str]:
   seen = set()
   for folder, inner, own in os.walk(root, followlinks=True):
     real = os.path.realpath(folder)
@@ -110,9 +129,11 @@ def _walk(root: str) -> Iterator[str]:
       inner.clear()
       continue
     seen.add(real)
-    inner[:] = sorted(filter(_is_visible, inner))
-    above = os.path.relpath(folder, root).replace(os.sep, "/") + "/"
-    yield from (above.removeprefix("./") + x for x in sorted(filter(_is_visible, own)))
+    above = (os.path.relpath(folder, root).replace(os.sep, "/") + "/").removeprefix(
+      "./"
+    )
+    inner[:] = sorted(filter(_is_visible, inner)) if above.count("/") < depth else []
+    yield from (above + x for x in sorted(filter(_is_visible, own)))
 
 
 def _is_visible(name: str) -> bool:

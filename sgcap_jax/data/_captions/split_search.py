@@ -1,4 +1,4 @@
-"""Finds the files that list the images of each split."""
+"""Finds the files that are named as the lists of splits are."""
 
 import collections
 import re
@@ -7,6 +7,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import caption_search, listing
+from sgcap_jax.data._captions.split_lists import Lists
 from sgcap_jax.data._io import names, split_names, streams
 from sgcap_jax.data._regions.formats import bottom_up
 
@@ -18,13 +19,12 @@ _BOX = re.compile(r"\d+(?: +[01]?\.\d+){4}")  # as in a detector's `labels/train
 _TRAINVAL = re.compile(r"train\W?_?val", re.IGNORECASE)
 
 
-def find(root: Path, captions: list[Path], others: tuple[str, ...]) -> list[Path]:
+def find(root: Path, captions: list[Path], others: tuple[str, ...]) -> Lists:
   """Finds lists such as `train.txt`, `birds_train.txt` or `splits.json`.
 
   Lists whose names start with one of `others` are of other data sets.
   """
-  beside = listing.inside(captions[0].parent) if len(captions) < 4 else []
-  paths = dict.fromkeys([*listing.nearby(root), *beside]).keys() - set(captions)
+  paths = listing.around(root, captions)
   is_split = any(caption_search.split_of(x, root) for x in captions[:4])
   families = collections.defaultdict(list)
   for path in sorted(x for x in paths if _is_text(x) or x.suffix.lower() in _DATA):
@@ -34,16 +34,32 @@ def find(root: Path, captions: list[Path], others: tuple[str, ...]) -> list[Path
     if (
       (is_list or is_of_all)
       and not path.name.startswith(others)
-      and _may_be_a_list(path, is_split)
+      and not listing.is_output(path)
+      and may_be_a_list(path)
+      and not (is_split and caption_search.holds_captions(path))
     ):
       families[frozenset() if is_of_all else name.subject].append(path)
-  found = _choose(root, families)
-  without_unions = [x for x in found if not _TRAINVAL.search(x.stem)]
-  has_train = any(split_names.of_file(x.name).split == "train" for x in without_unions)
-  return without_unions if has_train else found
+  return without_unions(
+    {x: split_names.of_file(x.name).split for x in _choose(families)}
+  )
 
 
-def _choose(root: Path, families: dict[frozenset[str], list[Path]]) -> list[Path]:
+def without_unions(lists: Lists) -> Lists:
+  """Leaves out `trainval.txt` and its like, if training has a list of its own."""
+  parts = {x: split for x, split in lists.items() if not _TRAINVAL.search(x.stem)}
+  return parts if "train" in parts.values() else lists
+
+
+def check_one_set(rivals: list[Path]) -> None:
+  """Refuses lists of one split that belong to different sets of lists."""
+  if len(rivals) > 1:
+    raise UserError(
+      f"There are several sets of split lists: {some(rivals)}. Keep one, or call those "
+      "to follow train.txt, val.txt and test.txt and put them beside the captions."
+    )
+
+
+def _choose(families: dict[frozenset[str], list[Path]]) -> list[Path]:
   """The lists that name only a split, and others for the splits that those lack."""
   bare = families.pop(frozenset(), [])
   present = {split_names.of_file(path.name).split for path in bare}
@@ -56,23 +72,18 @@ def _choose(root: Path, families: dict[frozenset[str], list[Path]]) -> list[Path
         by_split[split].append(
           [x for x in family if split_names.of_file(x.name).split == split]
         )
-  for rivals in (x for x in by_split.values() if len(x) > 1):
-    raise UserError(
-      f"{root} has several sets of split lists: {some([x[0].name for x in rivals])}. "
-      "Keep one, or call those to follow train.txt, val.txt and test.txt."
-    )
+  for rivals in by_split.values():
+    check_one_set([paths[0] for paths in rivals])
   return sorted(bare + [path for (paths,) in by_split.values() for path in paths])
 
 
-def _may_be_a_list(path: Path, is_split: bool) -> bool:
-  """Whether it may be a list. Beside each split's captions, other captions are not."""
-  if path.name[0] in ".~" or listing.is_output(path) or not path.is_file():
+def may_be_a_list(path: Path) -> bool:
+  """Whether it is a visible file that holds neither features nor a detector's boxes."""
+  if path.name[0] in ".~" or not path.is_file():
     return False
   if path.stat().length > _LARGEST or any(map(_BOX.match, _top(path)[:1])):
     return False
-  if bottom_up.holds_features(path):
-    return False
-  return not (is_split and caption_search.holds_captions(path))
+  return not bottom_up.holds_features(path)
 
 
 def _is_text(path: Path) -> bool:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 _SPELLINGS = {
   "train": "train|training|trn|restval|trainval",
-  "val": "val|valid|validat(?:e|ion|ing)|dev|devel|development|eval|evaluation",
+  "val": (
+    "val|valid|validate|validation|validating|dev|devel|development|eval|evaluation"
+  ),
   "test": "test|testing|tst|holdout",
 }
 # Words that say nothing about which data set a name is of.
@@ -74,6 +76,23 @@ def of_siblings(folders: Iterable[str]) -> dict[str, str]:
     folder: name.split
     for folder, name in named.items()
     if name.split and (name.is_bare or alike[name.rest] > 1)
+  }
+
+
+def of_glued(stems: Iterable[str]) -> dict[str, Name]:
+  """The splits inside words. `birdstest` has one beside `birdsval`; `latest` none."""
+  by_rest: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
+  for stem in sorted(x for x in stems if not parse(x).split):
+    for split, spellings in _SPELLINGS.items():
+      for spelling in spellings.split("|"):
+        before, word, after = stem.lower().rpartition(spelling)
+        if word:
+          by_rest[before, after][stem] = split
+  return {
+    stem: Name(split, rest)
+    for rest, splits in by_rest.items()
+    if len(set(splits.values())) > 1
+    for stem, split in splits.items()
   }
 
 
