@@ -68,7 +68,7 @@ def test_known_values():
   np.testing.assert_allclose(on_device(*corpus), [5.109566, 0.674310], atol=2e-6)
 
 
-@pytest.mark.parametrize("longest", [29, 30, 32, 33, 70])
+@pytest.mark.parametrize("longest", [29, 30, 32, 33, 70, 700])
 def test_long_captions_score_as_in_pycocoevalcap(longest):
   """N-grams are counted in words of 32 bits, and may lie across two."""
   rng = np.random.default_rng(longest)

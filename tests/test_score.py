@@ -90,7 +90,7 @@ def test_encodings_and_spellings_of_ids_change_nothing(score, no_java, encoding)
     ({1: "a", 3: "b"}, "no references for images 3"),
     ({1: "a", "1": "b"}, "entry 1 is a second caption for image 1"),
     ({1: None}, "'caption' should be text"),
-    ({1: "a" * 2001}, "the limit is 2,000"),
+    ({1: "a" * 20_001}, "the limit is 20,000"),
     ({1.5: "a"}, "'image_id' should be an integer or text"),
     ([{"n": 1, "caption": "a"}], "entry 0 has no 'file_name'"),
     ([], "non-empty JSON list"),

@@ -6,6 +6,7 @@ from etils.epath import Path
 
 from sgcap_jax import UserError
 from sgcap_jax.data._captions import captions
+from sgcap_jax.data._io.issues import DataIssues
 
 SAID = {"1": "a dog", "2": ""}
 TRUE = {"1": ["A dog", "A pup"], "2": ["A cat"]}
@@ -49,6 +50,75 @@ def test_results(tmp_path, name, content):
 )
 def test_references(tmp_path, name, content):
   assert captions.read_references(written(tmp_path, name, content)) == TRUE
+
+
+def printed(name, caption):
+  """A line of `sgcap caption --count=2 --draw`."""
+  triple = dict(subject="dog", predicate="on", object="sofa", score=1, pair=[0, 1])
+  return {
+    "file": name,
+    "caption": caption,
+    "objects": [{"label": "dog", "attributes": [], "score": 1, "box": None}],
+    "triples": [triple],
+    "captions": [{"caption": x, "log_prob": -1.5} for x in (caption, "a zebra")],
+    "drawing": "drawn/dog.png",
+  }
+
+
+@pytest.mark.parametrize("name", ["r.jsonl", "r.json", "r.txt", "results"])
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("has_error", [False, True])
+def test_what_caption_prints_is_results(tmp_path, caplog, name, count, has_error):
+  lines = [{"file": "cut.jpg", "error": "Cannot read it."}] * has_error
+  lines += [printed("/home/me/dog.jpg", "a dog"), printed("cat.jpg", "")][:count]
+  references = captions.read_references(written(tmp_path, "c.json", COCO))
+  results = captions.read_results(written(tmp_path, name, layouts.lines(lines)))
+  assert captions.by_reference_ids(results, references) == dict([*SAID.items()][:count])
+  assert ("error for cut.jpg: not scored" in caplog.text) == has_error
+
+
+@pytest.mark.parametrize("name", ["c.jsonl", "c.json", "c.csv"])
+@pytest.mark.parametrize(
+  "cells",
+  [
+    {"captions": [{"caption": "A dog"}, {"caption": "A pup", "id": 7}]},
+    {"captions": [{"text": "A dog", "by": "ann"}, "A pup", {"text": None}]},
+    {"sentences": [{"raw": x, "tokens": x.split()} for x in TRUE["1"]]},
+    {"sentences": {"raw": TRUE["1"], "sentid": [1, 2]}},
+    {"caption1": {"text": "A dog"}, "caption2": {"text": "A pup"}},
+    {"caption": "A dog", "captions": [{"caption": x} for x in TRUE["1"]]},
+    {"captions": [*TRUE["1"], {"caption": "Too blurred", "is_rejected": True}]},
+  ],
+)
+def test_captions_may_be_objects(tmp_path, name, cells):
+  row = {"file_name": "1.jpg", **cells}
+  content = {
+    "c.jsonl": layouts.lines([row]),
+    "c.json": [row],
+    "c.csv": ",".join(row) + "\n" + ",".join(f'"{x}"' for x in row.values()),
+  }
+  (image,) = captions.read_images(written(tmp_path, name, content[name]), DataIssues())
+  assert [text for text in image.captions if text] == TRUE["1"]
+
+
+@pytest.mark.parametrize("entry", [{"en": "A dog"}, {"text": 1}, {"caption": {}}])
+def test_an_object_without_a_text_is_refused(tmp_path, entry):
+  lines = layouts.lines([{"file_name": "1.jpg", "captions": [entry]}])
+  with pytest.raises(UserError, match=r"line 1: 'caption' should be text"):
+    captions.read_references(written(tmp_path, "c.jsonl", lines))
+
+
+@pytest.mark.parametrize("name", ["c.csv", "c.txt", "c.jsonl"])
+def test_a_description_of_several_pages_is_read_whole(tmp_path, name):
+  text = " ".join(f"Dog {number} sits." for number in range(1000))
+  content = {
+    "c.csv": f"file_name,caption\n1.jpg,{text}\n",
+    "c.txt": f"1.jpg\t{text}\n",
+    "c.jsonl": layouts.lines([{"file_name": "1.jpg", "caption": text}]),
+  }
+  file = written(tmp_path, name, content[name])
+  assert captions.read_references(file) == {"1": [text]}
+  assert captions.read_results(file) == {"1": text}
 
 
 def test_references_are_not_taken_for_results(tmp_path):

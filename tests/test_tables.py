@@ -130,7 +130,7 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path, seed):
       "a.jpg,A,test\na.jpg,B,val\n",
       "line 7: a.jpg has the split 'val', but an earlier",
     ),
-    ("a.jpg," + "a " * 401 + ",test\n", "line 6: 401 words in a caption; the limit is"),
+    ("a.jpg," + "a " * 4001 + ",test\n", "line 6: 4,001 words in a caption; the limit"),
   ],
 )
 def test_a_bad_row_is_named_or_skipped_and_listed(tmp_path, row, message):

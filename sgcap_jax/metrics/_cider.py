@@ -1,6 +1,7 @@
 """CIDEr-D (Vedantam et al. 2015) on token ids, exact and on the device."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.metrics import _ngrams
 
 _SIGMA = 6
-_CHUNK = 16384  # captions whose n-grams are unpacked at a time
+_CHUNK = 2**18  # tokens whose n-grams are unpacked at a time
 References: TypeAlias = Sequence[Sequence[Sequence[int]]]
 
 
@@ -78,7 +79,10 @@ class CiderD:
       count_eos: treats EOS as a word, as a reward should: otherwise captions that
         stop at "with a" are not penalised. Evaluation leaves it out.
     """
-    frequencies, tokens, norms = _survey(references, count_eos)
+    frequencies, captions, norms = _survey(references, count_eos)
+    tokens = np.zeros((len(captions), max(1, *map(len, captions))), np.uint16)
+    for row, caption in zip(tokens, captions, strict=True):
+      row[: len(caption)] = caption
     counts = np.array([len(image) for image in references])
 
     def by_image(rows: np.ndarray) -> Array:
@@ -171,8 +175,8 @@ def _idf(frequencies: DocumentFrequencies) -> tuple[_ngrams.NgramTable, Array]:
 
 def _survey(
   references: References, count_eos: bool
-) -> tuple[DocumentFrequencies, np.ndarray, np.ndarray]:
-  """Returns the frequencies, and every caption's [L] tokens and [4] norms."""
+) -> tuple[DocumentFrequencies, list[list[int]], np.ndarray]:
+  """Returns the frequencies, and every caption's tokens and [4] norms."""
   end = [EOS] if count_eos else []
   captions = [[*caption, *end] for image in references for caption in image]
   if max(max(caption, default=0) for caption in captions) > _ngrams.MAX_TOKEN:
@@ -180,33 +184,40 @@ def _survey(
       f"CIDEr-D on the device takes at most {_ngrams.MAX_TOKEN:,} distinct words. "
       "Raise data.min_count."
     )
-  tokens = np.zeros((len(captions), max(1, *map(len, captions))), np.uint16)
-  for row, caption in zip(tokens, captions, strict=True):
-    row[: len(caption)] = caption
+  # End to end, since padding would make every caption as costly as the longest.
+  tokens = np.fromiter(itertools.chain.from_iterable(captions), np.uint16)
+  caption_of = np.repeat(np.arange(len(captions)), [*map(len, captions)])
   images = len(references)
   image_of = np.repeat(np.arange(images), [len(image) for image in references])
   keys, counts, norms = [], [], []
   for order in range(_ngrams.MAX_ORDER):
-    grams, frequency, norm = _count(tokens, image_of, order, np.log(images))
+    grams, frequency, norm = _count(tokens, caption_of, image_of, order, np.log(images))
     keys.append(grams[frequency > 1])
     counts.append(frequency[frequency > 1].astype(np.int32))
     norms.append(norm)
   frequencies = DocumentFrequencies(
     np.concatenate(keys), np.concatenate(counts), np.array(images, np.int32)
   )
-  return frequencies, tokens, np.stack(norms, axis=1).astype(np.float32)
+  return frequencies, captions, np.stack(norms, axis=1).astype(np.float32)
 
 
 def _count(
-  tokens: np.ndarray, image_of: np.ndarray, order: int, unseen_idf: float
+  tokens: np.ndarray,
+  caption_of: np.ndarray,
+  image_of: np.ndarray,
+  order: int,
+  unseen_idf: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
   """Returns one order's distinct n-grams, their df, and each caption's norm |w|."""
-  keys, rows = [], []
-  for start in range(0, len(tokens), _CHUNK):
-    packed = _ngrams.pack(tokens[start : start + _CHUNK], np)
-    high, low, is_real = (x[:, order] for x in packed)
-    keys.append(high[is_real].astype(np.uint64) << 32 | low[is_real])
-    rows.append(start + np.nonzero(is_real)[0])
+  keys, rows = [np.zeros(0, np.uint64)], [np.zeros(0, int)]
+  for start in range(0, len(tokens) - order, _CHUNK):
+    part = slice(start, start + _CHUNK + order)
+    owners = caption_of[part]
+    starts = np.flatnonzero(owners[: len(owners) - order] == owners[order:])
+    high, low, is_real = (x[order] for x in _ngrams.pack(tokens[part], np))
+    starts = starts[is_real[starts]]
+    keys.append(high[starts].astype(np.uint64) << 32 | low[starts])
+    rows.append(owners[starts])
   grams, gram_of = np.unique(np.concatenate(keys), return_inverse=True)
 
   def distinct(owners: np.ndarray, grams: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -216,4 +227,8 @@ def _count(
   row, gram, count = distinct(np.concatenate(rows), gram_of)
   frequency = np.bincount(distinct(image_of[row], gram)[1], minlength=len(grams))
   weights = count * (unseen_idf - np.log(frequency[gram]))
-  return grams, frequency, np.sqrt(np.bincount(row, weights**2, minlength=len(tokens)))
+  return (
+    grams,
+    frequency,
+    np.sqrt(np.bincount(row, weights**2, minlength=len(image_of))),
+  )

@@ -14,6 +14,7 @@ MAX_ORDER = 4
 MAX_TOKEN = 2**16 - 1
 _BITS = 32
 _STARTS = _BITS - (MAX_ORDER - 1)  # of the n-grams that lie within one word of bits
+_MOST_UNROLLED = 4  # words of bits. A loop over more compiles far more quickly.
 
 
 def pack(tokens: Any, xp: Any = jnp) -> tuple[Any, Any, Any]:
@@ -46,13 +47,20 @@ def occurrences(caption: Array, tokens: Array) -> Array:
   """
   length, counts = len(caption), jnp.zeros((MAX_ORDER, len(caption)), jnp.uint32)
   caption = jnp.pad(caption, (0, MAX_ORDER - 1))
-  for first in range(0, len(tokens), _STARTS):
-    part = tokens[first : first + _BITS]
+
+  def add(counts: Array, part: Array) -> tuple[Array, None]:
     is_same = (caption[:, None] == part) & (part != 0)
     same = jnp.sum(is_same << jnp.arange(len(part), dtype=jnp.uint32), axis=-1)
     shifted = (same[n : n + length] >> n for n in range(MAX_ORDER))
     runs = jnp.stack(list(itertools.accumulate(shifted, operator.and_)))
-    counts += jax.lax.population_count(runs & (2**_STARTS - 1))
+    return counts + jax.lax.population_count(runs & (2**_STARTS - 1)), None
+
+  firsts = np.arange(0, len(tokens), _STARTS)
+  if len(firsts) > _MOST_UNROLLED:
+    parts = jnp.pad(tokens, (0, _BITS))[firsts[:, None] + np.arange(_BITS)]
+    return jax.lax.scan(add, counts, parts)[0].astype(jnp.float32)
+  for first in firsts:
+    counts, _ = add(counts, tokens[first : first + _BITS])
   return counts.astype(jnp.float32)
 
 

@@ -7,7 +7,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import caption_formats, cleaning, splits
-from sgcap_jax.data._captions.formats import coco, columns
+from sgcap_jax.data._captions.formats import coco, columns, rows
 from sgcap_jax.data._captions.formats.source import Source
 from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
@@ -57,12 +57,17 @@ def read_results(path: Path) -> dict[str, str]:
   content = source.json
   if isinstance(content, dict) and _has_coco_entries(content.get("annotations")):
     content = content["annotations"]
+  elif isinstance(content, dict) and content.keys() >= {"file", "caption"}:
+    source.json = [content]  # The one line that `sgcap caption` prints of one file.
   if _has_coco_entries(content) or content in ([], {}):
     return coco.parse_results(content, path)
-  results = {}
-  for image in splits.distinct(
-    caption_formats.read(source, DataIssues()), DataIssues()
-  ):
+  results, issues = {}, DataIssues()
+  images = splits.distinct(caption_formats.read(source, issues), issues)
+  if rows.FAILED in issues.handled:
+    failed = [image.file_name for image in images if not image.captions]
+    _log.warning("%s has an error for %s: not scored.", path.name, some(failed))
+    images = [image for image in images if image.captions]
+  for image in images:
     if len(image.captions) != 1:
       raise UserError(
         f"{image.where}: image {image.image_id} has {len(image.captions)} captions in "

@@ -4,8 +4,8 @@ from sgcap_jax._errors import UserError
 
 RECORD = "characters in a record"
 _MOST = {
-  "characters in a caption": 2000,
-  "words in a caption": 400,
+  "characters in a caption": 20_000,
+  "words in a caption": 4000,
   "captions of an image": 1000,
   "characters in a name": 1000,
   "boxes": 2000,

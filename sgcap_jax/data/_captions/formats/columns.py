@@ -97,6 +97,16 @@ _SCORED = Naming({x: CAPTIONS.tiers[x] for x in ("file_name", "image_id", "capti
 REFERENCES = Naming(
   {**_SCORED.preferring(_REFERENCE).tiers, "flag": CAPTIONS.tiers["flag"]}
 )
+# `sgcap caption --count` prints its `caption` beside the `captions` that it ranked, and
+# an `error` for a photograph that it could not read.
 RESULTS = Naming(
-  {**_SCORED.tiers, "caption": (_RESULT, *_SCORED.tiers["caption"][:-1])}
+  {
+    **_SCORED.tiers,
+    "caption": (_RESULT, r"caption\d*", *_SCORED.tiers["caption"][:-1]),
+    "error": ("error",),
+  }
+)
+# The keys of an object that holds a caption, with its author or its score.
+CAPTION_OBJECT = Naming(
+  {"caption": (*CAPTIONS.tiers["caption"], "raw"), "flag": CAPTIONS.tiers["flag"]}
 )

@@ -76,8 +76,7 @@ def _is_table(content: object, naming: columns.Naming) -> bool:
 def _has_caption(row: object, naming: columns.Naming) -> bool:
   if not isinstance(row, dict) or not naming.fits(keys := tuple(row)):
     return False
-  value = row[keys[naming.roles(keys)["caption"][0]]]
-  texts = value if isinstance(value, list) else [value]
+  texts = list(rows.texts_in(row[keys[naming.roles(keys)["caption"][0]]]))
   return bool(texts) and all(isinstance(text, str) for text in texts)
 
 

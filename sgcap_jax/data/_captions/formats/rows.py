@@ -6,7 +6,7 @@ import itertools
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from sgcap_jax._errors import UserError
@@ -18,7 +18,10 @@ from sgcap_jax.data._records import SPLITS, CaptionedImage, Json
 Cells = dict[str, list[Any]]  # by role
 Row = tuple[str, Cells]  # with its place
 Placed = Iterable[tuple[str, object]]  # JSON values, each with its place
-_LIST = re.compile(r"""\[\s*(?:[\[({'"].*[\])}'"]\s*)?\]""", re.DOTALL)
+FAILED = "results that are an error and no caption: left out"
+_SPELLED = re.compile(
+  r"""\[\s*(?:[\[({'"].*[\])}'"]\s*)?\]|\{['"]\w+['"]:.*\}""", re.DOTALL
+)
 
 
 def of_cells(
@@ -108,7 +111,8 @@ def _roles(
   header: tuple[str, ...], where: str, naming: columns.Naming, issues: DataIssues
 ) -> columns.Roles:
   roles = naming.roles(header)
-  if missing := columns.NEEDED - roles.keys():
+  needed = columns.NEEDED - ({"caption"} if "error" in roles else set())
+  if missing := needed - roles.keys():
     keys = fields.shown(list(header))
     raise UserError(f"{where} has no {min(missing)!r}; its keys are {keys}.")
   naming.check_distinct(header, where)
@@ -145,11 +149,11 @@ def _parse(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
   image.coco_id = names.coco_id(name)
   if "image_id" in one:
     image.image_id, image.has_own_id = fields.identifier(one, "image_id", where), True
-  for value in given["caption"] or [""]:
-    texts = value if isinstance(value, list) else [value]
-    image.captions += (fields.caption({"caption": x}, "caption", where) for x in texts)
-  if any(fields.is_true(flag, "flag", where) for flag in given.get("flag", ())):
-    issues.note(coco.FLAGGED, where)
+  if "error" in one and "caption" not in one:
+    issues.note(FAILED, where)
+  else:
+    image.captions = _captions(given.get("caption") or [""], where, issues)
+  if any(_is_flagged(flag, where, issues) for flag in given.get("flag", ())):
     image.captions = []
   for value in given.get("triples", ()):
     image.triples += triples.parse(value, where)
@@ -161,6 +165,42 @@ def _parse(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
     numbers = {key: int(x) if x.isdecimal() else x for key, x in sides.items()}
     image.size = fields.size(numbers, where)
   return image
+
+
+def _captions(values: list[Json], where: str, issues: DataIssues) -> list[str]:
+  """A row's captions. One that has a column to itself may be in a list as well."""
+  listed = [x for value in values if isinstance(value, list) for x in texts_in(value)]
+  captions = []
+  for value in values:
+    if isinstance(value, list) or value not in listed:
+      for text in texts_in(value, lambda flag: _is_flagged(flag, where, issues)):
+        captions.append(fields.caption({"caption": text}, "caption", where))
+  return captions
+
+
+def texts_in(
+  cell: object, is_flagged: Callable[[object], bool] = lambda flag: False
+) -> Iterator[object]:
+  """What a cell gives as captions: itself, a list's entries, or their objects' texts.
+
+  What is of no such shape is given as it is, for the caller to refuse.
+  """
+  for entry in cell if isinstance(cell, list) else [cell]:
+    keys = tuple(map(str, entry)) if isinstance(entry, dict) else ()
+    roles = columns.CAPTION_OBJECT.roles(keys)
+    if not isinstance(entry, dict) or len(roles.get("caption", ())) != 1:
+      yield entry
+      continue
+    values = list(entry.values())
+    if not any(is_flagged(values[i]) for i in roles.get("flag", ())):
+      text = values[roles["caption"][0]]
+      yield from text if isinstance(text, list) else ["" if _is_empty(text) else text]
+
+
+def _is_flagged(flag: object, where: str, issues: DataIssues) -> bool:
+  if is_set := fields.is_true(flag, "flag", where):
+    issues.note(coco.FLAGGED, where)
+  return is_set
 
 
 def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
@@ -206,8 +246,8 @@ def _is_empty(value: object) -> bool:
 
 
 def _listed(value: object) -> object:
-  """Parses a list that a data frame wrote into a cell as Python spells it."""
-  if isinstance(value, str) and len(value) < 100_000 and _LIST.fullmatch(value):
+  """Parses a list or a dictionary that a data frame wrote into a cell."""
+  if isinstance(value, str) and len(value) < 100_000 and _SPELLED.fullmatch(value):
     try:
       return ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

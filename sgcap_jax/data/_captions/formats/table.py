@@ -60,4 +60,7 @@ def read_rows(
 
 
 def _holds_json(path: Path) -> bool:
-  return path.suffix.lower() in (".json", *JSON_LINES)
+  """By its suffix, or by how it starts, as when output is redirected to `out.txt`."""
+  if path.suffix.lower() in (".json", *JSON_LINES):
+    return True
+  return "".join(streams.top_lines(path)[:1]).startswith('{"')
