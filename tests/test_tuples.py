@@ -8,7 +8,7 @@ import pytest
 from gensim.parsing.porter import PorterStemmer
 
 from sgcap_jax import data
-from sgcap_jax._text import word_classes
+from sgcap_jax._text import english, word_classes
 
 
 def facts(caption):
@@ -36,12 +36,90 @@ def facts(caption):
     ("a hot dog on a metal table", "table, metal; hot dog, on, table"),
     ("a boy trying to catch a ball", "boy, catch, ball"),
     ("A woman smiling. A dog on a rug.", "woman, smiling; dog, on, rug"),
-    ("a street with no cars", ""),
-    ("the door is not open", ""),
+    ("2,500 runners on a road", "runners, 2500; runners, on, road"),
   ],
 )
 def test_each_construction(caption, expected):
   assert facts(caption) == expected
+
+
+@pytest.mark.parametrize(
+  ("caption", "expected"),
+  [
+    ("a street with no cars", "street"),
+    ("the door is not open", "door"),
+    ("There is no rust or flaking paint. The hull is red.", "hull; hull, red"),
+    ("There is no sign of rot in the beams.", "beams"),
+    ("The pipe is dry, without cracks or leaks.", "pipe; pipe, dry"),
+    ("No deep, branching cracks, wall staining or mould is seen.", ""),
+    ("Negative for lead, mould and asbestos.", ""),
+    ("The leaves are free of spots and insects.", "leaves"),
+    ("Mould is absent.", ""),
+    ("Mould and rot are not seen, but the roof is wet.", "roof; roof, wet"),
+    ("The roof is wet and mould is absent.", "roof; roof, wet"),
+    ("A leak has been ruled out.", ""),
+    ("A leak cannot be ruled out.", "leak"),
+    ("Mould: none. Rot: absent.", ""),
+    ("No stain to suggest a leak or rot.", ""),
+    ("No findings suggestive of rot.", ""),
+    ("No rot, mild rust.", "rust; rust, mild"),
+    ("No rot and the roof is wet.", "roof; roof, wet"),
+    ("The probe doesn't show rot or mould in the beams.", "probe; beams"),
+    ("Neither rot nor mould is present.", ""),
+    ("There is no rot, nor is there mould.", ""),
+    ("A boy without a cap or a scarf rides a pony.", "boy; pony; boy, ride, pony"),
+    ("A boy wearing no cap and no shoes holds a kite.", "boy; kite; boy, hold, kite"),
+    ("The boy isn't wearing a cap and holds a bat.", "boy; bat; boy, hold, bat"),
+    ("The hen is not on the wall but on a box.", "hen; wall; box; hen, on, box"),
+    ("A hen that never eats corn sleeps on a box.", "hen; box; hen, sleep on, box"),
+    ("The hen is neither black nor white.", "hen"),
+    ("The hen is not eating or drinking water.", "hen"),
+    ("Nobody is riding a pony on the beach.", "beach"),
+    ("A cart missing a wheel parked on a lane.", "cart; lane; cart, park on, lane"),
+    ("No change in the small stain.", "stain; stain, small"),
+    ("Not only a hen but also a duck.", "hen; duck"),
+  ],
+)
+def test_what_is_denied_is_left_out_and_the_rest_is_kept(caption, expected):
+  assert "; ".join(map(", ".join, data.caption_tuples(caption))) == expected
+
+
+@pytest.mark.parametrize(
+  "caption",
+  [
+    "Zwei Kinder spielen Ball im Park.",
+    "Graues Pferd frisst Heu",
+    "Chat noir sur table orange",
+    "Una niña lee un libro.",
+    "Un gatto dorme sul divano.",
+    "Een vrouw fietst over de brug.",
+    "Koira juoksee nurmikolla.",
+    "Seekor kucing tidur di kursi.",
+    "Một con mèo đang ngủ.",
+    "Лошадь ест сено",
+    "一匹马在beach上跑。",
+    "馬",
+  ],
+)
+def test_a_caption_in_another_language_states_nothing(caption):
+  assert not english.is_english(caption) and data.caption_tuples(caption) == []
+
+
+@pytest.mark.parametrize(
+  "caption",
+  [
+    "Grey horse eating hay.",
+    "Frisbee",
+    "Bibasilar atelectasis.",
+    "a tv over a fridge",
+    "Crème brûlée on a plate",
+    "Los Angeles skyline",
+    "A sign that reads 出口",
+  ],
+)
+def test_terse_english_and_english_with_foreign_words_are_english(caption):
+  stated = data.caption_tuples(caption)
+  assert english.is_english(caption) and stated and "出口" not in str(stated)
 
 
 def test_any_words_give_distinct_tuples_of_listed_objects():

@@ -5,9 +5,46 @@ import enum
 import re
 import unicodedata
 
+from sgcap_jax._text import english
 from sgcap_jax._text import word_classes as classes
 
-_TOKEN = re.compile(r"n't\b|'(?:s|re)\b|\w+?(?=n't\b)|\w+(?:-\w+)*|[,&.;:!?]")
+_TOKEN = re.compile(r"'(?:s|re)\b|\w+(?:(?:-|(?<=\d)\.(?=\d))\w+)*|[,&.;:!?]")
+_PRESENT, _ABSENT = ("|".join(sorted(x)) for x in (classes.PRESENT, classes.ABSENCES))
+_FILLERS = r"(?:(?:be|been|to|well|yet|\w+ly) ){0,3}"
+# Spellings that are replaced, in this order, so that fewer forms are left to parse.
+_REWRITES = [
+  (re.compile(pattern), replacement)
+  for pattern, replacement in {
+    r"(?<=\d),(?=\d{3}\b)": "",
+    r"\b(inside|outside|off) of\b": r"\1",
+    r" in color\b": "",
+    r"\be\.g\.,?": "such as",
+  }.items()
+]
+_MAY_DENY = re.compile(
+  r"\b(?:no|ne[gv]|nil|zero|w/o|fail|unable|cannot|gone|hardly|absent)|n'?t\b"
+)
+_DENIAL_REWRITES = [
+  (re.compile(pattern), replacement)
+  for pattern, replacement in {
+    r"\b(?:can'?t|cannot|can not|won'?t)\b": "could not",
+    r"n't\b|\b(is|are|was|were|do|does|did|has|have)nt\b": r"\1 not",
+    r"\b(?:never|no longer|nowhere(?= to| in)|unable to|fail(?:s|ed)? to)\b": "not",
+    r"\bw/o\b": "without",
+    r"\b(?:not (?:only|just)|no (?:more|less|fewer) than|nothing but)\b": "",
+    r"\bnot (?:too |very )?far (?:away )?from\b": "near",
+    r"\b(?:nobody|no[ -]one|nothing)\b": "no thing",
+    r"\b(?:zero|hardly any)\b(?!-)": "no",
+    r"\bnor (?:is|are|was|were) there\b": "nor",
+    r"\b(for|of|no|without)(?: the following)?:": r"\1",
+    r"(^|[.;] )(?:absent|negative|not (?:seen|present)):": r"\1no",
+    rf"\bnot {_FILLERS}(?:{_ABSENT})\b": "",  # "cannot be ruled out"
+    rf"\bnot {_FILLERS}(?:{_PRESENT}|there|here)\b(?! by\b)": "absent",
+    r"[:?=-] ?(?:absent\b|none\b(?! of))": " absent",
+    r"[:?=-] ?(?:no|nil|negative)(?= ?(?:[.,;]|$))": " absent",
+    r"\b(is|are|was|were) (?:gone|none|negative(?! for))\b": r"\1 absent",
+  }.items()
+]
 _MOST_MODIFIERS = 12  # words of a noun phrase
 
 
@@ -23,6 +60,7 @@ class Kind(enum.Enum):
   PRONOUN = enum.auto()
   DETERMINER = enum.auto()
   NEGATION = enum.auto()
+  ABSENCE = enum.auto()
   BREAK = enum.auto()
 
 
@@ -36,6 +74,7 @@ _CLOSED = {
     Kind.RELATIVE: classes.RELATIVES,
     Kind.BREAK: classes.BREAKS,
     Kind.NEGATION: classes.NEGATIONS,
+    Kind.ABSENCE: classes.ABSENCES,
     Kind.PREPOSITION: classes.PREPOSITIONS,
     Kind.POSSESSIVE: {"'s"},
   }.items()
@@ -51,36 +90,44 @@ class Phrase:
   kind: Kind
   text: str
   attributes: list[str] = dataclasses.field(default_factory=list)
+  determiner: str = ""  # the first word before a noun phrase, such as "the"
 
 
 def split(caption: str) -> list[Phrase]:
-  """A caption's phrases, in order, without determiners and adverbs."""
+  """A caption's phrases, in order. Determiners and adverbs are no phrases."""
   words = _words(caption)
   phrases: list[Phrase] = []
   run: list[str] = []  # the words of the noun phrase so far
   before = Phrase(Kind.BREAK, "")  # the latest word but for adverbs
+  determiner = ""
   for word, after in zip(words, [*words[1:], "."], strict=False):
     kind = _kind(word, after, run, before)
     if kind is Kind.CONJUNCTION and run and _is_quality(run[-1]) and _modifies(after):
       continue  # "black and white"
     if kind is not Kind.NOUN or len(run) == _MOST_MODIFIERS:
-      phrases += _noun_phrase(run, phrases)
+      phrases += _noun_phrase(run, determiner, phrases)
+      determiner = "" if run or kind not in (None, Kind.DETERMINER) else determiner
       run = []
     if kind is Kind.NOUN:
       run.append(word)
-    elif kind and kind is not Kind.DETERMINER:
+    elif kind is Kind.DETERMINER:
+      determiner = determiner or word
+    elif kind:
       phrases.append(Phrase(kind, word))
     before = Phrase(kind, word) if kind else before
-  return phrases + _noun_phrase(run, phrases)
+  return phrases + _noun_phrase(run, determiner, phrases)
 
 
 def _words(caption: str) -> list[str]:
   """Its tokens, with those of a fixed phrase joined, such as "on top of"."""
   text = unicodedata.normalize("NFKC", caption).lower().replace("\u2019", "'")
-  text = re.sub(r"\b(inside|outside|off) of\b", r"\1", text)
-  text = re.sub(r" in color\b", "", text)
+  text = " ".join(text.split())
+  for pattern, replacement in _REWRITES + _DENIAL_REWRITES * bool(
+    _MAY_DENY.search(text)
+  ):
+    text = pattern.sub(replacement, text)
   words: list[str] = []
-  for token in _TOKEN.findall(text):
+  for token in _TOKEN.findall(english.without_other_scripts(text)):
     words.append(token)
     for count in (3, 2):
       if " ".join(words[-count:]) in _OF_SEVERAL_WORDS:
@@ -103,6 +150,8 @@ def _kind(word: str, after: str, run: list[str], before: Phrase) -> Kind | None:
     return Kind.PRONOUN if after in _CLOSED else Kind.DETERMINER
   if word == "that" and before.kind in (Kind.PREPOSITION, Kind.VERB, Kind.BREAK):
     return Kind.DETERMINER
+  if word == "no" and before.text in ("a", "the"):
+    return Kind.NOUN  # "a no parking sign"
   if word in _CLOSED or word.endswith(" of"):
     return _CLOSED.get(word, Kind.PREPOSITION)
   if word in classes.PARTICLES and before.kind is Kind.VERB:
@@ -121,6 +170,8 @@ def _is_verb(word: str, after: str, run: list[str], before: Phrase) -> bool:
     return False
   if not run and before.kind in (Kind.DETERMINER, Kind.POSSESSIVE):
     return False
+  if before.text in ("no", "not"):
+    return before.text == "not"
   has_object = _CLOSED.get(after) is Kind.DETERMINER or after in classes.NUMBERS
   if word in classes.NOUNS_IN_ING or word == "colored":
     return has_object
@@ -131,7 +182,8 @@ def _is_verb(word: str, after: str, run: list[str], before: Phrase) -> bool:
     follows_subject |= is_continuous or before.kind is Kind.COPULA
     return bool(run) or follows_subject or not _modifies(after)  # "running water"
   if not run:
-    is_infinitive = before.text == "to" and word == lemma and is_common
+    is_infinitive = before.text == "to" and word == lemma
+    is_infinitive &= is_common or lemma in classes.VERBS_OF_EVIDENCE
     may_follow = before.kind in (Kind.CONJUNCTION, Kind.PREPOSITION, Kind.COPULA)
     return follows_subject or is_infinitive or (may_follow and has_object)
   if _CLOSED.get(after) is Kind.COPULA or after == "of":
@@ -176,7 +228,9 @@ def _is_adjective(word: str) -> bool:
   return "ADJ" in classes.lemmas(word) or "-" in word
 
 
-def _noun_phrase(words: list[str], earlier: list[Phrase]) -> list[Phrase]:
+def _noun_phrase(
+  words: list[str], determiner: str, earlier: list[Phrase]
+) -> list[Phrase]:
   if not words:
     return []
   is_predicate = bool(earlier) and earlier[-1].kind is Kind.COPULA
@@ -186,7 +240,8 @@ def _noun_phrase(words: list[str], earlier: list[Phrase]) -> list[Phrase]:
   start = len(words) - 1
   while start and not _is_adjective(words[start - 1]):
     start -= 1
-  return [Phrase(Kind.NOUN, " ".join(words[start:]), _attributes(words[:start]))]
+  noun = " ".join(words[start:])
+  return [Phrase(Kind.NOUN, noun, _attributes(words[:start]), determiner)]
 
 
 def _attributes(words: list[str]) -> list[str]:

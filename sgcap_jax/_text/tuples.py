@@ -1,6 +1,6 @@
 """The objects, attributes and relations that an English caption states."""
 
-from sgcap_jax._text import phrases
+from sgcap_jax._text import english, negation, phrases
 from sgcap_jax._text import word_classes as classes
 from sgcap_jax._text.phrases import Kind, Phrase
 
@@ -14,7 +14,8 @@ def caption_tuples(text: str) -> list[Tuple]:
 
   It follows the conventions of FACTUAL (Li et al. 2023). Nouns stay as written, in
   lower case. Verbs become their lemmas and numbers digits. A passive is turned round,
-  and a part or a possession is joined to its owner by `have`.
+  and a part or a possession is joined to its owner by `have`. What the caption denies
+  is left out, and a caption in another language states nothing.
 
   Returns:
     Distinct `(object,)`, `(object, attribute)` and `(subject, predicate, object)`
@@ -24,11 +25,14 @@ def caption_tuples(text: str) -> list[Tuple]:
     found = data.caption_tuples("Two dogs are sitting on a sofa.")
     assert found == [("dogs",), ("dogs", "2"), ("sofa",), ("dogs", "sit on", "sofa")]
   """
-  reader, parts = _Reader(), _without_quantities(phrases.split(text))
+  if not english.is_english(text):
+    return []
+  reader = _Reader()
+  parts = _without_quantities(negation.affirmed(phrases.split(text)))
   for position, phrase in enumerate(parts):
     reader.read(phrase, parts[position + 1 : position + 3])
   reader.end_clause()
-  return list(reader.tuples)
+  return [x for x in reader.tuples if negation.DENIED not in x]
 
 
 def _without_quantities(parts: list[Phrase]) -> list[Phrase]:
@@ -92,9 +96,8 @@ class _Reader:
     self._link = []
 
   def _describe(self, attributes: list[str]) -> None:
-    if not self._has(Kind.NEGATION):
-      nouns = self._nouns if self._has(Kind.RELATIVE) else self._subjects
-      self._state(*((noun, x) for noun in nouns for x in attributes))
+    nouns = self._nouns if self._has(Kind.RELATIVE) else self._subjects
+    self._state(*((noun, x) for noun in nouns for x in attributes))
     self._link = []
 
   def _has(self, kind: Kind) -> bool:
@@ -102,9 +105,6 @@ class _Reader:
 
   def _noun(self, phrase: Phrase, ahead: list[Phrase]) -> None:
     noun = phrase.text
-    if self._has(Kind.NEGATION):
-      self._link = []
-      return
     self._state((noun,), *((noun, x) for x in phrase.attributes))
     if self._owner:
       self._state((self._owner, "have", noun))

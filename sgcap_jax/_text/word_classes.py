@@ -13,7 +13,7 @@ def _words(text: str) -> frozenset[str]:
 DETERMINERS = _words(
   """a an the some this these those each every another other several many few both all
   any its his her their my your our various multiple numerous lots alot much more such
-  very really just also 1"""
+  very really just also only 1"""
 )
 NUMBERS = {
   word: str(number)
@@ -26,17 +26,45 @@ PRONOUNS = _words(
   "it them him he she they itself themselves himself herself i you we each_other"
 )
 COPULAS = _words("is are was were be being been am 're looks_like appears_to_be")
-CONJUNCTIONS = _words("and or , & plus but")
+CONTRASTS = _words("but yet however")
+CONJUNCTIONS = _words("and or , & plus") | CONTRASTS
 RELATIVES = _words("that which who")
-BREAKS = _words(". ; : ! ? while as when where there here because then whilst")
-NEGATIONS = _words("no not without never n't")
-AUXILIARIES = _words("will would could does do may might must should can_be")
+BREAKS = _words(
+  """. ; : ! ? while as when where there here because then whilst although though except
+  other_than apart_from aside_from"""
+)
+AUXILIARIES = _words("will would could does do did may might must should can_be")
+# These deny the nouns after them, and leave the rest of their clause as it is.
+WITHOUT = _words(
+  """without sans free_of free_from clear_of devoid_of void_of empty_of negative_for
+  instead_of rather_than absence_of lack_of lacks lack resolution_of removal_of
+  denies denied deny excludes excluding rules_out rule_out ruling_out"""
+)
+NEGATIONS = _words("no not neither nor none_of") | WITHOUT
+# These deny the noun after them, or else their subject.
+ABSENCES = _words("absent missing lacking ruled_out excluded resolved")
+# "Not" before one of these says that its subject is absent.
+PRESENT = _words(
+  """present seen visible shown identified detected noted observed evident apparent
+  found demonstrated visualized visualised appreciated pictured depicted in_sight
+  in_view"""
+)
+# A denial passes through these, as in "no findings that suggest a leak".
+EVIDENCE = _words("evidence sign finding indication suspicion concern feature")
+VERBS_OF_EVIDENCE = _words("suggest indicate represent include concern")
+SPECIFYING = _words("of such_as like consistent_with compatible_with suspicious_for")
+# In "no leak, mild rust", such a word starts what is there.
+AFFIRMING = _words(
+  """mild moderate slight minimal stable unchanged persistent normal clear intact
+  unremarkable"""
+)
 PREPOSITIONS = _words(
   """on in at of with by near under over above below behind beside besides between
   inside outside into onto from to for through across along alongside around against
   beneath underneath atop among amongst amid toward towards past down up off out upon
   within beyond during like about after before throughout next_to close_to out_of
-  in_between away_from adjacent_to full_of nearby"""
+  in_between away_from adjacent_to full_of nearby such_as consistent_with
+  compatible_with suspicious_for"""
 )
 # Prepositions and adverbs that go with a verb, and may have no object.
 PARTICLES = _words("down up off out away together around outside inside alone back")
@@ -82,7 +110,7 @@ COMPOUNDS = _words(
   parking_meters cutting_board remote_control remote_controls french_fries ice_cream
   wet_suit toilet_paper paper_towel paper_towels light_pole light_post light_fixture
   light_switch orange_juice home_plate swimming_pool tennis_court double_decker
-  shopping_bag shopping_cart playing_field chopping_board t_shirt"""
+  shopping_bag shopping_cart playing_field chopping_board t_shirt do_not_enter"""
 )
 # The dictionary has these as adjectives too.
 COMPOUNDING = _words("plane video home cross game country flash")
@@ -104,6 +132,14 @@ COMMON_VERBS = _words(
 )
 # With these, "by" names a place and not the doer.
 VERBS_OF_PLACE = _words("park sit seat stand locate place stop dock set lay position")
+
+
+@functools.lru_cache(maxsize=2**16)
+def is_listed(word: str) -> bool:
+  """Whether the dictionary has a lower-case word."""
+  import lemminflect
+
+  return bool(lemminflect.getAllLemmas(word))
 
 
 @functools.lru_cache(maxsize=2**16)
