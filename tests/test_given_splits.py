@@ -7,7 +7,7 @@ import layouts
 import pytest
 from layouts import coco, lines, table
 
-from sgcap_jax import UserError
+from sgcap_jax import UserError, data
 from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._io import split_names
 
@@ -123,8 +123,8 @@ LAYOUTS = {
 }
 
 
-def by_name(root, **data):
-  found = layouts.splits(root, **data)
+def by_name(root, **settings):
+  found = layouts.splits(root, **settings)
   return {name.rpartition("/")[2]: split for name, split in found.items()}
 
 
@@ -222,6 +222,14 @@ def test_each_file_that_a_refusal_offers_can_be_named(tmp_path):
 def test_a_copy_of_the_table_is_no_rival(tmp_path, paths, source):
   files = dict.fromkeys(paths, LAYOUTS["column"]["captions.csv"])
   assert by_name(layouts.write(tmp_path, files), source=source) == EXPECTED
+
+
+def test_a_copy_of_the_whole_folder_is_no_rival(tmp_path):
+  files = WHOLE | {f"shots/{name}": number for number, name in enumerate(ALL)}
+  for top in ("birds", "birds/birds"):
+    layouts.write(tmp_path / top, files)
+  paths = [example.path for example in data.read_captions(tmp_path)]
+  assert [path and path.name for path in paths] == ALL
 
 
 def test_equal_tables_beside_their_own_photographs_are_both_read(tmp_path):

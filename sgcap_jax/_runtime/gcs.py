@@ -51,6 +51,15 @@ def open_binary(path: Path) -> io.BufferedReader:
   return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
 
 
+def read_range(path: Path, start: int, size: int) -> bytes:
+  """Part of a local or remote file. A remote stream would fetch megabytes ahead."""
+  if is_remote(path):
+    return _bucket().cat_file(str(path), start=start, end=start + size)
+  with open(path, "rb") as file:
+    file.seek(start)
+    return file.read(size)
+
+
 def upload(source: pathlib.Path, target: Path) -> None:
   """Whole or not at all, whereas closing a stream commits what it has so far."""
   _bucket().put_file(str(source), str(target))

@@ -9,6 +9,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import caption_search, listing, other_lists, split_search
 from sgcap_jax.data._captions.split_lists import Lists
+from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
 HOW_TO_GET = {
@@ -20,6 +21,7 @@ Add --config.data.download=True, or download and unpack into one folder, say ~/c
                                                                -> dataset_coco.json
 COCO's own annotations/captions_{train,val}2014.json can stand in for the last.
 Then add:  --config.data.root=~/coco
+TFDS's coco_captions is read as it is:  --config.data.root=~/tensorflow_datasets
 For scene graphs, add a folder of Visual Genome's or VRD's to train a parser on,
 --config.graphs.root=FOLDER, or take them from boxes: --config.graphs.source=spatial
 For your own photographs and a table of captions:  --config=configs/custom.py
@@ -70,6 +72,7 @@ class CaptionFiles:
   root: Path | None = None
   is_named: bool = False  # by `data.captions`, so lists may be of other captions
   candidates: Sequence[other_lists.Candidate] = ()  # for lists, by their contents
+  shards: Sequence[Path] = ()  # that the captions' file describes
 
   @property
   def captions(self) -> list[Path]:
@@ -83,7 +86,8 @@ class CaptionFiles:
   def paths(self) -> list[Path]:
     dataset = [self.split_dataset] if self.split_dataset else []
     lists = [*self.split_lists.values(), *self.own_lists]
-    return [*self.captions, *dataset, *lists, *(x.path for x in self.candidates)]
+    lists += [candidate.path for candidate in self.candidates]
+    return [*self.captions, *self.shards, *dataset, *lists]
 
 
 def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
@@ -97,6 +101,9 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     paths, photos = _under(root, source) if root else ([], {})
   if not paths:
     raise nothing_found(root, source)
+  if tfds_coco.is_info(paths[0]):
+    shards = [part.shard.path for part in tfds_coco.parts(paths[0])]
+    return CaptionFiles([CaptionFile(paths[0])], None, {}, True, shards=shards)
   files = [_described(path, root, photos.get(path)) for path in paths]
   if paths[0].name == "dataset_coco.json":
     unused = other_lists.find(root or paths[0].parent, paths, (), depth=0)
@@ -151,7 +158,9 @@ def published_lists(root: Path | None, names: dict[str, str]) -> dict[str, Path]
 
 
 def find_coco(root: Path) -> list[Path]:
-  return search(root, "dataset_coco.json") or coco_annotations(root)
+  if files := search(root, "dataset_coco.json") or coco_annotations(root):
+    return files
+  return [info] if (info := tfds_coco.find(root)) else []
 
 
 def find_flickr(root: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from sgcap_jax.data._captions.formats import (
   karpathy,
   sidecar,
   table,
+  tfds,
   workbook,
 )
 from sgcap_jax.data._captions.formats.source import WORKBOOKS, Source
@@ -37,6 +38,7 @@ class Format(NamedTuple):
 FORMATS = {
   "sidecar": Format(sidecar.detect, sidecar.read, ()),
   "workbook": Format(workbook.detect, workbook.read, WORKBOOKS),
+  "TFDS": Format(tfds.detect, tfds.read, ()),
   "Karpathy": Format(karpathy.detect, karpathy.read, (".json",)),
   "COCO": Format(coco.detect, coco.read, (".json",)),
   "JSON rows": Format(json_rows.detect, json_rows.read, (".json",)),

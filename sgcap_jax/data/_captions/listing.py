@@ -23,7 +23,8 @@ _OUTPUT = re.compile(
 )
 DEEPEST = 3  # folders below the root, in which captions and lists are looked for
 _CROWD = 100  # So many files of one kind are one for each image.
-_RUN = {"config.json", "data.json", "metrics.jsonl"}  # A workdir has these.
+# A workdir or an export has two or more of these.
+_RUN = {"config.json", "data.json", "metrics.jsonl", "export.json"}
 
 
 def inside(folder: Path) -> list[Path]:

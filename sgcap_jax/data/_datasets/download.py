@@ -18,6 +18,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import gcs
+from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +45,12 @@ class _Part(NamedTuple):
 
 
 def coco(data_dir: Path, root: Path | None) -> Path:
-  """A folder with train2014/, val2014/ and dataset_coco.json. Fetches what it lacks."""
+  """A folder with train2014/, val2014/ and dataset_coco.json. Fetches what it lacks.
+
+  A root with TFDS's `coco_captions` lacks nothing.
+  """
+  if root and tfds_coco.find(root):
+    return root
   target = root or data_dir / "downloads" / "sgcap_coco"
   if gcs.is_remote(target):
     raise UserError(

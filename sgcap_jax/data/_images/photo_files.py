@@ -11,6 +11,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
+from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._graphs.formats import visual_genome
 from sgcap_jax.data._images import photo_folders, photos
 from sgcap_jax.data._io import names
@@ -63,6 +64,11 @@ def search(
   rivals = {i: [x[0], *(y for y in x[1:] if y not in taken)] for i, x in places.items()}
   problems = ambiguous(rivals, data_dir)
 
+  if len(found) < len(images):
+    packed = {path.stem: path for path in tfds_coco.photos(root)}
+    stems = {i: names.stem(x["file_name"]) for i, x in images.items() if i not in found}
+    found |= {i: packed[stem] for i, stem in stems.items() if stem in packed}
+
   image_data = root / visual_genome.IMAGE_DATA
   stand_ins: dict[str, Path] = {}
   if len(found) < len(images) and image_data.is_file():
@@ -72,9 +78,14 @@ def search(
         stand_ins.setdefault(entry["coco_id"], path)
 
   album = functools.cache(_album)
-  for image_id in (i for i in images if i not in found):
+  namesakes = {
+    i: album(root).named(x["file_name"]) for i, x in images.items() if i not in found
+  }
+  differing = ambiguous(namesakes, data_dir)
+  for image_id, alike in namesakes.items():
     name = images[image_id]["file_name"]
-    if len(alike := album(root).named(name)) > 1:
+    # An archive that was unpacked into itself has copies in folders of the same names.
+    if image_id in differing or len({frozenset(x.parent.parts) for x in alike}) > 1:
       problems[image_id] = f"{name} could be any of {some(alike)}. Give its folder too."
     elif path := next(iter(alike), stand_ins.get(image_id)):
       found[image_id] = path
@@ -128,7 +139,8 @@ def locate(
     )
     if found:
       raise issues.error(why)
-    raise UserError(why if _all_under(root) else f"{why} {_NEEDED}")
+    has_photos = tfds_coco.find(root) or _all_under(root)
+    raise UserError(why if has_photos else f"{why} {_NEEDED}")
   for image_id, why in problems.items():
     issues.refuse(why, image_id)
   return found

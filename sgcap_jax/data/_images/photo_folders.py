@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from etils.epath import Path
 
 from sgcap_jax._runtime import gcs, storage
+from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._io import names
 
 DRAWING = (".graph.png", ".graph.svg")  # The endings of our own pictures.
@@ -51,7 +52,11 @@ def expand(path: Path) -> list[Path]:
 
 
 def by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
-  found: dict[str, list[Path]] = {}
-  for path in filter(is_photo, (x for top in folders for x in storage.children(top))):
-    found.setdefault(path.stem, []).append(path)
-  return found
+  """The photographs in these folders, with any in TFDS's shards there, by stem."""
+  photos: dict[str, list[Path]] = {}
+  for folder in dict.fromkeys(folders):
+    for path in filter(
+      is_photo, [*tfds_coco.photos(folder), *storage.children(folder)]
+    ):
+      photos.setdefault(path.stem, []).append(path)
+  return photos

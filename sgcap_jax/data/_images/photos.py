@@ -13,9 +13,8 @@ from ml_collections import ConfigDict
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
 from sgcap_jax.data._images import deep_pixels
-from sgcap_jax.data._io import names
+from sgcap_jax.data._io import names, packed_photos
 
 Image.init()  # Pillow's own formats go first, since an AVIF file may pass for HEIF.
 READS_HEIF = importlib.util.find_spec("pillow_heif") is not None
@@ -162,7 +161,7 @@ def lies_on_its_side(path: Path) -> bool:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
   try:
-    with gcs.open_binary(path) as file, Image.open(file) as stored:
+    with packed_photos.open_binary(path) as file, Image.open(file) as stored:
       yield stored
   except UnidentifiedImageError as error:
     reason = "its format is unknown"

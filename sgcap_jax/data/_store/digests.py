@@ -8,17 +8,20 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import gcs, hosts, storage
+from sgcap_jax.data._io import packed_photos
 
 _log = logging.getLogger(__name__)
 # A file this young could change again within one tick of its file system's clock.
 _SETTLE_NS = 3 * 10**9
+T = TypeVar("T")
+_READERS = 8  # threads
 _DIGEST = re.compile("[0-9a-f]{24}")
 
 
@@ -45,20 +48,52 @@ def write_cache(path: Path, value: object) -> None:
 
 def remembered(data_dir: Path, key: object, compute: Callable[[], Any]) -> Any:
   """A JSON value that `key` decides. The leader computes it, and only once."""
-  path = data_dir / "sgcap_surveys" / f"{of_value(key)}.checked.json"
+  path = _survey_path(data_dir, key)
+  computed = functools.cache(lambda: _checked(compute()))
+  hosts.on_leader(
+    lambda: None if _read_checked(path) else write_cache(path, computed())
+  )
+  return (_read_checked(path) or computed())["value"]
 
-  @functools.cache
-  def computed() -> dict[str, Any]:
-    value = json.loads(json.dumps(compute()))
-    return {"value": value, "digest": of_value(value)}
 
-  def stored() -> dict[str, Any] | None:
-    found = read_cache(path)
-    is_whole = "value" in found and found.get("digest") == of_value(found["value"])
-    return found if is_whole else None
+def remembered_of_files(
+  paths: Sequence[Path], cache_dir: Path, what: str, compute: Callable[[Path], T]
+) -> Iterator[T]:
+  """Yields a JSON value of each file, computed again only if the file was written.
 
-  hosts.on_leader(lambda: None if stored() else write_cache(path, computed()))
-  return (stored() or computed())["value"]
+  No host waits for another, so this may be called within `remembered`.
+  """
+  began, listed = time.time_ns(), functools.cache(gcs.versions)
+  stamps = {path: _stamp(_full_name(path), listed) for path in paths}
+  caches = {x: _survey_path(cache_dir, [what, _full_name(x), stamps[x]]) for x in paths}
+  if new := sum(not cache.exists() for cache in caches.values()):
+    _log.info("Reading %d files for the %s, which %s keeps.", new, what, cache_dir)
+
+  def value_of(path: Path) -> T:
+    if not (entry := _read_checked(caches[path])):
+      entry = _checked(compute(path))
+      if began - stamps[path][-1] > _SETTLE_NS:
+        write_cache(caches[path], entry)
+    return cast(T, entry["value"])
+
+  with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+    yield from pool.map(value_of, paths)
+
+
+def _survey_path(cache_dir: Path, key: object) -> Path:
+  return cache_dir / "sgcap_surveys" / f"{of_value(key)}.checked.json"
+
+
+def _checked(value: object) -> dict[str, object]:
+  """A value as JSON gives it back, with a hash that shows any later damage."""
+  value = json.loads(json.dumps(value))
+  return {"value": value, "digest": of_value(value)}
+
+
+def _read_checked(path: Path) -> dict[str, object] | None:
+  entry = read_cache(path)
+  is_whole = "value" in entry and entry.get("digest") == of_value(entry["value"])
+  return entry if is_whole else None
 
 
 def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
@@ -78,15 +113,18 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
 
   The inode's change time is part of the test, so an edit that keeps size and
   modification time (`cp -p`, `rsync -t`) is still seen.
+
+  A packed photograph is not read, since its path holds its hash.
   """
-  names = [str(x) if gcs.is_remote(x) else os.path.abspath(x) for x in paths]
+  packed = list(map(packed_photos.digest_in, paths))
+  names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
   key = of_value([hosts.index(), names])  # Hosts may see other inodes.
   cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
   known = {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
   began, listed = time.time_ns(), functools.cache(gcs.versions)
   stamps = {name: _stamp(name, listed) for name in names}
   changed = [name for name in stamps if known.get(name, [None])[0] != stamps[name]]
-  with concurrent.futures.ThreadPoolExecutor(8) as pool:
+  with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
     fresh = dict(zip(changed, pool.map(_of_file, changed), strict=True))
   found = {name: fresh.get(name) or known[name][1] for name in stamps}
   settled = {
@@ -96,7 +134,12 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   }
   if cache and settled != known:
     write_cache(cache, settled)
-  return [found[name] for name in names]
+  of_unpacked = (found[name] for name in names)
+  return [digest or next(of_unpacked) for digest in packed]
+
+
+def _full_name(path: Path) -> str:
+  return str(path) if gcs.is_remote(path) else os.path.abspath(path)
 
 
 def _is_entry(entry: object) -> bool:
@@ -116,4 +159,4 @@ def _stamp(name: str, listed: Callable[[Path], dict[str, str]]) -> list[Any]:
 
 def _of_file(name: str) -> str:
   with gcs.open_binary(Path(name)) as file:
-    return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+    return packed_photos.digest_of_file(file)
