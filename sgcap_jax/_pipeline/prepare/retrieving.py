@@ -1,9 +1,11 @@
 """Builds the index of `graphs.source=captions`, and fills the store of its graphs."""
 
+import collections
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
@@ -14,8 +16,9 @@ from sgcap_jax._text import english
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
+from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._records import Record
-from sgcap_jax.data._store import builders
+from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.fingerprints import Fingerprint
 from sgcap_jax.data._store.store import Store
 
@@ -49,18 +52,58 @@ def obtain_index(
   entries: list[tuple[np.ndarray, retrieval.Shares]] = [
     (regions[rows[i]]["whole"], retrieval.stated(images[i]["captions"])) for i in ids
   ]
-  return GraphIndex.of(network_of(regions.fingerprint.settings), entries)
+  families = _families(Importer(sources), {i: images[i] for i in regions.ids})
+  settings = network_of(regions.fingerprint.settings)
+  return GraphIndex.of(settings, entries, _numbered(ids, families))
 
 
 def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
   """The store of the graphs of all the images in a store of regions."""
-  fingerprint = Fingerprint(retriever.settings, {"features": regions.fingerprint.key})
+  families = _families(files, {i: files.images[i] for i in regions.ids})
+  inputs = {"features": regions.fingerprint.key}
+  if families:
+    inputs["the images' groups and near copies"] = digests.of_value(families)
+  fingerprint = Fingerprint(retriever.settings, inputs)
   store = Store(builders.SgcapGraphs, files.data_dir, fingerprint, files.origin)
+  if store.is_complete():
+    return store
   rows = {image_id: row for row, image_id in enumerate(regions.ids)}
+  # An image that is not in the index, such as a held-out one, may have family there.
+  barred = dict.fromkeys(regions.ids, np.zeros(0, int))
+  for members in families:
+    features = (regions[rows[i]]["whole"] for i in members)
+    barred |= dict.fromkeys(members, retriever.index.rows_of(features))
 
   def records(ids: Sequence[str]) -> Iterator[Record]:
-    return (x._record() for x in retriever(regions[rows[i]] for i in ids))
+    graphs = retriever((regions[rows[i]] for i in ids), [barred[i] for i in ids])
+    return (graph._record() for graph in graphs)
 
-  if not store.is_complete():
-    store.write(regions.ids, records)
+  store.write(regions.ids, records)
   return store
+
+
+def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
+  """The sets of images that groups and near copies join. None votes for another."""
+  groups = collections.defaultdict(list)
+  for image_id, image in images.items():
+    for group in image["group"]:
+      groups[group].append(image_id)
+  joined = list(groups.values())
+  if files.root:
+    paths, _ = photo_files.search(files.root, images, data_dir=files.data_dir)
+    joined += copies.find(paths, files.data_dir)
+  sets = DisjointSet(images)
+  for first, *others in joined:
+    for image_id in others:
+      sets.merge(first, image_id)
+  return sorted(sorted(members) for members in sets.subsets() if len(members) > 1)
+
+
+def _numbered(ids: Sequence[str], families: list[list[str]]) -> np.ndarray | None:
+  """The `families` of the index that has these images."""
+  rows = {image_id: row for row, image_id in enumerate(ids)}
+  numbers = np.arange(len(ids), dtype=np.int32)
+  for members in families:
+    if indexed := [rows[i] for i in members if i in rows]:
+      numbers[indexed] = min(indexed)
+  return numbers if len(np.unique(numbers)) < len(ids) else None

@@ -131,6 +131,7 @@ def as_records(images: Images, files: CaptionFiles, issues: DataIssues) -> Recor
       "size": np.array(image.size or [], np.float32),
       "coco_id": image.coco_id or "",
       "imgid": image.imgid or "",
+      "group": [image.group] if image.group else [],
     }
     for image in sorted(images, key=lambda x: (len(x.image_id), x.image_id))
   }

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import safetensors.numpy
@@ -60,6 +60,8 @@ class GraphIndex:
     starts: [M + 1] where each image's entries begin in the next two.
     ids: each entry's position in `tuples`.
     shares: the share of its image's captions that state it.
+    families: [M] a number that the images of one group, and near copies, share. None
+      if no two share one.
   """
 
   settings: Record
@@ -68,10 +70,14 @@ class GraphIndex:
   starts: np.ndarray
   ids: np.ndarray
   shares: np.ndarray
+  families: np.ndarray | None = None
 
   @classmethod
   def of(
-    cls, settings: Record, images: Sequence[tuple[np.ndarray, Shares]]
+    cls,
+    settings: Record,
+    images: Sequence[tuple[np.ndarray, Shares]],
+    families: np.ndarray | None = None,
   ) -> "GraphIndex":
     """The index of these images, each given by its features and its tuples."""
     tuples = sorted({x for _, own in images for x in own})
@@ -84,6 +90,7 @@ class GraphIndex:
       np.cumsum([0, *(len(own) for _, own in images)], dtype=np.int64),
       np.array([number for number, _ in entries], np.int32),
       np.array([share for _, share in entries], np.float16),
+      families,
     )
 
   def first(self, count: int) -> "GraphIndex":
@@ -99,11 +106,14 @@ class GraphIndex:
       self.starts[: count + 1],
       ids.astype(np.int32),
       self.shares[:end],
+      None if self.families is None else self.families[:count],
     )
 
   def to_bytes(self) -> bytes:
     text = json.dumps([self.settings, self.tuples], sort_keys=True).encode()
     arrays = {x: getattr(self, x) for x in ("features", "starts", "ids", "shares")}
+    if self.families is not None:
+      arrays["families"] = self.families
     return safetensors.numpy.save(arrays | {"names": np.frombuffer(text, np.uint8)})
 
   @classmethod
@@ -116,8 +126,17 @@ class GraphIndex:
   def checksum(self) -> str:
     return hashlib.sha256(self.to_bytes()).hexdigest()[:24]
 
-  def graphs(self, features: np.ndarray) -> Iterator[Graph]:
+  def rows_of(self, features: Iterable[np.ndarray]) -> np.ndarray:
+    """The rows that hold exactly one of these images' features."""
+    keys = (x.astype(np.float16).tobytes() for x in features)
+    return np.array([row for key in keys for row in self._rows.get(key, ())], int)
+
+  def graphs(
+    self, features: np.ndarray, barred: Sequence[np.ndarray] = ()
+  ) -> Iterator[Graph]:
     """A graph for each of [Q, D] images, to which no copy of it contributes.
+
+    Nor does the family of its nearest copy, nor the rows that are `barred` for it.
 
     A tuple's score estimates the share of the image's captions that would state it, by
     kernel ridge regression on its nearest neighbours: with K_ij = exp(g (cos_ij - 1))
@@ -125,8 +144,13 @@ class GraphIndex:
     """
     for start in range(0, len(features), _QUERIES):
       queries = self._normalised(features[start : start + _QUERIES])
-      for cosines in queries @ self._keys.T:
-        rows = np.flatnonzero(cosines < self._copy)
+      for position, cosines in enumerate(queries @ self._keys.T, start):
+        may_vote = cosines < self._copy
+        if not may_vote.all():
+          may_vote &= self._families != self._families[cosines.argmax()]
+        if barred:
+          may_vote[barred[position]] = False
+        rows = np.flatnonzero(may_vote)
         if len(rows) > _NEIGHBOURS:
           rows = rows[np.argpartition(-cosines[rows], _NEIGHBOURS)[:_NEIGHBOURS]]
         near = self._keys[rows]
@@ -155,9 +179,23 @@ class GraphIndex:
 
     It is 0.9, but nearer to 1 where distinct images are themselves much alike.
     """
-    sample = self._keys[:: 1 + len(self._keys) // _QUERIES]
-    fifth = np.sort(sample @ self._keys.T)[:, -min(6, len(self._keys))]
+    rows = np.arange(0, len(self._keys), 1 + len(self._keys) // _QUERIES)
+    cosines = self._keys[rows] @ self._keys.T
+    cosines[self._families[rows, None] == self._families] = -1
+    cosines[np.arange(len(rows)), rows] = 1
+    fifth = np.sort(cosines)[:, -min(6, len(self._keys))]
     return float(np.clip(1 - (1 - np.median(fifth)) / 4, 0.9, 0.998))
+
+  @functools.cached_property
+  def _families(self) -> np.ndarray:
+    return np.arange(len(self.features)) if self.families is None else self.families
+
+  @functools.cached_property
+  def _rows(self) -> dict[bytes, list[int]]:
+    rows = collections.defaultdict(list)
+    for row, features in enumerate(self.features):
+      rows[features.tobytes()].append(row)
+    return rows
 
   @functools.cached_property
   def _lengths(self) -> np.ndarray:

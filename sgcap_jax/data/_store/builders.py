@@ -75,6 +75,7 @@ class SgcapCaptions(Builder, skip_registration=True):
       "size": _array((None,), np.float32),
       "coco_id": tfds.features.Text(),
       "imgid": tfds.features.Text(),
+      "group": _texts(),  # One or none, so that a record without the field reads too.
     }
 
 

@@ -1,7 +1,7 @@
 """Scene graphs of photographs, from the captions of similar training images."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -28,14 +28,17 @@ class Retriever:
         f"The run finds its graphs by other features: {'; '.join(changes)}. Use the "
         "settings that it was trained with."
       )
-    self._index, self._graphs = index, sources.graphs
+    self.index, self._graphs = index, sources.graphs
     keys = ("source", "max_objects", "max_relations", "attributes")
     self.settings = {f"graphs.{key}": sources.graphs[key] for key in keys}
     self.settings["index"] = index.checksum
 
-  def __call__(self, regions: Iterable[Record]) -> Iterator[Graph]:
+  def __call__(
+    self, regions: Iterable[Record], barred: Sequence[np.ndarray] = ()
+  ) -> Iterator[Graph]:
+    """`barred` has, for each image, the rows of the index that may not vote for it."""
     limits = self._graphs.max_objects, self._graphs.max_relations
-    for graph in self._index.graphs(np.array([x["whole"] for x in regions])):
+    for graph in self.index.graphs(np.array([x["whole"] for x in regions]), barred):
       if not self._graphs.attributes:
         graph = dataclasses.replace(graph, attributes=())
       yield graphs.keep_best(graph, *limits)
