@@ -212,6 +212,20 @@ def test_no_image_of_a_parent_votes_in_a_fine_tuned_run(home, sgcap, tmp_path):
   assert '"label": "ball"' in text and "disc" not in text
 
 
+def test_only_english_captions_vote_and_the_others_are_counted(sgcap, tmp_path):
+  root = write(tmp_path / "photos")
+  header, *rows = (root / "captions.csv").read_text().splitlines()
+  terse = [x.replace(",A ", ",").replace(" lies on ", " touching ") for x in rows]
+  (root / "captions.csv").write_text("\n".join([header, *terse]))
+  expected = exported(sgcap, root, tmp_path / "a.jsonl")
+  assert '"label": "disc"' in expected and "not English" not in sgcap.err
+  others = "Eine Scheibe liegt auf dem Papier.", "纸上有一个圆盘。"
+  translated = [f"{x.rpartition(',')[0]},{text}" for x in rows for text in others]
+  (root / "captions.csv").write_text("\n".join([header, *terse, *translated]), "utf-8")
+  assert exported(sgcap, root, tmp_path / "b.jsonl") == expected
+  assert "64 of the 96 captions are not English" in sgcap.err
+
+
 def test_other_features_and_other_languages_are_refused(home, sgcap, tmp_path):
   flags = f"--workdir={home / 'run'}", "--config.regions.image_size=64"
   assert "by other features" in sgcap("evaluate", *flags, fails=True)

@@ -17,6 +17,7 @@ from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import copies, photo_files
+from sgcap_jax.data._io import fields
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.fingerprints import Fingerprint
@@ -26,11 +27,10 @@ _log = logging.getLogger(__name__)
 
 
 def check_is_english(images: Iterable[Record]) -> None:
-  words = [word for x in images for text in x["tokens"] for word in text.split()]
-  if not english.is_likely(words):
+  if not retrieval.is_english_enough([image["captions"] for image in images]):
     raise UserError(
-      "graphs.source=captions reads English sentences, and the training captions have "
-      "too few of its function words. Choose another graphs.source, such as spatial."
+      "graphs.source=captions reads English, and fewer than a third of the training "
+      "images have an English caption. Choose another graphs.source, such as spatial."
     )
 
 
@@ -48,13 +48,14 @@ def obtain_index(
   if not ids:
     raise UserError("graphs.source=captions needs training images, and there are none.")
   _log.info("Splitting the captions of %d training images into tuples.", len(ids))
+  captions = _english_captions({i: images[i] for i in ids})
   rows = {image_id: row for row, image_id in enumerate(regions.ids)}
   entries: list[tuple[np.ndarray, retrieval.Shares]] = [
-    (regions[rows[i]]["whole"], retrieval.stated(images[i]["captions"])) for i in ids
+    (regions[rows[i]]["whole"], retrieval.stated(x)) for i, x in captions.items()
   ]
   families = _families(Importer(sources), {i: images[i] for i in regions.ids})
   settings = network_of(regions.fingerprint.settings)
-  return GraphIndex.of(settings, entries, _numbered(ids, families))
+  return GraphIndex.of(settings, entries, _numbered(list(captions), families))
 
 
 def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
@@ -80,6 +81,23 @@ def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
 
   store.write(regions.ids, records)
   return store
+
+
+def _english_captions(images: Mapping[str, Record]) -> dict[str, list[str]]:
+  """By image, where it has any. The others would count as votes for nothing."""
+  kept, others = collections.defaultdict(list), []
+  for image_id, image in images.items():
+    for caption in image["captions"]:
+      (kept[image_id] if english.is_english(caption) else others).append(caption)
+  if others:
+    _log.warning(
+      "%d of the %d captions are not English, and are not split into tuples (first: "
+      "%s). The captioner still learns from them.",
+      len(others),
+      len(others) + sum(map(len, kept.values())),
+      fields.shown(others[0]),
+    )
+  return dict(kept)
 
 
 def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:

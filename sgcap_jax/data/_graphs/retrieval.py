@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import hashlib
 import json
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import safetensors.numpy
 
-from sgcap_jax._text import word_classes
+from sgcap_jax._text import english, word_classes
 from sgcap_jax._text.tuples import Tuple, caption_tuples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import boxes
@@ -23,7 +24,15 @@ _SHARPNESS, _RIDGE = 2.0, 0.5  # of the regression among the neighbours
 _LEAST = np.array([0, 0.08, 0.05, 0.015])
 _OF_ITS_OBJECT = 0.2  # the share of an object's score that its attributes need
 _QUERIES = 256  # at once
+_LANGUAGE_SAMPLE = 2048  # images
 Shares = Mapping[Tuple, float]  # of an image's captions, that state each tuple
+
+
+def is_english_enough(images: Sequence[Sequence[str]]) -> bool:
+  """Whether a third of these images, given by their captions, have an English one."""
+  # At random, since a file may alternate between its languages.
+  sample = random.Random(0).sample(images, min(len(images), _LANGUAGE_SAMPLE))
+  return 3 * sum(any(map(english.is_english, x)) for x in sample) >= len(sample)
 
 
 def stated(captions: Sequence[str]) -> dict[Tuple, float]:
