@@ -154,6 +154,8 @@ def test_other_words_name_no_split(name):
     ("unseen.json", {"fold": 1, "names": ["e.png", "f.png"]}),
     ("unseen.jsonl", lines([{"image": "f.png"}])),
     ("unseen.txt", "['e.png', 'f.png']"),
+    ("unseen.txt", "# Café\ne.png\nf.png".encode("cp1252")),
+    ("folds.json", {"a": each("{}", list), "b": {"train": TEST, "test": VAL}}),
     ("use.yaml", "train:\n- a.png\n- b.png\ntest:\n- f.png"),
   ],
 )
@@ -171,7 +173,7 @@ def test_a_list_of_ids_is_refused_and_a_list_of_classes_is_not(tmp_path):
   }
   assert len(by_name(layouts.write(tmp_path, files))) == len(ALL)
   with pytest.raises(UserError, match=r"listed in \S*unseen\.txt, and nothing tells"):
-    by_name(layouts.write(tmp_path, {"unseen.txt": "4\n5"}))
+    by_name(layouts.write(tmp_path, {"unseen.txt": "4 1\n5 0"}))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +183,7 @@ def test_a_list_of_ids_is_refused_and_a_list_of_classes_is_not(tmp_path):
     WHOLE | {"cameras.csv": "photo,make,year\na.png,Leica,1999"},
     WHOLE
     | {"facts.csv": "a.png,man,on,train\nb.png,girl,in,test\n" + "c.png,x,y,z\n" * 3},
+    WHOLE | {"README.md": "Birds\nStart with a.png today"},
     LAYOUTS["column"] | {"blurry.txt": "a.png\nf.png"},
     LAYOUTS["lists"] | {"old/test.txt": "a.png"},
   ],

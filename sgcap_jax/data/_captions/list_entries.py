@@ -70,19 +70,26 @@ def of_json(content: object, where: str, cells: Sequence[str] = ()) -> Iterator[
 
 
 def _of_json_file(path: Path) -> Iterator[Entry]:
-  """Yields the entries by split or, if no key names one, those under every key."""
+  """The entries by split or, if no key names one, those under every key."""
   content = storage.read_json(path)
   if isinstance(content, dict) and split_names.of_file(path.name).split:
     content = content.get("images", content)
   if not isinstance(content, dict) or any(of_json(content, str(path))):
-    yield from of_json(content, str(path))
-    return
+    return of_json(content, str(path))
+  return _under_any_key(content, str(path))
+
+
+def _under_any_key(content: dict[str, object], where: str) -> Iterator[Entry]:
   for key, value in content.items():
     if names.has_suffix(key):
       if isinstance(value, str | int):
-        yield Entry(f"{path}, key {fields.shown(key)}", key, [str(value)])
+        yield Entry(f"{where}, key {fields.shown(key)}", key, [str(value)])
+    elif isinstance(value, dict):
+      yield from _under_any_key(value, f"{where}, {key}")
     elif isinstance(value, list) and all(isinstance(x, str | int) for x in value):
-      yield from of_json(value, f"{path}, {key}")
+      yield from of_json(
+        value, f"{where}, {key}", [key] * bool(split_names.of_word(key))
+      )
 
 
 def _is_name(key: str) -> bool:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._runtime import gcs
 from sgcap_jax.data._captions import (
   caption_search,
   list_entries,
@@ -26,7 +27,7 @@ from sgcap_jax.data._io import names, split_names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
-_ENTRIES_SAMPLED = 50
+_ENTRIES_SAMPLED, _BYTES_SAMPLED = 50, 2**12
 _LARGEST_JSON = 2**23  # bytes, which hold the names of all COCO's images
 
 
@@ -71,7 +72,7 @@ def find(
   for path, sample in samples.items():
     name = glued.get(path.stem) or _name_in_folder(path, root)
     most_labels = 0 if listing.is_output(path) else 1
-    is_plain = _are_most([len(x.labels) <= most_labels for x in sample])
+    is_plain = _are_most([len(_labels(x, photo_stems)) <= most_labels for x in sample])
     if not is_plain:
       name = name if path in near else name._replace(split=None)
       is_json = path.suffix.lower() in list_entries.JSON_SUFFIXES
@@ -111,9 +112,10 @@ def claim(
     tells_splits = len({x.split for x in entries} - {None}) > 1 and (
       candidate.is_plain or _are_most([bool(x.split) for x in entries])
     )
-    # Numbers and plain words may equal a few ids by chance, as in a list of classes.
-    is_list = 2 * len(matches) >= len(entries) or any(
-      _is_distinctive(x.name) for x, _ in matches
+    # Numbers and plain words may equal ids by chance, as in a list of classes.
+    is_list = any(_is_distinctive(x.name) for x, _ in matches) or (
+      2 * len(matches) >= len(entries)
+      and (split or tells_splits or not all(map(_is_numbered_word, entries)))
     )
     is_free = None not in listed_splits and split not in listed_splits
     if is_list and (split or tells_splits) and is_free:
@@ -157,8 +159,17 @@ def _first_entries(path: Path) -> list[Entry]:
       return []
     entries = list_entries.read(path, DataIssues())
     return list(itertools.islice(entries, _ENTRIES_SAMPLED))
-  except (UserError, OSError):
+  except UserError:
+    return [] if is_json else _undecoded_entries(path)
+  except OSError:
     return []
+
+
+def _undecoded_entries(path: Path) -> list[Entry]:
+  """The first lines of text that is not Unicode, so that a list of it is refused."""
+  start = gcs.read_range(path, 0, _BYTES_SAMPLED).decode(errors="replace")
+  lines = [] if "\0" in start else start.splitlines()
+  return [Entry(str(path), line.strip()) for line in lines if line.strip()]
 
 
 def _entries(candidate: Candidate) -> list[Entry]:
@@ -180,19 +191,29 @@ def _name_in_folder(path: Path, root: Path) -> split_names.Name:
   return name._replace(split=caption_search.split_of(path, root))
 
 
+def _labels(entry: Entry, photo_stems: Collection[str]) -> list[str]:
+  """An entry's words but for one name, which has spaces only if a photograph's does."""
+  is_one_name = names.stem(entry.name.casefold()) in photo_stems
+  return entry.labels + ([] if is_one_name else entry.name.split()[1:])
+
+
 def _looks_like_a_name(entry: Entry, photo_stems: Collection[str]) -> bool:
   name = entry.name.casefold()
   first_word = name.partition(" ")[0]
   if names.has_suffix(name) or entry.split:
     return True
-  if first_word.isdecimal():  # A number and a word are more likely a class.
-    return name == first_word and not any(x.isalpha() for x in entry.labels)
   is_id = any(map(str.isdigit, first_word)) and name.count(" ") + len(entry.labels) < 2
   return is_id or any(names.stem(x) in photo_stems for x in (name, first_word))
 
 
 def _is_distinctive(name: str) -> bool:
-  return not (name.isdecimal() or name.isalpha())
+  first_word = name.partition(" ")[0]
+  return names.has_suffix(name) or not (first_word.isdecimal() or first_word.isalpha())
+
+
+def _is_numbered_word(entry: Entry) -> bool:
+  number, *words = [*entry.name.split(), *entry.labels] or [""]
+  return number.isdecimal() and any(map(str.isalpha, words))
 
 
 def _are_most(answers: list[bool]) -> bool:

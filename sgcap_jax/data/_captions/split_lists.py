@@ -34,7 +34,7 @@ class ImagesByName:
   def named(self, name: str) -> list[CaptionedImage]:
     """The images of a name, which may follow a number or come before a label."""
     word = name.rpartition(" ")[2] if names.has_suffix(name) else name.partition(" ")[0]
-    return self._exactly(name) or self._exactly(word)
+    return self._exactly(name) or self._exactly(word.strip("[]'\""))
 
   def _exactly(self, name: str) -> list[CaptionedImage]:
     image = self._by_id.get(names.canonical_id(name))
