@@ -72,7 +72,9 @@ def find(
   for path, sample in samples.items():
     name = glued.get(path.stem) or _name_in_folder(path, root)
     most_labels = 0 if listing.is_output(path) else 1
-    is_plain = _are_most([len(_labels(x, photo_stems)) <= most_labels for x in sample])
+    named = [x for x in sample if _looks_like_a_name(x, photo_stems)]
+    label_counts = [len(_labels(x, photo_stems)) for x in named or sample]
+    is_plain = _are_most([count <= most_labels for count in label_counts])
     if not is_plain:
       name = name if path in near else name._replace(split=None)
       is_json = path.suffix.lower() in list_entries.JSON_SUFFIXES
@@ -81,8 +83,10 @@ def find(
         continue
       if not may_have_captions and caption_search.holds_captions(path):
         continue
-    is_list = is_plain and bool(name.split)
-    if is_list or _are_most([_looks_like_a_name(x, photo_stems) for x in sample]):
+    has_names = 2 * len(named) >= len(sample) or any(
+      names.has_suffix(entry.name) for entry in named
+    )
+    if has_names or (is_plain and name.split):
       candidates.append(Candidate(path, name, is_plain))
   return candidates
 
