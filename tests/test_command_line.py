@@ -76,7 +76,6 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     ),
     ([DEMO, "--config.train.cross_entropy.validate_every=1e-9"], "validate_every is"),
     ([DEMO, "--config.decode.length_penalty=1000"], "length_penalty is 1000"),
-    ([DEMO, "--config.train.accumulate=3"], "does not divide"),
     ([DEMO, "--config.train.optimizer.name=lion"], "adam, adamax"),
     ([DEMO, "--config.train.self_critical.schedule=linear"], "cosine, plateau"),
     ([DEMO, "--config.train.init_from=nowhere"], "not the workdir of a run"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import runs
 
+from sgcap_jax import experiment
 from sgcap_jax._pipeline.captioning import job
 from sgcap_jax._pipeline.config import configs, resolve
 from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
@@ -64,6 +65,37 @@ def losses(tmp_path_factory, start):
 def test_four_devices_give_the_losses_of_one(losses, stage, mode):
   assert len(set(losses(stage))) == 20
   np.testing.assert_allclose(losses(stage, mode, 4), losses(stage), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+  "stage", ["cross_entropy", pytest.param("self_critical", marks=runs.exhaustive)]
+)
+@pytest.mark.usefixtures("lengthy")
+def test_a_batch_that_does_not_divide_gives_the_losses_of_one(losses, stage):
+  """The three devices get 3, 3 and 2 images."""
+  np.testing.assert_allclose(losses(stage, "shard_map", 3), losses(stage), rtol=1e-4)
+
+
+@runs.exhaustive
+def test_a_host_without_an_image_changes_no_loss(start, tmp_path):
+  settings = settings_for(stage := "cross_entropy", start)
+  settings |= {"train.batch_size": 2, "train.resident_features": True}
+  job.run(runs.tiny_config(settings), Workdir(tmp_path / "one"), cpus("shard_map", 1))
+  hosts = jobs.run_two(runs.command(tmp_path / "two", settings))
+  assert [host.status for host in hosts] == [0, 0], "\n".join(x.err for x in hosts)
+  one, two = (runs.logged(tmp_path / x, "loss", stage) for x in ("one", "two"))
+  np.testing.assert_allclose(two, one, rtol=1e-4)
+
+
+def test_a_run_whose_batches_were_rounded_keeps_them(start, tmp_path):
+  shutil.copytree(start, folder := tmp_path / "run")
+  stored = runs.read(folder / "config.json")
+  stored["train"]["round_batch_size"], stored["parser"]["train"]["batch_size"] = True, 4
+  runs.write(folder / "config.json", stored)
+  given = runs.tiny_config({"train.batch_size": 7, "parser.train.batch_size": 2})
+  config = experiment.load_config(given, workdir=folder)
+  assert (config.train.batch_size, config.parser.train.batch_size) == (8, 4)
+  assert config.train.round_batch_size
 
 
 @pytest.mark.parametrize(

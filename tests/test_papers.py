@@ -166,11 +166,11 @@ def test_a_papers_model_takes_the_place_of_ours(row):
   assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
 
-def test_batches_are_rounded_to_the_devices():
+def test_batches_are_the_same_on_any_devices():
   config = configs.from_file("configs/li2019.py")
-  fitted = [resolve.for_devices(config, n, "tpu") for n in (1, 4, 8, 64)]
-  assert [x.train.batch_size for x in fitted] == [13, 12, 16, 64]
-  assert fitted[2].parser.train.batch_size == 8
+  for devices in (1, 4, 16):
+    fitted = resolve.for_devices(config, devices, "tpu")
+    assert (fitted.train.batch_size, fitted.parser.train.batch_size) == (13, 2)
 
 
 @pytest.fixture(scope="module")

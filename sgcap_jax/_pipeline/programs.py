@@ -115,10 +115,10 @@ def on_mesh(
   """`programs` for any mesh. `extraction` has its own device, with so many bytes."""
   devices, images = parallel.devices, len(references)
   if config.job == "parsing":
-    configs.check_trainable(config, len(devices))
+    configs.check_trainable(config)
     return _Parser(config, parallel, images).programs()
   config = resolve.for_devices(config, len(devices), parallel.platform)
-  configs.check_trainable(config, len(devices))
+  configs.check_trainable(config)
   if config.graphs.source == "auto":
     is_parsed = config.graphs.parser or config.graphs.root
     config.graphs.source = "parser" if is_parsed else "captions"
@@ -132,7 +132,7 @@ def on_mesh(
   found = _captioner(config, parallel, words, features, references)
   if sources.needs_parser and not sources.graphs.parser:
     parser = _Parser(configs.of_parser(sources, None), parallel, images)
-    configs.check_trainable(parser.config, len(devices))
+    configs.check_trainable(parser.config)
     found |= parser.programs()
   return found | _extraction(sources, parser, *extraction)
 
@@ -323,7 +323,7 @@ def _update(
   state = jax.eval_shape(lambda x: TrainState.create(x, stage.optimizer), params)
   shared = parallel.replicate((state, (jax.random.key(0), stage.task.constants)))
   steps = math.ceil(images / train.batch_size)
-  update = stage.compile_update(parallel, steps, train.accumulate)
+  update = stage.compile_update(parallel, steps, train.accumulate, train.batch_size)
   return update.trace(*shared, parallel.batch(one, train.batch_size))
 
 

@@ -119,7 +119,7 @@ def wang2019(row: str = "i+g", data: str = "") -> ConfigDict:
 
 def _plain_training(config: ConfigDict, batch_size: int) -> None:
   """Removes what our own recipe adds. The papers count captions, five to an image."""
-  config.train.update(batch_size=batch_size, round_batch_size=True)
+  config.train.batch_size = batch_size
   config.train.cross_entropy.task.label_smoothing = 0
   for stage in ("cross_entropy", "self_critical"):
     config.train[stage].update(schedule="constant", warmup_epochs=0)

@@ -72,7 +72,7 @@ class Feeder:
 
     def read(data: Data, start: int, stop: int) -> Iterator[PyTree]:
       batches = data.shuffled(size, seed, parallel.own_rows(size))
-      return parallel.prefetch(batches[start:stop]) if start < stop else iter(())
+      return parallel.prefetch(batches[start:stop], size) if start < stop else iter(())
 
     if self._table is None:
       yield from read(self._data, start, stop)

@@ -54,11 +54,21 @@ class Stage:
   owner: str | None = None
 
   def compile_update(
-    self, parallel: Parallel, steps_per_epoch: int | None = None, accumulate: int = 1
+    self,
+    parallel: Parallel,
+    steps_per_epoch: int | None = None,
+    accumulate: int = 1,
+    batch_size: int | None = None,
   ) -> Mapped:
     """`update(state, (key, task.constants), sharded batch)`, as the trainer runs it."""
-    options = dict(accumulate=accumulate, steps_per_epoch=steps_per_epoch)
-    step = make_step(self.task, self.optimizer, axis=AXIS, **options)  # type: ignore[arg-type]
+    step = make_step(
+      self.task,
+      self.optimizer,
+      accumulate=accumulate,
+      steps_per_epoch=steps_per_epoch,
+      axis=AXIS,
+      batch_size=batch_size,
+    )
     return parallel.map(
       lambda state, xs, batch: step(state, batch, *xs), is_update=True
     )
@@ -78,7 +88,7 @@ class Trainer:
   Attributes:
     train: a `data.Dataset`, or any `Data`.
     validation: scored by the task, to choose a checkpoint. If None, the last is kept.
-    batch_size: over all the devices, among which it must divide.
+    batch_size: over all the devices. If it does not divide, the last get fewer.
     workdir: for `checkpoints/`, `metrics.jsonl` and `tensorboard/`. A stage that has
       checkpoints there resumes. If None, nothing is kept.
     seed: of the order of batches, of dropout and of sampling.
@@ -117,12 +127,10 @@ class Trainer:
   on_step: Callable[[int, dict[str, jax.Array]], None] | None = None
 
   def __post_init__(self) -> None:
-    pieces = len(self.parallel.devices) * self.accumulate
-    if self.batch_size < 1 or self.batch_size % pieces:
+    if min(self.batch_size, self.accumulate) < 1:
       raise UserError(
-        f"batch_size={self.batch_size} does not divide among "
-        f"{len(self.parallel.devices)} devices with accumulate={self.accumulate}. "
-        f"Use a multiple of {pieces}."
+        f"batch_size is {self.batch_size} and accumulate is {self.accumulate}, but "
+        "both must be at least 1."
       )
 
   @property
@@ -210,7 +218,7 @@ class Trainer:
     should_stop: Callable[[], bool],
   ) -> None:
     schedule, parallel, epoch = stage.schedule, self.parallel, self.steps_per_epoch
-    update = stage.compile_update(parallel, epoch, self.accumulate)
+    update = stage.compile_update(parallel, epoch, self.accumulate, self.batch_size)
     validate = stage.compile_validation(parallel)
     key, constants = jax.random.key(self.seed), stage.task.constants
     key, constants = parallel.replicate((key, constants))

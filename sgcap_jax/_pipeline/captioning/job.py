@@ -58,7 +58,7 @@ def run(
     with journal.timing("prepare"):
       config = resolve.fitted(config)
       config = resolve.for_devices(config, len(devices), parallel.platform)
-      _check_settings(config, workdir, len(devices))
+      _check_settings(config, workdir)
       assembly = _prepare(config, workdir)
     _train(assembly, workdir, parallel, journal, config.evaluate.batch_size)
     with journal.timing("evaluate"):
@@ -132,10 +132,10 @@ def _first_params(
   return transfer.first_params(assembly)
 
 
-def _check_settings(config: ConfigDict, workdir: Workdir, devices: int) -> None:
+def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   """Checks all that needs no data, since preparing can take hours."""
   train, sources = config.train, Sources.of(config)
-  configs.check_trainable(config, devices)
+  configs.check_trainable(config)
   if not any(train[stage].epochs for stage in STAGES):
     raise UserError("Both stages have 0 epochs. Give one of them some.")
   evaluate.check_settings(config)

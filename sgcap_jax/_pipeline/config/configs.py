@@ -194,14 +194,8 @@ def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:
   return [found[key] for key in schema.lacking(harmless, found, new.job)]
 
 
-def check_trainable(config: ConfigDict, devices: int) -> None:
+def check_trainable(config: ConfigDict) -> None:
   """Finds the mistakes in a captioner's or a parser's training that need no data."""
-  train = config.train
-  if train.batch_size % (pieces := devices * train.accumulate):
-    raise UserError(
-      f"train.batch_size={train.batch_size} does not divide among {devices} devices "
-      f"with train.accumulate={train.accumulate}. Use a multiple of {pieces}."
-    )
   _targets.resolve(config.model.to_dict(), "model")
   try:
     json.dumps(config.to_dict())

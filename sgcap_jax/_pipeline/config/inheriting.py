@@ -55,7 +55,17 @@ def apply(
       "The model, its features and its graphs are set as in %s, but for any flags.",
       run.path,
     )
-  return configs.override(config, settings)
+  config = configs.override(config, settings)
+  return _as_started(config, stored) if is_started else config
+
+
+def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
+  """Takes the values that a run made of the same settings when it began."""
+  keys = []
+  if stored.get("train.round_batch_size"):
+    keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
+    _log.info("The run keeps its train.batch_size of %d.", stored.train.batch_size)
+  return configs.with_keys_of(config, stored, keys.__contains__)
 
 
 def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:

@@ -102,13 +102,8 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
-  """A config with `train.accumulate` and, if it asks, batch sizes that divide."""
+  """A config with a `train.accumulate`, which changes no result."""
   config = copy.deepcopy(config)
-  if config.train.round_batch_size:
-    for train in (config.train, config.parser.train):
-      pieces = devices * (train.accumulate or 1)
-      train.batch_size = pieces * max(1, round(train.batch_size / pieces))
-    _log.info("On these devices, train.batch_size is %d.", config.train.batch_size)
   if config.train.accumulate is None:
     rows = math.ceil(config.train.batch_size / devices)
     most = rows // _CPU_PIECE if platform == "cpu" else 1

@@ -46,7 +46,7 @@ def run(
 ) -> TrainedParser:
   """Does whatever is left to do."""
   parallel = parallel or Parallel(config.train.parallel)
-  configs.check_trainable(config, len(parallel.devices))
+  configs.check_trainable(config)
   for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
     if not config.train[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
