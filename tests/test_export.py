@@ -7,7 +7,7 @@ import numpy as np
 import own_photos
 import pytest
 import runs
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from stand_ins import hub
 
 from sgcap_jax import UserError, experiment, inference, main
@@ -223,12 +223,7 @@ def requests(home, model, tmp_path, monkeypatch):
   runs.write(model / "export.json", manifest)
   commits = {FIRST: home / "model", SECOND: model}
   with hub.serving("lab/discs", commits, {"main": SECOND, "v1": FIRST}) as (url, seen):
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "for the stand-in")
+    hub.direct_client(monkeypatch, url, tmp_path / "hub")
     monkeypatch.chdir(tmp_path)
     yield seen
 

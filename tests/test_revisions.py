@@ -9,7 +9,7 @@ import runs
 from PIL import Image
 from stand_ins import hub
 
-from sgcap_jax import experiment, vision
+from sgcap_jax import experiment, inference, vision
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import resolve
 from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
@@ -69,3 +69,34 @@ def test_only_the_networks_in_use_are_pinned(served):
   served.move()
   assert vision.load_backbone(pinned.regions.backbone).resample == FILTERS[OLD]
   assert vision.load_backbone(NAME).resample == FILTERS[NEW]
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_run_and_its_export_keep_their_commit_when_main_moves(served, tmp_path):
+  settings = {"regions.backbone": NAME, "graphs.source": "captions"}
+  settings |= {"train.max_steps": 1, "train.self_critical.epochs": 0}
+  config, photo = runs.tiny_config(settings), Image.new("RGB", (40, 40), "red")
+  run = experiment.train(config, tmp_path / "run")
+  experiment.export(run, tmp_path / "model")
+  assert f"{NAME}@{OLD}" in (tmp_path / "model/README.md").read_text()
+  caption = inference.load(run)(photo).caption
+  served.move()
+  assert inference.load(tmp_path / "model")(photo).caption == caption
+  served.requests.clear()
+  again = experiment.train(config, tmp_path / "run")
+  assert again.scores() == run.scores() and not served.requests
+  assert again.config.regions.backbone == f"{NAME}@{OLD}"
+  assert not experiment.differences(config, again.config)
+
+
+@runs.exhaustive
+def test_a_parser_keeps_its_backbones_commit(served, tmp_path):
+  settings = {"regions.backbone": NAME, "data.scenes": 40, "train.max_steps": 1}
+  settings |= {"model.hidden": 8, "model.fc_width": 8, "model.rounds": 1}
+  settings["train.batch_size"] = 2  # Two of the four devices get no image.
+  experiment.train("parser.py:scenes", tmp_path / "run", settings)
+  parser = runs.read(tmp_path / "run/parser/parser.json")
+  assert parser["config"]["regions"]["backbone"] == f"{NAME}@{OLD}"
+  served.move()
+  again = experiment.train("parser.py:scenes", tmp_path / "run", settings)
+  assert again.config.regions.backbone == f"{NAME}@{OLD}"

@@ -195,6 +195,7 @@ def _open(
   workdir: Workdir, config: ConfigDict, prepared: Prepared, trained_on: TrainedOn
 ) -> None:
   """Starts the workdir, or checks that it belongs to these data."""
+  config = resolve.pinned(config, prepared.fingerprints)
 
   def count_ngrams(lexicon: Lexicon) -> DocumentFrequencies:
     return DocumentFrequencies.of(encoded(prepared.splits["train"], lexicon.words))

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import pathlib
+import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -184,8 +185,21 @@ def open_keys(config: ConfigDict) -> list[str]:
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
   """For each key that differs, how."""
   a, b = flatten(old.to_dict()), flatten(new.to_dict())
-  changed = (key for key in sorted(a | b) if a.get(key) != b.get(key))
+  changed = (
+    key
+    for key in sorted(a | b)
+    if a.get(key) != b.get(key)
+    and not (pins(key, a.get(key), b.get(key)) or pins(key, b.get(key), a.get(key)))
+  )
   return {key: f"{key} was {a.get(key)!r} and is {b.get(key)!r}" for key in changed}
+
+
+def pins(key: str, value: object, name: object) -> bool:
+  """Whether a network's `value` is that `name` on the hub, with a commit added."""
+  is_network = key.endswith(("regions.backbone", "detector.weights"))
+  return is_network and bool(
+    re.fullmatch(rf"{re.escape(str(name))}@[0-9a-f]{{40}}", str(value))
+  )
 
 
 def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:

@@ -61,7 +61,9 @@ def apply(
 
 def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
   """Takes the values that a run made of the same settings when it began."""
-  keys = []
+  values = configs.flatten(stored.to_dict())
+  networks = schema.having(Effect.NETWORK, values, stored.job)
+  keys = [key for key in networks if configs.pins(key, stored[key], config[key])]
   if stored.get("train.round_batch_size"):
     keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
     _log.info("The run keeps its train.batch_size of %d.", stored.train.batch_size)

@@ -5,7 +5,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, resuming, schema
+from sgcap_jax._pipeline.config import configs, resolve, resuming, schema
 from sgcap_jax._pipeline.parsing import cached_maps, networks, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -47,6 +47,7 @@ def run(
   """Does whatever is left to do."""
   parallel = parallel or Parallel(config.train.parallel)
   configs.check_trainable(config)
+  config = resolve.pinned(config, corpus.fingerprints)
   for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
     if not config.train[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
