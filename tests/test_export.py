@@ -263,6 +263,8 @@ def test_it_starts_a_run_that_resumes_without_the_hub(
   found = described(tmp_path / "run", trained[0])
   assert [x.caption for x in found] == [x.caption for x in trained[1]]
   assert json.loads((tmp_path / "run/trained_on.json").read_text())["ancestors"]
+  (parent,) = runs.read(tmp_path / "run/ancestors.json")
+  assert (parent["name"], parent["commit"]) == ("lab/discs", FIRST)
   requests.clear()
   sgcap(*command)
   assert not requests

@@ -9,7 +9,6 @@ from etils.epath import Path
 
 from sgcap_jax import metrics
 from sgcap_jax._runtime import storage
-from sgcap_jax._text import english
 from sgcap_jax._text.tuples import Tuple
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._graphs import retrieval
@@ -29,8 +28,7 @@ def scores(
   examples: Sequence[StoredExample], captions: Mapping[str, str], root: str | None
 ) -> dict[str, Json]:
   """Those that these data allow. Both need English references."""
-  words = [word for x in examples for text in x.tokens for word in text.split()]
-  if not english.is_likely(words):
+  if not retrieval.is_english_enough([example.captions for example in examples]):
     return {}
   found: dict[str, Json] = {}
   if examples[0].graph is not None:

@@ -16,6 +16,7 @@ from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import (
+  ancestry,
   features,
   frequencies,
   leaks,
@@ -224,6 +225,7 @@ def _open(
   keeps = stages.checkpoint_to_keep(len(prepared.splits["val"]))
   workdir.describe(config, Description(prepared.fingerprints, seal, keeps))
   lexicon.save(workdir.path)
+  ancestry.record(workdir, config.train.init_from)
   frequencies.save(ngrams, workdir)
   storage.write_json(workdir.path / TRAINED_ON, trained_on._asdict(), indent=None)
   if prepared.parser:

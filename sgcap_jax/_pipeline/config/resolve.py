@@ -15,7 +15,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.vision import backbone
 from sgcap_jax._pipeline.runs.exports import model_in
-from sgcap_jax._text import english
+from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._store.fingerprints import Fingerprint
 from sgcap_jax.vision import _weights
 
@@ -47,7 +47,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
   config, files = copy.deepcopy(config), Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
   captions = [text.split() for image in images for text in image["tokens"]]
-  is_english = english.is_likely([word for caption in captions for word in caption])
+  is_english = retrieval.is_english_enough([image["captions"] for image in images])
   if config.graphs.source == "auto":
     config.graphs.source = _graph_source(config.graphs, files, is_english)
   if config.train.focus is None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.runs.exports import ANCESTORS, model_in
-from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.runs.workdir import ANCESTORS, Workdir
 from sgcap_jax._runtime import storage
 
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")

@@ -11,6 +11,7 @@ from flax import traverse_util
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax._pipeline.runs.workdir import (
+  ANCESTORS,
   CONFIG,
   DATA,
   FREQUENCIES,
@@ -28,7 +29,6 @@ from sgcap_jax.data._store import digests
 from sgcap_jax.vision._weights import WEIGHTS
 
 FORMAT_VERSION = 2
-ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 FILES = (
   *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
   *(ANCESTORS, "parser/parser.json", f"parser/{WEIGHTS}"),

@@ -32,10 +32,11 @@ PARSER_STAGES = ("proposals", "relations")
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
+ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 MANIFEST = "export.json"  # Only an export has it.
 _CONTENTS = (
   *(CONFIG, DATA, TRAINED_ON, FREQUENCIES, GRAPH_INDEX, *lexicon.FILES, history.FILE),
-  *("checkpoints", "results", "parser"),
+  *(ANCESTORS, "checkpoints", "results", "parser"),
 )
 
 
