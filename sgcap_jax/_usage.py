@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from absl import flags
 
+from sgcap_jax._pipeline.captioning.coco_server import SERVER_IS_CLOSED
+
 FLAGS = flags.FlagValues()
 for _name, _help in {
   "config": "A config, as FILE.py or FILE.py:ARGUMENT, or a run's own config.json.",
@@ -29,9 +31,11 @@ for _name, _help in {
   "ensemble": "Other workdirs, with commas between, that decode along with --workdir.",
 }.items():
   flags.DEFINE_list(_name, None, _help, flag_values=FLAGS)
-flags.DEFINE_multi_string(
-  "trust", None, "A module in which stored settings may name any target.", FLAGS
-)
+flags.DEFINE_multi_string("trust", None, "", FLAGS)
+# absl would append a clause of its own to the help of a flag that may be repeated.
+FLAGS[
+  "trust"
+].help = "A module in which stored settings may name any target. Repeat it for several."
 flags.DEFINE_integer("count", None, "How many.", 1, 1000, FLAGS)
 for _name, _least, _help in (
   ("num_processes", 1, "With --coordinator, how many there are."),
@@ -53,6 +57,8 @@ class Command(NamedTuple):
   own_help: tuple[tuple[str, str], ...] = ()  # by flag, in place of the general one
   paths: str = ""  # its arguments that are not flags
   takes_settings: bool = True
+  note: str = ""  # for its help
+  when_stopped: str = "Stopped."
 
 
 ADDRESS = ("coordinator", "num_processes", "process_id")
@@ -70,6 +76,7 @@ COMMANDS = {
     ("config",),
     ("workdir", "trust", *_HOSTS),
     (("workdir", "The run's folder; by default runs/<config name>."),),
+    when_stopped="Stopped. The same command goes on from the last save.",
   ),
   "prepare": Command(
     "Only prepares the data, and sums them up.",
@@ -77,6 +84,7 @@ COMMANDS = {
     ("config",),
     ("workdir", "export_graphs", "trust", *_HOSTS),
     (("workdir", "A started run, whose data these then are."),),
+    when_stopped="Stopped. The same command goes on from what is already prepared.",
   ),
   "evaluate": Command(
     "Decodes and scores a split with a checkpoint.",
@@ -131,11 +139,12 @@ COMMANDS = {
     (("out", "An .html file."), ("count", "Images on the page; 40.")),
   ),
   "submit": Command(
-    "Packs captions for COCO's test server.",
+    "Packs captions in the format of COCO's test server, which has closed.",
     "--workdir=runs/coco --out=results.zip",
     ("workdir",),
     ("out", "ensemble", *_RUN, *_HOSTS),
     (("out", "A .zip file; by default in the workdir."),),
+    note=SERVER_IS_CLOSED,
   ),
   "check": Command(
     "Tests this machine's devices against the CPU, without data.",
@@ -175,6 +184,7 @@ def help_of(name: str) -> str:
   return "\n".join(
     [
       f"{command.does}\n",
+      *[textwrap.fill(command.note, 88) + "\n"] * bool(command.note),
       " ".join(["Usage: sgcap", name, *needed, "[FLAGS]", command.paths]).strip()
       + "\n",
       *lines,

@@ -32,18 +32,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2
   if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+  when_stopped = "Stopped."
   try:
     with signals.stopping_at_once():
       if text := _about(arguments):
         print(text)
       else:
-        _run(*_parse(arguments), arguments)
+        command, given = _parse(arguments)
+        when_stopped = COMMANDS[command].when_stopped
+        _run(command, given, arguments)
     sys.stdout.flush()
   except BrokenPipeError:  # The reader has had enough, as `head` does.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 128 + signal.SIGPIPE
   except (UserError, OSError, KeyboardInterrupt) as error:
     status, message = explain(error)
+    message = when_stopped if isinstance(error, KeyboardInterrupt) else message
     print(escaped(str(message)), file=sys.stderr)
     return status
   return 0

@@ -1,14 +1,16 @@
 """Drawings of crowded graphs."""
 
+import concurrent.futures
 import itertools
 from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax import inference
+from sgcap_jax import data, inference
 from sgcap_jax._pipeline.captioning import drawing, layout
 from sgcap_jax._pipeline.captioning.album import Album
 from sgcap_jax.data._images import photo_folders
@@ -62,6 +64,31 @@ def test_text_stays_text_in_an_svg():
   svg = ElementTree.fromstring(inference.draw_svg(PHOTO, graph))
   texts = [x.text for x in svg.iter("{http://www.w3.org/2000/svg}text")]
   assert len(texts) == 1 and texts[0].startswith("<b>&$x$\\u0")
+
+
+def test_every_form_of_a_photograph_and_a_graph_gives_the_same_picture(tmp_path):
+  PHOTO.save(path := tmp_path / "grey.png")
+  objects = [{"label": "hen", "box": [0, 0, 320, 240]}, {"label": "box", "box": None}]
+  printed = {"objects": objects, "triples": [{"predicate": "on", "pair": [0, 1]}]}
+  corners = [[0, 0, 0.5, 0.5], [0, 0, 1, 1]]
+  graph = data.Graph.from_relations(["hen", "box"], [(0, "on", 1)], corners)
+  expected = inference.draw(PHOTO, printed)
+  assert inference.draw(path, graph) == expected
+  assert inference.draw(np.asarray(PHOTO), graph) == expected
+
+
+def test_threads_neither_change_nor_follow_the_settings_of_matplotlib(monkeypatch):
+  graph = {"objects": [{"label": "$hen$", "box": [0, 0, 320, 240]}], "triples": []}
+  expected = inference.draw(PHOTO, graph), inference.draw_svg(PHOTO, graph)
+  odd = {"font.weight": "bold", "figure.facecolor": "black", "savefig.bbox": "tight"}
+  with matplotlib.rc_context(odd), monkeypatch.context() as patch:
+    changed = []
+    patch.setattr(matplotlib.RcParams, "__setitem__", lambda *x: changed.append(x[1]))
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+      jobs = [
+        pool.submit(x, PHOTO, graph) for x in (inference.draw, inference.draw_svg) * 2
+      ]
+  assert tuple(job.result() for job in jobs) == expected * 2 and not changed
 
 
 def test_an_svg_replaces_only_our_unedited_one(tmp_path):

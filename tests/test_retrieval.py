@@ -176,6 +176,7 @@ def test_an_edited_graph_steers_the_caption(home, captioner):
   assert given.triples == own.triples
   log_probs = (x.captions[0]["log_prob"] for x in (given, own))
   assert next(log_probs) == pytest.approx(next(log_probs), rel=1e-3)
+  assert captioner(path.read_bytes(), graph=captioner(path)) == captioner(path)
   graph["objects"][0]["attributes"] = ["blue"]
   assert captioner(path, graph=graph).caption == "a blue disc lies on paper"
   typed = {"objects": [{"label": "Disc", "attributes": "green"}]}
@@ -197,7 +198,7 @@ def test_an_edited_graph_steers_the_caption(home, captioner):
     ({"objects": [{"label": "disc", "attributes": [None]}]}, "a list of words"),
     ({"objects": [{"label": "disc", "score": 80}]}, "should be from 0 to 1"),
     ({"triples": ["(disc)"]}, "needs a subject"),
-    ({"relations": []}, "should have `objects` or `triples`"),
+    ({"edges": []}, "should have `objects`, `triples` or"),
   ],
 )
 def test_a_bad_graph_is_refused_with_its_cause(home, captioner, graph, message):

@@ -23,9 +23,11 @@ from sgcap_jax import (
   models,
   tasks,
 )
-from sgcap_jax._pipeline.captioning.descriptions import read_focus
+from sgcap_jax._pipeline.captioning.given_focus import read_focus
 from sgcap_jax.data._batches.focuses import Focuses, Stated
+from sgcap_jax.decoding import _rules
 from sgcap_jax.models._captioners.guided import Guided
+from sgcap_jax.models._steering import Steering
 from sgcap_jax.structs import Batch
 
 WORDS = data.Vocabulary(
@@ -91,7 +93,13 @@ def test_an_object_is_the_first_part_alone(typed):
     ("dog, on, sofa; cat, on, sofa", "has 6 parts"),
     ("", "has 0 parts"),
     ("?", "has 0"),
-    ("red red red cat", "1 to 3 words"),
+    ("red " * 6 + "cat", "1 to 6 words"),
+    ("no dog", "denies something"),
+    ("a sofa without a dog", "denies something"),
+    ("The dog isn't on the sofa.", "denies something"),
+    (("dog", "not on", "sofa"), "denies something"),
+    ("a dog on a sofa in front of a cat", "states 2 triples"),
+    ("a mauve dog on a sofa", "'mauve', which this run does not know"),
     ("dog " * 1000, "at most 200 characters"),
     (7, "not a triple"),
   ],
@@ -99,6 +107,59 @@ def test_an_object_is_the_first_part_alone(typed):
 def test_a_bad_focus_is_refused(typed, message):
   with pytest.raises(UserError, match=message):
     data.FocusWords(WORDS).encode(read_focus(typed))
+
+
+@pytest.mark.parametrize(
+  ("typed", "expected"),
+  [
+    ("a black cow in the barn", ("black cow", "in", "barn")),
+    ("Two cows in a red barn", ("2 cows", "in", "red barn")),
+    ("one cow in a barn", ("one cow", "in", "barn")),
+    ("a few cows in a barn", ("few cows", "in", "barn")),
+    ("the cow in the barn is black", ("black cow", "in", "barn")),
+    ("a black cow next to a brown cow", ("black cow", "next to", "brown cow")),
+    ("a black cow chased by a brown cow", ("brown cow", "chase", "black cow")),
+    ("two black and white cows on hay", ("2 black and white cows", "on", "hay")),
+  ],
+)
+def test_a_phrase_keeps_its_colours_and_numbers(typed, expected):
+  assert read_focus(typed) == expected
+
+
+def test_a_model_reads_the_first_and_last_words_of_a_long_end():
+  words, steering = data.FocusWords(WORDS), Steering(4, 4)
+  long = words.encode(["2 sitting red dogs", "on", "red sofa"])
+  short = words.encode(["two red dogs", "on", "red sofa"])
+  assert spelled(long)[0] == [{"two"}, {"sitting"}, {"red"}, {"dog", "dogs"}]
+  table = np.random.default_rng(0).normal(size=(len(WORDS), 4))
+  states = [
+    steering.init_with_output(KEY, (), x, table[x], method="start")[0]
+    for x in (long, short)
+  ]
+  jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-6), *states)
+
+
+@pytest.mark.parametrize(
+  ("caption", "allowed", "banned"),
+  [
+    ("a", "red two cat", "dog dogs sofa </s>"),
+    ("a two", "red", "cat dog two </s>"),
+    ("a two red", "dog dogs", "cat red sofa </s>"),
+    ("a red", "cat two", "dog sofa </s>"),
+    ("two red dogs on a", "red dog cat", "sofa </s>"),
+    ("two red dogs on a red", "sofa", "dog cat </s>"),
+    ("two red dogs on a red sofa", "dog sofa red </s>", ""),
+  ],
+)
+def test_a_search_keeps_the_words_of_each_end_together(caption, allowed, banned):
+  focus = data.FocusWords(WORDS).encode(["two red dogs", "on", "red sofa"])
+  ids, tokens = WORDS.encode(caption), np.zeros((1, 1, 8), np.int32)
+  tokens[..., : len(ids)] = ids
+  ban = jax.jit(_rules.ban_off_focus)
+  scores = ban(np.zeros((1, 1, len(WORDS))), tokens, len(ids), focus[None, None])[0, 0]
+  names = dict(enumerate(WORDS.tokens)) | {decoding.EOS: "</s>"}
+  is_open = {names[i] for i in np.flatnonzero(np.isfinite(scores))}
+  assert is_open >= set(allowed.split()) and is_open.isdisjoint(banned.split())
 
 
 def test_a_caption_draws_only_what_it_states(tmp_path):

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 
 from sgcap_jax._text import word_classes as classes
-from sgcap_jax._text.phrases import Kind, Phrase
+from sgcap_jax._text.phrases import Kind, Phrase, split
 
 # Stands in for a denied noun, so that its relations do not pass to another noun.
 DENIED = "<denied>"
@@ -18,6 +18,11 @@ _VERBAL = (Kind.VERB, Kind.COPULA)
 _DENYING = (Kind.NEGATION, Kind.ABSENCE)
 _ALTERNATIVES = ("or", "nor")
 _LONGEST_CLAUSE = 256  # phrases that are searched for the subject of "is absent"
+
+
+def denies(text: str) -> bool:
+  """Whether English text has a word of denial."""
+  return any(phrase.kind in _DENYING for phrase in split(text))
 
 
 def affirmed(phrases: list[Phrase]) -> list[Phrase]:

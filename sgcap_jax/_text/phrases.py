@@ -90,7 +90,7 @@ class Phrase:
   kind: Kind
   text: str
   attributes: list[str] = dataclasses.field(default_factory=list)
-  determiner: str = ""  # the first word before a noun phrase, such as "the"
+  determiner: str = ""  # the last before a noun phrase: "the" in "all the dogs"
 
 
 def split(caption: str) -> list[Phrase]:
@@ -111,7 +111,7 @@ def split(caption: str) -> list[Phrase]:
     if kind is Kind.NOUN:
       run.append(word)
     elif kind is Kind.DETERMINER:
-      determiner = determiner or word
+      determiner = determiner if word in classes.DEGREES else word
     elif kind:
       phrases.append(Phrase(kind, word))
     before = Phrase(kind, word) if kind else before

@@ -10,10 +10,11 @@ def _words(text: str) -> frozenset[str]:
   return frozenset(word.replace("_", " ") for word in text.split())
 
 
-DETERMINERS = _words(
-  """a an the some this these those each every another other several many few both all
-  any its his her their my your our various multiple numerous lots alot much more such
-  very really just also only 1"""
+DEGREES = _words("very really just also only more much such other")
+COUNTS = _words("one 1 several many few multiple numerous")
+DETERMINERS = (DEGREES | COUNTS) - {"one"} | _words(
+  """a an the some this these those each every another both all any its his her their my
+  your our various lots alot"""
 )
 NUMBERS = {
   word: str(number)

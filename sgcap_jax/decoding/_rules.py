@@ -1,5 +1,7 @@
 """Constraints on decoding: the words that it may not choose."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,33 +13,57 @@ def ban(
 ) -> Array:
   """Applies all the rules below, as every decoding method does."""
   scores = ban_repeats(ban_special(scores), tokens, t, no_repeat_ngram)
-  return scores if focus is None else ban_off_focus(scores, tokens, focus)
+  return scores if focus is None else ban_off_focus(scores, tokens, t, focus)
 
 
-def ban_off_focus(scores: Array, tokens: Array, focus: Array) -> Array:
-  """Bans EOS until a caption has each word of a focus's two ends, in any of its forms.
+def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array:
+  """Makes a caption name a focus's subject and then its object, each word for word.
 
-  It also bans the object's last word until the caption has the subject's.
+  EOS is banned until both are named. The last word of an end, such as "black dog", is
+  banned until the words before it have just been said, and once the first of those is
+  said, the others must follow. Any form of a word will do.
 
   Args:
-    scores: [B, K, V] for the next word.
+    scores: [B, K, V] for the word at time t.
     tokens: [B, K, T] the captions so far.
+    t: the time.
     focus: [B, 1 or K, 3, L, F].
   """
+  is_allowed = jnp.vectorize(
+    functools.partial(_allowed_by_focus, t=t, vocab_size=scores.shape[-1]),
+    signature="(t),(p,l,f)->(v)",
+  )(tokens, focus)
+  steered = jnp.where(is_allowed, scores, -jnp.inf)
+  # The ban on repeats may have taken the only word that could follow.
+  return jnp.where(jnp.isfinite(steered).any(-1, keepdims=True), steered, scores)
 
-  def is_among(words: Array, forms: Array) -> Array:
-    """Maps [..., N] words and [..., F] forms to [..., N]."""
-    return (words[..., None] == forms[..., None, :]).any(-1) & (words != PAD)
 
-  words, ends = jnp.arange(scores.shape[-1]), focus[:, :, ::2]
-  is_said = is_among(tokens[:, :, None, None], ends).any(-1)
-  is_missing = ends.any(-1) & ~is_said  # [B, K, 2, L]
-  # "Soccer player, play, soccer" must be able to begin.
-  is_shared = is_among(words, ends[:, :, 0].reshape(*ends.shape[:2], -1))
-  is_object = is_among(words, ends[:, :, 1, -1]) & ~is_shared
-  is_early = is_object & is_missing[:, :, 0, -1:]
-  is_unfinished = (words == EOS) & is_missing.any((2, 3))[..., None]
-  return jnp.where(is_early | is_unfinished, -jnp.inf, scores)
+def _allowed_by_focus(tokens: Array, focus: Array, t: Array, vocab_size: int) -> Array:
+  """The [V] words that may follow one caption's [T] tokens, given a [3, L, F] focus."""
+  subject, _, target = focus
+  words, slots = jnp.arange(vocab_size), jnp.arange(len(subject))
+  padded = jnp.pad(tokens, (len(slots), 0), constant_values=PAD)
+
+  def fits(end: Array, windows: Array) -> Array:
+    """Whether each of [..., L] tokens is its slot's word. Any fits an empty slot."""
+    return _is_among(windows, end) | ~end.any(-1)
+
+  windows = padded[jnp.arange(len(tokens) + 1)[:, None] + slots]
+  has_subject, has_object = (fits(x, windows).all(-1).any() for x in (subject, target))
+  end = jnp.where(has_subject, target, subject)
+  # Row j holds the latest j tokens, against the slots before slot j.
+  latest = padded[t + len(slots) + jnp.minimum(slots - slots[:, None], -1)]
+  is_reached = (fits(end, latest) | (slots >= slots[:, None])).all(-1)
+  slot = jnp.where(is_reached, slots, 0).max()
+  is_begun = (end.any(-1) & (slots < slot)).any()
+  is_free = ~is_begun & ~_is_among(words, end[-1]) & (words != EOS)
+  is_early = ~has_subject & _is_among(words, target[-1])
+  is_next = _is_among(words, end[slot])
+  return (has_subject & has_object) | is_next | (is_free & ~is_early)
+
+
+def _is_among(words: Array, forms: Array) -> Array:
+  return (words[..., None] == forms).any(-1) & (words != PAD)
 
 
 def ban_special(scores: Array) -> Array:

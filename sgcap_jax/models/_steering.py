@@ -51,7 +51,15 @@ class Steering(nn.Module):
     self.gates = nn.Dense(_WORDS, bias_init=nn.initializers.constant(_FIRST_BONUS))
 
   def start(self, state: PyTree, focus: Array, vectors: Array) -> Focused:
-    """The first state, given a [3, L, F] focus and its [3, L, F, H] embeddings."""
+    """The first state, given a [3, L, F] focus and its [3, L, F, H] embeddings.
+
+    Of a longer part than it has gates for, it reads the first word and the last ones.
+    The search supplies those between.
+    """
+    if (extra := focus.shape[1] - SHAPE[1]) > 0:
+      first = jnp.minimum(focus.any(-1).argmax(-1), extra)
+      slots = jnp.tile(jnp.arange(extra, focus.shape[1]), (3, 1)).at[:, 0].set(first)
+      focus, vectors = (x[jnp.arange(3)[:, None], slots] for x in (focus, vectors))
     is_real = (focus != 0)[..., None]
     words = jnp.where(is_real, vectors, 0).sum(2) / jnp.maximum(is_real.sum(2), 1)
     parts = words.sum(1) / jnp.maximum(is_real.any(2).sum(1), 1)

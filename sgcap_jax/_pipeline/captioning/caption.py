@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.captioning import descriptions, parse
+from sgcap_jax._pipeline.captioning import given_graphs, parse
 from sgcap_jax._pipeline.captioning.captioner import make_captioning
 from sgcap_jax._pipeline.captioning.descriptions import Description, RankedDescription
-from sgcap_jax._pipeline.captioning.parse import Photo, is_one
+from sgcap_jax._pipeline.captioning.given_focus import read_focus
+from sgcap_jax._pipeline.captioning.given_graphs import GivenGraph
+from sgcap_jax._pipeline.captioning.given_photos import Photo, is_one
 from sgcap_jax._pipeline.captioning.search import METHODS, Search
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
@@ -29,14 +31,14 @@ from sgcap_jax.data._records import Graph, Json
 from sgcap_jax.structs import Batch
 
 _MOST_SENTENCES = 32  # in a batch
-Edited = Mapping[str, Json]  # a graph as it is printed
 Focus = str | Sequence[str] | Mapping[str, Json]
 
 
 class PhotoCaptioner:
   """A trained run that captions photographs. `inference.load` makes one.
 
-  A photograph is a path, a Pillow image, or an array of bytes: [H, W, 3] or [H, W].
+  A photograph is a path, a file's `bytes`, a file that is open in binary, a Pillow
+  image, or a uint8 array: [H, W, 3] or [H, W].
 
   Attributes:
     vocabulary: its words.
@@ -90,7 +92,7 @@ class PhotoCaptioner:
     *,
     count: int | None = None,
     seed: int | None = None,
-    graph: Edited | None = None,
+    graph: GivenGraph | None = None,
     focus: Focus | None = None,
   ) -> Description: ...
 
@@ -101,7 +103,7 @@ class PhotoCaptioner:
     *,
     count: int | None = None,
     seed: int | None = None,
-    graph: Edited | None = None,
+    graph: GivenGraph | None = None,
     focus: Focus | None = None,
   ) -> list[Description]: ...
 
@@ -111,7 +113,7 @@ class PhotoCaptioner:
     *,
     count: int | None = None,
     seed: int | None = None,
-    graph: Edited | None = None,
+    graph: GivenGraph | None = None,
     focus: Focus | None = None,
   ) -> Description | list[Description]:
     """Describes a photograph. A list gives a list, and is decoded in batches.
@@ -121,8 +123,9 @@ class PhotoCaptioner:
       count: gives a `RankedDescription` of so many. The beam widens to hold them, and
         diverse beam search has a group for each.
       seed: for `decode.method=sample`, which otherwise draws anew on each call.
-      graph: read in place of each photograph's own: `objects` and `triples` as they are
-        printed, or edited. An object may be its label, and a triple `"dog, on, sofa"`.
+      graph: read in place of each photograph's own: a `Description`, a `data.Graph`, a
+        line of `--export_graphs`, or `objects` and `triples` as they are printed. An
+        object may be its label, and a triple `"dog, on, sofa"`.
       focus: what the caption should be about: an object such as `"red car"`, a triple
         such as `"dog, on, sofa"`, or an entry of `objects` or `triples`.
     """
@@ -168,14 +171,17 @@ class PhotoCaptioner:
         "This run was not trained to take a focus. That needs English captions, "
         "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
       )
-    return self._focus_words.encode(descriptions.read_focus(focus))
+    return self._focus_words.encode(read_focus(focus))
 
   @functools.cached_property
   def _focus_words(self) -> FocusWords:
     return FocusWords(self.vocabulary)
 
   def _batch(
-    self, loaded: Sequence[Resized], start: int | None = 0, edited: Edited | None = None
+    self,
+    loaded: Sequence[Resized],
+    start: int | None = 0,
+    edited: GivenGraph | None = None,
   ) -> tuple[Batch, list[Graph]]:
     """A batch with a power of two on each device, so that few sizes are compiled.
 
@@ -197,17 +203,17 @@ class PhotoCaptioner:
     parts["index"] = (0 * rows if start is None else start + rows).astype(np.int32)
     return Batch(**parts), found
 
-  def _read(self, edited: Edited, photo: Resized, own: Graph) -> Graph:
+  def _read(self, edited: GivenGraph, photo: Resized, own: Graph) -> Graph:
     """A label of the photograph's `own` graph is taken, however rare it is."""
     if not self._sources.uses_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
       )
-    graph = descriptions.read(edited, photo.size)
+    graph = given_graphs.read(edited, photo.size)
     if any(graph.attributes) and not self._sources.graphs.attributes:
       raise UserError("This run was trained without graphs.attributes: it reads none.")
     known = {*self._labels.words, *graphs.all_labels([own])}
-    descriptions.check_fits(graph, known, self._limits)
+    given_graphs.check_fits(graph, known, self._limits)
     return graph
 
   def _describe(
@@ -216,7 +222,7 @@ class PhotoCaptioner:
     count: int | None,
     seed: int,
     start: int | None = 0,
-    edited: Edited | None = None,
+    edited: GivenGraph | None = None,
     focus: np.ndarray | None = None,
   ) -> list[Description]:
     batch, found = self._batch(loaded, start, edited)

@@ -5,26 +5,38 @@ from __future__ import annotations
 import io
 import itertools
 import textwrap
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
+from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax._pipeline.captioning import layout
+from sgcap_jax._pipeline.captioning import (
+  descriptions,
+  given_graphs,
+  given_photos,
+  layout,
+)
 from sgcap_jax._pipeline.captioning.descriptions import Description, Entries, Size
+from sgcap_jax._pipeline.captioning.given_graphs import GivenGraph
+from sgcap_jax._pipeline.captioning.given_photos import Photo
 from sgcap_jax._text.escaping import escaped
 from sgcap_jax.data._images import photos
+from sgcap_jax.data._records import Json
 
 if TYPE_CHECKING:
   from matplotlib.patches import Patch
   from matplotlib.text import Text
 
-Found = Description | Mapping[str, Entries]
+_DRAWING = threading.Lock()  # Neither Matplotlib nor `warnings` is safe in threads.
 _SIDE, _MARGIN, _CAPTION_LINE = 800, 16, 38  # pixels, as are all sizes here
 _CELL = np.array([176, 112])
 _WIDEST_LABEL = 126
+_BASELINE = 0.27  # below the middle of a line of text, as a share of its size
 _OBJECTS, _TRIPLES = 8, 7
 _COLOURS = dict(
   red="#c92a2a",
@@ -54,52 +66,59 @@ class _Shown(NamedTuple):
 
 
 def draw(
-  photo: Image.Image, description: Found, full_size: Size | None = None
+  photo: Photo, description: GivenGraph, full_size: Size | None = None
 ) -> Image.Image:
   """Draws the photograph with its boxes, beside its graph, over any caption.
 
-  It shows the seven best triples, and eight objects at most.
+  It shows the seven best triples, and eight objects at most. Any thread may call it,
+  and it changes none of Matplotlib's settings.
 
   Args:
-    photo: the photograph, or a reduced copy.
-    description: from a captioner, or a graph from a parser.
+    photo: in any form that a captioner takes, or a reduced copy.
+    description: from a captioner or a parser, or any graph that a captioner takes.
     full_size: for a reduced copy, the size of the one that was described.
   """
-  picture = io.BytesIO(_render(photo, description, full_size, "png"))
-  return Image.open(picture).convert("RGB")
+  image = given_photos.load(photo, _upright)
+  with _DRAWING:
+    return compose(image, description, full_size).picture()
 
 
 def draw_svg(
-  photo: Image.Image, description: Found, full_size: Size | None = None
+  photo: Photo, description: GivenGraph, full_size: Size | None = None
 ) -> str:
   """Draws what `draw` does as SVG, whose text and shapes can be edited."""
-  return _render(photo, description, full_size, "svg").decode()
+  image = given_photos.load(photo, _upright)
+  with _DRAWING, warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Glyph .* missing")  # A viewer has its own fonts.
+    return compose(image, description, full_size).svg()
 
 
-def _render(
-  photo: Image.Image, found: Found, full_size: Size | None, kind: str
-) -> bytes:
-  import matplotlib.font_manager
-  import matplotlib.style
-
-  installed = matplotlib.font_manager.get_font_names()
-  style = {
-    "font.family": [*filter(installed.__contains__, _FONTS), "sans-serif"],
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "sgcap",
-  }
-  with matplotlib.style.context(["default", style]), warnings.catch_warnings():
-    if kind == "svg":  # Its viewer has fonts of its own.
-      warnings.filterwarnings("ignore", "Glyph .* missing")
-    figure = compose(photos.upright(photo), found, full_size).figure
-    figure.savefig(file := io.BytesIO(), format=kind, metadata={"Date": None})
-  return file.getvalue()
+def _upright(photo: Path | Image.Image) -> Image.Image:
+  return photos.upright(photo) if isinstance(photo, Image.Image) else photos.load(photo)
 
 
-def compose(photo: Image.Image, found: Found, full_size: Size | None) -> _Canvas:
-  parts = vars(found) if isinstance(found, Description) else found
+def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
+  """The description with `objects` and `triples` as the commands print them."""
+  parts = vars(description) if isinstance(description, Description) else description
+  if isinstance(parts, Mapping) and all(
+    isinstance(entries := parts.get(name), list)
+    and all(isinstance(x, Mapping) and key in x for x in entries)
+    for name, key in (("objects", "box"), ("triples", "pair"))
+  ):
+    return parts
+  graph = given_graphs.read(description, size)
+  printed = descriptions.printed(graph, size, has_boxes=True)
+  for item in printed["objects"]:
+    if item["box"] == [0, 0, *size]:  # A graph has this where it has no box.
+      item["box"] = None
+  return {**(parts if isinstance(parts, Mapping) else {}), **printed}
+
+
+def compose(
+  photo: Image.Image, description: GivenGraph, full_size: Size | None
+) -> _Canvas:
   scale = _SIDE / max(full_size := full_size or photo.size)
+  parts = _as_printed(description, full_size)
   width, height = (max(1, round(scale * side)) for side in full_size)
   shown = _select(parts["objects"], parts["triples"])
   count = len(shown.objects)
@@ -119,7 +138,13 @@ def compose(photo: Image.Image, found: Found, full_size: Size | None) -> _Canvas
   footer = _CAPTION_LINE * len(lines) + 2 * _MARGIN * bool(lines)
 
   canvas = _Canvas(full_width, bottom + footer)
-  canvas.axes.imshow(photo.resize((width, height)), extent=(0, width, height, 0))
+  canvas.axes.imshow(
+    photo.resize((width, height)),
+    extent=(0, width, height, 0),
+    origin="upper",
+    aspect="equal",
+    gid="photograph",
+  )
   canvas.boxes(shown, scale, (left, height))
   corner = np.array([left + _MARGIN, (bottom - panel[1]) / 2])
   canvas.graph(shown, corner + (cells + 0.5) * _CELL, edges)
@@ -169,11 +194,51 @@ class _Canvas:
   def __init__(self, width: int, height: int) -> None:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import get_font_names
 
-    self.figure = Figure(((width + 0.01) / 72, (height + 0.01) / 72), dpi=72)
-    FigureCanvasAgg(self.figure)
+    inches = (width + 0.01) / 72, (height + 0.01) / 72
+    self.figure = Figure(inches, 72, facecolor="white", frameon=True, layout="none")
+    self._raster = FigureCanvasAgg(self.figure)
+    self._fonts = [*filter(set(get_font_names()).__contains__, _FONTS)]
     self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
     self.axes.set_axis_off()
+
+  def picture(self) -> Image.Image:
+    self._raster.draw()
+    return Image.fromarray(np.asarray(self._raster.buffer_rgba())).convert("RGB")
+
+  def svg(self) -> str:
+    """The figure as SVG.
+
+    Matplotlib keeps text as text, and its ids constant, only by global settings. So the
+    text is written here, and nothing is clipped, since a clip path has a random id.
+    """
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+
+    for artist in self.axes.get_children():
+      artist.set_clip_on(False)
+    elements = []
+    for text in self.axes.texts:
+      text.set_visible(False)
+      (x, y), size = text.get_position(), float(text.get_fontsize())
+      style = {
+        "x": f"{x:.1f}",
+        "y": f"{y + _BASELINE * size:.1f}",
+        "fill": str(text.get_color()),
+        "font-family": ", ".join(
+          [*(f"'{font}'" for font in self._fonts), "sans-serif"]
+        ),
+        "font-size": f"{size:.1f}",
+        "font-style": text.get_fontstyle(),
+        "text-anchor": "middle",
+      }
+      element = ElementTree.Element("text", style)
+      element.text = text.get_text()
+      elements.append(f" {ElementTree.tostring(element, 'unicode')}\n")
+    FigureCanvasSVG(self.figure).print_svg(
+      file := io.StringIO(), metadata={"Date": None}
+    )
+    return file.getvalue().replace("</svg>", "".join([*elements, "</svg>"]))
 
   def text(
     self,
@@ -185,7 +250,9 @@ class _Canvas:
   ) -> Text:
     """Centred text, made smaller and then cut short until it fits the `room`."""
     words = escaped(" ".join(words.split()))[:300]
-    style = dict(color=_INK, ha="center", va="center", size=size) | style
+    font = dict(family=self._fonts, size=size, style="normal", weight="normal")
+    plain = dict(color=_INK, ha="center", va="center", parse_math=False, usetex=False)
+    style = font | plain | style
     text = self.axes.text(*place, words, **style)  # type: ignore[arg-type]
     if (width := text.get_window_extent().width) > room:
       text.set_fontsize(size * max(0.7, 0.97 * room / width))
@@ -207,8 +274,7 @@ class _Canvas:
       corner, far = scale * np.reshape(item["box"], (2, 2))
       style = dict(fill=False, edgecolor=colour, linewidth=3)
       self.axes.add_patch(Rectangle(corner, *(far - corner), **style))  # type: ignore[arg-type]
-      fill = dict(facecolor=colour, linewidth=0, boxstyle="square,pad=0.2")
-      tag = self.text(name, (0, 0), 17, _WIDEST_LABEL, color="white", bbox=fill)
+      tag = self.text(name, (0, 0), 17, _WIDEST_LABEL, color="white")
       half = np.array([tag.get_window_extent().width / 2 + 5, 14])
       above = corner + half * (1, -1)
       steps = np.array([*itertools.product(range(-8, 9), repeat=2)]) * (70, 28)
@@ -220,6 +286,9 @@ class _Canvas:
       )
       place = next(itertools.compress(places, is_free), places[0])
       tag.set_position(place)
+      inner = half - 2
+      fill = dict(facecolor=colour, linewidth=0, zorder=2)
+      self.axes.add_patch(Rectangle(place - inner, *2 * inner, **fill))  # type: ignore[arg-type]
       taken.append(np.append(place, half))
 
   def graph(

@@ -1,20 +1,18 @@
 """From photographs to their scene graphs, with nothing but a workdir."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
 
 import jax
-import numpy as np
 from etils.epath import Path
 from ml_collections import ConfigDict
-from PIL import Image
 
 from sgcap_jax import defaults
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.captioning import descriptions
+from sgcap_jax._pipeline.captioning import descriptions, given_photos
 from sgcap_jax._pipeline.captioning.descriptions import Entries
+from sgcap_jax._pipeline.captioning.given_photos import Photo, is_one
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
@@ -26,7 +24,6 @@ from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph
 from sgcap_jax.data._store.fingerprints import Fingerprint
 
-Photo = str | os.PathLike[str] | Image.Image | np.ndarray | jax.Array
 T = TypeVar("T")
 
 
@@ -51,7 +48,7 @@ class PhotoParser:
   def __call__(
     self, photo: Photo | Iterable[Photo]
   ) -> dict[str, Entries] | list[dict[str, Entries]]:
-    """The graph of a path, a Pillow image or an array of bytes. A list gives a list."""
+    """The graph of a photograph, given as to a captioner. A list gives a list."""
     found = [x for loaded in self._chunks(photo) for x in self._parse(loaded)]
     return found[0] if is_one(photo) else found
 
@@ -66,9 +63,7 @@ class PhotoParser:
     return iter(lambda: list(itertools.islice(loaded, _batch_size())), [])
 
   def _load(self, photo: Photo) -> Resized:
-    if isinstance(photo, str | os.PathLike):
-      return self._networks.load(Path(photo).expanduser())
-    return self._networks.load(photos.as_image(photo))
+    return given_photos.load(photo, self._networks.load)
 
   def _stream(
     self, files: Sequence[Path], describe: Callable[[list[Resized]], Iterable[T]]
@@ -95,12 +90,6 @@ class PhotoParser:
 def _batch_size() -> int:
   """A CPU gains little from a large batch, and its first lines would come later."""
   return 16 if jax.default_backend() == "cpu" else 64
-
-
-def is_one(photo: object) -> bool:
-  if isinstance(photo, np.ndarray | jax.Array):
-    return photo.ndim != 4
-  return isinstance(photo, str | bytes | os.PathLike) or not isinstance(photo, Iterable)
 
 
 def load(workdir: Workdir, settings: configs.Settings) -> PhotoParser:

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline import outputs
 from sgcap_jax._pipeline.captioning import evaluate
+from sgcap_jax._pipeline.captioning.coco_server import IMAGE_COUNTS, SERVER_IS_CLOSED
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import prepare
@@ -27,7 +28,6 @@ from sgcap_jax.data._datasets import subsets
 from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
-_SERVER_COUNTS = {"val2014": 40_504, "test2014": 40_775}
 _SPLITS = {"val2014": "val", "test2014": "test"}
 _TEST_LIST = "image_info_test2014.json"
 
@@ -75,6 +75,7 @@ def _listed(path: Path) -> dict[str, Record]:
 def submit(
   config: ConfigDict, members: EnsembleRuns, out: Path | None
 ) -> dict[str, Any]:
+  _log.warning("%s", SERVER_IS_CLOSED)
   config, changes = evaluate.settled(config, members)
   changes += members.checkpoint_changes()
   path = out or members.first.results("server", changes) / "results.zip"
@@ -87,10 +88,10 @@ def submit(
   warnings = []
   for name, part in files.parts.items():
     _check_integers(part, name)
-    if len(part) != _SERVER_COUNTS[name]:
+    if len(part) != IMAGE_COUNTS[name]:
       warnings.append(
-        f"The server expects {_SERVER_COUNTS[name]:,} images of {name}, and data.root "
-        f"lists {len(part):,}. It will refuse this file."
+        f"The server expects {IMAGE_COUNTS[name]:,} images of {name}, and data.root "
+        f"lists {len(part):,}. It would refuse this file."
       )
       _log.warning("%s", warnings[-1])
 
@@ -109,7 +110,13 @@ def submit(
   results = {name: decode(split) for name, split in _SPLITS.items()}
   hosts.on_leader(lambda: _write(path, results, mark))
   counts = {name: len(captions) for name, captions in results.items()}
-  return {"file": str(path), **counts, "changes": changes, "warnings": warnings}
+  return {
+    "file": str(path),
+    **counts,
+    "changes": changes,
+    "warnings": warnings,
+    "note": SERVER_IS_CLOSED,
+  }
 
 
 def _check_integers(ids: Mapping[str, Record], name: str) -> None:
