@@ -126,7 +126,7 @@ def photos(root: Path) -> list[Path]:
 
 
 def _index(shard: "Shard") -> list[_Row]:
-  rows = []
+  rows: list[_Row] = []
   for position, example in shard.examples():
     features = example.feature
     try:
