@@ -35,3 +35,8 @@ def test_only_a_command_that_saves_speaks_of_a_save(
   monkeypatch.setattr(main, "_run", interrupted)
   assert main.main(arguments.split()) == 130
   assert capsys.readouterr().err == message + "\n"
+
+
+def test_a_run_without_data_asks_for_them_before_a_parser(sgcap, tmp_path):
+  error = sgcap("--config=wang2019.py", f"--workdir={tmp_path / 'run'}", fails=True)
+  assert "data.root is not set" in error and "needs a scene-graph" not in error

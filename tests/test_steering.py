@@ -394,6 +394,10 @@ def test_a_trained_run_writes_about_its_focus(home, sgcap):
     assert (
       captioner(photo, focus=(x, "on", "discs")).caption == f"the {x} on a red disc"
     )
+  blue = captioner(photo, focus="a blue disc on the sand")
+  assert blue.caption.endswith("blue disc on the sand")
+  long = captioner(photo, focus=("blue red green disc", "on", "sand"))
+  assert "blue red green disc" in long.caption
   command = "caption", f"--workdir={home / 'run'}", photo
   line = sgcap(*command, "--focus=sand", "--count=2")
   assert all("sand" in x["caption"] for x in line["captions"])

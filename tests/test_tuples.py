@@ -77,6 +77,13 @@ def test_each_construction(caption, expected):
     ("Nobody is riding a pony on the beach.", "beach"),
     ("A cart missing a wheel parked on a lane.", "cart; lane; cart, park on, lane"),
     ("No change in the small stain.", "stain; stain, small"),
+    ("No rot in the beams or rust on the nails.", "beams; nails"),
+    ("No rot is seen, and the roof is dry.", "roof; roof, dry"),
+    ("A shed without the door and the roof.", "shed"),
+    ("A shelf with no red jars and blue cups.", "shelf"),
+    ("A boy with no cap and red shoes.", "boy; shoes; shoes, red"),
+    ("The hen is not black and white.", "hen"),
+    ("Not visible: rot, mould.", ""),
     ("Not only a hen but also a duck.", "hen; duck"),
   ],
 )
@@ -120,6 +127,17 @@ def test_a_caption_in_another_language_states_nothing(caption):
 def test_terse_english_and_english_with_foreign_words_are_english(caption):
   stated = data.caption_tuples(caption)
   assert english.is_english(caption) and stated and "出口" not in str(stated)
+
+
+def test_a_sentence_in_another_language_is_left_out_of_an_english_caption():
+  caption = "The hen is on top of the wall. Ein Huhn sitzt. The sky is blue."
+  assert data.caption_tuples(caption) == data.caption_tuples(
+    caption.replace("Ein Huhn sitzt. ", "")
+  )
+
+
+def test_a_caption_of_very_many_denials_is_read():
+  assert data.caption_tuples("rot is absent and no rust or mould, " * 500) == []
 
 
 def test_any_words_give_distinct_tuples_of_listed_objects():

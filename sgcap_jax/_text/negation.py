@@ -108,12 +108,13 @@ def _without_list(
   """
   items = _items(phrases)
   first_lead, first_head, _ = _parts(items[0][1])
-  article = first_head[0].determiner if first_head else ""
+  model = first_head[0] if first_head else _placeholder()
   places: list[Phrase] = []
   remaining: list[Phrase] = []
   closers = _closers(items)
   for position, (_, item) in enumerate(items):
-    if position and not _continues(item, closers[position], article, has_predicate):
+    if position and not _continues(item, closers[position], model, has_predicate):
+      remaining += [Phrase(Kind.BREAK, ";")] * is_subject
       remaining += [x for pair in items[position:] for part in pair for x in part]
       break
     lead, head, tail = _parts(item)
@@ -128,6 +129,8 @@ def _without_list(
       return first_lead, places, [*remaining, *tail, *later]
     elif len(tail) == 1 and position + 1 < len(items) and closers[position + 1] == "or":
       tail = []  # "wall thickening or ..." has no verb.
+    if remaining and tail and tail[0].kind is Kind.PREPOSITION:
+      remaining += [tail[0], _placeholder()]  # Its place is not in the one before.
     remaining += tail
   return first_lead, places, remaining
 
@@ -167,27 +170,32 @@ def _acts(item: list[Phrase]) -> bool:
 
 
 def _continues(
-  item: list[Phrase], closer: str, article: str, has_predicate: bool
+  item: list[Phrase], closer: str, model: Phrase, has_predicate: bool
 ) -> bool:
-  """Whether an item goes on with a denied list, whose first item has `article`."""
+  """Whether an item goes on with a denied list, whose first item is `model`."""
   if closer in ("or", "but") or not item:
     return closer == "or"
   first = item[0]
   if first.kind is not Kind.NOUN:
-    return len(item) == 1 and first.kind is Kind.VERB and not article and closer != ","
+    is_gerund = len(item) == 1 and first.kind is Kind.VERB
+    return is_gerund and not model.determiner and closer != ","
   verbs = [x for x in item if x.kind in _VERBAL]
   if first.determiner not in ("", "any"):
-    is_parallel = first.determiner[0] == article[:1] == "a"
+    is_parallel = len({x.determiner.replace("an", "a") for x in (first, model)}) == 1
     return is_parallel and not (verbs and (has_predicate or closer == ","))
-  words = {*first.attributes, *first.text.split()}
-  if not words.isdisjoint(classes.AFFIRMING) or any(map(str.isdecimal, words)):
-    return False
-  if not classes.COLOURS.isdisjoint(first.attributes):
+  if _is_particular(first) and not _is_particular(model):
     return False
   is_clause = has_predicate and (_acts(item) or Kind.COPULA in (x.kind for x in verbs))
   return not is_clause or any(
     not classes.PRESENT.isdisjoint([x.text, *x.attributes]) for x in item
   )
+
+
+def _is_particular(noun: Phrase) -> bool:
+  """Whether a noun has a count, a colour or a degree, as things that are there do."""
+  words = {*noun.attributes, *noun.text.split()}
+  is_described = not words.isdisjoint(classes.AFFIRMING | classes.COLOURS)
+  return is_described or any(map(str.isdecimal, words))
 
 
 def _parts(item: list[Phrase]) -> tuple[list[Phrase], list[Phrase], list[Phrase]]:

@@ -22,7 +22,7 @@ _REWRITES = [
   }.items()
 ]
 _MAY_DENY = re.compile(
-  r"\b(?:no|ne[gv]|nil|zero|w/o|fail|unable|cannot|gone|hardly|absent)|n'?t\b"
+  r"\b(?:no|ne[gv]|nil|zero|w/o|fail|unable|unlikely|cannot|gone|hardly|absent|missing|ruled)|n'?t\b"
 )
 _DENIAL_REWRITES = [
   (re.compile(pattern), replacement)
@@ -37,12 +37,13 @@ _DENIAL_REWRITES = [
     r"\b(?:zero|hardly any)\b(?!-)": "no",
     r"\bnor (?:is|are|was|were) there\b": "nor",
     r"\b(for|of|no|without)(?: the following)?:": r"\1",
-    r"(^|[.;] )(?:absent|negative|not (?:seen|present)):": r"\1no",
+    rf"(^|[.;] )(?:{_ABSENT}|negative|not (?:{_PRESENT})):": r"\1no",
     rf"\bnot {_FILLERS}(?:{_ABSENT})\b": "",  # "cannot be ruled out"
     rf"\bnot {_FILLERS}(?:{_PRESENT}|there|here)\b(?! by\b)": "absent",
     r"[:?=-] ?(?:absent\b|none\b(?! of))": " absent",
     r"[:?=-] ?(?:no|nil|negative)(?= ?(?:[.,;]|$))": " absent",
-    r"\b(is|are|was|were) (?:gone|none|negative(?! for))\b": r"\1 absent",
+    r"\b(is|are|was|were) (?:gone|none|unlikely|negative(?! for))\b": r"\1 absent",
+    r" in sight\b": "",
   }.items()
 ]
 _MOST_MODIFIERS = 12  # words of a noun phrase
@@ -171,7 +172,7 @@ def _is_verb(word: str, after: str, run: list[str], before: Phrase) -> bool:
   if not run and before.kind in (Kind.DETERMINER, Kind.POSSESSIVE):
     return False
   if before.text in ("no", "not"):
-    return before.text == "not"
+    return before.text == "not" and word not in classes.COLOURS
   has_object = _CLOSED.get(after) is Kind.DETERMINER or after in classes.NUMBERS
   if word in classes.NOUNS_IN_ING or word == "colored":
     return has_object

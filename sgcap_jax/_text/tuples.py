@@ -1,10 +1,13 @@
 """The objects, attributes and relations that an English caption states."""
 
+import re
+
 from sgcap_jax._text import english, negation, phrases
 from sgcap_jax._text import word_classes as classes
 from sgcap_jax._text.phrases import Kind, Phrase
 
 Tuple = tuple[str, ...]
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 _REVERSED = "<"  # before the verb of a passive
 _MOST_JOINED = 8  # nouns of "a, b and c" that share a relation
 
@@ -27,6 +30,8 @@ def caption_tuples(text: str) -> list[Tuple]:
   """
   if not english.is_english(text):
     return []
+  if len(sentences := _SENTENCE_END.split(text.strip())) > 1:
+    text = " ".join(filter(english.is_english, sentences))
   reader = _Reader()
   parts = _without_quantities(negation.affirmed(phrases.split(text)))
   for position, phrase in enumerate(parts):

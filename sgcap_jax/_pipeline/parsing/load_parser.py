@@ -16,6 +16,7 @@ from sgcap_jax._pipeline.runs import lease
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts
+from sgcap_jax.data._captions import caption_files
 from sgcap_jax.data._graphs import annotations
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import builders
@@ -46,8 +47,10 @@ def check_has_parser(sources: Sources, workdir: Workdir | None) -> None:
     settings = configs.of_parser(sources, None)
     if graphs.root:
       annotations.find(Path(graphs.root), "graphs.root")
-  else:
+  elif sources.data.root or sources.data.captions or sources.data.download:
     raise UserError(_CHOICES)
+  else:  # The captions are what a first run lacks first.
+    raise caption_files.nothing_found(None, sources.data.source)
   if sources.needs_parser_boxes and not networks.reads_pixels(settings):
     raise UserError(
       "This parser reads no pixels, so it has no boxes of its own. Set regions.source "

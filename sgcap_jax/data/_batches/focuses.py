@@ -16,7 +16,7 @@ from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
-_VERSION = 2  # of the cache. Raise it when `caption_tuples` changes.
+_VERSION = 3  # of the cache. Raise it when `caption_tuples` changes.
 _TRIPLE_WEIGHT = 4  # against an object's 1, so that about two focuses in three are one
 
 
