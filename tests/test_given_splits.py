@@ -4,10 +4,12 @@ import collections
 import re
 
 import layouts
+import openpyxl
 import pytest
 from layouts import coco, lines, table
 
-from sgcap_jax import UserError, data
+from sgcap_jax import UserError, data, defaults
+from sgcap_jax._pipeline.config import configs
 from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._io import split_names
 
@@ -196,11 +198,28 @@ def test_a_list_that_can_change_no_split_is_counted(tmp_path, files):
   }
 
 
+def test_lists_in_a_workbook(tmp_path):
+  book = openpyxl.Workbook()
+  for title, names in each("{}", list).items():
+    sheet = book.create_sheet(title)
+    for row in [("label", "image"), *((3, name) for name in names)]:
+      sheet.append(row)
+  book.save(layouts.write(tmp_path, WHOLE) / "plan.xlsx")
+  assert by_name(tmp_path) == EXPECTED
+
+
 def test_an_edit_of_a_list_of_any_name_is_seen(tmp_path):
   layouts.write(tmp_path, WHOLE | each("birds{}.txt", "\n".join))
   assert by_name(tmp_path) == EXPECTED
   layouts.write(tmp_path, {"birdsval.txt": "d.png", "birdstest.txt": "e.png\nf.png"})
   assert by_name(tmp_path) == EXPECTED | {"e.png": "test"}
+
+
+def test_a_file_may_be_named_from_the_root(tmp_path):
+  settings = {"data.root": str(tmp_path), "data.captions": "train/a.csv"}
+  layouts.write(tmp_path, each("{}/a.csv", table))
+  config = configs.override(defaults.captioning(), settings)
+  assert config.data.captions == str(tmp_path / "train/a.csv")
 
 
 def test_each_file_that_a_refusal_offers_can_be_named(tmp_path):

@@ -142,6 +142,10 @@ def override(config: ConfigDict, settings: Settings) -> ConfigDict:
       _set(config, key, value.item() if isinstance(value, np.generic) else value)
   if texts:
     _parse_into(config, texts)
+  if (file := config.data.get("captions")) and config.data.root:
+    under_root = storage.absolute(config.data.root) / file
+    if not storage.absolute(file).exists() and under_root.exists():
+      config.data.captions = str(under_root)
   for key in schema.having(Effect.PATH | Effect.NETWORK, known, config.job):
     is_path = Effect.PATH in schema.lookup(key, config.job).effects
     if not (place := config[key]):

@@ -28,6 +28,7 @@ from sgcap_jax._pipeline.runs import frequencies, leaks, lexicon, results
 from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir
 from sgcap_jax._runtime import gcs, hosts
 from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.fingerprints import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
@@ -148,6 +149,8 @@ class _Search:
     places = filter(None, [files.root, *(sources[key] for key in _PLACES)])
     for path in sorted({x for top in set(map(Path, places)) for x in _under(top)}):
       self._by_name[path.name].append(path)
+    for path in tfds_coco.photos(files.root) if files.root else ():
+      self._by_name[path.name].append(path)
 
   def has_inputs(self, fingerprint: Fingerprint) -> bool:
     inputs = dict(fingerprint.inputs)
@@ -173,7 +176,12 @@ class _Search:
   def _joint_hashes(self) -> Iterator[str | None]:
     """A fingerprint does not name many files, so today's rules must list them."""
     files = self._files
-    for find in (lambda: files.caption_files, files.find_regions, files.find_graphs):
+    for find in (
+      lambda: files.caption_files,
+      lambda: dataclasses.replace(files.caption_files, candidates=()),
+      files.find_regions,
+      files.find_graphs,
+    ):
       with contextlib.suppress(UserError):
         if listed := find():
           yield input_hashes(listed.paths(), files.data_dir).get("the files")
@@ -184,7 +192,8 @@ def _under(top: Path) -> list[Path]:
     return [top]
   if gcs.is_remote(top):
     return list(gcs.files_under(top))
-  paths, seen = [], set()
+  paths: list[Path] = []
+  seen = set()
   for folder, inner, names in os.walk(top, followlinks=True):
     if (real := os.path.realpath(folder)) in seen:
       inner.clear()

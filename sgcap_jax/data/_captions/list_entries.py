@@ -10,8 +10,8 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions.formats import columns
-from sgcap_jax.data._captions.formats.source import JSON_LINES
+from sgcap_jax.data._captions.formats import columns, workbook
+from sgcap_jax.data._captions.formats.source import JSON_LINES, WORKBOOKS, Source
 from sgcap_jax.data._io import fields, names, split_names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
@@ -49,6 +49,8 @@ def read(path: Path, issues: DataIssues) -> Iterator[Entry]:
   elif path.suffix.lower() in JSON_LINES:
     for where, value in streams.json_lines(path, issues):
       yield _of_value(value, where)
+  elif path.suffix.lower() in WORKBOOKS:
+    yield from _of_workbook(path)
   else:
     yield from _of_text(path)
 
@@ -103,6 +105,20 @@ def _of_value(value: object, where: str) -> Entry:
   key = keys[at[0]] if (at := _name_column(keys)) else "file_name"
   name = fields.identifier(row, key, where)
   return _entry(where, name, [str(row[other]) for other in keys if other != key])
+
+
+def _of_workbook(path: Path) -> Iterator[Entry]:
+  """Yields the name in each row. A sheet that is named after a split gives it."""
+  for title, lines in workbook.cells_by_sheet(Source(path), None).items():
+    split = [title] if split_names.of_word(title) else []
+    column = 0
+    for number, cells in enumerate(lines, 1):
+      name = next(filter(names.has_suffix, cells), None)
+      if not name and number <= _TITLE_LINES and (at := _name_column(cells)):
+        column = at[0]
+      elif name := name or "".join(cells[column : column + 1]):
+        others = [cell for cell in cells if cell not in ("", name)]
+        yield _entry(f"{path}, sheet {title!r}, row {number}", name, others + split)
 
 
 def _of_text(path: Path) -> Iterator[Entry]:

@@ -22,13 +22,14 @@ from sgcap_jax.data._captions import (
   split_lists,
   split_search,
 )
+from sgcap_jax.data._captions.formats.source import WORKBOOKS
 from sgcap_jax.data._captions.list_entries import Entry
 from sgcap_jax.data._io import names, split_names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
 _ENTRIES_SAMPLED, _BYTES_SAMPLED = 50, 2**12
-_LARGEST_JSON = 2**23  # bytes, which hold the names of all COCO's images
+_LARGEST_READ_WHOLE = 2**23  # bytes, which hold the names of all COCO's images
 
 
 class Candidate(NamedTuple):
@@ -155,16 +156,16 @@ def check_explained(
 
 def _first_entries(path: Path) -> list[Entry]:
   """The first entries of a file, or none if it cannot be read as a list."""
-  is_json = path.suffix.lower() == ".json"
+  is_read_whole = path.suffix.lower() in (".json", *WORKBOOKS)
   try:
     if not split_search.may_be_a_list(path) or (
-      is_json and path.stat().length > _LARGEST_JSON
+      is_read_whole and path.stat().length > _LARGEST_READ_WHOLE
     ):
       return []
     entries = list_entries.read(path, DataIssues())
     return list(itertools.islice(entries, _ENTRIES_SAMPLED))
   except UserError:
-    return [] if is_json else _undecoded_entries(path)
+    return [] if is_read_whole else _undecoded_entries(path)
   except OSError:
     return []
 

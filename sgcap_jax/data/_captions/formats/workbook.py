@@ -58,14 +58,16 @@ def _rows(sheet: _Sheet, source: Source, issues: DataIssues) -> Iterator[rows.Ro
 def _sheets(source: Source, most: int | None = None) -> list[_Sheet]:
   """The visible sheets that have a header."""
   found = []
-  for title, lines in _cells(source, most).items():
+  for title, lines in cells_by_sheet(source, most).items():
     top = lines[:_ROWS_ABOVE_HEADER]
     if at := [i for i, cells in enumerate(top) if source.naming.fits(cells)]:
       found.append(_Sheet(title, at[0] + 1, lines[at[0] :]))
   return found
 
 
-def _cells(source: Source, most: int | None) -> dict[str, list[tuple[str, ...]]]:
+def cells_by_sheet(
+  source: Source, most: int | None
+) -> dict[str, list[tuple[str, ...]]]:
   if source.suffix not in _READABLE:
     raise UserError(f"{source.path} cannot be read. Save it as .xlsx or 'CSV UTF-8'.")
   found = {}
