@@ -197,7 +197,8 @@ class _Canvas:
     from matplotlib.font_manager import get_font_names
 
     inches = (width + 0.01) / 72, (height + 0.01) / 72
-    self.figure = Figure(inches, 72, facecolor="white", frameon=True, layout="none")
+    self.figure = Figure(inches, 72, facecolor="white", frameon=True)
+    self.figure.set_layout_engine("none")
     self._raster = FigureCanvasAgg(self.figure)
     self._fonts = [*filter(set(get_font_names()).__contains__, _FONTS)]
     self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
