@@ -212,7 +212,8 @@ def test_a_parents_rows_in_a_stored_index_are_not_exported(home, tmp_path, monke
   assert (tmp_path / "out" / GRAPH_INDEX).read_bytes() == (
     index.of(index.settings, rows).to_bytes()
   )
-  assert exports.model_in(tmp_path / "out").graph_index().tuples == [("disc",)]
+  graph = inference.load_parser(tmp_path / "out")(home / "owner/shot0.png")
+  assert [x["label"] for x in graph["objects"]] == ["disc"]
   assert "no scores of the model as it is here" in found.text
 
 

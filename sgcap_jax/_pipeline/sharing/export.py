@@ -51,6 +51,12 @@ def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
   """Returns the files' names. The manifest is last, as it marks a folder as whole."""
   stored, out = run.config(), target.path
   config = _without_paths(stored)
+  # Their inputs name the owner's files. The word vectors are now the export's own.
+  fingerprints = {
+    name: Fingerprint(x.settings, {})
+    for name, x in run.fingerprints().items()
+    if name != "vectors"
+  }
   chosen, ancestors, hashes, scores = None, [], {}, {}
   if stored.job == "captioning":
     chosen, ancestors = run.choose(checkpoint), ancestry.of(run)
@@ -60,17 +66,13 @@ def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
       index = _without_ancestors_rows(stored_index, run) if ancestors else stored_index
       target.save_graph_index(index)
       hashes[GRAPH_INDEX] = index.checksum
-      scores = scores if index is stored_index else {}
+      if index is not stored_index:
+        settings = fingerprints["graphs"].settings | {"index": index.checksum}
+        fingerprints["graphs"], scores = Fingerprint(settings, {}), {}
   elif checkpoint:
     raise UserError(f"{run.path} holds a parser, which has no checkpoints to choose.")
   else:
     parser = scoring.finished(run)
-  # Their inputs name the owner's files. The word vectors are now the export's own.
-  fingerprints = {
-    name: Fingerprint(x.settings, {})
-    for name, x in run.fingerprints().items()
-    if name != "vectors"
-  }
   if parser:
     parser = _without_names(parser) if ancestors else parser
     parser = dataclasses.replace(parser, config=_without_paths(parser.config))
