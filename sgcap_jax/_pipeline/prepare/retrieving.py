@@ -85,7 +85,8 @@ def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
 
 def _english_captions(images: Mapping[str, Record]) -> dict[str, list[str]]:
   """By image, where it has any. The others would count as votes for nothing."""
-  kept, others = collections.defaultdict(list), []
+  kept: dict[str, list[str]] = collections.defaultdict(list)
+  others: list[str] = []
   for image_id, image in images.items():
     for caption in image["captions"]:
       (kept[image_id] if english.is_english(caption) else others).append(caption)

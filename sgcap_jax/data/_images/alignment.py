@@ -86,7 +86,7 @@ def _fitted(a: np.ndarray, b: np.ndarray, warps: np.ndarray, steps: int) -> np.n
   down, across = np.gradient(a, 2 / side, axis=(1, 2))
   slopes = np.stack([down * places[:, None], down, across * places, across], axis=1)
   slopes = slopes.reshape(count, 4, -1)
-  most = np.float32([_MOST_STRETCH, _MOST_SHIFT])
+  most = np.array([_MOST_STRETCH, _MOST_SHIFT], np.float32)
   for _ in range(steps):
     errors, inside = (x.reshape(count, 1, -1) for x in _errors(a, b, warps))
     curvature = (slopes * inside) @ slopes.mT + _DAMPING * np.eye(4, dtype=np.float32)
