@@ -58,6 +58,7 @@ def test_karpathys_file_gives_captions_and_splits_with_restval_in_train(tmp_path
     "size": None,
     "coco_id": "1",
     "imgid": "",
+    "group": [],
     "split": "train",
     "file_name": "val2014/1.jpg",
     "captions": ["A Dog."],
