@@ -18,6 +18,8 @@ _SUBPACKAGES = (
   *("experiment", "inference", "data", "training", "tasks", "decoding", "models"),
   *("vision", "metrics", "structs", "tokenizers", "defaults", "papers"),
 )
+_xla_flags.avoid_wrong_sums()
+_xla_flags.fix_cpu_threads()
 
 
 def tune_process() -> None:
