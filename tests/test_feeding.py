@@ -1,6 +1,7 @@
 """From a store's files to the devices."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from sgcap_jax import UserError
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text.vocabulary import Vocabulary
+from sgcap_jax.data import Dataset, Example
 from sgcap_jax.data._batches.batching import Batches, StoredExample
 from sgcap_jax.data._store import builders
 from sgcap_jax.data._store.fingerprints import Fingerprint
@@ -89,6 +91,21 @@ def test_resident_features_give_the_same_batches_and_end_the_reading(
   monkeypatch.delattr(Store, "__getitem__")
   found.append(read(resident, 1))
   jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_features_that_a_dataset_augments_are_read_in_every_epoch():
+  class Noisy:
+    reads = itertools.count()
+
+    def __len__(self):
+      return 4
+
+    def __getitem__(self, position):
+      return Example("a dog", np.full((1, 2), next(self.reads), np.float32))
+
+  feeder = Feeder(Dataset(Noisy()), Parallel(), 4, resident=True)
+  features = [x.regions.features for x in feeder.batches(0, 0, 5)]
+  assert len(np.unique(features)) == 5 * 4
 
 
 @pytest.mark.parametrize(

@@ -406,9 +406,13 @@ def test_a_trained_run_writes_about_its_focus(home, sgcap):
 
 
 @pytest.mark.usefixtures("lengthy")
-def test_only_the_trainer_is_given_the_captions_focuses(home):
+def test_only_the_training_split_has_the_captions_focuses(home):
   run = experiment.open(home / "run")
-  assert all(next(run.batches(x, 4)).focus is None for x in ("train", "val", "test"))
+  assert all(next(run.batches(x, 4)).focus is None for x in ("val", "test"))
+  focuses = run.dataset("train").load(np.arange(32)).focus
+  assert focuses.any(axis=(2, 3, 4)).mean() == pytest.approx(
+    run.config.train.focus, abs=0.15
+  )
 
 
 @pytest.mark.usefixtures("lengthy")

@@ -179,8 +179,14 @@ class Run(_Stored):
     return self._folder.kept()
 
   def dataset(self, split: str) -> Batches:
-    """A split, for `training.Trainer`. Its `examples` are in the order of `index`."""
-    return self._loaded[0].batches(split)
+    """A split, for `training.Trainer`. Its `examples` are in the order of `index`.
+
+    The training split has the batches that the run trained on, with their focuses.
+    """
+    assembled = self._loaded[0]
+    return (
+      assembled.training_batches() if split == "train" else assembled.batches(split)
+    )
 
   def batches(
     self, split: str, batch_size: int, *, shuffle: bool = False, seed: int = 0

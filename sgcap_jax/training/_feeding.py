@@ -21,7 +21,12 @@ _MEMORY_SHARE = 0.4  # of a device; the rest is left to the model
 
 @runtime_checkable
 class WithRegions(Protocol):
-  """Data whose batches have `regions`, which are large and the same in every epoch."""
+  """Data whose `regions` come from a store, and so are the same in every epoch.
+
+  A `data.Dataset` is not, since its examples may be augmented whenever they are read.
+  """
+
+  has_stored_regions: bool
 
   def without_regions(self) -> Data: ...
 

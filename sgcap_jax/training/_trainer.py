@@ -97,8 +97,9 @@ class Trainer:
     validation_batch_size: changes no score.
     log_every: in steps.
     checkpoint_every: in steps. Each validation saves too.
-    resident_features: whether region features are cached on the devices; by default,
-      where they fit on an accelerator.
+    resident_features: whether a prepared split's region features are cached on the
+      devices; by default, where they fit on an accelerator. Those of a `data.Dataset`
+      never are, since it may augment them.
     profile: whether to write a trace for XProf.
     keeps_last: the validation score then picks, cuts and stops nothing.
     on_step: called after each update, with the step's number and its metrics, which are

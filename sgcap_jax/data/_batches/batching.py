@@ -160,6 +160,8 @@ class CaptionBatches(Batched[Batch]):
 class Batches(CaptionBatches):
   """Batches of a prepared split, whose regions are read from their store."""
 
+  has_stored_regions = True
+
   def __init__(
     self,
     examples: Sequence[StoredExample],
