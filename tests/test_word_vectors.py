@@ -189,6 +189,15 @@ def test_trained_vectors_follow_the_seed():
   assert a.tolist() == b.tolist() != c.tolist()
 
 
+def test_vectors_of_few_captions_point_in_different_directions():
+  rng = np.random.default_rng(0)
+  topics = [[f"{topic}{n}" for n in range(12)] for topic in "abcdefgh"]
+  sentences = [["a", *rng.choice(words, 8).tolist()] for words in topics * 4]
+  vectors = word_vectors.train(sentences, 100, 0).vectors
+  directions = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+  assert np.mean(directions @ directions.T) < 0.6
+
+
 def test_real_files(real_data):
   folder = real_data / "specimens" / "word_vectors"
   glove = word_vectors.read(folder / "test_glove.txt", ["the", "ö", "into"])

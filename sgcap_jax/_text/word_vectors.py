@@ -13,6 +13,8 @@ from sgcap_jax._text import vector_files
 # Small corpora need more passes: train on about this many words, within bounds.
 _WORDS_TO_TRAIN_ON = 3_000_000
 _MIN_EPOCHS, _MAX_EPOCHS = 3, 30
+# With fewer words than this in all, the vectors hardly leave one shared direction.
+_FEWEST_WORDS, _MAX_EPOCHS_FOR_FEWEST = 500_000, 1000
 _ROWS_FOR_NORM = 10_000
 
 
@@ -59,13 +61,14 @@ def train(sentences: Sequence[Sequence[str]], width: int, seed: int) -> WordVect
   """Trains skip-gram word2vec, with one worker so that it repeats exactly."""
   from gensim import models
 
-  epochs = _WORDS_TO_TRAIN_ON // max(1, sum(map(len, sentences)))
+  words = max(1, sum(map(len, sentences)))
+  epochs = min(max(_WORDS_TO_TRAIN_ON // words, _MIN_EPOCHS), _MAX_EPOCHS)
   table = models.Word2Vec(
     sentences,
     vector_size=width,
     sg=1,
     min_count=1,
-    epochs=min(max(epochs, _MIN_EPOCHS), _MAX_EPOCHS),
+    epochs=max(epochs, min(_FEWEST_WORDS // words, _MAX_EPOCHS_FOR_FEWEST)),
     seed=seed,
     workers=1,
   ).wv
