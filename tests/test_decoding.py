@@ -56,6 +56,23 @@ def normalised(log_prob, caption, penalty):
   return log_prob / ((5 + len(caption)) / 6) ** penalty
 
 
+def test_no_method_ends_a_caption_before_its_least_length():
+  params, inputs, _, log_prob = setting(0)
+  params["logits"]["bias"][EOS] += 20  # It would end at once.
+  rules = dict(max_length=LENGTH, min_length=2)
+  best = compiled(decoding.beam_search, beam_size=108, **rules)(params, inputs)[0]
+  allowed = [c for c in samples.every_caption(VOCAB, LENGTH) if EOS not in c[:2]]
+  for image, tokens in enumerate(best):
+    assert unpadded(tokens) == max(allowed, key=functools.partial(log_prob, image))
+  keys = jax.random.split(jax.random.key(0), len(best))
+  for tokens in (
+    compiled(decoding.greedy, **rules)(params, inputs),
+    compiled(decoding.sample, **rules)(params, inputs, keys),
+    compiled(decoding.diverse_beam_search, groups=2, **rules)(params, inputs)[0][:, 0],
+  ):
+    assert np.all(tokens[..., :2] > UNK) and np.all(tokens[..., 2] == EOS)
+
+
 @pytest.mark.parametrize(("penalty", "n"), [(0, 0), (0.7, 0), (3, 0), (3, 1), (3, 2)])
 def test_a_wide_beam_agrees_with_exhaustive_search(penalty, n):
   options = dict(length_penalty=penalty, no_repeat_ngram=n)

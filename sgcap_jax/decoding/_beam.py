@@ -31,6 +31,7 @@ def beam_search(
   beam_size: int,
   length_penalty: float = 0.0,
   no_repeat_ngram: int = 0,
+  min_length: int = 0,
   count: int | None = None,
 ) -> tuple[Array, Array]:
   """Finds each image's best caption, or its `count` best, by beam search.
@@ -47,6 +48,8 @@ def beam_search(
     beam_size: how many hypotheses are kept at each step.
     length_penalty: above 0, it favours longer captions.
     no_repeat_ngram: no run of this many words occurs twice; 0 for no such rule.
+    min_length: no caption ends before it has this many words. To a model that is unsure
+      of every word, the shortest caption is the likeliest.
     count: N, which may exceed `beam_size`; None for the best alone.
 
   Returns:
@@ -76,7 +79,8 @@ def beam_search(
   def advance(search: _Search) -> _Search:
     t, alive = search.t, can_win(search)
     state, logits = step(search.state, search.words, alive)
-    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram, encoding.focus)
+    rules = no_repeat_ngram, encoding.focus, min_length
+    allowed = _rules.ban(logits, search.tokens, t, *rules)
     best, words = jax.lax.top_k(allowed, min(beam_size, logits.shape[-1]))
     scores = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     scores = jnp.where(alive[..., None], search.log_probs[..., None] + scores, -jnp.inf)

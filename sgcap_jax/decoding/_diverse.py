@@ -33,6 +33,7 @@ def diverse_beam_search(
   diversity: float = 0.5,
   length_penalty: float = 0.0,
   no_repeat_ngram: int = 0,
+  min_length: int = 0,
 ) -> tuple[Array, Array]:
   """Finds captions that differ from each other (Vijayakumar et al. 2018).
 
@@ -50,6 +51,7 @@ def diverse_beam_search(
     diversity: the penalty, in nats.
     length_penalty: as in `beam_search`.
     no_repeat_ngram: no run of this many words occurs twice; 0 for no such rule.
+    min_length: no caption ends before it has this many words.
 
   Returns:
     [B, G, T] distinct captions, best first, and their [B, G] scores as `beam_search`
@@ -84,7 +86,8 @@ def diverse_beam_search(
   def advance(search: _Search) -> _Search:
     t, alive = search.t, search.log_probs > -jnp.inf
     state, logits = step(search.state, search.words, alive)
-    allowed = _rules.ban(logits, search.tokens, t, no_repeat_ngram, encoding.focus)
+    rules = no_repeat_ngram, encoding.focus, min_length
+    allowed = _rules.ban(logits, search.tokens, t, *rules)
     # Earlier groups penalise at most (G - 1) K words, so the choice is among these.
     best, words = jax.lax.top_k(allowed, min(slots, logits.shape[-1]))
     scores = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)

@@ -9,10 +9,18 @@ from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
 
 
 def ban(
-  scores: Array, tokens: Array, t: Array, no_repeat_ngram: int, focus: Array | None
+  scores: Array,
+  tokens: Array,
+  t: Array,
+  no_repeat_ngram: int,
+  focus: Array | None,
+  min_length: int = 0,
 ) -> Array:
   """Applies all the rules below, as every decoding method does."""
   scores = ban_repeats(ban_special(scores), tokens, t, no_repeat_ngram)
+  if min_length:
+    is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < min_length)
+    scores = jnp.where(is_early_end, -jnp.inf, scores)
   return scores if focus is None else ban_off_focus(scores, tokens, t, focus)
 
 

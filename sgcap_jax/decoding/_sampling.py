@@ -12,7 +12,12 @@ _BLOCK = 128  # words whose weights are summed first, to find where a draw falls
 
 
 def greedy(
-  decoder: Decoder, encoding: Encoding, *, max_length: int, no_repeat_ngram: int = 0
+  decoder: Decoder,
+  encoding: Encoding,
+  *,
+  max_length: int,
+  no_repeat_ngram: int = 0,
+  min_length: int = 0,
 ) -> Array:
   """Decodes by taking the likeliest word at each step.
 
@@ -21,6 +26,7 @@ def greedy(
     encoding: B images.
     max_length: T. A caption that reaches it has no EOS.
     no_repeat_ngram: no run of this many words occurs twice; 0 for no such rule.
+    min_length: no caption ends before it has this many words.
 
   Returns:
     [B, T] words, EOS, then PAD.
@@ -30,7 +36,8 @@ def greedy(
   """
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    return _rules.ban(logits, tokens, t, no_repeat_ngram, encoding.focus).argmax(-1)
+    rules = no_repeat_ngram, encoding.focus, min_length
+    return _rules.ban(logits, tokens, t, *rules).argmax(-1)
 
   return decoder.stepper(encoding).generate(choose, 1, max_length)[:, 0]
 
@@ -46,6 +53,7 @@ def sample(
   top_k: int = 0,
   top_p: float = 1.0,
   no_repeat_ngram: int = 0,
+  min_length: int = 0,
 ) -> Array:
   """Samples captions word by word.
 
@@ -59,6 +67,7 @@ def sample(
     top_k: draws among this many likeliest words; 0 for all.
     top_p: then among the fewest likeliest words whose probability reaches this.
     no_repeat_ngram: no run of this many words occurs twice; 0 for no such rule.
+    min_length: no caption ends before it has this many words.
 
   Returns:
     [B, K, T] words, EOS, then PAD.
@@ -67,7 +76,7 @@ def sample(
     keys = tasks.example_keys(jax.random.key(0), batch.index)
     tokens = decoding.sample(decoder, encoding, keys, max_length=8, count=3, top_p=0.9)
   """
-  rules = no_repeat_ngram, encoding.focus
+  rules = no_repeat_ngram, min_length, encoding.focus
   choose = _drawing(keys, count, max_length, temperature, top_k, top_p, *rules)
   return decoder.stepper(encoding).generate(choose, count, max_length)
 
@@ -96,13 +105,14 @@ def _drawing(
   top_k: int = 0,
   top_p: float = 1.0,
   no_repeat_ngram: int = 0,
+  min_length: int = 0,
   focus: Array | None = None,
 ) -> Choose:
   token_keys = _keys.per_token(keys, count, length)
   uniform = jax.vmap(jax.random.uniform)(token_keys.ravel()).reshape(token_keys.shape)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    logits = _rules.ban(logits, tokens, t, no_repeat_ngram, focus)
+    logits = _rules.ban(logits, tokens, t, no_repeat_ngram, focus, min_length)
     return _invert(_truncate(logits / temperature, top_k, top_p), uniform[t])
 
   return choose
