@@ -20,18 +20,21 @@ def get_config(preset: str = "full") -> ConfigDict:
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
   config.graphs.update(source="auto", attributes=True)
   config.train.focus = None  # For English captions.
-  config.model.update(whole=True, token_dropout=0.0)
+  config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
   config.model.encoder.scored = True
+  # Adam's rates are `small`'s over the ratio of the widths. docs/models.md says why.
+  config.train.cross_entropy.update(learning_rate=7.5e-4, warmup_steps=100)
+  config.train.self_critical.learning_rate = 1.5e-4
+  # The self-critical stage pays only if its samples are near the best captions.
+  config.train.self_critical.task.update(temperature=0.5, dropout=False)
   if size == "small":
     config.model.update(hidden=256, attention=128, dropout=0.2)
     config.model.encoder.hidden = 256
     config.detector.image_size = 320
     config.graphs.update(max_objects=12, max_relations=16)
     config.train.batch_size = 16
-    config.train.cross_entropy.update(epochs=6, learning_rate=3e-3)
+    config.train.cross_entropy.update(epochs=6, learning_rate=3e-3, warmup_steps=0)
     config.train.self_critical.update(epochs=6, learning_rate=6e-4)
-    # A short stage pays only if its samples are near the model's best captions.
-    config.train.self_critical.task.update(temperature=0.5, dropout=False)
     config.evaluate.batch_size = 64
   if model == "transformer":
     _use_the_transformer(config, size)
@@ -54,11 +57,12 @@ def _use_the_transformer(config: ConfigDict, size: str) -> None:
     encoder=config.model.encoder.to_dict() | dict(hidden=hidden),
   )
   config.train.optimizer.update(b2=0.98, weight_decay=0.1)
-  # Without dropout, the samples are scored in one pass.
-  config.train.self_critical.task.dropout = False
+  config.train.cross_entropy.update(
+    learning_rate=1.5e-3 * 256 / hidden, warmup_epochs=0.5
+  )
+  config.train.self_critical.learning_rate = 2e-4 * 256 / hidden
   if size == "small":
-    config.train.cross_entropy.update(epochs=8, learning_rate=1.5e-3, warmup_epochs=0.5)
-    config.train.self_critical.learning_rate = 2e-4
+    config.train.cross_entropy.epochs = 8
 
 
 def _use_a_papers_model(config: ConfigDict, variant: str) -> None:

@@ -183,6 +183,7 @@ def open(
   """
   with _opened("open", workdir, settings, trust) as (config, folder):
     configs.check_can_evaluate(folder.config(), config)
+    folder.warn_of_edits(config)
     if config.job == "parsing" and not checkpoint:
       return ParserRun(folder, config)
     return Run(EnsembleRuns(folder, (), checkpoint), config)

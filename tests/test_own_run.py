@@ -222,6 +222,34 @@ def test_a_child_that_has_seen_every_held_out_image_trains_unscored(
   assert Workdir(tmp_path / "child").best().step == 1
 
 
+def test_another_data_set_without_splits_is_scored_whole(sgcap, workdir, tmp_path):
+  own_photos.write(other := tmp_path / "other", "A {} ball.", count=9, first=40)
+  place = f"--workdir={workdir}", f"--config.data.root={other}"
+  scores = sgcap("evaluate", *place, "--split=val")
+  assert scores["images"] == 9 and "novel_captions" not in scores
+  hashed = sgcap("evaluate", *place, "--split=val", "--config.data.val_fraction=0.22")
+  assert hashed["images"] == 2
+
+
+def test_a_run_whose_files_are_gone_reads_its_stores(sgcap, root, workdir):
+  scores = runs.read(workdir / "results/test/scores.json")
+  moved = root.rename(root.with_name("elsewhere"))
+  try:
+    again = sgcap("evaluate", f"--workdir={workdir}")
+  finally:
+    moved.rename(root)
+  assert again["Bleu_1"] == scores["Bleu_1"] and "changes" not in again
+
+
+@pytest.mark.parametrize(
+  ("caption", "least"), [("{}", 1), ("{} disc", 2), ("A {} disc" + " so round" * 4, 5)]
+)
+def test_captions_are_at_least_half_as_long_as_the_shortest(tmp_path, caption, least):
+  own_photos.write(tmp_path, caption)
+  config = experiment.load_config("configs/custom.py", {"data.root": tmp_path})
+  assert resolve.fitted(config).decode.min_length == least
+
+
 def test_copies_across_given_splits_get_a_note(sgcap, tmp_path):
   own_photos.write(tmp_path, count=3)
   shutil.copy(tmp_path / "shot0.png", tmp_path / "shot2.png")

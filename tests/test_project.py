@@ -52,7 +52,7 @@ def test_only_the_top_of_the_pipeline_sees_a_whole_config():
     "programs",
   )
   top = {*starts_a_job, "startup", "run", "networks", "workdir", "trained"}
-  top |= {"export", "card"}
+  top |= {"export", "card", "costs"}
   package = ROOT / "sgcap_jax"
   for file in package.rglob("*.py"):
     folders = file.relative_to(package).parts

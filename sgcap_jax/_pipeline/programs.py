@@ -34,7 +34,7 @@ from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._graphs.graphs import MOST_ATTRIBUTES
 from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
-from sgcap_jax.structs import GraphBatch
+from sgcap_jax.structs import Batch, GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._proposals import Proposals
 from sgcap_jax.tasks._relations import Relations
@@ -137,13 +137,10 @@ def on_mesh(
   return found | _extraction(sources, parser, *extraction)
 
 
-def _captioner(
-  config: ConfigDict,
-  parallel: Shapes,
-  words: int,
-  features: int,
-  references: Sequence[Sequence[Sequence[int]]],
-) -> Programs:
+def stand_ins(
+  config: ConfigDict, words: int, features: int, regions: int
+) -> tuple[Lexicon, Batch]:
+  """A made-up lexicon, and a batch of one image with so many regions of that width."""
   sources, vectors = (
     Sources.of(config),
     np.ones((len(_LABELS), config.vectors.width), "f"),
@@ -153,13 +150,12 @@ def _captioner(
     Vocabulary(_LABELS),
     WordVectors(_LABELS, vectors, 1.0) if sources.uses_graphs else None,
   )
-  cells = (config.regions.image_size // _CELL) ** 2
   one = random_batch(
     1,
     words=words,
     labels=len(_LABELS),
     length=config.data.max_length,
-    regions=cells if sources.regions.source == "grid" else config.regions.count,
+    regions=regions,
     width=features,
     objects=config.graphs.max_objects,
     relations=config.graphs.max_relations,
@@ -175,6 +171,19 @@ def _captioner(
     regions=one.regions if sources.uses_regions else None,
     graph=graph if sources.uses_graphs else None,
   )
+  return lexicon, one
+
+
+def _captioner(
+  config: ConfigDict,
+  parallel: Shapes,
+  words: int,
+  features: int,
+  references: Sequence[Sequence[Sequence[int]]],
+) -> Programs:
+  cells = (config.regions.image_size // _CELL) ** 2
+  regions = cells if config.regions.source == "grid" else config.regions.count
+  lexicon, one = stand_ins(config, words, features, regions)
   train, size = config.train, config.evaluate.batch_size
   captioning = captioner.make_captioning(
     config.model, train, lexicon, config.decode.max_length, platform=parallel.platform

@@ -133,6 +133,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   config.decode = dict(
     method="beam",
     max_length=FieldReference(20),
+    min_length=placeholder(int),
     beam_size=5,
     length_penalty=0.7,
     no_repeat_ngram=0,

@@ -14,6 +14,7 @@ def loop(batch_size: int) -> dict[str, Any]:
     log_every=20,
     checkpoint_every=1000,
     profile=False,
+    accept_edited_code=False,
     parallel="shard_map",
     optimizer=dict(
       name="adam",
@@ -30,6 +31,11 @@ def loop(batch_size: int) -> dict[str, Any]:
 def stage(**settings: Any) -> dict[str, Any]:
   """Returns one stage's settings, with the default learning-rate schedule."""
   shared = dict(
-    schedule="cosine", decay=0.8, decay_every=3, validate_every=1.0, patience=5
+    schedule="cosine",
+    warmup_steps=0,
+    decay=0.8,
+    decay_every=3,
+    validate_every=1.0,
+    patience=5,
   )
   return shared | settings

@@ -99,16 +99,17 @@ def learning_rate_schedule(
   warmup_epochs: float,
   decay: float,
   decay_every: int,
+  warmup_steps: int = 0,
 ) -> optax.Schedule:
   """The learning rate of the update that follows so many others.
 
   The arguments are a stage's keys. A `plateau` is constant here: its cuts are the
-  `Schedule`'s.
+  `Schedule`'s. The warm-up is the longer of `warmup_epochs` and `warmup_steps`.
   """
   check_choice(
     "A stage's schedule", schedule, ("constant", "step", "cosine", "plateau")
   )
-  warmup = steps_in(warmup_epochs, steps_per_epoch)
+  warmup = max(warmup_steps, steps_in(warmup_epochs, steps_per_epoch))
   shape = optax.constant_schedule(learning_rate)
   if schedule == "step":
     period = steps_in(decay_every, steps_per_epoch)

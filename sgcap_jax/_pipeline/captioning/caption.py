@@ -62,6 +62,7 @@ class PhotoCaptioner:
         f"{workdir.path} holds a parser, not a captioner. Train one on its graphs with "
         f"--config=configs/coco.py --config.graphs.parser={workdir.path}."
       )
+    workdir.warn_of_edits(config)
     self._perception = parse.of_captioner(workdir, config, settings)
     self._parser = parse.PhotoParser(self._perception)
     sources, chosen = Sources.of(config), workdir.choose(checkpoint)

@@ -1,5 +1,6 @@
 """Decodes a split with a run's checkpoint, and scores the captions."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Collection
@@ -15,6 +16,7 @@ from sgcap_jax._pipeline.config import configs, resolve
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.binding import Binding
+from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import features, frequencies, leaks, lexicon, results
 from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
@@ -60,7 +62,13 @@ def settled(config: ConfigDict, members: EnsembleRuns) -> tuple[ConfigDict, list
   config, stored = resolve.fitted(config), members.first.config()
   configs.check_can_evaluate(stored, config)
   features.check(Sources.of(config), members.first)
-  return config, configs.changes(stored, config, Effect.NEUTRAL) + members.changes()
+  changes = configs.changes(stored, config, Effect.NEUTRAL) + members.changes()
+  changes += members.first.accepted_edits(config)
+  for run in members.runs[1:]:
+    theirs = run.config()
+    theirs.train.accept_edited_code = config.train.accept_edited_code
+    changes += run.accepted_edits(theirs)
+  return config, changes
 
 
 def check_words(data: ConfigDict, prepared: Prepared, run: Workdir) -> None:
@@ -91,7 +99,36 @@ def load(config: ConfigDict, members: EnsembleRuns) -> tuple[Assembly, list[str]
   first.check_same_features(prepared.fingerprints)
   prepared = leaks.with_note_on_ancestors(prepared, first, sources)
   learned = [x for run in members.runs for x in leaks.of_run(run, sources, prepared)]
+  if data_changes and _is_benchmark(config, first, prepared, learned):
+    images = [x for examples in prepared.splits.values() for x in examples]
+    note = f"No file splits these {len(images):,} images, so all of them are scored."
+    _log.info("%s", note)
+    prepared = dataclasses.replace(
+      prepared,
+      splits=dict.fromkeys(SPLITS, images),
+      notes=[*prepared.notes, note],
+      is_benchmark=True,
+    )
   return assemble(config, leaks.without(prepared, learned), members.lexicon()), changes
+
+
+def _is_benchmark(
+  config: ConfigDict, run: Workdir, prepared: Prepared, learned: Collection[str]
+) -> bool:
+  """Whether these data are not the run's own, and only our hash has split them.
+
+  A user who changes the settings of that hash asks for its splits.
+  """
+  stored, keys = run.config().data, ("split_seed", "val_fraction", "test_fraction")
+  if any(stored[key] != config.data[key] for key in keys):
+    return False
+  known, marks = set(learned), leaks.of_split(prepared, "train").values()
+  if 2 * sum(not known.isdisjoint(x) for x in marks) > len(marks):
+    return False
+  unsplit = copy.deepcopy(config)
+  unsplit.data.update(val_fraction=0, test_fraction=0)
+  images = Importer(Sources.of(unsplit)).images.values()
+  return all(image["split"] == "train" for image in images)
 
 
 def of_split(
@@ -160,7 +197,8 @@ def decode_and_score(
     rows = [
       {"image_id": coco.json_id(i), **x} for i, x in scores.pop("per_image").items()
     ]
-    scores |= {"novel_captions": _novel_share(captions.values(), assembly)}
+    if not prepared.is_benchmark:  # That has no training captions.
+      scores |= {"novel_captions": _novel_share(captions.values(), assembly)}
     root = assembly.sources.data.root
     scores |= grounding.scores(prepared.splits[split], captions, root) | method
     if notes := prepared.notes + scores.pop("notes", []):
@@ -185,7 +223,8 @@ def method_of(
   members: EnsembleRuns, decode: ConfigDict, settings: ConfigDict
 ) -> Scores:
   """The weights and settings that decide the scores. `settings` is `evaluate`."""
-  return {
+  edits = members.first.description().edits
+  return ({"edited_code": edits} if edits else {}) | {
     "decoding": {"method": decode.method} | search.options_of(decode),
     "checkpoint": members.checkpoints[0]._asdict(),
     "weights": [*map(Workdir.checksum, members.runs, members.checkpoints)],

@@ -1,5 +1,6 @@
 """The whole job: prepare, cross-entropy, self-critical, evaluate."""
 
+import dataclasses
 import logging
 
 import jax
@@ -9,7 +10,8 @@ from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.captioning import evaluate
 from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images, encoded
-from sgcap_jax._pipeline.config import configs, resolve, resuming
+from sgcap_jax._pipeline.captioning.costs import TrainingForecast
+from sgcap_jax._pipeline.config import configs, resolve, resuming, trust
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing import load_parser
@@ -20,6 +22,7 @@ from sgcap_jax._pipeline.runs import (
   features,
   frequencies,
   leaks,
+  own_code,
   results,
   seals,
   stages,
@@ -60,8 +63,11 @@ def run(
       config = resolve.fitted(config)
       config = resolve.for_devices(config, len(devices), parallel.platform)
       _check_settings(config, workdir)
-      assembly = _prepare(config, workdir)
-    _train(assembly, workdir, parallel, journal, config.evaluate.batch_size)
+      assembly = _prepare(config, workdir, parallel)
+    splits = assembly.prepared.splits
+    captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
+    plan = TrainingForecast(config, workdir, parallel, captions)
+    _train(assembly, workdir, parallel, journal, plan, config.evaluate.batch_size)
     with journal.timing("evaluate"):
       changes = configs.changes(workdir.config(), config, Effect.NEUTRAL)
       given = assembly, EnsembleRuns(workdir), config.evaluate
@@ -71,13 +77,21 @@ def run(
       }
 
 
-def _prepare(config: ConfigDict, workdir: Workdir) -> Assembly:
+def _prepare(config: ConfigDict, workdir: Workdir, parallel: Parallel) -> Assembly:
   sources = Sources.of(config)
   binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
   _check_captions(config, workdir, binding)
   ancestors = leaks.of_ancestors(sources, workdir)
-  prepared, changes = binding.prepare()
+  images = binding.files.subset()[0].values()
+  captions = {
+    split: [x["tokens"] for x in images if x["split"] == split][
+      : config.data.max_images
+    ]
+    for split in SPLITS
+  }
+  plan = TrainingForecast(config, workdir, parallel, captions)
+  prepared, changes = binding.prepare(plan)
   resuming.check_same_data(config, workdir, changes)
   for split in SPLITS:
     check_has_images(split, len(prepared.splits[split]))
@@ -97,6 +111,7 @@ def _train(
   workdir: Workdir,
   parallel: Parallel,
   journal: Journal,
+  plan: TrainingForecast,
   validation_batch_size: int,
 ) -> None:
   settings, train = assembly.train, assembly.training_batches()
@@ -111,12 +126,23 @@ def _train(
     parallel=parallel,
   )
   names = [name for name in STAGES if settings[name].epochs]
+  keep_alive = trainer.on_step
+
+  def on_step(step: int, metrics: dict[str, jax.Array]) -> None:
+    if keep_alive:
+      keep_alive(step, metrics)
+    plan.note_step(name, step)
+
+  trainer = dataclasses.replace(trainer, on_step=on_step)
   # All the tasks are built now, so that a mistake in a later one shows at once.
   for position, task in enumerate([*map(assembly.task, names)]):
     name, earlier = names[position], names[:position]
     stage = stages.make_stage(settings, name, task, len(train), workdir)
     with journal.timing(name):
-      trainer.run(stage, _first_params(assembly, workdir, name, earlier))
+      plan.note_size(params := _first_params(assembly, workdir, name, earlier))
+      if not workdir.is_started():
+        plan.check_checkpoints_fit()
+      trainer.run(stage, params)
 
 
 def _first_params(
@@ -207,7 +233,7 @@ def _open(
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
-    workdir.describe(config, workdir.description())
+    workdir.describe(config, workdir.with_todays_code(config))
     if not (workdir.path / FREQUENCIES).exists():  # A run begun in format 1 has none.
       frequencies.save(count_ngrams(workdir.lexicon()), workdir)
     return
@@ -223,7 +249,8 @@ def _open(
   files |= {GRAPH_INDEX: prepared.index.checksum} if prepared.index else {}
   seal = seals.Seal(configs.sealed(config), files)
   keeps = stages.checkpoint_to_keep(len(prepared.splits["val"]))
-  workdir.describe(config, Description(prepared.fingerprints, seal, keeps))
+  code = own_code.hashes(trust.targets(config))
+  workdir.describe(config, Description(prepared.fingerprints, seal, keeps, code))
   lexicon.save(workdir.path)
   ancestry.record(workdir, config.train.init_from)
   frequencies.save(ngrams, workdir)

@@ -93,7 +93,8 @@ METHODS = {
 
 def options_of(decode: ConfigDict) -> dict[str, object]:
   keys = ("max_length", "no_repeat_ngram", *METHODS[decode.method].keys)
-  return {key: decode[key] for key in keys}
+  shortest = {"min_length": decode.min_length} if decode.min_length else {}
+  return {key: decode[key] for key in keys} | shortest
 
 
 class Search:

@@ -15,19 +15,24 @@ _LATER_PARSER_KEYS: Settings = {
   "data.shuffle_photos": False,
   "regions.cache": False,
   "train.proposals.task.border_anchors": False,
+  "train.proposals.warmup_steps": 0,
+  "train.relations.warmup_steps": 0,
 }
 _LATER_CAPTIONER_KEYS: Settings = {
   "data.tokenizer": {"target": "sgcap_jax.tokenizers:PtbTokenizer"},
   "regions.network": {"target": "sgcap_jax.vision:Backbone.load"},
   "graphs.attributes": False,
   "train.focus": 0.0,
+  "train.cross_entropy.warmup_steps": 0,
+  "train.self_critical.warmup_steps": 0,
+  "decode.min_length": 0,
   **{f"parser.{key}": value for key, value in _LATER_PARSER_KEYS.items()},
 }
 
 
 def of_config(stored: Mapping[str, object]) -> Settings:
   """A whole stored config, in which a target and its arguments are one value."""
-  is_parser = stored.get("job") == "parsing"
+  is_parser = stored["job"] == "parsing"
   later = _LATER_PARSER_KEYS if is_parser else _LATER_CAPTIONER_KEYS
   return _PIXELS[1] | later | renamed(stored)
 

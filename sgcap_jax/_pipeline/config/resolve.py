@@ -63,6 +63,8 @@ def fitted(config: ConfigDict) -> ConfigDict:
     if parent := config.train.init_from:  # Its own captions must still fit.
       length = max(length, model_in(parent).config().decode.max_length)
     config.decode.max_length = min(length, schema.MAX_LENGTH)
+  if config.decode.min_length is None:
+    config.decode.min_length = _min_length(captions, config.data.max_length)
   _fit_schedule(config, len(images[: config.data.max_images]), captions)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
@@ -121,6 +123,13 @@ def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> Confi
   for key in used & {"regions.backbone", "detector.weights"}:
     config.update_from_flattened_dict({key: _weights.pinned(config[key])})
   return config
+
+
+def _min_length(captions: list[list[str]], max_length: int) -> int:
+  """Half the words of the shortest training captions, but two if those have two."""
+  shortest = np.quantile([*map(len, captions)] or [1], 1 - _UNCUT, method="lower")
+  words = min(int(shortest), max_length)
+  return max(words // 2, min(words, 2))
 
 
 def _min_count(captions: list[list[str]]) -> int:

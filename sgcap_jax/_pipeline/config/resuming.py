@@ -33,6 +33,7 @@ def check_same_settings(
     if not key.startswith(free) and not (key in lengths and is_longer(key))
   ]:
     raise _start_again(config, workdir, "settings", refused)
+  workdir.accepted_edits(config, of_training=True)
 
 
 def check_same_data(config: ConfigDict, workdir: Workdir, changes: list[str]) -> None:

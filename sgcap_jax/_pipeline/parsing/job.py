@@ -5,11 +5,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, resolve, resuming, schema
+from sgcap_jax._pipeline.config import configs, resolve, resuming, schema, trust
 from sgcap_jax._pipeline.parsing import cached_maps, networks, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline.runs import own_code, stages
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.seals import Seal
 from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Workdir
@@ -33,6 +33,7 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
   settings = configs.flatten(config.to_dict())
   keys = schema.lacking(schema.Effect.RESUMABLE, settings, "parsing")
   deciding = {key: settings[key] for key in keys}
+  deciding |= own_code.hashes(trust.targets(config))
   return digests.of_value([deciding, [r.key for r in corpus.fingerprints.values()]])
 
 
@@ -91,10 +92,11 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
 
   def start() -> None:
     if is_started:
-      return workdir.describe(config, workdir.description())
+      return workdir.describe(config, workdir.with_todays_code(config))
     (workdir.path / history.FILE).unlink(missing_ok=True)
     seal = Seal(configs.sealed(config), {})
-    workdir.describe(config, Description(fingerprints, seal, keeps))
+    code = own_code.hashes(trust.targets(config))
+    workdir.describe(config, Description(fingerprints, seal, keeps, code))
 
   return hosts.on_leader(start)
 

@@ -89,6 +89,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Scores:
     if not config.regions.cache:
       frozen["backbone"] = _backbones.load(config.regions.backbone).convolutions()
   changes = configs.changes(stored, config, Effect.RESUMABLE)
+  changes += workdir.accepted_edits(config)
   changes += workdir.data_changes(corpus.fingerprints)
   weights, parallel = (
     (parser.params["relations"], frozen),

@@ -21,6 +21,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.captioning.assembly import encoded
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.forecast import Forecast
 from sgcap_jax._pipeline.prepare import prepare as preparation
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
@@ -100,10 +101,10 @@ class Binding:
       is_whole = stores.keys() == _BUILDERS.keys() & fingerprints.keys()
       self.files.kept = Kept(stores, photos, is_whole and not changed_keys)
 
-  def prepare(self) -> tuple[Prepared, list[str]]:
+  def prepare(self, plan: Forecast | None = None) -> tuple[Prepared, list[str]]:
     """The data, and the ways in which they differ from a started run's."""
     run = self._run
-    prepared = preparation.prepare(self._sources, run, self.files)
+    prepared = preparation.prepare(self._sources, run, self.files, plan)
     if not (run and run.is_started()):
       return prepared, []
     if self.has_own_files and not self.files.kept:

@@ -9,6 +9,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.forecast import Forecast
 from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare import extraction, retrieving
@@ -47,10 +48,14 @@ class Prepared:
   is_drawn: bool  # The scenes are the same bytes wherever they are drawn.
   index: GraphIndex | None  # that the graphs were retrieved from
   emptied: tuple[str, ...] = ()  # splits whose images were all trained on
+  is_benchmark: bool = False  # Each split is the whole of another data set.
 
 
 def prepare(
-  sources: Sources, workdir: Workdir | None = None, files: Importer | None = None
+  sources: Sources,
+  workdir: Workdir | None = None,
+  files: Importer | None = None,
+  plan: Forecast | None = None,
 ) -> Prepared:
   """Makes what is missing or stale. The cheap steps come first, to fail early.
 
@@ -80,7 +85,7 @@ def prepare(
     parser, about_parser = load_parser.obtain_parser(sources, workdir, root, held_out)
     extractor = perception.Perception(sources, parser, data_dir)
     if not is_stored:
-      stores |= extraction.fill_stores(extractor, paths, data_dir, files.origin)
+      stores |= extraction.fill_stores(extractor, paths, data_dir, files.origin, plan)
     notes += about_parser + extractor.notes()
   if sources.retrieves_graphs and not is_stored:
     features = stores["regions"] if sources.uses_regions else stores.pop("regions")

@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 _FEWEST_TO_CHOOSE = 10  # validation images
 _OF_LEARNING_RATE = (
   *("learning_rate", "schedule", "epochs", "warmup_epochs", "decay", "decay_every"),
+  "warmup_steps",
 )
 
 

@@ -10,9 +10,9 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice, some
-from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.runs import lexicon
+from sgcap_jax._pipeline.runs import lexicon, own_code
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.seals import Seal
 from sgcap_jax._pytrees import Params
@@ -69,11 +69,15 @@ class Description:
     seal: of the files that belong together. A run begun in format 1 has none.
     keeps: which checkpoint is the run's: the `best` on validation, and the later of
       equals; the `last`; or, for a run begun in format 1, the `first_best`.
+    code: the hashes of the user's own targets, as `own_code` makes them.
+    edits: those of that code that the user accepted while the run trained.
   """
 
   fingerprints: dict[str, Fingerprint]
   seal: Seal | None = None
   keeps: str = "first_best"
+  code: dict[str, str] = dataclasses.field(default_factory=dict)
+  edits: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +116,42 @@ class Workdir:
     data = {"format_version": FORMAT_VERSION} | dataclasses.asdict(description)
     data["recipes"] = data.pop("fingerprints")
     storage.write_json(self.path / DATA, data, indent=None)
-    storage.write_json(self.path / CONFIG, config.to_dict())
+    values = config.to_dict()
+    values["train"]["accept_edited_code"] = False  # Each edit is accepted anew.
+    storage.write_json(self.path / CONFIG, values)
+
+  def edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
+    """Names the user's code that has been edited since the weights were trained.
+
+    A stage's task counts only `of_training`, and once that stage has begun.
+    """
+
+    def counts(key: str) -> bool:
+      section, stage, *_ = key.split(".")
+      return section != "train" or (of_training and self.has_checkpoints(stage))
+
+    return own_code.edits(self.description().code, trust.targets(config), counts)
+
+  def accepted_edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
+    """The `edits`, which are refused unless the config accepts them."""
+    edits = self.edits(config, of_training)
+    if edits and not config.train.accept_edited_code:
+      raise UserError(
+        f"Since {self.path} was trained, {'; '.join(edits)}. Put the old code back, or "
+        "train in a new --workdir. To run the new code on these weights, add "
+        "--config.train.accept_edited_code=True."
+      )
+    return edits
+
+  def warn_of_edits(self, config: ConfigDict) -> None:
+    for edit in self.edits(config):
+      _log.warning("Since %s was trained, %s.", self.path, edit)
+
+  def with_todays_code(self, config: ConfigDict) -> Description:
+    """A started run's description, for training that goes on with this code."""
+    description, edits = self.description(), self.accepted_edits(config, True)
+    code = own_code.hashes(trust.targets(config))
+    return dataclasses.replace(description, code=code, edits=description.edits + edits)
 
   def description(self) -> Description:
     data = storage.read_json(file := self.path / DATA)

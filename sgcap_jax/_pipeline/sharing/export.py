@@ -79,7 +79,9 @@ def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
     parser.save(target.parser)
     hashes[target.parser.name] = parser.checksum
   seal = Seal(configs.sealed(config), hashes)
-  target.describe(config, Description(fingerprints, seal, "last"))
+  target.describe(
+    config, Description(fingerprints, seal, "last", run.description().code)
+  )
   ancestry.save(ancestors, target)
   files = [name for name in exports.FILES if (out / name).exists()]
   text = card.render(config, files, chosen, scores, parser, ancestors)

@@ -6,7 +6,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow_datasets as tfds
 from array_record.python import array_record_module as array_record
@@ -25,6 +25,11 @@ from sgcap_jax.data._store.reader import Reader, open_shard, serialize
 _log = logging.getLogger(__name__)
 _SPLIT = "images"  # The TFDS split. Ours are a field of the captions store.
 _DESCRIPTION = ("features.json", "dataset_info.json")
+
+
+class ImagesLeft(NamedTuple):
+  to_write: int
+  to_compute: int  # The others are copied from an earlier store.
 
 
 class Store:
@@ -87,6 +92,17 @@ class Store:
   def is_complete(self) -> bool:
     hosts.check_same({self._builder.name: self.fingerprint.key}, "the inputs of")
     return hosts.on_leader(lambda: self._is_described() and not self._missing())
+
+  def images_left(self, ids: Sequence[str]) -> ImagesLeft:
+    """What `write` has to do for these images, if each has one input."""
+    self.ids = list(ids)
+
+    def count() -> tuple[int, int]:
+      shards, reusable = self._shards(), self._reusable_records(self._earlier_stores())
+      missing = [i for number in self._missing() for i in shards[number][1]]
+      return len(missing), sum(i not in reusable for i in missing)
+
+    return ImagesLeft(*hosts.on_leader(count))
 
   def write(
     self,

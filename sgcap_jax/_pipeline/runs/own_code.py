@@ -1,0 +1,122 @@
+"""Notices edits of the user's own code, which a run's targets name.
+
+A target's hash covers its source and that of the user's functions, classes and
+constants that it uses. Comments, docstrings, layout and a class's module do not count.
+"""
+
+import ast
+import inspect
+import pkgutil
+import site
+import sysconfig
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+
+from sgcap_jax.data._store import digests
+
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+Hashes = dict[str, str]  # by the key of a target, such as `model.encoder.target`
+
+
+def hashes(targets: Mapping[str, str]) -> Hashes:
+  """The hashes of those targets that are not ours. A backbone has its own check."""
+  return {
+    key: _hash(pkgutil.resolve_name(name))
+    for key, name in targets.items()
+    if not name.startswith("sgcap_jax.") and not key.startswith(("regions.", "parser."))
+  }
+
+
+def edits(
+  stored: Hashes, targets: Mapping[str, str], counts: Callable[[str], bool]
+) -> list[str]:
+  """Names each target that `counts`, and whose code is not what it was."""
+  now = hashes({key: targets[key] for key in stored if key in targets and counts(key)})
+  return [
+    f"the code of {targets[key]} ({key.removesuffix('.target')}) was edited, and now "
+    f"has the hash {now[key][:8]}"
+    for key in now
+    if now[key] != stored[key]
+  ]
+
+
+def _hash(target: object) -> str:
+  root = getattr(target, "__self__", target)  # A class method stands for its class.
+  package = str(getattr(root, "__module__", "")).partition(".")[0]
+  waiting, seen, parts = [root], set(), set()
+  while waiting:
+    definition = _unwrapped(waiting.pop())
+    if id(definition) in seen:
+      continue
+    seen.add(id(definition))
+    for tree, scope in _sources(definition):
+      if definition is root and isinstance(tree.body[0], _DEFINITIONS):
+        tree.body[0].name = "_"  # It may be renamed.
+      parts.add(ast.unparse(tree))
+      for name, value in _used(tree, scope, package):
+        if inspect.isclass(value) or inspect.isfunction(_unwrapped(value)):
+          if _is_users(inspect.getmodule(_unwrapped(value)), package):
+            waiting.append(value)
+        elif _is_plain(value):
+          parts.add(f"{name} = {value!r}")
+  return digests.of_value(sorted(parts))
+
+
+def _unwrapped(value: object) -> object:
+  return (
+    inspect.unwrap(value) if callable(value) and not inspect.isclass(value) else value
+  )
+
+
+def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, object]]]:
+  """Its source without docstrings, and the names that it sees.
+
+  A notebook keeps the source of a class's methods, but not that of the class.
+  """
+  try:
+    tree = ast.parse(textwrap.dedent(inspect.getsource(definition)))  # type: ignore[arg-type]
+  except (OSError, TypeError, SyntaxError):
+    members = vars(definition).values() if inspect.isclass(definition) else ()
+    for method in filter(inspect.isfunction, map(_unwrapped, members)):
+      if method.__module__ == definition.__module__:
+        yield from _sources(method)
+    return
+  for node in ast.walk(tree):
+    if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
+      node.body = node.body[1:] or [ast.Pass()]
+  yield tree, vars(inspect.getmodule(definition) or definition)
+
+
+def _used(
+  tree: ast.Module, scope: Mapping[str, object], package: str
+) -> Iterator[tuple[str, object]]:
+  """The globals that the source names, and what it takes from the user's modules."""
+
+  def value_of(node: ast.expr) -> object:
+    if isinstance(node, ast.Name):
+      return scope.get(node.id)
+    module = value_of(node.value) if isinstance(node, ast.Attribute) else None
+    if inspect.ismodule(module) and _is_users(module, package):
+      return getattr(module, node.attr, None)  # type: ignore[attr-defined]
+    return None
+
+  for node in ast.walk(tree):
+    if isinstance(node, ast.Name | ast.Attribute) and (x := value_of(node)) is not None:
+      yield ast.unparse(node), x
+
+
+def _is_users(module: ModuleType | None, package: str) -> bool:
+  """Whether a module is of the target's package, or else is no installed library's."""
+  if module is None or (top := module.__name__.partition(".")[0]) == "sgcap_jax":
+    return False
+  file = getattr(module, "__file__", None)
+  return top == package or bool(file and not file.startswith(_INSTALLED))
+
+
+def _is_plain(value: object) -> bool:
+  """Whether it is a constant. Lists and dicts may be filled as the code runs."""
+  if isinstance(value, tuple):
+    return all(map(_is_plain, value))
+  return isinstance(value, int | float | str)
