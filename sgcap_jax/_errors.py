@@ -20,7 +20,7 @@ def explain(error: BaseException) -> tuple[int, str | None]:
   """The exit status, and the message unless it is a fault that needs a traceback."""
   if isinstance(error, KeyboardInterrupt):
     number = error.args[0] if isinstance(error, Stopped) else signal.SIGINT
-    return 128 + number, "Stopped. The same command goes on from the last save."
+    return 128 + number, "Stopped."
   return 1, f"Error: {error}" if isinstance(error, UserError | OSError) else None
 
 

@@ -312,7 +312,10 @@ def submit(
   ensemble: Sequence[File] = (),
   trust: Trust = (),
 ) -> dict[str, object]:
-  """Captions COCO's val2014 and test2014, and packs them for its test server."""
+  """Captions COCO's val2014 and test2014, and packs them as its test server took them.
+
+  That server has closed, and nothing is sent.
+  """
   path = outputs.path("--out", out, ".zip") if out else None
   job = f"submit at {checkpoint} with {len(ensemble)} others"
   with _opened(job, workdir, settings, trust) as (config, folder):

@@ -29,6 +29,7 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
   error = sgcap("--config=configs/coco.py", fails=True)
   for part in ("dataset_coco.json", "images.cocodataset.org", "--config.data.root="):
     assert part in error
+  assert "Visual Genome" not in error
   assert not list(tmp_path.iterdir())
 
 

@@ -224,8 +224,8 @@ def _fail(error: BaseException) -> NoReturn:
   if message is None:
     details = "".join(traceback.format_exception(error))
     message = (
-      "Error: this host failed as above, or lost contact with another. The same "
-      "command goes on from the last save."
+      "Error: this host failed as above, or lost contact with another. Run the "
+      "same command again. Training goes on from its last save."
     )
   with contextlib.suppress(OSError):  # The log may be on the disk that is full.
     print(details + message, file=sys.stderr, flush=True)

@@ -22,8 +22,6 @@ Add --config.data.download=True, or download and unpack into one folder, say ~/c
 COCO's own annotations/captions_{train,val}2014.json can stand in for the last.
 Then add:  --config.data.root=~/coco
 TFDS's coco_captions is read as it is:  --config.data.root=~/tensorflow_datasets
-For scene graphs, add a folder of Visual Genome's or VRD's to train a parser on,
---config.graphs.root=FOLDER, or take them from boxes: --config.graphs.source=spatial
 For your own photographs and a table of captions:  --config=configs/custom.py
 To try the program with no data at all:  --config=configs/demo.py""",
   "flickr": """\
