@@ -72,7 +72,9 @@ class TrainingForecast(forecast.Forecast):
     if is_alone and images_left >= _FEWEST_TO_REHEARSE and self._rehearsed is None:
       _log.info("Timing a few training steps, to tell what this run will cost.")
       self._rehearsed = self._rehearse(captioning, params, batch)
-    return self._parts(self._rehearsed, STAGES[0], 0)
+    saved = {x: Checkpoints(self._workdir.checkpoints(x)).steps() for x in STAGES}
+    stage = STAGES[1] if saved[STAGES[1]] else STAGES[0]
+    return self._parts(self._rehearsed, stage, max(saved[stage], default=0))
 
   def note_size(self, params: Params) -> None:
     """Takes the size of a checkpoint from the parameters, or from their shapes."""
@@ -95,8 +97,8 @@ class TrainingForecast(forecast.Forecast):
 
   def _parts(self, seconds: float | None, stage: str, step: int) -> list[Part]:
     """What follows a stage's `step`, if a cross-entropy step takes these seconds."""
-    train, held_out = self._train, {x: len(y) for x, y in self._captions.items()}
-    batches = {split: count / train.batch_size for split, count in held_out.items()}
+    train = self._train
+    batches = {split: len(x) / train.batch_size for split, x in self._captions.items()}
     parts = []
     for name in STAGES[STAGES.index(stage) :]:
       total = Schedule(train[name].epochs, train.max_steps).steps(self._epoch)

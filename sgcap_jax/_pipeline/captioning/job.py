@@ -179,6 +179,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   elif train.init_from:
     parent = model_in(train.init_from)
     parent.best()
+    parent.warn_of_edits(config)
     features.check(sources, parent)
     transfer.check_fits(config.model, train.focus, parent)
 

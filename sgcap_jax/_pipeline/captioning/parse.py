@@ -94,7 +94,8 @@ def _batch_size() -> int:
 
 def load(workdir: Workdir, settings: configs.Settings) -> PhotoParser:
   """The parser of a parser's or a captioner's workdir."""
-  if (stored := workdir.config()).job == "parsing":
+  workdir.warn_of_edits(stored := workdir.config())
+  if stored.job == "parsing":
     return PhotoParser(_of_parser(workdir, stored, settings))
   if stored.graphs.source == "none":
     raise UserError(f"{workdir.path} was trained with graphs.source=none: it has none.")

@@ -37,10 +37,12 @@ def fill_stores(
   data_dir: Path,
   origin: str,
   plan: Forecast | None = None,
+  imported_regions: Store | None = None,
 ) -> dict[str, Store]:
   """The stores of regions and graphs, where they are computed.
 
-  It first checks that they fit on the disk, with whatever the `plan` has after them.
+  It first checks that they fit on the disk, with whatever the `plan` has after them,
+  whose size `imported_regions` may decide.
   """
   plan = plan or Forecast()
   extractors = dict.fromkeys([networks.detector, networks.regions, networks.graphs])
@@ -53,7 +55,8 @@ def fill_stores(
   }
   waiting = [x for x, store in stores.items() if not store.is_complete()]
   left = {x: stores[x].images_left(list(paths)) for x in waiting}
-  regions = networks.regions.settings if networks.regions else None
+  regions = imported_regions.fingerprint.settings if imported_regions else None
+  regions = networks.regions.settings if networks.regions else regions
 
   def part(extractor: Extractor) -> Part:
     size = left[extractor].to_write * _record_bytes(extractor)

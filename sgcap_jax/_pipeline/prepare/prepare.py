@@ -85,7 +85,9 @@ def prepare(
     parser, about_parser = load_parser.obtain_parser(sources, workdir, root, held_out)
     extractor = perception.Perception(sources, parser, data_dir)
     if not is_stored:
-      stores |= extraction.fill_stores(extractor, paths, data_dir, files.origin, plan)
+      stores |= extraction.fill_stores(
+        extractor, paths, data_dir, files.origin, plan, stores.get("regions")
+      )
     notes += about_parser + extractor.notes()
   if sources.retrieves_graphs and not is_stored:
     features = stores["regions"] if sources.uses_regions else stores.pop("regions")
