@@ -242,12 +242,17 @@ def test_a_run_whose_files_are_gone_reads_its_stores(sgcap, root, workdir):
 
 
 @pytest.mark.parametrize(
-  ("caption", "least"), [("{}", 1), ("{} disc", 2), ("A {} disc" + " so round" * 4, 5)]
+  ("lengths", "least"),
+  [([1, 9], 1), ([2, 9], 2), ([11, 12], 5), ([1] + [8] * 200, 4), ([90], 8)],
 )
-def test_captions_are_at_least_half_as_long_as_the_shortest(tmp_path, caption, least):
-  own_photos.write(tmp_path, caption)
-  config = experiment.load_config("configs/custom.py", {"data.root": tmp_path})
-  assert resolve.fitted(config).decode.min_length == least
+def test_captions_are_at_least_half_as_long_as_the_shortest(lengths, least):
+  config = configs.from_file("configs/coco.py")
+  fitted = resolve.with_min_length(config, ["word " * count for count in lengths])
+  assert fitted.decode.min_length == least
+
+
+def test_a_run_stores_the_least_length_of_its_captions(workdir):
+  assert runs.read(workdir / "results/test/scores.json")["decoding"]["min_length"] == 3
 
 
 def test_copies_across_given_splits_get_a_note(sgcap, tmp_path):

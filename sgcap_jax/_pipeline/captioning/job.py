@@ -63,7 +63,7 @@ def run(
       config = resolve.fitted(config)
       config = resolve.for_devices(config, len(devices), parallel.platform)
       _check_settings(config, workdir)
-      assembly = _prepare(config, workdir, parallel)
+      config, assembly = _prepare(config, workdir, parallel)
     splits = assembly.prepared.splits
     captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
     plan = TrainingForecast(config, workdir, parallel, captions)
@@ -77,7 +77,10 @@ def run(
       }
 
 
-def _prepare(config: ConfigDict, workdir: Workdir, parallel: Parallel) -> Assembly:
+def _prepare(
+  config: ConfigDict, workdir: Workdir, parallel: Parallel
+) -> tuple[ConfigDict, Assembly]:
+  """Returns the config with what the data decide, and those data."""
   sources = Sources.of(config)
   binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
@@ -100,10 +103,12 @@ def _prepare(config: ConfigDict, workdir: Workdir, parallel: Parallel) -> Assemb
     prepared = leaks.with_note_on_ancestors(prepared, workdir, sources)
   sizes = [len(prepared.splits[split]) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
+  texts = (text for example in prepared.splits["train"] for text in example.tokens)
+  config = resolve.with_min_length(config, texts)
   trained_on = TrainedOn(leaks.of_training(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
   _warn_of_cuts(prepared, sources.data.max_length)
-  return evaluate.assemble(config, prepared, workdir.lexicon())
+  return config, evaluate.assemble(config, prepared, workdir.lexicon())
 
 
 def _train(

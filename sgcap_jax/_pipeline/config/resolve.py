@@ -4,7 +4,7 @@ import collections
 import copy
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from sgcap_jax.vision import _weights
 _log = logging.getLogger(__name__)
 FOCUS = 0.3  # of the training captions
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
+_MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # of the training words
 _HIGHEST_MIN_COUNT = 5
 _FEW_CAPTIONS = 200  # Among so few, a single word may be all that sets one apart.
@@ -41,8 +42,8 @@ _FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
-  """A config with a value for each key that was left to the data."""
-  if not (open_keys := configs.open_keys(config)):
+  """A config with a value for each key left to the data, but `decode.min_length`."""
+  if not (open_keys := [x for x in configs.open_keys(config) if x != _MIN_LENGTH]):
     return config
   config, files = copy.deepcopy(config), Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
@@ -63,8 +64,6 @@ def fitted(config: ConfigDict) -> ConfigDict:
     if parent := config.train.init_from:  # Its own captions must still fit.
       length = max(length, model_in(parent).config().decode.max_length)
     config.decode.max_length = min(length, schema.MAX_LENGTH)
-  if config.decode.min_length is None:
-    config.decode.min_length = _min_length(captions, config.data.max_length)
   _fit_schedule(config, len(images[: config.data.max_images]), captions)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
@@ -125,11 +124,19 @@ def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> Confi
   return config
 
 
-def _min_length(captions: list[list[str]], max_length: int) -> int:
-  """Half the words of the shortest training captions, but two if those have two."""
-  shortest = np.quantile([*map(len, captions)] or [1], 1 - _UNCUT, method="lower")
-  words = min(int(shortest), max_length)
-  return max(words // 2, min(words, 2))
+def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
+  """A config whose open `decode.min_length` is fitted to these tokenised captions.
+
+  That is half the words of the shortest of them, but two if those have two. Every
+  config leaves it open, so it waits until the settings have been checked.
+  """
+  if config.decode.min_length is not None:
+    return config
+  lengths = [len(caption.split()) for caption in captions]
+  shortest = int(np.quantile(lengths, 1 - _UNCUT, method="lower"))
+  config, words = copy.deepcopy(config), min(shortest, config.data.max_length)
+  config.decode.min_length = max(words // 2, min(words, 2))
+  return config
 
 
 def _min_count(captions: list[list[str]]) -> int:
