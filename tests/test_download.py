@@ -123,7 +123,7 @@ def free_space(monkeypatch, free):
 def test_the_config_key_asks_for_it(server, root):
   settings = {"graphs.source": "spatial", "train.focus": 0}
   with pytest.raises(UserError, match="holds no captions"):
-    Importer(Sources.of(writers.config_for(root, settings)))
+    Importer(Sources.of(writers.config_for(root, settings))).subset()
   assert server.asked == []
   found = Importer(
     Sources.of(writers.config_for(root, settings | {"data.download": True}))
