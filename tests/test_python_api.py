@@ -192,7 +192,8 @@ def test_stored_scores_need_no_data_and_stand_for_no_other_settings(home, copy):
   stored["decode"]["beam_size"] = 1
   runs.write(copy / "config.json", stored)
   with pytest.raises(UserError, match="gone"):
-    experiment.open(copy).scores()
+    experiment.open(copy, {"data.dir": copy / "no stores"}).scores()
+  assert experiment.open(copy).scores()["decoding"]["beam_size"] == 1
 
 
 def test_a_run_keeps_its_checkpoint_when_training_finds_a_better(copy):
