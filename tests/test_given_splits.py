@@ -215,6 +215,15 @@ def test_an_edit_of_a_list_of_any_name_is_seen(tmp_path):
   assert by_name(tmp_path) == EXPECTED | {"e.png": "test"}
 
 
+def test_a_file_that_gives_no_split_is_no_input(tmp_path):
+  names = [f"{number}.jpg" for number in range(12)]
+  root = layouts.write(tmp_path / "data", {"captions.csv": layouts.table(names)})
+  before = layouts.importer(root).captions.fingerprint
+  layouts.write(root, {"run/lease.json": {"owner": ["a1b2"]}, "jobs.txt": "j17\nj18\n"})
+  files = layouts.importer(root)
+  assert files.caption_files.candidates and files.captions.fingerprint == before
+
+
 def test_a_file_may_be_named_from_the_root(tmp_path):
   settings = {"data.root": str(tmp_path), "data.captions": "train/a.csv"}
   layouts.write(tmp_path, each("{}/a.csv", table))

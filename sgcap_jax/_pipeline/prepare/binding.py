@@ -177,12 +177,7 @@ class _Search:
   def _joint_hashes(self) -> Iterator[str | None]:
     """A fingerprint does not name many files, so today's rules must list them."""
     files = self._files
-    for find in (
-      lambda: files.caption_files,
-      lambda: dataclasses.replace(files.caption_files, candidates=()),
-      files.find_regions,
-      files.find_graphs,
-    ):
+    for find in (lambda: files.caption_files, files.find_regions, files.find_graphs):
       with contextlib.suppress(UserError):
         if listed := find():
           yield input_hashes(listed.paths(), files.data_dir).get("the files")

@@ -29,6 +29,7 @@ class _Survey(TypedDict):
   has_triples: bool
   images: captions.Records  # none if all their splits are given
   open: list[str]
+  lists: list[int]  # the positions of the `candidates` that give splits
 
 
 class Reader:
@@ -51,7 +52,13 @@ class Reader:
     settings |= configs.flatten({"data.tokenizer": data.tokenizer.to_dict()})
     found = {"the photographs' folders": photos.folders, "their copies": photos.copies}
     hashes = {name: digests.of_value(value) for name, value in found.items() if value}
-    return Fingerprint(settings, self._inputs | hashes)
+    inputs = self._inputs | hashes
+    # A file that merely looks like a list, such as a log, may change under a run.
+    candidates = self.files.candidates
+    lists = [x.path for i, x in enumerate(candidates) if i in self._survey["lists"]]
+    for name, digest in input_hashes(lists, self._data_dir).items():
+      inputs[name] = inputs.get(name, "") + digest
+    return Fingerprint(settings, inputs)
 
   def records(self, issues: DataIssues) -> captions.Records:
     tokenizer, photos = self._sources.tokenizer(), self._photographs
@@ -82,6 +89,8 @@ class Reader:
 
   @functools.cached_property
   def _survey(self) -> _Survey:
+    candidates = [candidate.path for candidate in self.files.candidates]
+
     def survey() -> _Survey:
       given = captions.with_given_splits(self.files, self._new_issues())
       is_split = given.is_final or {"val", "test"} <= {x.split for x in given.images}
@@ -92,11 +101,14 @@ class Reader:
           x.image_id: {"file_name": x.file_name, "split": x.split} for x in images
         },
         open=[x.image_id for x in images if x.image_id in given.open],
+        lists=[i for i, path in enumerate(candidates) if path in given.lists],
       )
 
     data, files = self._sources.data, self.files
     rules = [RULES, data.skip_bad, files.is_coco, files.is_named]
-    key = ["captions", rules, list(self._inputs.items())]
+    hashes = digests.of_files(candidates, self._data_dir)
+    others = [[x.name for x in candidates], [x.name for x in files.candidates], hashes]
+    key = ["captions", rules, list(self._inputs.items()), others]
     return digests.remembered(self._data_dir, key, survey)
 
   @functools.cached_property

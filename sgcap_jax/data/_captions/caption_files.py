@@ -84,7 +84,6 @@ class CaptionFiles:
   def paths(self) -> list[Path]:
     dataset = [self.split_dataset] if self.split_dataset else []
     lists = [*self.split_lists.values(), *self.own_lists]
-    lists += [candidate.path for candidate in self.candidates]
     return [*self.captions, *self.shards, *dataset, *lists]
 
 

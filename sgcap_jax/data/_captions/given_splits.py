@@ -28,6 +28,7 @@ class Given:
   images: Images
   open: set[str] = dataclasses.field(default_factory=set)
   is_final: bool = False  # Karpathy's splits are never added to.
+  lists: Sequence[Path] = ()  # the files that gave splits by their contents
 
 
 def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
@@ -42,7 +43,7 @@ def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
   if any(image.split != "train" for image in given.images):
     with_splits |= {image.image_id for image in given.images} - given.open
   other_lists.check_explained(claims.unexplained, with_splits)
-  return given
+  return dataclasses.replace(given, lists=list(claims.used))
 
 
 def _follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
