@@ -84,7 +84,7 @@ def test_the_scores_are_those_of_the_captions_and_the_best_checkpoint(
 
 
 def test_validation_is_the_cider_of_greedy_captions(sgcap, workdir):
-  flags = "--split=val", "--config.decode.method=greedy"
+  flags = "--split=val", "--config.decode.method=greedy", "--config.decode.min_length=0"
   scores = sgcap("evaluate", f"--workdir={workdir}", *flags)
   expected = scores["checkpoint"]["validation_score"]
   assert scores["CIDEr"] == pytest.approx(expected, abs=1e-5)
