@@ -162,6 +162,21 @@ def test_a_search_keeps_the_words_of_each_end_together(caption, allowed, banned)
   assert is_open >= set(allowed.split()) and is_open.isdisjoint(banned.split())
 
 
+@pytest.mark.parametrize(
+  ("typed", "forms"),
+  [
+    ("two dogs", ["dogs"]),
+    ("2 dog", ["dogs"]),
+    ("one dogs", ["dog"]),
+    ("two cats", ["cat"]),
+  ],
+)
+def test_a_counted_noun_agrees_with_its_count(typed, forms):
+  words = data.Vocabulary(["one", "two", "dog", "dogs", "cat"])
+  head = data.FocusWords(words).encode([typed])[0, -1]
+  assert [words.tokens[i] for i in head if i] == forms
+
+
 def test_a_caption_draws_only_what_it_states(tmp_path):
   captions = ["A red dog on a sofa.", "", "a zebra", "two cats in a zoo"]
   stated = Stated.cached(captions, tmp_path)

@@ -17,6 +17,7 @@ _AUXILIARIES = ("is", "are")
 _SPELLED = {"1": "one"} | {
   digits: word for word, digits in word_classes.NUMBERS.items()
 }
+_COUNTS = {*_SPELLED.values(), *word_classes.COUNTS}
 
 
 def refuse_denial(text: str) -> None:
@@ -67,7 +68,16 @@ class FocusWords:
     focus = np.zeros((3, length, _FORMS), np.int32)
     for place, of_part in enumerate(words):
       focus[place] = self._part(of_part, place == 1, length)
+      if place != 1 and of_part[0] in _COUNTS:
+        focus[place, -1] = self._agreeing(focus[place, -1], of_part[0] != "one")
     return focus
+
+  def _agreeing(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
+    """A counted noun's [F] forms that agree with the count, or all if none does."""
+    words = (self._vocabulary.tokens[form] for form in forms)
+    agrees = [(word_classes.singular(word) != word) == is_plural for word in words]
+    kept = forms[(forms != 0) & agrees]
+    return np.pad(kept, (0, len(forms) - len(kept))) if len(kept) else forms
 
   def _known_words(self, part: str, is_predicate: bool) -> list[str]:
     """A part's words without articles, and with small numbers spelled out."""
