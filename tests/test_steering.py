@@ -130,7 +130,7 @@ def test_a_model_reads_the_first_and_last_words_of_a_long_end():
   words, steering = data.FocusWords(WORDS), Steering(4, 4)
   long = words.encode(["2 sitting red dogs", "on", "red sofa"])
   short = words.encode(["two red dogs", "on", "red sofa"])
-  assert spelled(long)[0] == [{"two"}, {"sitting"}, {"red"}, {"dogs"}]
+  assert spelled(long)[0] == [{"two"}, {"sitting"}, {"red"}, {"dog", "dogs"}]
   table = np.random.default_rng(0).normal(size=(len(WORDS), 4))
   states = [
     steering.init_with_output(KEY, (), x, table[x], method="start")[0]
@@ -142,10 +142,10 @@ def test_a_model_reads_the_first_and_last_words_of_a_long_end():
 @pytest.mark.parametrize(
   ("caption", "allowed", "banned"),
   [
-    ("a", "red two cat", "dogs sofa </s>"),
+    ("a", "red two cat", "dog dogs sofa </s>"),
     ("a two", "red", "cat dog two </s>"),
     ("a two red", "dogs", "dog cat red sofa </s>"),
-    ("a red", "cat two", "dogs sofa </s>"),
+    ("a red", "cat two", "dog sofa </s>"),
     ("two red dogs on a", "red dog cat", "sofa </s>"),
     ("two red dogs on a red", "sofa", "dog cat </s>"),
     ("two red dogs on a red sofa", "dog sofa red </s>", ""),
@@ -165,9 +165,9 @@ def test_a_search_keeps_the_words_of_each_end_together(caption, allowed, banned)
 @pytest.mark.parametrize(
   ("typed", "forms"),
   [
-    ("two dogs", ["dogs"]),
-    ("2 dog", ["dogs"]),
-    ("one dogs", ["dog"]),
+    ("two dogs", ["dogs", "dogs", "dog"]),
+    ("2 dog", ["dogs", "dogs", "dog"]),
+    ("one dogs", ["dog", "dog", "dogs"]),
     ("two cats", ["cat"]),
   ],
 )

@@ -56,6 +56,7 @@ class FocusWords:
 
     Each part has up to L words, the last one last, and each word its F = 4 commonest
     forms. All else is 0. L is 3, or 6 if the subject or the object has more words.
+    After a count, the noun's first form stands twice, and a search takes no other.
 
     Raises:
       UserError: with the nearest known words, if a word has no form in the vocabulary.
@@ -73,11 +74,12 @@ class FocusWords:
     return focus
 
   def _agreeing(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
-    """A counted noun's [F] forms that agree with the count, or all if none does."""
-    words = (self._vocabulary.tokens[form] for form in forms)
-    agrees = [(word_classes.singular(word) != word) == is_plural for word in words]
-    kept = forms[(forms != 0) & agrees]
-    return np.pad(kept, (0, len(forms) - len(kept))) if len(kept) else forms
+    """A counted noun's [F] forms, led twice by any that agrees with the count."""
+    for form in forms[forms != 0]:
+      word = self._vocabulary.tokens[form]
+      if (word_classes.singular(word) != word) == is_plural:
+        return np.array([form, form, *forms[forms != form]])[: len(forms)]
+    return forms
 
   def _known_words(self, part: str, is_predicate: bool) -> list[str]:
     """A part's words without articles, and with small numbers spelled out."""

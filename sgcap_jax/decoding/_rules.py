@@ -29,7 +29,8 @@ def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array
 
   EOS is banned until both are named. The last word of an end, such as "black dog", is
   banned until the words before it have just been said, and once the first of those is
-  said, the others must follow. Any form of a word will do.
+  said, the others must follow. Any form of a word will do, unless its first form
+  stands twice, as the plural does after a count.
 
   Args:
     scores: [B, K, V] for the word at time t.
@@ -48,7 +49,8 @@ def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array
 
 def _allowed_by_focus(tokens: Array, focus: Array, t: Array, vocab_size: int) -> Array:
   """The [V] words that may follow one caption's [T] tokens, given a [3, L, F] focus."""
-  subject, _, target = focus
+  is_fixed = focus[..., :1] == focus[..., 1:2]
+  subject, _, target = jnp.where(is_fixed, focus[..., :1], focus)
   words, slots = jnp.arange(vocab_size), jnp.arange(len(subject))
   padded = jnp.pad(tokens, (len(slots), 0), constant_values=PAD)
 
@@ -64,8 +66,9 @@ def _allowed_by_focus(tokens: Array, focus: Array, t: Array, vocab_size: int) ->
   is_reached = (fits(end, latest) | (slots >= slots[:, None])).all(-1)
   slot = jnp.where(is_reached, slots, 0).max()
   is_begun = (end.any(-1) & (slots < slot)).any()
-  is_free = ~is_begun & ~_is_among(words, end[-1]) & (words != EOS)
-  is_early = ~has_subject & _is_among(words, target[-1])
+  head = jnp.where(has_subject, focus[2, -1], focus[0, -1])
+  is_free = ~is_begun & ~_is_among(words, head) & (words != EOS)
+  is_early = ~has_subject & _is_among(words, focus[2, -1])
   is_next = _is_among(words, end[slot])
   return (has_subject & has_object) | is_next | (is_free & ~is_early)
 
