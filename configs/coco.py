@@ -22,9 +22,8 @@ def get_config(preset: str = "full") -> ConfigDict:
   config.train.focus = None  # For English captions.
   config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
   config.model.encoder.scored = True
-  # Adam's rates are `small`'s over the ratio of the widths. docs/models.md says why.
+  # The rate is `small`'s over the ratio of the widths. docs/models.md says why.
   config.train.cross_entropy.update(learning_rate=7.5e-4, warmup_steps=100)
-  config.train.self_critical.learning_rate = 1.5e-4
   # The self-critical stage pays only if its samples are near the best captions.
   config.train.self_critical.task.update(temperature=0.5, dropout=False)
   if size == "small":
