@@ -9,8 +9,7 @@ import importlib
 import types
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import allocator as _allocator
-from sgcap_jax._runtime import xla_flags as _xla_flags
+from sgcap_jax._runtime import tuning as _tuning
 
 __all__ = ["UserError", "tune_process"]
 __version__ = "0.2.0.dev0"
@@ -18,8 +17,8 @@ _SUBPACKAGES = (
   *("experiment", "inference", "data", "training", "tasks", "decoding", "models"),
   *("vision", "metrics", "structs", "tokenizers", "defaults", "papers"),
 )
-_xla_flags.avoid_wrong_sums()
-_xla_flags.fix_cpu_threads()
+_tuning.avoid_wrong_sums()
+_tuning.fix_cpu_threads()
 
 
 def tune_process() -> None:
@@ -28,8 +27,8 @@ def tune_process() -> None:
   Call it at the top of a script, before JAX computes anything. On a CPU, the process
   then keeps the memory that it frees.
   """
-  _allocator.keep_freed_memory()
-  _xla_flags.prefer_cublas()
+  _tuning.keep_freed_memory()
+  _tuning.prefer_cublas()
   gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
 
 

@@ -151,13 +151,11 @@ def _print_each_photograph(
   from sgcap_jax import inference
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.captioning.album import Album
-  from sgcap_jax.data._images import photo_folders
+  from sgcap_jax.data._images import photo_files
 
   startup.advise_on_cards()
   files = [
-    file
-    for path in given.paths
-    for file in photo_folders.expand(Path(path).expanduser())
+    file for path in given.paths for file in photo_files.expand(Path(path).expanduser())
   ]
   by = str(storage.absolute(given.workdir)) + ("" if what == "caption" else f" {what}")
   album = Album(storage.absolute(given.draw), files, by) if given.draw else None

@@ -36,7 +36,7 @@ from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
 from sgcap_jax._pipeline.sharing import export as exporting
-from sgcap_jax._runtime import history, hosts, storage, terminal, xla_flags
+from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._records import SPLITS
@@ -69,7 +69,7 @@ __all__ = [
 
 File = str | os.PathLike[str]
 Trust = str | Iterable[str]
-xla_flags.prefer_cublas()
+tuning.prefer_cublas()
 
 
 def load_config(

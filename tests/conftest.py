@@ -10,14 +10,14 @@ import jax
 import pytest
 
 from sgcap_jax import main
-from sgcap_jax._runtime import xla_flags
+from sgcap_jax._runtime import tuning
 from sgcap_jax.metrics import _spice
 
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
   os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries ask no metadata server.
-xla_flags.prefer_cublas()
+tuning.prefer_cublas()
 # Test processes share an accelerator, and compiled programs.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(

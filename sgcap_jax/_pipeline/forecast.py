@@ -15,7 +15,7 @@ import jax
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, hosts
+from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def check_disk(parts: Sequence[Part]) -> None:
 def _check_disk(parts: Sequence[Part]) -> None:
   by_disk = collections.defaultdict(list)
   for part in parts:
-    if part.bytes and part.folder and not gcs.is_remote(part.folder):
+    if part.bytes and part.folder and not storage.is_remote(part.folder):
       folder = pathlib.Path(part.folder)
       existing = next(x for x in (folder, *folder.parents) if x.exists())
       by_disk[os.stat(existing).st_dev].append((part, existing))

@@ -5,7 +5,7 @@ import os
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 
 _MARKED_BYTES = 1024
@@ -25,7 +25,7 @@ def claim(file: Path, source: object) -> str:
   """
   mark = f"sgcap:{digests.of_value(source)}"
   if file.exists():
-    with gcs.open_binary(file) as old:
+    with storage.open_binary(file) as old:
       start = old.read(_MARKED_BYTES)
       old.seek(max(0, file.stat().length - _MARKED_BYTES))
       if mark.encode() not in start + old.read():

@@ -33,7 +33,7 @@ from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage, terminal
-from sgcap_jax._runtime.prediction import Data
+from sgcap_jax._runtime.parallel import Data
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import Batches
 from sgcap_jax.data._captions.formats import coco

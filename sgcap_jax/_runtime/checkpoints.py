@@ -17,7 +17,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import gcs, hosts, storage
+from sgcap_jax._runtime import hosts, storage
 from sgcap_jax._runtime.quiet_imports import ocp
 
 _log = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ def _checkpointer(directory: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
   It waits for no other host, and makes no further copy of the state.
   """
   is_odd = not _PLAIN_PATH.fullmatch(str(directory))
-  is_remote = gcs.is_remote(directory)
+  is_remote = storage.is_remote(directory)
   me = ocp.multihost.process_index()
   alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
   in_place = ocp.type_handlers.create_type_handler_registry(

@@ -1,4 +1,7 @@
-"""Whether text is English, by its words."""
+"""English words by class, and the test of whether a text is English.
+
+Which words may be nouns, verbs or adjectives is looked up in LemmInflect's dictionary.
+"""
 
 import functools
 import itertools
@@ -7,7 +10,171 @@ from collections.abc import Sequence
 
 import regex
 
-from sgcap_jax._text import word_classes
+
+def _words(text: str) -> frozenset[str]:
+  return frozenset(word.replace("_", " ") for word in text.split())
+
+
+DEGREES = _words("very really just also only more much such other")
+COUNTS = _words("one 1 several many few multiple numerous")
+DETERMINERS = (DEGREES | COUNTS) - {"one"} | _words(
+  """a an the some this these those each every another both all any its his her their my
+  your our various lots alot"""
+)
+NUMBERS = {
+  word: str(number)
+  for number, word in enumerate(
+    "two three four five six seven eight nine ten eleven twelve".split(),  # noqa: SIM905
+    2,
+  )
+}
+PRONOUNS = _words(
+  "it them him he she they itself themselves himself herself i you we each_other"
+)
+COPULAS = _words("is are was were be being been am 're looks_like appears_to_be")
+CONTRASTS = _words("but yet however")
+CONJUNCTIONS = _words("and or , & plus") | CONTRASTS
+RELATIVES = _words("that which who")
+BREAKS = _words(
+  """. ; : ! ? while as when where there here because then whilst although though except
+  other_than apart_from aside_from"""
+)
+AUXILIARIES = _words("will would could does do did may might must should can_be")
+# These deny the nouns after them, and leave the rest of their clause as it is.
+WITHOUT = _words(
+  """without sans free_of free_from clear_of devoid_of void_of empty_of negative_for
+  instead_of rather_than absence_of lack_of lacks lack resolution_of removal_of
+  denies denied deny excludes excluding rules_out rule_out ruling_out"""
+)
+NEGATIONS = _words("no not neither nor none_of") | WITHOUT
+# These deny the noun after them, or else their subject.
+ABSENCES = _words("absent missing lacking ruled_out excluded resolved")
+# "Not" before one of these says that its subject is absent.
+PRESENT = _words(
+  """present seen visible shown identified detected noted observed evident apparent
+  found demonstrated visualized visualised appreciated pictured depicted in_sight
+  in_view"""
+)
+# A denial passes through these, as in "no findings that suggest a leak".
+EVIDENCE = _words("evidence sign finding indication suspicion concern feature")
+VERBS_OF_EVIDENCE = _words("suggest indicate represent include concern")
+SPECIFYING = _words("of such_as like consistent_with compatible_with suspicious_for")
+# In "no leak, mild rust", such a word starts what is there.
+AFFIRMING = _words(
+  """mild moderate slight minimal stable unchanged persistent normal clear intact
+  unremarkable"""
+)
+PREPOSITIONS = _words(
+  """on in at of with by near under over above below behind beside besides between
+  inside outside into onto from to for through across along alongside around against
+  beneath underneath atop among amongst amid toward towards past down up off out upon
+  within beyond during like about after before throughout next_to close_to out_of
+  in_between away_from adjacent_to full_of nearby such_as consistent_with
+  compatible_with suspicious_for"""
+)
+# Prepositions and adverbs that go with a verb, and may have no object.
+PARTICLES = _words("down up off out away together around outside inside alone back")
+ADVERBS = _words("ready away well sideways")
+# As in "on top of" and "in the middle of".
+PLACES = _words(
+  """top front side back middle edge corner center centre bottom base end left right
+  rear"""
+)
+# As in "a group of people", where the second noun is the object.
+QUANTITIES = _words(
+  """group bunch lot couple pair herd flock crowd row line stack pile piece slice set
+  bit patch variety assortment number collection kind type sort picture photo image
+  photograph view shot part section close_up closeup cluster array series bundle team
+  body plenty ton mound bank heap clump"""
+)
+CONTAINERS = _words(
+  "plate bowl glass cup bottle box basket vase tray bag jar pot pan mug dish platter"
+)
+AREAS = _words("field forest area wall shelf table garden")
+DEPICTIONS = _words(
+  "statue sculpture reflection painting drawing portrait model shadow"
+)
+CLOTHES = _words(
+  """shirt t-shirt tshirt jacket coat dress suit hat cap pants jeans shorts skirt
+  sweater sweatshirt uniform wetsuit helmet top outfit tie vest hoodie jersey bikini
+  glasses sunglasses costume apron clothes clothing robe gown scarf blouse gear"""
+)
+COLOURS = _words(
+  """red orange yellow green blue purple pink brown black white gray grey beige tan
+  silver gold maroon teal blond blonde"""
+)
+SHADES = _words("light dark bright pale navy")
+# Nouns that describe the noun after them, where others make a compound with it.
+MATERIALS = _words(
+  """metal wood brick stone glass plastic leather steel cement concrete paper wire iron
+  dirt tile marble ceramic porcelain chrome cardboard wicker granite asphalt gravel
+  chocolate baby adult plaid denim rock pine grass toy stainless"""
+)
+# Their first words would pass for adjectives, verbs or materials.
+COMPOUNDS = _words(
+  """hot_dog hot_dogs living_room dining_room dining_table parking_lot parking_meter
+  parking_meters cutting_board remote_control remote_controls french_fries ice_cream
+  wet_suit toilet_paper paper_towel paper_towels light_pole light_post light_fixture
+  light_switch orange_juice home_plate swimming_pool tennis_court double_decker
+  shopping_bag shopping_cart playing_field chopping_board t_shirt do_not_enter"""
+)
+# The dictionary has these as adjectives too.
+COMPOUNDING = _words("plane video home cross game country flash")
+_ALWAYS_PLURAL = _words(
+  "glasses sunglasses pants jeans shorts scissors clothes goggles fries woods stairs"
+)
+NOUNS_IN_ING = _words(
+  """building ceiling painting railing clothing writing awning icing frosting topping
+  lettering flooring siding bedding lighting fencing dressing drawing netting landing
+  crossing opening wedding evening morning housing shelving padding molding paneling"""
+)
+# Where these follow a noun that they agree with, they are verbs, and not its compound.
+COMMON_VERBS = _words(
+  """sit stand hold wear ride walk play eat look lie lay fly carry hang watch run jump
+  swing hit throw catch pull graze pose smile wait take go make show contain cover lean
+  rest sleep drive cut talk use drink read stare grow have get prepare travel pass cross
+  surround perform reach kick feed swim float gather pour serve move come appear seem
+  enjoy lead line fill adorn"""
+)
+# With these, "by" names a place and not the doer.
+VERBS_OF_PLACE = _words("park sit seat stand locate place stop dock set lay position")
+
+
+@functools.lru_cache(maxsize=2**16)
+def is_listed(word: str) -> bool:
+  """Whether the dictionary has a lower-case word."""
+  import lemminflect
+
+  return bool(lemminflect.getAllLemmas(word))
+
+
+@functools.lru_cache(maxsize=2**16)
+def lemmas(word: str) -> dict[str, tuple[str, ...]]:
+  """A lower-case word's lemmas, by part of speech: NOUN, VERB, ADJ or ADV."""
+  import lemminflect
+
+  found = lemminflect.getAllLemmas(word)
+  if not found and len(word) > 5 and word.endswith(("ing", "ed")):
+    return lemminflect.getAllLemmasOOV(word, "VERB")
+  return found
+
+
+def singular(noun: str) -> str:
+  """The singular of a noun or a compound."""
+  *first, last = noun.split()
+  if last in _ALWAYS_PLURAL:
+    return noun
+  return " ".join([*first, min(lemmas(last).get("NOUN", [last]), key=len)])
+
+
+def is_plural(noun: str) -> bool:
+  return singular(noun) != noun or noun in ("people", "sheep", "cattle")
+
+
+def verb(word: str) -> str | None:
+  """The verb that it is a form of."""
+  return next(iter(lemmas(word).get("VERB", ())), None)
+
 
 # NLTK's 153 English stop words.
 STOP_WORDS = frozenset(
@@ -101,8 +268,8 @@ def _evidence(word: str) -> int:
     return -2
   if word in _SHARED or len(word) == 1:
     return int(word == "a")
-  if word in STOP_WORDS or word in word_classes.PREPOSITIONS:
+  if word in STOP_WORDS or word in PREPOSITIONS:
     return _FOR_ENGLISH
-  if word_classes.is_listed(word):
+  if is_listed(word):
     return 2 if len(word) > 3 else 1
   return 0 if _ENGLISH_ENDING.search(word) else -1

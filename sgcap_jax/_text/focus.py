@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._text import negation, word_classes
+from sgcap_jax._text import english, negation
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 
 SHAPE = _, _WORDS, _FORMS = 3, 3, 4
 _MOST_WORDS = 6  # of a subject or an object
 _ARTICLES = ("a", "an", "the", "some")
 _AUXILIARIES = ("is", "are")
-_SPELLED = {"1": "one"} | {
-  digits: word for word, digits in word_classes.NUMBERS.items()
-}
-_COUNTS = {*_SPELLED.values(), *word_classes.COUNTS}
+_SPELLED = {"1": "one"} | {digits: word for word, digits in english.NUMBERS.items()}
+_COUNTS = {*_SPELLED.values(), *english.COUNTS}
 
 
 def refuse_denial(text: str) -> None:
@@ -42,7 +40,7 @@ class FocusWords:
 
   def __init__(self, vocabulary: Vocabulary) -> None:
     self._vocabulary = vocabulary
-    self._lemmas = word_classes.singular, lambda word: word_classes.verb(word) or word
+    self._lemmas = english.singular, lambda word: english.verb(word) or word
     self._forms = [self._grouped(lemma) for lemma in self._lemmas]
 
   def _grouped(self, lemma: Callable[[str], str]) -> dict[str, list[int]]:
@@ -77,7 +75,7 @@ class FocusWords:
     """A counted noun's [F] forms, led twice by any that agrees with the count."""
     for form in forms[forms != 0]:
       word = self._vocabulary.tokens[form]
-      if (word_classes.singular(word) != word) == is_plural:
+      if (english.singular(word) != word) == is_plural:
         return np.array([form, form, *forms[forms != form]])[: len(forms)]
     return forms
 

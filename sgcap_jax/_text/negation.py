@@ -8,7 +8,7 @@ must not state a false one.
 import itertools
 from collections.abc import Iterator
 
-from sgcap_jax._text import word_classes as classes
+from sgcap_jax._text import english as classes
 from sgcap_jax._text.phrases import Kind, Phrase, split
 
 # Stands in for a denied noun, so that its relations do not pass to another noun.

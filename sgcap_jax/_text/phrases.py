@@ -6,7 +6,7 @@ import re
 import unicodedata
 
 from sgcap_jax._text import english
-from sgcap_jax._text import word_classes as classes
+from sgcap_jax._text import english as classes
 
 _TOKEN = re.compile(r"'(?:s|re)\b|\w+(?:(?:-|(?<=\d)\.(?=\d))\w+)*|[,&.;:!?]")
 _PRESENT, _ABSENT = ("|".join(sorted(x)) for x in (classes.PRESENT, classes.ABSENCES))

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 
-from sgcap_jax._text import segmentation, spacing, tokenizer
+from sgcap_jax._text import ptb, unicode_words
 
 
 class Tokenizer(abc.ABC):
@@ -35,14 +35,14 @@ class PtbTokenizer(Tokenizer):
   """The Penn Treebank's rules for any text, with a space between all words."""
 
   def split(self, caption: str) -> list[str]:
-    return tokenizer.tokenize(caption)
+    return ptb.tokenize(caption)
 
 
 class UnicodeTokenizer(Tokenizer):
   """Words in any script: the Penn Treebank's in English, characters in Chinese."""
 
   def split(self, caption: str) -> list[str]:
-    return segmentation.split(caption)
+    return unicode_words.split(caption)
 
   def join(self, words: Sequence[str]) -> str:
-    return spacing.join(words)
+    return unicode_words.join(words)

@@ -3,7 +3,7 @@
 import re
 
 from sgcap_jax._text import english, negation, phrases
-from sgcap_jax._text import word_classes as classes
+from sgcap_jax._text import english as classes
 from sgcap_jax._text.phrases import Kind, Phrase
 
 Tuple = tuple[str, ...]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, check_choice, some
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.data._captions import caption_files, captions, given_splits
 from sgcap_jax.data._captions.formats import triples
@@ -86,7 +86,7 @@ def read_captions(
       graph=triples.as_graph(image.triples) if has_triples else None,
       image_id=image.image_id,
       file_name=image.file_name,
-      path=photo if photo is None or gcs.is_remote(photo) else pathlib.Path(photo),
+      path=photo if photo is None or storage.is_remote(photo) else pathlib.Path(photo),
       split=split,
       size=image.size,
     )

@@ -118,34 +118,40 @@ class Graph:
     relations = zip(self.pairs, self.predicates, strict=True)
     return [(self.labels[s], name, self.labels[o]) for (s, o), name in relations]
 
-  def _checked(self, whose: str) -> "Graph":
-    """A copy with arrays of the right types. Refuses fields that do not agree."""
-    labels = arguments.strings(f"{whose}labels", self.labels)
-    predicates = arguments.strings(f"{whose}predicates", self.predicates)
-    n, e = len(labels), len(predicates)
-    pairs = self.pairs if np.size(self.pairs) else np.zeros((0, 2))
-    pairs = arguments.floats(f"{whose}pairs", pairs, e, 2)
-    if ((pairs < 0) | (pairs >= n) | (pairs % 1 != 0)).any():
-      raise UserError(f"{whose}pairs should be positions among its {n} objects.")
-    return Graph(
-      labels,
-      arguments.fractions(f"{whose}boxes", self.boxes, n),
-      arguments.floats(f"{whose}object_scores", self.object_scores, n),
-      pairs.astype(np.int32),
-      predicates,
-      arguments.floats(f"{whose}relation_scores", self.relation_scores, e),
-      _attributes(whose, self.attributes, n),
-    )
 
-  def _record(self) -> Record:
-    """Its fields for a store, where an object's attributes are lines of one text."""
-    return vars(self) | {"attributes": ["\n".join(own) for own in self.attributes]}
+def checked_graph(graph: Graph, whose: str) -> Graph:
+  """Returns a copy of a user's graph with arrays of the right types.
 
-  @classmethod
-  def _of_record(cls, record: Record) -> "Graph":
-    lists = [text.split("\n") if text else () for text in record.get("attributes", ())]
-    fields: Record = record | {"attributes": lists}
-    return cls(**fields)
+  Fields that do not agree are refused, in a message that starts with `whose`.
+  """
+  labels = arguments.strings(f"{whose}labels", graph.labels)
+  predicates = arguments.strings(f"{whose}predicates", graph.predicates)
+  n, e = len(labels), len(predicates)
+  pairs = graph.pairs if np.size(graph.pairs) else np.zeros((0, 2))
+  pairs = arguments.floats(f"{whose}pairs", pairs, e, 2)
+  if ((pairs < 0) | (pairs >= n) | (pairs % 1 != 0)).any():
+    raise UserError(f"{whose}pairs should be positions among its {n} objects.")
+  return Graph(
+    labels,
+    arguments.fractions(f"{whose}boxes", graph.boxes, n),
+    arguments.floats(f"{whose}object_scores", graph.object_scores, n),
+    pairs.astype(np.int32),
+    predicates,
+    arguments.floats(f"{whose}relation_scores", graph.relation_scores, e),
+    _attributes(whose, graph.attributes, n),
+  )
+
+
+def graph_to_record(graph: Graph) -> Record:
+  """Returns a graph's fields for a store. An object's attributes become one text."""
+  return vars(graph) | {"attributes": ["\n".join(x) for x in graph.attributes]}
+
+
+def graph_from_record(record: Record) -> Graph:
+  """Undoes `graph_to_record`."""
+  lists = [text.split("\n") if text else () for text in record.get("attributes", ())]
+  fields: Record = record | {"attributes": lists}
+  return Graph(**fields)
 
 
 def _attributes(

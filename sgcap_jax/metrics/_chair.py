@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._text import word_classes
+from sgcap_jax._text import english
 from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.metrics import _inputs
 from sgcap_jax.metrics._inputs import Captions
@@ -86,7 +86,7 @@ def named(caption: str) -> list[str]:
   found: list[str | None] = []
   last = ""
   for word in words:
-    forms = (word, *word_classes.lemmas(word).get("NOUN", ()), word.removesuffix("s"))
+    forms = (word, *english.lemmas(word).get("NOUN", ()), word.removesuffix("s"))
     if pair := next(
       (x for form in forms if (x := f"{last} {form}") in _CLASS_OF), None
     ):

@@ -5,7 +5,7 @@ import math
 from etils.epath import Path
 
 from sgcap_jax._errors import UnavailableError
-from sgcap_jax._text import vector_files
+from sgcap_jax._text import word_vectors
 from sgcap_jax._text.english import STOP_WORDS
 from sgcap_jax.metrics._measures import Measure, Tokenized
 
@@ -21,7 +21,7 @@ def measure(references: Tokenized, results: Tokenized, file: Path | None) -> Mea
 
   texts = (x for side in (references, results) for own in side.values() for x in own)
   wanted = {word for text in texts for word in text.split()} - STOP_WORDS
-  rows, vectors = vector_files.read(file, wanted, first=1)
+  rows, vectors = word_vectors.read_rows(file, wanted, first=1)
   if not rows:
     raise UnavailableError(f"{file} has no word of these captions")
   table = models.KeyedVectors(vectors.shape[1])

@@ -10,9 +10,9 @@ import logging
 from collections.abc import Hashable, Mapping, Sequence
 
 from sgcap_jax._errors import UnavailableError, UserError
-from sgcap_jax._text import english, normalization
-from sgcap_jax._text.scripts import pattern
+from sgcap_jax._text import english, unicode_words
 from sgcap_jax._text.tokenizers import PtbTokenizer, Tokenizer, UnicodeTokenizer
+from sgcap_jax._text.unicode_words import pattern
 from sgcap_jax.metrics import _java
 from sgcap_jax.metrics._measures import Tokenized
 
@@ -64,7 +64,7 @@ def cut(
   lines = [(i, own[i]) for own in systems for i in references]
   lines += [(i, text) for i, own in references.items() for text in own]
   texts = [text for _, text in lines]
-  normal = [normalization.normalize(text) for text in texts]
+  normal = [unicode_words.normalize(text) for text in texts]
   split = UnicodeTokenizer().split
   sample = {i: [x for y in own for x in split(y)] for i, own in references.items()}
   every = [word for words in sample.values() for word in words]

@@ -1,7 +1,6 @@
 """Trains any task with any Optax optimiser: by one step, or by the whole loop."""
 
-from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax._runtime.prediction import Data
+from sgcap_jax._runtime.parallel import Data, Parallel
 from sgcap_jax.training._feeding import Feeder
 from sgcap_jax.training._optimizers import learning_rate_schedule, make_optimizer
 from sgcap_jax.training._schedule import Schedule

@@ -12,8 +12,7 @@ import numpy as np
 
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hosts
-from sgcap_jax._runtime.parallel import AXIS, Parallel
-from sgcap_jax._runtime.prediction import Data
+from sgcap_jax._runtime.parallel import AXIS, Data, Parallel
 
 _log = logging.getLogger(__name__)
 _MEMORY_SHARE = 0.4  # of a device; the rest is left to the model

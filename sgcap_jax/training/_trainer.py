@@ -19,8 +19,14 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import hardware, hosts, storage, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
-from sgcap_jax._runtime.parallel import AXIS, Mapped, Parallel
-from sgcap_jax._runtime.prediction import Data, Predict, predict_all
+from sgcap_jax._runtime.parallel import (
+  AXIS,
+  Data,
+  Mapped,
+  Parallel,
+  Predict,
+  predict_all,
+)
 from sgcap_jax.tasks import Task
 from sgcap_jax.training import _stopping
 from sgcap_jax.training._feeding import Feeder, WithRegions

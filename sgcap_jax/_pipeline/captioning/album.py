@@ -10,7 +10,7 @@ from etils.epath import Path
 from PIL import Image, PngImagePlugin
 
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._images import photo_folders
+from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._store import digests
 
 _SOURCE, _PIXELS = "sgcap source", "sgcap pixels"  # keys of a PNG's text
@@ -32,7 +32,7 @@ class Album:
   def add(self, photograph: Path, picture: Image.Image | str) -> Path:
     """Saves a picture as PNG, or the text of one as SVG."""
     source = digests.of_value([self._by, digests.of_files([photograph], None)])
-    ending = photo_folders.DRAWING[isinstance(picture, str)]
+    ending = photo_files.DRAWING[isinstance(picture, str)]
     path = self._place(photograph.stem[:60], ending, source)
     self._taken.add(path.name.lower())
     with storage.replacing(path) as scratch:

@@ -23,8 +23,7 @@ from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts, storage
-from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax._runtime.prediction import predict_all
+from sgcap_jax._runtime.parallel import Parallel, predict_all
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.data._store import digests

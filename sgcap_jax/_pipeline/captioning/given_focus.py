@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._text import phrases, word_classes
+from sgcap_jax._text import english, phrases
 from sgcap_jax._text.focus import refuse_denial
 from sgcap_jax._text.phrases import Phrase
 from sgcap_jax._text.tuples import caption_tuples
@@ -62,8 +62,8 @@ def _of_phrase(text: str) -> tuple[str, ...]:
 
 def _described(noun: Phrase, apart: Sequence[tuple[str, ...]]) -> str:
   """A noun after its count and its attributes: "several black and white dogs"."""
-  words = [noun.determiner] if noun.determiner in word_classes.COUNTS else []
+  words = [noun.determiner] if noun.determiner in english.COUNTS else []
   attributes = [*noun.attributes, *(x for owner, x in apart if owner == noun.text)]
   for before, attribute in itertools.pairwise(["", *attributes]):
-    words += ["and"] * ({before, attribute} <= word_classes.COLOURS) + [attribute]
+    words += ["and"] * ({before, attribute} <= english.COLOURS) + [attribute]
   return " ".join([*words, noun.text])

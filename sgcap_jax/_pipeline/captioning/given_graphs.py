@@ -13,7 +13,7 @@ from sgcap_jax.data._captions.formats import triples as typed_triples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments, boxes, fields
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import Graph, Json
+from sgcap_jax.data._records import Graph, Json, checked_graph
 
 GivenGraph = Mapping[str, Json] | Description | Graph
 _LISTS = ("objects", "triples", "relations")
@@ -31,7 +31,7 @@ def read(given: GivenGraph, size: Size) -> Graph:
   `relations`, as `--export_graphs` writes them, unless `width` and `height` are given.
   """
   if isinstance(given, Graph):
-    return given._checked("graph.")
+    return checked_graph(given, "graph.")
   if isinstance(given, Description):
     given = dataclasses.asdict(given)
   entry = _as_json(given, _DEPTH)

@@ -22,7 +22,7 @@ from sgcap_jax._runtime import prefetching
 from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.vision import backbone
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.vision import _weights
 
 _log = logging.getLogger(__name__)

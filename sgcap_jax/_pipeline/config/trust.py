@@ -25,7 +25,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.vision import Backbone
 
@@ -96,12 +96,12 @@ def drop_unsafe_paths(config: ConfigDict, folder: Path) -> None:
 
 
 def _bucket(path: str) -> str | None:
-  return path.split("/")[2] if gcs.is_remote(path) else None
+  return path.split("/")[2] if storage.is_remote(path) else None
 
 
 def _is_inside(path: str, folder: Path) -> bool:
   """Whether the path is in the folder, as spelled or by links."""
-  return not any(map(gcs.is_remote, (path, folder))) and any(
+  return not any(map(storage.is_remote, (path, folder))) and any(
     pathlib.Path(resolve(path)).is_relative_to(resolve(folder))
     for resolve in (os.path.abspath, os.path.realpath)
   )

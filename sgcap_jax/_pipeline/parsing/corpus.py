@@ -23,7 +23,7 @@ from sgcap_jax.data._images.photos import PixelRules
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 
 _log = logging.getLogger(__name__)
 

@@ -157,7 +157,7 @@ def _train(
   fit(
     "relations",
     Relations(parsing, frozen, classes, predicates, **settings),
-    model._start(first, graphs(), fc_layers),
+    model.initial_params(first, graphs(), fc_layers),
   )
   return params, frozen
 

@@ -18,8 +18,8 @@ from sgcap_jax._pipeline.runs import results
 from sgcap_jax._pipeline.runs.results import Scores
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hosts, prediction
-from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._runtime import hosts
+from sgcap_jax._runtime.parallel import Data, Parallel, predictions
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import _recall
 from sgcap_jax.models import FrequencyBaseline
@@ -131,7 +131,7 @@ def _against_counting(
   if classes**2 * predicates > _MOST_COUNTS:
     return {"frequency_baseline": None}
   model = FrequencyBaseline(classes, predicates)
-  counts = model._start({}, corpus.graph_batches("train").graphs(), None)
+  counts = model.initial_params({}, corpus.graph_batches("train").graphs(), None)
   baseline = Parsing(model, max_objects=parsing.max_objects)
   data = corpus.graph_batches("val")
   theirs = _recalls(baseline, (counts, {}), data, batch_size, parallel)[0][_COMPARED]
@@ -166,7 +166,7 @@ def ranks_of_batch(
 def _recalls(
   parsing: Parsing,
   weights: tuple[Params, PyTree],
-  data: prediction.Data,
+  data: Data,
   batch_size: int,
   parallel: Parallel,
 ) -> tuple[Scores, list[dict[str, float]]]:
@@ -177,7 +177,7 @@ def _recalls(
   per_image = []
   mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
   ranks = functools.partial(mapped, *parallel.replicate(weights))
-  for rows in prediction.predictions(parallel, ranks, data, batch_size):
+  for rows in predictions(parallel, ranks, data, batch_size):
     for places, predicates, mask in zip(*rows, strict=True):
       for tally, row in zip(tallies, places, strict=True):
         tally.add(row[mask], predicates[mask])

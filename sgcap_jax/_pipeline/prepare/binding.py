@@ -27,11 +27,11 @@ from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import frequencies, leaks, lexicon, results
 from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir
-from sgcap_jax._runtime import gcs, hosts
+from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.fingerprints import Fingerprint, input_hashes
+from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
 from sgcap_jax.metrics import DocumentFrequencies
 
@@ -186,8 +186,8 @@ class _Search:
 def _under(top: Path) -> list[Path]:
   if top.is_file():
     return [top]
-  if gcs.is_remote(top):
-    return list(gcs.files_under(top))
+  if storage.is_remote(top):
+    return list(storage.files_under(top))
   paths: list[Path] = []
   seen = set()
   for folder, inner, names in os.walk(top, followlinks=True):

@@ -8,19 +8,14 @@ from etils.epath import Path
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.runs.workdir import RULES
-from sgcap_jax.data._captions import (
-  caption_files,
-  captions,
-  given_splits,
-  hashed_splits,
-)
+from sgcap_jax.data._captions import caption_files, captions, given_splits, splits
 from sgcap_jax.data._captions.formats import triples
 from sgcap_jax.data._captions.splits import Images
 from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage
 from sgcap_jax.data._store import digests
-from sgcap_jax.data._store.fingerprints import Fingerprint, input_hashes
+from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 
 
 class _Survey(TypedDict):
@@ -119,11 +114,11 @@ class Reader:
       return captions.Photographs()
     fractions = {"val": data.val_fraction, "test": data.test_fraction}
     given = {image["split"] for image in images.values()}
-    if not self._survey["open"] and not hashed_splits.wanted(given, fractions):
+    if not self._survey["open"] and not splits.wanted(given, fractions):
       return captions.Photographs()
     paths, _ = photo_files.search(root, images, self._data_dir)
     folders = given_splits.on_disk(self._survey["open"], paths, root)
-    if not hashed_splits.wanted(given | set(folders.values()), fractions):
+    if not splits.wanted(given | set(folders.values()), fractions):
       return captions.Photographs(folders)
     return captions.Photographs(folders, copies.find(paths, self._data_dir))
 

@@ -15,7 +15,7 @@ from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import builders
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _BUILDERS = {

@@ -18,11 +18,11 @@ from sgcap_jax.data._graphs.formats import visual_genome
 from sgcap_jax.data._images import joining, sizes
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import AnnotatedImage, Record
+from sgcap_jax.data._records import AnnotatedImage, Record, graph_to_record
 from sgcap_jax.data._regions import region_files
 from sgcap_jax.data._regions.formats.regions import RegionFiles
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.fingerprints import Fingerprint, input_hashes
+from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -179,7 +179,7 @@ class Importer:
           f"{some(self.images, 3)}. Those with Visual Genome's ids are joined to COCO "
           "by the coco_id in an image_data.json beside them."
         )
-      return {i: image.graph._record() for i, image in best.items() if image}
+      return {i: graph_to_record(image.graph) for i, image in best.items() if image}
 
     return self._store(builders.SgcapGraphs, settings, inputs, read)
 

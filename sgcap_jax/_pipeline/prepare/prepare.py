@@ -24,9 +24,9 @@ from sgcap_jax.data._graphs import corruption, graph_files, graphs
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import SPLITS, Graph, Record
+from sgcap_jax.data._records import SPLITS, Graph, Record, graph_from_record
 from sgcap_jax.data._store import digests
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -286,6 +286,6 @@ def _best_graphs(store: Store, ids: list[str], sources: Sources) -> dict[str, Gr
   limits = sources.graphs.max_objects, sources.graphs.max_relations
   empty = Graph.empty()
   return {
-    i: graphs.keep_best(Graph._of_record(found[i]), *limits) if i in found else empty
+    i: graphs.keep_best(graph_from_record(found[i]), *limits) if i in found else empty
     for i in ids
   }

@@ -18,9 +18,9 @@ from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._io import fields
-from sgcap_jax.data._records import Record
+from sgcap_jax.data._records import Record, graph_to_record
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
 
   def records(ids: Sequence[str]) -> Iterator[Record]:
     graphs = retriever((regions[rows[i]] for i in ids), [barred[i] for i in ids])
-    return (graph._record() for graph in graphs)
+    return (graph_to_record(graph) for graph in graphs)
 
   store.write(regions.ids, records)
   return store

@@ -15,7 +15,7 @@ from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs.formats import graph_lines
-from sgcap_jax.data._records import Graph
+from sgcap_jax.data._records import graph_from_record
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.store import Store
 
@@ -55,7 +55,7 @@ def export_graphs(prepared: Prepared, path: Path) -> None:
   with storage.replacing(path) as scratch:
     with scratch.open("w") as file:
       file.writelines(
-        graph_lines.lines((i, Graph._of_record(x)) for i, x in records.items())
+        graph_lines.lines((i, graph_from_record(x)) for i, x in records.items())
       )
     if path.exists() and len(set(digests.of_files([path, Path(scratch)], None))) > 1:
       raise UserError(f"{path} holds something else. Delete it, or name another file.")

@@ -14,7 +14,7 @@ from typing import Any
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, hosts, storage, terminal
+from sgcap_jax._runtime import hosts, storage, terminal
 
 _log = logging.getLogger(__name__)
 FILE = "lease.json"
@@ -56,7 +56,7 @@ class _Lease:
 
   @contextlib.contextmanager
   def held(self, waits: bool) -> Iterator[None]:
-    above = () if gcs.is_remote(self._path) else self._path.parents
+    above = () if storage.is_remote(self._path) else self._path.parents
     made = [folder for folder in above if not folder.exists()]
     _lost.pop(self._path.parent, None)
     self._take(waits)

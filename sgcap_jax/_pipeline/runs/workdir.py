@@ -20,7 +20,7 @@ from sgcap_jax._runtime import history, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3

@@ -28,10 +28,10 @@ from sgcap_jax._pipeline.runs.workdir import (
   Workdir,
 )
 from sgcap_jax._pipeline.sharing import card, delivery
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.vision import _weights
 
 _log = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ def _without_paths(config: ConfigDict) -> ConfigDict:
 
 def _is_path(value: object) -> bool:
   return isinstance(value, str) and (
-    os.path.isabs(os.path.expanduser(value)) or gcs.is_remote(value)
+    os.path.isabs(os.path.expanduser(value)) or storage.is_remote(value)
   )
 
 

@@ -18,7 +18,7 @@ from sgcap_jax.data._batches import batching
 from sgcap_jax.data._example import Example, regions_of
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments
-from sgcap_jax.data._records import Graph, Record
+from sgcap_jax.data._records import Graph, Record, checked_graph
 from sgcap_jax.structs import Batch, Regions
 
 _log = logging.getLogger(__name__)
@@ -260,7 +260,7 @@ def _features_shape(example: Example) -> tuple[int, int]:
 
 def _fitted(graph: Graph, limits: Mapping[str, int], where: str) -> Graph:
   """The graph within the limits, with its best relation first."""
-  graph = graph._checked(f"{where}: the graph's ")
+  graph = checked_graph(graph, f"{where}: the graph's ")
   sizes = len(graph.labels), len(graph.predicates)
   most = limits.get("objects", sizes[0]), limits.get("relations", sizes[1])
   if sizes[0] > most[0] or sizes[1] > most[1]:

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions import caption_formats, listing
 from sgcap_jax.data._captions.formats import headerless, sidecar, table
 from sgcap_jax.data._captions.formats.source import WORKBOOKS, Source
-from sgcap_jax.data._io import names, split_names, streams
+from sgcap_jax.data._io import names, streams
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
@@ -73,11 +73,11 @@ def with_siblings(path: Path, root: Path | None) -> list[Path]:
 
 def of_other_splits(paths: list[Path]) -> list[Path]:
   """Files beside these that are named alike, but for a split that they lack."""
-  present = {split_names.parse(x.stem).split for x in paths} | {None}
-  words = [x for x in split_names.parse(paths[0].stem).rest if not x.isdecimal()]
+  present = {names.parse_split_name(x.stem).split for x in paths} | {None}
+  words = [x for x in names.parse_split_name(paths[0].stem).rest if not x.isdecimal()]
   found = []
   for path in listing.inside(paths[0].parent):
-    name = split_names.parse(path.stem) if path.suffix == paths[0].suffix else None
+    name = names.parse_split_name(path.stem) if path.suffix == paths[0].suffix else None
     if name and name.split not in present and name.split != "train":
       is_alike = [x for x in name.rest if not x.isdecimal()] == words
       found += [path] if is_alike and holds_captions(path) else []
@@ -85,7 +85,7 @@ def of_other_splits(paths: list[Path]) -> list[Path]:
 
 
 def split_of(path: Path, root: Path | None) -> str | None:
-  if by_name := split_names.parse(path.stem).split:
+  if by_name := names.parse_split_name(path.stem).split:
     return by_name
   return found[1] if (found := listing.split_folder_of(path, root)) else None
 
@@ -179,11 +179,11 @@ def _choose(root: Path, readable: list[Path]) -> list[Path]:
 
 def _parts_of(whole: Path, readable: list[Path], root: Path | None) -> list[Path]:
   """Files such as `test.csv` that repeat or add to `captions.csv`, for one split."""
-  subject = split_names.parse(whole.stem).subject
+  subject = names.parse_split_name(whole.stem).subject
   fitting = [
     family
     for family in _families([x for x in readable if split_of(x, root)], root)
-    if split_names.parse(family[0].stem).subject <= subject
+    if names.parse_split_name(family[0].stem).subject <= subject
   ]
   by_split: dict[str | None, list[Path]] = {}
   for family in sorted(fitting, key=lambda x: (x[0].suffix != whole.suffix, -len(x))):
@@ -203,8 +203,8 @@ def _families(paths: list[Path], root: Path | None) -> list[list[Path]]:
 def _family(path: Path, root: Path | None) -> tuple[object, ...]:
   if not split_of(path, root):
     return path.name, len(listing.folders_of(path, root))  # One may be in each folder.
-  folders = (split_names.parse(x).rest for x in listing.folders_of(path, root))
-  return tuple(folders), split_names.parse(path.stem).rest, path.suffix.lower()
+  folders = (names.parse_split_name(x).rest for x in listing.folders_of(path, root))
+  return tuple(folders), names.parse_split_name(path.stem).rest, path.suffix.lower()
 
 
 def _is_called_captions(path: Path) -> bool:
@@ -218,7 +218,7 @@ def _candidates(paths: Iterable[Path]) -> list[Path]:
   return [
     path
     for path in files
-    if (path in uncrowded or split_names.parse(path.stem).split) and path.is_file()
+    if (path in uncrowded or names.parse_split_name(path.stem).split) and path.is_file()
   ]
 
 
@@ -226,7 +226,7 @@ def _format(path: Path) -> str | None:
   """A file's format. An unreadable table counts as one, so that it is refused."""
   suffix = path.suffix.lower()
   if suffix == ".json" and (length := path.stat().length) > _LARGE:
-    with gcs.open_binary(path) as file:
+    with storage.open_binary(path) as file:
       start = file.read(2**16)
       file.seek(length - 2**16)
       return "JSON" if _CAPTION_KEY.search(start + file.read()) else None

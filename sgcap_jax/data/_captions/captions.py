@@ -9,13 +9,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import some
 from sgcap_jax._text.tokenizers import Tokenizer
-from sgcap_jax.data._captions import (
-  caption_formats,
-  cleaning,
-  given_splits,
-  hashed_splits,
-  splits,
-)
+from sgcap_jax.data._captions import caption_formats, cleaning, given_splits, splits
 from sgcap_jax.data._captions.caption_files import CaptionFile, CaptionFiles
 from sgcap_jax.data._captions.formats import flickr
 from sgcap_jax.data._captions.formats.source import Source
@@ -59,7 +53,7 @@ def read(
     images = splits.by_groups(images, issues)
   if not given.is_final:
     fractions = {"val": val_fraction, "test": test_fraction}
-    hashed_splits.hold_out(images, split_seed, fractions, photos.copies)
+    splits.hold_out(images, split_seed, fractions, photos.copies)
   return as_records(images, files, issues)
 
 

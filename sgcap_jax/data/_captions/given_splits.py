@@ -17,7 +17,7 @@ from sgcap_jax.data._captions import (
 from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._captions.formats import karpathy
 from sgcap_jax.data._captions.splits import Images
-from sgcap_jax.data._io import names, split_names
+from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 
 
@@ -52,7 +52,7 @@ def _follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
     return given
   images, listed = _by_lists(images, files, issues)
   by_file = _telling({x.image_id: x.file_split for x in images})
-  by_folder = _telling(split_names.of_paths({x.image_id: x.file_name for x in images}))
+  by_folder = _telling(names.splits_of_paths({x.image_id: x.file_name for x in images}))
   if not (has_column or listed or by_file or by_folder):
     by_folder = _by_photo_names(images)
   kept = []
@@ -89,7 +89,7 @@ def on_disk(
 ) -> dict[str, str]:
   """The held-out splits that the folders of these images' photographs name."""
   under = (i for i in ids if i in paths)
-  found = split_names.of_paths(
+  found = names.splits_of_paths(
     {i: "/".join([*listing.folders_of(paths[i], root), ""]) for i in under}
   )
   return {i: split for i, split in _telling(found).items() if split != "train"}
@@ -107,7 +107,7 @@ def _by_photo_names(images: Images) -> dict[str, str]:
   """Splits from names such as `train_1.jpg`, if every photograph is named so."""
   found = {}
   for image in images:
-    split = split_names.parse(names.stem(image.file_name)).split
+    split = names.parse_split_name(names.stem(image.file_name)).split
     if not split or names.coco_id(image.file_name):
       return {}
     found[image.image_id] = split
@@ -175,7 +175,7 @@ def _as_coco(images: Images, files: CaptionFiles, issues: DataIssues) -> Given |
     issues.note("split lists beside Karpathy's: not used", str(path))
   ids = {image.image_id for image in cocos}
   rest = [x for x in images if x.image_id not in ids]
-  by_folder = split_names.of_paths({x.image_id: x.file_name for x in rest})
+  by_folder = names.splits_of_paths({x.image_id: x.file_name for x in rest})
   for image in rest:
     of_file = image.file_split if is_divided else None
     image.split = of_file or by_folder[image.image_id] or "train"

@@ -12,7 +12,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions.formats import columns, workbook
 from sgcap_jax.data._captions.formats.source import JSON_LINES, WORKBOOKS, Source
-from sgcap_jax.data._io import fields, names, split_names, streams
+from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
 JSON_SUFFIXES = (".json", *JSON_LINES)
@@ -33,12 +33,12 @@ class Entry(NamedTuple):
   @property
   def split(self) -> str | None:
     """The split that one of the cells names."""
-    return next(filter(None, map(split_names.of_word, self.cells)), None)
+    return next(filter(None, map(names.split_of_word, self.cells)), None)
 
   @property
   def labels(self) -> list[str]:
     """The words of the cells that name no split."""
-    cells = (cell for cell in self.cells if not split_names.of_word(cell))
+    cells = (cell for cell in self.cells if not names.split_of_word(cell))
     return " ".join(cells).split()
 
 
@@ -63,18 +63,18 @@ def of_json(content: object, where: str, cells: Sequence[str] = ()) -> Iterator[
       yield entry._replace(cells=[*entry.cells, *cells])
   elif isinstance(content, dict):
     for key, value in content.items():
-      if isinstance(value, list) and split_names.of_word(key):
+      if isinstance(value, list) and names.split_of_word(key):
         yield from of_json(value, f"{where}, {key}", [key])
       elif isinstance(value, dict) and key.lower() in ("split", "splits"):
         yield from of_json(value, f"{where}, {key}")
-      elif isinstance(value, str) and split_names.of_word(value) and _is_name(key):
+      elif isinstance(value, str) and names.split_of_word(value) and _is_name(key):
         yield Entry(f"{where}, key {fields.shown(key)}", key, [value])
 
 
 def _of_json_file(path: Path) -> Iterator[Entry]:
   """The entries by split or, if no key names one, those under every key."""
   content = storage.read_json(path)
-  if isinstance(content, dict) and split_names.of_file(path.name).split:
+  if isinstance(content, dict) and names.split_of_file(path.name).split:
     content = content.get("images", content)
   if not isinstance(content, dict) or any(of_json(content, str(path))):
     return of_json(content, str(path))
@@ -90,7 +90,7 @@ def _under_any_key(content: dict[str, object], where: str) -> Iterator[Entry]:
       yield from _under_any_key(value, f"{where}, {key}")
     elif isinstance(value, list) and all(isinstance(x, str | int) for x in value):
       yield from of_json(
-        value, f"{where}, {key}", [key] * bool(split_names.of_word(key))
+        value, f"{where}, {key}", [key] * bool(names.split_of_word(key))
       )
 
 
@@ -110,7 +110,7 @@ def _of_value(value: object, where: str) -> Entry:
 def _of_workbook(path: Path) -> Iterator[Entry]:
   """Yields the name in each row. A sheet that is named after a split gives it."""
   for title, lines in workbook.cells_by_sheet(Source(path), None).items():
-    split = [title] if split_names.of_word(title) else []
+    split = [title] if names.split_of_word(title) else []
     column = 0
     for number, cells in enumerate(lines, 1):
       name = next(filter(names.has_suffix, cells), None)
@@ -126,7 +126,7 @@ def _of_text(path: Path) -> Iterator[Entry]:
   if not (top := streams.top_lines(path)):
     raise UserError(f"{path} lists no images. Fill it in, or remove it.")
   marks = [x for x in "\t;|," if 2 * sum(x in line for line in top) > len(top)]
-  mark = [*marks, "\t" if split_names.of_file(path.name).split else " "][0]
+  mark = [*marks, "\t" if names.split_of_file(path.name).split else " "][0]
   if len(top) == 1 and (listed := _names_in_a_row(top[0], marks)):
     yield from (Entry(f"{path}, line 1", name) for name in listed)
     return
@@ -136,7 +136,7 @@ def _of_text(path: Path) -> Iterator[Entry]:
   for i, (_, cells) in enumerate(first_rows):
     if (at := _name_column(tuple(cells))) and not any(map(names.has_suffix, cells)):
       column, start = at[0], i + 1
-  split_is_first = all(split_names.of_word(line.split()[0]) for line in top)
+  split_is_first = all(names.split_of_word(line.split()[0]) for line in top)
   for where, cells in itertools.chain(first_rows[start:], rows):
     if mark == " " and not start:
       cells = _name_and_split(cells, split_is_first)
@@ -164,7 +164,7 @@ def _names_in_a_row(line: str, marks: list[str]) -> list[str]:
 
 def _name_and_split(words: list[str], split_is_first: bool) -> list[str]:
   """Joins a line's words into a name, which may hold spaces, but for a split."""
-  if len(words) > 1 and split_names.of_word(words[-1]):
+  if len(words) > 1 and names.split_of_word(words[-1]):
     return [" ".join(words[:-1]), words[-1]]
   if len(words) > 1 and split_is_first:
     return [" ".join(words[1:]), words[0]]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from etils.epath import Path
 
-from sgcap_jax._runtime import gcs, storage
-from sgcap_jax.data._io import names, split_names
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._io import names
 
 _USUAL = re.compile(
   r"(?:annotation|caption|label|split|list|imageset|meta(?:data)?|main|data)s?|anno?s?"
@@ -29,7 +29,7 @@ _RUN = {"config.json", "data.json", "metrics.jsonl", "export.json"}
 
 def inside(folder: Path) -> list[Path]:
   """What is visible in a folder, but for photographs and the text beside each."""
-  if gcs.is_remote(folder):
+  if storage.is_remote(folder):
     listed = [path.name for path in storage.children(folder)]
   else:  # A path for each of 100,000 photographs would take seconds.
     listed = sorted(os.listdir(folder)) if folder.is_dir() else []
@@ -50,7 +50,7 @@ def nearby(root: Path) -> list[Path]:
     for path in inside(folder):
       if depth < 2 and _USUAL.fullmatch(path.name) and path.is_dir():
         folders.append((path, depth + 1))
-      elif path.suffix or split_names.of_word(path.name):
+      elif path.suffix or names.split_of_word(path.name):
         found.append(path)
   return found
 
@@ -63,9 +63,9 @@ def around(root: Path, captions: list[Path]) -> set[Path]:
 
 def everything(root: Path, depth: float = math.inf) -> list[str]:
   """The files down to `depth` folders, as paths from the root. Runs are left out."""
-  if not gcs.is_remote(root):
+  if not storage.is_remote(root):
     return list(_walk(os.fspath(root), depth))
-  files = (str(x).removeprefix(f"{root}/") for x in gcs.files_under(root))
+  files = (str(x).removeprefix(f"{root}/") for x in storage.files_under(root))
   shallow = (x for x in files if x.count("/") <= depth)
   return [x for x in shallow if all(map(_is_visible, x.split("/")))]
 
@@ -96,16 +96,16 @@ def folders_of(path: Path, root: Path | None) -> list[str]:
 def splits_inside(folder: Path) -> dict[str, str]:
   """The splits of the folders in this one, by their names."""
   named = (
-    x for x in inside(folder) if not x.suffix and split_names.parse(x.name).split
+    x for x in inside(folder) if not x.suffix and names.parse_split_name(x.name).split
   )
-  return split_names.of_siblings(path.name for path in named if path.is_dir())
+  return names.splits_of_siblings(path.name for path in named if path.is_dir())
 
 
 def split_folder_of(path: Path, root: Path | None) -> tuple[Path, str] | None:
   """The outermost folder under the root that holds the file and names a split."""
   depth = len(folders_of(path, root))
   for folder in list(path.parents)[:depth][::-1]:
-    if split_names.parse(folder.name).split and (
+    if names.parse_split_name(folder.name).split and (
       split := splits_inside(folder.parent).get(folder.name)
     ):
       return folder, split

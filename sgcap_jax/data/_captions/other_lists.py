@@ -14,7 +14,7 @@ from typing import NamedTuple
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions import (
   caption_search,
   list_entries,
@@ -24,7 +24,7 @@ from sgcap_jax.data._captions import (
 )
 from sgcap_jax.data._captions.formats.source import WORKBOOKS
 from sgcap_jax.data._captions.list_entries import Entry
-from sgcap_jax.data._io import names, split_names
+from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
   """A file whose first entries look like the names of images."""
 
   path: Path
-  name: split_names.Name  # with the split that the file's name tells, if any
+  name: names.SplitName  # with the split that the file's name tells, if any
   is_plain: bool  # Each entry has at most one label, so it is no table of data.
 
 
@@ -67,7 +67,7 @@ def find(
   }
   paths -= {*captions, *taken}
   samples = {x: sample for x in sorted(paths) if (sample := _first_entries(x))}
-  glued = split_names.of_glued({path.stem for path in [*samples, *taken]})
+  glued = names.split_of_glued({path.stem for path in [*samples, *taken]})
   captions_are_split = any(caption_search.split_of(x, root) for x in captions[:4])
   candidates = []
   for path, sample in samples.items():
@@ -172,7 +172,7 @@ def _first_entries(path: Path) -> list[Entry]:
 
 def _undecoded_entries(path: Path) -> list[Entry]:
   """The first lines of text that is not Unicode, so that a list of it is refused."""
-  start = gcs.read_range(path, 0, _BYTES_SAMPLED).decode(errors="replace")
+  start = storage.read_range(path, 0, _BYTES_SAMPLED).decode(errors="replace")
   lines = [] if "\0" in start else start.splitlines()
   return [Entry(str(path), line.strip()) for line in lines if line.strip()]
 
@@ -188,9 +188,9 @@ def _entries(candidate: Candidate) -> list[Entry]:
   return entries
 
 
-def _name_in_folder(path: Path, root: Path) -> split_names.Name:
+def _name_in_folder(path: Path, root: Path) -> names.SplitName:
   """A file's parsed name. One as plain as `images.txt` takes its folder's split."""
-  name = split_names.of_file(path.name)
+  name = names.split_of_file(path.name)
   if name.split or name.subject:
     return name
   return name._replace(split=caption_search.split_of(path, root))

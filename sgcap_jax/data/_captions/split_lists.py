@@ -8,7 +8,7 @@ from etils.epath import Path
 from sgcap_jax._errors import some
 from sgcap_jax.data._captions import list_entries
 from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._io import names, split_names
+from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -45,7 +45,7 @@ class ImagesByName:
 
 def read(lists: Lists, images: Sequence[CaptionedImage], issues: DataIssues) -> Listed:
   listed, by_name = Listed(), ImagesByName(images)
-  by_folder = split_names.of_paths({x.image_id: x.file_name for x in images})
+  by_folder = names.splits_of_paths({x.image_id: x.file_name for x in images})
   entries = (
     (x, lists[path]) for path in lists for x in list_entries.read(path, issues)
   )

@@ -8,7 +8,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import caption_search, listing
 from sgcap_jax.data._captions.split_lists import Lists
-from sgcap_jax.data._io import names, split_names, streams
+from sgcap_jax.data._io import names, streams
 from sgcap_jax.data._regions.formats import bottom_up
 
 _TEXT = (".txt", ".lst", ".list", ".csv", "")
@@ -28,7 +28,7 @@ def find(root: Path, captions: list[Path], others: tuple[str, ...]) -> Lists:
   is_split = any(caption_search.split_of(x, root) for x in captions[:4])
   families = collections.defaultdict(list)
   for path in sorted(x for x in paths if _is_text(x) or x.suffix.lower() in _DATA):
-    name = split_names.of_file(path.name)
+    name = names.split_of_file(path.name)
     is_list = name.is_bare or (name.split and _is_text(path))
     is_of_all = not name.split and _OF_ALL.fullmatch(path.stem)
     if (
@@ -40,7 +40,7 @@ def find(root: Path, captions: list[Path], others: tuple[str, ...]) -> Lists:
     ):
       families[frozenset() if is_of_all else name.subject].append(path)
   return without_unions(
-    {x: split_names.of_file(x.name).split for x in _choose(families)}
+    {x: names.split_of_file(x.name).split for x in _choose(families)}
   )
 
 
@@ -62,15 +62,15 @@ def check_one_set(rivals: list[Path]) -> None:
 def _choose(families: dict[frozenset[str], list[Path]]) -> list[Path]:
   """The lists that name only a split, and others for the splits that those lack."""
   bare = families.pop(frozenset(), [])
-  present = {split_names.of_file(path.name).split for path in bare}
+  present = {names.split_of_file(path.name).split for path in bare}
   if None in present:
     return bare
   by_split = collections.defaultdict(list)
   for family in families.values():
     if len(family) > 1 or _names_photographs(family[0]):
-      for split in {split_names.of_file(path.name).split for path in family} - present:
+      for split in {names.split_of_file(path.name).split for path in family} - present:
         by_split[split].append(
-          [x for x in family if split_names.of_file(x.name).split == split]
+          [x for x in family if names.split_of_file(x.name).split == split]
         )
   for rivals in by_split.values():
     check_one_set([paths[0] for paths in rivals])
@@ -87,7 +87,7 @@ def may_be_a_list(path: Path) -> bool:
 
 
 def _is_text(path: Path) -> bool:
-  return path.suffix.lower() in _TEXT or bool(split_names.of_word(path.suffix))
+  return path.suffix.lower() in _TEXT or bool(names.split_of_word(path.suffix))
 
 
 def _top(path: Path) -> list[str]:

@@ -17,7 +17,7 @@ import tensorflow_datasets as tfds
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def coco(data_dir: Path, root: Path | None) -> Path:
   if root and tfds_coco.find(root):
     return root
   target = root or data_dir / "downloads" / "sgcap_coco"
-  if gcs.is_remote(target):
+  if storage.is_remote(target):
     raise UserError(
       f"data.download cannot unpack into {target}. Set data.root to a local folder; "
       "or, once COCO is in a bucket, set data.root to it and turn data.download off."

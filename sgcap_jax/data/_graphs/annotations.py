@@ -14,7 +14,7 @@ from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import vrd
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, Place, PlacedImage
-from sgcap_jax.data._images import photo_files, photo_folders
+from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations
@@ -53,9 +53,9 @@ def locate_photos(
   issues: DataIssues | None = None,
 ) -> dict[str, Path]:
   """Finds each image's photograph, by id: the data set's own, or else COCO's."""
-  own, of_coco = photo_folders.by_stem(root / x for x in vrd.PHOTO_FOLDERS), {}
+  own, of_coco = photo_files.by_stem(root / x for x in vrd.PHOTO_FOLDERS), {}
   for top in filter(None, (root, coco_root)):
-    for stem, alike in photo_folders.by_stem(photo_files.usual_folders(top)).items():
+    for stem, alike in photo_files.by_stem(photo_files.usual_folders(top)).items():
       if coco_id := names.coco_id(stem):
         of_coco[coco_id] = alike[-1:]
   found, is_file = {}, storage.file_finder()

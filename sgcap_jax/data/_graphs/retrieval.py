@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import safetensors.numpy
 
-from sgcap_jax._text import english, word_classes
+from sgcap_jax._text import english
 from sgcap_jax._text.tuples import Tuple, caption_tuples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import boxes
@@ -41,21 +41,21 @@ def stated(captions: Sequence[str]) -> dict[Tuple, float]:
   for caption in captions:
     found = caption_tuples(caption)
     counted = {x[0] for x in found if len(x) == 2 and x[1].isdecimal()}
-    plurals = (x[0] for x in found if word_classes.singular(x[0]) != x[0])
+    plurals = (x[0] for x in found if english.singular(x[0]) != x[0])
     found += [(noun, "several") for noun in set(plurals) - counted]
     counts.update({*map(in_singular, found)})
   return {x: count / len(captions) for x, count in counts.items()}
 
 
 def in_singular(parts: Tuple) -> Tuple:
-  return tuple(x if i == 1 else word_classes.singular(x) for i, x in enumerate(parts))
+  return tuple(x if i == 1 else english.singular(x) for i, x in enumerate(parts))
 
 
 def in_base_form(predicate: str) -> str:
   """A predicate as `caption_tuples` gives it: "sitting on" is "sit on"."""
   first, *rest = predicate.split()
   is_verb = first.endswith(("ing", "ed", "s"))
-  return " ".join([(is_verb and word_classes.verb(first)) or first, *rest])
+  return " ".join([(is_verb and english.verb(first)) or first, *rest])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
-"""Finds the photograph of each captioned image."""
+"""Lists the photographs in a folder, and finds that of each captioned image."""
 
 import collections
 import concurrent.futures
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from etils.epath import Path
 
@@ -13,11 +13,64 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._graphs.formats import visual_genome
-from sgcap_jax.data._images import photo_folders, photos
+from sgcap_jax.data._images import photos
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
+
+DRAWING = (".graph.png", ".graph.svg")  # The endings of our own pictures.
+# A photograph's name is never matched to these, which often lie beside its JPEG.
+_OTHER_PICTURES = names.RAW_SUFFIXES | {
+  *(".hif", ".pnm", ".pbm", ".tga", ".psd", ".j2k", ".dcm", ".exr", ".hdr", ".svg"),
+}
+
+
+def is_photo(path: Path) -> bool:
+  """Whether it is named as a photograph. Hidden files, such as macOS's, are not."""
+  return path.suffix.lower() in names.PHOTO_SUFFIXES and not path.name.startswith(".")
+
+
+def _is_picture(path: Path) -> bool:
+  is_other = path.suffix.lower() in _OTHER_PICTURES and not path.name.startswith(".")
+  return is_other or is_photo(path)
+
+
+def expand(path: Path) -> list[Path]:
+  """The pictures in a folder and its visible subfolders; failing those, the path.
+
+  Raw files are listed, and so is a subfolder that cannot be read, to get an error each.
+  """
+  if storage.is_remote(path):
+    listed = (x for x in storage.files_under(path) if not x.name.endswith(DRAWING))
+    visible = (x for x in listed if "/." not in str(x).removeprefix(str(path)))
+    return list(filter(_is_picture, visible)) or [path]
+  found: list[Path] = []
+  seen = set()
+  walk = os.walk(
+    path, onerror=lambda error: found.append(Path(error.filename)), followlinks=True
+  )
+  for folder, inner, own in walk:
+    if (real := os.path.realpath(folder)) in seen:
+      inner.clear()
+      continue
+    seen.add(real)
+    inner[:] = sorted(name for name in inner if not name.startswith("."))
+    files = (Path(folder, name) for name in sorted(own) if not name.endswith(DRAWING))
+    found += filter(_is_picture, files)
+  return found or [path]
+
+
+def by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
+  """The photographs in these folders, with any in TFDS's shards there, by stem."""
+  photos: dict[str, list[Path]] = {}
+  for folder in dict.fromkeys(folders):
+    for path in filter(
+      is_photo, [*tfds_coco.photos(folder), *storage.children(folder)]
+    ):
+      photos.setdefault(path.stem, []).append(path)
+  return photos
+
 
 _COCO_FOLDERS = ("train2014", "val2014", "test2014", "train2017", "val2017", "")
 _FLICKR_FOLDERS = (
@@ -192,4 +245,4 @@ def _album(root: Path) -> names.ByPath[Path]:
 
 
 def _all_under(root: Path) -> list[Path]:
-  return list(filter(photo_folders.is_photo, photo_folders.expand(root)))
+  return list(filter(is_photo, expand(root)))

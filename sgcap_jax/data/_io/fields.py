@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._io import limits, names, split_names
+from sgcap_jax.data._io import limits, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Json
 
@@ -129,7 +129,7 @@ def caption(record: Json, key: str, where: str) -> str:
 
 def split(record: Json, key: str, where: str) -> str:
   value = get(record, key, where)
-  if isinstance(value, str) and (found := split_names.of_word(value[:100])):
+  if isinstance(value, str) and (found := names.split_of_word(value[:100])):
     return found
   raise UserError(f"{where}: {key!r} is {shown(value)}. Write train, val or test.")
 

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from etils.epath import Path
 
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 
 FEATURE = "image"  # of an example, which holds the photograph's file
 _PACKED = re.compile(
@@ -38,7 +38,7 @@ def digest_in(path: os.PathLike[str] | str) -> str | None:
 def open_binary(path: Path) -> BinaryIO:
   """Opens a photograph that is packed, on disk or in a bucket."""
   if not (match := _PACKED.fullmatch(os.fspath(path))):
-    return gcs.open_binary(path)
+    return storage.open_binary(path)
   from sgcap_jax.data._io import shards  # It imports TFDS, which inference does not.
 
   shard = shards.Shard(Path(match["shard"]), match["format"])

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorflow_datasets.proto import tf_example_pb2, tf_feature_pb2
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import reader
 
 FORMATS = ("tfrecord", "array_record")
@@ -38,8 +38,8 @@ class Shard(NamedTuple):
     """Reads one example, and leaves no file open."""
     with self._naming_damage():
       if self.format == "tfrecord":
-        size = _body_size(gcs.read_range(self.path, position, _HEADER.size))
-        body = gcs.read_range(self.path, position + _HEADER.size, size)
+        size = _body_size(storage.read_range(self.path, position, _HEADER.size))
+        body = storage.read_range(self.path, position + _HEADER.size, size)
         record = _checked_record(body, size)
       else:
         with _open_array_record(self.path) as file:
@@ -61,7 +61,7 @@ class Shard(NamedTuple):
 
 
 def _tfrecords(path: Path) -> Iterator[tuple[int, bytes]]:
-  with gcs.open_binary(path) as file:
+  with storage.open_binary(path) as file:
     while header := file.read(_HEADER.size):
       offset, size = file.tell() - _HEADER.size, _body_size(header)
       yield offset, _checked_record(file.read(size), size)

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import limits
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Json
@@ -23,7 +23,7 @@ _decode = json.JSONDecoder().raw_decode
 
 def encoding(path: Path) -> str:
   """UTF-8, or UTF-16 if the file has its mark, as Excel's "Unicode text" does."""
-  with gcs.open_binary(path) as raw:
+  with storage.open_binary(path) as raw:
     is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
   return "utf-16" if is_wide else "utf-8-sig"
 
@@ -35,7 +35,7 @@ def top_lines(path: Path, count: int = 50) -> list[str]:
 
 def lines(path: Path) -> Iterator[str]:
   """The lines of a text file, with their endings."""
-  with gcs.open_binary(path) as raw:
+  with storage.open_binary(path) as raw:
     file = io.TextIOWrapper(raw, encoding(path), "surrogateescape", newline="")
     for number in itertools.count(1):
       try:
@@ -71,7 +71,7 @@ def json_items(path: Path, kind: type | None = None) -> Generator[Json, None, No
   """The positions and values of a JSON `list`, or the keys and values of a `dict`."""
   count = 0
   try:
-    with gcs.open_binary(path) as raw:
+    with storage.open_binary(path) as raw:
       encoding = json.detect_encoding(raw.read(4))
       raw.seek(0)
       for key, value in _items(io.TextIOWrapper(raw, encoding), kind):

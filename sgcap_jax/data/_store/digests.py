@@ -1,6 +1,7 @@
-"""Hashes of values and of input files, and caches of what those files decide."""
+"""Hashes of values and files, fingerprints of prepared data, and caches by hash."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import hashlib
 import json
@@ -13,8 +14,8 @@ from typing import Any, TypeVar, cast
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, hosts, storage
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._io import packed_photos
 
 _log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def remembered_of_files(
 
   No host waits for another, so this may be called within `remembered`.
   """
-  began, listed = time.time_ns(), functools.cache(gcs.versions)
+  began, listed = time.time_ns(), functools.cache(storage.versions)
   stamps = {path: _stamp(_full_name(path), listed) for path in paths}
   caches = {x: _survey_path(cache_dir, [what, _full_name(x), stamps[x]]) for x in paths}
   if new := sum(not cache.exists() for cache in caches.values()):
@@ -121,7 +122,7 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   key = of_value([hosts.index(), names])  # Hosts may see other inodes.
   cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
   known = {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
-  began, listed = time.time_ns(), functools.cache(gcs.versions)
+  began, listed = time.time_ns(), functools.cache(storage.versions)
   stamps = {name: _stamp(name, listed) for name in names}
   changed = [name for name in stamps if known.get(name, [None])[0] != stamps[name]]
   with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
@@ -139,7 +140,7 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
 
 
 def _full_name(path: Path) -> str:
-  return str(path) if gcs.is_remote(path) else os.path.abspath(path)
+  return str(path) if storage.is_remote(path) else os.path.abspath(path)
 
 
 def _is_entry(entry: object) -> bool:
@@ -151,12 +152,53 @@ def _is_entry(entry: object) -> bool:
 
 def _stamp(name: str, listed: Callable[[Path], dict[str, str]]) -> list[Any]:
   """A file's version. It ends with the time of any change that could go unseen."""
-  if gcs.is_remote(name):
+  if storage.is_remote(name):
     return [listed(Path(name).parent).get(Path(name).name), 0]
   status = os.stat(name)
   return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _of_file(name: str) -> str:
-  with gcs.open_binary(Path(name)) as file:
+  with storage.open_binary(Path(name)) as file:
     return packed_photos.digest_of_file(file)
+
+
+_MOST_NAMED = 20  # Of more input files than this, a fingerprint has one hash for all.
+
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+  """Everything that decides the contents of a store."""
+
+  settings: dict[str, Any]  # includes the hash of any weights
+  inputs: dict[str, str]  # the hash of each input file, by name
+
+  @property
+  def key(self) -> str:
+    return of_value([self.settings, list(self.inputs.items())])
+
+  def changes_since(self, old: "Fingerprint") -> list[str]:
+    """What differs, in words."""
+    changes = [
+      f"{name} was {old.settings.get(name)!r} and is {self.settings.get(name)!r}"
+      for name in sorted(self.settings | old.settings)
+      if old.settings.get(name) != self.settings.get(name)
+    ]
+    new, before = self.inputs, old.inputs
+    groups = {
+      "changed": [name for name in new if before.get(name, new[name]) != new[name]],
+      "added": [name for name in new if name not in before],
+      "removed": [name for name in before if name not in new],
+    }
+    return changes + [f"{how}: {some(names)}" for how, names in groups.items() if names]
+
+
+def input_hashes(paths: list[Path], data_dir: Path) -> dict[str, str]:
+  """The `inputs` of a fingerprint: the hashes of these files, by name."""
+  if len(paths) > _MOST_NAMED:
+    hashes = of_many(paths, data_dir)
+    return {"the files": of_value([[path.name for path in paths], hashes])}
+  inputs: dict[str, str] = {}
+  for path, digest in zip(paths, of_files(paths, data_dir), strict=True):
+    inputs[path.name] = inputs.get(path.name, "") + digest
+  return inputs

@@ -1,8 +1,9 @@
-"""A store: ArrayRecord shards with one record for each image, written once."""
+"""A store: ArrayRecord shards with one record for each image, and their manifest."""
 
 import concurrent.futures
 import contextlib
 import copy
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,55 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import hosts, storage, terminal
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Record
-from sgcap_jax.data._store import digests, manifests
+from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.builders import Builder
-from sgcap_jax.data._store.fingerprints import Fingerprint
-from sgcap_jax.data._store.manifests import Manifest
+from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.reader import Reader, open_shard, serialize
+
+_MANIFEST = "manifest.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+  fingerprint: Fingerprint
+  origin: str
+  ids: Sequence[str]
+  issues: DataIssues
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+  content = dataclasses.asdict(manifest.fingerprint) | {
+    "origin": manifest.origin,
+    "ids": manifest.ids,
+    "flaws": vars(manifest.issues),  # Released stores have them under this key.
+  }
+  storage.write_json(
+    folder / _MANIFEST, content | {"digest": digests.of_value(content)}, None
+  )
+
+
+def _read_manifest(folder: Path) -> Manifest | None:
+  """Reads a manifest; None if it is absent or damaged. Older ones have no digest."""
+  content = digests.read_cache(folder / _MANIFEST)
+  if "digest" in content and content.pop("digest") != digests.of_value(content):
+    return None
+  match content:
+    case {
+      "settings": dict(settings),
+      "inputs": dict(inputs),
+      "origin": str(origin),
+      "ids": list(ids),
+      "flaws": {"handled": dict(), "skipped": list()} as issues,
+    }:
+      fingerprint = Fingerprint(settings, inputs)
+      if (
+        fingerprint.key == folder.parent.name
+        and all(isinstance(image_id, str) for image_id in ids)
+        and issues.keys() <= vars(DataIssues()).keys()
+      ):
+        return Manifest(fingerprint, origin, ids, DataIssues(**issues))
+  return None
+
 
 _log = logging.getLogger(__name__)
 _SPLIT = "images"  # The TFDS split. Ours are a field of the captions store.
@@ -56,9 +101,9 @@ class Store:
 
   @functools.cached_property
   def _manifest(self) -> Manifest:
-    if not (manifest := manifests.read(self.path)):
+    if not (manifest := _read_manifest(self.path)):
       raise UserError(
-        f"{self.path / manifests.FILE} is missing or damaged. `sgcap prepare` writes "
+        f"{self.path / _MANIFEST} is missing or damaged. `sgcap prepare` writes "
         "it again."
       )
     return manifest
@@ -123,7 +168,7 @@ class Store:
     earlier = self._earlier_stores()
     self._report_changes(earlier)
     manifest = Manifest(self.fingerprint, self._origin, ids, issues or DataIssues())
-    hosts.on_leader(lambda: manifests.write(self.path, manifest))
+    hosts.on_leader(lambda: _write_manifest(self.path, manifest))
     self._manifest, self.ids = manifest, list(ids)
     reusable = self._reusable_records(earlier) if one_input_each else {}
 
@@ -153,7 +198,7 @@ class Store:
 
   def _is_described(self) -> bool:
     described = all(digests.read_cache(self.path / name) for name in _DESCRIPTION)
-    return described and manifests.read(self.path) is not None
+    return described and _read_manifest(self.path) is not None
 
   def _missing(self) -> list[int]:
     with concurrent.futures.ThreadPoolExecutor(16) as pool:  # They may be remote.
@@ -193,9 +238,9 @@ class Store:
     found = []
     for folder in storage.children(self.path.parent.parent):
       path = folder / self.path.name
-      manifest = manifests.read(path) if path != self.path else None
+      manifest = _read_manifest(path) if path != self.path else None
       if manifest and manifest.origin == self._origin:
-        found.append((storage.modified(path / manifests.FILE), manifest.fingerprint))
+        found.append((storage.modified(path / _MANIFEST), manifest.fingerprint))
     found.sort(key=lambda pair: pair[0], reverse=True)
     return [
       Store(type(self._builder), self._data_dir, fingerprint)

@@ -52,7 +52,7 @@ class FrequencyBaseline(Parser):
     return Parse(jnp.log(jnp.maximum(n, _MIN_COUNT)), logits, deltas)
 
   @nn.nowrap
-  def _start(
+  def initial_params(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
     n = counting.count(graphs, self.num_classes, self.num_predicates)

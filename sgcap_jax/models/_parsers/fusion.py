@@ -119,7 +119,7 @@ class Fusion(Parser):
     return _normalized(n(subjects, objects) + _PAIR_SMOOTHING * apart)
 
   @nn.nowrap
-  def _start(
+  def initial_params(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
     n = counting.count(graphs, self.num_classes, self.num_predicates)

@@ -160,7 +160,7 @@ class MessagePassing(Parser):
     return total if self.pooling == "gated" else total / jnp.maximum(degree, 1)
 
   @nn.nowrap
-  def _start(
+  def initial_params(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
     def shapes(tree: Params) -> PyTree:

@@ -36,7 +36,7 @@ class Parser(nn.Module):
     raise NotImplementedError
 
   @nn.nowrap
-  def _start(
+  def initial_params(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
     """Initialises parameters from the training graphs or VGG-16's fc6 and fc7."""

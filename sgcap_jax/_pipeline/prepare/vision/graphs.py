@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.prepare.vision import geometry, label_names
 from sgcap_jax._pipeline.prepare.vision.detector import Detector
 from sgcap_jax._pipeline.prepare.vision.extractor import Extractor
 from sgcap_jax._pipeline.prepare.vision.running_parser import RunningParser
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax.data._batches.graph_batching import numbering
-from sgcap_jax.data._graphs import graphs, label_names, spatial
+from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._records import Graph, Record
 from sgcap_jax.tasks._parsing import Objects, Ranked
 from sgcap_jax.vision._per_image import PerImage
@@ -79,7 +80,7 @@ class GraphMaker(Extractor):
       )
       made = map(self._as_graph, answers, (graph for _, graph in behind))
     if self._is_spatial:
-      made = map(spatial.relate, made)
+      made = map(geometry.relate, made)
     return (vars(graphs.keep_best(graph, *self._limits)) for graph in made)
 
   def as_objects(self, graph: Graph) -> Objects:

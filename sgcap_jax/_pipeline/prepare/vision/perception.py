@@ -8,14 +8,14 @@ from PIL import Image
 
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.prepare.vision import backbone, regions
+from sgcap_jax._pipeline.prepare.vision import backbone, label_names, regions
 from sgcap_jax._pipeline.prepare.vision.detector import Detector
 from sgcap_jax._pipeline.prepare.vision.extractor import Extractor
 from sgcap_jax._pipeline.prepare.vision.graphs import GraphMaker, sure_objects
 from sgcap_jax._pipeline.prepare.vision.retriever import Retriever
 from sgcap_jax._pipeline.prepare.vision.running_parser import RunningParser
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax.data._graphs import graphs, label_names
+from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record

@@ -10,7 +10,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._records import Graph, Record
-from sgcap_jax.data._store.fingerprints import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint
 
 
 def network_of(settings: Record) -> Record:

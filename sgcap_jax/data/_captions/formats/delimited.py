@@ -10,7 +10,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._captions.formats import columns
-from sgcap_jax.data._io import fields, names, split_names, streams
+from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
 _LINES_ABOVE_HEADER = 50
@@ -100,7 +100,7 @@ def check_no_spill(cells: list[str], text: str, header: Header, where: str) -> N
   mark = header.delimiter
   for i in header.roles["caption"] if mark in ",;" else ():
     caption, rest = [*cells, ""][i : i + 2]
-    if not caption or not rest or split_names.of_word(rest) or names.has_suffix(rest):
+    if not caption or not rest or names.split_of_word(rest) or names.has_suffix(rest):
       continue
     before, found, after = text.partition(caption + mark)
     if not found or after.lstrip().startswith('"') or rest.isdecimal():

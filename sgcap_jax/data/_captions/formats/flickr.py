@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from sgcap_jax.data._captions.formats import rows
 from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._io import fields, split_names, streams
+from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -35,7 +35,7 @@ def _rows(source: Source, issues: DataIssues) -> Iterator[rows.Row]:
   columns = list(usual) or [()]
   words = [sum(len(cell.split()) for cell in column) for column in columns]
   at = words.index(max(words))
-  splits = [i for i, x in enumerate(columns) if all(map(split_names.of_word, x))]
+  splits = [i for i, x in enumerate(columns) if all(map(names.split_of_word, x))]
   for where, name, cells in lines:
     if len(cells) > width or (at and len(cells) < width):
       issues.refuse(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._captions.formats import columns, rows
 from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._io import fields, names, split_names
+from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -36,7 +36,7 @@ def _rows(source: Source, issues: DataIssues) -> Iterator[rows.Row]:
   path, naming = source.path, source.naming
   if not (sections := _sections(source.json, naming)):
     yield from rows.of_objects(_entries(source.json, str(path)), naming, issues)
-  splits = {key: split_names.of_word(key) for key in sections}
+  splits = {key: names.split_of_word(key) for key in sections}
   if len(sections) > 1 and not all(splits.values()):
     raise UserError(
       f"{path} has captions under each of {fields.shown(list(sections))}. Keep one, or "
@@ -56,7 +56,7 @@ def _sections(content: object, naming: columns.Naming) -> dict[str, object]:
     for key, value in content.items()
     if _has_named_rows(value, naming)
     or (
-      isinstance(value, dict) and split_names.of_word(key) and _is_table(value, naming)
+      isinstance(value, dict) and names.split_of_word(key) and _is_table(value, naming)
     )
   }
 

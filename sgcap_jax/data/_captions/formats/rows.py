@@ -11,7 +11,7 @@ from typing import Any
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._captions.formats import coco, columns, triples
-from sgcap_jax.data._io import fields, names, split_names
+from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, CaptionedImage, Json
 
@@ -129,7 +129,7 @@ def _with_unnamed_splits(rows: Iterator[Row], issues: DataIssues) -> Iterator[Ro
   for row in rows:
     seen.append(row)
     texts = (x[:100] for x in row[1].get("unused", ()) if isinstance(x, str))
-    found = {split for text in texts if (split := split_names.of_word(text))}
+    found = {split for text in texts if (split := names.split_of_word(text))}
     if len(found) != 1 or row[1].keys() & {"split", *(f"is_{x}" for x in SPLITS)}:
       return itertools.chain(seen, rows)
     splits.append(found.pop())

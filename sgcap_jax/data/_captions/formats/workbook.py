@@ -8,10 +8,10 @@ from typing import NamedTuple
 import openpyxl
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions.formats import rows
 from sgcap_jax.data._captions.formats.source import WORKBOOKS, Source
-from sgcap_jax.data._io import split_names
+from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -35,7 +35,7 @@ def read(source: Source, issues: DataIssues) -> list[CaptionedImage]:
       f"No sheet of {source.path} has a header with the columns file_name and caption. "
       "Add one, or rename them."
     )
-  if len(sheets) > 1 and not all(split_names.of_word(x.title) for x in sheets):
+  if len(sheets) > 1 and not all(names.split_of_word(x.title) for x in sheets):
     raise UserError(
       f"{source.path} has captions on the sheets {some([x.title for x in sheets])}. "
       "Keep one, or call them train, val and test."
@@ -52,7 +52,7 @@ def _rows(sheet: _Sheet, source: Source, issues: DataIssues) -> Iterator[rows.Ro
     if any(cells) and cells != header
   )
   found = rows.of_cells(header, f"{where} {sheet.start}", lines, source.naming, issues)
-  return rows.in_split(split_names.of_word(sheet.title), found)
+  return rows.in_split(names.split_of_word(sheet.title), found)
 
 
 def _sheets(source: Source, most: int | None = None) -> list[_Sheet]:
@@ -72,7 +72,7 @@ def cells_by_sheet(
     raise UserError(f"{source.path} cannot be read. Save it as .xlsx or 'CSV UTF-8'.")
   found = {}
   try:
-    with gcs.open_binary(source.path) as file, warnings.catch_warnings():
+    with storage.open_binary(source.path) as file, warnings.catch_warnings():
       warnings.simplefilter("ignore")  # They are about styles and extensions.
       book = openpyxl.load_workbook(file, read_only=True, data_only=True)
       for sheet in (x for x in book.worksheets if x.sheet_state == "visible"):

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.formats import visual_genome
 from sgcap_jax.data._graphs.formats.graph_format import (
   GraphFiles,
@@ -22,7 +22,7 @@ from sgcap_jax.data._graphs.formats.graph_format import (
   PlacedImage,
   SizeOf,
 )
-from sgcap_jax.data._io import arguments, boxes, fields, limits, names, split_names
+from sgcap_jax.data._io import arguments, boxes, fields, limits, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Annotations, Graph
 
@@ -45,13 +45,13 @@ def detect(place: Place) -> list[Path]:
     return (
       [place.path] if place.suffix == ".json" and _has_relations(place.path) else []
     )
-  folders = [place, *(Place(x) for x in place.inside if split_names.of_word(x.name))]
+  folders = [place, *(Place(x) for x in place.inside if names.split_of_word(x.name))]
   return [x for folder in folders for x in folder.ending(".json") if _has_relations(x)]
 
 
 def _has_relations(path: Path) -> bool:
   """Whether it has the key, found unparsed: it may follow hundreds of megabytes."""
-  with gcs.open_binary(path) as raw:
+  with storage.open_binary(path) as raw:
     encoding = json.detect_encoding(raw.read(4))
     raw.seek(0)
     file = io.TextIOWrapper(raw, encoding, "replace")
@@ -102,7 +102,7 @@ def _complete(files: GraphFiles) -> GraphFiles:
 
 
 def _is_in_subfolder(path: Path) -> bool:
-  return bool(split_names.of_word(path.parent.name))
+  return bool(names.split_of_word(path.parent.name))
 
 
 def _rows(content: object, key: str, path: Path) -> Iterator[tuple[str, object]]:

@@ -9,8 +9,9 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import split_names, streams
+from sgcap_jax.data._io import streams
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._io.names import parse_split_name, split_of_word
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 
 # Given a photograph's name and a place for messages; None if the image is not needed.
@@ -38,8 +39,8 @@ class GraphFiles:
 
   def splits(self) -> dict[Path, str | None]:
     """The splits that the folders or names of the `graphs` give, if several."""
-    by_folder = {x: split_names.of_word(x.parent.name) for x in self.graphs}
-    by_name = {x: split_names.parse(x.stem).split for x in self.graphs}
+    by_folder = {x: split_of_word(x.parent.name) for x in self.graphs}
+    by_name = {x: parse_split_name(x.stem).split for x in self.graphs}
     several = (x for x in (by_folder, by_name) if len(set(x.values())) > 1)
     return next(several, dict.fromkeys(self.graphs))
 

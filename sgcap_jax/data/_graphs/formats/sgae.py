@@ -7,14 +7,14 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.formats.graph_format import (
   GraphFiles,
   GraphFormat,
   Place,
   SizeOf,
 )
-from sgcap_jax.data._io import arrays, boxes, fields, limits, names, pickles
+from sgcap_jax.data._io import arrays, boxes, fields, limits, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations, Graph
 
@@ -36,7 +36,7 @@ def read(files: GraphFiles, issues: DataIssues, size_of: SizeOf) -> Annotations:
 
 def _holds_numbers(path: Path) -> bool:
   """Whether it holds plain numbers, as a file of features does."""
-  with arrays.decoding(str(path), "an array"), gcs.open_binary(path) as file:
+  with arrays.decoding(str(path), "an array"), storage.open_binary(path) as file:
     return not arrays.npy_header(file)[2].hasobject
 
 
@@ -52,13 +52,13 @@ def _images(
   for path in paths:
     graph = None
     with issues.record():
-      graph = _parse_graph(pickles.load_dict(path), words, str(path))
+      graph = _parse_graph(arrays.load_dict(path), words, str(path))
     image_id = names.canonical_id(path.stem)
     yield AnnotatedImage.of_any_id(image_id, path.stem, graph, str(path))
 
 
 def _read_words(path: Path) -> dict[Any, str]:
-  content = pickles.load_dict(path)
+  content = arrays.load_dict(path)
   words = fields.get(content, fields.first_key(content, "i2w", "rela_dict"), str(path))
   if isinstance(words, list | np.ndarray):
     words = dict(

@@ -13,7 +13,8 @@ from sgcap_jax.data._graphs.formats.graph_format import (
   Place,
   SizeOf,
 )
-from sgcap_jax.data._images import photo_folders, photos
+from sgcap_jax.data._images import photos
+from sgcap_jax.data._images.photo_files import by_stem
 from sgcap_jax.data._io import boxes, fields, limits, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations, Graph, Json
@@ -38,7 +39,7 @@ def read(files: GraphFiles, issues: DataIssues, size_of: SizeOf) -> Annotations:
   """Reads the graphs, with sizes from the metadata files or else the photographs."""
   folder = files.graphs[0].parent
   root = folder.parent if folder.name == _NESTED else folder
-  photo_files = photo_folders.by_stem(root / x for x in PHOTO_FOLDERS)
+  photo_files = by_stem(root / x for x in PHOTO_FOLDERS)
   classes, predicates = (_names(folder / name) for name in FILES[2:])
   images = []
   for split, name, size_name in zip(SPLITS, FILES, SIZE_FILES, strict=False):

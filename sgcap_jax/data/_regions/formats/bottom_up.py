@@ -10,7 +10,7 @@ import pybase64
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import arrays, fields, limits
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Json
@@ -39,7 +39,7 @@ def holds_features(path: Path) -> bool:
   """Whether a TSV file starts as these do: an id, two sizes, and then base64."""
   if not _NAME.fullmatch(path.name):
     return False
-  with gcs.open_binary(path) as file:
+  with storage.open_binary(path) as file:
     return bool(_ROW.search(file.read(1000)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs, storage
+from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import arrays
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Json
@@ -56,7 +56,7 @@ class Folders(RegionFiles):
       return Regions(features, None)
     if not (path := self._boxes.get(place)):
       raise UserError(f"{self._box_folder} has no {place}.npy for {self.where(place)}.")
-    with arrays.decoding(str(path), "an array"), gcs.open_binary(path) as file:
+    with arrays.decoding(str(path), "an array"), storage.open_binary(path) as file:
       shape, _, dtype = arrays.npy_header(file)
       shape = arrays.check_regions(shape, dtype, str(path))
       return Regions(features, _read(file, shape))
@@ -76,7 +76,7 @@ class Folders(RegionFiles):
   def _opened(self, place: Json) -> Iterator[IO[bytes]]:
     with (
       arrays.decoding(where := self.where(place), "an .npz file"),
-      gcs.open_binary(self._features[place]) as file,
+      storage.open_binary(self._features[place]) as file,
       zipfile.ZipFile(file) as archive,
     ):
       if not (keys := [key for key in _KEYS if key in archive.namelist()]):

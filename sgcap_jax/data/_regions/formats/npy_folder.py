@@ -9,8 +9,8 @@ from typing import IO
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import gcs
-from sgcap_jax.data._io import arrays, split_names
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._io import arrays, names
 from sgcap_jax.data._regions.formats import cocobu
 from sgcap_jax.data._regions.formats.regions import Found, Listing, Match, RegionFormat
 
@@ -41,7 +41,7 @@ class Folder(cocobu.Folders):
   @contextlib.contextmanager
   def _opened(self, place: str) -> Iterator[IO[bytes]]:
     path = self._features[place]
-    with arrays.decoding(str(path), "an array"), gcs.open_binary(path) as file:
+    with arrays.decoding(str(path), "an array"), storage.open_binary(path) as file:
       yield file
 
 
@@ -61,7 +61,7 @@ def _own(place: Listing) -> list[Path]:
 
 def _of_splits(place: Listing) -> list[Path]:
   return [
-    path for x in place.below if split_names.of_word(x.path.name) for path in _own(x)
+    path for x in place.below if names.split_of_word(x.path.name) for path in _own(x)
   ]
 
 

@@ -1,0 +1,108 @@
+"""The examples of docs/extending.md, as files outside the package."""
+
+import re
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import runs
+import samples
+
+from sgcap_jax import decoding, models
+from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax.data._datasets import scenes
+
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FILES = {x.split()[1]: x for x in BLOCKS if x.startswith("# lab_")}
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, sgcap):
+  for name, text in FILES.items():
+    (tmp_path / name).write_text(text)
+    monkeypatch.delitem(sys.modules, name.removesuffix(".py"), raising=False)
+  monkeypatch.syspath_prepend(tmp_path)
+
+  def run(idea, *flags):
+    config = f"--config={tmp_path}/lab_config.py:{idea}"
+    return sgcap(
+      config, f"--workdir={tmp_path}/run", "--config.train.log_every=1", *flags
+    )
+
+  return run
+
+
+def weights(tmp_path):
+  workdir = Workdir(tmp_path / "run")
+  return workdir.params(workdir.best())
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_the_captioner_trains_in_both_stages_and_decodes_by_beam_search(lab, tmp_path):
+  assert len(FILES["lab_captioner.py"].splitlines()) < 80
+  assert jax.device_count() == 4 or jax.default_backend() != "cpu"
+  scores = lab("captioner")
+  assert scores["decoding"]["method"] == "beam" and scores["CIDEr"] > 1.5
+  assert "gate" in weights(tmp_path)
+  assert len(runs.logged(tmp_path / "run", "reward", "self_critical")) > 20
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_the_encoder_tells_the_captioner_the_graph(lab, tmp_path, sgcap):
+  scores = lab("encoder", "--config.train.self_critical.epochs=0")
+  assert set(weights(tmp_path)["encoder"]) == {"Embed_0", "Dense_0"}
+  shuffled = "--config.graphs.corrupt.shuffle=1"
+  other = sgcap("evaluate", f"--workdir={tmp_path}/run", shuffled)
+  assert scores["CIDEr"] > 1.5 * other["CIDEr"]
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_the_reward_shortens_the_captions(lab, tmp_path):
+  quick = {"cross_entropy.epochs": 1, "self_critical.learning_rate": 0.01}
+  lab("reward", *runs.flags({f"train.{key}": quick[key] for key in quick}))
+  lengths = runs.logged(tmp_path / "run", "sample_length", "self_critical")
+  assert lengths[-1] < lengths[0] - 2
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_the_backbone_trains_and_captions_until_its_code_changes(lab, tmp_path, sgcap):
+  assert len(FILES["lab_backbone.py"].splitlines()) < 30
+  settings = {"graphs.source": "none", "train.self_critical.epochs": 0}
+  flags = runs.flags(settings | {"data.scenes": 150, "train.skip_padding": False})
+  lab("backbone", *flags)
+  assert weights(tmp_path)["project_regions"]["affine"]["kernel"].shape[0] == 24
+  (first, *_), workdir = (
+    runs.read(tmp_path / "run/results/test/captions.json"),
+    tmp_path / "run",
+  )
+  scenes.draw(scenes.invent(0, first["image_id"])).save(photo := tmp_path / "a.png")
+  assert sgcap("caption", f"--workdir={workdir}", photo)["caption"] == first["caption"]
+
+  edited = FILES["lab_backbone.py"].replace("(1 - pixels)", "(0.9 - pixels)")
+  (tmp_path / "lab_backbone.py").write_text(edited)
+  del sys.modules["lab_backbone"]
+  assert "have changed" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
+  assert "other regions" in sgcap("caption", f"--workdir={workdir}", photo, fails=True)
+
+
+def test_decoding_by_hand(lab):
+  from lab_captioner import GatedGRU
+
+  (usage,) = (x for x in BLOCKS if x not in FILES.values())
+  model = GatedGRU(samples.WORDS, models.GatedGCN(samples.LABELS, 4), 4)
+  regions, graph = samples.inputs("", 0)
+
+  @jax.jit
+  def run(params):
+    names = dict(model=model, params=params, regions=regions, graph=graph)
+    exec(usage, {"decoding": decoding}, names)
+    tokens = names["tokens"][:, None]
+    loss = decoding.teacher_forced_loss(names["decoder"], names["encoding"], tokens)
+    return names["scores"].sum(), -loss, names["weights"]
+
+  found, expected, looks = run(samples.params(model, regions, graph))
+  np.testing.assert_allclose(found, expected, rtol=1e-5)
+  assert set(looks) == {"attend_regions", "attend_nodes"}

@@ -1,0 +1,47 @@
+"""Importing the package makes the CPU's sums right, and alike on any of its cores."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# JAX 0.10.2 gets the last of these sums wrong.
+SUMS = """
+import sgcap_jax
+rows = np.zeros((32_769, 3), np.float32)
+rows[:, 0] = np.arange(len(rows))
+sums = jax.jit(jax.vmap(lambda x: ((jax.numpy.eye(3) @ x) ** 2).sum()))(rows)
+print(np.sum(sums != (rows**2).sum(axis=1)))
+"""
+# The shape of a weight's gradient, which XLA sums in a block for each thread.
+GRADIENT = """
+import sgcap_jax
+a, b = np.random.default_rng(0).standard_normal((2, 5000, 32), np.float32)
+print(np.asarray(jax.jit(lambda a, b: a.T @ b)(a, b[:, :12])).tobytes().hex())
+"""
+
+
+def output(before, program):
+  ours = ("XLA_", "JAX_", "PJRT_")
+  kept = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+  return subprocess.check_output(
+    [sys.executable, "-c", f"import os, jax, numpy as np\n{before}{program}"],
+    env=kept | {"JAX_PLATFORMS": "cpu"},
+    cwd=Path(__file__).parents[2],
+  )
+
+
+@pytest.mark.parametrize("before", ["", "jax.numpy.ones(2).sum()"])
+def test_sums_of_products_are_right_even_if_jax_has_started(before):
+  assert int(output(before, SUMS)) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity masks")
+def test_a_process_with_fewer_cores_rounds_alike():
+  cores = sorted(os.sched_getaffinity(0))
+  if len(cores) < max(2, os.cpu_count()):
+    pytest.skip("needs all of at least two cores")
+  half = f"os.sched_setaffinity(0, {cores[: len(cores) // 2]})"
+  assert output(half, GRADIENT) == output("", GRADIENT)
