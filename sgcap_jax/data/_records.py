@@ -198,6 +198,9 @@ class AnnotatedImage:
   where: str = ""  # its file and record, for messages
   has_any_id: bool = False  # Its id is not its data set's own, but the captions'.
   file_name: str | None = None  # where the format gives a whole one
+  # The weight, in a parser's loss, of a pair of objects that the graph does not relate.
+  # 1 says that such a pair is known to be unrelated. A relation weighs its score.
+  unstated_weight: float = 1.0
 
   @classmethod
   def of_any_id(

@@ -36,7 +36,7 @@ def unpickles(node):
 def test_only_the_reader_of_plain_pickles_unpickles():
   files = pathlib.Path(sgcap_jax.__file__).parent.rglob("*.py")
   found = [x for x in files if any(map(unpickles, ast.walk(ast.parse(x.read_bytes()))))]
-  assert [x.name for x in found] == ["pickles.py"]
+  assert [x.parent.name for x in found] == ["_io"]
 
 
 @pytest.fixture

@@ -54,6 +54,32 @@ def test_a_small_file_is_written_again_and_no_record_is(tmp_path, name):
     assert path.read_bytes() == whole
 
 
+def test_changes_names_each_differing_key_in_order():
+  changes = digests.changes(
+    {"c": 1, "b": "x", "same": 0}, {"a": 2, "b": "y", "same": 0}
+  )
+  assert list(changes.items()) == [
+    ("a", "a was None and is 2"),
+    ("b", "b was 'x' and is 'y'"),
+    ("c", "c was 1 and is None"),
+  ]
+
+
+def test_the_log_says_why_a_store_is_made_again_without_hashes(tmp_path, caplog):
+  old = {"index": "a" * 24, "regions.backbone": "b" * 24, "graphs.max_objects": 3}
+  new = {"index": "c" * 24, "regions.backbone": "d" * 24, "graphs.max_objects": 4}
+  caplog.set_level("INFO")
+  for settings in (old, new | {"rules": 3, "detector.threshold": 0.5}):
+    fingerprint = Fingerprint(settings | {"width": 4}, {})
+    store = Store(builders.SgcapRegions, Path(tmp_path), fingerprint, "photos")
+    record = dict(features=np.ones((1, 4)), boxes=np.zeros((1, 4)), whole=np.ones(4))
+    store.write(["1"], lambda _, record=record: iter([record]))
+  (line,) = (x for x in caplog.messages if "new store" in x)
+  assert "graphs.max_objects was 3 and is 4" in line
+  assert all(name in line for name in ("regions.backbone", "detector.threshold"))
+  assert not any(x in line for x in ("aaa", "bbb", "None", "index", "rules"))
+
+
 def test_an_edited_manifest_is_not_believed(tmp_path):
   path = prepare(tmp_path)[0].path / "manifest.json"
   path.write_text(json.dumps(json.loads(path.read_text()) | {"ids": list("321")}))

@@ -141,7 +141,11 @@ def test_a_caption_of_very_many_denials_is_read():
 
 
 def test_any_words_give_distinct_tuples_of_listed_objects():
-  lists = (x for x in vars(english).values() if isinstance(x, frozenset))
+  lists = (
+    words
+    for name, words in vars(english).items()
+    if isinstance(words, frozenset) and not name.startswith("_")
+  )
   pools = [*map(sorted, lists), "dog cats red riding 's 7 é 猫 - '".split()]  # noqa: SIM905
   rng = random.Random(0)
   for _ in range(3000):

@@ -1,4 +1,8 @@
-"""Hashes of values and files, fingerprints of prepared data, and caches by hash."""
+"""Hashes of values and files, fingerprints of prepared data, and caches on disk.
+
+Every cache here can be made again, so a damaged one counts as empty, and one that
+cannot be written is no error.
+"""
 
 import concurrent.futures
 import dataclasses
@@ -9,8 +13,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from etils.epath import Path
 
@@ -19,38 +23,169 @@ from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._io import packed_photos
 
 _log = logging.getLogger(__name__)
-# A file this young could change again within one tick of its file system's clock.
-_SETTLE_NS = 3 * 10**9
 T = TypeVar("T")
-_READERS = 8  # threads
+# Nothing is cached for a file younger than this: it could change again within one tick
+# of its file system's clock, and so keep its modification time.
+_SETTLE_NS = 3 * 10**9
+_READING_THREADS = 8
+_MOST_NAMED_FILES = 20  # A fingerprint of more files than this has one hash for all.
 _DIGEST = re.compile("[0-9a-f]{24}")
 
 
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+  """The settings and inputs that decide the contents of a store."""
+
+  settings: dict[str, Any]  # Pretrained weights appear here as their hash.
+  inputs: dict[str, str]  # the hash of each input file, by its name
+
+  @property
+  def key(self) -> str:
+    return of_value([self.settings, list(self.inputs.items())])
+
+  def changes_since(self, old: "Fingerprint") -> list[str]:
+    """Describes each setting and input that differs from the `old` fingerprint's."""
+    return [*changes(old.settings, self.settings).values(), *self.input_changes(old)]
+
+  def input_changes(self, old: "Fingerprint") -> list[str]:
+    """Names the inputs that were changed, added or removed since `old`."""
+    now, was = self.inputs, old.inputs
+    groups = {
+      "changed": [name for name in now if was.get(name, now[name]) != now[name]],
+      "added": [name for name in now if name not in was],
+      "removed": [name for name in was if name not in now],
+    }
+    return [f"{how}: {some(names)}" for how, names in groups.items() if names]
+
+
+def changes(was: Mapping[str, object], now: Mapping[str, object]) -> dict[str, str]:
+  """Returns "KEY was A and is B" for each key whose value differs, sorted by key."""
+  return {
+    key: f"{key} was {was.get(key)!r} and is {now.get(key)!r}"
+    for key in sorted({*was, *now})
+    if was.get(key) != now.get(key)
+  }
+
+
+def input_hashes(paths: list[Path], data_dir: Path) -> dict[str, str]:
+  """Hashes files by name, for the `inputs` of a fingerprint."""
+  if len(paths) > _MOST_NAMED_FILES:
+    hashes = of_many(paths, data_dir)
+    return {"the files": of_value([[path.name for path in paths], hashes])}
+  inputs: dict[str, str] = {}
+  for path, digest in zip(paths, of_files(paths, data_dir), strict=True):
+    inputs[path.name] = inputs.get(path.name, "") + digest
+  return inputs
+
+
 def of_value(value: object) -> str:
+  """Hashes a value that JSON can hold."""
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def is_digest(value: object) -> bool:
+  """Tells whether a value looks like a hash from this module, or several joined."""
+  return isinstance(value, str) and bool(_DIGEST.match(value))
+
+
+def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
+  """Hashes each file, and joins the hashes into one string."""
+  return "".join(of_files(paths, cache_dir))
+
+
+def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
+  """Hashes files as `of_files` does, but each host reads only its share of them."""
+  listing = {"their number": len(paths), "names": of_value([p.name for p in paths])}
+  hosts.check_same(listing, "their files")
+  shares = hosts.gather(of_files(hosts.share(paths), cache_dir))
+  return [shares[i % len(shares)][i // len(shares)] for i in range(len(paths))]
+
+
+def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
+  """Hashes files, and reads only those that were written since the last call.
+
+  A photograph inside a TFDS shard is not read, since its path holds its hash.
+  """
+  packed = list(map(packed_photos.digest_in, paths))
+  names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
+  key = of_value([hosts.index(), names])  # Each host may see other inode numbers.
+  cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
+  cached = {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
+  began = time.time_ns()
+  versions = _file_versions(names)
+  changed = [x for x in versions if cached.get(x, [None])[0] != versions[x]]
+  with concurrent.futures.ThreadPoolExecutor(_READING_THREADS) as pool:
+    fresh = dict(zip(changed, pool.map(_hash_file, changed), strict=True))
+  hashes = {name: fresh.get(name) or cached[name][1] for name in versions}
+  settled = {
+    name: [version, hashes[name]]
+    for name, version in versions.items()
+    if began - version[-1] > _SETTLE_NS
+  }
+  if cache and settled != cached:
+    write_cache(cache, settled)
+  unpacked = (hashes[name] for name in names)
+  return [digest or next(unpacked) for digest in packed]
+
+
+def _hash_file(name: str) -> str:
+  with storage.open_binary(Path(name)) as file:
+    return packed_photos.digest_of_file(file)
+
+
+def _is_entry(entry: object) -> bool:
+  """Tells whether a cache's entry is undamaged: a file's version, and its hash."""
+  match entry:
+    case [list(), str(digest)]:
+      return bool(_DIGEST.fullmatch(digest))
+  return False
+
+
+def _full_name(path: Path) -> str:
+  return str(path) if storage.is_remote(path) else os.path.abspath(path)
+
+
+def _file_versions(names: Sequence[str]) -> dict[str, list[Any]]:
+  """Returns for each file a list that changes whenever the file is written.
+
+  The list ends with the inode's change time, or 0 in a bucket. That time also shows an
+  edit that keeps the size and the modification time, as `cp -p` and `rsync -t` do.
+  """
+  list_folder = functools.cache(storage.versions)
+
+  def version(name: str) -> list[Any]:
+    if storage.is_remote(name):
+      return [list_folder(Path(name).parent).get(Path(name).name), 0]
+    status = os.stat(name)
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+  return {name: version(name) for name in names}
+
+
 def read_cache(path: Path) -> dict[str, Any]:
-  """Reads a JSON object that can be made again. A damaged file counts as empty."""
+  """Reads a JSON object. A missing or damaged file gives an empty one."""
   try:
-    found = storage.read_json(path) if path.exists() else None
+    content = storage.read_json(path) if path.exists() else None
   except (UserError, OSError):
     return {}
-  return found if isinstance(found, dict) else {}
+  return content if isinstance(content, dict) else {}
 
 
 def write_cache(path: Path, value: object) -> None:
-  """Writes a cache, unless the folder is read-only or full."""
+  """Writes a JSON value, unless the folder is read-only or full."""
   try:
     storage.write_json(path, value, indent=None)
   except UserError as error:
     _log.debug("%s", error)
 
 
-def remembered(data_dir: Path, key: object, compute: Callable[[], Any]) -> Any:
-  """A JSON value that `key` decides. The leader computes it, and only once."""
-  path = _survey_path(data_dir, key)
-  computed = functools.cache(lambda: _checked(compute()))
+def remembered(data_dir: Path, key: object, compute: Callable[[], object]) -> Any:
+  """Returns the JSON value that is cached under `key`, computing it if need be.
+
+  The leading host computes it, while the others wait.
+  """
+  path = _cache_path(data_dir, key)
+  computed = functools.cache(lambda: _with_checksum(compute()))
   hosts.on_leader(
     lambda: None if _read_checked(path) else write_cache(path, computed())
   )
@@ -60,145 +195,40 @@ def remembered(data_dir: Path, key: object, compute: Callable[[], Any]) -> Any:
 def remembered_of_files(
   paths: Sequence[Path], cache_dir: Path, what: str, compute: Callable[[Path], T]
 ) -> Iterator[T]:
-  """Yields a JSON value of each file, computed again only if the file was written.
+  """Yields `compute(path)` for each file, from a cache unless the file has changed.
 
   No host waits for another, so this may be called within `remembered`.
   """
-  began, listed = time.time_ns(), functools.cache(storage.versions)
-  stamps = {path: _stamp(_full_name(path), listed) for path in paths}
-  caches = {x: _survey_path(cache_dir, [what, _full_name(x), stamps[x]]) for x in paths}
+  began = time.time_ns()
+  names = {path: _full_name(path) for path in paths}
+  versions = _file_versions(list(names.values()))
+  caches = {p: _cache_path(cache_dir, [what, x, versions[x]]) for p, x in names.items()}
   if new := sum(not cache.exists() for cache in caches.values()):
-    _log.info("Reading %d files for the %s, which %s keeps.", new, what, cache_dir)
+    _log.info("Reading %d files for the %s. It is cached in %s.", new, what, cache_dir)
 
-  def value_of(path: Path) -> T:
+  def read_or_compute(path: Path) -> T:
     if not (entry := _read_checked(caches[path])):
-      entry = _checked(compute(path))
-      if began - stamps[path][-1] > _SETTLE_NS:
+      entry = _with_checksum(compute(path))
+      if began - versions[names[path]][-1] > _SETTLE_NS:
         write_cache(caches[path], entry)
-    return cast(T, entry["value"])
+    return entry["value"]
 
-  with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-    yield from pool.map(value_of, paths)
+  with concurrent.futures.ThreadPoolExecutor(_READING_THREADS) as pool:
+    yield from pool.map(read_or_compute, paths)
 
 
-def _survey_path(cache_dir: Path, key: object) -> Path:
+def _cache_path(cache_dir: Path, key: object) -> Path:
   return cache_dir / "sgcap_surveys" / f"{of_value(key)}.checked.json"
 
 
-def _checked(value: object) -> dict[str, object]:
-  """A value as JSON gives it back, with a hash that shows any later damage."""
+def _with_checksum(value: object) -> dict[str, Any]:
+  """Pairs a value, as JSON would give it back, with a hash that shows later damage."""
   value = json.loads(json.dumps(value))
   return {"value": value, "digest": of_value(value)}
 
 
-def _read_checked(path: Path) -> dict[str, object] | None:
+def _read_checked(path: Path) -> dict[str, Any] | None:
+  """Reads what `_with_checksum` made. Returns None if it is missing or damaged."""
   entry = read_cache(path)
   is_whole = "value" in entry and entry.get("digest") == of_value(entry["value"])
   return entry if is_whole else None
-
-
-def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
-  return "".join(of_files(paths, cache_dir))
-
-
-def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
-  """Hashes files as `of_files` does, but each host reads only its share."""
-  counted = {"their number": len(paths), "names": of_value([p.name for p in paths])}
-  hosts.check_same(counted, "their files")
-  shares = hosts.gather(of_files(hosts.share(paths), cache_dir))
-  return [shares[i % len(shares)][i // len(shares)] for i in range(len(paths))]
-
-
-def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
-  """Hashes files, reading only those that were written since the last call.
-
-  The inode's change time is part of the test, so an edit that keeps size and
-  modification time (`cp -p`, `rsync -t`) is still seen.
-
-  A packed photograph is not read, since its path holds its hash.
-  """
-  packed = list(map(packed_photos.digest_in, paths))
-  names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
-  key = of_value([hosts.index(), names])  # Hosts may see other inodes.
-  cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
-  known = {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
-  began, listed = time.time_ns(), functools.cache(storage.versions)
-  stamps = {name: _stamp(name, listed) for name in names}
-  changed = [name for name in stamps if known.get(name, [None])[0] != stamps[name]]
-  with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-    fresh = dict(zip(changed, pool.map(_of_file, changed), strict=True))
-  found = {name: fresh.get(name) or known[name][1] for name in stamps}
-  settled = {
-    name: [stamp, found[name]]
-    for name, stamp in stamps.items()
-    if began - stamp[-1] > _SETTLE_NS
-  }
-  if cache and settled != known:
-    write_cache(cache, settled)
-  of_unpacked = (found[name] for name in names)
-  return [digest or next(of_unpacked) for digest in packed]
-
-
-def _full_name(path: Path) -> str:
-  return str(path) if storage.is_remote(path) else os.path.abspath(path)
-
-
-def _is_entry(entry: object) -> bool:
-  match entry:
-    case [list(), str(digest)]:
-      return bool(_DIGEST.fullmatch(digest))
-  return False
-
-
-def _stamp(name: str, listed: Callable[[Path], dict[str, str]]) -> list[Any]:
-  """A file's version. It ends with the time of any change that could go unseen."""
-  if storage.is_remote(name):
-    return [listed(Path(name).parent).get(Path(name).name), 0]
-  status = os.stat(name)
-  return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _of_file(name: str) -> str:
-  with storage.open_binary(Path(name)) as file:
-    return packed_photos.digest_of_file(file)
-
-
-_MOST_NAMED = 20  # Of more input files than this, a fingerprint has one hash for all.
-
-
-@dataclasses.dataclass(frozen=True)
-class Fingerprint:
-  """Everything that decides the contents of a store."""
-
-  settings: dict[str, Any]  # includes the hash of any weights
-  inputs: dict[str, str]  # the hash of each input file, by name
-
-  @property
-  def key(self) -> str:
-    return of_value([self.settings, list(self.inputs.items())])
-
-  def changes_since(self, old: "Fingerprint") -> list[str]:
-    """What differs, in words."""
-    changes = [
-      f"{name} was {old.settings.get(name)!r} and is {self.settings.get(name)!r}"
-      for name in sorted(self.settings | old.settings)
-      if old.settings.get(name) != self.settings.get(name)
-    ]
-    new, before = self.inputs, old.inputs
-    groups = {
-      "changed": [name for name in new if before.get(name, new[name]) != new[name]],
-      "added": [name for name in new if name not in before],
-      "removed": [name for name in before if name not in new],
-    }
-    return changes + [f"{how}: {some(names)}" for how, names in groups.items() if names]
-
-
-def input_hashes(paths: list[Path], data_dir: Path) -> dict[str, str]:
-  """The `inputs` of a fingerprint: the hashes of these files, by name."""
-  if len(paths) > _MOST_NAMED:
-    hashes = of_many(paths, data_dir)
-    return {"the files": of_value([[path.name for path in paths], hashes])}
-  inputs: dict[str, str] = {}
-  for path, digest in zip(paths, of_files(paths, data_dir), strict=True):
-    inputs[path.name] = inputs.get(path.name, "") + digest
-  return inputs

@@ -70,6 +70,16 @@ def _read_manifest(folder: Path) -> Manifest | None:
 _log = logging.getLogger(__name__)
 _SPLIT = "images"  # The TFDS split. Ours are a field of the captions store.
 _DESCRIPTION = ("features.json", "dataset_info.json")
+# What the log calls the settings of a fingerprint that are not config keys.
+_INTERNAL_SETTINGS = {
+  "as COCO": "the use of COCO's ids and splits",
+  "count": "the number of regions",
+  "index": "the training images or captions that the graphs come from",
+  "parser": "the parser",
+  "rules": "the way in which sgcap reads files",
+  "tokenizer": "the tokeniser's version",
+  "width": "the width of the features",
+}
 
 
 class ImagesLeft(NamedTuple):
@@ -166,7 +176,13 @@ class Store:
       issues: kept, so that a later command can report them without reading the files.
     """
     earlier = self._earlier_stores()
-    self._report_changes(earlier)
+    if earlier:
+      _log.info(
+        "%s: making a new store, since the settings or inputs differ from those of the "
+        "last one (%s).",
+        self._builder.name,
+        "; ".join(_plain_changes(earlier[0].fingerprint, self.fingerprint)),
+      )
     manifest = Manifest(self.fingerprint, self._origin, ids, issues or DataIssues())
     hosts.on_leader(lambda: _write_manifest(self.path, manifest))
     self._manifest, self.ids = manifest, list(ids)
@@ -247,11 +263,6 @@ class Store:
       for _, fingerprint in found
     ]
 
-  def _report_changes(self, earlier: list["Store"]) -> None:
-    if earlier:
-      changes = "; ".join(self.fingerprint.changes_since(earlier[0].fingerprint))
-      _log.info("%s: preparing again (%s).", self._builder.name, changes)
-
   def _reusable_records(self, earlier: list["Store"]) -> dict[str, Callable[[], bytes]]:
     """For each image that a finished shard elsewhere holds, how to fetch its bytes.
 
@@ -278,6 +289,21 @@ class Store:
           if held[image_id] == wanted.get(image_id):
             reusable.setdefault(image_id, functools.partial(fetch, path, position))
     return reusable
+
+
+def _plain_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
+  """Describes what differs for the log, without hashes and internal names."""
+  described = []
+  for key, change in digests.changes(old.settings, new.settings).items():
+    was, now = old.settings.get(key), new.settings.get(key)
+    if key in _INTERNAL_SETTINGS:
+      change = f"{_INTERNAL_SETTINGS[key]} changed"
+    elif was is None or now is None:
+      change = f"{key} is {'now' if was is None else 'no longer'} used"
+    elif digests.is_digest(was) or digests.is_digest(now):
+      change = f"the weights that {key} names changed"
+    described.append(change)
+  return described + new.input_changes(old)
 
 
 @contextlib.contextmanager
