@@ -80,12 +80,17 @@ class Batch:
 
 @struct.dataclass
 class GraphBatch:
-  """Images with the graphs that people drew, for a parser to learn."""
+  """Images with their annotated graphs, for a parser to learn.
+
+  `pair_weights` scales the loss of each pair of objects, by (subject, object). A weight
+  of 0 means that nothing is known of the pair: it is neither related nor "none".
+  """
 
   index: Array  # [B] each image's position in its split
   pixels: Array | None  # [B, S, S, 3] bytes; None if the parser reads none
   graph: SceneGraph
   features: Array | None = None  # [B, rows, columns, D] cached maps, in place of pixels
+  pair_weights: Array | None = None  # [B, N, N] float32; None for 1
 
 
 @struct.dataclass

@@ -27,6 +27,7 @@ class Targets(NamedTuple):
   classes: Array  # [N]
   deltas: Array  # [N, 4]
   predicates: Array  # [E, P]; a pair with several shares its weight among them
+  pair_weights: Array | None  # [E]; None for 1
 
 
 @dataclasses.dataclass
@@ -39,6 +40,10 @@ class Relations:
 
   A parser that reads no pixels has the middle term alone. It is validated on
   graph-constrained R@50, averaged over the parser's modes.
+
+  `predicate_loss` is the mean over the sampled pairs of their cross-entropy, each times
+  its weight in `GraphBatch.pair_weights`. A pair of weight 0 is never sampled, and one
+  with a box that matches no annotated object weighs 1.
 
   Attributes:
     parsing: has the parser, whose parameters are trained.
@@ -75,11 +80,11 @@ class Relations:
     """Returns `loss` and its terms, counted in images, and each sown `loss/<name>`."""
 
     def of_image(
-      features: Array | None, truth: SceneGraph, key: Array
+      features: Array | None, truth: SceneGraph, key: Array, weights: Array | None
     ) -> tuple[dict[str, Array], _sown.Sown]:
       draw_key, hide_key, dropout_key = jax.random.split(key, 3)
       proposed = None if features is None else self.parsing.propose(constants, features)
-      asked, targets = self.draw(truth, proposed, features, draw_key)
+      asked, targets = self.draw(truth, proposed, features, draw_key, weights)
       asked, is_blind = self._hide_labels(asked, hide_key)
       parse, kept = self.parsing.model.apply(
         {"params": params},
@@ -91,7 +96,7 @@ class Relations:
 
     features = self.parsing.batch_features(constants, batch)
     keys = example_keys(key, batch.index)
-    losses, sown = jax.vmap(of_image)(features, batch.graph, keys)
+    losses, sown = jax.vmap(of_image)(features, batch.graph, keys, batch.pair_weights)
     images = jnp.int32(keys.shape[0])
     totals = {name: Totals(x.sum(), images) for name, x in losses.items()}
     return totals | jax.tree.map(jnp.sum, sown)
@@ -102,6 +107,7 @@ class Relations:
     proposed: Objects | None,
     features: Array | None,
     key: Array,
+    pair_weights: Array | None = None,
   ) -> tuple[Candidates, Targets]:
     """Samples one image's true and proposed boxes, related ones first; then pairs."""
     box_key, pair_key = jax.random.split(key)
@@ -109,6 +115,8 @@ class Relations:
     table = jnp.zeros((n, n, classes), bool)
     table = table.at[*truth.pairs.T, truth.predicates].max(truth.relation_mask)
     table &= ~jnp.eye(n, dtype=bool)[..., None]
+    if pair_weights is not None:
+      table &= pair_weights[..., None] > 0
     is_related = table.any(axis=(0, 2)) | table.any(axis=(1, 2))
 
     boxes, scores, mask = truth.boxes, jnp.ones(n), truth.object_mask
@@ -133,6 +141,11 @@ class Relations:
 
     pairs, pair_mask = all_pairs(mask)
     is_labelled = table.any(axis=-1)[*match[pairs.T]] & is_object[pairs].all(axis=1)
+    weights = None
+    if pair_weights is not None:
+      annotated = jnp.asarray(pair_weights)[*match[pairs.T]]
+      weights = jnp.where(is_object[pairs].all(axis=1), annotated, 1)
+      pair_mask &= weights > 0
     chosen, pair_mask = _subsampling.draw(pair_key, is_labelled, pair_mask, self.pairs)
     pairs, is_labelled = pairs[chosen], is_labelled[chosen, None]
     predicates = jnp.where(
@@ -142,6 +155,7 @@ class Relations:
       labels,
       _boxes.encode(truth.boxes[match], boxes) / DELTA_SCALE,
       predicates / predicates.sum(axis=1, keepdims=True),
+      None if weights is None else weights[chosen],
     )
     objects = Objects(boxes, labels, scores[drawn], mask)
     return Candidates(*objects, pairs, pair_mask, features, truth), targets
@@ -164,6 +178,8 @@ class Relations:
   ) -> dict[str, Array]:
     weighted = targets.predicates * self._weights(self.predicate_counts)
     pair_nll = optax.softmax_cross_entropy(parse.predicate_logits, weighted)
+    if targets.pair_weights is not None:
+      pair_nll *= targets.pair_weights
     predicate_loss = _subsampling.masked_mean(pair_nll, asked.pair_mask)
     if parse.class_logits is None or parse.deltas is None:
       return {"loss": self.predicate_weight * predicate_loss}

@@ -300,6 +300,35 @@ def test_guidance_extrapolates_from_the_plain_log_probabilities():
   np.testing.assert_allclose(found, 1.5 * focused - 0.5 * plain, atol=1e-4)
 
 
+@pytest.mark.parametrize("is_guided", [False, True])
+def test_an_ensemble_of_one_model_twice_gives_its_focused_captions(is_guided):
+  model = MODELS["lstm"]
+  params = samples.params(model, *INPUTS)
+
+  def search(model, params):
+    if is_guided:
+      model, params = Guided(model, 0.5), {"model": params}
+
+    @jax.jit
+    def run(params):
+      decoder = decoding.Decoder(model, params)
+      encoding = decoder.encode(*INPUTS).focused(random_focus(1))
+      return decoding.beam_search(decoder, encoding, max_length=6, beam_size=2)
+
+    return run(params)
+
+  tokens, scores = search(model, params)
+  twice = models.Ensemble((model, model))
+  found = search(twice, {"members_0": params, "members_1": params})
+  np.testing.assert_array_equal(found[0], tokens)
+  np.testing.assert_allclose(found[1], scores, atol=1e-4)
+
+
+def test_an_ensemble_takes_a_focus_only_if_every_member_does():
+  assert models.Ensemble(tuple(MODELS.values())).can_steer
+  assert not models.Ensemble((MODELS["lstm"], samples.MODELS["obj"])).can_steer
+
+
 @pytest.mark.usefixtures("lengthy")
 def test_the_fast_paths_have_the_plain_gradients():
   model = MODELS["lstm"]

@@ -10,7 +10,7 @@ from parsing_samples import CLASSES, PREDICATES, iou, random_boxes, truth_of
 
 from sgcap_jax import _boxes, defaults, models
 from sgcap_jax.metrics import _recall
-from sgcap_jax.structs import Parse
+from sgcap_jax.structs import GraphBatch, Parse
 from sgcap_jax.tasks._parsing import DELTA_SCALE, Objects, Parsing
 from sgcap_jax.tasks._relations import Relations
 
@@ -153,3 +153,46 @@ def test_the_loss_is_the_weighted_sum_of_its_three_parts():
     expected += 2 * weight * wrong(parse.predicate_logits[e], true) / 2
   found = task._losses(jax.tree.map(jnp.asarray, parse), asked, targets, True)
   assert found["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+class ByLabels(models.Parser):
+  """Its logits are parameters, one row for each pair of labels."""
+
+  reads_pixels = False
+
+  def __call__(self, candidates):
+    table = self.get_variable("params", "table")
+    return Parse(table[*candidates.labels[candidates.pairs.T]])
+
+
+def test_each_pair_counts_by_its_weight_and_an_unknown_pair_not_at_all():
+  rng, triples = np.random.default_rng(0), [(0, 1, 1), (1, 2, 2), (2, 3, 0)]
+  truth = truth_of([1, 2, 3], random_boxes(0, 3), triples, pad=1)
+  weights = rng.uniform(0.2, 2, (2, 4, 4)).astype(np.float32)
+  weights[0, 1, 2] = weights[0, 1, 0] = weights[1] = 0
+  graphs = jax.tree.map(lambda x: np.stack([x, x]), truth)
+  batch = GraphBatch(np.arange(2), None, graphs, pair_weights=weights)
+  table = rng.normal(size=(CLASSES, CLASSES, PREDICATES)).astype(np.float32)
+  # There is room for the four known pairs alone, so an unknown one would oust one.
+  task = relations(pairs=4, predicate_weight=1, balance=0)
+  task.parsing = Parsing(ByLabels(CLASSES, PREDICATES))
+  totals = jax.jit(task.loss)({"table": table}, {}, batch, jax.random.key(0), 0)
+
+  nll = np.log(np.exp(table).sum(-1, keepdims=True)) - table
+  known = [(0, 1, 1), (2, 3, 0), (0, 0, 2), (2, 0, 1)]
+  expected = np.mean([weights[0, s, o] * nll[s + 1, o + 1, p] for s, p, o in known])
+  assert totals["loss"].total == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_pair_with_a_box_that_matches_no_object_weighs_one():
+  boxes = np.float32([[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1], [0, 0.6, 0.3, 1]])
+  truth = truth_of([2, 3], boxes[:2], [(0, 1, 1)])
+  proposed = Objects(boxes[2:], np.zeros(1, int), np.ones(1), np.ones(1, bool))
+  weights = np.float32([[0, 0.5], [0, 0]])
+  draw = jax.jit(relations(boxes=16, pairs=200).draw)
+  asked, targets = jax.device_get(
+    draw(truth, proposed, None, jax.random.key(0), weights)
+  )
+  labels = map(tuple, asked.labels[asked.pairs[asked.pair_mask]].tolist())
+  drawn = dict(zip(labels, targets.pair_weights[asked.pair_mask], strict=True))
+  assert drawn == {(2, 3): 0.5, (2, 0): 1, (0, 2): 1, (3, 0): 1, (0, 3): 1}

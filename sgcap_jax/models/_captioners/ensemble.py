@@ -20,6 +20,8 @@ from sgcap_jax.structs import Regions, SceneGraph
 class Ensemble(Captioner):
   """A captioner whose p(y_t) is the mean of its members' probabilities.
 
+  It takes a focus if every member does.
+
   Attributes:
     members: captioners with one vocabulary of words. The parameters of the n-th, from
       0, go under `members_n`.
@@ -67,6 +69,14 @@ class Ensemble(Captioner):
   def reserve(self, state: State, length: int) -> State:
     pairs = zip(self.members, state, strict=True)
     return tuple(member.reserve(own, length) for member, own in pairs)
+
+  @property
+  def can_steer(self) -> bool:
+    return super().can_steer and all(member.can_steer for member in self.members)
+
+  def steer(self, state: State, focus: Array) -> State:
+    pairs = zip(self.members, state, strict=True)
+    return tuple(member.steer(member_state, focus) for member, member_state in pairs)
 
   def embed(self, word: Array) -> Embedded:
     return tuple(member.embed(word) for member in self.members)
