@@ -1,5 +1,6 @@
 """Small models and random inputs."""
 
+import functools
 import itertools
 
 import flax.linen as nn
@@ -160,3 +161,8 @@ def every_caption(vocab_size, length):
   words = range(NUM_SPECIAL, vocab_size)
   ended = [(*c, EOS) for n in range(length) for c in itertools.product(words, repeat=n)]
   return ended + list(itertools.product(words, repeat=length))
+
+
+def assert_close(found, expected):
+  check = functools.partial(np.testing.assert_allclose, rtol=1e-3, equal_nan=False)
+  jax.tree.map(functools.partial(check, atol=2e-4), found, expected)

@@ -1,13 +1,12 @@
 """Teacher forcing and decoding methods, written once for any `Captioner`."""
 
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
-from sgcap_jax.decoding._attention import attention_weights
-from sgcap_jax.decoding._beam import beam_search
-from sgcap_jax.decoding._consensus import consensus
-from sgcap_jax.decoding._decoder import Decoder, Encoding
-from sgcap_jax.decoding._diverse import diverse_beam_search
-from sgcap_jax.decoding._sampling import greedy, sample
+from sgcap_jax.decoding._beam import beam_search, diverse_beam_search
+from sgcap_jax.decoding._bound import Encoding
+from sgcap_jax.decoding._decoder import Decoder
+from sgcap_jax.decoding._sampling import consensus, greedy, sample
 from sgcap_jax.decoding._teacher import (
+  attention_weights,
   teacher_forced_logits,
   teacher_forced_loss,
   teacher_forced_totals,

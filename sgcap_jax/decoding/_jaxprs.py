@@ -1,21 +1,26 @@
-"""Traces a function, and runs it again with some of its operations replaced."""
+"""Reruns a traced function with some operations replaced, as mixed precision needs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend import core
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.typing import DTypeLike
 
+from sgcap_jax import _precision
 from sgcap_jax._pytrees import PyTree
 
-# Gives the result of an equation from the values of its operands.
-Rule = Callable[[JaxprEqn, list[Array]], Any]
+# A rule computes the result of an equation from the values of its operands.
+Rule = Callable[[JaxprEqn, list[Array]], PyTree]
 
 
-def bind(equation: JaxprEqn, operands: Sequence[Array]) -> Any:
-  """The rule that changes nothing."""
+def bind(equation: JaxprEqn, operands: Sequence[Array]) -> PyTree:
+  """Computes an equation as JAX would. This is the `Rule` that changes nothing."""
   primitive = equation.primitive
   with equation.ctx.manager:
     return primitive.bind(*operands, **primitive.get_bind_params(equation.params))
@@ -24,13 +29,14 @@ def bind(equation: JaxprEqn, operands: Sequence[Array]) -> Any:
 def evaluate(
   equations: Iterable[JaxprEqn],
   inputs: Mapping[Var, Array],
-  outputs: Iterable[Var | Literal],
+  outputs: Iterable[Var | core.Literal],
   rule: Rule = bind,
 ) -> list[Array]:
+  """Runs a jaxpr's equations by a rule, and returns the values of `outputs`."""
   values = dict(inputs)
 
-  def read(atoms: Iterable[Var | Literal]) -> list[Array]:
-    return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+  def read(atoms: Iterable[Var | core.Literal]) -> list[Array]:
+    return [x.val if isinstance(x, core.Literal) else values[x] for x in atoms]
 
   for equation in equations:
     result = rule(equation, read(equation.invars))
@@ -41,19 +47,95 @@ def evaluate(
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-  """A function's operations. `consts` are the arrays that it closes over."""
+  """A traced function, which can be called again under any `Rule`."""
 
   jaxpr: Jaxpr
-  consts: list[Array]
-  shapes: PyTree  # of its result
-
-  @classmethod
-  def of(cls, function: Callable[..., PyTree], *args: PyTree) -> "Traced":
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    return cls(closed.jaxpr, list(closed.consts), shapes)
+  consts: list[Array]  # the arrays that the function closes over
+  result_shapes: PyTree
 
   def __call__(self, rule: Rule, *args: PyTree) -> PyTree:
     jaxpr, given = self.jaxpr, [*self.consts, *jax.tree.leaves(args)]
     inputs = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     outputs = evaluate(jaxpr.eqns, inputs, jaxpr.outvars, rule)
-    return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
+    return jax.tree.unflatten(jax.tree.structure(self.result_shapes), outputs)
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+  closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+  return Traced(closed.jaxpr, list(closed.consts), shapes)
+
+
+_MATMULS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+Matmul = Callable[[Array, Array], Array]
+Rounding = Literal["rounded", "exact_results", "finer_operands"]
+
+
+def autocast(
+  function: Callable[[], PyTree], dtype: DTypeLike, forward: Rounding = "rounded"
+) -> PyTree:
+  """Calls `function` with its matmuls in `dtype`. They accumulate in float32.
+
+  Only the operands of matmuls and convolutions are rounded. Casting the parameters
+  instead would make each of their gradients a sum in bfloat16, in which 1,280 ones add
+  up to 256. The compiler fuses the casts into their neighbours, so few float32
+  activations reach memory.
+
+  A matmul that sets its own precision keeps it, and one inside the function's own
+  `scan`, `remat` or `jit` has the device's default.
+
+  Args:
+    function: computes in float32.
+    dtype: the compute type.
+    forward: for the forward pass alone, `exact_results` does not round the matmuls'
+      results. `finer_operands` also gives their operands `Precision.HIGH`: TF32 on a
+      GPU, and three passes of bfloat16 on a TPU.
+  """
+  if jnp.dtype(dtype) == jnp.float32:
+    with _precision.exact_matmuls():
+      return function()
+
+  def rule(equation: JaxprEqn, operands: list[Array]) -> PyTree:
+    if (
+      equation.primitive not in _MATMULS
+      or equation.params["precision"]
+      or jnp.result_type(*operands) != jnp.float32
+    ):
+      return bind(equation, operands)
+
+    def matmul(x: Array, y: Array, given: DTypeLike, result: DTypeLike) -> Array:
+      params = equation.params | {"preferred_element_type": jnp.dtype(result)}
+      if given == jnp.float32:
+        params["precision"] = (jax.lax.Precision.HIGH,) * 2
+      cast = jnp.asarray(x, given), jnp.asarray(y, given)
+      return bind(equation.replace(params=params), cast).astype(jnp.float32)
+
+    rounded = functools.partial(matmul, given=dtype, result=dtype)
+    if forward == "rounded":
+      return rounded(*operands)
+    given = jnp.float32 if forward == "finer_operands" else dtype
+    if forward == "exact_results":
+      # Outside the custom derivative, so that a loop can lift the cast.
+      operands = [jnp.asarray(x, dtype) for x in operands]
+    finer = functools.partial(matmul, given=given, result=jnp.float32)
+    return _with_derivatives_of(rounded, finer, *operands)
+
+  with jax.default_matmul_precision(None):
+    # A state that a model starts in `dtype` would otherwise change its type in a step.
+    return _precision.widen(trace(function)(rule))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_derivatives_of(rounded: Matmul, finer: Matmul, x: Array, y: Array) -> Array:
+  """Computes the `finer` matmul, but differentiates as the `rounded` one does."""
+  return finer(x, y)
+
+
+@_with_derivatives_of.defjvp
+def _(
+  rounded: Matmul,
+  finer: Matmul,
+  primals: tuple[Array, ...],
+  tangents: tuple[Array, ...],
+) -> tuple[Array, Array]:
+  value = _with_derivatives_of(rounded, finer, *primals)
+  return value, jax.jvp(rounded, primals, tangents)[1]

@@ -1,6 +1,7 @@
 """Constraints on decoding: the words that it may not choose."""
 
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,35 +9,34 @@ from jax import Array
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
 
 
-def ban(
-  scores: Array,
-  tokens: Array,
-  t: Array,
-  no_repeat_ngram: int,
-  focus: Array | None,
-  min_length: int = 0,
-) -> Array:
-  """Applies all the rules below, as every decoding method does."""
-  scores = ban_repeats(ban_special(scores), tokens, t, no_repeat_ngram)
-  if min_length:
-    is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < min_length)
-    scores = jnp.where(is_early_end, -jnp.inf, scores)
-  return scores if focus is None else ban_off_focus(scores, tokens, t, focus)
+class Rules(NamedTuple):
+  """The constraints that every decoding method applies, named as in `beam_search`."""
+
+  no_repeat_ngram: int = 0
+  min_length: int = 0
+  focus: Array | None = None  # [B, 1 or K, 3, L, F]
+
+  def __call__(self, scores: Array, tokens: Array, t: Array) -> Array:
+    """Sets banned words to minus infinity in the [B, K, V] scores of time t.
+
+    `tokens` are the [B, K, T] captions so far.
+    """
+    scores = _ban_repeats(ban_special(scores), tokens, t, self.no_repeat_ngram)
+    if self.min_length:
+      is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < self.min_length)
+      scores = jnp.where(is_early_end, -jnp.inf, scores)
+    return (
+      scores if self.focus is None else ban_off_focus(scores, tokens, t, self.focus)
+    )
 
 
 def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array:
   """Makes a caption name a focus's subject and then its object, each word for word.
 
-  EOS is banned until both are named. The last word of an end, such as "black dog", is
+  EOS is banned until both are named. The last word of a phrase, such as "black dog", is
   banned until the words before it have just been said, and once the first of those is
-  said, the others must follow. Any form of a word will do, unless its first form
-  stands twice, as the plural does after a count.
-
-  Args:
-    scores: [B, K, V] for the word at time t.
-    tokens: [B, K, T] the captions so far.
-    t: the time.
-    focus: [B, 1 or K, 3, L, F].
+  said, the others must follow. Any form of a word will do, unless the focus lists its
+  first form twice, as it does for the plural after a count.
   """
   is_allowed = jnp.vectorize(
     functools.partial(_allowed_by_focus, t=t, vocab_size=scores.shape[-1]),
@@ -48,29 +48,29 @@ def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array
 
 
 def _allowed_by_focus(tokens: Array, focus: Array, t: Array, vocab_size: int) -> Array:
-  """The [V] words that may follow one caption's [T] tokens, given a [3, L, F] focus."""
-  is_fixed = focus[..., :1] == focus[..., 1:2]
-  subject, _, target = jnp.where(is_fixed, focus[..., :1], focus)
+  """Marks the [V] words that a [3, L, F] focus allows after a caption's [T] tokens."""
+  has_one_form = focus[..., :1] == focus[..., 1:2]
+  subject, _, target = jnp.where(has_one_form, focus[..., :1], focus)
   words, slots = jnp.arange(vocab_size), jnp.arange(len(subject))
   padded = jnp.pad(tokens, (len(slots), 0), constant_values=PAD)
 
-  def fits(end: Array, windows: Array) -> Array:
-    """Whether each of [..., L] tokens is its slot's word. Any fits an empty slot."""
-    return _is_among(windows, end) | ~end.any(-1)
+  def fits(phrase: Array, windows: Array) -> Array:
+    """Marks the [..., L] tokens that match the phrase's word there, or its padding."""
+    return _is_among(windows, phrase) | ~phrase.any(-1)
 
   windows = padded[jnp.arange(len(tokens) + 1)[:, None] + slots]
   has_subject, has_object = (fits(x, windows).all(-1).any() for x in (subject, target))
-  end = jnp.where(has_subject, target, subject)
-  # Row j holds the latest j tokens, against the slots before slot j.
+  phrase = jnp.where(has_subject, target, subject)
+  # Row j lines up the caption's latest j tokens with the phrase's first j slots.
   latest = padded[t + len(slots) + jnp.minimum(slots - slots[:, None], -1)]
-  is_reached = (fits(end, latest) | (slots >= slots[:, None])).all(-1)
+  is_reached = (fits(phrase, latest) | (slots >= slots[:, None])).all(-1)
   slot = jnp.where(is_reached, slots, 0).max()
-  is_begun = (end.any(-1) & (slots < slot)).any()
-  head = jnp.where(has_subject, focus[2, -1], focus[0, -1])
-  is_free = ~is_begun & ~_is_among(words, head) & (words != EOS)
-  is_early = ~has_subject & _is_among(words, focus[2, -1])
-  is_next = _is_among(words, end[slot])
-  return (has_subject & has_object) | is_next | (is_free & ~is_early)
+  is_begun = (phrase.any(-1) & (slots < slot)).any()
+  last_word = jnp.where(has_subject, focus[2, -1], focus[0, -1])
+  is_free = ~is_begun & ~_is_among(words, last_word) & (words != EOS)
+  is_early_object = ~has_subject & _is_among(words, focus[2, -1])
+  is_next = _is_among(words, phrase[slot])
+  return (has_subject & has_object) | is_next | (is_free & ~is_early_object)
 
 
 def _is_among(words: Array, forms: Array) -> Array:
@@ -83,15 +83,8 @@ def ban_special(scores: Array) -> Array:
   return jnp.where((words == PAD) | (words == BOS) | (words == UNK), -jnp.inf, scores)
 
 
-def ban_repeats(scores: Array, tokens: Array, t: Array, n: int) -> Array:
-  """Bans each word that would complete an n-gram that the caption already has.
-
-  Args:
-    scores: [B, K, V] for the word at time t.
-    tokens: [B, K, T] the captions so far.
-    t: the time.
-    n: the n-gram length; 0 bans nothing.
-  """
+def _ban_repeats(scores: Array, tokens: Array, t: Array, n: int) -> Array:
+  """Bans each word that would repeat one of the caption's n-grams; none if n is 0."""
   if n == 0:
     return scores
   ends = jnp.arange(tokens.shape[-1])

@@ -1,11 +1,16 @@
-"""Decoding that keeps one hypothesis a row: greedy decoding and sampling."""
+"""Greedy decoding, sampling, and the ranking of samples by consensus."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sgcap_jax.decoding import _keys, _rules
-from sgcap_jax.decoding._decoder import Decoder, Encoding
+from sgcap_jax._text.vocabulary import PAD
+from sgcap_jax.decoding import _bound
+from sgcap_jax.decoding._bound import Encoding
+from sgcap_jax.decoding._decoder import Decoder
+from sgcap_jax.decoding._rules import Rules
 from sgcap_jax.decoding._stepper import Choose, Forward
 
 _BLOCK = 128  # words whose weights are summed first, to find where a draw falls
@@ -34,10 +39,10 @@ def greedy(
   Example:
     tokens = decoding.greedy(decoder, encoding, max_length=8)
   """
+  ban = Rules(no_repeat_ngram, min_length, encoding.focus)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    rules = no_repeat_ngram, encoding.focus, min_length
-    return _rules.ban(logits, tokens, t, *rules).argmax(-1)
+    return ban(logits, tokens, t).argmax(-1)
 
   return decoder.stepper(encoding).generate(choose, 1, max_length)[:, 0]
 
@@ -76,8 +81,8 @@ def sample(
     keys = tasks.example_keys(jax.random.key(0), batch.index)
     tokens = decoding.sample(decoder, encoding, keys, max_length=8, count=3, top_p=0.9)
   """
-  rules = no_repeat_ngram, min_length, encoding.focus
-  choose = _drawing(keys, count, max_length, temperature, top_k, top_p, *rules)
+  ban = Rules(no_repeat_ngram, min_length, encoding.focus)
+  choose = _sampler(keys, count, max_length, ban, temperature, top_k, top_p)
   return decoder.stepper(encoding).generate(choose, count, max_length)
 
 
@@ -89,42 +94,44 @@ def rollout(
   count: int,
   temperature: float,
 ) -> tuple[Array, Forward]:
-  """`sample`, with its differentiable forward pass, for a policy gradient.
+  """Samples captions, and returns their forward pass too, for a policy gradient.
 
   A focus bans no word here, so that the model learns to follow it unaided.
   """
-  choose = _drawing(keys, count, max_length, temperature)
+  choose = _sampler(keys, count, max_length, Rules(), temperature)
   return decoder.stepper(encoding).rollout(choose, count, max_length)
 
 
-def _drawing(
+def _sampler(
   keys: Array,
   count: int,
   length: int,
+  ban: Rules,
   temperature: float,
   top_k: int = 0,
   top_p: float = 1.0,
-  no_repeat_ngram: int = 0,
-  min_length: int = 0,
-  focus: Array | None = None,
 ) -> Choose:
-  token_keys = _keys.per_token(keys, count, length)
+  """Returns the function that draws the next word of `count` captions of each image."""
+  token_keys = _bound.token_keys(keys, count, length)
   uniform = jax.vmap(jax.random.uniform)(token_keys.ravel()).reshape(token_keys.shape)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
-    logits = _rules.ban(logits, tokens, t, no_repeat_ngram, focus, min_length)
-    return _invert(_truncate(logits / temperature, top_k, top_p), uniform[t])
+    logits = _truncate(ban(logits, tokens, t) / temperature, top_k, top_p)
+    return _inverse_cdf(logits, uniform[t])
 
   return choose
 
 
 def draw(logits: Array, keys: Array) -> Array:
   """Samples [B, K] words from [B, K, V] logits."""
-  return _invert(logits, jax.vmap(jax.vmap(jax.random.uniform))(keys))
+  return _inverse_cdf(logits, jax.vmap(jax.vmap(jax.random.uniform))(keys))
 
 
-def _invert(logits: Array, uniform: Array) -> Array:
-  """Samples by the inverse CDF, with one random number a token: first its block."""
+def _inverse_cdf(logits: Array, uniform: Array) -> Array:
+  """Maps [B, K] uniform numbers to words by the inverse CDF of [B, K, V] logits.
+
+  It first finds the block of words that holds each draw, and then the word within it.
+  """
   weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
   spare = -weights.shape[-1] % _BLOCK
   blocks = jnp.pad(weights, [(0, 0), (0, 0), (0, spare)])
@@ -136,17 +143,18 @@ def _invert(logits: Array, uniform: Array) -> Array:
 
 
 def _locate(weights: Array, point: Array) -> tuple[Array, Array]:
-  """Which of the weights, laid end to end, holds a point, and where in it."""
+  """Finds which of the weights, laid end to end, holds a point, and where in it."""
   starts = jnp.cumsum(weights, axis=-1) - weights
-  # Rounding must never give a banned word, nor none.
+  # Even after rounding, the result must be an entry of positive weight.
   possible = weights > 0
   passed = possible & (starts <= point[..., None])
   last = jnp.max(jnp.where(passed, jnp.arange(weights.shape[-1]), -1), axis=-1)
-  found = jnp.maximum(last, jnp.argmax(possible, axis=-1))
-  return found, point - jnp.take_along_axis(starts, found[..., None], -1)[..., 0]
+  index = jnp.maximum(last, jnp.argmax(possible, axis=-1))
+  return index, point - jnp.take_along_axis(starts, index[..., None], -1)[..., 0]
 
 
 def _truncate(logits: Array, top_k: int, top_p: float) -> Array:
+  """Sets the logits outside the top k, and then the nucleus, to minus infinity."""
   if 0 < top_k < logits.shape[-1]:
     least = jax.lax.top_k(logits, top_k)[0][..., -1:]
     logits = jnp.where(logits >= least, logits, -jnp.inf)
@@ -157,3 +165,46 @@ def _truncate(logits: Array, top_k: int, top_p: float) -> Array:
     least = jnp.min(falling, axis=-1, keepdims=True, where=needed, initial=jnp.inf)
     logits = jnp.where(logits >= least, logits, -jnp.inf)
   return logits
+
+
+def consensus(
+  similarity: Callable[[Array, Array], Array],
+  voters: Array,
+  candidates: Array | None = None,
+) -> tuple[Array, Array]:
+  """Ranks captions by their mean similarity to others: minimum Bayes risk decoding.
+
+  With the model's samples as voters, that mean estimates the score that a caption can
+  expect (Eikema and Aziz 2020). The voters are candidates too, and none votes for
+  itself. A row of PAD alone neither votes nor wins.
+
+  Args:
+    similarity: maps [B, M, T] captions and [B, N, T] references to [B, M, N] scores,
+      as `metrics.CiderD.pairwise` does.
+    voters: [B, N, T] samples, or any captions, such as those of similar images.
+    candidates: [B, K, T] that do not vote, such as the results of beam search.
+
+  Returns:
+    [B, K + N, T] distinct captions, best first, and their [B, K + N] mean similarities.
+    In place of repeats, the last rows are all PAD and score minus infinity.
+
+  Example:
+    cider = metrics.CiderD.from_references(references)
+    keys = tasks.example_keys(jax.random.key(0), batch.index)
+    samples = decoding.sample(decoder, encoding, keys, max_length=8, count=16)
+    tokens, scores = decoding.consensus(cider.pairwise, samples)
+  """
+  tokens = voters if candidates is None else jnp.hstack([candidates, voters])
+  count, first_voter = tokens.shape[1], tokens.shape[1] - voters.shape[1]
+  is_real = tokens[..., 0] != PAD
+  is_itself = jnp.eye(count, dtype=bool)[:, first_voter:]
+  votes = is_real[:, None, first_voter:] & ~is_itself
+  scores = jnp.sum(similarity(tokens, voters), axis=-1, where=votes)
+  scores /= jnp.maximum(votes.sum(axis=-1), 1)
+  # Of equal captions only the last is kept, so a voter cannot raise its own copy.
+  is_same = (tokens[:, :, None] == tokens[:, None]).all(axis=-1)
+  scores = jnp.where(is_real & ~jnp.triu(is_same, 1).any(axis=-1), scores, -jnp.inf)
+  order = jnp.argsort(-scores, axis=1, stable=True)
+  tokens = jnp.where(scores[..., None] > -jnp.inf, tokens, PAD)
+  ranked = jnp.take_along_axis(tokens, order[..., None], axis=1)
+  return ranked, jnp.take_along_axis(scores, order, axis=1)

@@ -18,11 +18,11 @@ Sown = dict[str, Totals]  # by "loss/<name>"
 
 
 def collect(variables: PyTree) -> Sown:
-  """The scalar totals of what one call of a model sowed, in any of its modules."""
-  found = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
+  """Sums, by name, the losses that one call of a model sowed in any of its modules."""
+  by_path = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
   return add(
     {f"loss/{path[-1]}": _as_totals(value)}
-    for path, values in found.items()
+    for path, values in by_path.items()
     for value in jax.tree.leaves(values, is_leaf=lambda x: isinstance(x, Totals))
   )
 
@@ -43,7 +43,7 @@ def add(parts: Iterable[Sown]) -> Sown:
   return merged
 
 
-def of_batch(per_image: Sown, per_token: Sown, captions: Array) -> Sown:
+def sum_over_batch(per_image: Sown, per_token: Sown, captions: Array) -> Sown:
   """Sums [B] losses, and [T, B, K] losses wherever [B, K, T] captions are not PAD."""
   is_token = jnp.moveaxis(captions, 2, 0) != PAD
   real = jax.tree.map(lambda x: jnp.where(is_token, x, 0), per_token)
@@ -51,7 +51,7 @@ def of_batch(per_image: Sown, per_token: Sown, captions: Array) -> Sown:
 
 
 def forbid_gradient(result: Array, dropped: Sown, function: str) -> Array:
-  """`result`, which raises if it is differentiated while any losses are dropped."""
+  """Returns `result`. If any losses were `dropped`, differentiating it is an error."""
   if not dropped:
     return result
   message = (

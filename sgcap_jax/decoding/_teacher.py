@@ -1,19 +1,21 @@
-"""Teacher forcing: the model reads a given caption and scores each next word."""
+"""Teacher forcing: a model reads given captions, for their loss or its attention."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 from jax import Array
 
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.vocabulary import BOS, PAD
-from sgcap_jax.decoding import _keys, _sown, _time_loop
-from sgcap_jax.decoding._decoder import Decoder, Encoding
+from sgcap_jax.decoding import _bound, _sown, _time_loop
+from sgcap_jax.decoding._bound import Encoding
+from sgcap_jax.decoding._decoder import Decoder, as_inputs, bind
 from sgcap_jax.decoding._sampling import draw
-from sgcap_jax.decoding._stepper import Forward, Stepper
-from sgcap_jax.structs import Totals
+from sgcap_jax.decoding._stepper import Forward, Stepper, words_before
+from sgcap_jax.structs import Regions, SceneGraph, Totals
 
 # Maps [..., V] logits and [...] tokens to [...] losses.
 TokenLoss = Callable[[Array, Array], Array]
@@ -38,7 +40,7 @@ def teacher_forcing(
   Example:
     logits, sown = decoding.teacher_forcing(decoder, encoding, batch.captions)
   """
-  forward = Stepper(decoder, encoding).teacher_force(captions, captions)
+  forward = Stepper(bind(decoder), encoding).teacher_force(captions, captions)
   return jnp.moveaxis(forward.logits, 0, 2), forward.sown
 
 
@@ -139,13 +141,13 @@ def teacher_forced_totals(
   """
   history = captions if history is None else history
   forward = decoder.stepper(encoding).teacher_force(captions, history)
-  return totals_of(forward, captions, weights, token_loss)
+  return loss_totals(forward, captions, weights, token_loss)
 
 
-def totals_of(
+def loss_totals(
   forward: Forward, captions: Array, weights: Array | None, token_loss: TokenLoss
 ) -> dict[str, Totals]:
-  """`teacher_forced_totals`, given the forward pass over the captions."""
+  """Computes `teacher_forced_totals` from a forward pass over the captions."""
   targets = jnp.moveaxis(captions, 2, 0)
   losses = jnp.where(targets == PAD, 0, token_loss(forward.logits, targets))
   if weights is not None:
@@ -160,7 +162,8 @@ def scheduled_history(
 
   Each draw follows the history with its earlier swaps. `keys` has one for each image.
   """
-  (_, slots, length), step = captions.shape, decoder.stepper(encoding)
+  _, slots, length = captions.shape
+  step = decoder.stepper(encoding)
 
   def advance(carry: PyTree, now: PyTree) -> PyTree:
     true_words, dropout_keys, draw_keys, coin_keys = now
@@ -170,10 +173,60 @@ def scheduled_history(
     words = jnp.where(swap, draw(logits, draw_keys), true_words)
     return (state, words), words
 
-  draw_keys = _keys.per_token(keys, slots, length)
-  dropout_keys = encoding._token_keys(slots, length)
+  draw_keys = _bound.token_keys(keys, slots, length)
+  dropout_keys = _bound.dropout_keys(encoding, slots, length)
   true_words = jnp.moveaxis(captions, 2, 0)
-  by_time = (true_words, dropout_keys, draw_keys, _keys.fold(draw_keys, 0))
+  by_time = (true_words, dropout_keys, draw_keys, _bound.fold_keys(draw_keys, 0))
   start = (step.start(slots, length), jnp.full_like(true_words[0], BOS))
   _, history = _time_loop.scan(advance, start, by_time, decoder.unroll)
   return jnp.moveaxis(history, 0, 2)
+
+
+_SOWN_BY_NAME = ("attend_", "triple_relations")
+
+
+def attention_weights(
+  decoder: Decoder, regions: Regions | None, graph: SceneGraph | None, captions: Array
+) -> dict[str, Array]:
+  """Computes the attention weights with which a model reads captions, without dropout.
+
+  Args:
+    decoder: the model.
+    regions: of B images, as `Decoder.encode` takes them.
+    graph: likewise.
+    captions: [B, T] one for each image.
+
+  Returns:
+    By the name of each `models.Attention` that `step` calls, its [B, T, items] weights.
+    So too for what it sows in `intermediates` as `attend_<name>`: the Transformer's
+    are its last layer's, as the mean of the heads.
+    A `TripleEncoder` adds `triple_relations`: [B, items] positions in the graph.
+
+  Example:
+    tokens = decoding.greedy(decoder, encoding, max_length=8)
+    weights = decoding.attention_weights(decoder, batch.regions, batch.graph, tokens)
+  """
+  model = bind(decoder)
+
+  def run(method: str, *arguments: PyTree) -> tuple[PyTree, dict[str, Array]]:
+    result, variables = model.apply(method, *arguments, mutable="intermediates")
+    sown = traverse_util.flatten_dict(variables.get("intermediates", {}))
+    weights = {path[-2]: x[-1] for path, x in sown.items() if path[-1] == "weights"}
+    named = (path for path in sown if path[-1].startswith(_SOWN_BY_NAME))
+    return result, weights | {path[-1]: sown[path][-1] for path in named}
+
+  def image_weights(
+    regions: Regions | None, graph: SceneGraph | None, words: Array
+  ) -> dict[str, Array]:
+    (memory, state), chosen = run("encode", regions, graph)
+
+    def advance(state: PyTree, word: Array) -> PyTree:
+      (state, _), weights = run("step", memory, state, run("embed", word)[0])
+      return state, weights
+
+    state = model.reserve(state, words.shape[0])
+    return chosen | jax.lax.scan(advance, state, words)[1]
+
+  regions, graph = as_inputs(regions, graph)
+  words = words_before(captions[:, None])[..., 0].T
+  return jax.vmap(image_weights)(regions, graph, words)

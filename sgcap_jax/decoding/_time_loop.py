@@ -9,6 +9,7 @@ over all steps, after the loop. Look-ups in a table are treated likewise.
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +22,12 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax.decoding import _jaxprs
 
 Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
-_MOST_UNROLLED = 32  # steps. Compiling takes longer with each.
+_MOST_UNROLLED = 32  # steps. Each unrolled step adds to the compile time.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Site:
-  """An operation with one operand that is the same in every step."""
+  """A matmul or look-up in a step, of which one operand is the same in every step."""
 
   equation: JaxprEqn
   fixed: int  # that operand's position
@@ -38,21 +39,29 @@ class _Site:
 
 
 def lift(step: Step, carry: PyTree, x: PyTree) -> tuple[Step, PyTree]:
-  """A step for a `while_loop`, traced once, and the shapes of its results."""
-  traced = _jaxprs.Traced.of(step, carry, x)
+  """Computes a step's fixed operands now, so that a `while_loop` does not repeat that.
+
+  Returns:
+    The step that reuses those operands, and the shapes of its results.
+  """
+  traced = _jaxprs.trace(step, carry, x)
   sites, fixed = _sites(traced)
-  return lambda *args: _run(traced, sites, fixed, {}, *args)[0], traced.shapes
+  return lambda *args: _run(traced, sites, fixed, {}, *args)[0], traced.result_shapes
 
 
 def scan(step: Step, carry: PyTree, xs: PyTree, unroll: bool) -> tuple[PyTree, PyTree]:
-  """`lax.scan`, with the same derivatives, of any order and in either mode."""
+  """Runs `lax.scan`, but computes each fixed operand's gradient once, after the loop.
+
+  All derivatives equal those of `lax.scan`. They work through taps: a tap is a [T, ...]
+  array of zeros that is added to a site's result, to carry a tangent into the loop.
+  """
   length = len(jax.tree.leaves(xs)[0])
-  traced = _jaxprs.Traced.of(step, carry, jax.tree.map(lambda x: x[0], xs))
+  traced = _jaxprs.trace(step, carry, jax.tree.map(lambda x: x[0], xs))
   sites, fixed = _sites(traced)
   copies = 1 if not unroll else length if length <= _MOST_UNROLLED else 4
 
   def loop(fixed: list[Array], inputs: PyTree, taps: dict[int, Array]) -> PyTree:
-    """The results, and for each tapped site its [T, ...] varying operands."""
+    """Returns the scan's results, and each tapped site's [T, ...] varying operands."""
     consts, carry, xs = inputs
     body = dataclasses.replace(traced, consts=consts)
 
@@ -64,29 +73,33 @@ def scan(step: Step, carry: PyTree, xs: PyTree, unroll: bool) -> tuple[PyTree, P
     return (carry, ys), varying
 
   @jax.custom_jvp
-  def deferring(fixed: list[Array], inputs: PyTree) -> PyTree:
+  def deferring_scan(fixed: list[Array], inputs: PyTree) -> PyTree:
     return loop(fixed, inputs, {})[0]
 
-  @functools.partial(deferring.defjvp, symbolic_zeros=True)
+  @functools.partial(deferring_scan.defjvp, symbolic_zeros=True)
   def _(primals: PyTree, tangents: PyTree) -> PyTree:
     # The tangent of a site's result is d_x @ W, from the loop, plus x @ d_W. The second
     # term enters through a tap, for all steps at once, and transposes to x.T @ d_y.
     (fixed, inputs), (d_fixed, d_inputs) = primals, tangents
     taps = {
-      n: jnp.zeros((length, *result.shape), result.dtype)  # type: ignore[attr-defined]
-      for n, result in enumerate(site.equation.outvars[0].aval for site in sites)
+      n: jnp.zeros((length, *result.shape), result.dtype)
+      for n, result in enumerate(_array_type(x.equation.outvars[0]) for x in sites)
       if not isinstance(d_fixed[n], SymbolicZero)
     }
     leaves, tree = jax.tree.flatten(inputs)
     d_leaves = dict(enumerate(jax.tree.leaves(d_inputs)))
     d_leaves = {n: d for n, d in d_leaves.items() if not isinstance(d, SymbolicZero)}
 
-    def of_moving(moving: dict[int, Array], taps: dict[int, Array]) -> PyTree:
-      merged = (dict(enumerate(leaves)) | moving).values()
+    def loop_on_differentiated(
+      differentiated: dict[int, Array], taps: dict[int, Array]
+    ) -> PyTree:
+      merged = (dict(enumerate(leaves)) | differentiated).values()
       return loop(fixed, jax.tree.unflatten(tree, merged), taps)
 
-    moving = {n: leaves[n] for n in d_leaves}
-    results, linear, varying = jax.linearize(of_moving, moving, taps, has_aux=True)
+    differentiated = {n: leaves[n] for n in d_leaves}
+    results, linear, varying = jax.linearize(
+      loop_on_differentiated, differentiated, taps, has_aux=True
+    )
 
     def d_tap(n: int) -> Array:
       def over_time(fixed: Array) -> Array:
@@ -96,13 +109,16 @@ def scan(step: Step, carry: PyTree, xs: PyTree, unroll: bool) -> tuple[PyTree, P
 
     return results, linear(d_leaves, {n: d_tap(n) for n in taps})
 
-  return deferring(fixed, (traced.consts, carry, xs))
+  return deferring_scan(fixed, (traced.consts, carry, xs))
 
 
 def scan_while(
   goes_on: Callable[[PyTree, Array], Array], step: Step, carry: PyTree, length: int
 ) -> tuple[PyTree, PyTree]:
-  """`lax.scan` over the times, which stops early and leaves the later outputs zero."""
+  """Scans `step` over the times 0 to `length` - 1, while `goes_on(carry, t)` is true.
+
+  The outputs of the times after that are zero.
+  """
   step, (_, shapes) = lift(step, carry, jnp.int32(0))
 
   def advance(loop: PyTree) -> PyTree:
@@ -119,7 +135,7 @@ def scan_while(
 
 
 def _sites(traced: _jaxprs.Traced) -> tuple[list[_Site], list[Array]]:
-  """A step's sites, and the values of their fixed operands."""
+  """Finds a step's matmuls and look-ups with a fixed operand, and computes those."""
   consts = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
   invariant: set[Var] = set(consts)
   before, sites = [], []
@@ -142,22 +158,29 @@ def _sites(traced: _jaxprs.Traced) -> tuple[list[_Site], list[Array]]:
 
 
 def _is_site(equation: JaxprEqn, fixed: int) -> bool:
-  """Any operation on two arrays would be right. These are the ones that gain."""
+  """Tells whether it pays to handle operand number `fixed` outside the loop.
+
+  Doing so would be correct for any operation on two arrays, but only these get faster.
+  """
   if (len(equation.invars), len(equation.outvars)) != (2, 1) or equation.effects:
     return False
-  weights: ShapedArray = equation.invars[fixed].aval  # type: ignore[assignment]
-  varying: ShapedArray = equation.invars[1 - fixed].aval  # type: ignore[assignment]
+  weights = _array_type(equation.invars[fixed])
+  varying = _array_type(equation.invars[1 - fixed])
   if equation.primitive is primitives.dot_general_p:
     # The gradient of a vector is cheap, and its other operand would be costly to keep.
     summed, batch = equation.params["dimension_numbers"]
     return weights.ndim > len(summed[fixed]) + len(batch[fixed])
-  if equation.primitive in (primitives.gather_p, primitives.jit_p):  # as `jnp.take` is
+  if equation.primitive in (primitives.gather_p, primitives.jit_p):  # `jnp.take` jits.
     is_index = jnp.issubdtype(varying.dtype, jnp.integer)
     return (
       is_index and jnp.issubdtype(weights.dtype, jnp.floating) and weights.ndim == 2
     )
-  # `_autocast` wraps the matmul of the logits so.
+  # `autocast` wraps the matmul of the logits in a custom derivative.
   return equation.primitive is primitives.custom_jvp_call_p and weights.ndim == 2
+
+
+def _array_type(variable: Var | Literal) -> ShapedArray:
+  return cast(ShapedArray, variable.aval)
 
 
 def _run(
@@ -167,7 +190,11 @@ def _run(
   taps: dict[int, Array],
   *args: PyTree,
 ) -> tuple[PyTree, dict[int, Array]]:
-  """One step's results, and the varying operands of the tapped sites."""
+  """Runs one step with the precomputed `fixed` operands, adding `taps` to their sites.
+
+  Returns:
+    The step's results, and the varying operand of each tapped site.
+  """
   numbers = {id(site.equation): n for n, site in enumerate(sites)}
   varying = {}
 
@@ -185,7 +212,7 @@ def _run(
 
 @jax.custom_jvp
 def _tapped(y: Array, zero: Array) -> Array:
-  """y + zero, without the addition."""
+  """Returns y, which has the derivatives of y + zero without costing an addition."""
   return y
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 from jax import Array
 
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax.decoding import _keys
+from sgcap_jax.decoding import _bound
 from sgcap_jax.structs import Totals
 
 
@@ -41,8 +41,8 @@ class Task(Protocol):
   Example:
     class FirstCaption(tasks.CaptionTask):  # which has `predict` and `score`
       def loss(self, params, constants, batch, key, epoch):
-        vectors = constants["label_vectors"]
-        decoder, encoding = self.captioning.encode(params, vectors, batch, key)
+        captioning = self.captioning.with_constants(constants)
+        decoder, encoding = captioning.encode(params, None, batch, key)
         return decoding.teacher_forced_totals(decoder, encoding, batch.captions[:, :1])
 
     task = FirstCaption(tasks.Captioning(model))
@@ -79,4 +79,4 @@ def example_keys(key: Array, index: Array) -> Array:
   Returns:
     [B] keys, each `jax.random.fold_in(key, index[b])`.
   """
-  return _keys.fold(key, index)
+  return _bound.fold_keys(key, index)

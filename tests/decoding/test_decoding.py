@@ -237,7 +237,9 @@ def test_a_draw_finds_its_word_among_many():
   middles = (ends - weights / weights.sum() / 2)[weights > 0]
   points = np.float32([0, *middles, 1])[None]
   logits = np.log(weights, where=weights > 0, out=np.full(300, -np.inf))
-  found = _sampling._invert(np.tile(logits, (1, points.size, 1)), points)[0].tolist()
+  found = _sampling._inverse_cdf(np.tile(logits, (1, points.size, 1)), points)[
+    0
+  ].tolist()
   possible = np.flatnonzero(weights).tolist()
   assert found == [possible[0], *possible, possible[-1]]
 

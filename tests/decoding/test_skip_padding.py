@@ -12,7 +12,7 @@ import samples
 
 from sgcap_jax import UserError, decoding, metrics, models, tasks
 from sgcap_jax._text.vocabulary import EOS, PAD
-from sgcap_jax.decoding._skip_padding import matmuls
+from sgcap_jax.decoding import _live_matmuls as matmuls
 from sgcap_jax.structs import Batch
 
 KEYS = jax.random.split(jax.random.key(1), 3)

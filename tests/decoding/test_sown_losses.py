@@ -12,7 +12,7 @@ import samples
 from flax import struct
 
 from sgcap_jax import UserError, decoding, defaults, models, tasks
-from sgcap_jax.decoding._skip_padding import matmuls
+from sgcap_jax.decoding import _live_matmuls as matmuls
 from sgcap_jax.structs import Batch, GraphBatch, Parse, Totals
 
 KEY = jax.random.key(0)

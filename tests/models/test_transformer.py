@@ -15,7 +15,7 @@ from equations import affine
 
 from sgcap_jax import UserError, decoding, experiment, main, models
 from sgcap_jax._text.vocabulary import BOS, PAD, UNK
-from sgcap_jax.decoding import _one_pass, _sampling
+from sgcap_jax.decoding import _sampling
 
 SIZES = dict(hidden=8, layers=2, heads=2, mlp_ratio=2, dropout=0.3, token_dropout=0.3)
 SIZES |= dict(region_layers=1, encoder=models.GatedGCN(samples.LABELS, 4, layers=1))
@@ -127,7 +127,7 @@ def uses_one_pass(model):
 
   def check(params):
     decoder = decoding.Decoder(model, params)
-    found.append(_one_pass.is_usable(decoder, decoder.encode(*inputs)))
+    found.append(decoder.stepper(decoder.encode(*inputs))._can_use_forward())
 
   found = []
   jax.eval_shape(check, samples.params(model, *inputs))

@@ -15,7 +15,6 @@ Memory: TypeAlias = PyTree  # what `encode` makes of an image; the same at every
 State: TypeAlias = PyTree  # what one `step` hands to the next
 Embedded: TypeAlias = PyTree  # what `embed` makes of a word
 Output: TypeAlias = PyTree  # what `step` hands to `readout`
-_PER_CAPTION = {"steer", "embed", "step", "readout", "forward"}
 
 
 class Captioner(nn.Module):
@@ -27,6 +26,9 @@ class Captioner(nn.Module):
   caption its own dropout key. `reserve`, `forward` and `steer` are optional.
 
   Parameters and inputs are float32. For bfloat16, `decoding` casts the matmuls.
+
+  Weights that are never trained go in the Flax collection `frozen`, as in
+  `self.variable("frozen", name, initialiser)`. `tasks.Captioning` supplies them.
 
   Example:
     import flax.linen as nn
@@ -124,11 +126,11 @@ class Captioner(nn.Module):
 
   @property
   def can_steer(self) -> bool:
-    """Whether `steer` is in use."""
-    classes = (kind for kind in type(self).__mro__ if _PER_CAPTION & vars(kind).keys())
-    owner = next(classes)
-    is_own = owner is not Captioner and "steer" in vars(owner)
-    return is_own and getattr(self, "steerable", True)
+    """Whether the model takes a focus, through its `steer`."""
+    has_steer = has_current_method(
+      self, "steer", {"embed", "step", "readout", "forward"}
+    )
+    return has_steer and getattr(self, "steerable", True)
 
   def __call__(
     self, regions: Regions | None, graph: SceneGraph | None, word: Array
@@ -139,3 +141,13 @@ class Captioner(nn.Module):
       state = self.steer(state, jnp.zeros(focus_words.SHAPE, jnp.int32))
     _, output = self.step(memory, state, self.embed(word))
     return self.readout(output)
+
+
+def has_current_method(model: Captioner, name: str, depends_on: set[str]) -> bool:
+  """Tells whether a model has an optional method that no subclass has made stale.
+
+  A subclass makes it stale by overriding a method in `depends_on`, but not `name`.
+  """
+  names = {name, *depends_on}
+  latest = next(kind for kind in type(model).__mro__ if names & vars(kind).keys())
+  return latest is not Captioner and name in vars(latest)

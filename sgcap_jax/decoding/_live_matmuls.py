@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# Each row count takes time to compile, so a matrix has one for each so many weights.
+# Each row count takes time to compile, so a matrix gets one per this many weights.
 _WEIGHTS_PER_COUNT = 2**18
 _MOST_COUNTS = 16
 _ROW_BLOCK = 8  # floats in a vector register
@@ -22,16 +22,15 @@ _FEW_ROWS = 64  # Up to here, XLA is faster on a CPU with the weights on the lef
 def multiply(
   x: Array, matrix: Array, alive: Array, *, transposed: bool, share: bool = False
 ) -> Array:
-  """x @ matrix for the live rows; each other row gets some row's result.
+  """Computes x @ matrix for the live rows. A dead row gets some other row's result.
 
   It may be called for one row under `vmap`, and still sees all of them.
 
   Args:
     x: [..., inputs].
-    matrix: [inputs, outputs] or, if `transposed`, the reverse, which few rows need to
-      be fast.
-    alive: which rows count.
-    transposed: see `matrix`.
+    matrix: [inputs, outputs].
+    alive: true on the rows to compute.
+    transposed: the matrix is [outputs, inputs], which is faster for few rows.
     share: equal rows along the last axis of `alive` are multiplied once.
   """
 
@@ -42,31 +41,33 @@ def multiply(
     return matmul(x, matrix)
 
   @jax.custom_batching.custom_vmap
-  def of_rows(x: Array, matrix: Array, alive: Array) -> Array:
-    def of_some(x: Array) -> Array:
+  def multiply_rows(x: Array, matrix: Array, alive: Array) -> Array:
+    def multiply_block(x: Array) -> Array:
       if transposed and len(x) <= _FEW_ROWS:
         return jax.lax.optimization_barrier(jnp.inner(matrix, x)).T
       return matmul(x, matrix)
 
     if alive.ndim == 0:
       return matmul(x, matrix)
-    return _on_live_rows(of_some, x, alive, counts, share)
+    return _on_live_rows(multiply_block, x, alive, counts, share)
 
-  @of_rows.def_vmap
+  @multiply_rows.def_vmap
   def _(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
     x, matrix, alive = (
       a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
       for a, is_batched in zip(args, batched, strict=True)
     )
-    if batched[1]:  # An ensemble: each member has its own weights.
-      return jax.lax.map(lambda own: of_rows(*own), (x, matrix, alive)), True
-    return of_rows(x, args[1], alive), True
+    if batched[1]:  # An ensemble: each member has its positions weights.
+      return jax.lax.map(
+        lambda member: multiply_rows(*member), (x, matrix, alive)
+      ), True
+    return multiply_rows(x, args[1], alive), True
 
-  return of_rows(x, matrix, alive)
+  return multiply_rows(x, matrix, alive)
 
 
 def outer_sum(x: Array, y: Array, alive: Array) -> Array:
-  """x.T @ y over all leading axes, given that y is zero in the rows that are dead."""
+  """Computes x.T @ y over all leading axes, given that y is zero in the dead rows."""
   x, y, alive = _rows(x, alive), _rows(y, alive), alive.ravel()
   x = jax.vmap(jnp.where, (0, 0, None))(alive, x, 0)  # A dead row may hold anything.
 
@@ -79,27 +80,29 @@ def outer_sum(x: Array, y: Array, alive: Array) -> Array:
 
 
 def _row_counts(weights: int) -> int:
+  """Returns how many row counts to compile for a matrix with this many weights."""
   return min(_MOST_COUNTS, weights // _WEIGHTS_PER_COUNT)
 
 
 def _on_live_rows(
   matmul: Callable[[Array], Array], x: Array, alive: Array, counts: int, share: bool
 ) -> Array:
-  own = jnp.arange(alive.size)
-  source = _first_equal(x, alive) if share else own
-  needed = alive.ravel() & (source == own)
+  """Applies `matmul` to the live rows; with `share`, to equal ones only once."""
+  positions = jnp.arange(alive.size)
+  source = _first_equal(x, alive) if share else positions
+  needed = alive.ravel() & (source == positions)
   place = jnp.maximum(jnp.cumsum(needed) - 1, 0)[source]
   rows = _rows(x, alive)
 
-  def on(chosen: Array) -> Array:
+  def multiply_chosen(chosen: Array) -> Array:
     y = matmul(_take(rows, chosen).reshape(-1, x.shape[-1]))
     return _take(y.reshape(len(chosen), -1), place)
 
-  return _on_enough_rows(on, needed, counts).reshape(*x.shape[:-1], -1)
+  return _on_enough_rows(multiply_chosen, needed, counts).reshape(*x.shape[:-1], -1)
 
 
 def _first_equal(x: Array, alive: Array) -> Array:
-  """For each row, the flat position of the first live one of its group to equal it."""
+  """Finds, for each row, the flat position of its image's first equal live row."""
   size = alive.shape[-1]
   groups = x.reshape(alive.size // size, size, -1)
   same = (groups[:, :, None] == groups[:, None]).all(-1) & alive.reshape(-1, 1, size)
@@ -110,7 +113,7 @@ def _first_equal(x: Array, alive: Array) -> Array:
 def _on_enough_rows(
   function: Callable[[Array], Array], needed: Array, counts: int
 ) -> Array:
-  """Calls `function` with the positions of the needed rows, and then of a few more."""
+  """Calls `function` on the needed rows' positions, padded to one of `counts` sizes."""
   rows = len(needed)
   step = _ROW_BLOCK * -(-rows // (_ROW_BLOCK * counts))
   order = jnp.argsort(~needed, stable=True)
@@ -127,6 +130,6 @@ def _rows(x: Array, alive: Array) -> Array:
 
 
 def _take(x: Array, rows: Array) -> Array:
-  """`x[rows]` with each position clipped. It traces several times as fast."""
+  """Returns `x[rows]` with positions clipped. It traces faster than indexing does."""
   axes = jax.lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
   return jax.lax.gather(x, rows[:, None], axes, (1, *x.shape[1:]), mode="clip")

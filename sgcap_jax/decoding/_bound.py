@@ -1,0 +1,159 @@
+"""Calls a captioner, which is written for one image and one caption, on batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import DTypeLike
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pytrees import Params, PyTree
+from sgcap_jax.decoding import _jaxprs, _sown
+from sgcap_jax.models import Captioner
+
+_METHODS = ("encode", "embed", "step", "readout", "forward", "steer")
+_ROUNDING: dict[str, _jaxprs.Rounding] = {
+  # In bfloat16, enough of an encoder's ReLUs flip to move its gradients by 5%.
+  "encode": "finer_operands",
+  # Between 8 and 16, a logit in bfloat16 moves in steps of 0.06.
+  "readout": "exact_results",
+  "forward": "exact_results",
+}
+
+
+@struct.dataclass
+class Encoding:
+  """Encoded images, shared by all their captions, samples or beams.
+
+  It is a pytree, and unpacks as `memory, state, dropout_keys`.
+
+  Attributes:
+    memory: [B, ...] what the model's `step` reads of each image.
+    state: [B, ...] the first recurrent state.
+    dropout_keys: [B]; None turns dropout off.
+    sown: by `loss/<name>`, the [B] `Totals` that the model's `encode` sowed.
+    focus: [B, K, 3, L, F] what each caption should be about, or [B, 1, 3, L, F] for
+      all of an image's; None for nothing. The model must have `steer`. A search then
+      names a focus's subject before its object, and does not end before both.
+  """
+
+  memory: PyTree
+  state: PyTree
+  dropout_keys: Array | None
+  sown: _sown.Sown = struct.field(default_factory=dict)
+  focus: Array | None = None
+
+  def __iter__(self) -> Iterator[PyTree]:
+    return iter((self.memory, self.state, self.dropout_keys))
+
+  def focused(self, focus: Array | None) -> "Encoding":
+    """Returns a copy with this `focus`. The images are not encoded again."""
+    return dataclasses.replace(
+      self, focus=None if focus is None else jnp.asarray(focus)
+    )
+
+
+def batch_size(encoding: Encoding) -> int:
+  return jax.tree.leaves((encoding.memory, encoding.state))[0].shape[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundModel:
+  """A captioner bound to its weights and compute type, as a `Decoder` gives them."""
+
+  model: Captioner
+  params: Params
+  frozen: Params
+  dtype: DTypeLike
+  unroll: bool
+  precomputed: PyTree
+
+  @property
+  def _variables(self) -> dict[str, Params]:
+    frozen = {} if self.frozen is None else {"frozen": self.frozen}
+    return {"params": self.params, **frozen}
+
+  def apply(self, name: str, *args: PyTree, **options: PyTree) -> PyTree:
+    """Calls the model's method `name` in the compute type. `options` go to Flax."""
+
+    def call() -> PyTree:
+      return self.model.apply(self._variables, *args, method=name, **options)
+
+    return _jaxprs.autocast(call, self.dtype, _ROUNDING.get(name, "rounded"))
+
+  def method(
+    self, name: str, axes: int = 0
+  ) -> Callable[..., tuple[PyTree, _sown.Sown]]:
+    """Returns the model's method `name`, mapped over this many leading axes.
+
+    The function takes dropout keys, or None, before the method's own arguments. It
+    returns the method's result and the losses that the method sowed.
+    """
+
+    def call(key: Array | None, *args: PyTree) -> tuple[PyTree, _sown.Sown]:
+      # The salt counts down, to differ from the caption numbers that are folded in too.
+      salt = 2**31 - 1 - _METHODS.index(name)
+      rngs = None if key is None else {"dropout": jax.random.fold_in(key, salt)}
+      result, variables = self.apply(name, *args, rngs=rngs, mutable=_sown.COLLECTION)
+      return result, _sown.collect(variables)
+
+    for _ in range(axes):
+      call = jax.vmap(call)
+    return call
+
+  def reserve(self, state: PyTree, length: int) -> PyTree:
+    return self.model.apply(self._variables, state, length, method="reserve")
+
+  def first_states(self, encoding: Encoding, slots: int, length: int) -> PyTree:
+    """Returns [B, slots, ...] states for `length` steps, steered by any focus."""
+    reserve = functools.partial(self.reserve, length=length)
+    state = jax.vmap(reserve, axis_size=batch_size(encoding))(encoding.state)
+    state = jax.tree.map(lambda x: x[:, None], state)
+    if (focus := encoding.focus) is not None:
+      if not self.model.can_steer:
+        raise UserError(
+          "This model takes no focus: it needs `steer`, or steerable=True."
+        )
+      state, _ = self.method("steer", 2)(None, _broadcast(state, focus.shape[1]), focus)
+    return _broadcast(state, slots)
+
+
+def _broadcast(state: PyTree, slots: int) -> PyTree:
+  """Broadcasts [B, 1, ...] arrays to [B, slots, ...]."""
+  return jax.tree.map(
+    lambda x: jnp.broadcast_to(x, (x.shape[0], slots, *x.shape[2:])), state
+  )
+
+
+def over_tokens(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTree]:
+  """Maps `function(per_image, per_token)` over the leading axes of its arguments.
+
+  `per_image` lacks the last of those axes, so an image's captions share its memory.
+  """
+  function = jax.vmap(function, in_axes=(None, 0))
+  for _ in range(axes - 1):
+    function = jax.vmap(function)
+  return function
+
+
+def fold_keys(keys: Array, data: Array | int) -> Array:
+  """Applies `jax.random.fold_in`, broadcasting the keys against the data."""
+  shape = jnp.broadcast_shapes(keys.shape, jnp.shape(data))
+  flat = (jnp.broadcast_to(x, shape).ravel() for x in (keys, data))
+  return jax.vmap(jax.random.fold_in)(*flat).reshape(shape)
+
+
+def token_keys(image_keys: Array, slots: int, length: int) -> Array:
+  """Derives [length, B, slots] keys, one for each token, from the images' [B] keys."""
+  slot_keys = fold_keys(image_keys[:, None], jnp.arange(slots))
+  return fold_keys(slot_keys, jnp.arange(length)[:, None, None])
+
+
+def dropout_keys(encoding: Encoding, slots: int, length: int) -> Array | None:
+  """Returns each token's dropout key, the same in sampling and in teacher forcing."""
+  keys = encoding.dropout_keys
+  return None if keys is None else token_keys(keys, slots, length)
