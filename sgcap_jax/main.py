@@ -1,48 +1,194 @@
 """The command line. `sgcap --help` lists its commands."""
 
+import argparse
 import contextlib
+import dataclasses
+import functools
 import io
 import os
 import re
 import signal
 import sys
-import types
-from collections.abc import Sequence
-
-from absl import flags
+from collections.abc import Mapping, Sequence
 
 import sgcap_jax
-from sgcap_jax import _usage
 from sgcap_jax._errors import UserError, check_choice, explain
 from sgcap_jax._runtime import signals
 from sgcap_jax._text.escaping import escaped
-from sgcap_jax._usage import ADDRESS, COMMANDS, FLAGS
 
 __all__ = ["main"]
 
-_MOST_CAPTIONS = 256
-_HELP = {"-h", "-help", "--help", "--helpfull"}
+_FLAGS = {
+  "config": "A config, as FILE.py or FILE.py:ARGUMENT, or a run's config.json.",
+  "workdir": "The run's folder.",
+  "split": "train, val or, by default, test.",
+  "checkpoint": "STAGE[:best|last|STEP], in place of the run's best checkpoint.",
+  "ensemble": "Other workdirs, separated by commas, that decode along with --workdir.",
+  "trust": "A module in which stored settings may name any target. It may be repeated.",
+  "focus": "What to write about: 'red car', or 'dog, on, sofa'.",
+  "count": "The number of captions for each photograph, at most 256.",
+  "draw": "A folder for a picture of each photograph with its graph.",
+  "svg": "With --draw, write SVG in place of PNG.",
+  "export_graphs": "A .jsonl file to write the graphs to.",
+  "results": "A COCO results file.",
+  "references": "The true captions, in any format that training reads.",
+  "per_image": "A .json file to write each image's scores to.",
+  "metrics": "By default Bleu,METEOR,ROUGE_L,CIDEr. There are SPICE and WMD too.",
+  "tokenizer": "A tokeniser's MODULE:CLASS, in place of the default one.",
+  "vectors": "A word2vec or GloVe file, for WMD.",
+  "spice_jars": "The folder of SPICE's extra jars, if they are not in the cache.",
+  "out": "A new or empty folder.",
+  "distributed": "Join the other hosts of a TPU pod or Slurm job.",
+  "coordinator": "HOST:PORT of process 0, to join a job that JAX cannot find.",
+  "num_processes": "With --coordinator, the number of processes in the job.",
+  "process_id": "With --coordinator, the number of this process, from 0.",
+  "dead_after": "Seconds until a silent host or job counts as dead; by default 60.",
+}
+_SWITCHES = ("svg", "distributed")  # These flags take no value.
+_LEAST_VALUES = {"count": 1, "num_processes": 1, "process_id": 0, "dead_after": 2}
+_ADDRESS = ("coordinator", "num_processes", "process_id")
+_HOSTS = ("distributed", *_ADDRESS, "dead_after")
+_SCORING = ("metrics", "tokenizer", "vectors", "spice_jars")
+_ANY_MODEL = "A run's folder, an export, or OWNER/MODEL[@REVISION] on Hugging Face."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Command:
+  """A command's flags and help. `_commands.py` has a function of the same name."""
+
+  summary: str
+  example: str
+  required: tuple[str, ...]
+  optional: tuple[str, ...]
+  flag_help: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  paths: str = ""  # How the help shows its paths; empty if it takes none.
+  takes_settings: bool = True
+  when_stopped: str = "Stopped."
+
+
+COMMANDS = {
+  "train": _Command(
+    "Prepares the data, trains and scores. Run again, it resumes.",
+    "--config=configs/coco.py:small --config.data.root=COCO",
+    ("config",),
+    ("workdir", "trust", *_HOSTS),
+    {"workdir": "The run's folder; by default runs/<config name>."},
+    when_stopped="Stopped. The same command goes on from the last save.",
+  ),
+  "prepare": _Command(
+    "Only prepares the data, and prints a summary of them.",
+    "--config=configs/custom.py --config.data.root=MINE",
+    ("config",),
+    ("workdir", "export_graphs", "trust", *_HOSTS),
+    {"workdir": "The folder of a started run, to prepare the data of that run."},
+    when_stopped="Stopped. The same command goes on from what is already prepared.",
+  ),
+  "evaluate": _Command(
+    "Decodes and scores a split with a checkpoint.",
+    "--workdir=runs/demo --split=val --config.decode.beam_size=2",
+    ("workdir",),
+    ("split", "ensemble", "checkpoint", "trust", *_HOSTS),
+  ),
+  "caption": _Command(
+    "Captions photographs, or folders of them, as a line of JSON each.",
+    "--workdir=runs/demo photos/ --draw=drawn",
+    ("workdir",),
+    ("focus", "count", "draw", "svg", "ensemble", "checkpoint", "trust"),
+    {"workdir": _ANY_MODEL},
+    paths="PATH...",
+  ),
+  "parse": _Command(
+    "Gives the scene graphs of photographs, as a line of JSON each.",
+    "--workdir=runs/demo photos/",
+    ("workdir",),
+    ("draw", "svg", "trust"),
+    {"workdir": _ANY_MODEL},
+    paths="PATH...",
+  ),
+  "export": _Command(
+    "Writes a small folder with a run's model and its card, to share.",
+    "--workdir=runs/demo --out=my_model",
+    ("workdir", "out"),
+    ("checkpoint", "trust"),
+    takes_settings=False,
+  ),
+  "score": _Command(
+    "Scores any system's captions.",
+    "--results=captions.json --references=captions_val2014.json --metrics=CIDEr",
+    ("results", "references"),
+    ("per_image", *_SCORING),
+    takes_settings=False,
+  ),
+  "compare": _Command(
+    "Tests whether two runs, or two results files, differ.",
+    "runs/a runs/b --split=val",
+    (),
+    ("references", "split", "trust", *_SCORING),
+    paths="A B",
+    takes_settings=False,
+  ),
+  "report": _Command(
+    "Writes a page of captions, graphs and attention.",
+    "--workdir=runs/demo --out=report.html",
+    ("workdir", "out"),
+    ("split", "count", "checkpoint", "trust"),
+    {"out": "An .html file.", "count": "The number of images to show; by default 40."},
+  ),
+  "submit": _Command(
+    "Packs captions in the format of COCO's test server, which has closed.",
+    "--workdir=runs/coco --out=results.zip",
+    ("workdir",),
+    ("out", "ensemble", "checkpoint", "trust", *_HOSTS),
+    {
+      "out": "A .zip file; by default in the workdir. It is sent nowhere, as the "
+      "server took no submissions after 2025."
+    },
+  ),
+  "check": _Command(
+    "Tests this machine's devices against the CPU, without data.",
+    "",
+    (),
+    _HOSTS,
+    takes_settings=False,
+  ),
+}
+_OVERVIEW = """\
+Image captioning through scene graphs.
+
+usage: sgcap [COMMAND] [FLAGS]
+
+{}
+
+`train` is the default. To begin:
+
+  sgcap --config=configs/demo.py --workdir=runs/demo
+
+`sgcap COMMAND --help` gives a command's flags, and `sgcap --version` the version.\
+""".format("\n".join(f"  {name:<10}{x.summary}" for name, x in COMMANDS.items()))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
   """Runs a command line, given without the program's name. Returns the exit status."""
   arguments = list(sys.argv[1:] if argv is None else argv)
   if not arguments:
-    print(_usage.overview(), file=sys.stderr)
+    print(_OVERVIEW, file=sys.stderr)
     return 2
   if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
   when_stopped = "Stopped."
   try:
     with signals.stopping_at_once():
-      if text := _about(arguments):
-        print(text)
+      if arguments[0] == "help" or {"-h", "-help", "--help"} & set(arguments):
+        name = next((x for x in arguments if x in COMMANDS), None)
+        print(_parser(name).format_help().rstrip() if name else _OVERVIEW)
+      elif "--version" in arguments:
+        print(f"sgcap_jax {sgcap_jax.__version__}")
       else:
-        command, given = _parse(arguments)
-        when_stopped = COMMANDS[command].when_stopped
-        _run(command, given, arguments)
+        name, flags = _parse(arguments)
+        when_stopped = COMMANDS[name].when_stopped
+        _run(name, flags, arguments)
     sys.stdout.flush()
-  except BrokenPipeError:  # The reader has had enough, as `head` does.
+  except BrokenPipeError:  # The reader closed the pipe early, as `head` does.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 128 + signal.SIGPIPE
   except (UserError, OSError, KeyboardInterrupt) as error:
@@ -53,84 +199,143 @@ def main(argv: Sequence[str] | None = None) -> int:
   return 0
 
 
-def _about(arguments: list[str]) -> str | None:
-  """The help or the version, if that is what is asked for."""
-  if _HELP & set(arguments) or arguments[0] == "help":
-    command = next((x for x in arguments if x in COMMANDS), None)
-    return _usage.help_of(command) if command else _usage.overview()
-  return f"sgcap_jax {sgcap_jax.__version__}" if "--version" in arguments else None
-
-
-def _parse(arguments: list[str]) -> tuple[str, types.SimpleNamespace]:
-  """The command, and its flags with its `paths` and the config's `settings`."""
-  # ml_collections parses the settings later, once a config gives them types.
-  settings, own = {}, []
-  stream = iter(arguments)
-  for argument in stream:
-    key, has_value, value = argument.removeprefix("--config.").partition("=")
-    if not argument.startswith("--config."):
-      own.append(argument)
-    elif not has_value and (value := next(stream, "--")).startswith("--"):
-      raise UserError(f"{argument} needs a value: {argument}=VALUE.")
-    else:
-      settings[key] = value
-  FLAGS.unparse_flags()
-  try:
-    words = FLAGS(["sgcap", *own])[1:]
-  except flags.Error as error:
-    raise UserError(str(error)) from error
-  command, paths = " ".join(words) or "train", words[1:]
-  if words and words[0] in COMMANDS and COMMANDS[words[0]].paths:
-    command = words[0]
-  see = f"See `sgcap {command} --help`."
-  if command in ("caption", "parse") and not paths:
-    raise UserError(f"`{command}` needs photographs or folders. {see}")
-  if command == "compare" and len(paths) != 2:
-    raise UserError(f"`compare` needs two workdirs or two results files. {see}")
-  check_choice("The command", command, COMMANDS)
-  usage = COMMANDS[command]
-  needed, optional = set(usage.needs), set(usage.takes)
-  given = {name for name in FLAGS if FLAGS[name].value not in (None, "")}
-  what = f"`{command}`"
-  if missing := needed - given:
-    raise UserError(f"{what} needs --{min(missing)}. {see}")
-  if extra := given - needed - optional:
-    raise UserError(f"{what} takes no --{min(extra)}. {see}")
-  if settings and not usage.takes_settings:
-    raise UserError(f"{what} takes no --config.{min(settings)}. {see}")
-  if FLAGS.svg and not FLAGS.draw:
-    raise UserError("--svg needs --draw=FOLDER.")
-  if given & set(ADDRESS):
-    _check_address(given)
-  if command == "caption" and (FLAGS.count or 1) > _MOST_CAPTIONS:
-    raise UserError(f"`caption` takes a --count of at most {_MOST_CAPTIONS}.")
-  values = FLAGS.flag_values_dict()
-  return command, types.SimpleNamespace(**values, paths=paths, settings=settings)
-
-
-def _check_address(given: set[str]) -> None:
-  if missing := set(ADDRESS) - given:
-    raise UserError(f"--{min(given & set(ADDRESS))} needs --{min(missing)} too.")
-  port = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", FLAGS.coordinator)
-  if not port or not 0 < int(port[1]) < 2**16:
-    raise UserError(f"--coordinator is {FLAGS.coordinator!r}, not HOST:PORT.")
-  if FLAGS.process_id >= FLAGS.num_processes:
-    raise UserError("--process_id counts from 0, and must be below --num_processes.")
-
-
-def _run(command: str, given: types.SimpleNamespace, arguments: list[str]) -> None:
+def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
+  """Runs a command. Only now is JAX imported, so that help and mistakes are quick."""
   sgcap_jax.tune_process()
   from sgcap_jax import _commands
   from sgcap_jax._pipeline.config import trust
   from sgcap_jax._runtime import hosts, terminal
 
   with contextlib.ExitStack() as stack:
-    if given.distributed or given.coordinator:
-      address = (getattr(given, name) for name in ADDRESS)
-      stack.enter_context(hosts.joined(given.dead_after or hosts.DEAD_AFTER, *address))
+    if flags.distributed or flags.coordinator:
+      address = (getattr(flags, flag) for flag in _ADDRESS)
+      stack.enter_context(hosts.joined(flags.dead_after or hosts.DEAD_AFTER, *address))
     stack.enter_context(terminal.owned(arguments, is_quiet=not hosts.is_leader()))
-    stack.enter_context(trust.trusting(",".join(given.trust or ())))
-    getattr(_commands, command)(given)
+    stack.enter_context(trust.trusting(",".join(flags.trust or ())))
+    getattr(_commands, name)(flags)
+
+
+def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+  """Returns the command's name, and its flags with its `paths` and `settings`.
+
+  The namespace has the flags of all commands. One that was not given is None.
+  """
+  words, options, settings = _sort_arguments(arguments)
+  name, *paths = words or ["train"]
+  check_choice("The command", name, COMMANDS)
+  flags = argparse.Namespace(**dict.fromkeys(_FLAGS), paths=paths, settings=settings)
+  try:
+    _, unknown = _parser(name).parse_known_args(options, flags)
+  except argparse.ArgumentError as error:
+    raise UserError(f"{error.argument_name}: {error.message}.") from error
+  if mistake := _usage_mistake(name, flags, unknown):
+    raise UserError(f"`{name}` {mistake}. See `sgcap {name} --help`.")
+  if flags.svg and not flags.draw:
+    raise UserError("--svg needs --draw=FOLDER.")
+  _check_address(flags)
+  return name, flags
+
+
+def _sort_arguments(
+  arguments: list[str],
+) -> tuple[list[str], list[str], dict[str, str]]:
+  """Separates the command and its paths, the flags, and the `--config.KEY` settings.
+
+  A flag is joined to its value by "=", or argparse would refuse a value that starts
+  with a dash. Settings stay text until a config gives them their types.
+  """
+  words: list[str] = []
+  options, settings = [], {}
+  remaining = iter(arguments)
+  for argument in remaining:
+    flag, equals, value = argument.removeprefix("--").partition("=")
+    is_setting = flag.startswith("config.")
+    if argument == "--":
+      words += remaining
+    elif not argument.startswith("-"):
+      words.append(argument)
+    elif not (is_setting or flag in _FLAGS):
+      raise UserError(
+        f"{argument.partition('=')[0]} is not a flag. See `sgcap --help`."
+      )
+    elif flag in _SWITCHES:
+      options.append(argument)
+    elif not equals and (value := next(remaining, "--")).startswith("--"):
+      raise UserError(f"{argument} needs a value: {argument}=VALUE.")
+    elif is_setting:
+      settings[flag.removeprefix("config.")] = value
+    else:
+      options.append(f"--{flag}={value}")
+  return words, options, settings
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
+  """Builds the parser of one command's flags, which also formats its help."""
+  command = COMMANDS[name]
+  required = (f"--{flag}={flag.upper()}" for flag in command.required)
+  parser = argparse.ArgumentParser(
+    usage=" ".join(["sgcap", name, *required, "[FLAGS]", command.paths]).strip(),
+    description=command.summary,
+    epilog=f"Example: sgcap {name} {command.example}",
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+    add_help=False,
+    allow_abbrev=False,
+    exit_on_error=False,
+  )
+  for flag in command.required + command.optional:
+    text = command.flag_help.get(flag, _FLAGS[flag])
+    add = functools.partial(parser.add_argument, f"--{flag}", help=text)
+    if flag in _SWITCHES:
+      add(action="store_true")
+    elif flag in _LEAST_VALUES:
+      most = (256 if name == "caption" else 1000) if flag == "count" else 86_400
+      add(type=functools.partial(_integer, _LEAST_VALUES[flag], most), metavar="N")
+    elif flag in ("metrics", "ensemble"):
+      add(type=lambda names: [x.strip() for x in names.split(",")] if names else [])
+    else:
+      add(action="append" if flag == "trust" else "store")
+  if command.takes_settings:  # For the help alone: argparse is given no settings.
+    text = "Sets that key of the config, in place of the config's or the run's value."
+    parser.add_argument("--config.KEY", metavar="VALUE", dest="settings", help=text)
+  return parser
+
+
+def _integer(least: int, most: int, text: str) -> int:
+  if text.isdecimal() and least <= int(text) <= most:
+    return int(text)
+  raise argparse.ArgumentTypeError(
+    f"{text!r} is not a whole number of at least {least} and at most {most:,}"
+  )
+
+
+def _usage_mistake(name: str, flags: argparse.Namespace, unknown: list[str]) -> str:
+  """Says what the command lacks or does not take, such as "needs --workdir"."""
+  command = COMMANDS[name]
+  if flags.paths and not command.paths:
+    return f"takes only flags, but was given {flags.paths[0]!r}"
+  if name in ("caption", "parse") and not flags.paths:
+    return "needs photographs or folders"
+  if name == "compare" and len(flags.paths) != 2:
+    return "needs two workdirs or two results files"
+  if missing := [flag for flag in command.required if not getattr(flags, flag)]:
+    return f"needs --{missing[0]}"
+  if flags.settings and not command.takes_settings:
+    return f"takes no --config.{min(flags.settings)}"
+  return f"takes no {unknown[0].partition('=')[0]}" if unknown else ""
+
+
+def _check_address(flags: argparse.Namespace) -> None:
+  """Checks --coordinator, --num_processes and --process_id, which go together."""
+  given = {flag for flag in _ADDRESS if getattr(flags, flag) not in (None, "")}
+  if not given:
+    return
+  if missing := set(_ADDRESS) - given:
+    raise UserError(f"--{min(given)} needs --{min(missing)} too.")
+  port = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", flags.coordinator)
+  if not port or not 0 < int(port[1]) < 2**16:
+    raise UserError(f"--coordinator is {flags.coordinator!r}, not HOST:PORT.")
+  if flags.process_id >= flags.num_processes:
+    raise UserError("--process_id counts from 0, and must be below --num_processes.")
 
 
 if __name__ == "__main__":

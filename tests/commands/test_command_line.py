@@ -1,24 +1,28 @@
 """Flags, configs and the messages for mistakes in them."""
 
 import re
+import shlex
+import signal
 import subprocess
 import sys
 
 import pytest
 import runs
 
-from sgcap_jax import UserError, _usage, defaults, main
+from sgcap_jax import UserError, defaults, main
+from sgcap_jax._errors import Stopped
 from sgcap_jax._pipeline.config import configs
 
 DEMO = "--config=configs/demo.py"
 
 
-def test_help_imports_nothing_heavy():
-  command = [sys.executable, "-X", "importtime", "-m", "sgcap_jax.main", "--help"]
+@pytest.mark.parametrize("words", [["--help"], ["help", "submit"], ["train", "-h"]])
+def test_help_imports_nothing_heavy(words):
+  command = [sys.executable, "-X", "importtime", "-m", "sgcap_jax.main", *words]
   done = subprocess.run(command, capture_output=True, text=True, check=True)
   assert "--workdir" in done.stdout
   imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-  assert "absl" in imported
+  assert "argparse" in imported
   assert not imported & {"jax", "numpy", "tensorflow_datasets"}
 
 
@@ -47,7 +51,17 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     (["evaluate"], "needs --workdir"),
     (["evaluate", "--workdir=nowhere"], "it has no config.json"),
     ([DEMO, "--split=val"], "takes no --split"),
-    ([DEMO, "--wrokdir=x"], "wrokdir"),
+    ([DEMO, "--wrokdir", "x"], "--wrokdir is not a flag"),
+    ([DEMO, "--work=x"], "--work is not a flag"),
+    ([DEMO, "--workdir"], "--workdir needs a value"),
+    (["--workdir", DEMO], "--workdir needs a value"),
+    (["evaluate", "--workdir="], "needs --workdir"),
+    (["evaluate", "runs/a"], "takes only flags, but was given 'runs/a'"),
+    (["compare", "runs/a"], "needs two workdirs"),
+    (["check", "--config.seed=1"], "takes no --config.seed"),
+    (["check", "--dead_after", "-1"], "--dead_after: '-1' is not a whole number"),
+    (["caption", "--workdir=w", "a.jpg", "--count=257"], "at most 256"),
+    (["caption", "--workdir=w", "a.jpg", "--svg"], "--svg needs --draw"),
     ([DEMO, "--workdir=other://bucket/run"], "nor in gs://"),
     ([DEMO, "--process_id=0"], "--process_id needs --coordinator"),
     (
@@ -96,7 +110,7 @@ def test_a_mistake_is_named_before_any_work(
   monkeypatch.chdir(tmp_path)
   monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
   assert message in sgcap(*arguments, fails=True)
-  assert not list(tmp_path.iterdir())
+  assert "usage:" not in sgcap.err and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["config.json", "data.json", "metrics.jsonl"])
@@ -147,13 +161,47 @@ def test_every_unset_key_takes_a_flag(name):
       assert configs.override(configs.from_file(name), {key: "1"})[key]
 
 
-@pytest.mark.parametrize("name", _usage.COMMANDS)
+@pytest.mark.parametrize(
+  ("line", "command", "expected"),
+  [
+    ("--config c.py --workdir=a=b", "train", {"config": "c.py", "workdir": "a=b"}),
+    (
+      "--workdir parse caption a --draw d --svg 'b c' --count 2 -- -e --svg",
+      "caption",
+      {"workdir": "parse", "draw": "d", "svg": True, "count": 2}
+      | {"paths": ["a", "b c", "-e", "--svg"]},
+    ),
+    (
+      "caption a --workdir -w --focus=--x --config.a.b -1e-3 --config.c= --config.d==",
+      "caption",
+      {"workdir": "-w", "focus": "--x", "paths": ["a"]}
+      | {"settings": {"a.b": "-1e-3", "c": "", "d": "="}},
+    ),
+    (
+      "caption a --workdir=v --workdir=w '--ensemble=x, y' --trust=m,n --trust o",
+      "caption",
+      {"workdir": "w", "ensemble": ["x", "y"], "trust": ["m,n", "o"], "paths": ["a"]},
+    ),
+    (
+      "check --coordinator=[::1]:80 --num_processes 2 --process_id 0",
+      "check",
+      {"coordinator": "[::1]:80", "num_processes": 2, "process_id": 0},
+    ),
+  ],
+)
+def test_each_spelling_of_a_flag_is_read(line, command, expected):
+  name, flags = main._parse(shlex.split(line))
+  absent = dict.fromkeys(main._FLAGS) | {"paths": [], "settings": {}}
+  assert (name, vars(flags)) == (command, absent | expected)
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
 def test_each_commands_help_has_its_flags_and_an_example_that_parses(name, capsys):
   assert main.main([name, "--help"]) == 0
   table, _, example = capsys.readouterr().out.partition("Example: sgcap ")
   assert main._parse(example.split())[0] == name
-  for flag in _usage.FLAGS:
-    value = "=2" if _usage.FLAGS[flag].flag_type() != "bool" else ""
+  for flag in (*main._FLAGS, "config.KEY"):
+    value = "" if flag in main._SWITCHES else "=2"
     try:
       main._parse([*example.split(), f"--{flag}{value}"])
       is_taken = True
@@ -162,6 +210,36 @@ def test_each_commands_help_has_its_flags_and_an_example_that_parses(name, capsy
     assert (f"\n  --{flag} " in table) == is_taken, flag
 
 
+def test_without_arguments_the_commands_are_listed(capsys):
+  assert main.main([]) == 2
+  out, err = capsys.readouterr()
+  assert not out and all(f"\n  {name} " in err for name in main.COMMANDS)
+
+
 def test_the_version(capsys):
   assert main.main(["--version"]) == 0
   assert re.fullmatch(r"sgcap_jax \d+\.\d+\.\S+\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+  ("arguments", "message"),
+  [
+    ("parse --workdir=run hen.jpg", "Stopped."),
+    ("export --workdir=run --out=model", "Stopped."),
+    ("--config=demo.py", "Stopped. The same command goes on from the last save."),
+  ],
+)
+def test_only_a_command_that_saves_speaks_of_a_save(
+  arguments, message, monkeypatch, capsys
+):
+  def interrupted(*_):
+    raise Stopped(signal.SIGINT)
+
+  monkeypatch.setattr(main, "_run", interrupted)
+  assert main.main(arguments.split()) == 130
+  assert capsys.readouterr().err == message + "\n"
+
+
+def test_a_run_without_data_asks_for_them_before_a_parser(sgcap, tmp_path):
+  error = sgcap("--config=wang2019.py", f"--workdir={tmp_path / 'run'}", fails=True)
+  assert "data.root is not set" in error and "needs a scene-graph" not in error

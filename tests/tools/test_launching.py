@@ -143,7 +143,8 @@ def test_the_tpu_job_gets_the_very_arguments_and_shows_its_output(cluster):
   launcher = cluster.launch()
   ends(launcher, 0, "billed until you delete it")
   assert cluster.starts() == once_each()
-  assert main._parse(cluster.starts()[0][1])[1].settings == {"data.dir": "gs://b/é *"}
+  _, flags = main._parse(cluster.starts()[0][1])
+  assert flags.distributed and flags.settings == {"data.dir": "gs://b/é *"}
   assert launcher.out() == "The scores.\n"
   shown(launcher, "Last words of 0", "Last words of 1")
 
@@ -336,23 +337,6 @@ def test_a_locked_key_is_refused_before_any_call_unless_the_agent_has_it(cluster
   with_agent(cluster, unlocked)
   cluster.end()
   ends(cluster.launch(), 0)
-
-
-@pytest.mark.parametrize(
-  "command",
-  [
-    "gcloud compute tpus tpu-vm make pod --zone=z",
-    "gcloud compute tpus tpu-vm create pod --zone=z",
-    "gcloud compute tpus tpu-vm create pod --zone=z --version=r --node-id=pod",
-    "gcloud compute tpus tpu-vm list --zone=z '--filter=name~(^|/)pod$'",
-    "gcloud compute tpus tpu-vm ssh pod --zone=z --command=true",
-    "srun --requeue true",
-    "scontrol resubmit 7",
-  ],
-)
-def test_the_stand_ins_refuse(cluster, command):
-  process = cluster.run(*shlex.split(command))
-  assert process.returncode and "Traceback" not in process.err()
 
 
 def submit(cluster):
