@@ -1,18 +1,21 @@
 """The attention that a report shows, and the page in a real browser."""
 
+import base64
 import json
 import re
 import shutil
+from xml.etree import ElementTree
 
 import equations
 import jax
 import little_coco
+import matplotlib
 import numpy as np
 import pytest
 import runs
 import samples
 
-from sgcap_jax import decoding, main
+from sgcap_jax import decoding, experiment, main
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.report import page as report_page
 
@@ -142,9 +145,12 @@ def test_scores_curves_and_photographs(page, report):
   name, workdir, _ = report
   cider = runs.read(workdir / "results/test/scores.json")["CIDEr"]
   assert f"{cider:.3f}" in page.locator("dd").all_inner_texts()
-  assert page.locator("#curves svg").count() == 2 + (name == "combined")
-  widths = page.evaluate("[...document.images].map(x => x.naturalWidth)")
-  assert widths == ([] if name == "cascade" else [96] * 8)
+  curves, photographs = (
+    page.locator(f"{part} img").evaluate_all("all => all.map(x => x.naturalWidth)")
+    for part in ("#curves", "main")
+  )
+  assert len(curves) == 2 + (name == "combined") and all(curves)
+  assert photographs == ([] if name == "cascade" else [96] * 8)
   assert page.locator('article[data-id="41"] .box').count() == 4
   assert page.locator('article[data-id="44"] .graph').count() == 0
 
@@ -207,15 +213,40 @@ def test_uniform_attention_is_not_painted(page):
   assert found == [[0, 0, 0, 0], [0, 0, 1, 0]]
 
 
+def vertices(svg, name):
+  """Returns the [N, 2] places in the picture of a chart's line."""
+  path = ElementTree.fromstring(svg).find(f".//*[@id='{name}']/{{*}}path")
+  return np.array(re.findall(r"[ML] (\S+) (\S+)", path.get("d")), float)
+
+
+def test_a_chart_has_its_points_and_shows_any_text_as_it_is():
+  names = ["_a $x^$", "<b>&猫\0"]
+  long = [(x, (-1) ** x) for x in range(600)]
+  lines = {names[0]: [(0, 1), (100, 4), (300, 2)], "empty": [], names[1]: long}
+  svg = experiment.plot(lines, "$ a $", "</title>")
+  texts = {x.text for x in ElementTree.fromstring(svg).findall(".//{*}text")}
+  assert {names[0], "<b>&猫\\u0000", "$ a $", "</title>"} <= texts
+  assert "empty" not in texts
+  first, *others = vertices(svg, "line-0")
+  np.testing.assert_allclose(np.divide(*(others - first)), [1 / 3, 3], 1e-4)
+  assert np.ptp(vertices(svg, "line-2")[:, 1]) == 0  # Each pair's mean is 0.
+
+
+def test_a_chart_neither_follows_nor_changes_the_settings_of_matplotlib():
+  expected = experiment.plot(lines := {"a": [(1, 1)]})
+  with matplotlib.rc_context({"font.size": 30, "savefig.bbox": "tight"}):
+    assert experiment.plot(lines) == expected
+    assert matplotlib.rcParams["font.size"] == 30
+
+
 def test_the_second_stage_starts_at_the_checkpoint_that_it_began_with():
   steps = {"cross_entropy": (10, 20, 40), "self_critical": (20,)}
   log = [dict(stage=x, step=y, validation_score=1) for x in steps for y in steps[x]]
   chosen = {"checkpoint": {"stage": "self_critical", "step": 20}}
   text = report_page.render({"log": log, "scores": chosen, "firstStageStep": 20})
-  *first, second = re.findall(r'<circle cx="(.*?)"', text)
-  assert (
-    second == first[-1] and f'd="M{second} 34V208"' in text and 'data-x="40"' in text
-  )
+  svg = base64.b64decode(re.search(r'svg\+xml;base64,(.*?)"', text)[1])
+  last = [vertices(svg, name)[-1, 0] for name in ("line-0", "line-1", "mark")]
+  assert len(set(last)) == 1  # All three are at step 40.
 
 
 def test_a_report_writes_over_no_other_kind_of_file(sgcap):

@@ -1,14 +1,15 @@
-"""Pictures of a photograph with its boxes, beside its scene graph, over its caption."""
+"""Draws a photograph with its boxes, beside its scene graph and above its caption."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import textwrap
 import threading
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -32,12 +33,12 @@ if TYPE_CHECKING:
   from matplotlib.patches import Patch
   from matplotlib.text import Text
 
-_DRAWING = threading.Lock()  # Neither Matplotlib nor `warnings` is safe in threads.
-_SIDE, _MARGIN, _CAPTION_LINE = 800, 16, 38  # pixels, as are all sizes here
-_CELL = np.array([176, 112])
+_LOCK = threading.Lock()
+_SIDE, _MARGIN, _CAPTION_LINE = 800, 16, 38  # All sizes in this file are in pixels.
+_CELL = np.array([176, 112])  # The room of one node of the graph.
 _WIDEST_LABEL = 126
-_BASELINE = 0.27  # below the middle of a line of text, as a share of its size
-_OBJECTS, _TRIPLES = 8, 7
+_BASELINE = 0.27  # A text's baseline lies this share of its size below its middle.
+_MOST_OBJECTS, _MOST_TRIPLES = 8, 7
 _COLOURS = dict(
   red="#c92a2a",
   blue="#1864ab",
@@ -49,7 +50,7 @@ _COLOURS = dict(
   yellow="#997404",
 )
 _INK, _GREY = "#212529", "#6c757d"
-# Matplotlib brings the first. The others, if installed, have what that lacks.
+# Matplotlib ships the first font. The others, if installed, add other scripts.
 _FONTS = (
   *("DejaVu Sans", "Noto Sans CJK JP", "Hiragino Sans GB", "Microsoft YaHei"),
   *("Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"),
@@ -57,7 +58,7 @@ _FONTS = (
 
 
 class _Shown(NamedTuple):
-  """The best triples, their objects, and then the best other objects."""
+  """The part of a graph that is drawn. Its triples index its `objects`."""
 
   objects: Entries
   names: list[str]
@@ -79,7 +80,7 @@ def draw(
     full_size: for a reduced copy, the size of the one that was described.
   """
   image = given_photos.load(photo, _upright)
-  with _DRAWING:
+  with _LOCK:
     return compose(image, description, full_size).picture()
 
 
@@ -88,9 +89,16 @@ def draw_svg(
 ) -> str:
   """Draws what `draw` does as SVG, whose text and shapes can be edited."""
   image = given_photos.load(photo, _upright)
-  with _DRAWING, warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "Glyph .* missing")  # A viewer has its own fonts.
+  with writing_svg():
     return compose(image, description, full_size).svg()
+
+
+@contextlib.contextmanager
+def writing_svg() -> Iterator[None]:
+  """Locks Matplotlib, which is not thread-safe, and hides its warnings about fonts."""
+  with _LOCK, warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Glyph .* missing")  # A viewer has its own fonts.
+    yield
 
 
 def _upright(photo: Path | Image.Image) -> Image.Image:
@@ -98,7 +106,7 @@ def _upright(photo: Path | Image.Image) -> Image.Image:
 
 
 def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
-  """The description with `objects` and `triples` as the commands print them."""
+  """Converts a description or a graph to the form in which the commands print it."""
   parts = vars(description) if isinstance(description, Description) else description
   if isinstance(parts, Mapping) and all(
     isinstance(entries := parts.get(name), list)
@@ -109,7 +117,7 @@ def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
   graph = given_graphs.read(description, size)
   printed = descriptions.printed(graph, size, has_boxes=True)
   for item in printed["objects"]:
-    if item["box"] == [0, 0, *size]:  # A graph has this where it has no box.
+    if item["box"] == [0, 0, *size]:  # In a graph, the whole image means no box.
       item["box"] = None
   return {**(parts if isinstance(parts, Mapping) else {}), **printed}
 
@@ -117,12 +125,14 @@ def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
 def compose(
   photo: Image.Image, description: GivenGraph, full_size: Size | None
 ) -> _Canvas:
-  scale = _SIDE / max(full_size := full_size or photo.size)
+  """Lays out the photograph, its boxes, the graph and the caption on a canvas."""
+  full_size = full_size or photo.size
+  scale = _SIDE / max(full_size)
   parts = _as_printed(description, full_size)
   width, height = (max(1, round(scale * side)) for side in full_size)
   shown = _select(parts["objects"], parts["triples"])
   count = len(shown.objects)
-  edges = [
+  edges = [  # Each predicate is a node too, between its subject and its object.
     edge
     for node, (s, _, o) in enumerate(shown.triples, count)
     for edge in ((s, node), (node, o))
@@ -130,12 +140,13 @@ def compose(
   cells = layout.cells(count + len(shown.triples), edges)
   cells -= cells.min(axis=0, initial=layout.COLUMNS)
   panel = (cells.max(axis=0, initial=-1) + 1) * _CELL
-  left, bottom = max(width, _SIDE // 2), max(height, int(panel[1]))
-  full_width = max(_SIDE, left + int(panel[0]) + 2 * _MARGIN * bool(count))
+  left = max(width, _SIDE // 2)  # The graph's panel starts here.
+  bottom = max(height, int(panel[1]))
+  full_width = max(_SIDE, left + int(panel[0]) + (2 * _MARGIN if count else 0))
   caption = str(parts.get("caption", ""))
   letters = (full_width - 2 * _MARGIN) // (15 if caption.isascii() else 27)
   lines = textwrap.wrap(caption, letters)
-  footer = _CAPTION_LINE * len(lines) + 2 * _MARGIN * bool(lines)
+  footer = _CAPTION_LINE * len(lines) + 2 * _MARGIN if lines else 0
 
   canvas = _Canvas(full_width, bottom + footer)
   canvas.axes.imshow(
@@ -155,41 +166,42 @@ def compose(
 
 
 def _select(objects: Entries, triples: Entries) -> _Shown:
+  """Picks the best triples, their objects, and then the best other objects."""
   kept: dict[int, None] = {}
   relations: Entries = []
   for triple in triples:
-    if len(relations) < _TRIPLES and len({*kept, *triple["pair"]}) <= _OBJECTS:
+    if (
+      len(relations) < _MOST_TRIPLES and len({*kept, *triple["pair"]}) <= _MOST_OBJECTS
+    ):
       kept |= dict.fromkeys(triple["pair"])
       relations.append(triple)
-  order = list(kept | dict.fromkeys(range(len(objects))))[:_OBJECTS]
-  labels = [objects[i]["label"] for i in order]
+  order = list(kept | dict.fromkeys(range(len(objects))))[:_MOST_OBJECTS]
+  chosen = [objects[i] for i in order]
+  labels = [item["label"] for item in chosen]
   names = [
     f"{label} {labels[: i + 1].count(label)}" if labels.count(label) > 1 else label
     for i, label in enumerate(labels)
   ]
-  return _Shown(
-    [objects[i] for i in order],
-    names,
-    _colours([objects[i] for i in order]),
-    [
-      (order.index(x["pair"][0]), x["predicate"], order.index(x["pair"][1]))
-      for x in relations
-    ],
-  )
+  renumbered = [
+    (order.index(x["pair"][0]), x["predicate"], order.index(x["pair"][1]))
+    for x in relations
+  ]
+  return _Shown(chosen, names, _colours(chosen), renumbered)
 
 
 def _colours(objects: Entries) -> list[str]:
-  """A distinct one for each object, and if it is said to have one of them, that one."""
-  free, said = dict(_COLOURS), []
+  """Gives each object a distinct colour. A "red car" gets red, if that is free."""
+  free = dict(_COLOURS)
+  named = []
   for item in objects:
     words = (*item["label"].split(), *item.get("attributes", ()))
-    said.append(next((free.pop(word) for word in words if word in free), None))
+    named.append(next((free.pop(word) for word in words if word in free), None))
   rest = iter(free.values())
-  return [colour or next(rest) for colour in said]
+  return [colour or next(rest) for colour in named]
 
 
 class _Canvas:
-  """A figure whose unit is the pixel, from the top left."""
+  """A Matplotlib figure whose coordinates are pixels from the top left."""
 
   def __init__(self, width: int, height: int) -> None:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -200,7 +212,8 @@ class _Canvas:
     self.figure = Figure(inches, 72, facecolor="white", frameon=True)
     self.figure.set_layout_engine("none")
     self._raster = FigureCanvasAgg(self.figure)
-    self._fonts = [*filter(set(get_font_names()).__contains__, _FONTS)]
+    installed = set(get_font_names())
+    self._fonts = [font for font in _FONTS if font in installed]
     self.axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
     self.axes.set_axis_off()
 
@@ -209,7 +222,7 @@ class _Canvas:
     return Image.fromarray(np.asarray(self._raster.buffer_rgba())).convert("RGB")
 
   def svg(self) -> str:
-    """The figure as SVG.
+    """Returns the figure as SVG.
 
     Matplotlib keeps text as text, and its ids constant, only by global settings. So the
     text is written here, and nothing is clipped, since a clip path has a random id.
@@ -218,17 +231,17 @@ class _Canvas:
 
     for artist in self.axes.get_children():
       artist.set_clip_on(False)
+    fonts = ", ".join([*(f"'{font}'" for font in self._fonts), "sans-serif"])
     elements = []
     for text in self.axes.texts:
       text.set_visible(False)
-      (x, y), size = text.get_position(), float(text.get_fontsize())
+      x, y = text.get_position()
+      size = float(text.get_fontsize())
       style = {
         "x": f"{x:.1f}",
         "y": f"{y + _BASELINE * size:.1f}",
         "fill": str(text.get_color()),
-        "font-family": ", ".join(
-          [*(f"'{font}'" for font in self._fonts), "sans-serif"]
-        ),
+        "font-family": fonts,
         "font-size": f"{size:.1f}",
         "font-style": text.get_fontstyle(),
         "text-anchor": "middle",
@@ -236,25 +249,18 @@ class _Canvas:
       element = ElementTree.Element("text", style)
       element.text = text.get_text()
       elements.append(f" {ElementTree.tostring(element, 'unicode')}\n")
-    FigureCanvasSVG(self.figure).print_svg(
-      file := io.StringIO(), metadata={"Date": None}
-    )
+    file = io.StringIO()
+    FigureCanvasSVG(self.figure).print_svg(file, metadata={"Date": None})
     return file.getvalue().replace("</svg>", "".join([*elements, "</svg>"]))
 
   def text(
-    self,
-    words: str,
-    place: tuple[float, float],
-    size: float,
-    room: int,
-    **style: object,
+    self, words: str, place: tuple[float, float], size: float, room: int, **style: Any
   ) -> Text:
-    """Centred text, made smaller and then cut short until it fits the `room`."""
+    """Adds centred text, which is shrunk and then cut short to a width of `room`."""
     words = escaped(" ".join(words.split()))[:300]
     font = dict(family=self._fonts, size=size, style="normal", weight="normal")
     plain = dict(color=_INK, ha="center", va="center", parse_math=False, usetex=False)
-    style = font | plain | style
-    text = self.axes.text(*place, words, **style)  # type: ignore[arg-type]
+    text = self.axes.text(*place, words, font | plain | style)
     if (width := text.get_window_extent().width) > room:
       text.set_fontsize(size * max(0.7, 0.97 * room / width))
     while (width := text.get_window_extent().width) > room:
@@ -263,18 +269,17 @@ class _Canvas:
     return text
 
   def boxes(self, shown: _Shown, scale: float, frame: Size) -> None:
-    """Each tag goes in the free place that is nearest to that above its box."""
+    """Draws the objects' boxes, each with its name as near its top left as fits."""
     from matplotlib.patches import Rectangle
 
-    taken: list[np.ndarray] = []
+    taken: list[np.ndarray] = []  # Each tag's centre, half width and half height.
     for item, name, colour in zip(
       shown.objects, shown.names, shown.colours, strict=True
     ):
       if item["box"] is None:
         continue
       corner, far = scale * np.reshape(item["box"], (2, 2))
-      style = dict(fill=False, edgecolor=colour, linewidth=3)
-      self.axes.add_patch(Rectangle(corner, *(far - corner), **style))  # type: ignore[arg-type]
+      self.axes.add_patch(Rectangle(corner, *far - corner, fill=False, ec=colour, lw=3))
       tag = self.text(name, (0, 0), 17, _WIDEST_LABEL, color="white")
       half = np.array([tag.get_window_extent().width / 2 + 5, 14])
       above = corner + half * (1, -1)
@@ -288,26 +293,27 @@ class _Canvas:
       place = next(itertools.compress(places, is_free), places[0])
       tag.set_position(place)
       inner = half - 2
-      fill = dict(facecolor=colour, linewidth=0, zorder=2)
-      self.axes.add_patch(Rectangle(place - inner, *2 * inner, **fill))  # type: ignore[arg-type]
+      self.axes.add_patch(
+        Rectangle(place - inner, *2 * inner, fc=colour, lw=0, zorder=2)
+      )
       taken.append(np.append(place, half))
 
   def graph(
     self, shown: _Shown, places: np.ndarray, edges: list[tuple[int, int]]
   ) -> None:
+    """Draws the objects and then the predicates at their places, and joins them."""
     from matplotlib.patches import FancyArrowPatch
 
     nodes = []
     for item, name, colour, (x, y) in zip(
       shown.objects, shown.names, shown.colours, places, strict=False
     ):
-      own = ", ".join(item.get("attributes", ())[:2])
-      lines = [
-        self.text(name, (x, y - 11 * bool(own)), 20, _WIDEST_LABEL, color="white")
-      ]
-      if own:
+      attributes = ", ".join(item.get("attributes", ())[:2])
+      name_y = y - 11 if attributes else y
+      lines = [self.text(name, (x, name_y), 20, _WIDEST_LABEL, color="white")]
+      if attributes:
         style = dict(color="white", style="italic")
-        lines.append(self.text(own, (x, y + 14), 15, _WIDEST_LABEL, **style))
+        lines.append(self.text(attributes, (x, y + 14), 15, _WIDEST_LABEL, **style))
       nodes.append(self._outline(lines, colour, colour))
     for (_, name, _), (x, y) in zip(shown.triples, places[len(nodes) :], strict=True):
       text = self.text(name, (x, y), 17, _WIDEST_LABEL - 16)
@@ -326,11 +332,13 @@ class _Canvas:
       self.axes.add_patch(arrow)
 
   def _outline(self, lines: list[Text], fill: str, edge: str) -> Patch:
+    """Draws a rounded box around lines of text."""
     from matplotlib.patches import FancyBboxPatch
     from matplotlib.transforms import Bbox
 
     extent = Bbox.union([text.get_window_extent() for text in lines])
     corners = np.sort(self.axes.transData.inverted().transform(extent.get_points()), 0)
-    size, style = corners[1] - corners[0], dict(fc=fill, ec=edge, zorder=2)
-    patch = FancyBboxPatch(corners[0], size[0], size[1], "round,pad=7", **style)  # type: ignore[arg-type]
+    width, height = corners[1] - corners[0]
+    patch = FancyBboxPatch(corners[0], width, height, "round,pad=7", fc=fill, ec=edge)
+    patch.set_zorder(2)
     return self.axes.add_patch(patch)

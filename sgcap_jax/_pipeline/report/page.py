@@ -1,4 +1,4 @@
-"""Puts the content, its charts, the style and the script into one file."""
+"""Writes the report as one HTML file, with its content, charts, style and script."""
 
 import base64
 import hashlib
@@ -6,16 +6,15 @@ import importlib.resources
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
-from xml.etree import ElementTree
 
 from sgcap_jax._pipeline.report import charts
 
-# The policy lets the page fetch nothing, and run no script but its own.
+# The security policy lets the page fetch nothing, and run no script but its own.
 _PAGE = """\
 <!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-<meta name="generator" content="{mark}">
+{generator}\
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; \
 img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
@@ -29,6 +28,7 @@ img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
 <script>{script}</script>
 </html>
 """
+# Each chart has a title, the key of the logged value, and the stages that it shows.
 _CURVES = (
   ("Cross-entropy loss", "loss", ("cross_entropy",)),
   ("Reward of the samples", "reward", ("self_critical",)),
@@ -36,38 +36,39 @@ _CURVES = (
 )
 
 
-def render(content: Mapping[str, Any], mark: str = "sgcap") -> str:
-  """`mark` tells a later command what the page was made from."""
+def render(content: Mapping[str, Any], mark: str | None = None) -> str:
+  """Returns the page. A `mark` is kept in it to tell a later command its source."""
   files = importlib.resources.files(__package__)
-  style, *scripts = (
-    (files / name).read_text("utf-8") for name in ("page.css", "figures.js", "page.js")
-  )
-  script = "\n".join(scripts)
+  script = (files / "page.js").read_text("utf-8")
   shown = {key: value for key, value in content.items() if key != "log"}
   return _PAGE.format(
     digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    mark=mark,
-    style=style,
-    curves="".join(ElementTree.tostring(x, "unicode") for x in _curves(content)),
+    generator=f'<meta name="generator" content="{mark}">\n' if mark else "",
+    style=(files / "page.css").read_text("utf-8"),
+    curves="".join(_curves(content)),
     content=json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c"),
     script=script,
   )
 
 
-def _curves(content: Mapping[str, Any]) -> Iterator[ElementTree.Element]:
-  """The second stage's steps are counted on from the checkpoint that it began with."""
-  log, chosen = content["log"], content["scores"]["checkpoint"]
+def _curves(content: Mapping[str, Any]) -> Iterator[str]:
+  """Yields the training curves as images, since inline SVGs would share their ids.
+
+  The second stage's steps are counted on from the checkpoint that it began with.
+  """
+  checkpoint = content["scores"]["checkpoint"]
   starts = {"cross_entropy": 0, "self_critical": content["firstStageStep"]}
-  marks = {"this checkpoint": starts[chosen["stage"]] + chosen["step"]}
+  step = starts[checkpoint["stage"]] + checkpoint["step"]
   for title, key, stages in _CURVES:
     lines = {
       stage.replace("_", "-"): [
         (start + row["step"], row[key])
-        for row in log
+        for row in content["log"]
         if row["stage"] == stage and stage in stages and key in row
       ]
       for stage, start in starts.items()
     }
     if any(lines.values()):
-      own = marks if chosen["stage"] in stages else None
-      yield charts.line_chart(lines, "Step", title, own)
+      marks = {"this checkpoint": step} if checkpoint["stage"] in stages else {}
+      svg = base64.b64encode(charts.line_chart(lines, "Step", title, marks).encode())
+      yield f'<img alt="{title}" src="data:image/svg+xml;base64,{svg.decode()}">'
