@@ -1,4 +1,4 @@
-"""The package's exceptions, and helpers that word them."""
+"""The package's exceptions, and helpers that write their messages."""
 
 import signal
 from collections.abc import Collection
@@ -13,11 +13,11 @@ class UnavailableError(RuntimeError):
 
 
 class Stopped(KeyboardInterrupt):
-  """By the signal whose number is its argument."""
+  """A signal stopped the program. The argument is the signal's number."""
 
 
 def explain(error: BaseException) -> tuple[int, str | None]:
-  """The exit status, and the message unless it is a fault that needs a traceback."""
+  """Returns an error's exit status and message. A bug has None for its message."""
   if isinstance(error, KeyboardInterrupt):
     number = error.args[0] if isinstance(error, Stopped) else signal.SIGINT
     return 128 + number, "Stopped."

@@ -1,4 +1,7 @@
-"""A stage's checkpoints. Every host has the whole state, so the leader saves alone."""
+"""Saves and restores the checkpoints of a training stage.
+
+Every host has the whole state, so host 0 saves it alone.
+"""
 
 import concurrent.futures
 import contextlib
@@ -17,12 +20,14 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hosts, storage
-from sgcap_jax._runtime.quiet_imports import ocp
+from sgcap_jax._runtime import hosts, storage, terminal
+
+with terminal.root_logger_kept():
+  import orbax.checkpoint as ocp
 
 _log = logging.getLogger(__name__)
 _STEP = re.compile(r"0|[1-9][0-9]*")
-# Orbax globs a path, and TensorStore reads a backslash as a separator.
+# Other paths are misread: Orbax globs them, and TensorStore splits them at backslashes.
 _PLAIN_PATH = re.compile(r"[\w/:. ,=+@~()-]*", re.ASCII)
 
 
@@ -39,7 +44,7 @@ State = TypeVar("State", bound=_Saveable)
 
 
 class _Notes(NamedTuple):
-  """What is saved beside the arrays."""
+  """The metadata that a checkpoint holds beside its arrays."""
 
   best_step: int  # 0 before the first validation
   best_score: float | None
@@ -48,13 +53,13 @@ class _Notes(NamedTuple):
 
 
 class Checkpoints:
-  """Keeps the two latest, and the best that each of them knew of.
+  """Keeps a stage's two latest checkpoints, and the best one at the time of each.
 
   Saves go on in the background. Reading gives NumPy arrays, for any number of devices.
 
   Args:
-    directory: of the stage.
-    owner: saved with each, to tell them from another run's.
+    directory: the stage's folder.
+    owner: an id that is saved in each checkpoint, to tell it from another run's.
   """
 
   def __init__(self, directory: Path, owner: str | None = None) -> None:
@@ -62,10 +67,10 @@ class Checkpoints:
     self._directory = storage.absolute(str(directory))
     self._writer = concurrent.futures.ThreadPoolExecutor(1)
     self._saving: concurrent.futures.Future[None] | None = None
-    self._previous: set[int] = set()  # The latest step, and its best.
+    self._previous: set[int] = set()  # The last saved step, and the best step then.
 
   def steps(self) -> list[int]:
-    """The steps whose saving was finished, latest first."""
+    """Returns the steps whose checkpoints were saved completely, latest first."""
     numbered = (x for x in storage.children(self._directory) if _STEP.fullmatch(x.name))
     finished = (
       x for x in numbered if x.is_dir() and ocp.utils.is_checkpoint_finalized(x)
@@ -73,27 +78,29 @@ class Checkpoints:
     return sorted((int(path.name) for path in finished), reverse=True)
 
   def owners(self) -> dict[int, str | None]:
-    """The owner of each checkpoint that opens, by step, latest first."""
-    found = {}
+    """Returns the owner of each readable checkpoint, by step, latest first."""
+    owners = {}
     for step in self.steps():
       with contextlib.suppress(UserError):
-        found[step] = self._opened(step).owner
-    return found
+        owners[step] = self._verified_notes(step).owner
+    return owners
 
   def set_aside(self) -> None:
-    """Renames them all, so that the stage starts again and nothing is deleted."""
+    """Renames every checkpoint as damaged, so that the stage starts again."""
     for step in self.steps():
       path = self._directory / str(step)
       path.rename(aside := self._directory / f"{step}.damaged-{uuid.uuid4().hex[:6]}")
-      _log.warning("The checkpoint %s is damaged, and is now %s.", path, aside.name)
+      _log.warning(
+        "The checkpoint %s is damaged, and was renamed %s.", path, aside.name
+      )
 
   def resume(self, like: State) -> State | None:
-    """The latest whole state. Damaged ones after it are deleted, once it is found."""
-    found = self._latest_whole(like) if hosts.is_leader() else None
-    step = hosts.on_leader(lambda: int(found.step) if found else None)
+    """Restores the latest undamaged state, with the structure and shapes of `like`."""
+    latest = self._latest_undamaged(like) if hosts.is_leader() else None
+    step = hosts.on_leader(lambda: int(latest.step) if latest else None)
     if step is None:
       return None
-    state = found or self._restore(step, like, "state")
+    state = latest or self._restore(step, like, "state")
     self._previous = {step, int(state.best_step)}
     return state
 
@@ -103,7 +110,7 @@ class Checkpoints:
       self._saving = self._writer.submit(self._write, jax.tree.map(np.array, state))
 
   def check(self, waits: bool = False) -> None:
-    """Raises if the last save has failed."""
+    """Raises if the last save has failed. With `waits`, lets it finish first."""
     if self._saving and (waits or self._saving.done()):
       saving, self._saving = self._saving, None
       saving.result()
@@ -113,10 +120,10 @@ class Checkpoints:
     self._writer.shutdown()
 
   def best(self) -> tuple[float, int] | None:
-    """The best validation score and its step, as the latest that opens has them."""
+    """Reads the best validation score and its step from the latest readable save."""
     for step in self.steps():
       try:
-        best_step, best_score, *_ = self._opened(step)
+        best_step, best_score, *_ = self._verified_notes(step)
       except UserError as error:
         _log.warning("%s It is passed over.", error)
       else:
@@ -124,16 +131,17 @@ class Checkpoints:
     return None
 
   def params(self, step: int) -> Params:
-    """The weights alone, for which no model or optimiser need be known."""
+    """Restores a step's weights alone, which needs no model or optimiser."""
     with self._reading(step) as (orbax, path):
       shapes = orbax.metadata(path).item_metadata.tree["params"]
     return self._restore(step, {"params": shapes}, "params")["params"]
 
   def checksum(self, step: int) -> int:
-    """The checksum of a step's weights."""
+    """Returns the checksum of a step's weights."""
     return self._notes(step).checksums["params"]
 
-  def _latest_whole(self, like: State) -> State | None:
+  def _latest_undamaged(self, like: State) -> State | None:
+    """Restores the latest checkpoint that is undamaged, and deletes any later ones."""
     damaged: dict[int, UserError] = {}
     for step in self.steps():
       try:
@@ -141,13 +149,13 @@ class Checkpoints:
       except UserError as error:
         damaged[step] = error
         continue
-      for bad, why in damaged.items():
-        _log.warning("%s Falling back to step %d.", why.args[0], step)
-        (self._directory / str(bad)).rmtree()
+      for damaged_step, reason in damaged.items():
+        _log.warning("%s Falling back to step %d.", reason, step)
+        (self._directory / str(damaged_step)).rmtree()
       return state
     if damaged:
       raise UserError(
-        f"{damaged[max(damaged)].args[0]} No earlier one is whole. Restore it from a "
+        f"{damaged[max(damaged)]} No earlier one is whole. Restore it from a "
         f"copy, or delete {self._directory} to train that stage again."
       )
     return None
@@ -161,8 +169,8 @@ class Checkpoints:
         raise ValueError("its contents do not match their checksum")
     return tree
 
-  def _opened(self, step: int) -> _Notes:
-    """Its notes, once one array has been read too."""
+  def _verified_notes(self, step: int) -> _Notes:
+    """Reads a checkpoint's notes, and one array to make sure that its data open."""
     with self._reading(step) as (orbax, path):
       orbax.restore(path, args=_restore_args({"step": np.int32(0)}, is_part=True))
     return self._notes(step)
@@ -177,12 +185,13 @@ class Checkpoints:
     try:
       with _checkpointer(self._directory) as (orbax, directory):
         yield orbax, directory / str(step)
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
+    except Exception as error:  # Orbax and TensorStore raise errors of many types.
       raise UserError(
-        f"The checkpoint {path} is damaged or cannot be read ({_gist(error)})."
+        f"The checkpoint {path} is damaged or cannot be read ({_root_cause(error)})."
       ) from error
 
   def _write(self, state: _Saveable) -> None:
+    """Saves a checkpoint, and then deletes the old and the unfinished ones."""
     step, best = int(state.step), int(state.best_step)
     path = self._directory / str(step)
     checksums = {"state": _checksum(state), "params": _checksum(state.params)}
@@ -193,13 +202,14 @@ class Checkpoints:
       with _checkpointer(self._directory) as (orbax, directory):
         args = ocp.args.PyTreeSave(state)
         orbax.save(directory / str(step), args=args, force=True, custom_metadata=notes)
-      self._opened(step)  # No earlier one is deleted before this one is known to open.
+      self._verified_notes(step)  # It must be readable before older ones are deleted.
     except Exception as error:
       raise UserError(
-        f"Cannot save {path} ({_gist(error)}). Earlier checkpoints are whole: once "
-        "that is mended, the same command goes on from the latest."
+        f"Cannot save {path} ({_root_cause(error)}). Earlier checkpoints are whole: "
+        "mend the cause, and the same command goes on from the latest of them."
       ) from error
-    kept, self._previous = {step, best, *self._previous}, {step, best}
+    kept = {step, best, *self._previous}
+    self._previous = {step, best}
     for old in storage.children(self._directory):
       number, _, ending = old.name.partition(".")
       is_unfinished = f".{ending}".startswith(ocp.utils.TMP_DIR_SUFFIX)
@@ -215,26 +225,27 @@ def _restore_args(like: PyTree, is_part: bool) -> ocp.args.PyTreeRestore:
 
 @contextlib.contextmanager
 def _checkpointer(directory: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
-  """Yields one, and a name for the directory that it does not misread.
+  """Yields an Orbax checkpointer, and a path to `directory` that it does not misread.
 
-  It waits for no other host, and makes no further copy of the state.
+  The checkpointer waits for no other host, and makes no further copy of the state.
   """
-  is_odd = not _PLAIN_PATH.fullmatch(str(directory))
+  has_odd_name = not _PLAIN_PATH.fullmatch(str(directory))
   is_remote = storage.is_remote(directory)
-  me = ocp.multihost.process_index()
-  alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+  host = ocp.multihost.process_index()
+  alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
   in_place = ocp.type_handlers.create_type_handler_registry(
     (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-    (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),  # or Orbax warns
+    # Orbax warns if JAX's arrays have no handler.
+    (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
   )
   handler = ocp.PyTreeCheckpointHandler(
     multiprocessing_options=alone,
     type_handler_registry=in_place,
     use_compression=False,
-    use_ocdbt=not (is_odd and is_remote),  # Only that format is saved by a glob.
+    use_ocdbt=not (has_odd_name and is_remote),  # Only OCDBT globs the path.
   )
   with contextlib.ExitStack() as stack:
-    if is_odd and not is_remote:
+    if has_odd_name and not is_remote:
       link = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "stage")
       link.symlink_to(directory)
       directory = Path(link)
@@ -249,8 +260,8 @@ def _checksum(tree: PyTree) -> int:
   return total
 
 
-def _gist(error: BaseException) -> str:
-  """The first cause, without TensorStore's list of sources."""
+def _root_cause(error: BaseException) -> str:
+  """Describes an error's first cause, without TensorStore's list of source lines."""
   while error.__cause__:
     error = error.__cause__
   return " ".join(str(error).partition(" [source locations")[0].split())[:400]

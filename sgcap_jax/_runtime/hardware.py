@@ -1,4 +1,4 @@
-"""What the devices are, and what to tell a user about them."""
+"""Describes the devices, and advises a user whose card is unused or full."""
 
 import collections
 import contextlib
@@ -9,12 +9,12 @@ import jax
 
 from sgcap_jax._errors import UserError
 
-# Linux has the first with NVIDIA's driver, and WSL the second.
+# NVIDIA's driver makes the first file on Linux, and the second under WSL.
 _NVIDIA_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")
 
 
 def describe(devices: Sequence[jax.Device]) -> str:
-  """Such as "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
+  """Names the devices, as in "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
   kinds = collections.Counter(device.device_kind for device in devices)
   hosts = len({device.process_index for device in devices})
   text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
@@ -22,10 +22,9 @@ def describe(devices: Sequence[jax.Device]) -> str:
 
 
 def unused_card_advice() -> str | None:
-  """What to install, if this machine has an NVIDIA card that JAX cannot use."""
-  is_chosen = bool(os.environ.get("JAX_PLATFORMS"))
+  """Says what to install, if this machine has an NVIDIA card that JAX cannot use."""
   is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-  if is_chosen or is_hidden or jax.default_backend() != "cpu":
+  if os.environ.get("JAX_PLATFORMS") or is_hidden or jax.default_backend() != "cpu":
     return None
   if not any(map(os.path.exists, _NVIDIA_FILES)):
     return None
@@ -39,7 +38,7 @@ def unused_card_advice() -> str | None:
 
 
 def memory_limit(device: jax.Device) -> int | None:
-  """The bytes that JAX may use of an accelerator; None for a CPU."""
+  """Returns how many bytes JAX may use on an accelerator, or None for a CPU."""
   return (device.memory_stats() or {}).get("bytes_limit")
 
 

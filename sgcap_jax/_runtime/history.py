@@ -8,21 +8,21 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError
 
 FILE = "metrics.jsonl"
-Row = dict[str, Any]  # `stage`, `step`, and numbers by name
+Row = dict[str, Any]  # A step's `stage`, `step`, and metrics by name.
 
 
 def read(workdir: Path) -> list[Row]:
-  """The rows in order; none if there is no such file."""
-  path, rows = workdir / FILE, []
-  for number, line in enumerate(
-    path.read_bytes().splitlines() if path.exists() else (), 1
-  ):
+  """Returns the logged rows in order, or an empty list if nothing has been logged."""
+  path = workdir / FILE
+  lines = path.read_bytes().splitlines() if path.exists() else []
+  rows = []
+  for number, line in enumerate(lines, 1):
     try:
       rows.append(row := json.loads(line))
-      is_whole = isinstance(row["stage"], str) and isinstance(row["step"], int)
+      is_valid = isinstance(row["stage"], str) and isinstance(row["step"], int)
     except (ValueError, KeyError, TypeError):
-      is_whole = False
-    if not is_whole:
+      is_valid = False
+    if not is_valid:
       raise UserError(
         f"Line {number} of {path} is not as a run wrote it. Delete that line."
       )

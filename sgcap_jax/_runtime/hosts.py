@@ -1,7 +1,7 @@
-"""The processes of one job: how they meet, exchange small values, and end together.
+"""Lets the processes of one job meet, exchange small values, and end together.
 
-Every host must call `gather`, and what is built on it, in the same order. Values pass
-through JAX's coordinator and not the devices, so a slow host times no other out.
+Every host must call `gather`, and the functions built on it, in the same order. Values
+pass through JAX's coordinator, since a device collective times out on a slow host.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 from etils.epath import Path
@@ -25,16 +25,16 @@ from sgcap_jax._runtime import storage
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-DEAD_AFTER = 60  # seconds of silence, unless the user says otherwise
-_FAILURE = "sgcap/failure"
-_GRACE_SECONDS = 10  # for a host to tidy up once another has failed
-_JOIN_SECONDS = 1800  # Hosts may still be installing.
+DEAD_AFTER = 60  # By default, a host is dead after so many seconds of silence.
+_FAILURE = "sgcap/failure"  # The first host to fail stores its error under this key.
+_GRACE_SECONDS = 10  # A host has this long to tidy up once another has failed.
+_JOIN_SECONDS = 1800  # Other hosts may still be installing their packages.
 _NFS_CACHE_SECONDS = 65  # By default, NFS remembers "not found" for up to a minute.
 _rounds = itertools.count()
 
 
 def _state() -> Any:
-  """The coordinator's client. JAX has no public key-value store."""
+  """Returns JAX's private state, whose `client` is its only key-value store."""
   from jax._src import distributed
 
   return distributed.global_state
@@ -45,7 +45,7 @@ def index() -> int:
 
 
 def count() -> int:
-  """Asking JAX would claim the accelerator, which a lone process may not need."""
+  """Counts the hosts. A lone process does not ask JAX, which would claim its GPU."""
   return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
@@ -63,16 +63,17 @@ def check_joined() -> None:
 
 
 def is_leader() -> bool:
-  """Whether this is the host that decides, and writes to the workdir."""
+  """Tells whether this is host 0, which takes decisions and writes the workdir."""
   return index() == 0
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
+  """Returns the items that this host should work on."""
   return items[index() :: count()]
 
 
 def gather(value: T) -> list[T]:
-  """Every host's value, which must be JSON. Waits as long as they all live."""
+  """Returns every host's value, which must be JSON. Waits as long as all are alive."""
   if count() == 1:
     return [value]
   prefix = f"sgcap/{next(_rounds)}"
@@ -87,15 +88,17 @@ def gather(value: T) -> list[T]:
 
 
 def wait() -> None:
+  """Waits until every host has called this."""
   gather(None)
 
 
 def on_leader(function: Callable[[], T]) -> T:
-  """Calls `function` once in the whole job. All hosts wait for it and get its value."""
-  return gather(function() if is_leader() else None)[0]  # type: ignore[return-value]
+  """Calls `function` on host 0 alone. All hosts wait for it and get its value."""
+  return cast(T, gather(function() if is_leader() else None)[0])
 
 
-def check_same(values: Mapping[str, Any], what: str) -> None:
+def check_same(values: Mapping[str, object], what: str) -> None:
+  """Refuses hosts whose `values` differ. `what` names the values in the message."""
   first, *others = gather(dict(values))
   for host, other in enumerate(others, 1):
     if names := [k for k in sorted(first | other) if first.get(k) != other.get(k)]:
@@ -106,9 +109,9 @@ def check_same(values: Mapping[str, Any], what: str) -> None:
 
 
 def blind_to(folder: Path, patience: float = 0) -> list[int]:
-  """The hosts that do not see what the leader writes there; all, if it cannot write.
+  """Lists the hosts that do not see a file that host 0 writes into the folder.
 
-  Each host keeps looking for `patience` seconds.
+  Each looks for `patience` seconds. If host 0 cannot write there, all are listed.
   """
   if count() == 1:
     return []
@@ -119,15 +122,15 @@ def blind_to(folder: Path, patience: float = 0) -> list[int]:
       storage.write_json(probe, None)
     return probe.exists()
 
-  sees = gather(on_leader(write) and _appears(probe, patience))
-  on_leader(lambda: sees[0] and probe.unlink())
-  return [host for host, is_there in enumerate(sees) if not is_there]
+  seen_by = gather(on_leader(write) and _appears(probe, patience))
+  on_leader(lambda: seen_by[0] and probe.unlink())
+  return [host for host, is_seen in enumerate(seen_by) if not is_seen]
 
 
 def _appears(file: Path, seconds: float) -> bool:
   if seconds and not file.exists():
     _log.warning(
-      "Waiting up to %d s for %s to show on this host.", seconds, file.parent
+      "Waiting up to %d s to see host 0's files in %s.", seconds, file.parent
     )
   deadline = time.monotonic() + seconds
   while not file.exists() and time.monotonic() < deadline:
@@ -136,7 +139,7 @@ def _appears(file: Path, seconds: float) -> bool:
 
 
 def check_shared(folder: Path, key: str) -> None:
-  """Refuses a folder in which the other hosts do not see what the leader writes."""
+  """Refuses a folder in which the other hosts do not see what host 0 writes."""
   if 0 in (blind := blind_to(folder, _NFS_CACHE_SECONDS)):
     raise UserError(f"{key} is {folder}, but host 0 cannot write there.")
   if blind:
@@ -150,11 +153,11 @@ def check_shared(folder: Path, key: str) -> None:
 def joined(
   dead_after: int, coordinator: str | None, processes: int | None, process: int | None
 ) -> Iterator[None]:
-  """Joins the job, which JAX looks for if there is no `coordinator`.
+  """Runs the block as one host of a job. Without a `coordinator`, JAX finds the job.
 
-  A block that fails ends the process, since JAX's shutdown would wait for the others.
+  If the block fails, the process exits, since JAX's shutdown would wait for the others.
   """
-  jax.config.update("jax_enable_preemption_service", False)  # It would hide SIGTERM.
+  jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
   is_loopback = (coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
   try:
     jax.distributed.initialize(
@@ -187,7 +190,7 @@ def joined(
 
 
 def _claim_idle_gpus() -> None:
-  """Under Open MPI and Slurm, JAX gives one GPU even to a machine's only task."""
+  """Gives a machine's only Slurm or Open MPI task all its GPUs, where JAX gives one."""
   is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == str(_state().num_processes)
   if local_tasks := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
     is_alone = local_tasks == "1"
@@ -197,6 +200,7 @@ def _claim_idle_gpus() -> None:
 
 
 def _get(key: str, seconds: float = 0) -> str | None:
+  """Reads a key of the coordinator's store. Returns None if it is not set in time."""
   client = _state().client
   try:
     if seconds:
@@ -209,36 +213,41 @@ def _get(key: str, seconds: float = 0) -> str | None:
 
 
 def _watch(is_over: threading.Event) -> None:
-  """Ends a host that waits on its devices for another that has failed."""
-  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Then JAX ends the process.
+  """Ends this process once another host has failed, even if a collective blocks it."""
+  # If the coordinator is lost, JAX itself ends the process.
+  with contextlib.suppress(jax.errors.JaxRuntimeError):
     while not is_over.wait(1):
       if (failure := _get(_FAILURE)) and not is_over.wait(_GRACE_SECONDS):
         _fail(UserError(failure))
 
 
 def _fail(error: BaseException) -> NoReturn:
-  (status, message), details = explain(error), ""
+  """Prints the error, passes it on to the other hosts, and ends this process."""
+  status, message = explain(error)
+  details = ""
   with contextlib.suppress(jax.errors.JaxRuntimeError):
+    # If another host failed first and so broke a collective, report that host's error.
     if message is None and (failure := _get(_FAILURE)):
-      message = f"Error: {failure}"  # Ours is its echo in a collective.
+      message = f"Error: {failure}"
   if message is None:
     details = "".join(traceback.format_exception(error))
     message = (
       "Error: this host failed as above, or lost contact with another. Run the "
       "same command again. Training goes on from its last save."
     )
-  with contextlib.suppress(OSError):  # The log may be on the disk that is full.
+  with contextlib.suppress(OSError):  # The log may be on a full disk.
     print(details + message, file=sys.stderr, flush=True)
-  client, me = _state().client, _state().process_id
-  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host was first.
+  client = _state().client
+  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Only one host can set it.
     reason = message.removeprefix("Error: ")
     client.key_value_set(_FAILURE, f"Host {index()} ended the job: {reason}")
+  host = _state().process_id
   with contextlib.suppress(jax.errors.JaxRuntimeError):
-    client.key_value_set(f"sgcap/ended/{me}", "ended")
-    # The coordinator goes last, or JAX would abort the others before they say why.
+    client.key_value_set(f"sgcap/ended/{host}", "ended")
+    # Host 0 exits last, or JAX would abort the others before they print their errors.
     deadline = time.monotonic() + _GRACE_SECONDS + 2
-    for other in range(1, _state().num_processes) if me == 0 else ():
+    for other in range(1, _state().num_processes) if host == 0 else ():
       _get(f"sgcap/ended/{other}", max(0.01, deadline - time.monotonic()))
-  if me == 0:
-    time.sleep(1)  # The others say "ended" just before they exit.
+  if host == 0:
+    time.sleep(1)  # The other hosts report "ended" just before they exit.
   os._exit(status)

@@ -18,27 +18,44 @@ from sgcap_jax._runtime import hardware, hosts, prefetching, terminal
 from sgcap_jax._runtime.quiet_imports import grain
 
 AXIS = "images"
-# How far the host runs ahead of an accelerator. On CPUs it waits for each call, or
-# their scratch spaces would pile up, and XLA's collectives could deadlock.
+# The host may run this many calls ahead of an accelerator. On CPUs it waits for each
+# call, or their scratch spaces would pile up, and XLA's collectives could deadlock.
 _QUEUED_CALLS = 8
+Predict = Callable[[PyTree], PyTree]  # It maps a sharded batch to sharded results.
+
+
+class Data(Protocol):
+  """A split that is read in batches, such as a `data.Dataset`.
+
+  Of each batch, a host reads only its `rows`.
+  """
+
+  def __len__(self) -> int: ...
+
+  def shuffled(
+    self, batch_size: int, seed: int, rows: slice
+  ) -> grain.MapDataset[PyTree]:
+    """Returns endless batches, each determined by the seed and its position alone."""
+
+  def in_order(self, batch_size: int, rows: slice) -> grain.MapDataset[PyTree]:
+    """Returns every example once, with the last batch filled up."""
 
 
 class Mapped:
   """A compiled function whose calls return at once, unless too many are waiting."""
 
   def __init__(
-    self,
-    compiled: jax.stages.Wrapped,
-    is_update: bool,
-    spans_hosts: bool,
-    most_queued: int,
+    self, compiled: jax.stages.Wrapped, is_update: bool, parallel: "Parallel"
   ) -> None:
-    self._compiled, self._is_update, self.lower = compiled, is_update, compiled.lower
-    self._spans_hosts, self._most_queued = spans_hosts, most_queued
+    self.lower = compiled.lower
+    self._compiled = compiled
+    self._is_update = is_update
+    self._spans_hosts = parallel.spans_hosts
+    self._most_queued = 1 if parallel.platform == "cpu" else _QUEUED_CALLS
     self._queued: collections.deque[PyTree] = collections.deque()
 
   def trace(self, *args: PyTree) -> jax.stages.Traced:
-    """Traces it under `shard_map`, to lower it for devices that may be absent."""
+    """Traces the function, to lower it for absent devices. `pmap` cannot do this."""
     return self._compiled.trace(*args)
 
   def __call__(self, state: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
@@ -74,23 +91,23 @@ class Parallel:
     check_choice("train.parallel", mode, ("shard_map", "pmap"))
     self._mode = mode
     self.devices = sorted(devices or jax.devices(), key=lambda d: d.process_index)
-    # A TPU slice numbers its hosts itself, and their CPUs may have other numbers.
+    # Ask the devices for this host's number: its TPUs and its CPU may give it two.
     this_host = self.devices[0].client.process_index()
     self.own_devices = [d for d in self.devices if d.process_index == this_host]
     self.platform = self.devices[0].platform
     self.spans_hosts = self.own_devices != self.devices
     if self.spans_hosts:
       hosts.check_joined()
-    # The arrays that `pmap` takes and returns are each host's own part.
+    # `pmap` takes and returns only this host's part of each array.
     self._mesh = mesh_of(self.own_devices if mode == "pmap" else self.devices)
     self.replicated = NamedSharding(self._mesh, PartitionSpec())
     self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
   def own_rows(self, batch_size: int) -> slice:
-    """The part of each batch that this host reads.
+    """Returns the part of each batch that this host reads.
 
     If the batch does not divide, the last devices get fewer examples or none. A host
-    that gets none still reads the last one, as padding.
+    that gets none still reads the last example, as padding.
     """
     rows = self._rows_per_device(batch_size)
     start = self.devices.index(self.own_devices[0]) * rows
@@ -101,11 +118,11 @@ class Parallel:
     return -(-batch_size // len(self.devices))
 
   def replicate(self, tree: PyTree) -> PyTree:
-    """Puts on every device what every host has."""
+    """Copies arrays to every device. Every host must pass the same values."""
     return jax.tree.map(functools.partial(_place, self.replicated), tree)
 
   def shard(self, batch: PyTree, batch_size: int | None = None) -> PyTree:
-    """Puts this host's rows on its devices, for [devices, B / devices, ...] arrays.
+    """Puts this host's rows on its devices, as [devices, B / devices, ...] arrays.
 
     Given a `batch_size` that does not divide, it pads with repeats of the last row.
     """
@@ -122,7 +139,7 @@ class Parallel:
     """Makes all of a sharded result readable on every host."""
     if not self.spans_hosts:
       return sharded
-    # Array by array: among hosts, JAX 0.10's `pmap` fails on a tree of three.
+    # Across hosts, JAX 0.10's `pmap` fails on a tree of three arrays, so gather each.
     return jax.tree.map(lambda x: self._gather(None, None, x)[1], sharded)
 
   @functools.cached_property
@@ -144,15 +161,13 @@ class Parallel:
     An update returns the same (state, metrics) on every device, and takes over the old
     state's buffers. Otherwise the results keep the shape of a sharded batch.
     """
-    queued = 1 if self.platform == "cpu" else _QUEUED_CALLS
 
     @functools.wraps(function)
     def exact(*args: PyTree) -> PyTree:
       with _precision.exact_matmuls():
         return function(*args)
 
-    compiled = self._compile(exact, is_update)
-    return Mapped(compiled, is_update, self.spans_hosts, queued)
+    return Mapped(self._compile(exact, is_update), is_update, self)
 
   def _compile(self, function: Callable[..., PyTree], is_update: bool) -> PyTree:
     donated = (0,) if is_update else ()
@@ -183,11 +198,12 @@ class Parallel:
 
 
 def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
+  """Returns a mesh whose one axis, `AXIS`, runs over the devices."""
   return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
 def _place(sharding: NamedSharding, x: PyTree) -> Array:
-  """Places an array. Among hosts, `device_put` would first compare their values."""
+  """Places an array, without `device_put`'s comparison of its value across hosts."""
   if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
     return jax.device_put(x, sharding)
   if isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -195,40 +211,18 @@ def _place(sharding: NamedSharding, x: PyTree) -> Array:
   return jax.make_array_from_process_local_data(sharding, np.asarray(x))
 
 
-Predict = Callable[[PyTree], PyTree]  # of a sharded batch
-
-
-class Data(Protocol):
-  """A split that is read in batches, such as a `data.Dataset`.
-
-  Of each batch, a host reads only its `rows`.
-  """
-
-  def __len__(self) -> int: ...
-
-  def shuffled(
-    self, batch_size: int, seed: int, rows: slice
-  ) -> grain.MapDataset[PyTree]:
-    """Endless batches, each of which depends on the seed and its position alone."""
-    ...
-
-  def in_order(self, batch_size: int, rows: slice) -> grain.MapDataset[PyTree]:
-    """Every example once, with the last batch filled up."""
-    ...
-
-
 def predictions(
   parallel: Parallel, predict: Predict, data: Data, batch_size: int
 ) -> Iterator[PyTree]:
-  """Runs a mapped function over a split. Yields every example's row, on each host."""
+  """Runs a mapped function over a split. Every host gets each batch's results."""
   devices = len(parallel.devices)
   size = devices * -(-min(batch_size, len(data)) // devices)
   batches = data.in_order(size, parallel.own_rows(size))
 
-  def rows(start: int, sharded: jax.Array) -> np.ndarray:
+  def without_padding(start: int, sharded: jax.Array) -> np.ndarray:
     return np.asarray(sharded).reshape(size, *sharded.shape[2:])[: len(data) - start]
 
-  # One batch ahead, so that the devices work while the host reads.
+  # Start the next batch before reading a result, so that the devices are not idle.
   collected = (parallel.collect(predict(x)) for x in parallel.prefetch(batches))
   results = itertools.pairwise(itertools.chain(collected, [None]))
   with (
@@ -236,13 +230,13 @@ def predictions(
     terminal.progress_bar("predicting", len(batches), "batch", leave=False) as bar,
   ):
     for number, (result, _) in enumerate(results):
-      yield jax.tree.map(functools.partial(rows, number * size), result)
+      yield jax.tree.map(functools.partial(without_padding, number * size), result)
       bar.update()
 
 
 def predict_all(
   parallel: Parallel, predict: Predict, data: Data, batch_size: int
 ) -> PyTree:
-  """The `predictions`, concatenated."""
+  """Runs a mapped function over a split, and concatenates the results."""
   parts = predictions(parallel, predict, data, batch_size)
   return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

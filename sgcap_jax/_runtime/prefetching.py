@@ -1,4 +1,4 @@
-"""Reads input in background threads, as many as the cores allow."""
+"""Reads input in background threads, one for each core."""
 
 import os
 from collections.abc import Iterator
@@ -7,17 +7,17 @@ from typing import TypeVar
 from sgcap_jax._runtime.quiet_imports import grain
 
 T = TypeVar("T")
-_MOST_THREADS = 16  # More would only queue for Python's lock.
+_MOST_THREADS = 16  # More threads would only queue for Python's global lock.
 
 
 def threads() -> int:
-  """One for each core that this process may use, which Slurm may have limited."""
-  has_affinity = hasattr(os, "sched_getaffinity")  # Only Linux does.
+  """Chooses the number of threads from the cores that this process may use."""
+  has_affinity = hasattr(os, "sched_getaffinity")  # Only Linux has it.
   cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
   return min(max(cores, 2), _MOST_THREADS)
 
 
 def in_background(items: grain.MapDataset[T], ahead: int = 4) -> Iterator[T]:
-  """The items in order. At least `ahead` are read early, and one for each thread."""
+  """Yields the items in order, while threads read at least `ahead` of them early."""
   options = grain.ReadOptions(threads(), max(ahead, threads()))
   return iter(items.to_iter_dataset(options))

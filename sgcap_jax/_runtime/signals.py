@@ -1,4 +1,4 @@
-"""What SIGTERM and Ctrl-C do: stop at once, or wait until training has saved."""
+"""Handles SIGTERM and Ctrl-C: stops at once, or waits until training has saved."""
 
 import contextlib
 import os
@@ -15,11 +15,12 @@ _EXIT_SECONDS = 20
 
 @contextlib.contextmanager
 def stopping_at_once() -> Iterator[None]:
-  """Raises `Stopped`. Whatever is on disk is whole at any moment."""
+  """Makes SIGTERM and Ctrl-C raise `Stopped`. Files are safe, as writes are atomic."""
   timers = []
 
   def stop(number: int, _: FrameType | None) -> None:
-    # Python drops an exception that lands in a finaliser or a collector's callback.
+    # Python drops an exception that lands in a finaliser or a collector's callback,
+    # so a timer ends the process if it is still running later.
     timers.append(timer := threading.Timer(_EXIT_SECONDS, os._exit, [128 + number]))
     timer.daemon = True
     timer.start()
@@ -35,9 +36,9 @@ def stopping_at_once() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-  """Yields the signals so far, for the block to act on. A second Ctrl-C raises.
+  """Yields a list that collects SIGTERM and Ctrl-C. Only a second Ctrl-C raises.
 
-  Under the Python API it yields none: the program keeps its own handlers.
+  Under the Python API the list stays empty, since the program keeps its own handlers.
   """
   received: list[int] = []
 

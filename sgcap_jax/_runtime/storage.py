@@ -1,4 +1,4 @@
-"""Files on disk or in `gs://`: their names, reads and all-or-nothing writes."""
+"""Lists, reads and atomically writes files, on disk or in `gs://`."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import os
 import pathlib
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import fsspec
@@ -17,7 +17,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 
-# Where TensorFlow is installed, as on Colab, etils would reach gs:// through that.
+# Where TensorFlow is installed, as on Colab, etils would use it to reach gs://.
 os.environ["EPATH_USE_TF"] = "0"
 # With cached listings, a host would not see the files that another has just written.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
@@ -27,61 +27,8 @@ def is_remote(path: os.PathLike[str] | str) -> bool:
   return os.fspath(path).startswith("gs://")
 
 
-@functools.cache
-def _bucket() -> Any:
-  return fsspec.filesystem("gcs")
-
-
-def versions(folder: Path) -> dict[str, str]:
-  """By name, a mark of each file that changes with its contents. It is one listing."""
-  try:
-    entries = _bucket().ls(str(folder), detail=True)
-  except FileNotFoundError:
-    return {}
-  files = (entry for entry in entries if entry["type"] == "file")
-  return {entry["name"].rpartition("/")[2]: _version(entry) for entry in files}
-
-
-def version(path: Path) -> str:
-  return _version(_bucket().info(str(path)))
-
-
-def _version(entry: dict[str, Any]) -> str:
-  return f"{entry['generation']} {entry['crc32c']}"
-
-
-def files_under(folder: Path) -> list[Path]:
-  return [Path(f"gs://{name}") for name in _bucket().find(str(folder))]
-
-
-def open_binary(path: Path) -> io.BufferedReader:
-  """A local or remote file to read. `epath` may give a GFile, which has no readinto."""
-  return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
-
-
-def read_range(path: Path, start: int, size: int) -> bytes:
-  """Part of a local or remote file. A remote stream would fetch megabytes ahead."""
-  if is_remote(path):
-    return _bucket().cat_file(str(path), start=start, end=start + size)
-  with open(path, "rb") as file:
-    file.seek(start)
-    return file.read(size)
-
-
-def upload(source: pathlib.Path, target: Path) -> None:
-  """Whole or not at all, whereas closing a stream commits what it has so far."""
-  _bucket().put_file(str(source), str(target))
-
-
-def download(source: Path, target: pathlib.Path) -> None:
-  _bucket().get_file(str(source), str(target))
-
-
-_MISSHAPEN = (AssertionError, AttributeError, LookupError, TypeError, ValueError)
-
-
 def absolute(name: str | os.PathLike[str]) -> Path:
-  """A path as a user typed it."""
+  """Makes a user's path absolute and expands ~, but leaves a gs:// path as it is."""
   name = os.fspath(name)
   if is_remote(name):
     return Path(name)
@@ -91,24 +38,62 @@ def absolute(name: str | os.PathLike[str]) -> Path:
 
 
 def cache_dir() -> pathlib.Path:
-  """For what this machine can make or fetch again."""
+  """Returns the folder for files that this machine can make or download again."""
   home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
   return home / "sgcap_jax"
 
 
+@functools.cache
+def _bucket() -> fsspec.AbstractFileSystem:
+  return fsspec.filesystem("gcs")
+
+
+def versions(folder: Path) -> dict[str, str]:
+  """Maps the names in a remote folder to versions that change with their contents."""
+  try:
+    entries = _bucket().ls(str(folder), detail=True)
+  except FileNotFoundError:
+    return {}
+  files = (entry for entry in entries if entry["type"] == "file")
+  return {entry["name"].rpartition("/")[2]: _version(entry) for entry in files}
+
+
+def _version(entry: Mapping[str, object]) -> str:
+  return f"{entry['generation']} {entry['crc32c']}"
+
+
+def files_under(folder: Path) -> list[Path]:
+  """Lists the files in a remote folder and in all its subfolders."""
+  return [Path(f"gs://{name}") for name in _bucket().find(str(folder))]
+
+
+def open_binary(path: Path) -> io.BufferedReader:
+  """Opens a local or remote file. Unlike some of `epath`'s, it has `readinto`."""
+  return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
+
+
+def read_range(path: Path, start: int, size: int) -> bytes:
+  """Reads part of a file, without fetching megabytes ahead as a remote stream does."""
+  if is_remote(path):
+    return _bucket().cat_file(str(path), start=start, end=start + size)
+  with open(path, "rb") as file:
+    file.seek(start)
+    return file.read(size)
+
+
 def children(folder: Path) -> list[Path]:
-  """In order, and none if it is no folder. `glob` would misread a [ in its name."""
-  found = folder.iterdir() if folder.is_dir() else ()
-  return sorted(found, key=lambda path: path.name)  # Paths compare slowly.
+  """Lists a folder in order of name, or returns [] if there is no such folder."""
+  paths = folder.iterdir() if folder.is_dir() else ()  # `glob` misreads a [ in a name.
+  return sorted(paths, key=lambda path: path.name)  # Names compare faster than paths.
 
 
 def modified(path: Path) -> float:
-  """`epath` rounds to seconds."""
+  """Returns when a file was last changed. Unlike `epath`, keeps parts of a second."""
   return path.stat().mtime if is_remote(path) else os.path.getmtime(path)
 
 
 def file_finder() -> Callable[[Path], bool]:
-  """`is_file` for many files. A remote folder is listed, and only once."""
+  """Returns an `is_file` that is fast for many files: it lists a remote folder once."""
   listed = functools.cache(versions)
   return lambda path: (
     path.name in listed(path.parent) if is_remote(path) else os.path.isfile(path)
@@ -116,14 +101,15 @@ def file_finder() -> Callable[[Path], bool]:
 
 
 def local(path: Path) -> pathlib.Path:
-  """The file or, for libraries that open local ones only, a cached copy of it."""
+  """Returns a local path to a file. A remote one is downloaded into the cache."""
   if not is_remote(path):
     return pathlib.Path(path)
-  key = hashlib.sha256(f"{path} {version(path)}".encode()).hexdigest()[:24]
+  version = _version(_bucket().info(str(path)))
+  key = hashlib.sha256(f"{path} {version}".encode()).hexdigest()[:24]
   copy = cache_dir() / "remote" / key / path.name
   if not copy.exists():
     with replacing(Path(copy)) as scratch:
-      download(path, scratch)
+      _bucket().get_file(str(path), str(scratch))
   return copy
 
 
@@ -140,8 +126,11 @@ def read_json(path: Path) -> Any:
 
 @contextlib.contextmanager
 def parsing(file: Path, *kinds: type[Exception]) -> Iterator[None]:
-  """Names a file of ours whose contents are not of the shape that the block expects."""
-  kinds += _MISSHAPEN
+  """Reports errors in a block that reads a run's file as damage to that file.
+
+  It catches the errors that contents of the wrong shape cause, and those in `kinds`.
+  """
+  kinds += (AssertionError, AttributeError, LookupError, TypeError, ValueError)
   try:
     yield
   except UserError:
@@ -162,7 +151,8 @@ def replacing(path: Path) -> Iterator[pathlib.Path]:
     folder.mkdir(parents=True, exist_ok=True)
     yield scratch
     if in_bucket:
-      upload(scratch, path)
+      # An upload is atomic, whereas a stream would commit a part when it is closed.
+      _bucket().put_file(str(scratch), str(path))
     else:
       with scratch.open("ab") as file:
         os.fsync(file.fileno())  # Or a power cut could leave the name without its data.
@@ -174,11 +164,11 @@ def replacing(path: Path) -> Iterator[pathlib.Path]:
       scratch.unlink()
 
 
-def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+def write_json(path: Path, value: object, indent: int | None = 1) -> None:
   write_text(path, json_text(value, indent))
 
 
-def json_text(value: Any, indent: int | None = 1) -> str:
+def json_text(value: object, indent: int | None = 1) -> str:
   return json.dumps(value, indent=indent, allow_nan=False) + "\n"
 
 

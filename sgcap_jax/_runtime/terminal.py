@@ -1,6 +1,7 @@
-"""Whose process this is: the command line's, or that of a program that imports us.
+"""Logging and progress bars, for the command line and for programs that import us.
 
-A command owns the terminal, the signals and the exit status. A notebook keeps its own.
+A command takes over the terminal and the signals. Under the Python API, as in a
+notebook, they are left as the program set them.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ _command: list[str] = []
 
 
 def command() -> list[str]:
-  """The `sgcap` command line that is running; empty under the Python API."""
+  """Returns the running `sgcap` command line, or [] under the Python API."""
   return list(_command)
 
 
@@ -42,7 +43,10 @@ def owned(arguments: Sequence[str], is_quiet: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
-  """Keeps absl, which Orbax and TFDS log by, from configuring a bare root logger."""
+  """Stops absl, which Orbax, Grain and TFDS log with, from configuring the root logger.
+
+  absl does that only to a logger without handlers, so the block runs with one.
+  """
   handler = logging.StreamHandler()
   handler.setLevel(logging.WARNING)
   if not logging.root.handlers:
@@ -56,7 +60,7 @@ def root_logger_kept() -> Iterator[None]:
 def progress_bar(
   name: str, total: int, unit: str, *, initial: int = 0, leave: bool = True
 ) -> "tqdm.tqdm":
-  """A bar on a terminal. A command's lasting bars go to its log file too."""
+  """Makes a bar for a terminal. With `leave`, a command shows it in a log file too."""
   import tqdm
 
   from sgcap_jax._runtime import hosts
@@ -83,10 +87,10 @@ class _AboveProgressBars(logging.Handler):
 
 @functools.cache
 def _hide_orbax_tracebacks() -> None:
-  """A failed save is told once. Orbax would add a traceback for each of its arrays.
+  """Hides the traceback that Orbax prints for each array of a failed save.
 
-  It abandons their writes, which complain whenever they end or are collected. That may
-  be as the process exits, so this is never undone.
+  Orbax abandons those arrays' writes, which complain when they end or are collected.
+  That may happen as the process exits, so the filters are never removed.
   """
   hook = sys.unraisablehook
 
@@ -98,7 +102,7 @@ def _hide_orbax_tracebacks() -> None:
   logging.getLogger("absl").addFilter(
     lambda record: not (record.exc_info and "orbax" in record.pathname)
   )
-  # Its message quotes the task, with the file of the coroutine.
+  # asyncio's message about a failed task names the file of its coroutine.
   logging.getLogger("asyncio").addFilter(
     lambda record: "/orbax/checkpoint/" not in record.getMessage()
   )

@@ -1,6 +1,7 @@
-"""Process-wide settings for right sums and for speed: XLA's flags and malloc's.
+"""Sets XLA's flags and malloc's options for the process, for correct sums and speed.
 
-The flags go by the environment, as `pmap` takes no compiler options.
+XLA's flags are set in the environment, since `pmap` takes no compiler options. Nothing
+here replaces a setting that the user has made.
 """
 
 import ctypes
@@ -10,20 +11,22 @@ import importlib.util
 import os
 import platform
 import sys
+from typing import Any
 
 _TRITON = "xla_gpu_enable_triton_gemm"
 _YNN = "xla_cpu_experimental_ynn_fusion_type"
-# YNNPACK's fused reductions give wrong sums in the first, and can crash in both:
+# YNNPACK's fused reductions give wrong sums in jaxlib 0.10.2, and can crash in both:
 # https://github.com/jax-ml/jax/issues/39103 and /39257.
 _FAULTY_JAXLIBS = ("0.10.2", "0.11.0")
-_MOST_THREADS_A_CORE = 8  # So many were measured to cost a step nothing.
 _ALL_BUT_REDUCE = (
   "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 )
+_MOST_THREADS_PER_CORE = 8  # Up to this many were measured not to slow a step.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # See glibc's malloc.h.
 
 
 def avoid_wrong_sums() -> None:
-  """Keeps reductions from YNNPACK where it is faulty. A user's own setting stands."""
+  """Turns off YNNPACK's fused reductions in the releases of jaxlib that break them."""
   flags = os.environ.get("XLA_FLAGS", "")
   if _YNN in flags or importlib.metadata.version("jaxlib") not in _FAULTY_JAXLIBS:
     return
@@ -34,41 +37,41 @@ def avoid_wrong_sums() -> None:
 
 
 def _add_to_each_compilation(option: str, value: str) -> None:
-  """XLA reads its flags once, so a JAX that has started needs them as options.
+  """Adds an XLA option to every compilation, for when XLA has already read its flags.
 
-  JAX has no public setting for those. Its private one is used in known releases only.
+  This wraps a private function of JAX, so it is called only in known releases.
   """
   from jax._src import compiler
 
   get_options = compiler.get_compile_options
 
   @functools.wraps(get_options)
-  def with_option(*args: object, **kwargs: object) -> object:
-    options = get_options(*args, **kwargs)  # type: ignore[arg-type]
+  def with_option(*args: Any, **kwargs: Any) -> Any:
+    options = get_options(*args, **kwargs)
     given = dict(options.env_option_overrides)
     options.env_option_overrides = list(({option: value} | given).items())
     return options
 
-  compiler.get_compile_options = with_option  # type: ignore[assignment]
+  compiler.get_compile_options = with_option
 
 
 def fix_cpu_threads() -> None:
   """Sizes XLA's thread pool by the machine's cores, and not by those of this process.
 
   A weight's gradient is summed in one block for each thread, so its rounding follows
-  the pool's size, and training magnifies the difference. A user's own setting stands.
+  the pool's size, and training magnifies the difference.
   """
   if hasattr(os, "sched_getaffinity") and "NPROC" not in os.environ:
     allowed = len(os.sched_getaffinity(0))
-    threads = min(os.cpu_count() or allowed, _MOST_THREADS_A_CORE * allowed)
+    threads = min(os.cpu_count() or allowed, _MOST_THREADS_PER_CORE * allowed)
     if threads > allowed:
       os.environ.setdefault("PJRT_NPROC", str(threads))
 
 
 def prefer_cublas() -> None:
-  """Call it before JAX starts. A user's own setting of the flag stands.
+  """Makes a GPU use cuBLAS for matmuls. It must be called before JAX starts.
 
-  With Triton's matmuls, an unrolled step takes many minutes to compile for a GPU.
+  With Triton's matmuls, an unrolled step takes many minutes to compile.
   """
   flags = os.environ.get("XLA_FLAGS", "")
   plugins = importlib.metadata.entry_points(group="jax_plugins")
@@ -76,11 +79,8 @@ def prefer_cublas() -> None:
     os.environ["XLA_FLAGS"] = f"--{_TRITON}=false {flags}".strip()
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-
-
 def keep_freed_memory() -> None:
-  """Call it before JAX starts its threads. A user's own settings for malloc stand.
+  """Makes malloc keep freed memory. It must be called before JAX starts its threads.
 
   Otherwise glibc maps a step's scratch space afresh, and every page of it faults. An
   accelerator's host is left alone, as its input threads would queue for the one arena.
@@ -92,7 +92,7 @@ def keep_freed_memory() -> None:
 
 
 def _is_cpu_run() -> bool:
-  """Asking JAX would start its threads."""
+  """Tells whether JAX will use the CPU, without asking JAX, which would start it."""
   if platforms := os.environ.get("JAX_PLATFORMS"):
     return platforms.split(",")[0] == "cpu"
   plugins = importlib.metadata.entry_points(group="jax_plugins")

@@ -1,7 +1,6 @@
 """The presets are the papers', and every row of their tables runs."""
 
 import statistics
-from pathlib import Path
 
 import little_coco
 import pytest
@@ -15,10 +14,8 @@ from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._datasets import subsets
-from sgcap_jax.papers._published import TABLES
-from sgcap_jax.papers._rows import plan
 
-ROWS = [(name, row) for name, table in TABLES.items() for row in table.rows]
+ROWS = [(name, row) for name, table in papers._TABLES.items() for row in table.rows]
 # What the papers state. Where they are silent, docs/papers.md lists our choices.
 LI = {
   "data.min_count": 5,
@@ -88,7 +85,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize(("table", "row"), ROWS)
 def test_settings_are_the_papers(table, row):
-  config = plan(TABLES[table], [row], {})[0].config
+  config = papers._plan(papers._TABLES[table], [row], {})[0].config
   model, regions, graphs, backbone = EXPECTED[row]
   built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
   assert built == model.clone(dropout=built.dropout)  # Neither paper gives a rate.
@@ -113,21 +110,16 @@ def test_our_own_recipe_stays_out_of_the_presets(preset):
     assert stage.warmup_epochs == 0 and stage.schedule != "cosine"
 
 
-def test_our_choices_are_those_that_the_docs_list():
-  page = (Path(__file__).parents[2] / "docs" / "papers.md").read_text(encoding="utf-8")
-  li, wang = defaults.li2019("obj-r+rel-a+cider"), defaults.wang2019("g-truth")
-  self_critical = li.train.self_critical
-  learning_rate = f"{self_critical.learning_rate:.0e}".replace("e-0", "e-")
-  for words in (
-    f"| Beam {li.decode.beam_size}* |",
-    f"| Batch of {li.train.batch_size} images; dropout {li.model.dropout}; gradients "
-    f"clipped to ±{li.train.optimizer.clip_value}; {li.data.max_length} words; "
-    f"patience {li.train.cross_entropy.patience}; self-critical at {learning_rate} "
-    f"with a {self_critical.task.baseline} baseline |",
-    f"dropout {wang.model.dropout}; norm clipped at {wang.train.optimizer.clip_norm}; "
-    f"α {wang.decode.length_penalty};",
-  ):
-    assert words in page
+def test_our_choices_where_the_papers_are_silent():
+  li = defaults.li2019("obj-r+rel-a+cider")
+  assert (li.decode.beam_size, li.train.batch_size, li.data.max_length) == (3, 13, 16)
+  assert (li.model.dropout, li.train.optimizer.clip_value) == (0.5, 0.1)
+  assert li.train.cross_entropy.patience == 5
+  assert li.train.self_critical.learning_rate == 5e-5
+  assert li.train.self_critical.task.baseline == "greedy"
+  wang = defaults.wang2019("g-truth")
+  assert (wang.model.dropout, wang.train.optimizer.clip_norm) == (0.5, 0.25)
+  assert wang.decode.length_penalty == 0.7
 
 
 @pytest.mark.parametrize(
@@ -275,7 +267,7 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
   flags = [x for x in tiny if "encoder.hidden" not in x or "G" in row]
   flags = [x for x in flags if "regions.files" not in x or table.startswith("wang")]
   settings = dict(x.removeprefix("--config.").split("=") for x in flags)
-  (planned,) = plan(TABLES[table], [row], settings)
+  (planned,) = papers._plan(papers._TABLES[table], [row], settings)
   scores = sgcap(
     f"--config={planned.preset}", *runs.flags(planned.settings), f"--workdir={tmp_path}"
   )

@@ -8,7 +8,7 @@ PROGRAM = """
 import asyncio, gc
 import numpy as np
 from sgcap_jax._runtime import terminal
-from sgcap_jax._runtime.quiet_imports import ocp
+from sgcap_jax._runtime.checkpoints import ocp
 
 async def of_the_user():
   raise ValueError("the user's own")

@@ -1,0 +1,303 @@
+"""The two papers' tables, trained on your data and set beside the published figures."""
+
+import logging
+import os
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from etils.epath import Path
+from ml_collections import ConfigDict
+
+from sgcap_jax import defaults, experiment
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.configs import Settings
+from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._runtime import hosts, storage
+
+__all__ = ["table"]
+
+_log = logging.getLogger(__name__)
+
+
+class _Table(NamedTuple):
+  """A table as its paper prints it, with scores times 100."""
+
+  title: str
+  config: str  # The name of its file in configs/.
+  data: str  # The config's argument for the paper's subset of COCO.
+  splits: tuple[int, int, int]  # The numbers of training, validation and test images.
+  metrics: tuple[str, ...]
+  rows: dict[str, tuple[float, ...]]  # A row is empty if the paper gives only a plot.
+
+
+class _Row(NamedTuple):
+  """A row to train, with the test scores of the seeds that are done."""
+
+  name: str
+  preset: str
+  settings: Settings  # The user's settings that apply to this row.
+  config: ConfigDict
+  changed_keys: list[str]  # The keys in which the config differs from the preset.
+  scores: list[Scores]
+
+
+_WANG = ("Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
+_LI = ("Bleu_1", "Bleu_2", "Bleu_3", *_WANG, "WMD")
+_TABLES = {
+  "li-vg-coco": _Table(
+    "Li and Jiang 2019, VG-COCO",
+    "li2019",
+    "vg-coco",
+    (33_848, 2000, 2000),
+    _LI,
+    {
+      "NIC": (64.0, 44.1, 30.2, 20.7, 20.1, 46.3, 63.4, 13.4, 10.6),
+      "Obj": (67.8, 48.8, 34.6, 25.5, 21.9, 49.1, 80.1, 15.6, 11.7),
+      "Rel (LSTM)": (69.3, 51.5, 36.8, 26.0, 23.8, 50.9, 85.9, 16.8, 12.2),
+      "Rel (max)": (68.9, 51.2, 36.5, 25.8, 23.7, 50.7, 84.9, 16.4, 12.1),
+      "Rel (mean)": (69.4, 51.7, 36.9, 26.1, 23.9, 51.0, 86.2, 16.9, 12.2),
+      "Obj+Rel-C": (70.1, 52.3, 37.2, 26.1, 24.0, 51.2, 87.3, 17.2, 14.5),
+      "Obj+Rel-A": (71.2, 53.3, 38.2, 27.0, 24.4, 51.8, 89.9, 17.5, 14.9),
+      "Obj-R+Rel-A": (75.2, 58.3, 45.1, 33.2, 26.2, 55.1, 105.4, 19.4, 17.6),
+      "Obj-R+Rel-A+CIDEr": (77.9, 61.5, 46.3, 34.0, 26.7, 55.8, 113.3, 20.1, 18.2),
+    },
+  ),
+  "li-triples": _Table(
+    "Li and Jiang 2019, VG-COCO, by the number of triples",
+    "li2019",
+    "vg-coco",
+    (33_848, 2000, 2000),
+    _LI,
+    {"Rel (N=5)": (), "Rel (N=10)": (), "Rel (N=15)": ()},
+  ),
+  "li-coco": _Table(
+    "Li and Jiang 2019, COCO",
+    "li2019",
+    "coco",
+    (82_783, 5000, 5000),
+    _LI,
+    {
+      "Obj": (70.1, 52.4, 38.6, 28.4, 23.5, 51.2, 83.6, 17.4, 14.8),
+      "Rel": (71.8, 53.6, 42.0, 30.2, 24.0, 52.2, 92.6, 18.6, 15.3),
+      "Obj+Rel-A": (73.2, 57.6, 43.2, 32.8, 25.6, 53.4, 96.5, 19.2, 16.2),
+      "Obj-R+Rel-A": (76.7, 59.8, 45.3, 33.8, 26.2, 54.9, 110.3, 19.8, 18.0),
+      "Obj-R+Rel-A+CIDEr": (79.2, 63.2, 48.3, 36.3, 27.6, 56.8, 120.2, 21.4, 18.6),
+    },
+  ),
+  "wang-coco": _Table(
+    "Wang, Beck and Cohn 2019, COCO",
+    "wang2019",
+    "coco",
+    (113_287, 5000, 5000),
+    _WANG,
+    {
+      "I": (34.1, 26.5, 55.5, 108.0, 19.9),
+      "G ungated": (22.8, 20.6, 46.7, 66.3, 13.5),
+      "I+G ungated": (34.2, 26.5, 55.7, 108.2, 20.1),
+      "G gated": (22.9, 21.1, 47.5, 70.7, 14.0),
+      "I+G gated": (34.5, 26.8, 55.9, 108.6, 20.3),
+    },
+  ),
+  "wang-coco-gt": _Table(
+    "Wang, Beck and Cohn 2019, MS-COCO-GT",
+    "wang2019",
+    "coco-gt",
+    (33_569, 2108, 2116),
+    _WANG,
+    {
+      "I": (32.0, 25.6, 54.3, 102.2, 19.0),
+      "G pred": (17.4, 16.5, 41.3, 49.5, 10.6),
+      "G truth": (18.4, 17.9, 42.5, 50.8, 11.2),
+      "I+G pred": (32.2, 25.8, 54.4, 103.4, 19.1),
+      "I+G truth": (32.5, 26.1, 54.8, 105.2, 19.5),
+    },
+  ),
+}
+_LATEX_ESCAPES = {x: f"\\{x}" for x in "&%$#_{}"} | {
+  "\\": r"\textbackslash{}",
+  "~": r"\textasciitilde{}",
+  "^": r"\textasciicircum{}",
+  "<": r"\textless{}",
+  ">": r"\textgreater{}",
+  "|": r"\textbar{}",
+  "±": r"$\pm$",
+}
+
+
+def table(
+  name: str,
+  out: str | os.PathLike[str],
+  settings: Settings | None = None,
+  *,
+  seeds: Iterable[int] = (0, 1, 2),
+  rows: Iterable[str] | str | None = None,
+) -> str:
+  """Trains each row of a table with each seed. Called again, it does only what is left.
+
+  Args:
+    name: `li-vg-coco`, `li-triples`, `li-coco`, `wang-coco` or `wang-coco-gt`.
+    out: a folder for `NAME.md`, `NAME.tex` and the workdirs, `NAME/ROW/seedN`.
+    settings: config values by dotted key. Each goes to the rows that have a use for it.
+    seeds: over which a cell has its mean and standard deviation.
+    rows: only these, as the table spells them. Text is split at its commas.
+
+  Returns:
+    The table in Markdown.
+  """
+  check_choice("The table", name, _TABLES)
+  published = _TABLES[name]
+  folder = storage.absolute(out)
+  if not (seeds := list(dict.fromkeys(seeds))):
+    raise UserError("A table needs at least one seed.")
+  if isinstance(rows, str):
+    rows = rows.split(",")
+  planned = _plan(published, published.rows if rows is None else rows, settings or {})
+  for seed in seeds:
+    for row in planned:
+      row.scores.append(_train_and_score(row, seed, folder / name))
+
+  ours = "Mean ± standard deviation over seeds" if seeds[1:] else "One run, of seed"
+  caption = (
+    f"{published.title}: test scores times 100. {ours} {', '.join(map(str, seeds))}; "
+    "in brackets, quoted from the paper."
+  )
+  parts = caption, _cells(published, planned), _notes(published, planned)
+  markdown = _markdown(*parts)
+  if hosts.is_leader():
+    storage.write_text(folder / f"{name}.md", markdown)
+    storage.write_text(folder / f"{name}.tex", _latex(*parts))
+  return markdown
+
+
+def _plan(published: _Table, names: Iterable[str], settings: Settings) -> list[_Row]:
+  """Builds every row's config, so that a mistake is found before any row is trained."""
+  if "seed" in settings:
+    raise UserError("A table takes no `seed`. Name its seeds with --seeds or `seeds=`.")
+  rows = []
+  for name in dict.fromkeys(map(str.strip, names)):
+    check_choice("The row", name, published.rows)
+    preset = f"configs/{published.config}.py:{name},{published.data}"
+    original = experiment.load_config(preset)
+    applied = {key: value for key, value in settings.items() if _applies(key, original)}
+    config = experiment.load_config(original, applied)
+    changed_keys = list(experiment.differences(original, config))
+    rows.append(_Row(name, preset, applied, config, changed_keys, scores=[]))
+  if not rows:
+    raise UserError("A table needs at least one row.")
+  known = configs.flatten(defaults.captioning().to_dict())
+  if unknown := set(settings).difference(known, *(row.settings for row in rows)):
+    raise UserError(f"{min(unknown)} is not a config key of any row of this table.")
+  return rows
+
+
+def _applies(key: str, preset: ConfigDict) -> bool:
+  """Tells whether a row with this preset takes a setting.
+
+  A setting must not give a row an input or a stage that it lacks, since the same
+  settings go to every row of a table.
+  """
+  if key in ("regions.source", "regions.files"):
+    return preset.regions.source != "none"
+  if key in ("graphs.source", "graphs.objects"):
+    return preset.graphs.source == "parser"
+  if key == "graphs.files":
+    return preset.graphs.source == "files"
+  if key == "train.self_critical.epochs":
+    return preset.train.self_critical.epochs > 0
+  return key in configs.flatten(preset.to_dict())
+
+
+def _train_and_score(row: _Row, seed: int, folder: Path) -> Scores:
+  name = re.sub("[^a-z0-9]+", "_", row.name.lower()).strip("_")
+  workdir = folder / name / f"seed{seed}"
+  _log.info("Training row %s with seed %s, in %s.", row.name, seed, workdir)
+  try:
+    run = experiment.train(row.preset, workdir, {**row.settings, "seed": seed})
+  except UserError as error:
+    raise UserError(f"{row.name}, seed {seed}: {error}") from error
+  return run.scores("test")
+
+
+def _cells(published: _Table, rows: Sequence[_Row]) -> list[list[str]]:
+  """Returns the header and the rows, with cells such as "35.1 ± 0.2 (34.5)"."""
+
+  def cell(row: _Row, column: int, metric: str) -> str:
+    figures = published.rows[row.name]
+    quoted = f" ({figures[column]:.1f})" if figures else ""
+    if not all(metric in scores for scores in row.scores):
+      return f"n/a{quoted}"
+    values = [100 * scores[metric] for scores in row.scores]
+    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.1f}{spread}{quoted}"
+
+  header = (x.replace("Bleu_", "B").replace("_", "-") for x in published.metrics)
+  columns = list(enumerate(published.metrics))
+  body = ([row.name, *(cell(row, *column) for column in columns)] for row in rows)
+  return [["Model", *header], *body]
+
+
+def _notes(published: _Table, rows: Sequence[_Row]) -> list[str]:
+  """Lists how the runs differ from the paper's. A note names its rows unless all do."""
+  rows_by_note: dict[str, list[str]] = {}
+  for row in rows:
+    for note in dict.fromkeys(_differences(published, row)):
+      rows_by_note.setdefault(note, []).append(row.name)
+  return [
+    note if len(names) == len(rows) else f"{', '.join(names)}: {note}"
+    for note, names in rows_by_note.items()
+  ]
+
+
+def _differences(published: _Table, row: _Row) -> Iterator[str]:
+  """Yields a sentence for each way in which a row's runs differ from the paper's."""
+  config = row.config
+  for scores in row.scores:
+    if (sizes := tuple(scores["splits"].values())) != published.splits:
+      ours, theirs = (
+        " / ".join(f"{n:,}" for n in x) for x in (sizes, published.splits)
+      )
+      yield (
+        f"The data differ from the paper's: {ours} images to train on, validate and "
+        f"test, where it has {theirs}."
+      )
+  yield from (f"Unlike the preset, {x} is {config[x]}." for x in row.changed_keys)
+  for scores in row.scores:
+    yield from (f"{x} did not run: {why}." for x, why in scores["unavailable"].items())
+    if scores["tokenizer"] != "official":
+      yield "The tokeniser was not the official one."
+  if config.data.subset in ("vg_coco", "coco_gt"):
+    yield "The paper does not list its images, so ours follow a rule of our own."
+  if Sources.of(config).needs_parser:
+    yield "The parser is not the one that the authors trained."
+  reads_word_vectors = published.config == "li2019" and "encoder" in config.model
+  if reads_word_vectors and not config.vectors.file:
+    yield "The word vectors were trained here, and are not word2vec's own."
+
+
+def _markdown(caption: str, cells: list[list[str]], notes: list[str]) -> str:
+  def escape(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+  header, *body = cells
+  rows = [header, ["---", *["---:"] * (len(header) - 1)], *body]
+  grid = "".join(f"| {' | '.join(map(escape, row))} |\n" for row in rows)
+  return f"{escape(caption)}\n\n{grid}\n" + "".join(f"- {escape(x)}\n" for x in notes)
+
+
+def _latex(caption: str, cells: list[list[str]], notes: list[str]) -> str:
+  """Typesets the table for LaTeX, which needs the packages booktabs and graphicx."""
+
+  def escape(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))
+
+  header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in cells)
+  lines = [r"\begin{table*}", rf"\caption{{{escape(caption)}}}"]
+  lines += [r"\resizebox{\linewidth}{!}{%"]
+  lines += [rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}", r"\toprule", header]
+  lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", ""]
+  lines += [rf"{{\footnotesize {escape(' '.join(notes))}}}", r"\end{table*}"]
+  return "\n".join(lines) + "\n"
