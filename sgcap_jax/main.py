@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 import sgcap_jax
 from sgcap_jax._errors import UserError, check_choice, explain
-from sgcap_jax._runtime import signals
+from sgcap_jax._runtime import signals, terminal
 from sgcap_jax._text.escaping import escaped
 
 __all__ = ["main"]
@@ -204,7 +204,7 @@ def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
   sgcap_jax.tune_process()
   from sgcap_jax import _commands
   from sgcap_jax._pipeline.config import trust
-  from sgcap_jax._runtime import hosts, terminal
+  from sgcap_jax._runtime import hosts
 
   with contextlib.ExitStack() as stack:
     if flags.distributed or flags.coordinator:

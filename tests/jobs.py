@@ -21,10 +21,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 STEP = "training._logs:Logs.advance"
 SAVE = "_runtime.checkpoints:Checkpoints._write"
+# For tests of processes rather than of models. Without graphs a run compiles in half
+# the time, and tests that keep these settings share their compiled programs.
+LIGHT = {
+  "graphs.source": "none",
+  "decode.method": "greedy",
+  "train.self_critical.epochs": 0,
+  "train.checkpoint_every": 2,
+}
 
 
 def fault(place, action, amount=0, call=1):
-  """On that call of a function of the package, does one of these.
+  """Describes a fault that strikes on the given call of a function of the package.
 
   `SIG...` signals this process after `amount` seconds, or else as the call ends.
   `sleep` takes `amount` seconds. `fill` lets no file grow past `amount` bytes. `set`
@@ -78,7 +86,7 @@ def run(arguments, **options):
 
 
 def start_two(arguments, devices=2, faults=((), ()), extra=((), ()), env=()):
-  """`faults` and `extra` arguments are by host."""
+  """Starts two hosts. `faults` and `extra` have a list for each."""
   address = [f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"]
   return [
     Process(

@@ -27,7 +27,7 @@ with terminal.root_logger_kept():
 
 _log = logging.getLogger(__name__)
 _STEP = re.compile(r"0|[1-9][0-9]*")
-# Other paths are misread: Orbax globs them, and TensorStore splits them at backslashes.
+# Paths that are safe to pass on. Orbax globs a path, and TensorStore splits it at "\".
 _PLAIN_PATH = re.compile(r"[\w/:. ,=+@~()-]*", re.ASCII)
 
 

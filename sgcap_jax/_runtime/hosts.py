@@ -34,7 +34,7 @@ _rounds = itertools.count()
 
 
 def _state() -> Any:
-  """Returns JAX's private state, whose `client` is its only key-value store."""
+  """Returns JAX's private state, whose `client` is the job's key-value store."""
   from jax._src import distributed
 
   return distributed.global_state

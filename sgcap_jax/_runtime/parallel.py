@@ -91,7 +91,7 @@ class Parallel:
     check_choice("train.parallel", mode, ("shard_map", "pmap"))
     self._mode = mode
     self.devices = sorted(devices or jax.devices(), key=lambda d: d.process_index)
-    # Ask the devices for this host's number: its TPUs and its CPU may give it two.
+    # A host's number among its TPUs may differ from its number among the CPUs.
     this_host = self.devices[0].client.process_index()
     self.own_devices = [d for d in self.devices if d.process_index == this_host]
     self.platform = self.devices[0].platform

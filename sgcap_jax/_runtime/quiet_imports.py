@@ -3,6 +3,4 @@
 from sgcap_jax._runtime import terminal
 
 with terminal.root_logger_kept():
-  import grain
-
-__all__ = ["grain"]
+  import grain as grain

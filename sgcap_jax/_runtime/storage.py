@@ -68,7 +68,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def open_binary(path: Path) -> io.BufferedReader:
-  """Opens a local or remote file. Unlike some of `epath`'s, it has `readinto`."""
+  """Opens a local or remote file. `epath` might return one without `readinto`."""
   return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
 
 

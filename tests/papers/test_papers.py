@@ -278,32 +278,33 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
 
 
 @pytest.mark.usefixtures("lengthy")
-def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path):
-  command = ["wang-coco-gt", f"--out={tmp_path}", "--rows=I, G truth", *tiny]
+def test_a_table_is_run_resumed_and_says_how_it_differs(tiny, tmp_path, no_java):
+  command = ["wang-coco-gt", f"--out={tmp_path}", *tiny]
   command.append("--config.decode.method=sample")  # Untrained, a beam ends at once.
-  tables.main([*command, "--seeds=1"])
-  first = tmp_path / "wang-coco-gt/i/seed1/metrics.jsonl"
-  written = first.stat().st_mtime_ns
-  tables.main([*command, "--seeds=1,2"])
-  assert first.stat().st_mtime_ns == written
-
-  files = tmp_path.glob("wang-coco-gt/g_truth/*/results/test/scores.json")
-  a, b = (100 * runs.read(file)["CIDEr"] for file in files)
-  cell = f"{(a + b) / 2:.1f} ± {statistics.stdev([a, b]):.1f} (50.8)"
-  markdown, latex = (
-    (tmp_path / f"wang-coco-gt.{x}").read_text() for x in ("md", "tex")
-  )
-  assert f"| n/a (42.5) | {cell} | n/a (11.2) |" in markdown and a != b
-  assert cell.replace("±", r"$\pm$") in latex and r"train.max\_steps is 3" in latex
+  tables.main([*command, "--rows=I, G truth", "--seeds=1"])
+  markdown = (tmp_path / "wang-coco-gt.md").read_text()
   assert "24 / 6 / 6 images" in markdown and "33,569 / 2,108 / 2,116" in markdown
   assert "- G truth: Unlike the preset, model.encoder.hidden is 4." in markdown
 
+  first = tmp_path / "wang-coco-gt/i/seed1/metrics.jsonl"
+  written = first.stat().st_mtime_ns
+  tables.main([*command, "--rows=I", "--seeds=1,2"])
+  assert first.stat().st_mtime_ns == written
+  files = tmp_path.glob("wang-coco-gt/i/*/results/test/scores.json")
+  a, b = (100 * runs.read(file)["CIDEr"] for file in files)
+  cell = f"{(a + b) / 2:.1f} ± {statistics.stdev([a, b]):.1f} (102.2)"
+  markdown, latex = (
+    (tmp_path / f"wang-coco-gt.{x}").read_text() for x in ("md", "tex")
+  )
+  assert f"| n/a (54.3) | {cell} | n/a (19.0) |" in markdown and a != b
+  assert cell.replace("±", r"$\pm$") in latex and r"train.max\_steps is 3" in latex
+
   settings = dict(x.removeprefix("--config.").split("=") for x in tiny)
   settings |= {"decode.method": "sample", "decode.max_length": 2}
-  short = papers.table("wang-coco-gt", tmp_path, settings, seeds=[1], rows=["G truth"])
-  results = tmp_path / "wang-coco-gt/g_truth/seed1/results"
+  short = papers.table("wang-coco-gt", tmp_path, settings, seeds=[1], rows=["I"])
+  results = tmp_path / "wang-coco-gt/i/seed1/results"
   old, new = (
-    f"| {100 * runs.read(next(results.glob(f'{x}/scores.json')))['CIDEr']:.1f} (50.8)"
+    f"| {100 * runs.read(next(results.glob(f'{x}/scores.json')))['CIDEr']:.1f} (102.2)"
     for x in ("test", "test-*")
   )
   assert new in short and old not in short

@@ -6,6 +6,7 @@ import re
 import types
 
 import jax
+import jobs
 import numpy as np
 import pytest
 import runs
@@ -15,7 +16,6 @@ from sgcap_jax._runtime import hardware, hosts, parallel, prefetching, tuning
 from sgcap_jax.training import _feeding
 from sgcap_jax.training._throughput import Reading, Throughput
 
-SHORT = {"train.cross_entropy.epochs": 3, "train.self_critical.epochs": 0}
 ON_CPU = jax.default_backend() == "cpu"
 
 
@@ -64,7 +64,7 @@ def test_check_finds_one_wrong_gradient_or_many_wrong_captions():
 
 @pytest.mark.usefixtures("lengthy")
 def test_a_run_logs_its_devices_and_speed_and_writes_a_trace(sgcap, tmp_path):
-  sgcap(*runs.command(tmp_path, SHORT | {"train.profile": True}))
+  sgcap(*runs.command(tmp_path, jobs.LIGHT | {"train.profile": True}))
   kind = jax.devices()[0].device_kind
   assert f"Devices: {jax.device_count()} x {kind}. Compute type: float32." in sgcap.err
   assert re.search(r"[\d,.]+ images a second, \d+% of the time waiting", sgcap.err)
@@ -108,7 +108,7 @@ def test_running_out_of_memory_names_the_key(
     return call(self, *arguments)
 
   monkeypatch.setattr(parallel.Mapped, "__call__", greedy)
-  settings = SHORT | {"train.resident_features": False}
+  settings = jobs.LIGHT | {"train.resident_features": False}
   error = sgcap(*runs.command(tmp_path, settings), fails=True)
   assert "ran out of memory" in error and f"Lower {key}" in error
 

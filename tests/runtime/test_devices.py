@@ -12,11 +12,12 @@ import runs
 from sgcap_jax import experiment
 from sgcap_jax._pipeline.captioning import job
 from sgcap_jax._pipeline.config import configs, resolve
-from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
+from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel, predict_all
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import Batches, StoredExample
 
+STAGES = ("cross_entropy", "self_critical")
 both_modes = pytest.mark.parametrize("mode", ["shard_map", "pmap"])
 
 
@@ -46,7 +47,7 @@ def start(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def losses(tmp_path_factory, start):
-  """From one checkpoint."""
+  """Gives a function that trains a stage from `start` for its losses."""
 
   @functools.cache
   def losses(stage, mode="shard_map", devices=1):
@@ -133,17 +134,18 @@ def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
 
 
 @pytest.mark.usefixtures("lengthy")
-def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(losses, start, tmp_path):
+def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(sgcap, tmp_path):
   stage = "cross_entropy"
-  arguments = runs.command(tmp_path, settings_for(stage, start))
+  sgcap(*runs.command(unbroken := tmp_path / "unbroken", jobs.LIGHT))
+  arguments = runs.command(workdir := tmp_path / "run", jobs.LIGHT)
   signal = jobs.fault(jobs.STEP, "SIGTERM", call=5)
   for host in jobs.run_two(arguments, faults=[(), [signal]]):
     assert host.status == 143 and "Stopped" in host.err, host.err
-  assert [x.name for x in (tmp_path / "checkpoints" / stage).iterdir()] == ["7"]
-  assert not (tmp_path / "lease.json").exists()
+  assert {x.name for x in (workdir / "checkpoints" / stage).iterdir()} == {"6", "7"}
+  assert not (workdir / "lease.json").exists()
   assert "resuming after step 7" in jobs.run(arguments, devices=8).err
-  found = runs.logged(tmp_path, "loss", stage)
-  np.testing.assert_allclose(found, losses(stage), rtol=1e-4)
+  found, expected = (runs.logged(x, "loss", stage) for x in (workdir, unbroken))
+  np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 @both_modes

@@ -13,16 +13,9 @@ from sgcap_jax import experiment, training
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
-from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts as this_job
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._datasets import scenes
-
-BRIEF = {
-  "train.self_critical.epochs": 0,
-  "train.checkpoint_every": 2,
-  "train.skip_padding": False,
-}
 
 
 def records(config):
@@ -59,19 +52,21 @@ def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
   shards = jobs.fault("data._store.builders:SgcapRegions.SHARD_SIZE", "set", 40)
   trap = jobs.fault("data._images.photos:Decoding.read", "SIGKILL", call=41)
   faults = [
-    [shards, trap, jobs.fault("metrics:score_captions", "sleep", 12)],
-    [shards, trap, jobs.fault("data._images.photos:Decoding.read", "sleep", 12)],
+    [shards, trap, jobs.fault("metrics:score_captions", "sleep", 7)],
+    [shards, trap, jobs.fault("data._images.photos:Decoding.read", "sleep", 7)],
   ]
-  arguments = runs.command(tmp_path / "run", BRIEF | {"data.dir": tmp_path / "two"})
-  leader, other = jobs.run_two([*arguments, "--dead_after=10"], faults=faults)
+  arguments = runs.command(
+    tmp_path / "run", jobs.LIGHT | {"data.dir": tmp_path / "two"}
+  )
+  leader, other = jobs.run_two([*arguments, "--dead_after=5"], faults=faults)
   assert leader.scores() == runs.read(tmp_path / "run/results/test/scores.json")
   assert other.status == 0 and "CIDEr" not in other.out and "loss" not in other.err
 
-  alone = records(runs.tiny_config({"data.dir": tmp_path / "one"}))
+  alone = records(runs.tiny_config(jobs.LIGHT | {"data.dir": tmp_path / "one"}))
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr("sgcap_jax.data._store.builders.SgcapRegions.SHARD_SIZE", 40)
     patch.delattr("sgcap_jax.data._images.photos.Decoding.read")
-    shared = records(runs.tiny_config({"data.dir": tmp_path / "two"}))
+    shared = records(runs.tiny_config(jobs.LIGHT | {"data.dir": tmp_path / "two"}))
   jax.tree.map(np.testing.assert_array_equal, shared, alone)
 
 
@@ -81,9 +76,10 @@ def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
 @pytest.mark.usefixtures("lengthy")
 def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
   """SIGSTOP is a machine that vanishes, and closes no connection."""
-  faults = [(), ()]
-  faults[victim] = [jobs.fault(jobs.STEP, fault, 8000 * (fault == "fill"), call=9)]
-  arguments = [*runs.command(tmp_path, BRIEF), "--dead_after=10"]
+  faults = [[jobs.fault("_runtime.hosts:_GRACE_SECONDS", "set", 3)] for _ in range(2)]
+  amount = 8000 if fault == "fill" else 0
+  faults[victim].append(jobs.fault(jobs.STEP, fault, amount, call=9))
+  arguments = [*runs.command(tmp_path, jobs.LIGHT), "--dead_after=5"]
   hosts = jobs.start_two(arguments, faults=faults)
   survivor = hosts[1 - victim].finish()
   hosts[victim].popen.send_signal(signal.SIGKILL)
@@ -93,13 +89,13 @@ def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
     assert "Host 0 ended the job: Cannot" in survivor.err
   else:
     assert "lost contact with another" in survivor.err or "died" in survivor.err
-  stored = Checkpoints(Workdir(tmp_path).checkpoints("cross_entropy"))
+  stored = Checkpoints(tmp_path / "checkpoints/cross_entropy")
   assert 4 <= stored.steps()[0] <= 10 and stored.params(stored.steps()[0])
 
 
 @pytest.mark.usefixtures("lengthy")
 def test_one_host_measures_what_enters_the_parsers_hash(tmp_path):
-  """The other would die if it tried."""
+  """Host 1 is killed if it measures the channels too."""
   trap = jobs.fault("_pipeline.parsing.job:_measure_channels", "SIGKILL")
   settings = {"data.scenes": 40, "data.dir": tmp_path, "train.max_steps": 1}
   settings |= {"model.hidden": 8, "model.fc_width": 8, "model.rounds": 1}

@@ -11,10 +11,13 @@ import numpy as np
 import pytest
 import runs
 
-from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._runtime.checkpoints import Checkpoints
 
-SETTINGS = {"train.checkpoint_every": 2, "train.self_critical.epochs": 2}
+IS_EXHAUSTIVE = os.environ.get("SGCAP_TEST_SLOW") == "all"
+STAGES = ("cross_entropy", "self_critical")
+SETTINGS = jobs.LIGHT | {"train.self_critical.epochs": 2}
+if IS_EXHAUSTIVE:
+  SETTINGS |= {"graphs.source": "files", "decode.method": "beam"}
 SMALL_SHARDS = jobs.fault("data._store.builders:SgcapRegions.SHARD_SIZE", "set", 16)
 VALIDATE = "training._trainer:predict_all"
 # In the order of a run: where, the latest call of it, and the longest delay in seconds.
@@ -79,7 +82,7 @@ def check_ends_as(unbroken, folder):
 def test_killed_at_random_moments(tmp_path, unbroken):
   rng = random.Random(0)
   for place, calls, seconds in MOMENTS:
-    if place.startswith("*") or os.environ.get("SGCAP_TEST_SLOW") == "all":
+    if place.startswith("*") or IS_EXHAUSTIVE:
       delay, call = rng.uniform(0, seconds), rng.randint(1, calls)
       killed = run(tmp_path, jobs.fault(place.lstrip("*"), "SIGKILL", delay, call))
       assert killed.status == -signal.SIGKILL, (place, killed.err)

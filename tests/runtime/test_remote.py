@@ -36,13 +36,7 @@ port = int(sys.argv[1])
 server.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket").start()
 sys.stdin.read()
 """
-SETTINGS = {
-  "data.source": "coco",
-  "train.cross_entropy.epochs": 2,
-  "train.self_critical.epochs": 0,
-  "train.checkpoint_every": 4,
-  "train.skip_padding": False,
-}
+SETTINGS = jobs.LIGHT | {"data.source": "coco", "train.checkpoint_every": 8}
 
 
 class Bucket:
@@ -131,11 +125,14 @@ def test_a_run_in_a_bucket_is_killed_resumed_and_the_same_as_on_disk(bucket, tmp
 
   Image.new("RGB", (96, 96), "teal").save(other := tmp_path / "other.png")
   bucket.put("coco/images/000001.png", other.read_bytes())
-  assert "changed: 000001.png" in jobs.run(arguments, env=bucket.env).err
+  flags = runs.flags(runs.TINY | SETTINGS | places | {"graphs.source": "files"})
+  prepared = jobs.run(["prepare", "--config=configs/demo.py", *flags], env=bucket.env)
+  assert prepared.status == 0 and "changed: 000001.png" in prepared.err
+  assert any(name.startswith("data/sgcap_graphs/") for name in bucket.names())
 
 
 def test_inputs_are_read_where_tensorflow_is_installed(bucket, tmp_path):
-  """Its stand-in fails on import, so etils must not turn to it."""
+  """The stand-in for TensorFlow fails on import, so etils must not use it."""
   (tmp_path / "tensorflow.py").write_text("raise RuntimeError('TensorFlow was used')")
   bucket.put("file", b"abc")
   program = (
