@@ -1,1 +1,1 @@
-"""Words: tokeniser, vocabulary and word vectors."""
+"""Words: tokenisers, vocabularies, word vectors, and the parsing of captions."""

@@ -21,13 +21,8 @@ DETERMINERS = (DEGREES | COUNTS) - {"one"} | _words(
   """a an the some this these those each every another both all any its his her their my
   your our various lots alot"""
 )
-NUMBERS = {
-  word: str(number)
-  for number, word in enumerate(
-    "two three four five six seven eight nine ten eleven twelve".split(),  # noqa: SIM905
-    2,
-  )
-}
+_TWO_TO_TWELVE = "two three four five six seven eight nine ten eleven twelve"
+NUMBERS = {word: str(number) for number, word in enumerate(_TWO_TO_TWELVE.split(), 2)}
 PRONOUNS = _words(
   "it them him he she they itself themselves himself herself i you we each_other"
 )
@@ -40,26 +35,26 @@ BREAKS = _words(
   other_than apart_from aside_from"""
 )
 AUXILIARIES = _words("will would could does do did may might must should can_be")
-# These deny the nouns after them, and leave the rest of their clause as it is.
+# These words deny the nouns after them, and leave the rest of their clause as it is.
 WITHOUT = _words(
   """without sans free_of free_from clear_of devoid_of void_of empty_of negative_for
   instead_of rather_than absence_of lack_of lacks lack resolution_of removal_of
   denies denied deny excludes excluding rules_out rule_out ruling_out"""
 )
 NEGATIONS = _words("no not neither nor none_of") | WITHOUT
-# These deny the noun after them, or else their subject.
+# These words deny the noun after them, or else the subject of their clause.
 ABSENCES = _words("absent missing lacking ruled_out excluded resolved")
-# "Not" before one of these says that its subject is absent.
+# "Not" before one of these words says that the subject is absent.
 PRESENT = _words(
   """present seen visible shown identified detected noted observed evident apparent
   found demonstrated visualized visualised appreciated pictured depicted in_sight
   in_view"""
 )
-# A denial passes through these, as in "no findings that suggest a leak".
+# A denial reaches past these words: "no findings that suggest a leak" denies the leak.
 EVIDENCE = _words("evidence sign finding indication suspicion concern feature")
 VERBS_OF_EVIDENCE = _words("suggest indicate represent include concern")
 SPECIFYING = _words("of such_as like consistent_with compatible_with suspicious_for")
-# In "no leak, mild rust", such a word starts what is there.
+# These adjectives end a denied list: in "no leak, mild rust", the rust is there.
 AFFIRMING = _words(
   """mild moderate slight minimal stable unchanged persistent normal clear intact
   unremarkable"""
@@ -75,12 +70,12 @@ PREPOSITIONS = _words(
 # Prepositions and adverbs that go with a verb, and may have no object.
 PARTICLES = _words("down up off out away together around outside inside alone back")
 ADVERBS = _words("ready away well sideways")
-# As in "on top of" and "in the middle of".
+# These nouns make prepositions, such as "on top of" and "in the middle of".
 PLACES = _words(
   """top front side back middle edge corner center centre bottom base end left right
   rear"""
 )
-# As in "a group of people", where the second noun is the object.
+# These nouns are no objects themselves: "a group of people" states only the people.
 QUANTITIES = _words(
   """group bunch lot couple pair herd flock crowd row line stack pile piece slice set
   bit patch variety assortment number collection kind type sort picture photo image
@@ -104,13 +99,13 @@ COLOURS = _words(
   silver gold maroon teal blond blonde"""
 )
 SHADES = _words("light dark bright pale navy")
-# Nouns that describe the noun after them, where others make a compound with it.
+# These nouns are attributes before a noun ("metal pole"). Others make a compound.
 MATERIALS = _words(
   """metal wood brick stone glass plastic leather steel cement concrete paper wire iron
   dirt tile marble ceramic porcelain chrome cardboard wicker granite asphalt gravel
   chocolate baby adult plaid denim rock pine grass toy stainless"""
 )
-# Their first words would pass for adjectives, verbs or materials.
+# The first words of these compounds would pass for adjectives, verbs or materials.
 COMPOUNDS = _words(
   """hot_dog hot_dogs living_room dining_room dining_table parking_lot parking_meter
   parking_meters cutting_board remote_control remote_controls french_fries ice_cream
@@ -118,7 +113,7 @@ COMPOUNDS = _words(
   light_switch orange_juice home_plate swimming_pool tennis_court double_decker
   shopping_bag shopping_cart playing_field chopping_board t_shirt do_not_enter"""
 )
-# The dictionary has these as adjectives too.
+# These nouns start compounds ("video game"), though the dictionary has adjectives too.
 COMPOUNDING = _words("plane video home cross game country flash")
 _ALWAYS_PLURAL = _words(
   "glasses sunglasses pants jeans shorts scissors clothes goggles fries woods stairs"
@@ -128,7 +123,7 @@ NOUNS_IN_ING = _words(
   lettering flooring siding bedding lighting fencing dressing drawing netting landing
   crossing opening wedding evening morning housing shelving padding molding paneling"""
 )
-# Where these follow a noun that they agree with, they are verbs, and not its compound.
+# After a noun that they agree with, these words are verbs ("dogs play") and no nouns.
 COMMON_VERBS = _words(
   """sit stand hold wear ride walk play eat look lie lay fly carry hang watch run jump
   swing hit throw catch pull graze pose smile wait take go make show contain cover lean
@@ -136,48 +131,10 @@ COMMON_VERBS = _words(
   surround perform reach kick feed swim float gather pour serve move come appear seem
   enjoy lead line fill adorn"""
 )
-# With these, "by" names a place and not the doer.
+# After these verbs, "by" names a place and not who acts: "parked by a wall".
 VERBS_OF_PLACE = _words("park sit seat stand locate place stop dock set lay position")
-
-
-@functools.lru_cache(maxsize=2**16)
-def is_listed(word: str) -> bool:
-  """Whether the dictionary has a lower-case word."""
-  import lemminflect
-
-  return bool(lemminflect.getAllLemmas(word))
-
-
-@functools.lru_cache(maxsize=2**16)
-def lemmas(word: str) -> dict[str, tuple[str, ...]]:
-  """A lower-case word's lemmas, by part of speech: NOUN, VERB, ADJ or ADV."""
-  import lemminflect
-
-  found = lemminflect.getAllLemmas(word)
-  if not found and len(word) > 5 and word.endswith(("ing", "ed")):
-    return lemminflect.getAllLemmasOOV(word, "VERB")
-  return found
-
-
-def singular(noun: str) -> str:
-  """The singular of a noun or a compound."""
-  *first, last = noun.split()
-  if last in _ALWAYS_PLURAL:
-    return noun
-  return " ".join([*first, min(lemmas(last).get("NOUN", [last]), key=len)])
-
-
-def is_plural(noun: str) -> bool:
-  return singular(noun) != noun or noun in ("people", "sheep", "cattle")
-
-
-def verb(word: str) -> str | None:
-  """The verb that it is a form of."""
-  return next(iter(lemmas(word).get("VERB", ())), None)
-
-
-# NLTK's 153 English stop words.
-STOP_WORDS = frozenset(
+# These are NLTK's 153 English stop words.
+STOP_WORDS = _words(
   """a about above after again against ain all am an and any are aren as at be because
   been before being below between both but by can couldn d did didn do does doesn doing
   don down during each few for from further had hadn has hasn have haven having he her
@@ -186,17 +143,17 @@ STOP_WORDS = frozenset(
   other our ours ourselves out over own re s same shan she should shouldn so some such t
   than that the their theirs them themselves then there these they this those through to
   too under until up ve very was wasn we were weren what when where which while who whom
-  why will with won wouldn y you your yours yourself yourselves""".split()  # noqa: SIM905
+  why will with won wouldn y you your yours yourself yourselves"""
 )
-# Without those that are common words of other languages' captions.
-_TELLING = frozenset(x for x in STOP_WORDS if len(x) > 1 or x == "a") - {
+# These are the stop words that are not also common in other languages' captions.
+_ONLY_ENGLISH = frozenset(x for x in STOP_WORDS if len(x) > 1 or x == "a") - {
   *("am", "as", "do", "ma", "me", "no", "so", "ve")
 }
-_SHARE = 0.2  # They are some 45% of the words of COCO's captions.
+_LEAST_FUNCTION_WORDS = 0.2  # In COCO's captions their share is about 0.45.
 # Function words of other languages in Latin script, in this order: German,
 # Dutch, Scandinavian, French, Spanish, Portuguese, Italian, Romanian, Slavic, Finnish
 # and Hungarian, Turkish, Indonesian, Tagalog and Swahili.
-_FOREIGN = frozenset(
+_FOREIGN = _words(
   """ein eine einem einen einer eines der das dem des und mit auf im ist sind zwei drei
   vor neben von zu zum zur bei beim aus kein keine nicht unter
   een het op zijn aan voor naast bij twee staat zit naar geen
@@ -211,15 +168,15 @@ _FOREIGN = frozenset(
   ja ovat kanssa egy az
   bir ve ile bu iki
   yang di dan dengan sebuah seekor seorang sedang itu ini dari ke
-  ang ng mga sa isang wa ya kwa katika""".split()  # noqa: SIM905
+  ang ng mga sa isang wa ya kwa katika"""
 )
 # These are words of English and of other languages alike, and so decide nothing.
-_SHARED = frozenset(
+_AMBIGUOUS = _words(
   """am an as come den die do door er hat in is las los ma man me men met no on par per
-  pod so son ten to van ve war was we""".split()  # noqa: SIM905
+  pod so son ten to van ve war was we"""
 )
 _ENGLISH_PAIRS = frozenset((word, "a") for word in ("in", "on", "is", "to"))
-_FOR_ENGLISH, _FOR_FOREIGN = 4, -5  # what a function word counts
+_ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5  # the scores of function words
 _WORD = regex.compile(
   r"(?:\p{Latin}\p{M}*)+|\p{Han}|[\p{L}\p{M}--\p{Latin}\p{Han}]+", regex.V1
 )
@@ -230,46 +187,84 @@ _ENGLISH_ENDING = regex.compile(
 )
 
 
-def is_likely(words: Sequence[str]) -> bool:
-  """Whether these lower-case words have the function words of English sentences."""
-  return sum(word in _TELLING for word in words) >= _SHARE * len(words)
+@functools.lru_cache(maxsize=2**16)
+def _is_in_dictionary(word: str) -> bool:
+  import lemminflect
+
+  return bool(lemminflect.getAllLemmas(word))
 
 
-def is_possible(words: Sequence[str]) -> bool:
-  """Whether one caption may be English, perhaps with a foreign word in it."""
+@functools.lru_cache(maxsize=2**16)
+def lemmas(word: str) -> dict[str, tuple[str, ...]]:
+  """Looks up a lower-case word's lemmas, by part of speech: NOUN, VERB, ADJ or ADV."""
+  import lemminflect
+
+  by_part = lemminflect.getAllLemmas(word)
+  if not by_part and len(word) > 5 and word.endswith(("ing", "ed")):
+    return lemminflect.getAllLemmasOOV(word, "VERB")
+  return by_part
+
+
+def singular(noun: str) -> str:
+  """Makes a noun singular, or the last word of a compound such as "hot dogs"."""
+  *first, last = noun.split()
+  if last in _ALWAYS_PLURAL:
+    return noun
+  return " ".join([*first, min(lemmas(last).get("NOUN", [last]), key=len)])
+
+
+def is_plural(noun: str) -> bool:
+  return singular(noun) != noun or noun in ("people", "sheep", "cattle")
+
+
+def verb(word: str) -> str | None:
+  """Returns the verb of which a word is a form, such as "ride" for "rode", or None."""
+  return next(iter(lemmas(word).get("VERB", ())), None)
+
+
+def has_function_words(words: Sequence[str]) -> bool:
+  """Tells whether a fifth of these lower-case words are English ones such as "the"."""
+  return sum(word in _ONLY_ENGLISH for word in words) >= _LEAST_FUNCTION_WORDS * len(
+    words
+  )
+
+
+def may_be_english(words: Sequence[str]) -> bool:
+  """Tells whether a caption's words may be English, perhaps with a foreign one."""
   foreign = sum(not x.isascii() and any(map(str.isalpha, x)) for x in words)
-  return not foreign or (3 * foreign <= len(words) and not _TELLING.isdisjoint(words))
+  return not foreign or (
+    3 * foreign <= len(words) and not _ONLY_ENGLISH.isdisjoint(words)
+  )
 
 
 def is_english(caption: str) -> bool:
-  """Whether a caption's words speak more for English than against it.
+  """Tells whether a caption's words speak more for English than against it.
 
   It needs no function word, so that "Brown dog running across grass" is English.
   """
   words = _WORD.findall(unicodedata.normalize("NFKC", caption).lower())
-  scores = [_evidence(word) for word in words]
-  if _FOR_FOREIGN in scores and _FOR_ENGLISH not in scores:
+  scores = [_english_score(word) for word in words]
+  if _FOREIGN_SCORE in scores and _ENGLISH_SCORE not in scores:
     # Nouns such as "table" and "orange" are French too, but "in a" is only English.
     return not _ENGLISH_PAIRS.isdisjoint(itertools.pairwise(words))
   return sum(scores) >= -1
 
 
 def without_other_scripts(text: str) -> str:
-  """The text without the words that are written in another script than Latin."""
   return text if text.isascii() else _OTHER_SCRIPT.sub(" ", text)
 
 
 @functools.lru_cache(maxsize=2**16)
-def _evidence(word: str) -> int:
-  """How much a lower-case word speaks for English, or against it if negative."""
+def _english_score(word: str) -> int:
+  """Scores how much a lower-case word speaks for English. Below 0 is against it."""
   if word in _FOREIGN:
-    return _FOR_FOREIGN
+    return _FOREIGN_SCORE
   if not word.isascii():
     return -2
-  if word in _SHARED or len(word) == 1:
+  if word in _AMBIGUOUS or len(word) == 1:
     return int(word == "a")
   if word in STOP_WORDS or word in PREPOSITIONS:
-    return _FOR_ENGLISH
-  if is_listed(word):
+    return _ENGLISH_SCORE
+  if _is_in_dictionary(word):
     return 2 if len(word) > 3 else 1
   return 0 if _ENGLISH_ENDING.search(word) else -1

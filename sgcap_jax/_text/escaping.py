@@ -2,11 +2,11 @@
 
 import json
 
-_JOINERS = "\u200c\u200d"  # Words are spelled with them.
+_JOINERS = "\u200c\u200d"  # These invisible joiners are part of some words.
 
 
 def escaped(text: str) -> str:
-  """The text with its control characters, but for line feeds, spelled as in JSON."""
+  """Spells control characters as JSON does, except for line feeds."""
   return "".join(
     x if x.isprintable() or x in _JOINERS or x == "\n" else json.dumps(x)[1:-1]
     for x in text

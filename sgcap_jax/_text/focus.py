@@ -1,8 +1,8 @@
-"""A focus as the word ids that a captioner reads."""
+"""Turns a focus into the word ids that a captioner reads."""
 
 import collections
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._text import english, negation
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 
+# A focus has 3 parts, each part has up to L words, and each word has F inflected forms.
 SHAPE = _, _WORDS, _FORMS = 3, 3, 4
-_MOST_WORDS = 6  # of a subject or an object
+_MOST_WORDS = 6  # L grows to this for a long subject or object.
 _ARTICLES = ("a", "an", "the", "some")
-_AUXILIARIES = ("is", "are")
 _SPELLED = {"1": "one"} | {digits: word for word, digits in english.NUMBERS.items()}
 _COUNTS = {*_SPELLED.values(), *english.COUNTS}
 
@@ -26,11 +26,39 @@ def refuse_denial(text: str) -> None:
     )
 
 
+def _lemma(word: str, is_predicate: bool) -> str:
+  return (english.verb(word) or word) if is_predicate else english.singular(word)
+
+
+class WordForms:
+  """Finds a word's inflected forms in a vocabulary, as a noun or as a predicate."""
+
+  def __init__(self, vocabulary: Vocabulary) -> None:
+    self._ids = collections.defaultdict(list)
+    for number, word in enumerate(vocabulary.words, NUM_SPECIAL):
+      for is_predicate in (False, True):
+        self._ids[_lemma(word, is_predicate), is_predicate].append(number)
+
+  def ids(self, word: str, is_predicate: bool) -> list[int]:
+    return self._ids.get((_lemma(word, is_predicate), is_predicate), [])
+
+  def encode_part(
+    self, words: Sequence[str], is_predicate: bool, length: int = _WORDS
+  ) -> np.ndarray:
+    """Returns a part's [L, F] ids. A longer part keeps its first word and last ones."""
+    ids = np.zeros((length, _FORMS), np.int32)
+    kept = [*words[:1], *words[1:][1 - length :]]
+    for row, word in zip(ids[::-1], kept[::-1], strict=False):
+      forms = self.ids(word, is_predicate)[:_FORMS]
+      row[: len(forms)] = forms
+    return ids
+
+
 class FocusWords:
   """Numbers the words of a focus, each with its inflections in a vocabulary.
 
   Args:
-    vocabulary: of English words.
+    vocabulary: the captioner's vocabulary, of English words.
 
   Example:
     words = data.FocusWords(data.Vocabulary(["dog", "on", "sofa", "dogs"]))
@@ -40,20 +68,13 @@ class FocusWords:
 
   def __init__(self, vocabulary: Vocabulary) -> None:
     self._vocabulary = vocabulary
-    self._lemmas = english.singular, lambda word: english.verb(word) or word
-    self._forms = [self._grouped(lemma) for lemma in self._lemmas]
-
-  def _grouped(self, lemma: Callable[[str], str]) -> dict[str, list[int]]:
-    groups = collections.defaultdict(list)
-    for number, word in enumerate(self._vocabulary.words, NUM_SPECIAL):
-      groups[lemma(word)].append(number)
-    return dict(groups)
+    self._forms = WordForms(vocabulary)
 
   def encode(self, parts: Sequence[str]) -> np.ndarray:
-    """The [3, L, F] ids of an object, or of a subject, a predicate and an object.
+    """Returns the [3, L, F] ids of an object, or of a subject, predicate and object.
 
-    Each part has up to L words, the last one last, and each word its F = 4 commonest
-    forms. All else is 0. L is 3, or 6 if the subject or the object has more words.
+    A part's words fill its last rows, and each word has its F = 4 commonest forms. The
+    rest is 0. L is 3, or 6 if the subject or the object has more words.
     After a count, the noun's first form stands twice, and a search takes no other.
 
     Raises:
@@ -65,14 +86,16 @@ class FocusWords:
     words = [self._known_words(part, place == 1) for place, part in enumerate(parts)]
     length = _WORDS if max(map(len, words[::2])) <= _WORDS else _MOST_WORDS
     focus = np.zeros((3, length, _FORMS), np.int32)
-    for place, of_part in enumerate(words):
-      focus[place] = self._part(of_part, place == 1, length)
-      if place != 1 and of_part[0] in _COUNTS:
-        focus[place, -1] = self._agreeing(focus[place, -1], of_part[0] != "one")
+    for place, part_words in enumerate(words):
+      focus[place] = self._forms.encode_part(part_words, place == 1, length)
+      if place != 1 and part_words[0] in _COUNTS:
+        focus[place, -1] = self._agree_with_count(
+          focus[place, -1], part_words[0] != "one"
+        )
     return focus
 
-  def _agreeing(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
-    """A counted noun's [F] forms, led twice by any that agrees with the count."""
+  def _agree_with_count(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
+    """Reorders a noun's forms to start, twice, with one that agrees with its count."""
     for form in forms[forms != 0]:
       word = self._vocabulary.tokens[form]
       if (english.singular(word) != word) == is_plural:
@@ -80,10 +103,10 @@ class FocusWords:
     return forms
 
   def _known_words(self, part: str, is_predicate: bool) -> list[str]:
-    """A part's words without articles, and with small numbers spelled out."""
+    """Splits a part, drops articles, spells out numbers, and refuses unknown words."""
     refuse_denial(part)
     words = self._vocabulary.tokenizer.split(part)
-    skipped = _ARTICLES + _AUXILIARIES * is_predicate
+    skipped = (*_ARTICLES, "is", "are") if is_predicate else _ARTICLES
     words = [word for word in words if word not in skipped] or words
     if not words or (len(words) > _MOST_WORDS and not is_predicate):
       raise UserError(
@@ -91,9 +114,9 @@ class FocusWords:
         f"{len(words)}. Write 'red car', or 'dog, on, sofa'."
       )
     for position, word in enumerate(words):
-      if word in _SPELLED and self._forms_of(_SPELLED[word], is_predicate):
+      if word in _SPELLED and self._forms.ids(_SPELLED[word], is_predicate):
         words[position] = _SPELLED[word]
-      elif not self._forms_of(word, is_predicate):
+      elif not self._forms.ids(word, is_predicate):
         known = sorted(self._vocabulary.words)
         nearest = difflib.get_close_matches(word, known, 5, cutoff=0)
         raise UserError(
@@ -101,17 +124,3 @@ class FocusWords:
           f"are {some(nearest, 5)}."
         )
     return words
-
-  def _part(
-    self, words: Sequence[str], is_predicate: bool, length: int = _WORDS
-  ) -> np.ndarray:
-    """[L, F] ids. A longer part keeps its first word and its last ones."""
-    ids = np.zeros((length, _FORMS), np.int32)
-    kept = [*words[:1], *words[1:][1 - length :]]
-    for row, word in zip(ids[::-1], kept[::-1], strict=False):
-      forms = self._forms_of(word, is_predicate)[:_FORMS]
-      row[: len(forms)] = forms
-    return ids
-
-  def _forms_of(self, word: str, is_predicate: bool) -> list[int]:
-    return self._forms[is_predicate].get(self._lemmas[is_predicate](word), [])

@@ -17,7 +17,7 @@ _END = _marker(
 )
 _MARKERS = re.compile(rf"^\s*{_START}\s*|{_END}[\s.]*$", re.IGNORECASE)
 _WRAPPED = re.compile(rf"\s*{_START}.*{_END}[\s.]*", re.IGNORECASE | re.DOTALL)
-# Words that are markers only if they are around nearly every caption.
+# These plain words count as markers only if they are around nearly every caption.
 _PLAIN = re.compile(
   r"\s*(start|begin|sos|bos)\b\s*(.*?)\s*\b(end|stop|eos)[\s.]*",
   re.IGNORECASE | re.DOTALL,
@@ -26,34 +26,35 @@ _NEARLY_ALL = 0.9
 
 
 def find(captions: Iterable[str]) -> list[str]:
-  """The markers that these captions begin or end with."""
+  """Lists the distinct markers with which these captions begin or end."""
   texts = list(captions)
-  found = [x[0].strip(" \t\r\n.") for text in texts for x in _MARKERS.finditer(text)]
-  found += (word for match in _plain(texts) if match for word in match.group(1, 3))
-  return list(dict.fromkeys(found))
+  markers = [x[0].strip(" \t\r\n.") for text in texts for x in _MARKERS.finditer(text)]
+  markers += (
+    word for match in _match_plain_markers(texts) if match for word in match.group(1, 3)
+  )
+  return list(dict.fromkeys(markers))
 
 
-def strip(caption: str) -> str:
-  """The caption without its start and end markers."""
+def _strip(caption: str) -> str:
   stripped, count = _MARKERS.subn("", caption)
   return stripped.strip() if count else caption
 
 
 def unwrap(captions: Sequence[str]) -> list[str]:
-  """A data set's captions without their markers.
+  """Removes the markers from all the captions of a data set.
 
   Unless most captions have one, a caption keeps a marker that is at one end alone: it
   may quote a sign that says [STOP].
   """
-  if plain := _plain(captions):
+  if plain := _match_plain_markers(captions):
     return [x[2] if x else text for x, text in zip(plain, captions, strict=True)]
-  bare = list(map(strip, captions))
+  bare = list(map(_strip, captions))
   pairs = list(zip(captions, bare, strict=True))
   if 2 * sum(old != new for old, new in pairs) > len(pairs):
     return bare
   return [new if old != new and _WRAPPED.fullmatch(old) else old for old, new in pairs]
 
 
-def _plain(captions: Sequence[str]) -> list[re.Match[str] | None]:
+def _match_plain_markers(captions: Sequence[str]) -> list[re.Match[str] | None]:
   matches = list(map(_PLAIN.fullmatch, captions))
   return matches if sum(map(bool, matches)) > _NEARLY_ALL * len(matches) else []

@@ -1,15 +1,14 @@
-"""The objects, attributes and relations that an English caption states."""
+"""Finds the objects, attributes and relations that an English caption states."""
 
 import re
 
 from sgcap_jax._text import english, negation, phrases
-from sgcap_jax._text import english as classes
 from sgcap_jax._text.phrases import Kind, Phrase
 
 Tuple = tuple[str, ...]
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
-_REVERSED = "<"  # before the verb of a passive
-_MOST_JOINED = 8  # nouns of "a, b and c" that share a relation
+_REVERSED = "<"  # This prefix marks a passive verb, whose subject and object swap.
+_MOST_JOINED = 8  # At most this many nouns of "a, b and c" share a relation.
 
 
 def caption_tuples(text: str) -> list[Tuple]:
@@ -32,21 +31,21 @@ def caption_tuples(text: str) -> list[Tuple]:
     return []
   if len(sentences := _SENTENCE_END.split(text.strip())) > 1:
     text = " ".join(filter(english.is_english, sentences))
-  reader = _Reader()
-  parts = _without_quantities(negation.affirmed(phrases.split(text)))
+  collector = _TupleCollector()
+  parts = _without_quantities(negation.without_denied(phrases.split(text)))
   for position, phrase in enumerate(parts):
-    reader.read(phrase, parts[position + 1 : position + 3])
-  reader.end_clause()
-  return [x for x in reader.tuples if negation.DENIED not in x]
+    collector.read(phrase, parts[position + 1 : position + 3])
+  collector.end_clause()
+  return [x for x in collector.tuples if negation.DENIED not in x]
 
 
 def _without_quantities(parts: list[Phrase]) -> list[Phrase]:
-  """Makes "a group of people" into "people"."""
+  """Reduces "a group of people" to "people"."""
   kept: list[Phrase] = []
   for phrase in parts:
     match kept[-2:]:
       case [Phrase(Kind.NOUN, noun), Phrase(text="of")] if (
-        classes.singular(noun) in classes.QUANTITIES
+        english.singular(noun) in english.QUANTITIES
       ):
         del kept[-2:]
         if noun == "group":
@@ -56,25 +55,26 @@ def _without_quantities(parts: list[Phrase]) -> list[Phrase]:
   return kept
 
 
-class _Reader:
-  """Reads phrases from left to right, and joins each noun to an earlier one."""
+class _TupleCollector:
+  """Reads phrases from left to right, and relates each noun to an earlier one."""
 
   def __init__(self) -> None:
     self.tuples: dict[Tuple, None] = {}  # a set that keeps its order
-    self._subjects: list[str] = []  # of the clause
-    self._nouns: list[str] = []  # the latest, with any that "and" joins to it
-    self._owner: str | None = None
+    self._subjects: list[str] = []  # the subjects of the current clause
+    self._nouns: list[str] = []  # the latest noun, and any that "and" joins to it
+    self._owner: str | None = None  # the noun before a possessive 's
     self._link: list[Phrase] = []  # the phrases since the latest noun
-    self._relation: tuple[list[str], str] | None = None  # that led to the latest noun
+    # The subjects and predicate of the relation whose object is the latest noun.
+    self._relation: tuple[list[str], str] | None = None
     self._has_verb = False
 
   def read(self, phrase: Phrase, ahead: list[Phrase]) -> None:
     if phrase.kind is Kind.NOUN:
-      self._noun(phrase, ahead)
+      self._read_noun(phrase, ahead)
     elif phrase.kind is Kind.ADJECTIVES:
       self._describe(phrase.attributes)
     elif phrase.kind is Kind.PRONOUN:
-      self._pronoun(phrase.text)
+      self._read_pronoun(phrase.text)
     elif phrase.kind is Kind.BREAK:
       self.end_clause()
       if phrase.text not in ("while", "whilst"):
@@ -83,36 +83,36 @@ class _Reader:
       self._link.append(phrase)
 
   def end_clause(self) -> None:
-    """A verb without an object describes its subject, as in "a man smiling"."""
+    """Makes a last verb without an object an attribute, as in "a man smiling"."""
     verbs = [x.text for x in self._link if x.kind is Kind.VERB]
     if verbs and verbs[-1].endswith(("ing", "ed")):
       self._describe(verbs[-1:])
     self._link = []
 
-  def _pronoun(self, word: str) -> None:
-    """In "a bowl with flowers in it", the flowers are in the bowl."""
+  def _read_pronoun(self, word: str) -> None:
+    """Reads "a bowl with flowers in it" as flowers that are in a bowl."""
     match self._relation, self._link:
       case ([holder], "with"), [Phrase(Kind.PREPOSITION, "in" | "on" as place)] if (
         word in ("it", "them")
       ):
         for noun in self._nouns:
           self.tuples.pop((holder, "with", noun), None)
-          self._add([noun], place, holder)
+          self._add_triples([noun], place, holder)
     self._link = []
 
   def _describe(self, attributes: list[str]) -> None:
-    nouns = self._nouns if self._has(Kind.RELATIVE) else self._subjects
-    self._state(*((noun, x) for noun in nouns for x in attributes))
+    nouns = self._nouns if self._link_has(Kind.RELATIVE) else self._subjects
+    self._add(*((noun, x) for noun in nouns for x in attributes))
     self._link = []
 
-  def _has(self, kind: Kind) -> bool:
+  def _link_has(self, kind: Kind) -> bool:
     return any(phrase.kind is kind for phrase in self._link)
 
-  def _noun(self, phrase: Phrase, ahead: list[Phrase]) -> None:
+  def _read_noun(self, phrase: Phrase, ahead: list[Phrase]) -> None:
     noun = phrase.text
-    self._state((noun,), *((noun, x) for x in phrase.attributes))
+    self._add((noun,), *((noun, x) for x in phrase.attributes))
     if self._owner:
-      self._state((self._owner, "have", noun))
+      self._add((self._owner, "have", noun))
     following = [x.kind for x in ahead]
     self._owner = noun if following[:2] == [Kind.POSSESSIVE, Kind.NOUN] else None
     if self._owner:
@@ -127,14 +127,14 @@ class _Reader:
     self._link = []
 
   def _join(self, noun: str, following: list[Kind]) -> None:
-    """A noun after "and" shares the relation of the one before, or starts a clause."""
+    """Gives a noun after "and" the previous noun's relation, or starts a clause."""
     has_own_verb = following[:1] in ([Kind.VERB], [Kind.COPULA])
     if self._relation and has_own_verb and self._has_verb:
       self._subjects, self._nouns, self._relation = [noun], [noun], None
       return
     self._nouns = [*self._nouns, noun][-_MOST_JOINED:]
     if self._relation:
-      self._add(*self._relation, noun)
+      self._add_triples(*self._relation, noun)
     else:
       self._subjects = self._nouns
 
@@ -143,27 +143,28 @@ class _Reader:
     start = verbs[-1] if verbs else 0
     words = [x.text for x in self._link[start:] if x.kind is Kind.PREPOSITION]
     preposition = words[-1].replace("in between", "between") if words else ""
-    is_of_subject = self._has(Kind.COPULA) or self._has(Kind.CONJUNCTION)
+    refers_to_subject = self._link_has(Kind.COPULA) or self._link_has(Kind.CONJUNCTION)
     if verbs:
       written = self._link[start].text
-      lemma = classes.verb(written) or written
+      lemma = english.verb(written) or written
       is_passive = not written.endswith(("ing", "s")) and written != lemma
-      is_of_nearest = self._has(Kind.RELATIVE) or (is_passive and not is_of_subject)
-      subjects = self._nouns if is_of_nearest and self._has_verb else self._subjects
+      is_relative = self._link_has(Kind.RELATIVE)
+      refers_to_nearest = is_relative or (is_passive and not refers_to_subject)
+      subjects = self._nouns if refers_to_nearest and self._has_verb else self._subjects
       predicate = f"{'lay' if lemma == 'lie' else lemma} {preposition}".strip()
-      if is_passive and preposition == "by" and lemma not in classes.VERBS_OF_PLACE:
+      if is_passive and preposition == "by" and lemma not in english.VERBS_OF_PLACE:
         predicate = _REVERSED + lemma
       self._has_verb = True
     else:
-      subjects = self._subjects if is_of_subject else self._nouns
+      subjects = self._subjects if refers_to_subject else self._nouns
       predicate = preposition
     self._relation, self._nouns = (subjects, predicate), [noun]
-    self._add(subjects, predicate, noun)
+    self._add_triples(subjects, predicate, noun)
 
-  def _add(self, subjects: list[str], predicate: str, noun: str) -> None:
-    self._state(*(_triple(subject, predicate, noun) for subject in subjects))
+  def _add_triples(self, subjects: list[str], predicate: str, noun: str) -> None:
+    self._add(*(_triple(subject, predicate, noun) for subject in subjects))
 
-  def _state(self, *tuples: Tuple) -> None:
+  def _add(self, *tuples: Tuple) -> None:
     self.tuples |= dict.fromkeys(tuples)
 
 
@@ -171,15 +172,15 @@ def _triple(subject: str, predicate: str, noun: str) -> Tuple:
   if predicate.startswith(_REVERSED):
     return noun, predicate.removeprefix(_REVERSED), subject
   if predicate == "of":
-    whole = classes.singular(subject)
-    if whole in classes.CONTAINERS:
+    whole = english.singular(subject)
+    if whole in english.CONTAINERS:
       return noun, "on" if whole in ("plate", "tray", "platter") else "in", subject
-    if whole in classes.AREAS:
+    if whole in english.AREAS:
       return subject, "have", noun
-    if whole not in classes.DEPICTIONS:
+    if whole not in english.DEPICTIONS:
       return noun, "have", subject
   if predicate == "full of":
     return subject, "have", noun
-  if predicate in ("in", "dress in") and noun.split()[-1] in classes.CLOTHES:
+  if predicate in ("in", "dress in") and noun.split()[-1] in english.CLOTHES:
     return subject, "wear", noun
   return subject, predicate, noun

@@ -1,9 +1,9 @@
-"""The numbering of words, and of graph labels."""
+"""The numbering of captions' words, and of graphs' labels."""
 
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,7 +58,7 @@ class Vocabulary:
     return f"<Vocabulary of {len(self):,} tokens>"
 
   def encode(self, words: str | Iterable[str]) -> list[int]:
-    """The ids of a text's words, or of a list of words or labels. No EOS is added."""
+    """Returns the ids of a text's words, or of a list of words. No EOS is added."""
     if isinstance(words, str):
       words = self.tokenizer.split(words)
     return [self._ids.get(word, UNK) for word in words]
@@ -66,7 +66,7 @@ class Vocabulary:
   def decode(
     self, ids: ArrayLike, join: Callable[[Sequence[str]], str] | None = None
   ) -> Texts:
-    """The text of [T] ids, up to the first EOS or PAD. [B, T] ids give a list.
+    """Writes [T] ids as text, up to the first EOS or PAD. [B, T] ids give a list.
 
     Args:
       ids: a list, or a NumPy or JAX array.
@@ -83,10 +83,10 @@ class Vocabulary:
     return (join or self.tokenizer.join)([self.tokens[token] for token in kept])
 
   def extended(self, other: "Vocabulary") -> "Vocabulary":
-    """A vocabulary with the other's words after these, which keep their ids."""
+    """Appends the other vocabulary's new words. This one's words keep their ids."""
     return Vocabulary(dict.fromkeys(self.words + other.words), self.tokenizer)
 
-  def positions_in(self, other: "Vocabulary") -> np.ndarray:
-    """Each token's id in `other`, or -1 where it has none."""
+  def positions_in(self, other: Self) -> np.ndarray:
+    """Returns each token's id in `other`, or -1 where `other` lacks it."""
     shared = [other._ids.get(word, -1) for word in self.words]
     return np.array([*range(NUM_SPECIAL), *shared])

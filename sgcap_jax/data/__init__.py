@@ -4,32 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-  from sgcap_jax._text.focus import FocusWords
-  from sgcap_jax._text.tuples import caption_tuples
-  from sgcap_jax._text.vocabulary import Vocabulary
-  from sgcap_jax.data._batches.dataset import Dataset
-  from sgcap_jax.data._batches.random_batches import random_batch
-  from sgcap_jax.data._example import Example
-  from sgcap_jax.data._readers import read_captions, read_graphs
-  from sgcap_jax.data._records import Graph
+  from sgcap_jax._text.focus import FocusWords as FocusWords
+  from sgcap_jax._text.tuples import caption_tuples as caption_tuples
+  from sgcap_jax._text.vocabulary import Vocabulary as Vocabulary
+  from sgcap_jax.data._batches.dataset import Dataset as Dataset
+  from sgcap_jax.data._batches.random_batches import random_batch as random_batch
+  from sgcap_jax.data._readers import read_captions as read_captions
+  from sgcap_jax.data._readers import read_graphs as read_graphs
+  from sgcap_jax.data._records import Example as Example
+  from sgcap_jax.data._records import Graph as Graph
 
-__all__ = [
-  "Dataset",
-  "Example",
-  "FocusWords",
-  "Graph",
-  "Vocabulary",
-  "caption_tuples",
-  "random_batch",
-  "read_captions",
-  "read_graphs",
-]
-
-# Imported at first use: every private module of this package runs this file first, and
-# most need neither Grain nor the libraries of the file formats.
+# Each name is imported at its first use. Importing any private module here runs this
+# file, and most of them need neither Grain nor the libraries of the file formats.
 _MODULES = {
   "Dataset": "data._batches.dataset",
-  "Example": "data._example",
+  "Example": "data._records",
   "FocusWords": "_text.focus",
   "Graph": "data._records",
   "Vocabulary": "_text.vocabulary",
@@ -38,6 +27,7 @@ _MODULES = {
   "read_captions": "data._readers",
   "read_graphs": "data._readers",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:

@@ -1,10 +1,12 @@
-"""What every reader produces, whatever the format that it reads."""
+"""The records that readers produce from any format, and that users make in Python."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from etils.epath import Path
 from numpy.typing import ArrayLike
 
 from sgcap_jax._errors import UserError, some
@@ -13,7 +15,7 @@ from sgcap_jax.data._io import arguments
 SPLITS = ("train", "val", "test")
 Record = dict[str, Any]  # one image's fields in a store, by name
 Json = Any  # a value from a user's file, not yet checked
-Fields = dict[str, Any]  # NumPy arrays for a struct, whose fields are typed as JAX's
+Fields = dict[str, Any]  # NumPy arrays to put in a struct, which is typed for JAX's
 Triple = tuple[str, ...]  # subject, predicate and object, or an object on its own
 
 
@@ -26,14 +28,14 @@ class CaptionedImage:
   captions: list[str]
   where: str  # its file and record, for messages
   split: str | None = None
-  file_split: str | None = None  # the one that its caption file's name or folder gives
+  file_split: str | None = None  # the split that its caption file's path suggests
   group: str | None = None  # Images of one group are in one split.
   size: list[float] | None = None  # width and height
   coco_id: str | None = None
-  imgid: str | None = None  # Karpathy's number for one of Flickr's images
-  has_own_id: bool = False  # Its file gave it one beside its file name.
+  imgid: str | None = None  # the number that Karpathy's Flickr files give the image
+  has_own_id: bool = False  # Whether the file gave an id as well as a file name.
   triples: list[Triple] = dataclasses.field(default_factory=list)
-  tokens: list[str] = dataclasses.field(default_factory=list)  # of each caption
+  tokens: list[str] = dataclasses.field(default_factory=list)  # the captions, tokenised
 
 
 @dataclasses.dataclass
@@ -47,7 +49,8 @@ class Graph:
     pairs: [E, 2] the positions of each relation's subject and object.
     predicates: [E] the name of each relation.
     relation_scores: [E] confidence.
-    attributes: [N] each object's, best first, such as ("red", "2"). By default none.
+    attributes: [N] each object's attributes, best first, such as ("red", "2"). By
+      default there are none.
 
   Example:
     graph = data.Graph.from_relations(
@@ -86,14 +89,15 @@ class Graph:
     """
     names = arguments.strings("labels", labels)
     fractions = arguments.fractions("boxes", boxes, len(names))
-    found = [_relation(x, names) for x in relations]
-    return cls.certain(names, fractions, found, _attributes("", attributes, len(names)))
+    checked = [_checked_relation(relation, names) for relation in relations]
+    attributes = _checked_attributes("", attributes, len(names))
+    return cls.certain(names, fractions, checked, attributes)
 
   @classmethod
   def certain(
     cls,
     labels: list[str],
-    boxes: object,
+    boxes: ArrayLike,
     relations: list[tuple[int, str, int]],
     attributes: Sequence[Sequence[str]] = (),
   ) -> "Graph":
@@ -110,19 +114,19 @@ class Graph:
 
   @classmethod
   def empty(cls) -> "Graph":
-    """The graph of an image in which nothing was found."""
+    """Makes a graph with no objects, for an image in which nothing was found."""
     return cls.certain([], [], [])
 
   def triples(self) -> list[tuple[str, str, str]]:
-    """Each relation as the labels of its subject, predicate and object."""
+    """Lists each relation as the labels of its subject, predicate and object."""
     relations = zip(self.pairs, self.predicates, strict=True)
     return [(self.labels[s], name, self.labels[o]) for (s, o), name in relations]
 
 
 def checked_graph(graph: Graph, whose: str) -> Graph:
-  """Returns a copy of a user's graph with arrays of the right types.
+  """Checks a user's graph, and returns a copy with arrays of the right types.
 
-  Fields that do not agree are refused, in a message that starts with `whose`.
+  An error's message starts with `whose`.
   """
   labels = arguments.strings(f"{whose}labels", graph.labels)
   predicates = arguments.strings(f"{whose}predicates", graph.predicates)
@@ -138,23 +142,22 @@ def checked_graph(graph: Graph, whose: str) -> Graph:
     pairs.astype(np.int32),
     predicates,
     arguments.floats(f"{whose}relation_scores", graph.relation_scores, e),
-    _attributes(whose, graph.attributes, n),
+    _checked_attributes(whose, graph.attributes, n),
   )
 
 
 def graph_to_record(graph: Graph) -> Record:
-  """Returns a graph's fields for a store. An object's attributes become one text."""
+  """Makes a store's record, in which an object's attributes are lines of one text."""
   return vars(graph) | {"attributes": ["\n".join(x) for x in graph.attributes]}
 
 
 def graph_from_record(record: Record) -> Graph:
-  """Undoes `graph_to_record`."""
   lists = [text.split("\n") if text else () for text in record.get("attributes", ())]
   fields: Record = record | {"attributes": lists}
   return Graph(**fields)
 
 
-def _attributes(
+def _checked_attributes(
   whose: str, given: Sequence[Sequence[str]], objects: int
 ) -> list[list[str]]:
   if len(given) not in (0, objects):
@@ -164,12 +167,12 @@ def _attributes(
   return [arguments.strings(f"{whose}attributes[{i}]", x) for i, x in enumerate(given)]
 
 
-def _relation(relation: object, labels: list[str]) -> tuple[int, str, int]:
+def _checked_relation(relation: object, labels: list[str]) -> tuple[int, str, int]:
   def position(end: object) -> int:
     if isinstance(end, str) and labels.count(end) == 1:
       return labels.index(end)
     if arguments.is_integer(end) and end in range(len(labels)):
-      return int(end)  # type: ignore[call-overload]
+      return int(cast(int, end))
     raise UserError(
       f"The relation {relation!r:.80} names {end!r:.40}, which is neither a position "
       f"among the labels nor the label of exactly one object: {some(labels, 20)}."
@@ -186,20 +189,29 @@ def _relation(relation: object, labels: list[str]) -> tuple[int, str, int]:
 
 @dataclasses.dataclass
 class AnnotatedImage:
-  """An image with its scene graph, as a reader of graphs gives it."""
+  """An image with its scene graph, as a reader of graphs gives it.
+
+  Attributes:
+    stem: its photograph's file name, without folders and suffix.
+    graph: a `Graph` as annotated, with any repeated relations and any of an object to
+      itself. A reader gives None for a bad record that was skipped.
+    where: its file and record, for messages.
+    has_any_id: True if `image_id` may be any name that the captions have for the image.
+      Otherwise it is the id in the graphs' own data set, such as Visual Genome.
+    file_name: its photograph's whole name, if the format gives it.
+    unstated_weight: the weight, in a parser's loss, of a pair of objects that the graph
+      does not relate. 1 says that such a pair is known to be unrelated. A pair that it
+      relates weighs that relation's score.
+  """
 
   image_id: str
-  stem: str  # of its photograph's file name
-  # As annotated, with any repeats and relations of an object to itself. A reader
-  # gives None for a bad record that was skipped.
+  stem: str
   graph: Any
   coco_id: str | None = None
   split: str | None = None
-  where: str = ""  # its file and record, for messages
-  has_any_id: bool = False  # Its id is not its data set's own, but the captions'.
-  file_name: str | None = None  # where the format gives a whole one
-  # The weight, in a parser's loss, of a pair of objects that the graph does not relate.
-  # 1 says that such a pair is known to be unrelated. A relation weighs its score.
+  where: str = ""
+  has_any_id: bool = False
+  file_name: str | None = None
   unstated_weight: float = 1.0
 
   @classmethod
@@ -210,9 +222,86 @@ class AnnotatedImage:
 
 
 @dataclasses.dataclass
+class PlacedImage(AnnotatedImage):
+  """An annotated image whose format also says where its photograph is."""
+
+  folders: Sequence[Path] = ()  # The photograph is in the first of these that has it.
+  photo: str = ""  # the photograph's path within that folder
+  size: Sequence[float] = ()  # the width and height at which the boxes were drawn
+
+
+@dataclasses.dataclass
 class Annotations:
-  """A data set of graphs. Where its labels are free text, it has no lists of them."""
+  """A data set of graphs, with its lists of labels unless those are free text."""
 
   images: Iterable[AnnotatedImage]
   classes: list[str] | None = None
   predicates: list[str] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Example:
+  """One image, with whichever of its captions, features and graph are at hand.
+
+  It is checked when it is made. `dataclasses.replace` gives a copy with other fields.
+
+  Attributes:
+    captions: as written. A string is one caption, and an image to decode needs none.
+    features: [R, D] features of its regions, kept as float16 if they are and otherwise
+      as float32. R may differ between images.
+    boxes: [R, 4] (left, top, right, bottom) of the regions, as fractions of the image.
+      By default each is the whole image.
+    whole: [D] the feature of the whole image. By default the mean of `features`.
+    graph: its scene graph.
+    image_id: its name in results files. Batches hold neither this nor what follows.
+    file_name: its photograph's name, as the file of captions gives it.
+    path: where its photograph is, if that was found.
+    split: "train", "val" or "test".
+    size: its width and height in pixels, if the file of captions gives them.
+
+  Example:
+    example = data.Example(
+      captions=["A dog on a sofa.", "A dog rests."],
+      features=np.ones((2, 16)),
+      boxes=[[0.2, 0.1, 0.6, 0.7], [0.0, 0.4, 1.0, 1.0]],
+      graph=data.Graph.from_relations(["dog", "sofa"], [(0, "on", 1)]),
+    )
+  """
+
+  captions: Sequence[str] = ()
+  features: ArrayLike | None = dataclasses.field(default=None, repr=False)
+  boxes: ArrayLike | None = dataclasses.field(default=None, repr=False)
+  whole: ArrayLike | None = dataclasses.field(default=None, repr=False)
+  graph: Graph | None = dataclasses.field(default=None, repr=False)
+  _: dataclasses.KW_ONLY
+  image_id: str | None = None
+  file_name: str | None = None
+  path: os.PathLike[str] | None = None
+  split: str | None = None
+  size: Sequence[float] | None = None
+
+  def __post_init__(self) -> None:
+    given = [self.captions] if isinstance(self.captions, str) else self.captions
+    checked: Record = {"captions": arguments.strings("captions", given)}
+    if self.features is not None:
+      features = checked["features"] = arguments.floats(
+        "features", self.features, "regions", "width"
+      )
+      if not features.size:
+        raise UserError(f"features has the shape {list(features.shape)}: it is empty.")
+      if self.boxes is not None:
+        checked["boxes"] = arguments.fractions("boxes", self.boxes, len(features))
+      if self.whole is not None:
+        checked["whole"] = arguments.floats("whole", self.whole, features.shape[1])
+    elif self.boxes is not None or self.whole is not None:
+      raise UserError(
+        "boxes and whole go with features. For one feature of the whole image, pass "
+        "features=whole[None]. A graph holds its own boxes."
+      )
+    if not isinstance(self.graph, Graph | None):
+      raise UserError(
+        f"graph is a {type(self.graph).__name__}. Make it with "
+        "data.Graph.from_relations(labels, relations)."
+      )
+    for name, value in checked.items():
+      object.__setattr__(self, name, value)

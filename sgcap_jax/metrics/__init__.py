@@ -9,12 +9,12 @@ from sgcap_jax.metrics._cider import CiderD, DocumentFrequencies
 from sgcap_jax.metrics._coco import (
   DEFAULT_METRICS,
   SCORES,
+  compare_captions,
   metric_names,
   score_captions,
 )
 from sgcap_jax.metrics._diversity import diversity
-from sgcap_jax.metrics._significance import compare_captions
-from sgcap_jax.metrics._spice import fetch_spice
+from sgcap_jax.metrics._measures import fetch_spice
 
 __all__ = [
   "DEFAULT_METRICS",

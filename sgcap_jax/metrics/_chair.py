@@ -9,7 +9,7 @@ from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.metrics import _inputs
 from sgcap_jax.metrics._inputs import Captions
 
-# COCO's 80 classes, each with the commoner of the paper's synonyms for it.
+# Each of COCO's 80 classes is followed by the commoner of the paper's synonyms for it.
 _WORDS = """
 person people man woman boy girl child kid baby lady guy adult male female player skier
 snowboarder skateboarder skater rider biker bicyclist passenger worker chef officer
@@ -37,9 +37,9 @@ scissors; teddy_bear; hair_drier hairdryer; toothbrush
 _ROWS = [[x.replace("_", " ") for x in row.split()] for row in _WORDS.split(";")]
 CLASSES = {row[0] for row in _ROWS}
 _ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra")
-_CLASS_OF: dict[str, str | None] = {
+_CLASS_BY_WORD: dict[str, str | None] = {
   **{word: row[0] for row in _ROWS for word in row},
-  # In these, the first word names no object of its own.
+  # In these pairs, the first word names no object of its own.
   **{f"{age} {x}": x for age in ("baby", "adult") for x in (*_ANIMALS, "giraffe")},
   **{"passenger jet": "airplane", "passenger train": "train", "train track": None},
 }
@@ -66,32 +66,32 @@ def chair(
     found = metrics.chair({1: "a cat on a sofa"}, {1: "a couch"}, {1: ["dog"]})
     assert found == {"CHAIRs": 1.0, "CHAIRi": 0.5}
   """
-  captions = _inputs.results(results)
-  truths = _inputs.references(references, list(captions))
+  captions = _inputs.one_caption_each(results)
+  truths = _inputs.references_of(references, captions)
   if missing := [i for i in captions if i not in objects]:
     raise UserError(f"objects has no entry for images {some(missing)}.")
   absent = []
   for image_id, caption in captions.items():
-    present = {*objects[image_id], *(x for y in truths[image_id] for x in named(y))}
-    absent.append([name not in present for name in named(caption)])
+    present = {
+      *objects[image_id],
+      *(x for y in truths[image_id] for x in classes_named(y)),
+    }
+    absent.append([name not in present for name in classes_named(caption)])
   return {
     "CHAIRs": sum(map(any, absent)) / max(1, len(absent)),
     "CHAIRi": sum(map(sum, absent)) / max(1, sum(map(len, absent))),
   }
 
 
-def named(caption: str) -> list[str]:
-  """The class of each mention of a COCO object."""
-  words = UnicodeTokenizer().split(caption)
-  found: list[str | None] = []
-  last = ""
-  for word in words:
+def classes_named(caption: str) -> list[str]:
+  """Returns the class of each mention of a COCO object in a caption."""
+  classes: list[str | None] = []
+  previous = ""
+  for word in UnicodeTokenizer().split(caption):
     forms = (word, *english.lemmas(word).get("NOUN", ()), word.removesuffix("s"))
-    if pair := next(
-      (x for form in forms if (x := f"{last} {form}") in _CLASS_OF), None
-    ):
-      found[-1], last = _CLASS_OF[pair], ""
+    if pairs := [x for form in forms if (x := f"{previous} {form}") in _CLASS_BY_WORD]:
+      classes[-1], previous = _CLASS_BY_WORD[pairs[0]], ""
     else:
-      found.append(next((_CLASS_OF[x] for x in forms if x in _CLASS_OF), None))
-      last = word
-  return [name for name in found if name]
+      classes.append(next(filter(None, map(_CLASS_BY_WORD.get, forms)), None))
+      previous = word
+  return [name for name in classes if name]

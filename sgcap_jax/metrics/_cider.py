@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from types import ModuleType
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +15,26 @@ from jax import Array
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._text.vocabulary import EOS, PAD
-from sgcap_jax.metrics import _ngrams
 
 _SIGMA = 6
-_CHUNK = 2**18  # tokens whose n-grams are unpacked at a time
+_CHUNK = 2**18  # The host lists the n-grams of this many tokens at a time.
+_MAX_ORDER = 4
+_MAX_TOKEN = 2**16 - 1
+_BITS = 32
+_STARTS = _BITS - (_MAX_ORDER - 1)  # So many whole n-grams fit in one 32-bit mask.
+_MOST_UNROLLED_MASKS = 4  # For more masks, a loop compiles far more quickly.
+A = TypeVar("A", np.ndarray, Array)
 References: TypeAlias = Sequence[Sequence[Sequence[int]]]
 
 
 class DocumentFrequencies(NamedTuple):
-  """In how many images' captions each n-gram occurs: all that CIDEr-D's weights need.
+  """The number of images in whose captions each n-gram occurs, for CIDEr-D's weights.
 
   Attributes:
-    ngrams: [G] those of two images or more, as uint64 with 16 bits for each word id.
-    counts: [G] images.
-    images: [] how many there are in all.
+    ngrams: [G] the n-grams that occur in two images or more, as uint64 with 16 bits for
+      each word id.
+    counts: [G] the number of images in which each occurs.
+    images: [] the number of images in all.
 
   Example:
     frequencies = metrics.DocumentFrequencies.of(references)
@@ -41,7 +49,42 @@ class DocumentFrequencies(NamedTuple):
   @classmethod
   def of(cls, references: References) -> "DocumentFrequencies":
     """Counts each image's captions, given as word ids. Each gets an EOS."""
-    return _survey(references, count_eos=True)[0]
+    return _count_references(references, count_eos=True)[0]
+
+
+@struct.dataclass
+class _NgramTable:
+  """A hash table from packed n-grams to numbers. Look-ups compare whole keys."""
+
+  starts: Array  # [2 ** bits] the first row of each bucket
+  high: Array  # [rows + window] the upper 32 bits of each key
+  low: Array
+  values: Array
+  bits: int = struct.field(pytree_node=False)
+  window: int = struct.field(pytree_node=False)  # the size of the fullest bucket
+
+  @classmethod
+  def build(cls, keys: np.ndarray, values: np.ndarray) -> "_NgramTable":
+    """Builds a table from distinct 64-bit keys, with its rows sorted by bucket."""
+    high, low = (keys >> 32).astype(np.uint32), keys.astype(np.uint32)
+    bits = max(1, len(keys).bit_length())
+    buckets = _bucket(high, low, bits)
+    sizes = np.bincount(buckets, minlength=2**bits)
+    window, order = max(1, int(sizes.max())), np.argsort(buckets)
+    starts = (np.cumsum(sizes) - sizes).astype(np.int32)
+
+    def column(x: np.ndarray) -> Array:
+      return jnp.asarray(np.pad(x[order], (0, window)))
+
+    numbers = column(values.astype(np.float32))
+    return cls(jnp.asarray(starts), column(high), column(low), numbers, bits, window)
+
+  def get(self, high: Array, low: Array) -> Array:
+    """Returns the value of each key, or 0 where the table has none."""
+    starts = self.starts[_bucket(high, low, self.bits)]
+    rows = starts[..., None] + jnp.arange(self.window)
+    is_match = (self.high[rows] == high[..., None]) & (self.low[rows] == low[..., None])
+    return jnp.sum(jnp.where(is_match, self.values[rows], 0), axis=-1)
 
 
 @struct.dataclass
@@ -63,10 +106,10 @@ class CiderD:
     assert scores.shape == batch.captions.shape[:2]
   """
 
-  _references: Array  # [I, R, L] padded with PAD
-  _norms: Array  # [I, R, 4] |w_r|
-  _counts: Array  # [I] references
-  _idf: _ngrams.NgramTable  # less `_unseen_idf`, for n-grams of two images or more
+  _references: Array  # [I, R, L] token ids, padded with PAD
+  _norms: Array  # [I, R, 4] each reference's |w_r|, for each order
+  _counts: Array  # [I] each image's number of references
+  _idf: _NgramTable  # what to add to `_unseen_idf` for n-grams of several images
   _unseen_idf: Array
   _count_eos: bool = struct.field(pytree_node=False)
 
@@ -79,7 +122,7 @@ class CiderD:
       count_eos: treats EOS as a word, as a reward should: otherwise captions that
         stop at "with a" are not penalised. Evaluation leaves it out.
     """
-    frequencies, captions, norms = _survey(references, count_eos)
+    frequencies, captions, norms = _count_references(references, count_eos)
     tokens = np.zeros((len(captions), max(1, *map(len, captions))), np.uint16)
     for row, caption in zip(tokens, captions, strict=True):
       row[: len(caption)] = caption
@@ -95,13 +138,13 @@ class CiderD:
 
   @classmethod
   def from_frequencies(cls, frequencies: DocumentFrequencies) -> "CiderD":
-    """Makes one without references, for `pairwise` alone. It counts EOS as a word."""
+    """Makes a scorer without references, for `pairwise`. It counts EOS as a word."""
     none = jnp.zeros((0, 0, 0), jnp.uint16), jnp.zeros((0, 0, 4)), jnp.zeros(0, int)
     return cls(*none, *_idf(frequencies), True)
 
   @property
   def ngrams(self) -> int:
-    """How many n-grams have a stored weight: those of two images or more."""
+    """The number of n-grams with a stored weight, which occur in two images or more."""
     return len(self._idf.values) - self._idf.window
 
   def __call__(self, captions: Array, images: Array) -> Array:
@@ -112,17 +155,17 @@ class CiderD:
       images: [B] each image's index in the references.
     """
     compare = jax.vmap(jax.vmap(self._similarities, in_axes=(0, None, None)))
-    found = compare(
+    similarities = compare(
       self._words(captions), self._references[images], self._norms[images]
     )
-    return 10 * found.sum(axis=-1) / jnp.maximum(self._counts[images, None], 1)
+    return 10 * similarities.sum(axis=-1) / jnp.maximum(self._counts[images, None], 1)
 
   def pairwise(self, captions: Array, references: Array) -> Array:
     """Returns the [B, K, N] score of each caption against each other caption alone.
 
     Args:
       captions: [B, K, T] word ids, then EOS, then PAD.
-      references: [B, N, L] likewise.
+      references: [B, N, L] word ids, in the same form.
     """
     captions, references = self._words(captions), self._words(references)
     norms = jax.vmap(jax.vmap(lambda x: self._weigh(x)[2]))(references)
@@ -130,29 +173,30 @@ class CiderD:
     def compare(one_of_each: Array) -> Array:
       return jax.vmap(self._similarities)(one_of_each, references, norms)
 
-    # A few at a time, as each compares all its positions with all of theirs.
-    return 10 * jax.lax.map(compare, captions.swapaxes(0, 1), batch_size=8).swapaxes(
-      0, 1
-    )
+    # Only a few captions are compared at once, to bound the memory.
+    similarities = jax.lax.map(compare, captions.swapaxes(0, 1), batch_size=8)
+    return 10 * similarities.swapaxes(0, 1)
 
   def _words(self, captions: Array) -> Array:
     return captions if self._count_eos else jnp.where(captions == EOS, PAD, captions)
 
   def _weigh(self, caption: Array) -> tuple[Array, Array, Array]:
     """Returns the [4, T] counts and squared idf of a caption's n-grams, and [4] |w|."""
-    high, low, is_real = _ngrams.pack(caption)
-    own = _ngrams.occurrences(caption, caption)
+    high, low, is_real = _pack_ngrams(caption)
+    own_counts = _count_occurrences(caption, caption)
     idf = jnp.where(is_real, self._unseen_idf + self._idf.get(high, low), 0)
-    return own, idf**2, jnp.sqrt(jnp.sum(own * idf**2, axis=-1))
+    return own_counts, idf**2, jnp.sqrt(jnp.sum(own_counts * idf**2, axis=-1))
 
   def _similarities(
     self, caption: Array, references: Array, reference_norms: Array
   ) -> Array:
     """Returns the [R] similarities of one [T] caption to [R, L] references."""
     # Sums run over positions, so each term is divided by its n-gram's own count.
-    own, idf_squared, norm = self._weigh(caption)
-    theirs = jax.vmap(functools.partial(_ngrams.occurrences, caption))(references)
-    clipped = jnp.minimum(own, theirs) * theirs / jnp.maximum(own, 1)
+    own_counts, idf_squared, norm = self._weigh(caption)
+    their_counts = jax.vmap(functools.partial(_count_occurrences, caption))(references)
+    clipped = (
+      jnp.minimum(own_counts, their_counts) * their_counts / jnp.maximum(own_counts, 1)
+    )
     overlap = jnp.sum(clipped * idf_squared, axis=-1)  # [R, 4]
     norms = norm * reference_norms
     similarity = overlap / jnp.where(norms > 0, norms, 1)
@@ -160,38 +204,39 @@ class CiderD:
     def bigrams(tokens: Array) -> Array:
       return jnp.maximum(jnp.sum(tokens != PAD, axis=-1) - 1, 0)
 
-    penalty = jnp.exp(
-      -((bigrams(caption) - bigrams(references)) ** 2) / (2 * _SIGMA**2)
-    )
+    length_gap = bigrams(caption) - bigrams(references)
+    penalty = jnp.exp(-(length_gap**2) / (2 * _SIGMA**2))
     return similarity.mean(axis=-1) * penalty
 
 
-def _idf(frequencies: DocumentFrequencies) -> tuple[_ngrams.NgramTable, Array]:
-  # Rounded as the device will add them, so an n-gram of every image weighs exactly 0.
+def _idf(frequencies: DocumentFrequencies) -> tuple[_NgramTable, Array]:
+  # Both logarithms round to float32 alike, so an n-gram of every image weighs 0.
   offsets = -np.log(frequencies.counts.astype(float))
-  table = _ngrams.NgramTable.build(frequencies.ngrams, offsets)
+  table = _NgramTable.build(frequencies.ngrams, offsets)
   return table, jnp.float32(np.log(float(frequencies.images)))
 
 
-def _survey(
+def _count_references(
   references: References, count_eos: bool
 ) -> tuple[DocumentFrequencies, list[list[int]], np.ndarray]:
-  """Returns the frequencies, and every caption's tokens and [4] norms."""
+  """Returns the document frequencies, and every caption's tokens and [4] norms."""
   end = [EOS] if count_eos else []
   captions = [[*caption, *end] for image in references for caption in image]
-  if max(max(caption, default=0) for caption in captions) > _ngrams.MAX_TOKEN:
+  if max(max(caption, default=0) for caption in captions) > _MAX_TOKEN:
     raise UserError(
-      f"CIDEr-D on the device takes at most {_ngrams.MAX_TOKEN:,} distinct words. "
+      f"CIDEr-D on the device takes at most {_MAX_TOKEN:,} distinct words. "
       "Raise data.min_count."
     )
-  # End to end, since padding would make every caption as costly as the longest.
+  # Captions are concatenated, since padding would make each as costly as the longest.
   tokens = np.fromiter(itertools.chain.from_iterable(captions), np.uint16)
   caption_of = np.repeat(np.arange(len(captions)), [*map(len, captions)])
   images = len(references)
   image_of = np.repeat(np.arange(images), [len(image) for image in references])
   keys, counts, norms = [], [], []
-  for order in range(_ngrams.MAX_ORDER):
-    grams, frequency, norm = _count(tokens, caption_of, image_of, order, np.log(images))
+  for order in range(_MAX_ORDER):
+    grams, frequency, norm = _count_ngrams(
+      tokens, caption_of, image_of, order, np.log(images)
+    )
     keys.append(grams[frequency > 1])
     counts.append(frequency[frequency > 1].astype(np.int32))
     norms.append(norm)
@@ -201,20 +246,20 @@ def _survey(
   return frequencies, captions, np.stack(norms, axis=1).astype(np.float32)
 
 
-def _count(
+def _count_ngrams(
   tokens: np.ndarray,
   caption_of: np.ndarray,
   image_of: np.ndarray,
   order: int,
   unseen_idf: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-  """Returns one order's distinct n-grams, their df, and each caption's norm |w|."""
+  """Returns one order's n-grams, their document frequencies, and captions' norms."""
   keys, rows = [np.zeros(0, np.uint64)], [np.zeros(0, int)]
   for start in range(0, len(tokens) - order, _CHUNK):
     part = slice(start, start + _CHUNK + order)
     owners = caption_of[part]
     starts = np.flatnonzero(owners[: len(owners) - order] == owners[order:])
-    high, low, is_real = (x[order] for x in _ngrams.pack(tokens[part], np))
+    high, low, is_real = (x[order] for x in _pack_ngrams(tokens[part], np))
     starts = starts[is_real[starts]]
     keys.append(high[starts].astype(np.uint64) << 32 | low[starts])
     rows.append(owners[starts])
@@ -227,8 +272,58 @@ def _count(
   row, gram, count = distinct(np.concatenate(rows), gram_of)
   frequency = np.bincount(distinct(image_of[row], gram)[1], minlength=len(grams))
   weights = count * (unseen_idf - np.log(frequency[gram]))
-  return (
-    grams,
-    frequency,
-    np.sqrt(np.bincount(row, weights**2, minlength=len(image_of))),
-  )
+  norms = np.sqrt(np.bincount(row, weights**2, minlength=len(image_of)))
+  return grams, frequency, norms
+
+
+def _pack_ngrams(tokens: A, xp: ModuleType = jnp) -> tuple[A, A, A]:
+  """Packs the n-grams that start at each position into two 32-bit integers.
+
+  A token takes 16 bits, and 0 stands for none, so every n-gram has its own key.
+
+  Args:
+    tokens: [..., T] ids, padded at the end with 0.
+    xp: `jax.numpy` or `numpy`.
+
+  Returns:
+    The high halves, the low halves and a mask, each [..., 4, T] for orders 1 to 4.
+  """
+  length = tokens.shape[-1]
+  padding = [(0, 0)] * (tokens.ndim - 1) + [(0, _MAX_ORDER - 1)]
+  padded = xp.pad(tokens.astype(np.uint32), padding)
+  a, b, c, d = (padded[..., i : i + length] for i in range(_MAX_ORDER))
+  ab, none = a << 16 | b, xp.zeros_like(a)
+  high = xp.stack([a << 16, ab, ab, ab], axis=-2)
+  low = xp.stack([none, none, c << 16, c << 16 | d], axis=-2)
+  return high, low, xp.stack([a, b, c, d], axis=-2) != 0
+
+
+def _count_occurrences(caption: Array, tokens: Array) -> Array:
+  """Counts how often each n-gram of a [T] caption is in [L] tokens. Returns [4, T].
+
+  Each position of the caption gets a mask, whose bit j says that `tokens[j]` is the
+  same token. An n-gram occurs at j if n masks in a row have the bits j to j + n - 1.
+  """
+  length, counts = len(caption), jnp.zeros((_MAX_ORDER, len(caption)), jnp.uint32)
+  caption = jnp.pad(caption, (0, _MAX_ORDER - 1))
+
+  def add(counts: Array, part: Array) -> tuple[Array, None]:
+    is_same = (caption[:, None] == part) & (part != 0)
+    same = jnp.sum(is_same << jnp.arange(len(part), dtype=jnp.uint32), axis=-1)
+    shifted = (same[n : n + length] >> n for n in range(_MAX_ORDER))
+    runs = jnp.stack(list(itertools.accumulate(shifted, operator.and_)))
+    return counts + jax.lax.population_count(runs & (2**_STARTS - 1)), None
+
+  firsts = np.arange(0, len(tokens), _STARTS)
+  if len(firsts) > _MOST_UNROLLED_MASKS:
+    parts = jnp.pad(tokens, (0, _BITS))[firsts[:, None] + np.arange(_BITS)]
+    return jax.lax.scan(add, counts, parts)[0].astype(jnp.float32)
+  for first in firsts:
+    counts, _ = add(counts, tokens[first : first + _BITS])
+  return counts.astype(jnp.float32)
+
+
+def _bucket(high: A, low: A, bits: int) -> A:
+  mixed = high * np.uint32(0x9E3779B1)
+  mixed = (mixed ^ (mixed >> 15) ^ low) * np.uint32(0x85EBCA6B)
+  return ((mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)) >> (32 - bits)

@@ -1,17 +1,20 @@
-"""Scores captions as text, with the COCO metrics and WMD."""
+"""Scores captions as text with the COCO metrics and WMD, and compares two systems."""
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from sgcap_jax._errors import UnavailableError, UserError, check_choice, some
 from sgcap_jax._runtime import storage
 from sgcap_jax._text import markers
-from sgcap_jax._text.tokenizers import Tokenizer, UnicodeTokenizer
-from sgcap_jax.metrics import _inputs, _measures, _spice, _wmd, _words
+from sgcap_jax._text.tokenizers import Tokenizer
+from sgcap_jax.metrics import _inputs, _measures
 from sgcap_jax.metrics._inputs import Captions
 from sgcap_jax.metrics._measures import Measure, Tokenized
 
@@ -25,30 +28,32 @@ _SPELLINGS = (
   | {f"bleu_{n}": "Bleu" for n in (1, 2, 3, 4)}
   | {"rouge": "ROUGE_L", "cider_d": "CIDEr"}
 )
-_DANGLING = (
+_DANGLING_WORDS = (
   *("a", "an", "the", "in", "for", "at", "of", "with", "before", "after", "on", "upon"),
   *("near", "to", "is", "are", "am"),
 )
-# What the machine lacks, or a bad file of vectors, costs one metric and not the others.
+# A missing program or a bad file of vectors loses one metric, and not the others.
 _UNAVAILABLE = (UnavailableError, UserError, OSError, ImportError)
-Place = str | os.PathLike[str] | None
+_RESAMPLES = 10_000
+_INTERVAL = [(1 - 0.95) / 2, (1 + 0.95) / 2]  # the quantiles that enclose 95%
+_DRAWS_AT_ONCE = 1_000_000
+OptionalPath = str | os.PathLike[str] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Measured:
+class SystemScores:
   """One system's tokenised captions, with every metric that could be computed."""
 
-  captions: dict[Any, str]  # tokenised
+  captions: dict[Hashable, str]
   measures: dict[str, Measure]
-  method: dict[str, Any]  # the tokeniser, the missing metrics, and any notes
+  method: dict[str, object]  # the tokeniser, the missing metrics, and any notes
 
   def scores(self) -> dict[str, Any]:
     captions = [tuple(text.split()) for text in self.captions.values()]
-    # The tokeniser takes "a." for an initial, and leaves it its stop.
-    dangling = sum(words[-1].rstrip(".") in _DANGLING for words in captions if words)
+    # The tokeniser takes a last "a." for an initial, and so keeps its full stop.
+    dangling = sum(x[-1].rstrip(".") in _DANGLING_WORDS for x in captions if x)
     return {
-      k: float(v) for x in self.measures.values() for k, v in x.scores.items()
-    } | {
+      **{k: float(v) for x in self.measures.values() for k, v in x.scores.items()},
       "dangling": dangling / len(captions),
       "distinct_captions": len(set(captions)) / len(captions),
       "distinct_words": len({word for words in captions for word in words}),
@@ -56,7 +61,7 @@ class Measured:
       **self.method,
     }
 
-  def per_image(self) -> dict[Any, dict[str, float]]:
+  def per_image(self) -> dict[Hashable, dict[str, float]]:
     columns = {k: v for x in self.measures.values() for k, v in x.per_image.items()}
     return {
       image_id: {name: float(column[row]) for name, column in columns.items()}
@@ -87,8 +92,8 @@ def score_captions(
   metrics: str | Sequence[str] = DEFAULT_METRICS,
   *,
   tokenizer: Tokenizer | None = None,
-  vectors: Place = None,
-  spice_jars: Place = None,
+  vectors: OptionalPath = None,
+  spice_jars: OptionalPath = None,
   per_image: bool = False,
 ) -> dict[str, Any]:
   """Scores one caption for each image.
@@ -116,26 +121,24 @@ def score_captions(
     scores = metrics.score_captions(results, truths, ["Bleu", "CIDEr"])
     print(scores["Bleu_4"], scores["CIDEr"])
   """
-  systems = [_inputs.results(results)]
-  (found,) = measure(systems, references, metrics, vectors, spice_jars, tokenizer)
-  return found.scores() | ({"per_image": found.per_image()} if per_image else {})
+  systems = [_inputs.one_caption_each(results)]
+  (scored,) = measure(systems, references, metrics, vectors, spice_jars, tokenizer)
+  return scored.scores() | ({"per_image": scored.per_image()} if per_image else {})
 
 
 def measure(
-  systems: Sequence[dict[Any, str]],
+  systems: Sequence[dict[Hashable, str]],
   references: Captions,
   metrics: str | Sequence[str],
-  vectors: Place,
-  spice_jars: Place,
+  vectors: OptionalPath,
+  spice_jars: OptionalPath,
   tokenizer: Tokenizer | None = None,
-) -> list[Measured]:
-  """Computes the metrics of each system's results. All are for the same images."""
+) -> list[SystemScores]:
+  """Computes the metrics of each system's captions, which are of the same images."""
   names = metric_names(metrics)
-  if not (ids := list(systems[0])):
-    raise UserError("There are no captions to score.")
-  given = _inputs.references(references, ids)
-  tokenizer = _inputs.tokenizer(UnicodeTokenizer() if tokenizer is None else tokenizer)
-  words = _words.cut(systems, given, tokenizer)
+  given = _inputs.references_of(references, systems[0])
+  tokenizer = _inputs.tokenizer_or_default(tokenizer)
+  words = _inputs.tokenize(systems, given, tokenizer)
   candidates, truths = words.systems, words.references
   if wordless := [image_id for image_id in truths if not any(truths[image_id])]:
     raise UserError(f"The references of images {some(wordless)} hold no words.")
@@ -145,47 +148,121 @@ def measure(
     "Bleu": _measures.bleu,
     "ROUGE_L": _measures.rouge,
     "CIDEr": _measures.cider,
-    "SPICE": functools.partial(_spice.measure, jars=jars),
-    "WMD": functools.partial(_wmd.measure, file=file),
+    "SPICE": functools.partial(_measures.spice, jars=jars),
+    "WMD": functools.partial(_measures.wmd, file=file),
   }
   measures, unavailable = {}, {}
   for name in names:
     try:
-      if name in _ENGLISH_ONLY and words.language is _words.Language.OTHER:
+      if name in _ENGLISH_ONLY and words.is_english is False:
         raise UnavailableError("it is for English, which the references are not in")
       if name == "METEOR":
         measures[name] = _measures.meteor(truths, candidates)
       else:
-        measures[name] = [functions[name](truths, own) for own in candidates]
+        measures[name] = [functions[name](truths, captions) for captions in candidates]
     except _UNAVAILABLE as error:
       unavailable[name] = str(error).removesuffix(".")
       _log.warning("%s is unavailable: %s.", name, unavailable[name])
-  notes = _marker_notes("results", (x for own in systems for x in own.values()))
-  notes += _marker_notes("references", (x for own in given.values() for x in own))
-  if words.language is _words.Language.UNSURE:
+  texts = [list(x.values()) for x in systems]
+  notes = [
+    f"The {side} hold start or end markers, which are scored as words: {some(seen)}. "
+    "Remove them for scores that compare with others'."
+    for side, groups in (("results", texts), ("references", given.values()))
+    if (seen := markers.find(itertools.chain(*groups)))
+  ]
+  if words.is_english is None:
     doubt = "is for English, and the references may not all be in English."
     notes += [f"{name} {doubt}" for name in measures if name in _ENGLISH_ONLY]
   for note in notes:
     _log.warning("%s", note)
-  method = {
-    "tokenizer": words.tokenizer,
-    "tokenizer_target": _words.target(tokenizer),
+  method: dict[str, object] = {
+    "tokenizer": words.tokenizer_name,
+    "tokenizer_target": _inputs.target(tokenizer),
     "unavailable": unavailable,
-  } | ({"notes": notes} if notes else {})
+    **({"notes": notes} if notes else {}),
+  }
   return [
-    Measured(
-      {image_id: text for image_id, (text,) in own.items()},
-      {name: found[number] for name, found in measures.items()},
+    SystemScores(
+      {image_id: text for image_id, (text,) in captions.items()},
+      {name: by_system[number] for name, by_system in measures.items()},
       method,
     )
-    for number, own in enumerate(candidates)
+    for number, captions in enumerate(candidates)
   ]
 
 
-def _marker_notes(side: str, captions: Iterable[str]) -> list[str]:
-  if not (found := markers.find(captions)):
-    return []
-  return [
-    f"The {side} hold start or end markers, which are scored as words: {some(found)}. "
-    "Remove them for scores that compare with others'."
-  ]
+def compare_captions(
+  a: Captions,
+  b: Captions,
+  references: Captions,
+  metrics: str | Sequence[str] = DEFAULT_METRICS,
+  *,
+  tokenizer: Tokenizer | None = None,
+  vectors: OptionalPath = None,
+  spice_jars: OptionalPath = None,
+  seed: int = 0,
+) -> dict[str, Any]:
+  """Tests whether two systems' scores differ, by a paired bootstrap (Koehn 2004).
+
+  Args:
+    a: one system's caption for each image id, as the `results` of `score_captions`.
+    b: the other system's, for the same images.
+    references: the true caption or captions by image id.
+    metrics: as for `score_captions`.
+    tokenizer: as for `score_captions`.
+    vectors: a word2vec or GloVe file, for WMD.
+    spice_jars: the folder of SPICE's extra jars, if they are not in the cache.
+    seed: decides the 10,000 resamples.
+
+  Returns:
+    Under each metric's name, the scores `a` and `b`, their `difference` a - b, its 95%
+    `interval`, the two-sided `p`, and which is `better` if the interval excludes 0.
+
+  Example:
+    truths = {1: "a man rides a bike", 2: "a dog on a sofa", 3: "two cats sleep"}
+    a = {1: "a man rides", 2: "a dog", 3: "two cats"}
+    b = {1: "a man", 2: "a cat", 3: "a bike"}
+    found = metrics.compare_captions(a, b, truths, ["CIDEr"])["CIDEr"]
+    print(found["difference"], found["interval"], found["p"])
+  """
+  a, b = _inputs.one_caption_each(a), _inputs.one_caption_each(b)
+  for name, captions, other in (("first", a, b), ("second", b, a)):
+    if extra := [image_id for image_id in captions if image_id not in other]:
+      raise UserError(
+        f"Only the {name} has images {some(extra)}. Compare results on the same images."
+      )
+  if len(a) == 1:
+    raise UserError("A comparison needs more than one image.")
+  systems = [{image_id: a[image_id] for image_id in sorted(a, key=str)}, b]
+  first, second = measure(systems, references, metrics, vectors, spice_jars, tokenizer)
+  verdicts: dict[str, Any] = {}
+  for name in first.measures:
+    verdicts |= bootstrap(first.measures[name], second.measures[name], seed)
+  return verdicts | {"images": len(a), "resamples": _RESAMPLES} | first.method
+
+
+def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
+  """Scores two systems on resamples of the images, and summarises the differences."""
+  rng, images = np.random.default_rng(seed), len(a.counts)
+  parts = []
+  for start in range(0, _RESAMPLES, step := max(1, _DRAWS_AT_ONCE // images)):
+    draws = rng.integers(images, size=(min(step, _RESAMPLES - start), images))
+    times = np.array([np.bincount(row, minlength=images) for row in draws], float)
+    scores_a, scores_b = (x.from_totals(times @ x.counts) for x in (a, b))
+    parts.append({name: scores_a[name] - scores_b[name] for name in scores_a})
+
+  def verdict(name: str) -> dict[str, Any]:
+    resampled = np.concatenate([part[name] for part in parts])
+    low, high = np.quantile(resampled, _INTERVAL).tolist()
+    # The widest interval that still excludes 0 has the level 1 - p.
+    rarer_side = min(np.sum(resampled <= 0), np.sum(resampled >= 0))
+    return {
+      "a": a.scores[name],
+      "b": b.scores[name],
+      "difference": a.scores[name] - b.scores[name],
+      "interval": [low, high],
+      "p": min(1.0, 2 * (1 + int(rarer_side)) / (1 + _RESAMPLES)),
+      "better": "a" if low > 0 else "b" if high < 0 else None,
+    }
+
+  return {name: verdict(name) for name in a.scores}

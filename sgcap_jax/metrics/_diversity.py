@@ -1,4 +1,4 @@
-"""How much several captions of one image differ from each other."""
+"""Measures how much several captions of one image differ from each other."""
 
 import collections
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._text.tokenizers import Tokenizer, UnicodeTokenizer
+from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.metrics import _inputs
 from sgcap_jax.metrics._inputs import Captions
 
@@ -34,27 +34,23 @@ def diversity(
     results = {1: ["a dog runs", "a dog sits"], 2: ["a cat", "one black cat"]}
     print(metrics.diversity(results, {1: "a dog is running", 2: "the black cat"}))
   """
-  split = _inputs.tokenizer(tokenizer or UnicodeTokenizer()).split
-  several = _inputs.several(results)
-  if few := [i for i, own in several.items() if len(own) < 2]:
+  split = _inputs.tokenizer_or_default(tokenizer).split
+  several = _inputs.caption_lists(results)
+  if few := [i for i, texts in several.items() if len(texts) < 2]:
     raise UserError(f"Diversity needs two captions of each image, unlike {some(few)}.")
-  frequencies = collections.Counter(
-    ngram
-    for texts in _inputs.references(references, list(several)).values()
-    for ngram in {
-      x for y in map(split, texts) for n in range(4) for x in _ngrams(y, n + 1)
-    }
-  )
+  frequencies = collections.Counter[Ngram]()
+  for texts in _inputs.references_of(references, several).values():
+    truths = map(split, texts)
+    frequencies.update({x for y in truths for n in range(1, 5) for x in _ngrams(y, n)})
   rows = []
   for texts in several.values():
     captions = [*map(split, texts)]
     words = max(1, sum(map(len, captions)))
-    distinct = ({x for own in captions for x in _ngrams(own, n)} for n in (1, 2))
+    distinct = ({x for y in captions for x in _ngrams(y, n)} for n in (1, 2))
     self_cider = _self_cider(captions, frequencies, len(several))
     rows.append([*(len(x) / words for x in distinct), self_cider])
-  return dict(
-    zip(("Div_1", "Div_2", "self_CIDEr"), np.mean(rows, 0).tolist(), strict=True)
-  )
+  div_1, div_2, self_cider = np.mean(rows, 0).tolist()
+  return {"Div_1": div_1, "Div_2": div_2, "self_CIDEr": self_cider}
 
 
 def _ngrams(words: Sequence[str], n: int) -> list[Ngram]:
@@ -70,7 +66,7 @@ def _self_cider(
   for n in range(1, 5):
     counts = [collections.Counter(_ngrams(words, n)) for words in captions]
     rarity = {x: math.log(images / max(1, frequencies[x])) for y in counts for x in y}
-    vectors = np.array([[own[x] * idf for x, idf in rarity.items()] for own in counts])
+    vectors = np.array([[y[x] * idf for x, idf in rarity.items()] for y in counts])
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     kernel += vectors @ vectors.T
   roots = np.sqrt(np.linalg.eigvalsh(kernel).round(12).clip(0))

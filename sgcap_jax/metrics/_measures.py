@@ -1,24 +1,47 @@
-"""Each metric of tokenised captions: its score, its images' scores, and their counts.
+"""Runs pycocoevalcap's scorers and tokeniser, and computes WMD with gensim.
 
-Scores come from pycocoevalcap. BLEU and METEOR are not means over images, so they are
-written here once more as functions of summed counts, which a bootstrap can resample.
+BLEU and METEOR are not means over images, so they are written here once more as
+functions of summed counts, which a bootstrap can resample.
 """
 
 import dataclasses
+import importlib.resources
+import json
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+from etils.epath import Path
 
-from sgcap_jax.metrics import _java
+from sgcap_jax._errors import UnavailableError, UserError
+from sgcap_jax._runtime import storage
+from sgcap_jax._text import word_vectors
+from sgcap_jax._text.english import STOP_WORDS
 
 _log = logging.getLogger(__name__)
-Tokenized = dict[Any, list[str]]
+Tokenized = dict[Hashable, list[str]]  # captions with spaces between words, by image
+_TOKENIZER_JAR = "stanford-corenlp-3.4.1.jar"
+# The jars that SPICE needs, by Maven coordinates. Nashorn is among them, since SPICE
+# writes its results through JavaScript, which Java 15 and later lack.
+_CORENLP = "edu.stanford.nlp:stanford-corenlp:3.6.0"
+_ASM = ("asm", "asm-commons", "asm-tree", "asm-util")
+SPICE_JARS = {
+  _CORENLP: "stanford-corenlp-3.6.0.jar",
+  f"{_CORENLP}:jar:models": "stanford-corenlp-3.6.0-models.jar",
+  "org.openjdk.nashorn:nashorn-core:15.4": "nashorn-core-15.4.jar",
+  **{f"org.ow2.asm:{name}:7.3.1": f"{name}-7.3.1.jar" for name in _ASM},
+}
 BLEU = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4")
-# METEOR 1.5 for English. The weights are of exact, stem, synonym and phrase matches.
+# These are METEOR 1.5's parameters for English.
 _ALPHA, _BETA, _GAMMA, _DELTA = 0.85, 0.2, 0.6, 0.75
-_STAGE_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])
+_STAGE_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])  # exact, stem, synonym and phrase
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +51,11 @@ class Measure:
   scores: dict[str, float]
   per_image: dict[str, Sequence[float]]
   counts: np.ndarray  # [images, C]
-  of_totals: Callable[[np.ndarray], dict[str, np.ndarray]]  # of [..., C] sums of those
+  # This computes the scores from [..., C] sums of `counts` over images.
+  from_totals: Callable[[np.ndarray], dict[str, np.ndarray]]
 
   @classmethod
-  def mean(cls, name: str, values: Any) -> "Measure":
+  def mean(cls, name: str, values: Sequence[float]) -> "Measure":
     """Makes the measure of a metric that is the mean of its images' values."""
     counts = np.column_stack([values, np.ones(len(values))])
     scores = {name: float(np.mean(values))}
@@ -46,18 +70,16 @@ def bleu(references: Tokenized, results: Tokenized) -> Measure:
     scorer += (caption, references[image_id])
   scores, per_image = scorer.compute_score(option="closest")
 
-  def counts(cooked: dict[str, Any]) -> list[int]:
-    length = cooked["testlen"]
-    closest = min(cooked["reflen"], key=lambda other: (abs(other - length), other))
-    return [*cooked["correct"], *cooked["guess"], length, closest]
-
-  named = (dict(zip(BLEU, x, strict=True)) for x in (scores, per_image))
-  return Measure(
-    next(named), next(named), np.array([*map(counts, scorer.ctest)]), _bleu
-  )
+  counts = []
+  for image in scorer.ctest:
+    length = image["testlen"]
+    _, closest = min((abs(other - length), other) for other in image["reflen"])
+    counts.append([*image["correct"], *image["guess"], length, closest])
+  scores, per_image = (dict(zip(BLEU, x, strict=True)) for x in (scores, per_image))
+  return Measure(scores, per_image, np.array(counts), _bleu_from_totals)
 
 
-def _bleu(totals: np.ndarray) -> dict[str, np.ndarray]:
+def _bleu_from_totals(totals: np.ndarray) -> dict[str, np.ndarray]:
   precisions = (totals[..., :4] + 1e-15) / (totals[..., 4:8] + 1e-9)
   ratio = (totals[..., 8:9] + 1e-15) / (totals[..., 9:] + 1e-9)
   brevity = np.exp(np.minimum(1 - 1 / ratio, 0))
@@ -66,27 +88,56 @@ def _bleu(totals: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]:
-  truths, *results = (
-    {i: [text.replace("|||", "| | |") for text in own] for i, own in side.items()}
-    for side in (references, *systems)
-  )
-  return [_meteor_measure(*found) for found in _java.meteor(truths, results)]
+  """Computes METEOR 1.5 for all systems in one Java process, which is slow to start.
+
+  The counts and the clean-up need `Meteor._stat`, `lock` and `meteor_p`, which are
+  internal, so pycocoevalcap's version is pinned.
+  """
+  from pycocoevalcap.meteor.meteor import Meteor
+
+  counts: list[list[float]] = []
+
+  class Counting(Meteor):
+    def _stat(self, caption: str, truths: list[str]) -> str:
+      # The jar reads "|||" as a separator.
+      caption, *truths = (x.replace("|||", "| | |") for x in (caption, *truths))
+      line = super()._stat(caption, truths)
+      counts.append([float(count) for count in line.split()])
+      return line
+
+  _require_java()
+  scorer = Counting()
+  try:
+    return [
+      _meteor_measure(*scorer.compute_score(references, x), np.array(counts[-len(x) :]))
+      for x in systems
+    ]
+  except (OSError, ValueError) as error:
+    raise UnavailableError(f"its Java process failed ({error})") from error
+  finally:
+    # After a failure the scorer's finaliser would wait for its own lock for ever, and
+    # then trip over the broken pipe.
+    if scorer.lock.locked():
+      scorer.lock.release()
+    scorer.meteor_p.kill()
+    scorer.meteor_p.communicate()
 
 
-def _meteor_measure(score: float, per_image: list[float], rows: Any) -> Measure:
+def _meteor_measure(
+  score: float, per_image: list[float], counts: np.ndarray
+) -> Measure:
   """Makes METEOR's measure from the counts that its jar gives for each image.
 
-  They come in pairs, of the caption and of its best reference: words, function words,
-  and for each stage the matched content and function words. Then come the chunks, and
-  the matched words of both.
+  The counts come in pairs, for the caption and its best reference: words, function
+  words, and each stage's matched content and function words. Then come the number of
+  chunks, and the matched words of both.
   """
-  counts = np.array(rows)
   is_perfect = (counts[:, 21:] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
   counts[is_perfect, 20] = 0
-  return Measure({"METEOR": score}, {"METEOR": per_image}, counts, _meteor)
+  return Measure({"METEOR": score}, {"METEOR": per_image}, counts, _meteor_from_totals)
 
 
-def _meteor(totals: np.ndarray) -> dict[str, np.ndarray]:
+def _meteor_from_totals(totals: np.ndarray) -> dict[str, np.ndarray]:
   def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / np.where(b > 0, b, 1)
 
@@ -112,3 +163,140 @@ def cider(references: Tokenized, results: Tokenized) -> Measure:
   if len(results) == 1:
     _log.warning("CIDEr weighs words by their rarity among images: on one, it is 0.")
   return Measure.mean("CIDEr", Cider().compute_score(references, results)[1])
+
+
+def wmd(references: Tokenized, results: Tokenized, file: Path | None) -> Measure:
+  """Scores exp(-d), where d is the Word Mover's Distance to the nearest reference.
+
+  This follows Kilickaya et al. 2017. Vectors keep their lengths. Normalised ones would
+  hold every score above exp(-2).
+  """
+  if file is None:
+    raise UnavailableError("it needs word vectors: --vectors, or evaluate.vectors")
+  from gensim import models
+
+  by_image = *references.values(), *results.values()
+  wanted = {x for texts in by_image for x in " ".join(texts).split()} - STOP_WORDS
+  rows, vectors = word_vectors.read_rows(file, wanted, first=1)
+  if not rows:
+    raise UnavailableError(f"{file} has no word of these captions")
+  table = models.KeyedVectors(vectors.shape[1])
+  table.add_vectors(list(rows), vectors[list(rows.values())])
+
+  def similarity(*texts: str) -> float:
+    a, b = ([word for word in text.split() if word in rows] for text in texts)
+    if not (a and b):
+      return 0.0
+    distance = table.wmdistance(a, b, norm=False)
+    # gensim gives infinity if all the words have one vector.
+    return math.exp(-distance) if math.isfinite(distance) else 1.0
+
+  scores = [max(similarity(*results[i], x) for x in references[i]) for i in results]
+  return Measure.mean("WMD", scores)
+
+
+def spice(references: Tokenized, results: Tokenized, jars: Path | None) -> Measure:
+  """Runs the jar of SPICE (Anderson et al. 2016).
+
+  Its Python wrapper is not used, since that would download into site-packages.
+  """
+  folder = pathlib.Path(jars) if jars else default_folder()
+  if lacking := missing(folder):
+    raise UnavailableError(
+      f"{folder} lacks the Maven artifacts {', '.join(lacking)}. Fetch them with "
+      "tools/fetch_spice.py or metrics.fetch_spice(), or name their folder: "
+      "--spice_jars, evaluate.spice_jars"
+    )
+  main_jar = importlib.resources.files("pycocoevalcap.spice") / "spice-1.0.jar"
+  others = (folder / name for name in SPICE_JARS.values())
+  classes = os.pathsep.join(map(str, [main_jar, *others]))
+  entries = [
+    {"image_id": row, "test": caption, "refs": references[image_id]}
+    for row, (image_id, (caption,)) in enumerate(results.items())
+  ]
+  with tempfile.TemporaryDirectory() as scratch:
+    given, output = (pathlib.Path(scratch, name) for name in ("in.json", "out.json"))
+    given.write_text(json.dumps(entries))
+    # Without -cache, SPICE needs neither LMDB's native library nor Java's internals.
+    arguments = [str(given), "-out", str(output), "-silent"]
+    _run_java(["-Xmx8G", "-cp", classes, "edu.anu.spice.SpiceScorer", *arguments])
+    rows = json.loads(output.read_bytes())
+  scores = {int(row["image_id"]): row["scores"]["All"]["f"] for row in rows}
+  return Measure.mean("SPICE", [scores[row] or 0.0 for row in range(len(entries))])
+
+
+def default_folder() -> pathlib.Path:
+  return storage.cache_dir() / "spice"
+
+
+def missing(folder: pathlib.Path) -> list[str]:
+  return [jar for jar, name in SPICE_JARS.items() if not (folder / name).is_file()]
+
+
+def fetch_spice(folder: str | os.PathLike[str] | None = None) -> pathlib.Path:
+  """Downloads with Maven the jars that SPICE needs, about 380 MB, unless it has them.
+
+  A jar takes its place only once it is whole, and matches its checksum.
+
+  Args:
+    folder: where to put them. By default, the cache in which scoring looks.
+
+  Returns:
+    The folder.
+
+  Raises:
+    UserError: if Maven is not installed, or fails.
+  """
+  folder = pathlib.Path(folder or default_folder()).expanduser().resolve()
+  for jar in missing(folder):
+    if not (maven := shutil.which("mvn")):
+      lacking = "\n  ".join(missing(folder))
+      raise UserError(
+        f"Install Maven, or put these in {folder} by other means:\n  {lacking}"
+      )
+    _log.info("Fetching %s", jar)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+      command = [maven, "--batch-mode", "--quiet", "--strict-checksums"]
+      command += ["dependency:copy", f"-Dartifact={jar}", "-DoutputDirectory=."]
+      done = subprocess.run(command, cwd=scratch, capture_output=True, errors="replace")
+      if done.returncode:
+        log = done.stdout + done.stderr
+        raise UserError(f"Maven could not fetch {jar}.\n{log}".strip())
+      pathlib.Path(scratch, SPICE_JARS[jar]).replace(folder / SPICE_JARS[jar])
+  return folder
+
+
+def _require_java() -> None:
+  if shutil.which("java") is None:
+    raise UnavailableError("it needs Java, and there is no `java` on the PATH")
+
+
+def _run_java(arguments: Sequence[str], text: str = "") -> str:
+  _require_java()
+  try:
+    return subprocess.check_output(
+      ["java", *arguments], input=text, stderr=subprocess.PIPE, encoding="utf-8"
+    )
+  except (OSError, UnicodeError, subprocess.CalledProcessError) as error:
+    log = str(getattr(error, "stderr", None) or error).strip()
+    causes = [line for line in log.splitlines() if re.search("Exception|Error", line)]
+    raise UnavailableError(f"Java failed: {[log, *causes][-1]:.300}") from error
+
+
+def official_tokens(captions: Sequence[str]) -> list[str]:
+  """Pipes captions to Stanford's tokeniser, whose wrapper writes into site-packages."""
+  from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
+
+  jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)
+  command = ["-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer"]
+  # Any kind of line break in a caption would shift all the later ones.
+  text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
+  output = _run_java([*command, "-preserveLines", "-lowerCase"], text)
+  lines = output.removesuffix("\n").split("\n")
+  if len(lines) != len(captions):
+    raise UnavailableError(f"it made {len(lines)} lines of {len(captions)} captions")
+  return [
+    " ".join(token for token in line.rstrip().split(" ") if token not in PUNCTUATIONS)
+    for line in lines
+  ]

@@ -26,11 +26,10 @@ def ranks(truth: SceneGraph, predicted: SceneGraph) -> Array:
 
 
 class Recall:
-  """Running sums over the images that have relations. Its size is fixed."""
+  """Sums the recall of images, in fixed memory. `num_predicates` includes "none"."""
 
   def __init__(self, num_predicates: int) -> None:
-    """Starts at zero. `num_predicates` counts "none"."""
-    # Column 0, being that of no predicate, holds the sums over all triples.
+    # No true triple has the predicate "none", so its column 0 sums over all triples.
     self._recalls = np.zeros((len(CUTOFFS), num_predicates))
     self._images = np.zeros(num_predicates, int)
 
@@ -43,7 +42,7 @@ class Recall:
     self._images += totals > 0
 
   def scores(self) -> dict[str, float]:
-    """Returns R@K and mR@K. In the latter, a predicate that no image has counts 0."""
+    """Returns R@K and mR@K. In mR@K, a predicate that no image has counts as 0."""
     means = self._recalls / np.maximum(self._images, 1)
     kinds = {"R": means[:, 0], "mR": means[:, 1:].mean(axis=1)}
     return {

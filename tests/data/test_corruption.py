@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from sgcap_jax.data._graphs import corruption
+from sgcap_jax.data._graphs import graphs as editing
 from sgcap_jax.data._records import Graph
 
 
@@ -23,8 +23,8 @@ GRAPHS = [invent(i, np.random.default_rng(i)) for i in range(600)]
 
 
 def damaged(kind, share, seed=0, graphs=GRAPHS):
-  shares = dict.fromkeys(corruption.KINDS, 0) | {kind: share}
-  return corruption.corrupt(graphs, shares, seed)
+  shares = dict.fromkeys(editing.CORRUPTIONS, 0) | {kind: share}
+  return editing.corrupt(graphs, shares, seed)
 
 
 def column(graphs, field):
@@ -66,7 +66,7 @@ def test_shuffling_gives_images_each_others_graphs(share):
   assert moved == pytest.approx(share, abs=0.06 * (share < 1))
 
 
-@pytest.mark.parametrize("kind", corruption.KINDS)
+@pytest.mark.parametrize("kind", editing.CORRUPTIONS)
 def test_the_seed_decides(kind):
   first, again, other = (
     repr(damaged(kind, 0.5, seed, GRAPHS[:20])) for seed in (1, 1, 2)

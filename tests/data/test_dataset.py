@@ -315,9 +315,9 @@ def test_batches_need_neither_the_stores_libraries_nor_the_trainer():
     import sys
     from sgcap_jax._text import word_vectors
     from sgcap_jax.data import Dataset, Example, Graph, Vocabulary, random_batch
-    from sgcap_jax.data._graphs import graphs, label_names, spatial
-    from sgcap_jax.data._images import photo_folders, photos
-    from sgcap_jax.data._store import digests, fingerprints
+    from sgcap_jax.data._graphs import graphs
+    from sgcap_jax.data._images import photos
+    from sgcap_jax.data._store import digests
 
     heavy = "tensorflow_datasets", "gensim", "openpyxl", "h5py", "sgcap_jax.training"
     sys.exit(" ".join(sys.modules.keys() & heavy) or None)

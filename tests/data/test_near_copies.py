@@ -16,7 +16,7 @@ from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images.copies import find_in_pictures, shrink
-from sgcap_jax.data._store import builders, reader
+from sgcap_jax.data._store import builders
 
 NOUNS = (
   *("dog", "cat", "horse", "cow", "goat", "bear"),
@@ -152,7 +152,7 @@ def test_a_record_of_captions_from_before_groups_were_stored_is_read(tmp_path):
   features = builders.SgcapCaptions(Path(tmp_path), "key", {}).info.features
   earlier = {name: x for name, x in features.items() if name != "group"}
   writer = ArrayRecordWriter(str(shard := tmp_path / "shard"), "group_size:1")
-  writer.write(reader.serialize(files.captions[0], earlier))
+  writer.write(builders.serialize(files.captions[0], earlier))
   writer.close()
-  record = reader.Reader([Path(shard)], 1, features)[0]
+  record = builders.RecordReader([Path(shard)], 1, features)[0]
   assert (record["captions"], record["group"]) == (["A dog"], [])

@@ -11,15 +11,15 @@ import pathlib, resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
-from sgcap_jax.data._store import reader
+from sgcap_jax.data._store import builders
 
 features = tfds.features.FeaturesDict({"image_id": tfds.features.Text()})
 shards = [pathlib.Path(sys.argv[1], str(number)) for number in range(100)]
 for shard in shards:
   writer = ArrayRecordWriter(str(shard), "group_size:1")
-  writer.write(reader.serialize({"image_id": shard.name}, features))
+  writer.write(builders.serialize({"image_id": shard.name}, features))
   writer.close()
-readers = [reader.Reader(shards, 1, features) for _ in range(2)]
+readers = [builders.RecordReader(shards, 1, features) for _ in range(2)]
 print(*(one[row]["image_id"] for row in range(100) for one in readers))
 """
 

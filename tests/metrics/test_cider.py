@@ -6,11 +6,11 @@ import pytest
 from pycocoevalcap.cider.cider import Cider
 
 from sgcap_jax import UserError
-from sgcap_jax._text.ptb import tokenize
+from sgcap_jax._text.tokenizers import PtbTokenizer
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._captions import captions
 from sgcap_jax.data._captions.formats import coco
-from sgcap_jax.metrics import CiderD, _ngrams
+from sgcap_jax.metrics import CiderD, _cider
 
 
 def on_device(candidates, references, count_eos=False, room=None):
@@ -35,6 +35,7 @@ def official(candidates, references):
 
 
 def encoded(candidates, references):
+  tokenize = PtbTokenizer().split
   texts = [*candidates, *(text for image in references for text in image)]
   words = Vocabulary.count((word for text in texts for word in tokenize(text)), 1)
   return (
@@ -114,7 +115,7 @@ def test_the_table_finds_its_own_keys_and_no_others():
   rng = np.random.default_rng(0)
   keys = rng.permutation(np.unique(rng.integers(1, 2**64, 40_000, np.uint64)))
   values = rng.random(20_000, np.float32)
-  table = _ngrams.NgramTable.build(keys[:20_000], values)
+  table = _cider._NgramTable.build(keys[:20_000], values)
   found = table.get((keys >> 32).astype(np.uint32), keys.astype(np.uint32))
   np.testing.assert_array_equal(found, np.pad(values, (0, len(keys) - 20_000)))
 

@@ -24,7 +24,7 @@ from sgcap_jax.metrics import _chair
   ],
 )
 def test_the_classes_that_a_caption_names(caption, classes):
-  assert _chair.named(caption) == classes
+  assert _chair.classes_named(caption) == classes
 
 
 def test_chair_counts_captions_and_mentions():

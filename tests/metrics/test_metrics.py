@@ -12,7 +12,8 @@ import runs
 from scipy import optimize
 
 from sgcap_jax import UserError, metrics
-from sgcap_jax.metrics import _coco, _measures, _significance, _spice, _wmd
+from sgcap_jax._text import english
+from sgcap_jax.metrics import _coco, _measures
 from sgcap_jax.metrics._measures import Measure
 
 WORDS = [
@@ -87,7 +88,7 @@ def test_wmd_agrees_with_a_linear_program(tmp_path, no_java, seed):
     expected, 1e-5
   )
   assert found["WMD"] == pytest.approx(np.mean(expected), 1e-5)
-  assert expected[0] == 0 and len(_wmd.STOP_WORDS) == 153
+  assert expected[0] == 0 and len(english.STOP_WORDS) == 153
 
 
 def test_without_their_files_wmd_and_spice_say_what_they_need(sgcap, files, tmp_path):
@@ -110,11 +111,11 @@ def test_a_failed_fetch_leaves_no_jar(tmp_path, no_java):
   (tmp_path / "mvn").chmod(0o755)
   with pytest.raises(UserError, match="could not fetch"):
     metrics.fetch_spice(tmp_path / "jars")
-  assert _spice.missing(tmp_path / "jars") == list(_spice.JARS)
+  assert _measures.missing(tmp_path / "jars") == list(_measures.SPICE_JARS)
 
 
 def test_only_missing_jars_are_fetched(tmp_path, no_java):
-  first, *others = map(_spice.file_name, _spice.JARS)
+  first, *others = _measures.SPICE_JARS.values()
   (folder := tmp_path / "jars").mkdir()
   for name in others:
     (folder / name).touch()
@@ -201,9 +202,9 @@ def test_counts_give_the_score_of_a_resample(java):
   resample = (dict(enumerate(map(x.get, drawn))) for x in (results, references))
   expected = metrics.score_captions(*resample, names)
   for measure in map(whole.measures.get, names):
-    for name, score in measure.of_totals(measure.counts[drawn].sum(axis=0)).items():
+    for name, score in measure.from_totals(measure.counts[drawn].sum(axis=0)).items():
       assert score == pytest.approx(expected[name], 1e-9)
-    for name, scores in measure.of_totals(measure.counts).items():
+    for name, scores in measure.from_totals(measure.counts).items():
       assert scores == pytest.approx(measure.per_image[name], 1e-9)
 
 
@@ -211,7 +212,7 @@ def test_the_bootstrap_agrees_with_every_possible_resample():
   gaps = np.array([0.9, -0.35, 0.5, 0.11, -0.23, 0.77])
   a, b = Measure.mean("m", 1 + gaps), Measure.mean("m", np.ones(6))
   every = np.mean(list(itertools.product(gaps, repeat=6)), axis=1)
-  found = _significance.bootstrap(a, b, seed=0)["m"]
+  found = _coco.bootstrap(a, b, seed=0)["m"]
   assert found["interval"] == pytest.approx(
     np.quantile(every, [0.025, 0.975]), abs=0.02
   )

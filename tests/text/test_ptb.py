@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from sgcap_jax._text.ptb import tokenize
-from sgcap_jax.metrics import _java
+from sgcap_jax.metrics import _measures
+from sgcap_jax.tokenizers import PtbTokenizer
 
+tokenize = PtbTokenizer().split
 CASES = {
   "A man's dog isn't here.": "a man 's dog is n't here",
   "We cannot, and aren't gonna!": "we can not and are n't gon na",
@@ -30,7 +31,7 @@ def test_examples(caption, tokens):
 
 
 def test_the_examples_are_what_the_official_tokeniser_gives(java):
-  assert _java.official_tokens(list(CASES)) == list(CASES.values())
+  assert _measures.official_tokens(list(CASES)) == list(CASES.values())
 
 
 def test_composed_and_decomposed_accents_are_one_word():
@@ -41,7 +42,7 @@ def test_real_captions(real_data, java):
   files = real_data.rglob("captions_val201[47].json")
   entries = (e for file in files for e in json.loads(file.read_bytes())["annotations"])
   texts = sorted({entry["caption"] for entry in entries})
-  pairs = zip(texts, _java.official_tokens(texts), strict=True)
+  pairs = zip(texts, _measures.official_tokens(texts), strict=True)
   same = sum(" ".join(tokenize(text)) == tokens for text, tokens in pairs)
   assert len(texts) > 10_000
   assert same / len(texts) >= 0.999

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from sgcap_jax import metrics
-from sgcap_jax.metrics import _java
+from sgcap_jax.metrics import _measures
 from sgcap_jax.tokenizers import UnicodeTokenizer
 
 split, join = UnicodeTokenizer().split, UnicodeTokenizer().join
@@ -107,7 +107,7 @@ def test_the_official_tokeniser_reads_our_english_as_it_does_the_original(java):
   rng = random.Random(0)
   texts = [" ".join(rng.choices(ENGLISH, k=8)) + " a dog." for _ in range(300)]
   texts = [x.replace("o’c", "o'c").replace("e\u0301", "é") for x in texts]
-  found = _java.official_tokens([*texts, *(join(split(text)) for text in texts)])
+  found = _measures.official_tokens([*texts, *(join(split(text)) for text in texts)])
   assert found[:300] == found[300:]
 
 

@@ -13,13 +13,13 @@ from numpy.typing import DTypeLike
 
 from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
+from sgcap_jax.data._batches.focuses import Focuses
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments
 from sgcap_jax.data._records import Fields, Graph, Record
 from sgcap_jax.structs import Batch, Regions
 
-if TYPE_CHECKING:  # A store imports TFDS.
-  from sgcap_jax.data._batches.focuses import Focuses
+if TYPE_CHECKING:  # Importing a store would import TFDS.
   from sgcap_jax.data._store.store import Store
 
 B = TypeVar("B")
@@ -28,18 +28,18 @@ _ALL = slice(None)
 
 @dataclasses.dataclass
 class StoredExample:
-  """One image, joined from the stores. Its features stay on disk."""
+  """One image's captions and graph from the stores. Its features stay on disk."""
 
   image_id: str
   captions: list[str]  # as written
-  tokens: list[str]  # the same, tokenised and joined by spaces
+  tokens: list[str]  # the captions, tokenised and joined by spaces
   graph: Graph | None
   regions_row: int | None
   file_name: str = ""
 
 
 class Batched(abc.ABC, Generic[B]):
-  """The orders in which a split is read. A host reads its `rows` of a batch."""
+  """Reads a split in batches, in several orders. Each host loads only its `rows`."""
 
   @abc.abstractmethod
   def __len__(self) -> int: ...
@@ -50,7 +50,7 @@ class Batched(abc.ABC, Generic[B]):
   def batches(
     self, batch_size: int, shuffle: bool = False, seed: int = 0
   ) -> Iterator[B]:
-    """One pass, with each image exactly once. The last batch may be shorter.
+    """Makes one pass, with each image exactly once. The last batch may be shorter.
 
     The same `seed` gives the same order, so pass the epoch's number.
     """
@@ -64,13 +64,13 @@ class Batched(abc.ABC, Generic[B]):
   def shuffled(
     self, batch_size: int, seed: int, rows: slice = _ALL
   ) -> grain.MapDataset[B]:
-    """An endless sequence whose n-th batch depends on the seed and n alone."""
+    """Returns endless shuffled batches. The n-th depends only on the seed and n."""
     order = grain.MapDataset.range(len(self)).shuffle(seed).repeat()
     with_epoch = order.map_with_index(lambda i, index: (index, i // len(self)))
     return with_epoch.batch(batch_size).map(lambda x: self.load(x[0][rows], x[1][rows]))
 
   def in_order(self, batch_size: int, rows: slice = _ALL) -> grain.MapDataset[B]:
-    """One pass in full batches. The last is filled with repeats of the last image."""
+    """Makes one pass in full batches. Repeats of the last image fill the last batch."""
     places = np.arange(math.ceil(len(self) / batch_size) * batch_size)
     indices = np.minimum(places, len(self) - 1).reshape(-1, batch_size)
     return grain.MapDataset.source(list(indices[:, rows])).map(self.load)
@@ -81,13 +81,13 @@ class CaptionBatches(Batched[Batch]):
 
   Args:
     tokens: each image's captions, tokenised and joined by spaces.
-    scene_graphs: each image's graph, within the limits; or none at all.
-    words: numbers the captions' words.
-    labels: numbers the graphs' objects and predicates.
-    max_captions: K. An image that has more shows the next ones in each epoch.
-    max_length: T, to which a caption and its EOS are cut.
-    max_objects: N.
-    max_relations: E.
+    scene_graphs: each image's graph, already cut to the limits. Empty without graphs.
+    words: the vocabulary of the captions.
+    labels: the vocabulary of the graphs' objects and predicates.
+    max_captions: K. An image that has more captions shows the next K in each epoch.
+    max_length: T, the length to which a caption with its EOS is cut.
+    max_objects: N, the number of objects to which a graph is padded.
+    max_relations: E, the same for relations.
   """
 
   def __init__(
@@ -105,14 +105,14 @@ class CaptionBatches(Batched[Batch]):
     self._tokens, self._words, self._slots = tokens, words, max_captions
     self._counts = np.array([len(texts) for texts in tokens])
     self._starts = np.cumsum(self._counts) - self._counts
-    # The spare row is where a last image without captions starts.
+    # There is one spare row, in case the last image has no captions and points to it.
     self._captions = np.zeros((self._counts.sum() + 1, max_length), np.int32)
     for row, text in enumerate(text for texts in tokens for text in texts):
       ids = [*words.encode(text.split()), EOS][:max_length]
       self._captions[row, : len(ids)] = ids
-    layout = labels.encode, labels.encode, max_objects, max_relations
     self._graphs = None
     if scene_graphs:
+      layout = labels.encode, labels.encode, max_objects, max_relations
       self._graphs = graphs.stack(scene_graphs, *layout, for_captioner=True)
     self._reads_regions = True
     self._focuses: Focuses | None = None
@@ -124,10 +124,10 @@ class CaptionBatches(Batched[Batch]):
     return len(self._counts)
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> Batch:
-    """The batch of the images at these positions."""
+    """Loads the batch of the images at these positions."""
     counts, slots = self._counts[index, None], np.arange(self._slots)
-    turn = np.where(counts > self._slots, np.reshape(epoch, (-1, 1)) * self._slots, 0)
-    rows = self._starts[index, None] + (slots + turn) % np.maximum(counts, 1)
+    offset = np.where(counts > self._slots, np.reshape(epoch, (-1, 1)) * self._slots, 0)
+    rows = self._starts[index, None] + (slots + offset) % np.maximum(counts, 1)
     batch: Fields = dict(
       index=index.astype(np.int32),
       regions=self.load_regions(index),
@@ -140,19 +140,19 @@ class CaptionBatches(Batched[Batch]):
     return Batch(**batch)
 
   def references(self) -> list[list[list[int]]]:
-    """Each image's whole captions as word ids, for `metrics.CiderD.from_references`.
+    """Returns each image's whole captions as ids, for `metrics.CiderD.from_references`.
 
     They have no EOS, and all words outside the vocabulary are the one word UNK.
     """
     return [[self._words.encode(x.split()) for x in texts] for texts in self._tokens]
 
   def load_regions(self, index: np.ndarray) -> Regions | None:
-    """The `regions` alone of the batch that `load` gives."""
+    """Loads only the `regions` of the batch that `load` gives."""
     return self._read_regions(index) if self._reads_regions else None
 
   def without_regions(self) -> Self:
-    """A copy whose batches have no `regions`, for a trainer that has cached them."""
-    light = copy.copy(self)
+    """Returns a copy whose batches lack `regions`, for a trainer that caches them."""
+    light: Self = copy.copy(self)
     light._reads_regions = False
     return light
 
@@ -187,18 +187,18 @@ class Batches(CaptionBatches):
       max_relations=max_relations,
     )
 
-  def with_focuses(self, focuses: "Focuses") -> Self:
-    """A copy for training, whose captions have a `focus`."""
-    focused = copy.copy(self)
+  def with_focuses(self, focuses: Focuses) -> Self:
+    """Returns a copy for training, whose batches give captions a `focus`."""
+    focused: Self = copy.copy(self)
     focused._focuses = focuses
     return focused
 
   def _read_regions(self, index: np.ndarray) -> Regions | None:
-    if self._store is None:
+    if (store := self._store) is None:
       return None
-    store, rows = self._store, [self.examples[i].regions_row for i in index]
-    records = (store[row] for row in rows)  # type: ignore[index]
-    return stack_regions(records, len(rows), store.fingerprint.settings)
+    rows = (self.examples[i].regions_row for i in index)
+    records = (store[row] for row in rows if row is not None)
+    return stack_regions(records, len(index), store.fingerprint.settings)
 
 
 def stack_regions(
@@ -207,7 +207,7 @@ def stack_regions(
   settings: Record,
   dtype: DTypeLike = np.float16,
 ) -> Regions:
-  """Pads records to the `count` and `width` in `settings`, such as their store's."""
+  """Pads and stacks records to the `count` of regions and `width` in `settings`."""
   shape, width = (images, settings["count"]), settings["width"]
   arrays: Fields = dict(
     features=np.empty((*shape, width), dtype),

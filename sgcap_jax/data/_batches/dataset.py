@@ -1,11 +1,13 @@
 """Batches from any sequence of examples, with no config and no store."""
 
+import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, Self, cast
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,10 +17,9 @@ from sgcap_jax._text import word_vectors
 from sgcap_jax._text.tokenizers import Tokenizer, UnicodeTokenizer
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches import batching
-from sgcap_jax.data._example import Example, regions_of
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments
-from sgcap_jax.data._records import Graph, Record, checked_graph
+from sgcap_jax.data._records import Example, Graph, Record, checked_graph
 from sgcap_jax.structs import Batch, Regions
 
 _log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ LabelVectors = int | str | os.PathLike[str] | ArrayLike | None
 
 
 class Examples(Protocol):
-  """A list of examples, or anything that makes one when it is asked for."""
+  """A list of examples, or any sequence that makes each one when it is asked for."""
 
   def __len__(self) -> int: ...
 
@@ -34,7 +35,7 @@ class Examples(Protocol):
 
 
 class _Shapes(NamedTuple):
-  """The lengths of a batch's axes: K, T, R, D, N and E. An absent input has 0."""
+  """The lengths of a batch's axes K, T, R, D, N and E. An absent input's are 0."""
 
   captions: int
   length: int
@@ -126,35 +127,39 @@ class Dataset(batching.CaptionBatches):
       labels = Vocabulary.count(graphs.all_labels(survey.graphs))
     self.vocabulary, self.labels = vocabulary, labels
     self.label_vectors = _label_vectors(label_vectors, labels, survey)
-    self._hold(examples, survey, survey.shapes)
+    self._set_examples(examples, survey, survey.shapes)
 
   def with_examples(self, examples: Examples) -> "Dataset":
-    """A dataset of other images for the same model, such as those of validation.
+    """Makes a dataset of other images for the same model, such as those of validation.
 
     It has this one's vocabulary, labels, label vectors, limits and shapes. An axis with
     no limit grows if one of the new examples needs it to.
     """
     survey = _survey(examples, self.vocabulary.tokenizer, self._limits)
     _check_alike("The new examples", survey.shapes, "this dataset", self._shapes)
-    other = object.__new__(type(self))
-    vars(other).update(vars(self))
-    other._hold(examples, survey, _Shapes(*map(max, survey.shapes, self._shapes)))
+    other: Self = copy.copy(self)
+    other._set_examples(
+      examples, survey, _Shapes(*map(max, survey.shapes, self._shapes))
+    )
     return other
 
   def load(self, index: ArrayLike | slice, epoch: np.ndarray | int = 0) -> Batch:
-    """The batch of the images at these positions. One position gives a batch of one."""
+    """Loads the images at these positions. One position gives a batch of one."""
     batch = super().load(self._positions(index))
     if batch.graph is None or self.label_vectors is None:
       return batch
-    graph = batch.graph.with_vectors(self.label_vectors)  # type: ignore[arg-type]
+    graph = batch.graph.with_vectors(cast(jax.Array, self.label_vectors))
     return dataclasses.replace(batch, graph=graph)
 
   def __repr__(self) -> str:
     axes = ", ".join(f"{axis}={n}" for axis, n in self._shapes._asdict().items() if n)
     return f"<Dataset of {len(self):,} images: {axes}>"
 
-  def _hold(self, examples: Examples, survey: "_Survey", shapes: _Shapes) -> None:
-    self.examples, self._shapes, self._dtype = examples, shapes, survey.dtype
+  def _set_examples(
+    self, examples: Examples, survey: "_Survey", shapes: _Shapes
+  ) -> None:
+    self.examples = examples
+    self._shapes, self._dtype = shapes, survey.feature_dtype
     super().__init__(
       survey.tokens,
       survey.graphs,
@@ -193,16 +198,21 @@ class Dataset(batching.CaptionBatches):
         f"and the dataset was made for [{shapes.regions}, {shapes.width}]. If the "
         "number of regions varies from read to read, set max_regions."
       )
-    return regions_of(example, most)
+    features, whole = np.asarray(example.features), example.whole
+    return {
+      "features": features[:most],
+      "boxes": arguments.fractions("boxes", example.boxes, count)[:most],
+      "whole": features.mean(axis=0, dtype=np.float32) if whole is None else whole,
+    }
 
 
 class _Survey(NamedTuple):
-  """What one pass over the examples keeps."""
+  """What is kept in memory after one pass over the examples."""
 
   tokens: list[list[str]]  # each image's captions, tokenised and joined by spaces
-  graphs: list[Graph]  # within the limits
+  graphs: list[Graph]  # each image's graph, cut to the limits
   shapes: _Shapes
-  dtype: np.dtype  # of the features
+  feature_dtype: np.dtype
 
 
 def _survey(
@@ -216,7 +226,7 @@ def _survey(
     )
   if not len(examples):
     raise UserError("examples is empty. A dataset needs at least one.")
-  tokens, found, dtype = [], [], np.dtype(np.float16)
+  tokens, scene_graphs, dtype = [], [], np.dtype(np.float16)
   for position in range(len(examples)):
     example, where = _example_at(examples, position), f"examples[{position}]"
     words = [tokenizer.split(text) for text in example.captions]
@@ -226,18 +236,20 @@ def _survey(
     tokens.append([" ".join(caption) for caption in words])
     graph_axes = 0, 0
     if example.graph is not None:
-      found.append(graph := _fitted(example.graph, limits, where))
+      scene_graphs.append(graph := _fit_graph(example.graph, limits, where))
       graph_axes = max(1, len(graph.labels)), max(1, len(graph.predicates))
     longest = max(map(len, words), default=0)
-    own = _Shapes(len(words) or 1, longest + 1, *_features_shape(example), *graph_axes)
+    needed = _Shapes(
+      len(words) or 1, longest + 1, *_features_shape(example), *graph_axes
+    )
     if position == 0:
-      shapes = own
-    _check_alike(where, own, "examples[0]", shapes)
-    shapes = _Shapes(*map(max, shapes, own))
+      shapes = needed
+    _check_alike(where, needed, "examples[0]", shapes)
+    shapes = _Shapes(*map(max, shapes, needed))
     arrays = (np.asarray(x) for x in (example.features, example.whole) if x is not None)
     dtype = np.result_type(dtype, *arrays)
   set_lengths = {axis: most for axis, most in limits.items() if getattr(shapes, axis)}
-  return _Survey(tokens, found, shapes._replace(**set_lengths), dtype)
+  return _Survey(tokens, scene_graphs, shapes._replace(**set_lengths), dtype)
 
 
 def _example_at(examples: Examples, position: int) -> Example:
@@ -258,15 +270,15 @@ def _features_shape(example: Example) -> tuple[int, int]:
   return count, width
 
 
-def _fitted(graph: Graph, limits: Mapping[str, int], where: str) -> Graph:
-  """The graph within the limits, with its best relation first."""
+def _fit_graph(graph: Graph, limits: Mapping[str, int], where: str) -> Graph:
+  """Checks a graph, cuts it to the limits, and puts its best relation first."""
   graph = checked_graph(graph, f"{where}: the graph's ")
-  sizes = len(graph.labels), len(graph.predicates)
-  most = limits.get("objects", sizes[0]), limits.get("relations", sizes[1])
-  if sizes[0] > most[0] or sizes[1] > most[1]:
-    return graphs.keep_best(graph, *most)
+  n, e = len(graph.labels), len(graph.predicates)
+  max_objects, max_relations = limits.get("objects", n), limits.get("relations", e)
+  if n > max_objects or e > max_relations:
+    return graphs.keep_best(graph, max_objects, max_relations)
   best_first = np.argsort(-graph.relation_scores, kind="stable")
-  return graphs.select(graph, np.arange(sizes[0]), best_first)
+  return graphs.select(graph, np.arange(n), best_first)
 
 
 def _check_type(name: str, value: object, kind: type) -> None:
@@ -276,17 +288,17 @@ def _check_type(name: str, value: object, kind: type) -> None:
     )
 
 
-def _check_alike(name: str, own: _Shapes, other_name: str, other: _Shapes) -> None:
-  if own.width != other.width:
-    mine, theirs = (f"{x.width} wide" if x.width else "none" for x in (own, other))
+def _check_alike(name: str, shapes: _Shapes, other_name: str, other: _Shapes) -> None:
+  if shapes.width != other.width:
+    these, those = (f"{x.width} wide" if x.width else "none" for x in (shapes, other))
     raise UserError(
-      f"{name}: the features are {mine}, and those of {other_name} are {theirs}. Give "
+      f"{name}: the features are {these}, and those of {other_name} are {those}. Give "
       "every image features of one width, or none at all."
     )
-  if bool(own.objects) != bool(other.objects):
+  if bool(shapes.objects) != bool(other.objects):
     raise UserError(
-      f"{name}: there is {'a' if own.objects else 'no'} graph, unlike in {other_name}. "
-      "Give every image one, if only data.Graph.empty(), or none at all."
+      f"{name}: there is {'a' if shapes.objects else 'no'} graph, unlike in "
+      f"{other_name}. Give every image one, if only data.Graph.empty(), or give none."
     )
 
 
@@ -316,6 +328,6 @@ def _label_vectors(
   arguments.check_count("label_vectors", source)
   _log.info("Training word vectors on the captions and triples.")
   captions = [text.split() for texts in survey.tokens for text in texts]
-  sentences: Sequence[list[str]] = captions + graphs.sentences(survey.graphs) + spelled
-  trained = word_vectors.train(sentences or [["<unk>"]], int(source), seed=0)  # type: ignore[arg-type]
+  sentences = captions + graphs.sentences(survey.graphs) + spelled
+  trained = word_vectors.train(sentences or [["<unk>"]], int(cast(int, source)), seed=0)
   return trained.for_labels(labels.tokens)

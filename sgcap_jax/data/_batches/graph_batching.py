@@ -8,20 +8,19 @@ from etils.epath import Path
 
 from sgcap_jax.data._batches.batching import Batched
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._graphs.formats.graph_format import PlacedImage
 from sgcap_jax.data._images import photos
-from sgcap_jax.data._records import AnnotatedImage, Fields
+from sgcap_jax.data._records import AnnotatedImage, Fields, PlacedImage
 from sgcap_jax.structs import GraphBatch, SceneGraph
 
 
 def numbering(names: Sequence[str]) -> graphs.Encode:
-  """Numbers a parser's classes or predicates from 1. Any other name is 0."""
+  """Returns a function that numbers these names from 1, and any other name 0."""
   numbers = {name: number for number, name in enumerate(names, 1)}
   return lambda labels: [numbers.get(label, 0) for label in labels]
 
 
 def _is_upright(image: AnnotatedImage, path: Path) -> bool:
-  """Whether its boxes were drawn after the turn that the EXIF tag asks for."""
+  """Tells whether the boxes were drawn on the photograph as its EXIF tag turns it."""
   if not isinstance(image, PlacedImage):
     return False
   (width, height), (stored_width, stored_height) = image.size, photos.stored_size(path)
@@ -30,7 +29,7 @@ def _is_upright(image: AnnotatedImage, path: Path) -> bool:
 
 
 class GraphBatches(Batched[GraphBatch]):
-  """A parser's batches: whole graphs padded to the largest, and photographs."""
+  """A parser's batches: graphs padded to the split's largest, and any photographs."""
 
   def __init__(
     self,
@@ -46,6 +45,11 @@ class GraphBatches(Batched[GraphBatch]):
     self._encoders = numbering(classes), numbering(predicates)
     self._objects = max(2, *(len(image.graph.labels) for image in images))
     self._relations = max(len(image.graph.predicates) for image in images)
+    # If every weight is 1, batches leave them out and the loss does not compute them.
+    self._has_weights = any(
+      image.unstated_weight != 1 or (image.graph.relation_scores != 1).any()
+      for image in images
+    )
 
   def __len__(self) -> int:
     return len(self.images)
@@ -58,29 +62,39 @@ class GraphBatches(Batched[GraphBatch]):
     return dataclasses.replace(batch, **pixels)
 
   def load_graphs(self, index: np.ndarray) -> GraphBatch:
-    """The batch without its photographs."""
     drawn = [self.images[position].graph for position in index]
     batch: Fields = dict(
       index=index.astype(np.int32),
       pixels=None,
       graph=graphs.stack(drawn, *self._encoders, self._objects, self._relations),
     )
+    if self._has_weights:
+      batch["pair_weights"] = np.stack([self._pair_weights(x) for x in index])
     return GraphBatch(**batch)
 
+  def _pair_weights(self, position: int) -> np.ndarray:
+    """Returns [N, N] weights. A pair with several relations weighs their best score."""
+    image = self.images[position]
+    weights = np.full((self._objects,) * 2, image.unstated_weight, np.float32)
+    related = tuple(image.graph.pairs.T)
+    weights[related] = 0
+    np.maximum.at(weights, related, image.graph.relation_scores)
+    return weights
+
   def photo(self, position: int) -> tuple[Path, bool]:
-    """An image's file, and whether it is turned by its EXIF tag."""
+    """Returns an image's file, and whether to turn it as its EXIF tag says."""
     assert self._paths is not None
     image = self.images[position]
     return (path := self._paths[image.image_id]), _is_upright(image, path)
 
   def pixels(self, position: int) -> np.ndarray:
-    """An image's [S, S, 3] bytes."""
+    """Reads an image's photograph as [S, S, 3] bytes."""
     path, is_upright = self.photo(position)
     decoding = photos.Decoding(self._size, self._rules, is_upright)
     return decoding.read(path, lambda x: photos.squash(x, self._size, self._size))
 
   def graphs(self) -> Iterator[SceneGraph]:
-    """Each image's graph, without padding."""
+    """Yields each image's graph, without padding."""
     for graph in (image.graph for image in self.images):
       sizes = len(graph.labels), len(graph.predicates)
       stacked = graphs.stack([graph], *self._encoders, *sizes)

@@ -1,10 +1,9 @@
 """Made-up batches, to test and time a captioner without data."""
 
-from typing import Any
-
 import numpy as np
 
 from sgcap_jax._text.vocabulary import EOS, NUM_SPECIAL
+from sgcap_jax.data._records import Fields
 from sgcap_jax.structs import Batch, Regions, SceneGraph
 
 _CAPTIONS = 5
@@ -27,14 +26,14 @@ def random_batch(
   captions. Its graph carries no label vectors.
 
   Args:
-    images: B.
+    images: B, the number of images.
     words: the size of the vocabulary, with its four special tokens.
-    labels: the same for the graphs' labels.
-    length: T.
-    regions: R.
-    width: D.
-    objects: N.
-    relations: E.
+    labels: the size of the graphs' vocabulary, with its special tokens.
+    length: T, the tokens of a caption.
+    regions: R, the regions of an image.
+    width: D, the width of a region's features.
+    objects: N, the objects of a graph.
+    relations: E, the relations of a graph.
 
   Example:
     batch = data.random_batch(2, regions=6, width=16)
@@ -59,11 +58,17 @@ def random_batch(
   captions = np.where(time == ends, EOS, zipf(words, _CAPTIONS, length) * (time < ends))
   features = rng.random((images, regions, width), np.float32).astype(np.float16)
   real_objects = object_mask.sum(axis=1).reshape(images, 1, 1)
-  of_regions: Any = features, boxes(regions), mask(regions), features[:, 0]
-  of_graph: Any = (
-    *(zipf(labels, objects), boxes(objects), object_mask),
-    rng.integers(0, real_objects, (images, relations, 2), np.int32),
-    *(zipf(labels, relations), mask(relations)),
+  region_fields: Fields = dict(
+    features=features, boxes=boxes(regions), mask=mask(regions), whole=features[:, 0]
   )
-  index: Any = np.arange(images, dtype=np.int32)
-  return Batch(index, Regions(*of_regions), SceneGraph(*of_graph), captions)  # type: ignore[arg-type]
+  graph_fields: Fields = dict(
+    labels=zipf(labels, objects),
+    boxes=boxes(objects),
+    object_mask=object_mask,
+    pairs=rng.integers(0, real_objects, (images, relations, 2), np.int32),
+    predicates=zipf(labels, relations),
+    relation_mask=mask(relations),
+  )
+  batch: Fields = dict(index=np.arange(images, dtype=np.int32), captions=captions)
+  graph = SceneGraph(**graph_fields)
+  return Batch(regions=Regions(**region_fields), graph=graph, **batch)

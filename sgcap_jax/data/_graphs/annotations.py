@@ -12,38 +12,36 @@ from sgcap_jax._runtime import storage
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
-from sgcap_jax.data._graphs.formats import vrd
-from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, Place, PlacedImage
+from sgcap_jax.data._graphs.formats import relation_datasets
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, Place
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations
+from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations, PlacedImage
 
-_FORMATS = {
-  name: x.for_parsers for name, x in graph_files.FORMATS.items() if x.for_parsers
-}
-CHOICES = "\n".join(f"  {name + ':':<16}{files}" for name, files in _FORMATS.items())
+_FORMATS = [kind for kind in graph_files.FORMATS.values() if kind.files_for_parsers]
+CHOICES = "\n".join(f"  {x.name + ':':<16}{x.files_for_parsers}" for x in _FORMATS)
 _MOST_VALIDATION = 5000
 
 
 def find(root: Path, key: str) -> GraphFiles:
-  """The first format that is under `root`, which config `key` names."""
+  """Finds graphs for a parser in the folder `root`, which the config's `key` names."""
   place = Place(root)
-  for kind in map(graph_files.FORMATS.__getitem__, _FORMATS):
+  for kind in _FORMATS:
     if not place.is_file and (paths := kind.detect(place)):
-      return kind.complete(GraphFiles(kind.name, paths))
+      return kind.with_side_files(GraphFiles(kind.name, paths))
   raise UserError(f"{key} is {root}, which is no folder with one of:\n{CHOICES}")
 
 
 def read(files: GraphFiles, issues: DataIssues) -> Annotations:
-  """Reads the usable graphs."""
-  found = graph_files.read(files, issues)
-  images = [image for image in found.images if image.graph]
+  """Reads the graphs, and leaves out the bad records that were skipped."""
+  annotations = graph_files.read(files, issues)
+  images = [image for image in annotations.images if image.graph]
   for image in images:
     for s, o in image.graph.pairs.tolist():
       if s == o:
         issues.note("relations of an object to itself: kept as annotated", image.where)
-  return dataclasses.replace(found, images=images)
+  return dataclasses.replace(annotations, images=images)
 
 
 def locate_photos(
@@ -52,28 +50,31 @@ def locate_photos(
   coco_root: Path | None,
   issues: DataIssues | None = None,
 ) -> dict[str, Path]:
-  """Finds each image's photograph, by id: the data set's own, or else COCO's."""
-  own, of_coco = photo_files.by_stem(root / x for x in vrd.PHOTO_FOLDERS), {}
+  """Finds each image's photograph, in the data set's folders or else in COCO's."""
+  by_stem = photo_files.by_stem(root / x for x in relation_datasets.PHOTO_FOLDERS)
+  by_coco_id = {}
   for top in filter(None, (root, coco_root)):
     for stem, alike in photo_files.by_stem(photo_files.usual_folders(top)).items():
       if coco_id := names.coco_id(stem):
-        of_coco[coco_id] = alike[-1:]
-  found, is_file = {}, storage.file_finder()
+        by_coco_id[coco_id] = alike[-1:]
+  is_file = storage.file_finder()
+  candidates = {}
   for image in images:
     paths: list[Path] = []
     if isinstance(image, PlacedImage):
       places = (folder / image.photo for folder in image.folders)
       paths = list(filter(is_file, places))[:1]
-    if paths := paths or own.get(image.stem) or of_coco.get(image.coco_id or "", []):
-      found[image.image_id] = _likeliest(paths)
-  for image_id, why in photo_files.ambiguous(found, None).items():
+    paths = paths or by_stem.get(image.stem) or by_coco_id.get(image.coco_id or "", [])
+    if paths:
+      candidates[image.image_id] = _likeliest(paths)
+  for image_id, why in photo_files.ambiguous(candidates, None).items():
     (issues or DataIssues()).refuse(why, image_id)
-    del found[image_id]
-  return {image_id: paths[-1] for image_id, paths in found.items()}
+    del candidates[image_id]
+  return {image_id: paths[-1] for image_id, paths in candidates.items()}
 
 
 def _likeliest(paths: list[Path]) -> list[Path]:
-  """JPEGs, since a mask may have their stem, and not what a download has left empty."""
+  """Prefers non-empty files, and then JPEGs, since a mask may have a photo's stem."""
   if len(paths) > 1:
     paths = [path for path in paths if path.stat().length] or paths
   return [path for path in paths if path.suffix.lower() in (".jpg", ".jpeg")] or paths
@@ -87,10 +88,10 @@ def split(
   photos: Mapping[str, str] | None = None,
   fold: int = 0,
 ) -> dict[str, list[AnnotatedImage]]:
-  """Keeps a data set's own splits. Copies of one image go to the same hashed split.
+  """Splits the images as their data set does, or else by a hash of their names.
 
-  They are known by their COCO id, or by the hashes of `photos`, given by image id.
-  Each `fold` tests on the next `test_fraction` of the hashes.
+  Copies of one image share a split. They are known by their COCO id, or by the hashes
+  in `photos`, which go by image id. Each `fold` tests on another `test_fraction`.
   """
   first_names: dict[str, str] = {}
   splits: dict[str, list[AnnotatedImage]] = {name: [] for name in SPLITS}
@@ -102,9 +103,10 @@ def split(
     held_out = "test" if draw < test_fraction else "val"
     by_hash = held_out if draw < test_fraction + val_fraction else "train"
     splits[image.split or by_hash].append(image)
+  # GQA's users test on its validation images, since it has no graphs of test images.
   if not splits["test"] and any(image.split for image in splits["val"]):
-    splits["test"], splits["val"] = splits["val"], []  # The convention for GQA.
-  if not splits["val"]:  # The convention for VG150: the first 5,000 training images.
+    splits["test"], splits["val"] = splits["val"], []
+  if not splits["val"]:  # VG150's users validate on the first 5,000 training images.
     count = min(_MOST_VALIDATION, math.ceil(val_fraction * len(splits["train"])))
     splits["val"], splits["train"] = splits["train"][:count], splits["train"][count:]
   return splits
@@ -117,7 +119,7 @@ def commonest(labels: Iterable[str], most: int) -> list[str]:
 def restrict(
   image: AnnotatedImage, classes: Collection[str], predicates: Collection[str]
 ) -> AnnotatedImage:
-  """The image without other labels, and with its related objects first."""
+  """Drops objects and relations with other labels, and puts related objects first."""
   graph = graphs.select(
     image.graph,
     np.flatnonzero([label in classes for label in image.graph.labels]),

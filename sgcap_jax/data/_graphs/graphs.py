@@ -1,22 +1,25 @@
-"""Cuts scene graphs down to their best parts, and pads them to fixed shapes."""
+"""Edits scene graphs: cuts them down, damages them on purpose, and pads them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
+from numpy.random import Generator
 
 from sgcap_jax import _boxes
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Fields, Graph
 from sgcap_jax.structs import SceneGraph
 
+T = TypeVar("T")
 Encode = Callable[[Sequence[str]], list[int]]
-MOST_ATTRIBUTES = 4  # of an object, in a batch
-_MOST_TRIPLES = 500_000  # for word2vec, which would take minutes over all of COCO's
+MOST_ATTRIBUTES = 4  # A batch has room for this many attributes of each object.
+_MOST_TRIPLES = 500_000  # Training word2vec on all of COCO's would take minutes.
 
 
 def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
-  """The best objects, and the best relations among them, best first.
+  """Keeps the best objects and the best relations among them, best first.
 
   Scores decide. Among equals, as in an annotated graph, objects in a relation come
   before the others, and large ones before small ones.
@@ -31,7 +34,7 @@ def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
 def select(
   graph: Graph, objects: np.ndarray, relations: np.ndarray, most: int | None = None
 ) -> Graph:
-  """These objects, and at `most` so many of these relations as join them, in order."""
+  """Keeps these objects, and the first `most` of these relations that join them."""
   position = np.full(len(graph.labels), -1, np.int32)
   position[objects] = np.arange(len(objects))
   pairs = position[graph.pairs]
@@ -48,7 +51,7 @@ def select(
 
 
 def without_repeats(graph: Graph, where: str, issues: DataIssues) -> Graph:
-  """The graph without repeated relations, or those of an object to itself."""
+  """Leaves out repeated relations, and relations of an object to itself."""
   kept: dict[tuple[int, str, int], int] = {}
   for i, (s, o) in enumerate(graph.pairs.tolist()):
     if s == o:
@@ -61,12 +64,12 @@ def without_repeats(graph: Graph, where: str, issues: DataIssues) -> Graph:
 
 
 def with_is_as_attributes(graph: Graph) -> Graph:
-  """Makes FACTUAL's `stove, is, white` an attribute, unless `white` has relations."""
+  """Turns `stove, is, white` into an attribute, unless `white` has other relations."""
   is_copula = np.array([name == "is" for name in graph.predicates], bool)
-  others = {*graph.pairs[:, 0], *graph.pairs[~is_copula, 1]}
-  attributes, moved = [list(own) for own in graph.attributes], set()
+  in_other_relations = {*graph.pairs[:, 0], *graph.pairs[~is_copula, 1]}
+  attributes, moved = [list(words) for words in graph.attributes], set()
   for s, o in graph.pairs[is_copula]:
-    if o not in others:
+    if o not in in_other_relations:
       attributes[s].append(graph.labels[o])
       moved.add(o)
   kept = np.array([i for i in range(len(attributes)) if i not in moved], int)
@@ -82,9 +85,10 @@ def stack(
   max_relations: int,
   for_captioner: bool = False,
 ) -> SceneGraph:
-  """One `SceneGraph` of NumPy arrays with a leading image axis.
+  """Pads graphs, and stacks them into one `SceneGraph` of NumPy arrays.
 
-  A captioner's has attributes where there are any, and scores where any is not 1.
+  With `for_captioner`, the result also has attributes if any object has one, and scores
+  if any score is not 1.
   """
   objects, relations = (len(graphs), max_objects), (len(graphs), max_relations)
   arrays: Fields = dict(
@@ -99,8 +103,8 @@ def stack(
   if for_captioner and any(any(graph.attributes) for graph in graphs):
     arrays["attributes"] = np.zeros((*objects, MOST_ATTRIBUTES), np.int32)
     for rows, graph in zip(arrays["attributes"], graphs, strict=True):
-      for row, own in zip(rows, graph.attributes, strict=False):
-        row[: len(own)] = encode_labels(own[:MOST_ATTRIBUTES])
+      for row, words in zip(rows, graph.attributes, strict=False):
+        row[: len(words)] = encode_labels(words[:MOST_ATTRIBUTES])
   for i, graph in enumerate(graphs):
     n, e = len(graph.labels), len(graph.predicates)
     arrays["labels"][i, :n] = encode_labels(graph.labels)
@@ -117,14 +121,74 @@ def stack(
 
 
 def all_labels(graphs: Iterable[Graph]) -> Iterator[str]:
-  """The label of each object, relation and attribute, to count a vocabulary from."""
+  """Yields the label of each object, relation and attribute, to count a vocabulary."""
   for graph in graphs:
     yield from (*graph.labels, *graph.predicates)
-    yield from (x for own in graph.attributes for x in own[:MOST_ATTRIBUTES])
+    yield from (x for words in graph.attributes for x in words[:MOST_ATTRIBUTES])
 
 
 def sentences(graphs: Sequence[Graph]) -> list[list[str]]:
-  """The words of each triple, to train word2vec on. Very many are thinned evenly."""
+  """Lists the words of each triple for word2vec, from a sample if there are many."""
   total = sum(len(graph.predicates) for graph in graphs)
   kept = graphs[:: 1 + total // _MOST_TRIPLES]
   return [" ".join(triple).split() for graph in kept for triple in graph.triples()]
+
+
+def corrupt(
+  graphs: Sequence[Graph], shares: Mapping[str, float], seed: int
+) -> list[Graph]:
+  """Damages graphs, to measure what a captioner takes from them.
+
+  `shares` gives the share to damage for each of the `CORRUPTIONS`. With one seed, a
+  larger share damages everything that a smaller one does.
+  """
+  for number, (kind, damage) in enumerate(CORRUPTIONS.items()):
+    if shares[kind]:
+      graphs = damage(graphs, shares[kind], np.random.default_rng([seed, number]))
+  return list(graphs)
+
+
+def _drop_relations(graph: Graph, share: float, rng: Generator) -> Graph:
+  kept = np.flatnonzero(rng.random(len(graph.pairs)) >= share)
+  return select(graph, np.arange(len(graph.labels)), kept)
+
+
+def _rewire_relations(graph: Graph, share: float, rng: Generator) -> Graph:
+  """Moves a share of the relations to other ordered pairs of the graph's objects."""
+  if (n := len(graph.labels)) < 2:
+    return graph
+  subjects, objects = graph.pairs.T
+  chosen = rng.random(len(subjects)) < share
+  # Pairs are numbered by their subject, and then by how far after it the object comes.
+  old = subjects * (n - 1) + (objects - subjects - 1) % n
+  new = (old + rng.integers(1, n * (n - 1), len(old))) % (n * (n - 1))
+  subjects, gaps = np.divmod(new, n - 1)
+  pairs = np.column_stack([subjects, (subjects + gaps + 1) % n]).astype(np.int32)
+  return dataclasses.replace(graph, pairs=np.where(chosen[:, None], pairs, graph.pairs))
+
+
+def _shuffle(items: Sequence[T], share: float, rng: Generator) -> list[T]:
+  """Picks a share of the items, and moves each to the place of another picked one."""
+  positions = np.arange(len(items))
+  chosen = rng.permutation(np.flatnonzero(rng.random(len(items)) < share))
+  positions[chosen] = np.roll(chosen, 1)
+  return [items[i] for i in positions]
+
+
+def _swap_names(
+  field: str, graphs: Sequence[Graph], share: float, rng: Generator
+) -> Iterator[Graph]:
+  """Swaps labels or predicates among all graphs, so each stays as common as it was."""
+  names = iter(_shuffle([x for y in graphs for x in getattr(y, field)], share, rng))
+  for graph in graphs:
+    swapped: Fields = {field: [next(names) for _ in getattr(graph, field)]}
+    yield dataclasses.replace(graph, **swapped)
+
+
+CORRUPTIONS: dict[str, Callable[[Sequence[Graph], float, Generator], list[Graph]]] = {
+  "drop": lambda graphs, *draw: [_drop_relations(x, *draw) for x in graphs],
+  "rewire": lambda graphs, *draw: [_rewire_relations(x, *draw) for x in graphs],
+  "predicates": lambda *arguments: list(_swap_names("predicates", *arguments)),
+  "labels": lambda *arguments: list(_swap_names("labels", *arguments)),
+  "shuffle": _shuffle,
+}

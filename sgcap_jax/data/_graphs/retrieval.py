@@ -17,33 +17,36 @@ from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import boxes
 from sgcap_jax.data._records import Graph, Record
 
-MOST_IMAGES = 32_768  # in an index, so that a search costs no more as the data grow
+MOST_IMAGES = 32_768  # An index holds no more, which bounds the cost of a search.
 _NEIGHBOURS = 128
-_SHARPNESS, _RIDGE = 2.0, 0.5  # of the regression among the neighbours
+_SHARPNESS, _RIDGE = 2.0, 0.5  # g and r in the docstring of `GraphIndex.graphs`
 # The least score of an object, an attribute and a triple, by the tuple's length.
-_LEAST = np.array([0, 0.08, 0.05, 0.015])
-_OF_ITS_OBJECT = 0.2  # the share of an object's score that its attributes need
-_QUERIES = 256  # at once
-_LANGUAGE_SAMPLE = 2048  # images
-Shares = Mapping[Tuple, float]  # of an image's captions, that state each tuple
+_LEAST_SCORES = {1: 0.08, 2: 0.05, 3: 0.015}
+_LEAST_ATTRIBUTE_SHARE = 0.2  # An attribute needs this share of its object's score.
+_QUERIES_AT_ONCE = 256
+_IMAGES_TO_JUDGE_LANGUAGE = 2048
+Shares = Mapping[Tuple, float]  # the share of an image's captions that state each tuple
 
 
 def is_english_enough(images: Sequence[Sequence[str]]) -> bool:
-  """Whether a third of these images, given by their captions, have an English one."""
-  # At random, since a file may alternate between its languages.
-  sample = random.Random(0).sample(images, min(len(images), _LANGUAGE_SAMPLE))
+  """Tells whether a third of the images, given as captions, have an English caption."""
+  # The sample is random, since a file may alternate between its languages.
+  sample = random.Random(0).sample(images, min(len(images), _IMAGES_TO_JUDGE_LANGUAGE))
   return 3 * sum(any(map(english.is_english, x)) for x in sample) >= len(sample)
 
 
 def stated(captions: Sequence[str]) -> dict[Tuple, float]:
-  """The captions' tuples, with singular nouns. An uncounted plural is `several`."""
+  """Returns the share of one image's captions that state each tuple.
+
+  Nouns are made singular. A plural without a number gets the attribute "several".
+  """
   counts: collections.Counter[Tuple] = collections.Counter()
   for caption in captions:
-    found = caption_tuples(caption)
-    counted = {x[0] for x in found if len(x) == 2 and x[1].isdecimal()}
-    plurals = (x[0] for x in found if english.singular(x[0]) != x[0])
-    found += [(noun, "several") for noun in set(plurals) - counted]
-    counts.update({*map(in_singular, found)})
+    tuples = caption_tuples(caption)
+    counted = {x[0] for x in tuples if len(x) == 2 and x[1].isdecimal()}
+    plurals = (x[0] for x in tuples if english.singular(x[0]) != x[0])
+    tuples += [(noun, "several") for noun in set(plurals) - counted]
+    counts.update({*map(in_singular, tuples)})
   return {x: count / len(captions) for x, count in counts.items()}
 
 
@@ -52,7 +55,7 @@ def in_singular(parts: Tuple) -> Tuple:
 
 
 def in_base_form(predicate: str) -> str:
-  """A predicate as `caption_tuples` gives it: "sitting on" is "sit on"."""
+  """Spells a predicate as `caption_tuples` would: "sitting on" becomes "sit on"."""
   first, *rest = predicate.split()
   is_verb = first.endswith(("ing", "ed", "s"))
   return " ".join([(is_verb and english.verb(first)) or first, *rest])
@@ -60,17 +63,17 @@ def in_base_form(predicate: str) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GraphIndex:
-  """Training images, with the tuples that their captions state.
+  """The features of M training images, and the tuples that their captions state.
 
   Attributes:
-    settings: of the network that gave the features.
-    tuples: all that are stated, in alphabetical order.
-    features: [M, D] of each whole image.
-    starts: [M + 1] where each image's entries begin in the next two.
+    settings: the settings of the network that computed the features.
+    tuples: every tuple that is stated, in alphabetical order.
+    features: [M, D] each whole image's feature.
+    starts: [M + 1] where each image's entries begin in `ids` and `shares`.
     ids: each entry's position in `tuples`.
-    shares: the share of its image's captions that state it.
-    families: [M] a number that the images of one group, and near copies, share. None
-      if no two share one.
+    shares: for each entry, the share of its image's captions that state its tuple.
+    families: [M] a number that is shared by the images of one group, and by near
+      copies. It is None if every image is alone in its family.
   """
 
   settings: Record
@@ -88,22 +91,22 @@ class GraphIndex:
     images: Sequence[tuple[np.ndarray, Shares]],
     families: np.ndarray | None = None,
   ) -> "GraphIndex":
-    """The index of these images, each given by its features and its tuples."""
-    tuples = sorted({x for _, own in images for x in own})
+    """Builds an index from each image's features and its tuples' shares."""
+    tuples = sorted({x for _, shares in images for x in shares})
     ids = {x: number for number, x in enumerate(tuples)}
-    entries = [(ids[x], own[x]) for _, own in images for x in sorted(own)]
+    entries = [(ids[x], shares[x]) for _, shares in images for x in sorted(shares)]
     return cls(
       settings,
       tuples,
       np.array([features for features, _ in images], np.float16),
-      np.cumsum([0, *(len(own) for _, own in images)], dtype=np.int64),
+      np.cumsum([0, *(len(shares) for _, shares in images)], dtype=np.int64),
       np.array([number for number, _ in entries], np.int32),
       np.array([share for _, share in entries], np.float16),
       families,
     )
 
   def first(self, count: int) -> "GraphIndex":
-    """The index of the first images alone, without what only the others state."""
+    """Keeps only the first `count` images, and only the tuples that they state."""
     if count >= len(self.features):
       return self
     end = self.starts[count]
@@ -136,25 +139,26 @@ class GraphIndex:
     return hashlib.sha256(self.to_bytes()).hexdigest()[:24]
 
   def rows_of(self, features: Iterable[np.ndarray]) -> np.ndarray:
-    """The rows that hold exactly one of these images' features."""
+    """Finds the index's rows whose features exactly equal one of these."""
     keys = (x.astype(np.float16).tobytes() for x in features)
     return np.array([row for key in keys for row in self._rows.get(key, ())], int)
 
   def graphs(
     self, features: np.ndarray, barred: Sequence[np.ndarray] = ()
   ) -> Iterator[Graph]:
-    """A graph for each of [Q, D] images, to which no copy of it contributes.
+    """Yields a graph for each of [Q, D] images, by the votes of its neighbours.
 
-    Nor does the family of its nearest copy, nor the rows that are `barred` for it.
+    Copies of an image do not vote for it. Nor does the family of its nearest copy, nor
+    the rows that `barred` lists for it.
 
     A tuple's score estimates the share of the image's captions that would state it, by
     kernel ridge regression on its nearest neighbours: with K_ij = exp(g (cos_ij - 1))
     among them and k_i to the image, their votes have the weights (K + r I)^-1 k.
     """
-    for start in range(0, len(features), _QUERIES):
-      queries = self._normalised(features[start : start + _QUERIES])
+    for start in range(0, len(features), _QUERIES_AT_ONCE):
+      queries = self._normalised(features[start : start + _QUERIES_AT_ONCE])
       for position, cosines in enumerate(queries @ self._keys.T, start):
-        may_vote = cosines < self._copy
+        may_vote = cosines < self._copy_cosine
         if not may_vote.all():
           may_vote &= self._families != self._families[cosines.argmax()]
         if barred:
@@ -167,33 +171,33 @@ class GraphIndex:
         weights = np.linalg.solve(
           kernel + _RIDGE * np.eye(len(rows)), np.exp(_SHARPNESS * (cosines[rows] - 1))
         )
-        yield _graph_of(self._votes(rows, weights))
+        yield _make_graph(self._votes(rows, weights))
 
   def _votes(self, rows: np.ndarray, weights: np.ndarray) -> dict[Tuple, float]:
-    """The tuples that score enough, best first."""
+    """Sums these rows' weighted votes. Returns the tuples that pass, best first."""
     firsts, counts = self.starts[rows], self.starts[rows + 1] - self.starts[rows]
     entries = np.repeat(firsts - np.cumsum(counts) + counts, counts)
     entries += np.arange(len(entries))
     ids, which = np.unique(self.ids[entries], return_inverse=True)
     scores = np.bincount(which, self.shares[entries] * np.repeat(weights, counts))
-    # Among many neighbours, what one alone states is mostly that one's own.
+    # Among a full set of neighbours, a tuple that only one states is probably noise.
     is_shared = np.bincount(which) > (len(rows) == _NEIGHBOURS)
-    kept = np.flatnonzero(is_shared & (scores >= _LEAST[self._lengths[ids]]))
+    kept = np.flatnonzero(is_shared & (scores >= self._least_scores[ids]))
     kept = kept[np.argsort(-scores[kept], kind="stable")]
     return {self.tuples[ids[i]]: min(scores[i], 1) for i in kept}
 
   @functools.cached_property
-  def _copy(self) -> float:
-    """The cosine from which an image counts as a copy, perhaps resized or saved again.
+  def _copy_cosine(self) -> float:
+    """The least cosine at which an image counts as a copy, perhaps a resized one.
 
     It is 0.9, but nearer to 1 where distinct images are themselves much alike.
     """
-    rows = np.arange(0, len(self._keys), 1 + len(self._keys) // _QUERIES)
+    rows = np.arange(0, len(self._keys), 1 + len(self._keys) // _QUERIES_AT_ONCE)
     cosines = self._keys[rows] @ self._keys.T
     cosines[self._families[rows, None] == self._families] = -1
     cosines[np.arange(len(rows)), rows] = 1
-    fifth = np.sort(cosines)[:, -min(6, len(self._keys))]
-    return float(np.clip(1 - (1 - np.median(fifth)) / 4, 0.9, 0.998))
+    fifth_nearest = np.sort(cosines)[:, -min(6, len(self._keys))]
+    return float(np.clip(1 - (1 - np.median(fifth_nearest)) / 4, 0.9, 0.998))
 
   @functools.cached_property
   def _families(self) -> np.ndarray:
@@ -207,8 +211,8 @@ class GraphIndex:
     return rows
 
   @functools.cached_property
-  def _lengths(self) -> np.ndarray:
-    return np.array([*map(len, self.tuples)], int)
+  def _least_scores(self) -> np.ndarray:
+    return np.array([_LEAST_SCORES[len(parts)] for parts in self.tuples])
 
   @functools.cached_property
   def _mean(self) -> np.ndarray:
@@ -223,21 +227,21 @@ class GraphIndex:
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
-  """Rows of length 1. A further small column gives even a row of zeros a direction."""
+  """Scales rows to length 1, after adding a tiny column so that no row is all zeros."""
   vectors = vectors.astype(np.float32)
   vectors = np.column_stack([vectors, np.full(len(vectors), 1e-4, np.float32)])
   return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def _graph_of(scores: Mapping[Tuple, float]) -> Graph:
-  """Two objects get their best relation alone. `scores` are best first."""
+def _make_graph(scores: Mapping[Tuple, float]) -> Graph:
+  """Makes a graph of tuples, which come best first. A pair keeps its best relation."""
   positions = {x[0]: i for i, x in enumerate(x for x in scores if len(x) == 1)}
   attributes: list[list[str]] = [[] for _ in positions]
   relations: dict[frozenset[str], Tuple] = {}
   for parts in scores:
     ends = frozenset(parts[::2])
     if len(parts) == 2 and parts[0] in positions:
-      if scores[parts] >= _OF_ITS_OBJECT * scores[parts[:1]]:
+      if scores[parts] >= _LEAST_ATTRIBUTE_SHARE * scores[parts[:1]]:
         attributes[positions[parts[0]]].append(parts[1])
     elif len(ends) == 2 and ends <= positions.keys():
       relations.setdefault(ends, parts)
@@ -245,7 +249,7 @@ def _graph_of(scores: Mapping[Tuple, float]) -> Graph:
     list(positions),
     boxes.whole(len(positions)),
     [(positions[s], p, positions[o]) for s, p, o in relations.values()],
-    [own[: graphs.MOST_ATTRIBUTES] for own in attributes],
+    [words[: graphs.MOST_ATTRIBUTES] for words in attributes],
   )
   graph.object_scores[:] = [scores[(label,)] for label in positions]
   graph.relation_scores[:] = [scores[parts] for parts in relations.values()]

@@ -1,8 +1,11 @@
 """Finds the files that show one photograph, perhaps cropped, resized or saved again.
 
-It reads pixels alone, so its answer does not depend on a backbone. Each picture is
-compared with the few whose colours and layout are most like its own.
-A plain drawing is a copy only of a picture that shrinks to the same pixels.
+Only pixels are read, so the answer does not depend on a backbone. Each picture is
+shrunk, and warped onto the few whose colours and layout are most like its own. A plain
+drawing counts as a copy only of a picture that shrinks to the same pixels.
+
+A warp is [2, 2]: for the vertical and then the horizontal axis, the stretch and the
+shift that take a place in one picture to its place in another. Places run from -1 to 1.
 """
 
 import collections
@@ -10,53 +13,105 @@ import concurrent.futures
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from etils.epath import Path
 from PIL import Image
+from scipy import ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._images import alignment, photos
+from sgcap_jax.data._images import photos
 from sgcap_jax.data._store import digests
 
-_CANDIDATES = 6  # for each picture
-_FARTHEST = 0.45  # between the signatures of two candidates
+_log = logging.getLogger(__name__)
+_SIZE, _THUMBNAIL_SIZE = (64, 64), (16, 16)
+# A picture is compared with this many others, whose signatures are at most this far.
+_CANDIDATES, _MOST_DISTANCE = 6, 0.45
 _SIGNATURE_WIDTH = 20
 _AT_ONCE = 256
-_FLAT = 6  # levels of 255, within which pixels have one colour
-# Gives the picture at a position as `shrink` does, or None if it cannot be read.
-Load = Callable[[int], np.ndarray | None]
+_FLAT = 6  # Pixels that differ by this many levels of 255 count as one colour.
+_MOST_STRETCH, _MOST_SHIFT = 0.4, 0.4
+_DAMPING = 100  # This stops a picture from sliding along an axis without edges.
+_MOST_ROUGH_ERROR = 0.35  # as a share of the thumbnail's standard deviation
+# Copies may differ by `_NOISE` levels of 255, plus what a shift of `_SLIP` pixels does.
+_NOISE, _SLIP = 5.0, 0.3
+_MARGIN = 1 / 16  # Blurring falsifies a picture's edges, so they are not compared.
+_MOST_GAIN = 0.1  # A copy may be brighter or darker by this share.
+Picture = np.ndarray | None  # a photograph after `shrink`, or None if it is unreadable
+Load = Callable[[int], Picture]
+
+
+def find(paths: Mapping[str, Path], data_dir: Path) -> list[list[str]]:
+  """Finds the sets of image ids that show one photograph, and returns them sorted."""
+  hashes = digests.of_many(list(paths.values()), data_dir)
+  by_bytes = collections.defaultdict(list)
+  for image_id, digest in zip(paths, hashes, strict=True):
+    by_bytes[digest].append(image_id)
+  files = {digest: paths[ids[0]] for digest, ids in sorted(by_bytes.items())}
+  keys = list(files)
+
+  def load(position: int) -> Picture:
+    try:
+      return photos.Decoding(side=1).read(files[keys[position]], shrink)
+    except UserError:  # The error is reported when the features are computed.
+      return None
+
+  def compute() -> list[list[str]]:
+    _log.info("Looking for near copies among %d photographs.", len(keys))
+    return [[keys[i] for i in members] for members in find_in_pictures(len(keys), load)]
+
+  for first, *others in digests.remembered(data_dir, ["near copies", keys], compute):
+    by_bytes[first] += (i for digest in others for i in by_bytes.pop(digest))
+  return sorted(sorted(ids) for ids in by_bytes.values() if len(ids) > 1)
+
+
+def pixel_hashes(files: Mapping[str, Path], data_dir: Path) -> dict[str, str]:
+  """Maps each file's hash to a hash of its pixels, which a lossless copy shares."""
+
+  def hash_pixels(image: Image.Image) -> str:
+    content = image.size, hashlib.sha256(image.tobytes()).digest()
+    return digests.of_value(repr(content))
+
+  def compute() -> dict[str, str]:
+    read = functools.partial(photos.Decoding(side=1).read, shrink=hash_pixels)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+      return dict(zip(files, pool.map(read, files.values()), strict=True))
+
+  key = ["pixels", sorted(files)]
+  return digests.remembered(data_dir, key, compute) if files else {}
 
 
 def shrink(image: Image.Image) -> np.ndarray:
-  size = alignment.SIDE, alignment.SIDE
-  return np.asarray(image.resize(size, Image.Resampling.BILINEAR, reducing_gap=4))
+  return np.asarray(image.resize(_SIZE, Image.Resampling.BILINEAR, reducing_gap=4))
 
 
 def find_in_pictures(count: int, load: Load) -> list[list[int]]:
-  """The sets of positions, among `count`, that a chain of near copies joins."""
-  sets, firsts = DisjointSet(range(count)), dict[bytes, int]()
-  side = alignment.THUMBNAIL_SIDE
-  thumbnails, detailed, signatures = np.zeros((count, side, side), np.uint8), [], []
-  for position, digest, picture in _pictures(count, load):
+  """Groups the positions of `count` pictures that a chain of near copies joins."""
+  sets = DisjointSet(range(count))
+  firsts: dict[bytes, int] = {}
+  thumbnails = np.zeros((count, *_THUMBNAIL_SIZE), np.uint8)
+  detailed, signatures = [], []
+  for position, digest, picture in _load_all(count, load):
     if (first := firsts.setdefault(digest, position)) != position:
       sets.merge(first, position)
     elif not _is_plain(picture):
-      thumbnails[position] = alignment.thumbnail(picture)
+      grey = Image.fromarray(picture).convert("L")
+      thumbnails[position] = grey.resize(_THUMBNAIL_SIZE, Image.Resampling.BILINEAR)
       detailed.append(position)
       signatures.append(_signature(picture))
   if len(detailed) > 1:
     points = np.zeros((count, _SIGNATURE_WIDTH), np.float32)
-    points[detailed] = _narrowed(np.array(signatures))
-    _join(sets, np.array(detailed), points, thumbnails, functools.lru_cache(1024)(load))
+    points[detailed] = _principal_components(np.array(signatures))
+    load = functools.lru_cache(1024)(load)
+    _merge_near_copies(sets, np.array(detailed), points, thumbnails, load)
   return [sorted(members) for members in sets.subsets() if len(members) > 1]
 
 
-def _pictures(count: int, load: Load) -> Iterator[tuple[int, bytes, np.ndarray]]:
-  """Each readable picture, after its position and its hash."""
+def _load_all(count: int, load: Load) -> Iterator[tuple[int, bytes, np.ndarray]]:
+  """Yields the position, the hash and the pixels of each readable picture."""
   with concurrent.futures.ThreadPoolExecutor(4) as pool:
     for start in range(0, count, _AT_ONCE):
       batch = range(start, min(start + _AT_ONCE, count))
@@ -65,39 +120,33 @@ def _pictures(count: int, load: Load) -> Iterator[tuple[int, bytes, np.ndarray]]
           yield position, hashlib.sha256(picture.tobytes()).digest(), picture
 
 
-def _join(
+def _merge_near_copies(
   sets: DisjointSet,
   positions: np.ndarray,
   signatures: np.ndarray,
   thumbnails: np.ndarray,
   load: Load,
 ) -> None:
-  """Merges the sets of the near copies among these positions."""
-
-  def agree(a: int, b: int, warp: np.ndarray) -> bool:
-    first, second = load(a), load(b)
-    if first is None or second is None:  # The file has changed since it was read.
-      return False
-    return alignment.agree(first, second, warp)
-
+  """Compares the pictures at `positions`, and merges the sets of near copies."""
   searched = asking = positions
   while len(asking):
     pairs, grown = _candidates(signatures, searched, asking), set()
     for start in range(0, len(pairs), _AT_ONCE):
       batch = pairs[start : start + _AT_ONCE]
-      warps, are_close = alignment.roughly(*thumbnails[batch.T])
+      warps, are_close = _align_roughly(*thumbnails[batch.T])
       for (a, b), warp in zip(batch[are_close].tolist(), warps[are_close], strict=True):
-        if not sets.connected(a, b) and agree(a, b, warp):
+        if not sets.connected(a, b) and _agree(load(a), load(b), warp):
           sets.merge(a, b)
           grown.add(a)
-    # A large set fills its members' candidates, so one of them asks again for them all.
+    # The members of a large set are each other's only candidates. So each set shrinks
+    # to one delegate, and the sets that have grown search again.
     delegates = {sets[x]: x for x in searched.tolist()}
     searched = np.array([*delegates.values()])
     asking = np.unique([delegates[sets[x]] for x in grown])
 
 
 def _is_plain(picture: np.ndarray) -> bool:
-  """Whether it is mostly flat, in one or two colours, as a shape on a blank page is.
+  """Tells whether a picture is a plain drawing: mostly flat, in one or two colours.
 
   Two such drawings can look like crops of each other when neither is a copy.
   """
@@ -119,7 +168,7 @@ def _is_plain(picture: np.ndarray) -> bool:
 
 
 def _signature(picture: np.ndarray) -> np.ndarray:
-  """A histogram of colours, which a shift hardly changes, and a blurred layout."""
+  """Joins a histogram of colours, which a shift hardly changes, to a blurred layout."""
   pixels = picture.astype(np.float32) / 255
   sample = pixels[::2, ::2].reshape(-1, 3).T
   levels = np.linspace(0, 1, 4, dtype=np.float32)[:, None, None]
@@ -132,8 +181,8 @@ def _signature(picture: np.ndarray) -> np.ndarray:
   return np.concatenate([np.sqrt(histogram + 0.002).ravel(), 0.5 * layout.ravel()])
 
 
-def _narrowed(signatures: np.ndarray) -> np.ndarray:
-  """Their principal components, since a tree is quick only in few dimensions."""
+def _principal_components(signatures: np.ndarray) -> np.ndarray:
+  """Narrows the signatures, since a k-d tree is quick only in few dimensions."""
   signatures -= signatures.mean(axis=0)
   axes = np.linalg.eigh(signatures.T @ signatures).eigenvectors
   return signatures @ axes[:, -_SIGNATURE_WIDTH:]
@@ -142,63 +191,85 @@ def _narrowed(signatures: np.ndarray) -> np.ndarray:
 def _candidates(
   signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray
 ) -> np.ndarray:
-  """[P, 2] distinct pairs of an asking position, and a searched one that is near."""
+  """Pairs each `asking` position with the nearest `searched` ones. Returns [P, 2]."""
   _, nearest = KDTree(signatures[searched]).query(
-    signatures[asking], 1 + _CANDIDATES, eps=1, distance_upper_bound=_FARTHEST
+    signatures[asking], 1 + _CANDIDATES, eps=1, distance_upper_bound=_MOST_DISTANCE
   )
   rows, ranks = np.nonzero(nearest < len(searched))
   pairs = np.sort([asking[rows], searched[nearest[rows, ranks]]], axis=0).T
   return np.unique(pairs[pairs[:, 0] < pairs[:, 1]], axis=0)
 
 
-_log = logging.getLogger(__name__)
+def _align_roughly(
+  firsts: np.ndarray, seconds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+  """Fits warps to P pairs of thumbnails, and marks the pairs worth a closer look."""
+  warps = np.zeros((len(firsts), 2, 2), np.float32)
+  for blur in (1.2, 0.5):
+    a, b = _blurred(firsts, blur), _blurred(seconds, blur)
+    warps = _fit_warps(a, b, warps, steps=4)
+  errors, inside = _warp_errors(a, b, warps)
+  error = np.sqrt((errors**2).sum(axis=(1, 2)) / (inside.sum(axis=(1, 2)) + 1))
+  return warps, error < _MOST_ROUGH_ERROR * a.std(axis=(1, 2))
 
 
-def find(paths: Mapping[str, Path], data_dir: Path) -> list[list[str]]:
-  """The sets of images that show one photograph, in order."""
-  by_bytes = collections.defaultdict(list)
-  for image_id, digest in zip(
-    paths, digests.of_many(list(paths.values()), data_dir), strict=True
-  ):
-    by_bytes[digest].append(image_id)
-  files = {digest: paths[ids[0]] for digest, ids in sorted(by_bytes.items())}
-  key = ["near copies", list(files)]
-  for first, *others in digests.remembered(data_dir, key, lambda: _near_copies(files)):
-    by_bytes[first] += (i for digest in others for i in by_bytes.pop(digest))
-  return sorted(sorted(ids) for ids in by_bytes.values() if len(ids) > 1)
+def _agree(first: Picture, second: Picture, warp: np.ndarray) -> bool:
+  """Refines a rough warp, and tells whether two pictures then match everywhere."""
+  if first is None or second is None:  # The file has changed since it was first read.
+    return False
+  a, b = _planes(first), _planes(second)
+  warps = _fit_warps(a[:1], b[:1], warp[None], steps=4)
+  errors, inside = _warp_errors(a, b, warps)
+  gain = (errors[0] * a[0]).sum() / ((inside * a[0] ** 2).sum() + 1)
+  errors[0] -= np.clip(gain, -_MOST_GAIN, _MOST_GAIN) * a[0] * inside[0]
+  slopes = sum(x**2 for x in np.gradient(a, axis=(1, 2)))
+  error, slope = np.sqrt(_blurred(np.sum([errors**2, slopes], axis=1), 2))
+  return bool((error < _NOISE + _SLIP * slope).all())
 
 
-def pixel_hashes(files: Mapping[str, Path], data_dir: Path) -> dict[str, str]:
-  """Hashes of pixels, which a lossless copy keeps, by the hash of each file."""
+def _planes(picture: np.ndarray) -> np.ndarray:
+  """Splits a picture into brightness and colour. JPEG blurs colour, so it is halved."""
+  planes = np.moveaxis(np.asarray(Image.fromarray(picture).convert("YCbCr")), 2, 0)
+  return np.concatenate([_blurred(planes[:1], 1), _blurred(planes[1:], 2) / 2])
 
-  def of_pixels(path: Path) -> str:
-    return digests.of_value(repr(_reduced_pixels(path)))
 
-  def survey() -> dict[str, str]:
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-      return dict(zip(files, pool.map(of_pixels, files.values()), strict=True))
-
-  return (
-    digests.remembered(data_dir, ["pixels", sorted(files)], survey) if files else {}
+def _blurred(planes: np.ndarray, width: float) -> np.ndarray:
+  return ndimage.gaussian_filter(
+    planes, (0, width, width), output=np.float32, truncate=3
   )
 
 
-def _near_copies(files: Mapping[str, Path]) -> list[list[str]]:
-  keys = list(files)
-
-  def load(position: int) -> np.ndarray | None:
-    try:
-      return photos.Decoding(side=1).read(files[keys[position]], shrink)
-    except UserError:  # Reading its features will name it.
-      return None
-
-  _log.info("Looking for near copies among %d photographs.", len(keys))
-  return [[keys[i] for i in members] for members in find_in_pictures(len(keys), load)]
+def _places(side: int) -> np.ndarray:
+  return (2 * np.arange(side, dtype=np.float32) + 1) / side - 1
 
 
-def _reduced_pixels(path: Path) -> Hashable:
-  return photos.Decoding(side=1).read(path, _digest)
+def _warp_errors(
+  a: np.ndarray, b: np.ndarray, warps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+  """Warps the [P, S, S] planes `b` onto `a`. Returns their difference and overlap."""
+  side = a.shape[1]
+  places = _places(side)
+  moved = places * (1 + warps[..., :1]) + warps[..., 1:]
+  # Linear interpolation along an axis is a product with a matrix of weights.
+  weights = np.maximum(1 - np.abs(moved[..., None] - places) * (side / 2), 0)
+  is_inside = np.maximum(np.abs(moved), np.abs(places)) < 1 - _MARGIN
+  inside = is_inside[:, 0, :, None] & is_inside[:, 1, None, :]
+  return (weights[:, 0] @ b @ weights[:, 1].mT - a) * inside, inside
 
 
-def _digest(image: Image.Image) -> Hashable:
-  return image.size, hashlib.sha256(image.tobytes()).digest()
+def _fit_warps(
+  a: np.ndarray, b: np.ndarray, warps: np.ndarray, steps: int
+) -> np.ndarray:
+  """Improves the warps by Gauss-Newton steps (Lucas and Kanade 1981)."""
+  count, side, _ = a.shape
+  places = _places(side)
+  down, across = np.gradient(a, 2 / side, axis=(1, 2))
+  slopes = np.stack([down * places[:, None], down, across * places, across], axis=1)
+  slopes = slopes.reshape(count, 4, -1)
+  most = np.array([_MOST_STRETCH, _MOST_SHIFT], np.float32)
+  for _ in range(steps):
+    errors, inside = (x.reshape(count, 1, -1) for x in _warp_errors(a, b, warps))
+    curvature = (slopes * inside) @ slopes.mT + _DAMPING * np.eye(4, dtype=np.float32)
+    step = np.linalg.solve(curvature, slopes @ errors.mT)
+    warps = np.clip(warps - step.reshape(count, 2, 2), -most, most)
+  return warps

@@ -1,9 +1,13 @@
-"""Finds the captioned image that another file's record is about."""
+"""Matches the records of regions and graphs to the images that have captions.
+
+A record may name its image in several ways: by id, file name, stem, COCO id or
+Karpathy's imgid.
+"""
 
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._io import names
@@ -13,39 +17,42 @@ from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-Keys = dict[str, str | None]  # what a record calls its image, in each way of naming
-_RIVAL = 0.5  # A way that finds this share of what the best does must agree with it.
+Keys = dict[str, str | None]  # what a record calls its image, by the way of naming
+# A way of naming is a rival of the best if it finds over this share as many images.
+_RIVAL_SHARE = 0.5
+_JOIN_BY = {"stem": "file_name"}  # Users choose stems with join_by=file_name.
 
 
-def any_way(name: str) -> Keys:
-  """The keys of a name in a file that follows the captions, in any way of naming."""
+def keys_of_name(name: str, file_name: str | None = None) -> Keys:
+  """Returns the keys of a name that may be of any kind: an id or a file name."""
   plain = names.id_of_photo(name)
   return {
     "id": names.canonical_id(name),
-    "file_name": name,
+    "file_name": file_name or name,
     "coco_id": names.coco_id(name) or plain,
     "imgid": plain,
   }
 
 
 def keys_of(image: AnnotatedImage) -> Keys:
-  """The keys of a graph's image. Visual Genome's ids are never taken for COCO's."""
+  """Returns the keys of a graph's image. A Visual Genome id is not taken for COCO's."""
   if image.has_any_id:
-    return any_way(image.image_id) | {"file_name": image.file_name or image.image_id}
+    return keys_of_name(image.image_id, image.file_name)
   if image.file_name:
     return {"coco_id": image.coco_id, "file_name": image.file_name}
   return {"coco_id": image.coco_id, "stem": image.stem}
 
 
 class Join:
-  """An index of the captions store's records by each way of naming an image."""
+  """An index of the captioned images, under each way of naming an image."""
 
   def __init__(self, images: Mapping[str, Record]) -> None:
     self._ids: dict[str, dict[str, str | None]] = {}
     self._files = {i: image["file_name"] for i, image in images.items()}
     for image_id, image in images.items():
       name = image["file_name"]
-      bare = names.canonical_id(name) if name.isdecimal() else None  # It may be COCO's.
+      # A file name that is a bare number may be a COCO id.
+      bare = names.canonical_id(name) if name.isdecimal() else None
       for way, key in {
         "id": image_id,
         "coco_id": image["coco_id"] or bare,
@@ -65,9 +72,9 @@ class Join:
     return digests.of_value([self._ids, self._files])
 
   def lookup(self, keys: Keys) -> dict[str, str]:
-    """The image that each way of naming leads to, if any."""
-    found = ((way, self._find(way, key)) for way, key in keys.items() if key)
-    return {way: image_id for way, image_id in found if image_id}
+    """Returns the id of the image that each key finds, for the keys that find one."""
+    results = ((way, self._find(way, key)) for way, key in keys.items() if key)
+    return {way: image_id for way, image_id in results if image_id}
 
   def _find(self, way: str, key: str) -> str | None:
     if way != "file_name":
@@ -82,24 +89,27 @@ class Join:
   def match(
     self, records: Iterable[tuple[Keys, T]], what: str, join_by: str = "auto"
   ) -> dict[str, list[T]]:
-    """Each image's records, by one way of naming: `join_by`, or what finds most."""
+    """Groups records by image, under one way of naming for all of them.
+
+    That way is `join_by`, or with "auto" the one that finds the most images.
+    """
     ways: dict[str, dict[str, list[T]]] = {}
     has_other_imgids = False
     for keys, record in records:
-      found = self.lookup(keys)
-      has_other_imgids |= "imgid" not in found
+      matches = self.lookup(keys)
+      has_other_imgids |= "imgid" not in matches
       for way in keys:
-        if join_by in ("auto", _option(way)):
+        if join_by in ("auto", _JOIN_BY.get(way, way)):
           joined = ways.setdefault(way, {})
-          if way in found:
-            joined.setdefault(found[way], []).append(record)
+          if way in matches:
+            joined.setdefault(matches[way], []).append(record)
     if not any(ways.values()):
       return {}
     best = max(ways, key=lambda way: len(ways[way]))
     _check_agree(ways, best, what)
     if best == "imgid" and has_other_imgids and join_by == "auto":
       raise UserError(
-        f"The {what} are numbered as by Karpathy's imgid, but have numbers that the "
+        f"The {what} seem to go by Karpathy's imgid, but have numbers that the "
         "captions lack, so they may be of another data set. If they are not, set "
         f"--config.{what}.join_by=imgid."
       )
@@ -108,44 +118,38 @@ class Join:
 
 
 def richest(
-  image_id: str, found: list[AnnotatedImage], issues: DataIssues
+  image_id: str, candidates: list[AnnotatedImage], issues: DataIssues
 ) -> AnnotatedImage | None:
-  """Chooses the graph of an image that has the most relations.
+  """Chooses, among one image's graphs, the one with the most relations.
 
   Visual Genome has some of COCO's photographs twice. Any other repeat is refused.
   """
-  if not (usable := [image for image in found if image.graph]):
-    issues.refuse(
-      f"Image {image_id} has only a bad graph, in {found[0].where}.", image_id
-    )
+  if not (usable := [image for image in candidates if image.graph]):
+    why = f"Image {image_id} has only a bad graph, in {candidates[0].where}."
+    issues.refuse(why, image_id)
     return None
   best = max(usable, key=lambda image: len(image.graph.predicates))
-  for image in usable:
-    if image is best:
-      continue
+  for image in (other for other in usable if other is not best):
     if image.has_any_id or not image.coco_id:
-      issues.refuse(f"{image.where} and {best.where} are both of image {image_id}.")
+      issues.refuse(f"{image.where} and {best.where} both show image {image_id}.")
     else:
       issues.note("second graphs of one COCO image: left out", image.where)
   return best
 
 
-def _option(way: str) -> str:
-  return "file_name" if way == "stem" else way
-
-
 def _check_agree(
-  ways: Mapping[str, Mapping[str, list[Any]]], best: str, what: str
+  ways: Mapping[str, Mapping[str, list[T]]], best: str, what: str
 ) -> None:
+  """Refuses the `best` way of naming if a rival pairs the records differently."""
   owners = {id(record): i for i, records in ways[best].items() for record in records}
-  for way in (way for way in ways if len(ways[way]) > _RIVAL * len(ways[best])):
+  for way in (way for way in ways if len(ways[way]) > _RIVAL_SHARE * len(ways[best])):
     for image_id, records in ways[way].items():
-      theirs = {owners.get(id(record)) for record in records}
-      if theirs - {image_id, None} or (
-        image_id in ways[best] and image_id not in theirs
-      ):
+      by_best = {owners.get(id(record)) for record in records}
+      lacks_own = image_id in ways[best] and image_id not in by_best
+      if by_best - {image_id, None} or lacks_own:
+        a, b = (_JOIN_BY.get(x, x) for x in (best, way))
         raise UserError(
-          f"The {what} fit the captions by their {_option(best)} and by their "
-          f"{_option(way)}, and the two disagree on image {image_id}. Choose one: "
-          f"--config.{what}.join_by={_option(best)}, or ={_option(way)}."
+          f"The {what} fit the captions by their {a} and by their {b}, and the two "
+          f"disagree on image {image_id}. Choose one: --config.{what}.join_by={a}, or "
+          f"={b}."
         )

@@ -1,8 +1,4 @@
-"""Reads a photograph's size and its pixels, which it brings to 8 bits.
-
-Scanners and scientific cameras store 8 to 14 bits in a 16-bit file, and seldom say so.
-Such a picture is therefore scaled by the bits that its values use.
-"""
+"""Reads a photograph's size, and decodes it to upright 8-bit RGB pixels."""
 
 import concurrent.futures
 import contextlib
@@ -21,7 +17,36 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._io import names, packed_photos
 
-_NATIVE = "L" if sys.byteorder == "little" else "B"
+Image.init()  # Pillow's formats register first, or AVIF files could be taken for HEIF.
+READS_HEIF = importlib.util.find_spec("pillow_heif") is not None
+if READS_HEIF:
+  import pillow_heif
+
+  pillow_heif.register_heif_opener(
+    thumbnails=False, depth_images=False, aux_images=False
+  )
+
+T = TypeVar("T")
+# The turn that each EXIF orientation asks for. Pillow's own `exif_transpose` is not
+# used, since it fails if any other tag has the wrong type.
+_TURNS = {
+  2: Image.Transpose.FLIP_LEFT_RIGHT,
+  3: Image.Transpose.ROTATE_180,
+  4: Image.Transpose.FLIP_TOP_BOTTOM,
+  5: Image.Transpose.TRANSPOSE,
+  6: Image.Transpose.ROTATE_270,
+  7: Image.Transpose.TRANSVERSE,
+  8: Image.Transpose.ROTATE_90,
+}
+_ON_ITS_SIDE = (5, 6, 7, 8)
+_LEAST_SIDE = 1024  # No JPEG is reduced below this, so small ones suit every network.
+# Photographs of over this many pixels are decoded by these few threads, to bound the
+# memory. A lock would not do, since the allocator keeps freed memory for each thread.
+_DECODERS = {
+  16_000_000: concurrent.futures.ThreadPoolExecutor(1),
+  4_000_000: concurrent.futures.ThreadPoolExecutor(4),
+}
+_NATIVE_BYTE_ORDER = "L" if sys.byteorder == "little" else "B"
 _WHITE_IS_ZERO = 0
 # The values of `data.deep_pixels`, and what each adds to a photograph's fingerprint.
 DEEP_PIXEL_RULES = {
@@ -29,30 +54,201 @@ DEEP_PIXEL_RULES = {
   "extremes": " scaled to its bits",
   "full": "",
 }
-_MOST_SATURATED, _STRAY = 0.05, 0.001  # shares of the values
+_MOST_SATURATED, _STRAY = 0.05, 0.001  # as shares of an image's values
 _SAMPLED_VALUES = 1_000_000
 
 
-def is_deep(stored: Image.Image) -> bool:
-  """Whether its header gives more than 8 bits to a channel."""
+class Photo(NamedTuple):
+  image: Image.Image  # in 8-bit RGB, and perhaps smaller than the file's
+  size: tuple[int, int]  # the upright width and height, before any reduction
+
+
+class PixelRules(NamedTuple):
+  """The settings that decide a model's pixels, and are therefore stored with it.
+
+  Attributes:
+    deep_pixels: how 16-bit values become 8-bit ones; one of `DEEP_PIXEL_RULES`.
+    reduce_jpegs: whether a large JPEG is decoded at a fraction of its size.
+  """
+
+  deep_pixels: str = "robust"
+  reduce_jpegs: bool = True
+
+  @classmethod
+  def of(cls, data: ConfigDict) -> "PixelRules":
+    return cls(data.deep_pixels, data.reduce_jpegs)
+
+
+DEFAULT_RULES = PixelRules()
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+  """The options with which files are decoded to pixels.
+
+  Attributes:
+    side: the longest side that a network takes. A JPEG is decoded at a half, a quarter
+      or an eighth of its size, if both its sides stay this long. None keeps it whole.
+    rules: the `PixelRules` of the model that the pixels are for.
+    turn: whether to follow the EXIF orientation.
+  """
+
+  side: int | None = None
+  rules: PixelRules = DEFAULT_RULES
+  turn: bool = True
+
+  def load(self, path: Path) -> Photo:
+    return self.decode(path, lambda photo: photo)
+
+  def read(self, path: Path, shrink: Callable[[Image.Image], T]) -> T:
+    """Decodes a file and applies `shrink`, so few large images are held at once."""
+    return self.decode(path, lambda photo: shrink(photo.image))
+
+  def describe(self, path: Path) -> str:
+    """Tells from the header how a file will be scaled or reduced, or returns ""."""
+    with contextlib.suppress(UserError), _opened(path) as stored:
+      if _is_deep(stored):
+        return DEEP_PIXEL_RULES[self.rules.deep_pixels]
+      if (reduction := self._reduce(stored)) > 1:
+        return f" at 1/{reduction}"
+    return ""
+
+  def _reduce(self, stored: Image.Image) -> int:
+    """Makes a large JPEG decode at 1/n of its size. Returns n, which may be 1."""
+    width = stored.width
+    if self.side and self.rules.reduce_jpegs and stored.format in ("JPEG", "MPO"):
+      side = max(self.side, _LEAST_SIDE)
+      stored.draft(None, (side, side))
+    return round(width / stored.width)
+
+  def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
+    """Decodes a file and applies `use`. Large files wait for a decoding thread."""
+    refuse_raw(path)
+    with _opened(path) as stored:
+      width, height = stored.size
+      is_reduced = self._reduce(stored) > 1
+
+      def decode() -> T:
+        with contextlib.closing(stored):
+          image = upright(stored, self.turn, self.rules)
+          is_turned = self.turn and _orientation(stored) in _ON_ITS_SIDE
+        whole = (height, width) if is_turned else (width, height)
+        return use(Photo(image, whole if is_reduced else image.size))
+
+      # A progressive JPEG needs the memory of its full size, even when it is reduced.
+      is_progressive = stored.info.get("progressive")
+      pixels = width * height if is_progressive else stored.width * stored.height
+      pool = next((pool for most, pool in _DECODERS.items() if pixels > most), None)
+      return pool.submit(decode).result() if pool else decode()
+
+
+def load(
+  path: Path, turn: bool = True, rules: PixelRules = DEFAULT_RULES
+) -> Image.Image:
+  """Reads a photograph at its full size."""
+  return Decoding(None, rules, turn).load(path).image
+
+
+def refuse_raw(path: Path) -> None:
+  """Refuses a camera's raw file, of which Pillow would read only the thumbnail."""
+  if path.suffix.lower() in names.RAW_SUFFIXES:
+    raise UserError(
+      f"Cannot read the photograph {path}: it is a camera's raw file. Export it as a "
+      "JPEG, PNG or TIFF."
+    )
+
+
+def stored_size(path: Path) -> list[float]:
+  """Reads the size before any turn by the EXIF tag, which annotators ignore."""
+  with _opened(path) as stored:
+    return list(stored.size)
+
+
+def lies_on_its_side(path: Path) -> bool:
+  with _opened(path) as stored:
+    # HEIF's decoder turns the image itself, and notes the orientation here.
+    original = stored.info.get("original_orientation")
+    return (original or _orientation(stored)) in _ON_ITS_SIDE
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+  try:
+    with packed_photos.open_binary(path) as file, Image.open(file) as stored:
+      yield stored
+  except UnidentifiedImageError as error:
+    reason = "its format is unknown"
+    if not READS_HEIF and path.suffix.lower() in (".heic", ".heif", ".hif"):
+      reason = "HEIC needs the extra `heif`, which `pip install pillow-heif` adds"
+    raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
+  except Exception as error:  # Pillow's decoders raise many kinds of error.
+    reason = str(error).strip().rstrip(".")
+    raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
+
+
+def upright(
+  stored: Image.Image, turn: bool = True, rules: PixelRules = DEFAULT_RULES
+) -> Image.Image:
+  """Returns the image as a viewer shows it: turned by EXIF, on white, in 8-bit RGB."""
+  image = _to_8_bits(stored, rules.deep_pixels)
+  stored.load()  # A TIFF is turned as it loads, and then loses its tag.
+  if image.mode in ("I", "F"):
+    raise UserError("32-bit pixels have no standard range; save it with 8 or 16 bits")
+  if image.has_transparency_data:
+    white = Image.new("RGBA", image.size, "white")
+    image = Image.alpha_composite(white, image.convert("RGBA"))
+  how = _TURNS.get(_orientation(stored)) if turn else None
+  image = image if how is None else image.transpose(how)
+  if image is stored or image.mode != "RGB":
+    image = image.convert("RGB")
+  image.info = {}  # With its EXIF tag, the image could be turned a second time.
+  return image
+
+
+def _orientation(stored: Image.Image) -> int:
+  return stored.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def as_image(photo: object) -> Image.Image:
+  """Converts an array of bytes to a Pillow image, unless it already is one."""
+  if isinstance(photo, Image.Image):
+    return photo
+  array = np.asarray(photo)
+  is_picture = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
+  if array.dtype != np.uint8 or not is_picture or not array.size:
+    raise UserError(
+      "A photograph is a path, a Pillow image or a [H, W, 3] array of uint8, not "
+      f"{type(photo).__name__} of {array.dtype} with the shape {array.shape}."
+    )
+  return Image.fromarray(array)
+
+
+def squash(image: Image.Image, height: int, width: int) -> np.ndarray:
+  """Resizes an image to [height, width, 3] bytes, whatever its aspect ratio."""
+  return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+
+
+def _is_deep(stored: Image.Image) -> bool:
+  """Tells whether an image's header gives more than 8 bits to a channel."""
   is_signed = stored.mode == "I" and _tag(stored, ExifTags.Base.BitsPerSample) == (16,)
   return is_signed or _is_unsigned_grey(stored) or _colour_layout(stored) is not None
 
 
-def to_bytes(stored: Image.Image, rule: str) -> Image.Image:
-  """Brings a picture to 8 bits by one of the `RULES`.
+def _to_8_bits(stored: Image.Image, rule: str) -> Image.Image:
+  """Scales a picture to 8 bits, by one of the `DEEP_PIXEL_RULES`.
 
-  With `robust` and `extremes`, white is the top of the fewest bits, 8 or more, that
-  hold the values. `robust` passes over stray values, and `full` takes all 16 bits.
+  Scanners and scientific cameras store 8 to 14 bits in a 16-bit file, and seldom say
+  so. Therefore "extremes" scales by the fewest bits, 8 or more, that hold all values.
+  "robust" does the same without stray values, and "full" scales by all 16 bits.
   """
   if rule == "full" and _is_unsigned_grey(stored):
     return Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8))
-  if rule == "full" or not is_deep(stored):
+  if rule == "full" or not _is_deep(stored):
     return stored
   layout = _colour_layout(stored)
-  values = _colours(stored, *layout) if layout else np.array(stored)
+  values = _decode_16_bit_colours(stored, *layout) if layout else np.array(stored)
   light = values[..., :3] if layout else values
-  low, high = _range(light) if rule == "robust" else (light.min(), light.max())
+  low, high = _robust_range(light) if rule == "robust" else (light.min(), light.max())
   black = min(0, int(low))
   bits = max(8, (int(high) - black).bit_length())
   np.clip(light, black, black + 2**bits - 1, out=light)
@@ -66,10 +262,10 @@ def to_bytes(stored: Image.Image, rule: str) -> Image.Image:
   return Image.fromarray(values.astype(np.uint8))
 
 
-def _range(light: np.ndarray) -> tuple[int, int]:
-  """The lowest and the highest value, but for hot and dead pixels and burnt-in labels.
+def _robust_range(light: np.ndarray) -> tuple[int, int]:
+  """Finds the lowest and highest value, without dead pixels and burnt-in labels.
 
-  Values at the limits of 16 bits do not count if they are few. Nor does the outermost
+  Values at the limits of 16 bits are ignored if they are few. So is the outermost
   thousandth of the others, at either end.
   """
   step = 1 + math.isqrt(light.size // _SAMPLED_VALUES)
@@ -91,7 +287,7 @@ def _is_unsigned_grey(stored: Image.Image) -> bool:
 
 
 def _colour_layout(stored: Image.Image) -> tuple[str, str] | None:
-  """The channels and byte order of 16-bit colours that are not yet decoded."""
+  """Returns the channels and byte order of undecoded 16-bit colours, or else None."""
   if stored.format not in ("PNG", "TIFF", "PPM") or not getattr(stored, "tile", None):
     return None
   assert isinstance(stored, ImageFile.ImageFile)
@@ -101,21 +297,23 @@ def _colour_layout(stored: Image.Image) -> tuple[str, str] | None:
   raw_mode = arguments[0] if isinstance(arguments, tuple) else arguments
   channels, _, order = str(raw_mode).partition(";16")
   if order and channels in ("RGB", "RGBX", "RGBA", "LA"):
-    return channels, order.replace("N", _NATIVE)
+    return channels, order.replace("N", _NATIVE_BYTE_ORDER)
   return None
 
 
-def _colours(stored: Image.Image, channels: str, order: str) -> np.ndarray:
-  """Decodes 16-bit colours twice: Pillow keeps the high byte of either byte order."""
+def _decode_16_bit_colours(
+  stored: Image.Image, channels: str, order: str
+) -> np.ndarray:
+  """Decodes once in each byte order, since Pillow keeps only a value's high byte."""
   if channels == "LA":
-    return _decoded_as(stored, "RGBA").view(">u2")[..., [0, 0, 0, 1]].astype(np.uint16)
-  values = _decoded_as(stored, f"{channels};16{order}").astype(np.uint16)
+    return _decode_as(stored, "RGBA").view(">u2")[..., [0, 0, 0, 1]].astype(np.uint16)
+  values = _decode_as(stored, f"{channels};16{order}").astype(np.uint16)
   values <<= 8
-  values |= _decoded_as(stored, f"{channels};16{'B' if order == 'L' else 'L'}")
+  values |= _decode_as(stored, f"{channels};16{'B' if order == 'L' else 'L'}")
   return values
 
 
-def _decoded_as(stored: Image.Image, raw_mode: str) -> np.ndarray:
+def _decode_as(stored: Image.Image, raw_mode: str) -> np.ndarray:
   assert isinstance(stored, ImageFile.ImageFile) and stored.fp is not None
   again = Image.open(stored.fp)
   for number, tile in enumerate(again.tile):
@@ -124,202 +322,3 @@ def _decoded_as(stored: Image.Image, raw_mode: str) -> np.ndarray:
     rest = tile.args[1:] if isinstance(tile.args, tuple) else None
     again.tile[number] = tile._replace(args=(raw_mode, *rest) if rest else raw_mode)
   return np.asarray(again)
-
-
-Image.init()  # Pillow's own formats go first, since an AVIF file may pass for HEIF.
-READS_HEIF = importlib.util.find_spec("pillow_heif") is not None
-if READS_HEIF:
-  import pillow_heif
-
-  pillow_heif.register_heif_opener(
-    thumbnails=False, depth_images=False, aux_images=False
-  )
-
-T = TypeVar("T")
-# By EXIF orientation. Pillow's `exif_transpose` fails if another tag is mistyped.
-_TURNS = {
-  2: Image.Transpose.FLIP_LEFT_RIGHT,
-  3: Image.Transpose.ROTATE_180,
-  4: Image.Transpose.FLIP_TOP_BOTTOM,
-  5: Image.Transpose.TRANSPOSE,
-  6: Image.Transpose.ROTATE_270,
-  7: Image.Transpose.TRANSVERSE,
-  8: Image.Transpose.ROTATE_90,
-}
-_ON_ITS_SIDE = (5, 6, 7, 8)
-_LEAST_SIDE = 1024  # Smaller JPEGs cost little, and are the same for every network.
-# The threads that decode photographs of over so many pixels. A lock would not do, since
-# the allocator keeps what each thread has freed for that thread.
-_DECODERS = {
-  16_000_000: concurrent.futures.ThreadPoolExecutor(1),
-  4_000_000: concurrent.futures.ThreadPoolExecutor(4),
-}
-
-
-class Photo(NamedTuple):
-  image: Image.Image  # in 8-bit RGB, perhaps reduced
-  size: tuple[int, int]  # the width and height that it has when it is not
-
-
-class PixelRules(NamedTuple):
-  """The settings that decide a model's pixels, and are therefore stored with it.
-
-  Attributes:
-    deep_pixels: how 16-bit values become 8-bit ones; one of `deep_pixels.RULES`.
-    reduce_jpegs: whether a large JPEG is decoded at a fraction of its size.
-  """
-
-  deep_pixels: str = "robust"
-  reduce_jpegs: bool = True
-
-  @classmethod
-  def of(cls, data: ConfigDict) -> "PixelRules":
-    return cls(data.deep_pixels, data.reduce_jpegs)
-
-
-DEFAULT_RULES = PixelRules()
-
-
-@dataclasses.dataclass(frozen=True)
-class Decoding:
-  """How files become pixels.
-
-  Attributes:
-    side: the longest that a network takes. A JPEG is decoded at a half, a quarter or an
-      eighth of its size, if that leaves both its sides as long. None keeps it whole.
-    rules: those of the model that the pixels are for.
-    turn: whether to follow the EXIF orientation.
-  """
-
-  side: int | None = None
-  rules: PixelRules = DEFAULT_RULES
-  turn: bool = True
-
-  def load(self, path: Path) -> Photo:
-    return self.decode(path, lambda photo: photo)
-
-  def read(self, path: Path, shrink: Callable[[Image.Image], T]) -> T:
-    """Decodes a file and applies `shrink`. Threads hold few large images at once."""
-    return self.decode(path, lambda photo: shrink(photo.image))
-
-  def mark(self, path: Path) -> str:
-    """What sets a file's pixels apart from a plain decoding's, by its header, or ""."""
-    with contextlib.suppress(UserError), _opened(path) as stored:
-      if is_deep(stored):
-        return DEEP_PIXEL_RULES[self.rules.deep_pixels]
-      if (reduction := self._reduce(stored)) > 1:
-        return f" at 1/{reduction}"
-    return ""
-
-  def _reduce(self, stored: Image.Image) -> int:
-    """Sets the decoder's scale, and gives its inverse."""
-    width = stored.width
-    if self.side and self.rules.reduce_jpegs and stored.format in ("JPEG", "MPO"):
-      side = max(self.side, _LEAST_SIDE)
-      stored.draft(None, (side, side))
-    return round(width / stored.width)
-
-  def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
-    """As `read`, for a function that needs the full size too."""
-    refuse_raw(path)
-    with _opened(path) as stored:
-      width, height = stored.size
-      is_reduced = self._reduce(stored) > 1
-
-      def decode() -> T:
-        with contextlib.closing(stored):
-          image = upright(stored, self.turn, self.rules)
-          is_turned = self.turn and _orientation(stored) in _ON_ITS_SIDE
-        whole = (height, width) if is_turned else (width, height)
-        return use(Photo(image, whole if is_reduced else image.size))
-
-      # A progressive JPEG's coefficients are all held, at any scale.
-      is_held = stored.info.get("progressive")
-      pixels = width * height if is_held else stored.width * stored.height
-      pool = next((pool for most, pool in _DECODERS.items() if pixels > most), None)
-      return pool.submit(decode).result() if pool else decode()
-
-
-def load(
-  path: Path, turn: bool = True, rules: PixelRules = DEFAULT_RULES
-) -> Image.Image:
-  """Reads a photograph at its full size."""
-  return Decoding(None, rules, turn).load(path).image
-
-
-def refuse_raw(path: Path) -> None:
-  """Refuses a raw file, which Pillow would take for a TIFF and read a thumbnail of."""
-  if path.suffix.lower() in names.RAW_SUFFIXES:
-    raise UserError(
-      f"Cannot read the photograph {path}: it is a camera's raw file. Export it as a "
-      "JPEG, PNG or TIFF."
-    )
-
-
-def stored_size(path: Path) -> list[float]:
-  """The size before any turn by the EXIF tag, which annotators ignore."""
-  with _opened(path) as stored:
-    return list(stored.size)
-
-
-def lies_on_its_side(path: Path) -> bool:
-  with _opened(path) as stored:
-    was = stored.info.get("original_orientation")  # HEIF's decoder turns it itself.
-    return (was or _orientation(stored)) in _ON_ITS_SIDE
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-  try:
-    with packed_photos.open_binary(path) as file, Image.open(file) as stored:
-      yield stored
-  except UnidentifiedImageError as error:
-    reason = "its format is unknown"
-    if not READS_HEIF and path.suffix.lower() in (".heic", ".heif", ".hif"):
-      reason = "HEIC needs the extra `heif`, which `pip install pillow-heif` adds"
-    raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
-  except Exception as error:  # Pillow's decoders raise many kinds.
-    reason = str(error).strip().rstrip(".")
-    raise UserError(f"Cannot read the photograph {path}: {reason}.") from error
-
-
-def upright(
-  stored: Image.Image, turn: bool = True, rules: PixelRules = DEFAULT_RULES
-) -> Image.Image:
-  """The image as a viewer shows it: turned by its EXIF tag, on white, in 8-bit RGB."""
-  image = to_bytes(stored, rules.deep_pixels)
-  stored.load()  # A TIFF is turned as it loads, and then loses its tag.
-  if image.mode in ("I", "F"):
-    raise UserError("32-bit values have no agreed white; save it with 8 or 16 bits")
-  if image.has_transparency_data:
-    white = Image.new("RGBA", image.size, "white")
-    image = Image.alpha_composite(white, image.convert("RGBA"))
-  how = _TURNS.get(_orientation(stored)) if turn else None
-  image = image if how is None else image.transpose(how)
-  if image is stored or image.mode != "RGB":
-    image = image.convert("RGB")
-  image.info = {}  # Or it would be turned again.
-  return image
-
-
-def _orientation(stored: Image.Image) -> int:
-  return stored.getexif().get(ExifTags.Base.Orientation, 1)
-
-
-def as_image(photo: object) -> Image.Image:
-  """A Pillow image as it is, or an array of bytes as one."""
-  if isinstance(photo, Image.Image):
-    return photo
-  array = np.asarray(photo)
-  is_picture = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
-  if array.dtype != np.uint8 or not is_picture or not array.size:
-    raise UserError(
-      "A photograph is a path, a Pillow image or a [H, W, 3] array of uint8, not "
-      f"{type(photo).__name__} of {array.dtype} with the shape {array.shape}."
-    )
-  return Image.fromarray(array)
-
-
-def squash(image: Image.Image, height: int, width: int) -> np.ndarray:
-  """[height, width, 3] bytes, whatever the aspect ratio."""
-  return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))

@@ -1,4 +1,4 @@
-"""The sizes of images, for files that give boxes in pixels and no size."""
+"""Finds the sizes of images, for files that give boxes in pixels but no size."""
 
 import contextlib
 
@@ -14,15 +14,13 @@ Sizes = dict[str, list[float]]
 
 
 def known(images: photo_files.Images, root: Path | None, data_dir: Path) -> Sizes:
-  """Sizes from the captions' file, else COCO's annotations, else the photographs."""
-  sizes = {
-    i: image["size"].tolist() for i, image in images.items() if len(image["size"])
-  }
+  """Takes sizes from the captions' file, or else COCO's annotations or the photos."""
+  sizes = {i: x["size"].tolist() for i, x in images.items() if len(x["size"])}
   if len(sizes) < len(images) and (files := caption_files.coco_annotations(root)):
     key = ["sizes", digests.of_files(files, data_dir)]
-    of_coco = digests.remembered(data_dir, key, lambda: _annotated(files))
-    found = ((i, of_coco.get(image["coco_id"])) for i, image in images.items())
-    sizes = {image_id: size for image_id, size in found if size} | sizes
+    by_coco_id = digests.remembered(data_dir, key, lambda: _read_annotated_sizes(files))
+    listed = ((i, by_coco_id.get(image["coco_id"])) for i, image in images.items())
+    sizes = {image_id: size for image_id, size in listed if size} | sizes
   if root and (others := {i: x for i, x in images.items() if i not in sizes}):
     paths, _ = photo_files.search(root, others, data_dir)
     key = ["sizes", list(paths), digests.of_many(list(paths.values()), data_dir)]
@@ -36,23 +34,21 @@ def of_image(sizes: Sizes, image_id: str, where: str) -> list[float]:
       f"{where} has boxes in pixels, but the size of image {image_id} is not known. "
       "Put its photograph or COCO's annotations/ under data.root, or give a table of "
       "captions the columns width and height. A photograph that its EXIF tag turns "
-      "does not say which of its two sizes the boxes are in."
+      "gives no size, since its boxes may be from before or after the turn."
     )
   return sizes[image_id]
 
 
-def _annotated(files: list[Path]) -> Sizes:
-  images = (
-    x for file in files for x in captions.read_images(file, DataIssues(skips=True))
-  )
+def _read_annotated_sizes(files: list[Path]) -> Sizes:
+  images = (x for y in files for x in captions.read_images(y, DataIssues(skips=True)))
   return {image.image_id: image.size for image in images if image.size}
 
 
 def measured(paths: dict[str, Path]) -> Sizes:
-  """The sizes of those photographs that can be read, and that no EXIF tag turns."""
+  """Reads the photographs' sizes, but not of those that EXIF turns on their side."""
   sizes = {}
   for image_id, path in paths.items():
-    with contextlib.suppress(UserError):  # `of_image` names it, if it is needed.
+    with contextlib.suppress(UserError):  # A missing size is reported where needed.
       if not photos.lies_on_its_side(path):
         sizes[image_id] = photos.stored_size(path)
   return sizes

@@ -1,8 +1,7 @@
-"""The table of the formats of region features: finds their files, and reads them."""
+"""Finds files of region features, matches them to images, and makes their records."""
 
 import collections
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 from etils.epath import Path
@@ -11,32 +10,36 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._images import joining, sizes
 from sgcap_jax.data._io import arrays, boxes
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import Json
-from sgcap_jax.data._regions.formats import bottom_up, cocobu, meshed_memory, npy_folder
-from sgcap_jax.data._regions.formats.regions import Listing, RegionFiles
+from sgcap_jax.data._records import Json, Record
+from sgcap_jax.data._regions import region_formats
+from sgcap_jax.data._regions.region_formats import RegionFiles
 
-FORMATS = (bottom_up.FORMAT, cocobu.FORMAT, meshed_memory.FORMAT, npy_folder.FORMAT)
+FORMATS: list[type[RegionFiles]] = [
+  region_formats.BottomUpTsv,
+  region_formats.NpzFolder,
+  region_formats.MeshedMemoryHdf5,
+  region_formats.NpyFolder,
+]
 
 
 def find(place: Path, captions: Collection[Path] = ()) -> RegionFiles:
-  """Finds features in a file, a folder or its subfolders, passing over `captions`."""
-  listing = Listing(place, frozenset(captions))
-  found = [(x, kind) for kind in FORMATS for x in kind.detect(listing)]
-  if not found:
-    choices = "; ".join(kind.what for kind in FORMATS)
+  """Finds features in a file, a folder or its subfolders, ignoring `captions` files."""
+  folder = region_formats.FeatureFolder(place, frozenset(captions))
+  sets = [(*detected, kind) for kind in FORMATS for detected in kind.detect(folder)]
+  if not sets:
     raise UserError(
       f"Found no region features in {place}. Set regions.files to one of these, "
-      f"unpacked: {choices}."
+      f"unpacked: {'; '.join(kind.description for kind in FORMATS)}."
     )
-  closest = min(x.match for x, _ in found)
-  (best, kind), *rivals = [(x, kind) for x, kind in found if x.match == closest]
-  if rivals:
-    sets = [x.paths[0].name for x in (best, *(x for x, _ in rivals))]
+  least = min(nearness for nearness, _, _ in sets)
+  nearest = [(paths, kind) for nearness, paths, kind in sets if nearness == least]
+  if len(nearest) > 1:
     raise UserError(
-      f"{place} has several sets of features: {some(sets)}. Name one with "
-      "--config.regions.files."
+      f"{place} has several sets of features: {some([x[0].name for x, _ in nearest])}. "
+      "Name one with --config.regions.files."
     )
-  return kind.read(best.paths)
+  paths, kind = nearest[0]
+  return kind(paths)
 
 
 def survey(
@@ -46,27 +49,30 @@ def survey(
   known_sizes: sizes.Sizes,
   issues: DataIssues,
   join_by: str = "auto",
-) -> dict[str, Any]:
-  """The `places` of the images that are usable, their most regions, and the width."""
-  named = [(joining.any_way(name), place) for name, place in files.places(issues)]
-  found = join.match(named, "regions", join_by)
-  if (missing := [i for i in wanted if i not in found]) and not (
-    issues.skips and found
-  ):
+) -> Record:
+  """Finds the `wanted` images in the files, and checks their features' shapes.
+
+  Returns:
+    The `places` of the usable images by id, the largest `count` of regions that one
+    has, and the features' `width`.
+  """
+  named = [(joining.keys_of_name(name), x) for name, x in files.places(issues)]
+  places, source = join.match(named, "regions", join_by), some(files.paths(), 2)
+  missing = [image_id for image_id in wanted if image_id not in places]
+  if missing and not (issues.skips and places):
     examples = some([str(keys["id"]) for keys, _ in named], 3) or "none"
     raise issues.error(
-      f"{len(missing):,} of {len(wanted):,} images have no features in "
-      f"{some(files.paths(), 2)}: {some(missing)}. The images there are {examples}."
+      f"{len(missing):,} of {len(wanted):,} images have no features in {source}: "
+      f"{some(missing)}. The images there are {examples}."
     )
   shapes = {}
   for image_id in wanted:
     with issues.record(image_id):
-      if image_id not in found:
-        raise UserError(
-          f"Image {image_id} has no features in {some(files.paths(), 2)}."
-        )
-      place, *repeats = found[image_id]
-      if repeats or issues.skips:  # A store must know its images before it starts.
+      if image_id not in places:
+        raise UserError(f"Image {image_id} has no features in {source}.")
+      place, *repeats = places[image_id]
+      # A store lists its images before it starts, so those to skip must be found now.
+      if repeats or issues.skips:
         first = record(files, place, image_id, known_sizes)
       for other in repeats:
         second = record(files, other, image_id, known_sizes)
@@ -78,22 +84,22 @@ def survey(
         issues.note("repeats of an image's regions: left out", files.where(other))
       shapes[image_id] = files.shape(place)
   if not shapes:
-    raise issues.error(f"No image has usable features in {some(files.paths(), 2)}.")
-  width = collections.Counter(d for _, d in shapes.values()).most_common(1)[0][0]
-  for image_id, (_, own) in list(shapes.items()):
-    if own != width:
-      where = files.where(found[image_id][0])
-      why = f"{where} has features {own:,} wide, not {width:,}. Is it cut short?"
+    raise issues.error(f"No image has usable features in {source}.")
+  usual = collections.Counter(d for _, d in shapes.values()).most_common(1)[0][0]
+  for image_id, (_, width) in list(shapes.items()):
+    if width != usual:
+      where = files.where(places[image_id][0])
+      why = f"{where} has features {width:,} wide, not {usual:,}. Is it cut short?"
       issues.refuse(why, image_id)
       del shapes[image_id]
-  places = {image_id: found[image_id][0] for image_id in shapes}
-  return dict(places=places, count=max(n for n, _ in shapes.values()), width=width)
+  usable = {image_id: places[image_id][0] for image_id in shapes}
+  return dict(places=usable, count=max(n for n, _ in shapes.values()), width=usual)
 
 
 def record(
   files: RegionFiles, place: Json, image_id: str, known_sizes: sizes.Sizes
 ) -> dict[str, np.ndarray]:
-  """An image's record. All regions are kept, since files do not sort them by score."""
+  """Reads all of an image's regions: the files do not say which are the best."""
   features, pixels, size = files.load(place)
   where = f"{files.where(place)} (image {image_id})"
   most = np.finfo(np.float16).max

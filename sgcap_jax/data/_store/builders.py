@@ -1,54 +1,67 @@
-"""TFDS builders that describe the stores and open them, without TensorFlow."""
+"""The fields of each kind of store, and the encoding and reading of its records.
+
+The builders describe the stores to TFDS, without TensorFlow. Records are encoded and
+read here, since that is several times as fast as in TFDS.
+"""
 
 # TFDS has no types, so mypy does not know `skip_registration`.
 # mypy: disable-error-code="call-arg"
 
-from typing import Any
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordReader
 from etils.epath import Path
+from tensorflow_datasets.proto import tf_example_pb2
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._records import Record
+
+Feature = tfds.features.FeatureConnector
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+# COCO has over 240 shards of regions, and macOS lets a process open only 256 files.
+_MOST_OPEN_SHARDS = os.sysconf("SC_OPEN_MAX") // 2
 
 
 def data_dir(chosen: str | None) -> Path:
-  """The folder of the stores: the one that is chosen, or else TFDS's default."""
+  """Returns the folder of the stores: the chosen one, or else TFDS's default."""
   return Path(chosen or tfds.core.constants.get_default_data_dir())
 
 
-def _array(
-  shape: tuple[int | None, ...], dtype: type[np.generic]
-) -> tfds.features.Tensor:
+def _array(shape: tuple[int | None, ...], dtype: type[np.generic]) -> Feature:
   return tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
 
 
-def _texts() -> tfds.features.Sequence:
+def _texts() -> Feature:
   return tfds.features.Sequence(tfds.features.Text())
 
 
 class _Info(tfds.core.DatasetInfo):
-  def read_from_directory(self, *args: Any, **kwargs: Any) -> None:
+  def read_from_directory(self, *args: object, **kwargs: object) -> None:
     """Ignores the stored description, so that a damaged one cannot stop a run."""
 
 
 class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):
-  """Describes a store: one record for each image. Its TFDS config is its key."""
+  """Describes a store to TFDS. The fingerprint's `key` names its TFDS config."""
 
   VERSION = tfds.core.Version("1.0.0")
-  SHARD_SIZE = 8192  # A shard is the work that a host takes, or that a kill loses.
+  SHARD_SIZE = 8192  # Hosts share out whole shards, and a kill loses one at most.
 
-  def __init__(self, data_dir: Path, key: str, settings: dict[str, Any]) -> None:
+  def __init__(self, data_dir: Path, key: str, settings: Record) -> None:
     self.settings = settings
-    super().__init__(
-      data_dir=data_dir,
-      config=tfds.core.BuilderConfig(name=key),
-      file_format="array_record",
-    )
+    config = tfds.core.BuilderConfig(name=key)
+    super().__init__(data_dir=data_dir, config=config, file_format="array_record")
 
-  def _features(self) -> dict[str, Any]:
+  def _features(self) -> dict[str, Feature]:
     raise NotImplementedError
 
-  def _create_builder_config(self, builder_config: Any, version: Any) -> Any:
-    return builder_config  # TFDS would warn about each config that it has not met.
+  def _create_builder_config(self, builder_config: object, version: object) -> object:
+    return builder_config  # TFDS would warn that it does not know this config.
 
   def _info(self) -> tfds.core.DatasetInfo:
     features = {"image_id": tfds.features.Text(), **self._features()}
@@ -59,14 +72,14 @@ class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=Tru
       disable_shuffling=True,
     )
 
-  def _download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError("TFDS cannot resume; `Store.write` writes the shards.")
+  def _download_and_prepare(self, *args: object, **kwargs: object) -> None:
+    raise NotImplementedError("Use `Store.write`, which unlike TFDS can resume.")
 
 
 class SgcapCaptions(Builder, skip_registration=True):
   """An image's split and its captions, as written and as tokens."""
 
-  def _features(self) -> dict[str, Any]:
+  def _features(self) -> dict[str, Feature]:
     return {
       "split": tfds.features.Text(),
       "file_name": tfds.features.Text(),
@@ -75,7 +88,7 @@ class SgcapCaptions(Builder, skip_registration=True):
       "size": _array((None,), np.float32),
       "coco_id": tfds.features.Text(),
       "imgid": tfds.features.Text(),
-      "group": _texts(),  # One or none, so that a record without the field reads too.
+      "group": _texts(),  # It is a list of one, so older records read as an empty list.
     }
 
 
@@ -84,7 +97,7 @@ class SgcapRegions(Builder, skip_registration=True):
 
   SHARD_SIZE = 512
 
-  def _features(self) -> dict[str, Any]:
+  def _features(self) -> dict[str, Feature]:
     width = self.settings["width"]
     return {
       "features": _array((None, width), np.float16),
@@ -96,9 +109,9 @@ class SgcapRegions(Builder, skip_registration=True):
 class SgcapDetections(SgcapRegions, skip_registration=True):
   """A detector's regions, best first, with the label and score of each."""
 
-  def _features(self) -> dict[str, Any]:
-    found = {"labels": _texts(), "scores": _array((None,), np.float32)}
-    return super()._features() | found
+  def _features(self) -> dict[str, Feature]:
+    detected = {"labels": _texts(), "scores": _array((None,), np.float32)}
+    return super()._features() | detected
 
 
 class SgcapGraphs(Builder, skip_registration=True):
@@ -106,7 +119,7 @@ class SgcapGraphs(Builder, skip_registration=True):
 
   SHARD_SIZE = 2048
 
-  def _features(self) -> dict[str, Any]:
+  def _features(self) -> dict[str, Feature]:
     return {
       "labels": _texts(),
       "boxes": _array((None, 4), np.float32),
@@ -115,3 +128,69 @@ class SgcapGraphs(Builder, skip_registration=True):
       "predicates": _texts(),
       "relation_scores": _array((None,), np.float32),
     } | ({"attributes": _texts()} if self.settings.get("graphs.attributes") else {})
+
+
+def serialize(record: Record, features: tfds.features.FeaturesDict) -> bytes:
+  example = tf_example_pb2.Example()
+  for name, feature in features.items():
+    value, values = record[name], example.features.feature[name].bytes_list.value
+    if isinstance(feature, tfds.features.Text):
+      values.append(value.encode())
+    elif isinstance(feature, tfds.features.Sequence):
+      values.extend([text.encode() for text in value])
+    else:
+      values.append(np.asarray(value, feature.np_dtype).tobytes())
+  return example.SerializeToString(deterministic=True)
+
+
+def _decoder(feature: Feature) -> Callable[[Sequence[bytes]], object]:
+  if isinstance(feature, tfds.features.Text):
+    return lambda values: values[0].decode()
+  if isinstance(feature, tfds.features.Sequence):
+    # A few labels occur very often, so records share their strings.
+    decode = functools.lru_cache(4096)(bytes.decode)
+    return lambda values: list(map(decode, values))
+  shape, dtype = [-1 if n is None else n for n in feature.shape], feature.np_dtype
+  return lambda values: np.frombuffer(values[0], dtype).reshape(shape)
+
+
+class RecordReader:
+  """Reads the records of a store's shards by position. Their arrays are read-only."""
+
+  def __init__(
+    self, shards: Sequence[Path], shard_size: int, features: tfds.features.FeaturesDict
+  ) -> None:
+    self._shards, self._shard_size = shards, shard_size
+    self._local = functools.cache(storage.local)  # Each call would ask the bucket.
+    self._identity = object()
+    weakref.finalize(self, _open_and_keep.cache_clear)
+    self._decoders = {name: _decoder(feature) for name, feature in features.items()}
+
+  def __getitem__(self, position: int) -> Record:
+    shard, row = divmod(position, self._shard_size)
+    path = self._shards[shard]
+    try:
+      (record,) = _open_and_keep(self._local(path), self._identity).read([row])
+    except RuntimeError as error:
+      raise UserError(
+        f"{path} cannot be read ({error}). If it is damaged, delete it, and it will "
+        "be prepared again."
+      ) from error
+    fields = tf_example_pb2.Example.FromString(record).features.feature
+    return {
+      k: decode(fields[k].bytes_list.value) for k, decode in self._decoders.items()
+    }
+
+
+def open_shard(path: Path) -> ArrayRecordReader:
+  """Opens a shard. A remote one is copied first, to save a request for each record."""
+  return ArrayRecordReader(str(storage.local(path)), _RANDOM_ACCESS)
+
+
+@functools.lru_cache(_MOST_OPEN_SHARDS)
+def _open_and_keep(file: os.PathLike[str], reader: object) -> ArrayRecordReader:
+  """Opens a shard for one reader. Past the limit, the least recently used is closed.
+
+  Readers share no open file, since a damaged shard is written again under its name.
+  """
+  return open_shard(Path(file))

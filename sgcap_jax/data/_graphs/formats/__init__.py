@@ -1,1 +1,1 @@
-"""Readers of scene graphs, one format to a file."""
+"""Readers of scene graphs. Related formats share a file."""

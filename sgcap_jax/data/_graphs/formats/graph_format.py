@@ -1,56 +1,56 @@
-"""What the formats of scene graphs have in common."""
+"""The base class of the formats of scene graphs, and the helpers that they share."""
 
+import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import streams
+from sgcap_jax.data._io import fields, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.names import parse_split_name, split_of_word
-from sgcap_jax.data._records import AnnotatedImage, Annotations
+from sgcap_jax.data._records import AnnotatedImage, Json
 
-# Given a photograph's name and a place for messages; None if the image is not needed.
+# A function of a photograph's name, and of a place to name in messages. It returns the
+# photograph's width and height, or None if the run does not need that image.
 SizeOf = Callable[[str, str], Sequence[float] | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphFiles:
+  """One set of graphs: their files, and the side files `beside` them, by name."""
+
   format: str
   graphs: list[Path]
-  beside: dict[str, Path] = dataclasses.field(default_factory=dict)  # by name
+  beside: dict[str, Path] = dataclasses.field(default_factory=dict)
 
   def paths(self) -> list[Path]:
     return list(dict.fromkeys([*self.beside.values(), *self.graphs]))
 
   def by_name(self) -> dict[str, Path]:
-    """The `paths`. Those that share a name have their folder's before it."""
+    """Returns all the files by name, or by "folder/name" where two share a name."""
     names = [path.name for path in self.paths()]
     return {
-      path.name
-      if names.count(path.name) == 1
-      else f"{path.parent.name}/{path.name}": path
-      for path in self.paths()
+      x.name if names.count(x.name) == 1 else f"{x.parent.name}/{x.name}": x
+      for x in self.paths()
     }
 
   def splits(self) -> dict[Path, str | None]:
-    """The splits that the folders or names of the `graphs` give, if several."""
+    """Returns each graph file's split, if their folders or names give several."""
     by_folder = {x: split_of_word(x.parent.name) for x in self.graphs}
     by_name = {x: parse_split_name(x.stem).split for x in self.graphs}
     several = (x for x in (by_folder, by_name) if len(set(x.values())) > 1)
     return next(several, dict.fromkeys(self.graphs))
 
   def with_beside(
-    self,
-    needed: Collection[str] = (),
-    optional: Collection[str] = (),
-    or_above: bool = False,
+    self, needed: Collection[str], optional: Collection[str], or_above: bool = False
   ) -> "GraphFiles":
-    """A copy with these files of the graphs' folder, or else of the one above it."""
+    """Adds side files from the graphs' folder or, with `or_above`, from its parent."""
     folder = self.graphs[0].parent
     places = [folder.parent, folder] if or_above else [folder]
     paths = (place / name for place in places for name in (*needed, *optional))
@@ -61,69 +61,86 @@ class GraphFiles:
 
 
 class Place:
-  """The file or folder that a user has named."""
+  """The file or folder that a user has named, in which each format looks for graphs."""
 
   def __init__(self, path: Path) -> None:
     self.path, self.is_file = path, path.is_file()
     self.suffix = path.suffix.lower() if self.is_file else ""
 
   @functools.cached_property
-  def inside(self) -> list[Path]:
-    """What is visible in the folder."""
+  def children(self) -> list[Path]:
     return [x for x in storage.children(self.path) if not x.name.startswith(".")]
 
   def named(self, *names: str) -> list[Path]:
-    """The folder's files with these `names`, in their order."""
-    return [x for name in names for x in self.inside if x.name == name]
+    return [x for name in names for x in self.children if x.name == name]
 
   def ending(self, end: str) -> list[Path]:
-    return [x for x in self.inside if x.name.lower().endswith(end)]
+    return [x for x in self.children if x.name.lower().endswith(end)]
 
   def with_keys(self, *keys: str) -> list[Path]:
-    """The file, if it is JSON whose first entry has these keys."""
+    """Returns [path] if it is a JSON file whose first entry has these keys, or []."""
     return [self.path] if self._keys.issuperset(keys) else []
 
   @functools.cached_property
   def _keys(self) -> set[str]:
-    with contextlib.suppress(UserError):  # It is named if no format takes the file.
+    with contextlib.suppress(UserError):  # Bad JSON is reported if no format matches.
       return set(first_keys(self.path) if self.suffix == ".json" else ())
     return set()
 
 
+@dataclasses.dataclass
+class GraphFormat(abc.ABC):
+  """Finds and reads one format. Each subclass is listed in `graph_files.FORMATS`.
+
+  Attributes:
+    name: what messages and `GraphFiles.format` call the format.
+    needed_files: the names of the side files that must lie beside the graphs.
+    optional_files: the names of the side files that may lie there.
+    attributes_file: the name of a side file that is read only for objects' attributes.
+    has_boxes: False if the format has no boxes, so each object gets the whole image.
+    files_for_parsers: the format's files, as a message lists them. It is None unless
+      people drew the graphs and their boxes, so that a parser can learn from them.
+    classes: the format's own list of object labels, if it has one. `images` sets it.
+    predicates: the format's own list of predicates, which is set in the same way.
+  """
+
+  name: ClassVar[str]
+  needed_files: ClassVar[Sequence[str]] = ()
+  optional_files: ClassVar[Sequence[str]] = ()
+  attributes_file: ClassVar[str | None] = None
+  has_boxes: ClassVar[bool] = True
+  files_for_parsers: ClassVar[str | None] = None
+
+  files: GraphFiles
+  issues: DataIssues
+  size_of: SizeOf
+  classes: list[str] = dataclasses.field(default_factory=list)
+  predicates: list[str] = dataclasses.field(default_factory=list)
+
+  @staticmethod
+  @abc.abstractmethod
+  def detect(place: Place) -> list[Path]:
+    """Returns the files at `place` that hold graphs in this format."""
+
+  @classmethod
+  def with_side_files(cls, files: GraphFiles) -> GraphFiles:
+    return files.with_beside(cls.needed_files, cls.optional_files)
+
+  @abc.abstractmethod
+  def images(self) -> Iterable[AnnotatedImage]:
+    """Reads the graphs, lazily where the format allows."""
+
+
 def first_keys(path: Path) -> list[str]:
-  """The keys of the first entry of a JSON list or object."""
+  """Reads the keys of the first entry of a JSON list or object."""
   with contextlib.closing(streams.json_items(path)) as items:
     _, entry = next(items)
   return list(entry) if isinstance(entry, dict) else []
 
 
-@dataclasses.dataclass(frozen=True)
-class GraphFormat:
-  """A row of `graph_files.FORMATS`.
-
-  Attributes:
-    name: for messages, and in `GraphFiles`.
-    detect: the files of graphs in this format at a place, if any.
-    read: where the format allows, the images are read as they are asked for.
-    complete: adds the files that lie beside the graphs and explain them.
-    for_parsers: if people drew the graphs and their boxes, the files to ask for.
-    has_boxes: or else each object gets the whole image.
-    attributes_in: the name of a file beside the graphs that may have their attributes.
-  """
-
-  name: str
-  detect: Callable[[Place], list[Path]]
-  read: Callable[[GraphFiles, DataIssues, SizeOf], Annotations]
-  complete: Callable[[GraphFiles], GraphFiles] = lambda files: files
-  for_parsers: str | None = None
-  has_boxes: bool = True
-  attributes_in: str | None = None
-
-
-@dataclasses.dataclass
-class PlacedImage(AnnotatedImage):
-  """An image whose format says where its photograph lies, and draws on it upright."""
-
-  folders: Sequence[Path] = ()  # The first that has `photo` holds it.
-  photo: str = ""
-  size: Sequence[float] = ()  # of the frame in which the boxes were drawn
+def items_of(
+  entry: Json, key: str, limit: str, where: str
+) -> Iterator[tuple[Json, str]]:
+  """Yields each item of the list `entry[key]`, with its place for messages."""
+  for number, item in enumerate(fields.listed(entry, key, limit, where)):
+    yield item, f"{where}, {key}[{number}]"

@@ -1,5 +1,7 @@
-"""Our own format for graphs: JSON Lines, one image to a line."""
+"""Graphs that users write themselves: our JSON Lines, and triples beside captions."""
 
+import collections
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator
@@ -7,54 +9,85 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
-from sgcap_jax.data._captions.formats import coco, table
-from sgcap_jax.data._graphs.formats.graph_format import (
-  GraphFiles,
-  GraphFormat,
-  Place,
-  SizeOf,
-)
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.data._captions import captions
+from sgcap_jax.data._captions.formats import coco, table, triples
+from sgcap_jax.data._graphs.formats.graph_format import GraphFormat, Place, items_of
 from sgcap_jax.data._io import boxes, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import AnnotatedImage, Annotations, Graph, Json
+from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 
-def detect(place: Place) -> list[Path]:
-  """The JSON Lines files that are not tables of captions."""
-  found = [place.path] if place.is_file else place.ending(".jsonl")
-  return [x for x in found if table.is_json_lines(x) and not table.has_columns(x)]
+class GraphLines(GraphFormat):
+  """Reads our own format, JSON Lines with one image on each line."""
 
+  name = "JSON Lines"
 
-def read(files: GraphFiles, issues: DataIssues, size_of: SizeOf) -> Annotations:
-  return Annotations(x for path in files.graphs for x in _images(path, issues))
+  @staticmethod
+  def detect(place: Place) -> list[Path]:
+    """Finds the JSON Lines files that are not tables of captions."""
+    paths = [place.path] if place.is_file else place.ending(".jsonl")
+    return [x for x in paths if table.is_json_lines(x) and not table.has_columns(x)]
 
+  def images(self) -> Iterator[AnnotatedImage]:
+    for path in self.files.graphs:
+      for where, entry in streams.json_lines(path, self.issues):
+        name, photo, graph = None, None, None
+        with self.issues.record():
+          key = fields.first_key(entry, "image_id", "file_name")
+          name = fields.identifier(entry, key, where)
+          photo_key = fields.first_key(entry, "file_name", key)
+          photo = fields.identifier(entry, photo_key, where)
+          graph = self._parse_graph(entry, where)
+        if name:
+          image = AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
+          yield dataclasses.replace(image, file_name=photo)
 
-def _images(path: Path, issues: DataIssues) -> Iterator[AnnotatedImage]:
-  for where, entry in streams.json_lines(path, issues):
-    name, photo, graph = None, None, None
-    with issues.record():
-      key = fields.first_key(entry, "image_id", "file_name")
-      name = fields.identifier(entry, key, where)
-      photo = fields.identifier(entry, fields.first_key(entry, "file_name", key), where)
-      graph = _parse_graph(entry, where, issues)
-    if name:
-      image = AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
-      yield dataclasses.replace(image, file_name=photo)
+  def _parse_graph(self, entry: Json, where: str) -> Graph:
+    def score(item: Json, at: str) -> float:
+      return fields.number(item, "score", at) if "score" in item else 1
+
+    labels, attributes, corners, scores = [], [], [], []
+    for item, at in items_of(entry, "objects", "boxes", where):
+      labels.append(fields.label(item, "label", at))
+      attributes.append(fields.attributes(item, at, self.issues))
+      scores.append(score(item, at))
+      if "box" in item:
+        corners.append(boxes.corners(item, "box", at))
+      elif misnamed := [key for key in item if "box" in key.lower()]:
+        raise UserError(
+          f"{at} has {misnamed[0]!r:.40}. Call it 'box': left, top, right, bottom."
+        )
+    if 0 < len(corners) < len(labels):
+      raise UserError(f"{where}: give every object a box, or none.")
+    size = fields.size(entry, where) if "width" in entry else (1, 1)
+    fractions = (
+      boxes.checked(corners, size, where) if corners else boxes.whole(len(labels))
+    )
+
+    relations = []
+    for item, at in items_of(entry, "relations", "relations", where):
+      s, o = (fields.index(item, key, len(labels), at) for key in ("subject", "object"))
+      relations.append((s, fields.label(item, "predicate", at), o))
+      scores.append(score(item, at))
+    graph = Graph.certain(labels, fractions, relations, attributes)
+    graph.object_scores[:] = scores[: len(labels)]
+    graph.relation_scores[:] = scores[len(labels) :]
+    return graph
 
 
 def lines(graphs: Iterable[tuple[str, Graph]]) -> Iterator[str]:
-  """JSON lines that read back as the same graphs, to the bit."""
+  """Writes (image id, graph) pairs as JSON lines that read back to the same bits."""
   for image_id, graph in graphs:
     objects = [
-      {"label": label, "box": [*map(_short, box)], "score": _short(score)}
-      | ({"attributes": list(own)} if own else {})
-      for label, box, score, own in zip(
+      {"label": label, "box": [*map(_shortest, box)], "score": _shortest(score)}
+      | ({"attributes": list(attributes)} if attributes else {})
+      for label, box, score, attributes in zip(
         graph.labels, graph.boxes, graph.object_scores, graph.attributes, strict=True
       )
     ]
     relations = [
-      {"subject": s, "predicate": predicate, "object": o, "score": _short(score)}
+      {"subject": s, "predicate": predicate, "object": o, "score": _shortest(score)}
       for (s, o), predicate, score in zip(
         graph.pairs.tolist(), graph.predicates, graph.relation_scores, strict=True
       )
@@ -63,43 +96,39 @@ def lines(graphs: Iterable[tuple[str, Graph]]) -> Iterator[str]:
     yield json.dumps(entry) + "\n"
 
 
-def _short(number: np.floating) -> float:
+def _shortest(number: np.floating) -> float:
+  """Converts a float32 to the float with the fewest digits that rounds back to it."""
   return float(str(number))
 
 
-def _parse_graph(entry: Json, where: str, issues: DataIssues) -> Graph:
-  def score(item: Json, at: str) -> float:
-    return fields.number(item, "score", at) if "score" in item else 1
+class CaptionTriples(GraphFormat):
+  """Reads the triples that come with captions, in any format of captions."""
 
-  labels, attributes, corners, scores = [], [], [], []
-  for number, item in enumerate(fields.listed(entry, "objects", "boxes", where)):
-    at = f"{where}, objects[{number}]"
-    labels.append(fields.label(item, "label", at))
-    attributes.append(fields.attributes(item, at, issues))
-    scores.append(score(item, at))
-    if "box" not in item and (odd := [key for key in item if "box" in key.lower()]):
-      raise UserError(
-        f"{at} has {odd[0]!r:.40}. Call it 'box': left, top, right, bottom."
-      )
-    corners += [boxes.corners(item, "box", at)] if "box" in item else []
-  if 0 < len(corners) < len(labels):
-    raise UserError(f"{where}: give every object a box, or none.")
-  size = fields.size(entry, where) if "width" in entry else (1, 1)
-  fractions = (
-    boxes.checked(corners, size, where) if corners else boxes.whole(len(labels))
-  )
+  name = "table"
+  has_boxes = False
 
-  relations = []
-  for number, item in enumerate(fields.listed(entry, "relations", "relations", where)):
-    at = f"{where}, relations[{number}]"
-    s, o = (fields.index(item, key, len(labels), at) for key in ("subject", "object"))
-    relations.append((s, fields.label(item, "predicate", at), o))
-    scores.append(score(item, at))
-  graph = Graph.certain(labels, fractions, relations, attributes)
-  graph.object_scores, graph.relation_scores = np.split(
-    np.array(scores, np.float32), [len(labels)]
-  )
-  return graph
+  @staticmethod
+  def detect(place: Place) -> list[Path]:
+    """Accepts any file that is not JSON, so that reading it explains what is wrong."""
+    if place.suffix != ".json":
+      return [place.path] if place.is_file else []
+    with contextlib.suppress(UserError):
+      images = captions.read_images(place.path, DataIssues(skips=True))
+      return [place.path] if any(image.triples for image in images) else []
+    return []
 
-
-FORMAT = GraphFormat("JSON Lines", detect, read)
+  def images(self) -> Iterator[AnnotatedImage]:
+    rows_by_image = collections.defaultdict(list)
+    for path in self.files.graphs:
+      # The file's issues are left out here, since reading its captions reports them.
+      for row in captions.read_images(path, DataIssues(self.issues.skips)):
+        rows_by_image[row.image_id, row.file_name].append(row)
+    if not any(row.triples for rows in rows_by_image.values() for row in rows):
+      files = some(self.files.graphs)
+      raise UserError(f"{files} has no triples. Add that column, or name graphs.files.")
+    # The files of two splits may each number their images from 0.
+    has_distinct_ids = len({i for i, _ in rows_by_image}) == len(rows_by_image)
+    for (image_id, name), rows in rows_by_image.items():
+      graph = triples.as_graph([triple for row in rows for triple in row.triples])
+      key = image_id if has_distinct_ids else name
+      yield AnnotatedImage.of_any_id(key, name, graph, rows[0].where)

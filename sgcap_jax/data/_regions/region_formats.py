@@ -1,0 +1,418 @@
+"""Readers of region features: TSV files, folders of arrays, and HDF5 files."""
+
+import abc
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import math
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from typing import IO, TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+import pybase64
+from etils.epath import Path
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._io import arrays, fields, limits, names
+from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._records import Json
+
+if TYPE_CHECKING:
+  import h5py
+
+_TSV_NAME = re.compile(r"[^.].*\.tsv(\.\d+)?", re.IGNORECASE)
+_TSV_ROW = re.compile(rb"^[^\t\n]+\t\d+\t\d+\t(?:\d+\t)?[\w+/=']{12}", re.MULTILINE)
+_TSV_COLUMNS = ("image_id", "width", "height", "num_boxes", "boxes", "features")
+# The names of a row's columns, by how many it has. A column named "" is not read.
+_TSV_LAYOUTS = {
+  6: _TSV_COLUMNS,
+  7: (*_TSV_COLUMNS, ""),
+  10: ("image_id", "height", "width", "", "", "", "", *_TSV_COLUMNS[3:]),
+}
+# The released adaptive features of test2014 have broken rows for these images.
+_BROKEN_IMAGES = ("300104", "147295", "321486")
+_NPZ_KEYS = ("feat.npy", "z.npy")  # The released test set has the second.
+_HDF5_KIND = "an HDF5 file of <id>_features"
+
+
+class RawRegions(NamedTuple):
+  """One image's regions as a file gives them, not yet checked."""
+
+  features: np.ndarray  # [R, D]
+  pixels: np.ndarray | None  # [R, 4] left, top, right and bottom
+  size: list[float] | None = None  # the image's width and height
+
+
+class Nearness(enum.IntEnum):
+  """Where a set of features lies, seen from the named path. The nearest set is read."""
+
+  ITSELF, INSIDE, IN_SUBFOLDER, LAST_RESORT = range(4)
+
+
+FeatureSets = list[tuple[Nearness, list[Path]]]
+
+
+class FeatureFolder:
+  """The path in which each format looks for features, without the `ignored` files."""
+
+  def __init__(self, path: Path, ignored: Collection[Path] = ()) -> None:
+    self.path, self._ignored = path, ignored
+
+  @functools.cached_property
+  def children(self) -> list[Path]:
+    paths = storage.children(self.path)
+    return [x for x in paths if x.name[0] != "." and x not in self._ignored]
+
+  @functools.cached_property
+  def subfolders(self) -> list["FeatureFolder"]:
+    return [FeatureFolder(x, self._ignored) for x in self.children if not x.suffix]
+
+  def itself_or_children(self) -> list[Path]:
+    return [self.path] if self.path.is_file() else self.children
+
+  def with_suffix(self, suffix: str) -> list[Path]:
+    return [path for path in self.children if path.suffix == suffix]
+
+
+class RegionFiles(abc.ABC):
+  """One set of features in one format. Subclasses are in `region_files.FORMATS`.
+
+  A `place` is a JSON value from which the format can find one image in its files.
+  """
+
+  description: ClassVar[str]  # A message lists the formats by these words.
+  has_sizes = False  # Whether the files give each image's width and height.
+
+  def __init__(self, paths: list[Path]) -> None:
+    self._paths = paths
+
+  @functools.cached_property
+  def has_boxes(self) -> bool:
+    return True
+
+  def paths(self) -> list[Path]:
+    return self._paths
+
+  @classmethod
+  @abc.abstractmethod
+  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+    """Finds each set of features in this format, as the paths to construct it from."""
+
+  @abc.abstractmethod
+  def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
+    """Yields what the files call each image, and that image's place."""
+
+  @abc.abstractmethod
+  def where(self, place: Json) -> str:
+    """Describes a place for a message."""
+
+  @abc.abstractmethod
+  def shape(self, place: Json) -> tuple[int, int]:
+    """Checks and returns the shape of an image's features, without reading them."""
+
+  @abc.abstractmethod
+  def load(self, place: Json) -> RawRegions: ...
+
+
+class BottomUpTsv(RegionFiles):
+  """The TSV files of bottom-up attention (Anderson et al. 2018), or of LXMERT.
+
+  A place is [file number, byte offset, byte length, line number, regions, width].
+  """
+
+  description = "bottom-up .tsv files or their folder"
+  has_sizes = True
+
+  def __init__(self, paths: list[Path]) -> None:
+    super().__init__(paths)
+    self._local = functools.cache(lambda number: storage.local(paths[number]))
+
+  @classmethod
+  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+    if paths := [x for x in folder.itself_or_children() if _TSV_NAME.fullmatch(x.name)]:
+      return [(Nearness.INSIDE, paths)]
+    # The releases unpack into trainval/, test2014/ and so on.
+    below = (path for subfolder in folder.subfolders for path in subfolder.children)
+    paths = [path for path in below if _TSV_NAME.fullmatch(path.name)]
+    return [(Nearness.IN_SUBFOLDER, paths)] if paths else []
+
+  def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
+    for number in range(len(self._paths)):
+      with self._local(number).open("rb", buffering=2**22) as file:
+        read_row = functools.partial(file.readline, limits.most(limits.RECORD) + 1)
+        for line, row in enumerate(iter(read_row, b""), 1):
+          place = [number, file.tell() - len(row), len(row), line]
+          limits.check(len(row), limits.RECORD, where := self.where(place))
+          name = _cell_text(row[:1000].partition(b"\t")[0])
+          if row.isspace() or name.lower() in ("image_id", "img_id"):
+            continue
+          if name in _BROKEN_IMAGES and not self._can_load(place):
+            issues.note("rows that the release has broken: left out", where)
+            continue
+          with issues.record():
+            yield name, [*place, *_tsv_shape(_tsv_cells(row, where), where)]
+
+  def where(self, place: Json) -> str:
+    return f"{self._paths[place[0]]}, line {place[3]}"
+
+  def shape(self, place: Json) -> tuple[int, int]:
+    return place[4], place[5]
+
+  def load(self, place: Json) -> RawRegions:
+    with self._local(place[0]).open("rb", buffering=0) as file:
+      file.seek(place[1])
+      cells = _tsv_cells(file.read(place[2]), where := self.where(place))
+    count, _ = _tsv_shape(cells, where)
+    with arrays.decoding(where, "a row of base64"):
+      features, pixels = (
+        np.frombuffer(pybase64.b64decode(cells[key], validate=True), "<f4")
+        for key in ("features", "boxes")
+      )
+      sides = {side: float(_cell_text(cells[side])) for side in ("width", "height")}
+      size = fields.size(sides, where)
+      return RawRegions(features.reshape(count, -1), pixels.reshape(count, 4), size)
+
+  def _can_load(self, place: Json) -> bool:
+    with contextlib.suppress(UserError):
+      return bool(self.load(place))
+    return False
+
+
+def holds_features(path: Path) -> bool:
+  """Tells whether a file is a TSV whose rows have an id, two sizes, and then base64."""
+  if not _TSV_NAME.fullmatch(path.name):
+    return False
+  with storage.open_binary(path) as file:
+    return bool(_TSV_ROW.search(file.read(1000)))
+
+
+def _cell_text(cell: bytes) -> str:
+  return cell.decode("utf-8-sig", "replace").strip(' \r\n"')
+
+
+def _tsv_cells(row: bytes, where: str) -> dict[str, bytes]:
+  row = row.rstrip()
+  tabs = [-1]  # `find` is much faster than `split`, which looks at one byte at a time.
+  while len(tabs) <= max(_TSV_LAYOUTS) and (tab := row.find(b"\t", tabs[-1] + 1)) >= 0:
+    tabs.append(tab)
+  cells = [row[a + 1 : b] for a, b in itertools.pairwise([*tabs, len(row)])]
+  if len(cells) not in _TSV_LAYOUTS:
+    raise UserError(
+      f"{where} is cut short, or is not a row of features: it has {len(cells)} "
+      f"columns, not {', '.join(_TSV_COLUMNS)} with tabs between them."
+    )
+  named = dict(zip(_TSV_LAYOUTS[len(cells)], cells, strict=True))
+  for key in ("boxes", "features"):  # Python 3 writes bytes as b'...'.
+    named[key] = named[key].removeprefix(b"b'").strip(b" '\"")
+  return named
+
+
+def _tsv_shape(cells: dict[str, bytes], where: str) -> tuple[int, int]:
+  """Works out a row's number of regions and their width from its length in base64."""
+  box_floats, feature_floats = (
+    (len(cells[key]) * 3 / 4 - cells[key][-2:].count(b"=")) / 4
+    for key in ("boxes", "features")
+  )
+  where += f" (image {_cell_text(cells['image_id'][:100])})"
+  stated = {"num_boxes": _cell_text(cells["num_boxes"])}
+  count = fields.identifier(stated, "num_boxes", where)
+  if not count.isdecimal() or not 0 < 4 * int(count) == box_floats:
+    raise UserError(f"{where}: num_boxes is {count}, for {box_floats / 4:g} boxes.")
+  if (width := feature_floats / int(count)) % 1:
+    raise UserError(f"{where} is cut short: its features do not fill {count} rows.")
+  return arrays.check_regions((int(count), int(width)), np.dtype("f4"), where)
+
+
+class _ArrayFolder(RegionFiles):
+  """A folder with a file for each image. `NAME_att/` may have boxes in `NAME_box/`.
+
+  A place is the stem of the image's file, or "subfolder/stem" if two share a stem.
+  """
+
+  def __init__(self, paths: list[Path]) -> None:
+    (folder,) = paths
+    files = self._list_files(FeatureFolder(folder))
+    uses = collections.Counter(path.stem for path in files)
+    self._features = {
+      x.stem if uses[x.stem] == 1 else f"{x.parent.name}/{x.stem}": x for x in files
+    }
+    self._box_folder = folder.with_name(folder.name.removesuffix("att") + "box")
+    box_files = FeatureFolder(self._box_folder).with_suffix(".npy")
+    self._boxes = {path.stem: path for path in box_files}
+    super().__init__([*files, *box_files])
+
+  @staticmethod
+  @abc.abstractmethod
+  def _list_files(folder: FeatureFolder) -> list[Path]: ...
+
+  @abc.abstractmethod
+  def _open(self, path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Opens the array of features in a file, as bytes in NumPy's .npy format."""
+
+  def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
+    """Interprets a stored shape as [regions, width] or [rows, columns, width]."""
+    return shape
+
+  @functools.cached_property
+  def has_boxes(self) -> bool:
+    return self._box_folder.is_dir()
+
+  def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
+    return ((stem, stem) for stem in self._features)
+
+  def where(self, place: Json) -> str:
+    return str(self._features[place])
+
+  def shape(self, place: Json) -> tuple[int, int]:
+    with self._open(self._features[place]) as file:
+      return self._read_shape(file, self.where(place))
+
+  def load(self, place: Json) -> RawRegions:
+    with self._open(self._features[place]) as file:
+      features = _read_npy(file, self._read_shape(file, self.where(place)))
+    if not self.has_boxes:
+      return RawRegions(features, None)
+    if not (path := self._boxes.get(place)):
+      raise UserError(f"{self._box_folder} has no {place}.npy for {self.where(place)}.")
+    with _open_npy(path) as file:
+      shape, _, dtype = arrays.npy_header(file)
+      pixels = _read_npy(file, arrays.check_regions(shape, dtype, str(path)))
+    return RawRegions(features, pixels)
+
+  def _read_shape(self, file: IO[bytes], where: str) -> tuple[int, int]:
+    shape, _, dtype = arrays.npy_header(file)
+    return arrays.check_regions(self._as_regions(shape, where), dtype, where)
+
+
+class NpzFolder(_ArrayFolder):
+  """ImageCaptioning.pytorch's `cocobu_att/<id>.npz`. Its `cocobu_fc/` is not read."""
+
+  description = "a cocobu_att folder"
+
+  @classmethod
+  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+    if folder.with_suffix(".npz"):
+      return [(Nearness.ITSELF, [folder.path])]
+    inner = (FeatureFolder(x) for x in folder.children if x.name.endswith("_att"))
+    return [(Nearness.INSIDE, [x.path]) for x in inner if x.with_suffix(".npz")]
+
+  @staticmethod
+  def _list_files(folder: FeatureFolder) -> list[Path]:
+    return folder.with_suffix(".npz")
+
+  @contextlib.contextmanager
+  def _open(self, path: Path) -> Iterator[IO[bytes]]:
+    with _open_npy(path, "an .npz file") as file, zipfile.ZipFile(file) as archive:
+      if not (keys := [key for key in _NPZ_KEYS if key in archive.namelist()]):
+        raise UserError(f"{path} has no array 'feat' or 'z'.")
+      with archive.open(keys[0]) as member:
+        yield member
+
+
+class NpyFolder(_ArrayFolder):
+  """Files from `np.save`, in one folder or in a subfolder for each split."""
+
+  description = "a folder with an .npy file for each image"
+
+  @classmethod
+  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+    """Finds .npy files as a last resort, since other formats have such files too."""
+    if folder.path.name.endswith("_box"):
+      return []
+    if cls._list_files(folder):
+      return [(Nearness.LAST_RESORT, [folder.path])]
+    inner = (x.path for x in folder.subfolders if x.with_suffix(".npy"))
+    return [(Nearness.LAST_RESORT, [x]) for x in inner if not x.name.endswith("_box")]
+
+  @staticmethod
+  def _list_files(folder: FeatureFolder) -> list[Path]:
+    if files := folder.with_suffix(".npy"):
+      return files
+    splits = (x for x in folder.subfolders if names.split_of_word(x.path.name))
+    return [path for split in splits for path in split.with_suffix(".npy")]
+
+  def _open(self, path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    return _open_npy(path)
+
+  def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
+    """Accepts the shapes [D], [N, D] and [H, W, D], each perhaps in a batch of one."""
+    if sum(side != 1 for side in shape) == 1:
+      return 1, math.prod(shape)
+    sides = shape[1:] if len(shape) > 2 and shape[0] == 1 else shape
+    if len(sides) == 3 and sides[2] < max(sides):
+      raise UserError(
+        f"{where} has the shape {list(shape)}, which may be [D, H, W], or pixels. Save "
+        "features as [H, W, D], with np.moveaxis(x, -3, -1), or as [regions, D]."
+      )
+    return sides
+
+
+@contextlib.contextmanager
+def _open_npy(path: Path, kind: str = "an array") -> Iterator[IO[bytes]]:
+  with arrays.decoding(str(path), kind), storage.open_binary(path) as file:
+    yield file
+
+
+def _read_npy(file: IO[bytes], shape: tuple[int, int]) -> np.ndarray:
+  file.seek(0)
+  return np.lib.format.read_array(file, allow_pickle=False).reshape(shape)
+
+
+class MeshedMemoryHdf5(RegionFiles):
+  """M2's `coco_detections.hdf5` (Cornia et al. 2020). A place is an image's id.
+
+  It has the arrays `<id>_features` and `<id>_boxes`. `<id>_cls_prob` is not read.
+  """
+
+  description = "M2's .hdf5 file"
+
+  @classmethod
+  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+    return [
+      (Nearness.INSIDE, [path])
+      for path in folder.itself_or_children()
+      if path.suffix.lower() in (".hdf5", ".h5") and not path.name.startswith("VG-SGG")
+    ]
+
+  @functools.cached_property
+  def _file(self) -> "h5py.File":
+    return arrays.open_hdf5(storage.local(self._paths[0]))
+
+  @functools.cached_property
+  def _keys(self) -> list[str]:
+    with arrays.decoding(str(self._paths[0]), _HDF5_KIND):
+      return [key for key in self._file if isinstance(key, str)]
+
+  @functools.cached_property
+  def has_boxes(self) -> bool:
+    return any(key.endswith("_boxes") for key in self._keys)
+
+  def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
+    ids = [x.removesuffix("_features") for x in self._keys if x.endswith("_features")]
+    if not ids:
+      raise UserError(f"{self._paths[0]} has no array named <id>_features.")
+    return ((image_id, image_id) for image_id in ids)
+
+  def where(self, place: Json) -> str:
+    return f"{self._paths[0]}, image {place}"
+
+  def shape(self, place: Json, kind: str = "features") -> tuple[int, int]:
+    with arrays.decoding(where := self.where(place), _HDF5_KIND):
+      array = arrays.dataset(self._file, f"{place}_{kind}", where)
+      # An array that was created but never written would read as zeros.
+      if array.size and not array.id.get_storage_size():
+        raise UserError(f"{where}: its {kind} were never written.")
+      return arrays.check_regions(array.shape, array.dtype, f"{where}: {kind}")
+
+  def load(self, place: Json) -> RawRegions:
+    def read(kind: str) -> np.ndarray:
+      shape = self.shape(place, kind)
+      with arrays.decoding(self.where(place), _HDF5_KIND):
+        return self._file[f"{place}_{kind}"][()].reshape(shape)
+
+    return RawRegions(read("features"), read("boxes") if self.has_boxes else None)
