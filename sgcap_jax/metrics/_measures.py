@@ -109,7 +109,7 @@ def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]
   scorer = Counting()
   try:
     return [
-      _meteor_measure(*scorer.compute_score(references, x), np.array(counts[-len(x) :]))
+      _meteor_measure(scorer.compute_score(references, x), np.array(counts[-len(x) :]))
       for x in systems
     ]
   except (OSError, ValueError) as error:
@@ -123,15 +123,14 @@ def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]
     scorer.meteor_p.communicate()
 
 
-def _meteor_measure(
-  score: float, per_image: list[float], counts: np.ndarray
-) -> Measure:
+def _meteor_measure(scores: tuple[float, list[float]], counts: np.ndarray) -> Measure:
   """Makes METEOR's measure from the counts that its jar gives for each image.
 
   The counts come in pairs, for the caption and its best reference: words, function
   words, and each stage's matched content and function words. Then come the number of
   chunks, and the matched words of both.
   """
+  score, per_image = scores
   is_perfect = (counts[:, 21:] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
   counts[is_perfect, 20] = 0
   return Measure({"METEOR": score}, {"METEOR": per_image}, counts, _meteor_from_totals)

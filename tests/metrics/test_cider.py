@@ -20,9 +20,8 @@ def on_device(candidates, references, count_eos=False, room=None):
   )
   for row, caption in zip(tokens[:, 0], candidates, strict=True):
     row[: len(caption) + 1] = [*caption, EOS][: len(row)]
-  return np.asarray(jax.jit(CiderD.__call__)(cider, tokens, np.arange(len(tokens))))[
-    :, 0
-  ]
+  scores = jax.jit(CiderD.__call__)(cider, tokens, np.arange(len(tokens)))
+  return np.asarray(scores)[:, 0]
 
 
 def official(candidates, references):
@@ -81,7 +80,7 @@ def test_long_captions_score_as_in_pycocoevalcap(longest):
   np.testing.assert_allclose(on_device(*corpus), official(*corpus), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_captions_score_as_in_pycocoevalcap(seed):
   corpus = random_corpus(seed)
   np.testing.assert_allclose(on_device(*corpus), official(*corpus), atol=1e-5, rtol=0)

@@ -129,7 +129,7 @@ class Dataset(batching.CaptionBatches):
     self.label_vectors = _label_vectors(label_vectors, labels, survey)
     self._set_examples(examples, survey, survey.shapes)
 
-  def with_examples(self, examples: Examples) -> "Dataset":
+  def with_examples(self, examples: Examples) -> Self:
     """Makes a dataset of other images for the same model, such as those of validation.
 
     It has this one's vocabulary, labels, label vectors, limits and shapes. An axis with

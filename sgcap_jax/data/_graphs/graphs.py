@@ -172,7 +172,7 @@ def _shuffle(items: Sequence[T], share: float, rng: Generator) -> list[T]:
   positions = np.arange(len(items))
   chosen = rng.permutation(np.flatnonzero(rng.random(len(items)) < share))
   positions[chosen] = np.roll(chosen, 1)
-  return [items[i] for i in positions]
+  return [items[i] for i in positions.tolist()]
 
 
 def _swap_names(

@@ -27,6 +27,7 @@ from sgcap_jax.data._images import photos
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
+_BILINEAR = Image.Resampling.BILINEAR
 _SIZE, _THUMBNAIL_SIZE = (64, 64), (16, 16)
 # A picture is compared with this many others, whose signatures are at most this far.
 _CANDIDATES, _MOST_DISTANCE = 6, 0.45
@@ -85,7 +86,7 @@ def pixel_hashes(files: Mapping[str, Path], data_dir: Path) -> dict[str, str]:
 
 
 def shrink(image: Image.Image) -> np.ndarray:
-  return np.asarray(image.resize(_SIZE, Image.Resampling.BILINEAR, reducing_gap=4))
+  return np.asarray(image.resize(_SIZE, _BILINEAR, reducing_gap=4))
 
 
 def find_in_pictures(count: int, load: Load) -> list[list[int]]:
@@ -99,7 +100,7 @@ def find_in_pictures(count: int, load: Load) -> list[list[int]]:
       sets.merge(first, position)
     elif not _is_plain(picture):
       grey = Image.fromarray(picture).convert("L")
-      thumbnails[position] = grey.resize(_THUMBNAIL_SIZE, Image.Resampling.BILINEAR)
+      thumbnails[position] = np.asarray(grey.resize(_THUMBNAIL_SIZE, _BILINEAR))
       detailed.append(position)
       signatures.append(_signature(picture))
   if len(detailed) > 1:
@@ -174,7 +175,7 @@ def _signature(picture: np.ndarray) -> np.ndarray:
   levels = np.linspace(0, 1, 4, dtype=np.float32)[:, None, None]
   red, green, blue = np.maximum(1 - 3 * np.abs(sample - levels), 0).swapaxes(0, 1)
   histogram = (red[:, None] * green).reshape(16, -1) @ blue.T / sample.shape[1]
-  cells = np.asarray(Image.fromarray(picture).resize((4, 4), Image.Resampling.BILINEAR))
+  cells = np.asarray(Image.fromarray(picture).resize((4, 4), _BILINEAR))
   layout = cells.astype(np.float32) / 255
   layout -= layout.mean(axis=(0, 1))
   layout /= np.linalg.norm(layout) + 0.3

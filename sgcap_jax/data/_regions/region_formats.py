@@ -86,7 +86,7 @@ class RegionFiles(abc.ABC):
   """
 
   description: ClassVar[str]  # A message lists the formats by these words.
-  has_sizes = False  # Whether the files give each image's width and height.
+  has_sizes = False  # It is true if the files give each image's width and height.
 
   def __init__(self, paths: list[Path]) -> None:
     self._paths = paths
@@ -250,9 +250,8 @@ class _ArrayFolder(RegionFiles):
   @abc.abstractmethod
   def _list_files(folder: FeatureFolder) -> list[Path]: ...
 
-  @abc.abstractmethod
   def _open(self, path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """Opens the array of features in a file, as bytes in NumPy's .npy format."""
+    return _open_npy(path)
 
   def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
     """Interprets a stored shape as [regions, width] or [rows, columns, width]."""
@@ -335,9 +334,6 @@ class NpyFolder(_ArrayFolder):
       return files
     splits = (x for x in folder.subfolders if names.split_of_word(x.path.name))
     return [path for split in splits for path in split.with_suffix(".npy")]
-
-  def _open(self, path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    return _open_npy(path)
 
   def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
     """Accepts the shapes [D], [N, D] and [H, W, D], each perhaps in a batch of one."""

@@ -11,6 +11,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -22,7 +23,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._records import Record
 
-Feature = tfds.features.FeatureConnector
+Feature: TypeAlias = tfds.features.FeatureConnector
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 # COCO has over 240 shards of regions, and macOS lets a process open only 256 files.
 _MOST_OPEN_SHARDS = os.sysconf("SC_OPEN_MAX") // 2

@@ -90,7 +90,7 @@ class Place:
 
 @dataclasses.dataclass
 class GraphFormat(abc.ABC):
-  """Finds and reads one format. Each subclass is listed in `graph_files.FORMATS`.
+  """Finds and reads one format. Each subclass is listed in `graph_files.py`.
 
   Attributes:
     name: what messages and `GraphFiles.format` call the format.

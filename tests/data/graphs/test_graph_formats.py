@@ -12,7 +12,7 @@ from etils.epath import Path
 
 from sgcap_jax import UserError
 from sgcap_jax.data._graphs import annotations, graph_files
-from sgcap_jax.data._io import arrays
+from sgcap_jax.data._io import arrays, names
 from sgcap_jax.data._io.issues import DataIssues
 
 SKIP = {"data.skip_bad": True}
@@ -53,13 +53,20 @@ def test_every_format_prepares_to_the_same_records(tmp_path, write, seed):
 
 
 @pytest.mark.parametrize(
-  "write", [writers.relationships, writers.gqa, writers.msdn, writers.coco_relations]
+  "write",
+  [
+    *(writers.relationships, writers.gqa, writers.msdn, writers.coco_relations),
+    *(writers.vg150, writers.vrd),
+  ],
 )
 def test_a_parser_learns_from_the_drawn_formats(tmp_path, images, write):
   files = annotations.find(write(tmp_path / "graphs", images), "graphs.root")
   found = annotations.read(files, DataIssues()).images
   expected = {str(x["id"]): x["labels"] for x in images}
-  assert {x.coco_id: x.graph.labels for x in found} == expected
+  labels = {x.coco_id or names.coco_id(x.stem): x.graph.labels for x in found}
+  assert labels == expected
+  for image in found:
+    assert image.unstated_weight == 1 and (image.graph.relation_scores == 1).all()
 
 
 def test_the_triples_of_several_files_and_of_json_are_read(tmp_path):

@@ -96,14 +96,12 @@ def test_an_encoder_adds_their_mean_to_their_object():
     return table
 
   gcn = models.GatedGCN(len(dataset.labels), hidden=8)
-  params = gcn.init(jax.random.key(0), plain)["params"]
+  params = jax.jit(gcn.init)(jax.random.key(0), plain)["params"]
   same = params | {"embed": {"embedding": shifted(params["embed"]["embedding"])}}
-  found, expected = (
-    gcn.apply({"params": params}, graph),
-    gcn.apply({"params": same}, plain),
-  )
+  apply = jax.jit(gcn.apply)
+  found, expected = apply({"params": params}, graph), apply({"params": same}, plain)
   np.testing.assert_allclose(found.values, expected.values, atol=1e-5)
-  encode = models.TripleEncoder().apply
+  encode = jax.jit(models.TripleEncoder().apply)
   expected = encode({}, plain.with_vectors(shifted(dataset.label_vectors)))
   np.testing.assert_allclose(encode({}, graph).values, expected.values, atol=1e-6)
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from sgcap_jax._text.vocabulary import EOS, PAD, UNK, Vocabulary
-from sgcap_jax.data._batches.batching import Batches, StoredExample
+from sgcap_jax.data._batches.batching import Batches, GraphBatches, StoredExample
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._records import Graph
+from sgcap_jax.data._records import AnnotatedImage, Graph
 
 WORDS = Vocabulary("abc")
 
@@ -55,3 +55,28 @@ def test_cutting_a_graph_keeps_related_and_large_objects_and_their_relations():
   assert cut(4, 9) == (["man", "hat", "cup", "sky"], ["hat on man", "man holds cup"])
   assert cut(2, 9) == (["man", "hat"], ["hat on man"])
   assert cut(3, 1) == (["man", "hat", "cup"], ["hat on man"])
+
+
+def annotated(scores, unstated_weight=1.0):
+  """An image of three objects, whose first pair has two relations."""
+  graph = Graph.from_relations([*"abc"], [(0, "on", 1), (0, "by", 1), (2, "on", 0)])
+  graph.relation_scores[:] = scores
+  return AnnotatedImage("1", "1", graph, unstated_weight=unstated_weight)
+
+
+def pair_weights(images, *index):
+  batches = GraphBatches(images, [*"abc"], ["on", "by"], None, 0)
+  return batches.load(np.array(index)).pair_weights
+
+
+def test_a_pair_weighs_its_best_relations_score_or_else_the_unstated_weight():
+  weights = pair_weights([annotated(1), annotated([0.5, 0.125, 0.0625], 0.25)], 1, 0)
+  assert weights.dtype == np.float32
+  assert weights[0].tolist() == [[0.25, 0.5, 0.25], [0.25] * 3, [0.0625, 0.25, 0.25]]
+  assert weights[1].tolist() == [[1] * 3] * 3
+
+
+def test_batches_lack_weights_only_if_all_of_their_splits_are_1():
+  assert pair_weights([annotated(1)] * 2, 0) is None
+  for weak in (annotated([1, 1, 0.5]), annotated(1, unstated_weight=0)):
+    assert pair_weights([annotated(1), weak], 0).tolist() == [[[1] * 3] * 3]

@@ -1,8 +1,11 @@
-"""Stores and caches that are damaged, read-only, or under odd paths."""
+"""Stores and caches: when they change, are damaged, or meet the system's limits."""
 
 import hashlib
 import json
+import subprocess
+import sys
 
+import jobs
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -162,3 +165,28 @@ def test_tfds_asks_no_bucket_about_a_store(tmp_path, monkeypatch):
   prepare(tmp_path)
   assert not tfds.is_dataset_on_gcs("sgcap_regions")
   assert not asked
+
+
+# As on macOS, but with a lower limit. Two readers share it.
+PROGRAM = """
+import pathlib, resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordWriter
+from sgcap_jax.data._store import builders
+
+features = tfds.features.FeaturesDict({"image_id": tfds.features.Text()})
+shards = [pathlib.Path(sys.argv[1], str(number)) for number in range(100)]
+for shard in shards:
+  writer = ArrayRecordWriter(str(shard), "group_size:1")
+  writer.write(builders.serialize({"image_id": shard.name}, features))
+  writer.close()
+readers = [builders.RecordReader(shards, 1, features) for _ in range(2)]
+print(*(one[row]["image_id"] for row in range(100) for one in readers))
+"""
+
+
+def test_more_shards_are_read_than_may_be_open(tmp_path):
+  command = [sys.executable, "-c", PROGRAM, tmp_path]
+  done = subprocess.run(command, cwd=jobs.ROOT, capture_output=True, text=True)
+  assert done.stdout.split() == [str(row // 2) for row in range(200)], done.stderr
