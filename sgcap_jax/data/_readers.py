@@ -21,7 +21,7 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Graph, Record
 
 PathLike = str | os.PathLike[str]
-# The remedies that the readers' messages name, and what each is in Python.
+# The readers' messages name flags as remedies. These are their Python equivalents.
 _REMEDIES = {
   "--config.data.skip_bad=True": "skip_bad=True",
   "--config.data.captions=FILE": "its path",
@@ -68,9 +68,9 @@ def read_captions(
       files = caption_files.find(place, None, "custom")
     else:
       files = caption_files.find(folder, place, "custom")
-      files = dataclasses.replace(files, files=files.files[:1])  # No other split's.
+      files = dataclasses.replace(files, files=files.files[:1])  # Read this file alone.
     given = captions.with_given_splits(files, issues)
-    images = captions.tokenized(given.images, UnicodeTokenizer(), issues)
+    images = captions.tokenize(given.images, UnicodeTokenizer(), issues)
     records = captions.as_records(images, files, issues)
     paths, _ = photo_files.search(folder, records)
   issues.log()
@@ -124,7 +124,7 @@ def read_graphs(
   with _python_remedies():
     files = graph_files.find(_existing(path), with_attributes=True)
     if examples is not None:
-      found = _matched(files, examples, join_by, issues)
+      images = _match_to_examples(files, examples, join_by, issues)
     elif files.format == graph_files.BENCHMARK:
       raise UserError(
         f"{path} has boxes in pixels, and no sizes of images. Pass the examples that "
@@ -132,28 +132,29 @@ def read_graphs(
       )
     else:
       read = graph_files.read(files, issues).images
-      found = {image.image_id: image for image in read if image.graph}
-    if not found:
+      images = {image.image_id: image for image in read if image.graph}
+    if not images:
       which = "usable" if examples is None else "of one of the examples' images"
       why = f"No graph in {some(files.graphs, 2)} is {which}."
       raise DataIssues(skipped=issues.skipped).error(why)
   result = {
-    i: graphs.without_repeats(x.graph, x.where, issues) for i, x in found.items()
+    i: graphs.without_repeats(x.graph, x.where, issues) for i, x in images.items()
   }
   issues.log()
   return result
 
 
-def _matched(
+def _match_to_examples(
   files: graph_files.GraphFiles,
   examples: Sequence[Example],
   join_by: str,
   issues: DataIssues,
 ) -> dict[str, AnnotatedImage]:
+  """Reads the graphs, and keeps the richest one for each of the examples' ids."""
   if not all(isinstance(x, Example) and x.image_id is not None for x in examples):
     raise UserError("examples should be a list of data.Example, each with an image_id.")
   by_id = {str(example.image_id): example for example in examples}
-  join = joining.Join({i: _names_of(i, example) for i, example in by_id.items()})
+  join = joining.Join({i: _join_keys(i, example) for i, example in by_id.items()})
 
   def size_of(name: str, where: str) -> Sequence[float] | None:
     keys = {"coco_id": names.coco_id(name), "file_name": name}
@@ -164,20 +165,20 @@ def _matched(
     return example.size or sizes.of_image(sizes.measured(photos), image_id, where)
 
   read = graph_files.read(files, issues, size_of).images
-  found = join.match(((joining.keys_of(x), x) for x in read), "graphs", join_by)
-  best = {i: joining.richest(i, found[i], issues) for i in by_id if i in found}
+  matches = join.match(((joining.keys_of(x), x) for x in read), "graphs", join_by)
+  best = {i: joining.richest(i, matches[i], issues) for i in by_id if i in matches}
   return {image_id: image for image_id, image in best.items() if image}
 
 
-def _names_of(image_id: str, example: Example) -> Record:
+def _join_keys(image_id: str, example: Example) -> Record:
   file_name = example.file_name or image_id
   return {"file_name": file_name, "coco_id": names.coco_id(file_name), "imgid": None}
 
 
 def _existing(path: PathLike) -> Path:
-  if not (found := storage.absolute(os.fspath(path))).exists():
-    raise UserError(f"{found} does not exist.")
-  return found
+  if not (absolute := storage.absolute(os.fspath(path))).exists():
+    raise UserError(f"{absolute} does not exist.")
+  return absolute
 
 
 @contextlib.contextmanager

@@ -1,18 +1,28 @@
-"""Finds a data set's caption and split files."""
+"""Finds a data set's files of captions and of splits, in one listing of its folder.
 
+Each kind of layout claims files as the captions, and the strongest claim is followed.
+If that claim holds rival sets of files, they are refused by name. The files that are
+left then go to `split_lists`, where the lists of splits claim theirs.
+"""
+
+import collections
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._captions import caption_search, listing, other_lists, split_search
-from sgcap_jax.data._captions.split_lists import Lists
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._captions import caption_formats, listing, split_lists
+from sgcap_jax.data._captions.formats import columns, table, text_lines
 from sgcap_jax.data._datasets import tfds_coco
+from sgcap_jax.data._io import names, streams
+from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
-HOW_TO_GET = {
+_HOW_TO_GET = {
   "coco": """\
 Add --config.data.download=True, or download and unpack into one folder, say ~/coco:
   http://images.cocodataset.org/zips/train2014.zip    (13 GB)  -> train2014/
@@ -34,43 +44,53 @@ the layouts of docs/data.md, such as captions.csv:
   file_name,caption
   dog.jpg,A dog runs along the beach.""",
 }
+# The files of published data sets are known by their names, in these folders.
 _FOLDERS = ("", "annotations", "splits", "Flickr8k_text", "flickr30k_images")
-_COCO_YEARS = tuple(
-  (f"captions_train{year}.json", f"captions_val{year}.json") for year in (2014, 2017)
-)
+_COCO_YEARS = [
+  (f"captions_train{x}.json", f"captions_val{x}.json") for x in (2014, 2017)
+]
 COCO_NAMES = {name for year in _COCO_YEARS for name in year}
-FLICKR_8K = ("dataset_flickr8k.json", "Flickr8k.token.txt", "captions.txt")
-FLICKR_30K = ("dataset_flickr30k.json", "results_20130124.token", "results.csv")
-KARPATHY_LISTS = {split: f"karpathy_{split}_images.txt" for split in ("val", "test")}
-FLICKR_LISTS = {
-  split: f"Flickr_8k.{word}Images.txt"
-  for split, word in (("train", "train"), ("val", "dev"), ("test", "test"))
-}
+_KARPATHY_FILE = "dataset_coco.json"
+_KARPATHY_LISTS = ("karpathy_val_images.txt", "karpathy_test_images.txt")
+_FLICKR_8K = ("dataset_flickr8k.json", "Flickr8k.token.txt", "captions.txt")
+_FLICKR_30K = ("dataset_flickr30k.json", "results_20130124.token", "results.csv")
+_FLICKR_8K_LISTS = [f"Flickr_8k.{word}Images.txt" for word in ("train", "dev", "test")]
 
 
 @dataclasses.dataclass(frozen=True)
 class CaptionFile:
-  """What a file's name and place say about the captions in it."""
+  """A file of captions, with what its name and its place say about them."""
 
   path: Path
   split: str | None = None
-  photo: str | None = None  # that it is named after, from the root
-  folders: tuple[str, ...] = ()  # under the root, that its names may start from
+  photo: str | None = None  # the photograph that the file is named after, from the root
+  folders: tuple[str, ...] = ()  # where, under the root, its photographs may be
 
 
 @dataclasses.dataclass(frozen=True)
 class CaptionFiles:
-  """Where a data set's captions and splits are written down."""
+  """The files that give a data set's captions and splits.
+
+  Attributes:
+    files: the files of captions.
+    is_coco: whether the ids in these files are COCO's, and not the user's own numbers.
+    is_named: whether the user named the captions, so that lists may be of other ones.
+    karpathy_file: `dataset_coco.json`, if it is read for its splits alone.
+    karpathy_lists: Karpathy's lists of held-out images, each with its split.
+    named_lists: the other lists whose names tell their splits.
+    candidates: the files whose contents suggest a list. The images will decide.
+    shards: the files of TFDS's data set, if the captions are in those.
+  """
 
   files: list[CaptionFile]
-  split_dataset: Path | None  # dataset_coco.json, if read for its splits alone
-  split_lists: dict[str, Path]  # the published ones, by split
-  is_coco: bool  # Or else a file in its layout may number the images in its own way.
-  own_lists: Lists = dataclasses.field(default_factory=dict)  # known by their names
+  is_coco: bool = True
+  is_named: bool = False
   root: Path | None = None
-  is_named: bool = False  # by `data.captions`, so lists may be of other captions
-  candidates: Sequence[other_lists.Candidate] = ()  # for lists, by their contents
-  shards: Sequence[Path] = ()  # that the captions' file describes
+  karpathy_file: Path | None = None
+  karpathy_lists: dict[Path, str] = dataclasses.field(default_factory=dict)
+  named_lists: split_lists.Lists = dataclasses.field(default_factory=dict)
+  candidates: Sequence[split_lists.Candidate] = ()
+  shards: Sequence[Path] = ()
 
   @property
   def captions(self) -> list[Path]:
@@ -78,110 +98,324 @@ class CaptionFiles:
 
   @property
   def has_karpathys_splits(self) -> bool:
-    has_dataset = self.split_dataset or self.files[0].path.name == "dataset_coco.json"
-    return bool(self.split_lists or (self.is_coco and has_dataset))
+    has_file = self.karpathy_file or self.files[0].path.name == _KARPATHY_FILE
+    return bool(self.karpathy_lists or (self.is_coco and has_file))
 
   def paths(self) -> list[Path]:
-    dataset = [self.split_dataset] if self.split_dataset else []
-    lists = [*self.split_lists.values(), *self.own_lists]
-    return [*self.captions, *self.shards, *dataset, *lists]
+    """Lists every file that is sure to be read, which no candidate is."""
+    lists = filter(None, [self.karpathy_file, *self.karpathy_lists, *self.named_lists])
+    return [*self.captions, *self.shards, *lists]
 
 
 def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
-  """Finds the files of captions and splits: those named, and the rest under `root`."""
-  check_places(root, captions, source)
-  photos: dict[Path, str] = {}
-  if captions:
-    is_cocos = source == "coco" and captions.name in COCO_NAMES
-    paths = [captions] if is_cocos else caption_search.with_siblings(captions, root)
-  else:
-    paths, photos = _under(root, source) if root else ([], {})
-  if not paths:
-    raise nothing_found(root, source)
-  if tfds_coco.is_info(paths[0]):
-    shards = [part.shard.path for part in tfds_coco.parts(paths[0])]
-    return CaptionFiles([CaptionFile(paths[0])], None, {}, True, shards=shards)
-  files = [_described(path, root, photos.get(path)) for path in paths]
-  if paths[0].name == "dataset_coco.json":
-    unused = other_lists.find(root or paths[0].parent, paths, (), depth=0)
-    return CaptionFiles(files, None, {}, True, candidates=unused)
-  is_30k = paths[0].name in FLICKR_30K
-  if not is_30k:
-    published_lists(root, FLICKR_LISTS)
-  karpathy = published_lists(root, KARPATHY_LISTS)
-  others = ("karpathy_", "Flickr_8k.") if is_30k else ("karpathy_",)
-  folder, depth = (root, listing.DEEPEST) if root else (paths[0].parent, 0)
-  own = split_search.find(folder, paths, others)
-  of_8k = search(root, *FLICKR_LISTS.values()) if is_30k else []
-  if of_8k:
-    _log.info("These lists are Flickr8k's, and are not used: %s.", some(of_8k))
-  taken = [*own, *karpathy.values(), *of_8k]
-  candidates = other_lists.find(folder, paths, taken, depth)
-  dataset = next(iter(search(root, "dataset_coco.json")), None)
-  return CaptionFiles(
-    files, dataset, karpathy, source == "coco", own, root, bool(captions), candidates
-  )
-
-
-def check_places(root: Path | None, captions: Path | None, source: str) -> None:
+  """Finds the captions under `root`, unless their file is named, and their splits."""
   if root and not root.is_dir():
-    raise UserError(f"data.root is {root}, which is no folder.\n{HOW_TO_GET[source]}")
+    raise UserError(f"data.root is {root}, which is no folder.\n{_HOW_TO_GET[source]}")
   if captions and not captions.is_file():
     raise UserError(f"data.captions is {captions}, which is not a file.")
+  if not (folder := root or (captions and captions.parent)):
+    raise nothing_found(root, source)
+  claims = _CaptionClaims(listing.Listing(folder), source)
+  if not (files := claims.with_other_splits(captions) if captions else claims.best()):
+    raise nothing_found(root, source)
+  first, paths = files[0].path, [file.path for file in files]
+  if tfds_coco.is_info(first):
+    shards = [part.shard.path for part in tfds_coco.parts(first)]
+    return CaptionFiles([CaptionFile(first)], shards=shards)
+  lists = split_lists.ListSearch(claims.listing, paths)
+  if first.name == _KARPATHY_FILE:
+    return CaptionFiles(files, candidates=lists.by_contents(taken=(), depth=0))
+
+  is_30k = first.name in _FLICKR_30K
+  if not is_30k:
+    _all_or_none(root, _FLICKR_8K_LISTS)
+  karpathy = _all_or_none(root, _KARPATHY_LISTS)
+  named = lists.by_name(("karpathy_", "Flickr_8k.") if is_30k else ("karpathy_",))
+  if foreign := search(root, *_FLICKR_8K_LISTS) if is_30k else []:
+    _log.info("These lists are Flickr8k's, and are not used: %s.", some(foreign))
+  depth = listing.DEEPEST if root else 0
+  return CaptionFiles(
+    files if root else [dataclasses.replace(file, folders=()) for file in files],
+    is_coco=source == "coco",
+    is_named=bool(captions),
+    root=root,
+    karpathy_file=next(iter(search(root, _KARPATHY_FILE)), None),
+    karpathy_lists=dict(zip(karpathy, ("val", "test"), strict=False)),
+    named_lists=named,
+    candidates=lists.by_contents([*named, *karpathy, *foreign], depth),
+  )
 
 
 def nothing_found(root: Path | None, source: str) -> UserError:
   problem = f"{root} holds no captions" if root else "data.root is not set"
-  return UserError(f"{problem}.\n{HOW_TO_GET[source]}")
+  return UserError(f"{problem}.\n{_HOW_TO_GET[source]}")
 
 
 def coco_annotations(root: Path | None) -> list[Path]:
+  """Finds COCO's own files of captions, of 2014 or else of 2017."""
   return next(filter(None, (search(root, *year) for year in _COCO_YEARS)), [])
 
 
-def search(root: Path | None, *names: str) -> list[Path]:
+def search(root: Path | None, *file_names: str) -> list[Path]:
+  """Finds these published files in their usual folders. Missing ones are left out."""
   folders = [root / name for name in _FOLDERS] if root else []
-  places = ([f / name for f in folders if (f / name).is_file()] for name in names)
+  places = ([x / name for x in folders if (x / name).is_file()] for name in file_names)
   return [paths[0] for paths in places if paths]
 
 
-def published_lists(root: Path | None, names: dict[str, str]) -> dict[str, Path]:
-  lists = {split: path for split, x in names.items() for path in search(root, x)}
-  if 0 < len(lists) < len(names):
+def _all_or_none(root: Path | None, list_names: Sequence[str]) -> list[Path]:
+  """Finds a published set of split lists, and refuses a set that is incomplete."""
+  if 0 < len(lists := search(root, *list_names)) < len(list_names):
     raise UserError(
-      f"Found {some(lists.values())} alone. Splits need all of {some(names.values())}."
+      f"Found {some(lists)} alone. Splits need all of {some(list_names)}."
     )
   return lists
 
 
-def find_coco(root: Path) -> list[Path]:
-  if files := search(root, "dataset_coco.json") or coco_annotations(root):
+class _CaptionClaims:
+  """The claims that each kind of layout makes on the files of one folder."""
+
+  def __init__(self, files: listing.Listing, source: str) -> None:
+    self.listing, self._root, self._split_of = files, files.root, files.split_of
+    self._source = source
+
+  def best(self) -> list[CaptionFile]:
+    """Follows the first claim that is not empty. Later ones are not worked out."""
+    claims = (
+      self._near_root,
+      lambda: self._describe(self._published),
+      lambda: self._one_set(_with_captions(self._below_root)),
+      self._beside_photographs,
+      lambda: self._one_set(self._doubtful),
+      self._unreadable,
+    )
+    return next(filter(None, (claim() for claim in claims)), [])
+
+  def with_other_splits(self, path: Path) -> list[CaptionFile]:
+    """Claims a file that the user named. The training file brings the other splits'."""
+    is_cocos = self._source == "coco" and path.name in COCO_NAMES
+    is_training = self._split_of(path) == "train" and not is_cocos
+    siblings = self._siblings(path) if is_training else []
+    return self._describe([path, *filter(caption_formats.probe, siblings)])
+
+  def _near_root(self) -> list[CaptionFile]:
+    """Claims captions near the root. Only a user's table outranks published files."""
+    if self._published and self._source != "custom":
+      return []
+    paths = [path for path in self._near if path not in self._published]
+    if self._published:
+      tables = (*table.TEXT_SUFFIXES, *columns.WORKBOOKS)
+      paths = [path for path in paths if path.suffix.lower() in tables]
+    readable = _with_captions(paths)
+    called = list(filter(caption_formats.is_called_captions, paths))
+    if called and readable and not set(called) & set(readable):
+      raise UserError(
+        f"{called[0]} is in none of the formats of docs/data.md, unlike "
+        f"{some(readable)}. Name one with --config.data.captions=FILE."
+      )
+    return self._one_set(readable)
+
+  @functools.cached_property
+  def _published(self) -> list[Path]:
+    """The files of COCO or Flickr, which are known by their names."""
+    root = self._root
+    if self._source != "flickr":
+      if paths := search(root, _KARPATHY_FILE):
+        return paths
+      if paths := coco_annotations(root):
+        return paths + self._test_captions_beside(paths)
+      if info := tfds_coco.find(root, self.listing):
+        return [info]
+    # Kaggle's names, the last of each data set, could be those of anyone's table.
+    if self._source == "custom" and not search(
+      root, *_FLICKR_8K[:-1], *_FLICKR_30K[:-1]
+    ):
+      return []
+    return self._only_one(
+      search(root, *_FLICKR_8K)[:1] + search(root, *_FLICKR_30K)[:1]
+    )
+
+  def _test_captions_beside(self, paths: list[Path]) -> list[Path]:
+    """Finds the other held-out splits of a data set that borrows COCO's file names."""
+    known = {None, "train", *(names.parse_split_name(x.stem).split for x in paths)}
+    return [
+      path
+      for path in self.listing.files_in(paths[0].parent)
+      if (name := names.parse_split_name(path.stem)).split not in known
+      and [word for word in name.rest if not word.isdecimal()] == ["captions"]
+      and path.suffix == ".json"
+      and caption_formats.holds_captions(path)
+    ]
+
+  def _beside_photographs(self) -> list[CaptionFile]:
+    """Claims texts named after photographs. If few have one, any table goes first."""
+    texts = self._sidecars
+    photos = sum(map(names.has_suffix, self.listing.walk(self._root)))
+    if not texts or (2 * len(texts) < photos and self._doubtful):
+      return []
+    first_text = "".join(streams.top_lines(self._root / next(iter(texts))))
+    if first_text and not any(map(str.isalpha, first_text)):
+      return []  # These are a detector's labels, which are numbers.
+    return [
+      CaptionFile(self._root / text, photo=photo) for text, photo in texts.items()
+    ]
+
+  @functools.cached_property
+  def _doubtful(self) -> list[Path]:
+    """The files near the root that have a format, but may hold outputs or labels."""
+    near = (path for path in self._below_root if path in self._near)
+    return list(filter(caption_formats.probe, near))
+
+  def _unreadable(self) -> list[CaptionFile]:
+    """Claims the file most like captions, so that its reader can say what is wrong."""
+    called = list(filter(caption_formats.is_called_captions, self._near))
+    likely = [
+      x for x in self._near if x.suffix != ".txt" or "caption" in x.name.lower()
+    ]
+    tables = [path for path in likely if path.suffix != ".json"]
+    return self._describe(self._only_one(called or tables or likely))
+
+  @functools.cached_property
+  def _near(self) -> list[Path]:
+    return _worth_opening(self.listing.near_root)
+
+  @functools.cached_property
+  def _below_root(self) -> list[Path]:
+    """The files worth opening down to a few folders, but for photographs' own texts."""
+    files = self.listing.walk(self._root, listing.DEEPEST)
+    others = (x for x in files if x not in self._sidecars and not names.has_suffix(x))
+    return _worth_opening(self._root / file for file in others)
+
+  @functools.cached_property
+  def _sidecars(self) -> dict[str, str]:
+    files = list(self.listing.walk(self._root))
+    # The fingerprint has the files in order, which in a bucket is that of their paths.
+    in_order = sorted(files) if storage.is_remote(self._root) else files
+    return text_lines.match_sidecars(in_order)
+
+  def _one_set(self, paths: list[Path]) -> list[CaptionFile]:
+    """Chooses the files that together are one data set's captions, or refuses rivals.
+
+    A set called `captions` goes first. Otherwise sets that hold all the splits and sets
+    with a training file are rivals, unless the second only divides the first.
+    """
+    if not (paths := self._without_copies(paths)):
+      return []
+    sets = self._sets(paths)
+    whole = [files for files in sets if not self._split_of(files[0])]
+    called = [files for files in whole if caption_formats.is_called_captions(files[0])]
+    tables = [x for x in called if x[0].suffix.lower() in table.TEXT_SUFFIXES]
+    parts = self._parts_of(whole[0][0], paths) if whole else []
+    divided = [x for x in sets if self._split_of(x[0]) == "train" and x[0] not in parts]
+    rivals = tables or called or whole + divided or sets
+    self._only_one([files[0] for files in rivals])
+    chosen = rivals[0]
+    splits = set(map(self._split_of, chosen))
+    chosen += [
+      x for x in self._parts_of(chosen[0], paths) if self._split_of(x) not in splits
+    ]
+    siblings = [] if None in splits else self._siblings(chosen[0])
+    if empty := [path for path in siblings if path not in chosen]:
+      _log.warning("Found no captions in %s.", some(empty))
+    if unused := [path for path in paths if path not in chosen]:
+      _log.info("These also hold captions, and are not read: %s.", some(unused))
+    return self._describe(chosen)
+
+  def _only_one(self, paths: list[Path]) -> list[Path]:
+    """Refuses a choice between files that are not copies of each other."""
+    if len(paths := self._without_copies(paths)) > 1:
+      raise UserError(
+        f"The captions in {self._root} could be any of {some(paths)}. Name one with "
+        "--config.data.captions=FILE."
+      )
+    return paths
+
+  def _without_copies(self, paths: list[Path]) -> list[Path]:
+    """Keeps one of the files that have the same bytes and describe the same images."""
+
+    def rank(path: Path) -> tuple[bool, int]:
+      return not caption_formats.is_called_captions(path), len(path.parts)
+
+    by_size = collections.defaultdict(list)
+    for path in sorted(paths, key=rank):
+      by_size[self._split_of(path), path.stat().length].append(path)
+    copies = set()
+    for alike in (files for files in by_size.values() if len(files) > 1):
+      originals: dict[str, Path] = {}
+      for path, digest in zip(alike, digests.of_files(alike, None), strict=True):
+        original = originals.setdefault(digest, path)
+        if original != path and not self._have_separate_photos(original, path):
+          _log.info("%s is a copy of %s, and is not read.", path, original)
+          copies.add(path)
+    return [path for path in paths if path not in copies]
+
+  def _have_separate_photos(self, first: Path, second: Path) -> bool:
+    """Tells whether two files are like `cats/metadata.csv` and `dogs/metadata.csv`."""
+    if first.parent == second.parent or self._set_key(first) != self._set_key(second):
+      return False
+    contents = (self.listing.walk(path.parent, depth=1) for path in (first, second))
+    return all(any(map(names.has_suffix, files)) for files in contents)
+
+  def _parts_of(self, whole: Path, paths: list[Path]) -> list[Path]:
+    """Finds files such as `test.csv` that repeat or add to `captions.csv`."""
+    subject = names.parse_split_name(whole.stem).subject
+    sets = self._sets([path for path in paths if self._split_of(path)])
+    sets = [x for x in sets if names.parse_split_name(x[0].stem).subject <= subject]
+    parts: list[Path] = []
+    for files in sorted(sets, key=lambda x: (x[0].suffix != whole.suffix, -len(x))):
+      covered = set(map(self._split_of, parts))
+      parts += [path for path in files if self._split_of(path) not in covered]
+    return sorted(parts)
+
+  def _siblings(self, path: Path) -> list[Path]:
+    """Finds the files whose paths differ from this file's only in their split."""
+    folders = [path.parent]
+    if above := self.listing.split_folder_above(path):
+      top, below = above[0].parent, path.parent.relative_to(above[0])
+      folders = [top / name / below for name in self.listing.split_folders_in(top)]
+    beside = (file for folder in folders for file in self.listing.files_in(folder))
+    alike = _worth_opening(x for x in beside if x.suffix == path.suffix and x != path)
+    return [file for file in alike if self._set_key(file) == self._set_key(path)]
+
+  def _sets(self, paths: list[Path]) -> list[list[Path]]:
+    """Groups files whose paths differ only in their split, the training file first."""
+    sets = collections.defaultdict(list)
+    for path in sorted(paths, key=lambda path: self._split_of(path) != "train"):
+      sets[self._set_key(path)].append(path)
+    return list(sets.values())
+
+  def _set_key(self, path: Path) -> Hashable:
+    """Gives what the paths of all the files in one set of captions have in common."""
+    folders = listing.folders_between(self._root, path)
+    if not self._split_of(path):  # Each folder of photographs may have such a file.
+      return path.name, len(folders)
+    words = (names.parse_split_name(name).rest for name in (*folders, path.stem))
+    return *words, path.suffix.lower()
+
+  def _describe(self, paths: list[Path]) -> list[CaptionFile]:
+    """Gives each file its split, and the folders in which its photographs may be."""
+    files = []
+    for path in paths:
+      split = self._split_of(path)
+      folders = ["/".join(listing.folders_between(self._root, path))]
+      for top in ("", "images/") if split else ():
+        splits = self.listing.split_folders_in(self._root / top)
+        folders += [top + name for name in splits if splits[name] == split]
+      folders = [y for x in folders if x for y in (x, f"{x}/images")]
+      files.append(CaptionFile(path, split, folders=tuple(folders)))
     return files
-  return [info] if (info := tfds_coco.find(root)) else []
 
 
-def find_flickr(root: Path) -> list[Path]:
-  found = search(root, *FLICKR_8K)[:1] + search(root, *FLICKR_30K)[:1]
-  return caption_search.only_one(root, found)
+def _worth_opening(paths: Iterable[Path]) -> list[Path]:
+  """Keeps the files whose suffix a format has, unless there is one for each image."""
+  suffixes = caption_formats.suffixes()
+  files = [x for x in paths if x.suffix.lower() in suffixes and x.name[0] not in ".~"]
+  uncrowded = set(listing.without_crowds(files))
+  kept = (x for x in files if x in uncrowded or names.parse_split_name(x.stem).split)
+  return [path for path in kept if path.is_file()]
 
 
-def _under(root: Path, source: str) -> caption_search.Found:
-  usual = find_coco(root) if source != "flickr" else []
-  if usual and usual[0].name in COCO_NAMES:  # Others in its layout have test captions.
-    usual += caption_search.of_other_splits(usual)
-  if source == "custom":
-    flickr = search(root, *FLICKR_8K[:2])[:1] + search(root, *FLICKR_30K[:2])[:1]
-    return caption_search.find(root, usual or (flickr and find_flickr(root)))
-  usual = usual or find_flickr(root)
-  return (usual, {}) if usual else caption_search.find(root, [])
-
-
-def _described(path: Path, root: Path | None, photo: str | None) -> CaptionFile:
-  if photo:
-    return CaptionFile(path, photo=photo)
-  split = caption_search.split_of(path, root)
-  own = "/".join(listing.folders_of(path, root))
-  folders = [own, f"{own}/images"] if own else []
-  if root and split:
-    folders += listing.split_folders(root).get(split, [])
-  return CaptionFile(path, split, None, tuple(folders))
+def _with_captions(paths: list[Path]) -> list[Path]:
+  """Keeps the files that hold captions, unless they are named as a model's output."""
+  inputs = (path for path in paths if not listing.is_output(path))
+  return list(filter(caption_formats.holds_captions, inputs))

@@ -1,50 +1,48 @@
-"""The formats of captions. Another is a module in `formats/` and a row of `FORMATS`."""
+"""The table of the formats of captions, and the choice of one for a file."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sgcap_jax.data._captions.formats import (
-  coco,
-  flickr,
-  headerless,
-  json_rows,
-  karpathy,
-  sidecar,
-  table,
-  tfds,
-  workbook,
-)
-from sgcap_jax.data._captions.formats.source import WORKBOOKS, Source
+from etils.epath import Path
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._captions.formats import coco, table, text_lines
+from sgcap_jax.data._captions.formats.columns import WORKBOOKS, CaptionSource
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
+_LARGE_JSON_BYTES = 2**22  # A search looks only at the two ends of a larger file.
+_END_BYTES = 2**16
+_CAPTION_KEY = re.compile(
+  rb'"(?:captions?|caption_str|sentences|report|text)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
+  re.IGNORECASE,
+)
+
 
 class Format(NamedTuple):
-  """A row of `FORMATS`.
+  """How to recognise and read one format of captions."""
 
-  Attributes:
-    detect: whether a file is in this format.
-    read: the file's images.
-    suffixes: of the files that are tried when a folder is searched.
-  """
-
-  detect: Callable[[Source], bool]
-  read: Callable[[Source, DataIssues], list[CaptionedImage]]
-  suffixes: tuple[str, ...]
+  detect: Callable[[CaptionSource], bool]
+  read: Callable[[CaptionSource, DataIssues], list[CaptionedImage]]
+  suffixes: tuple[
+    str, ...
+  ] = ()  # A search of a folder opens the files that have these.
 
 
-# The first that detects a file reads it. The last three take any other suffix for text,
-# so a new format goes before them.
+# The first format that detects a file reads it. The last three take a file with any
+# unknown suffix for text, so a new format goes before them.
 FORMATS = {
-  "sidecar": Format(sidecar.detect, sidecar.read, ()),
-  "workbook": Format(workbook.detect, workbook.read, WORKBOOKS),
-  "TFDS": Format(tfds.detect, tfds.read, ()),
-  "Karpathy": Format(karpathy.detect, karpathy.read, (".json",)),
-  "COCO": Format(coco.detect, coco.read, (".json",)),
-  "JSON rows": Format(json_rows.detect, json_rows.read, (".json",)),
-  "Flickr tokens": Format(flickr.detect, flickr.read, (".txt", ".token")),
-  "table": Format(table.detect, table.read, table.SUFFIXES),
-  "headerless": Format(headerless.detect, headerless.read, table.SUFFIXES),
+  "sidecar": Format(lambda source: source.photo is not None, text_lines.read_sidecar),
+  "workbook": Format(table.is_workbook, table.read_workbook, WORKBOOKS),
+  "TFDS": Format(coco.is_tfds, coco.read_tfds),
+  "Karpathy": Format(coco.is_karpathy, coco.read_karpathy, (".json",)),
+  "COCO": Format(coco.is_annotations, coco.read_annotations, (".json",)),
+  "JSON rows": Format(table.is_json, table.read_json, (".json",)),
+  "Flickr tokens": Format(text_lines.is_tokens, text_lines.read_tokens, (".token",)),
+  "table": Format(table.is_text, table.read_text, table.TEXT_SUFFIXES),
+  "headerless": Format(text_lines.is_pairs, text_lines.read_pairs, table.TEXT_SUFFIXES),
 }
 
 
@@ -52,19 +50,44 @@ def suffixes() -> set[str]:
   return {suffix for kind in FORMATS.values() for suffix in kind.suffixes}
 
 
-def detect(source: Source) -> str | None:
-  return next((name for name, x in FORMATS.items() if x.detect(source)), None)
+def read(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
+  return FORMATS[_detect(source) or _nearest_format(source)].read(source, issues)
 
 
-def read(source: Source, issues: DataIssues) -> list[CaptionedImage]:
-  return FORMATS[detect(source) or _nearest(source)].read(source, issues)
+def probe(path: Path) -> str | None:
+  """Names a file's format. A broken table counts as a table, so that it is refused."""
+  suffix = path.suffix.lower()
+  if suffix == ".json" and (length := path.stat().length) > _LARGE_JSON_BYTES:
+    ends = (storage.read_range(path, at, _END_BYTES) for at in (0, length - _END_BYTES))
+    return "JSON" if _CAPTION_KEY.search(b"".join(ends)) else None
+  try:
+    return _detect(CaptionSource(path))
+  except UserError:
+    is_table = suffix in (*table.TEXT_SUFFIXES, ".xlsx") and suffix != ".txt"
+    return "table" if is_table else None
 
 
-def _nearest(source: Source) -> str:
-  """The format whose reader can best say what is wrong with an unknown file."""
+def holds_captions(path: Path) -> bool:
+  """Tells whether a file surely holds captions, and not, say, numbered classes."""
+  kind = probe(path)
+  if kind == "headerless" and not is_called_captions(path):
+    return text_lines.starts_with_file_name(CaptionSource(path))
+  return bool(kind)
+
+
+def is_called_captions(path: Path) -> bool:
+  return path.stem.lower() == "captions"
+
+
+def _detect(source: CaptionSource) -> str | None:
+  return next((name for name, kind in FORMATS.items() if kind.detect(source)), None)
+
+
+def _nearest_format(source: CaptionSource) -> str:
+  """Chooses the format whose reader can best say what is wrong with an unknown file."""
   if source.suffix in WORKBOOKS:
     return "workbook"
-  if (content := source.json) is None:
+  if source.json is None:
     return "table"
-  is_coco = isinstance(content, dict) and not json_rows.holds_rows(source)
+  is_coco = isinstance(source.json, dict) and not table.json_has_rows(source)
   return "COCO" if is_coco else "JSON rows"

@@ -1,38 +1,44 @@
-"""Reads a data set's captions into the records of their store."""
+"""Reads captions: a data set's into the records of its store, and a file's to score."""
 
 import collections
 import dataclasses
+import logging
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax._errors import some
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._text import markers
 from sgcap_jax._text.tokenizers import Tokenizer
-from sgcap_jax.data._captions import caption_formats, cleaning, given_splits, splits
+from sgcap_jax.data._captions import caption_formats, given_splits, splits
 from sgcap_jax.data._captions.caption_files import CaptionFile, CaptionFiles
-from sgcap_jax.data._captions.formats import flickr
-from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._captions.scored import (
-  by_reference_ids,
-  read_references,
-  read_results,
-)
+from sgcap_jax.data._captions.formats import coco, columns, rows
+from sgcap_jax.data._captions.formats.columns import CaptionSource
 from sgcap_jax.data._captions.splits import Images
-from sgcap_jax.data._io import limits, names
+from sgcap_jax.data._io import fields, limits, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage, Record
 
-__all__ = ["by_reference_ids", "read_references", "read_results"]
 Records = dict[str, Record]  # by image id, in order of id
+_log = logging.getLogger(__name__)
+_MISSING_FROM_FLICKR_8K = "2258277193_586949ec62.jpg.1"  # It has captions but no file.
+_MISSING_VALUE = re.compile(
+  r"[<(\[]?(?:nan|nat|n/?a|n\.a|null|none|nil|undefined|missing|no caption|todo|tbd"
+  r"|\\n|object object)[>)\]]?\.?",
+  re.IGNORECASE,
+)
+# A spreadsheet's errors, in any language: #N/A, #REF!, #WERT!, #¿NOMBRE?, Err:502.
+_FAILED_FORMULA = re.compile(r"#(?:N/[AD]|NV|GETTING_DATA|[^\sa-z]+[!?])|Err:\d+")
 
 
 @dataclasses.dataclass(frozen=True)
 class Photographs:
-  """What the photographs themselves say about splits, by image id."""
+  """What the photographs on disk say about the splits."""
 
-  folders: Mapping[str, str] = dataclasses.field(default_factory=dict)
-  copies: Sequence[Sequence[str]] = ()
+  folders: Mapping[str, str] = dataclasses.field(default_factory=dict)  # splits by id
+  copies: Sequence[Sequence[str]] = ()  # the ids of each photograph's near copies
 
 
 def read(
@@ -45,12 +51,14 @@ def read(
   test_fraction: float,
   photos: Photographs | None = None,
 ) -> Records:
-  given, photos = with_given_splits(files, issues), photos or Photographs()
-  images = tokenized(given.images, tokenizer, issues)
+  """Reads, tokenises and splits the captions. A split that nothing gives is hashed."""
+  photos = photos or Photographs()
+  given = with_given_splits(files, issues)
+  images = tokenize(given.images, tokenizer, issues)
   if photos.folders:
     for image in images:
       image.split = photos.folders.get(image.image_id, image.split)
-    images = splits.by_groups(images, issues)
+    images = splits.spread_over_groups(images, issues)
   if not given.is_final:
     fractions = {"val": val_fraction, "test": test_fraction}
     splits.hold_out(images, split_seed, fractions, photos.copies)
@@ -58,57 +66,48 @@ def read(
 
 
 def with_given_splits(files: CaptionFiles, issues: DataIssues) -> given_splits.Given:
+  """Reads the images that have real captions, with the splits that their owner gave."""
   images = read_files(files, issues)
-  cleaning.drop_markers(images, issues)
-  cleaning.drop_placeholders(images, issues)
-  images = [image for image in images if _has_captions(image, issues)]
+  _drop_markers(images, issues)
+  _drop_placeholders(images, issues)
+  if not (images := [image for image in images if _is_usable(image, issues)]):
+    return given_splits.Given([])
   for image in images:
     image.coco_id = image.coco_id if files.is_coco else names.coco_id(image.file_name)
-  return (
-    given_splits.follow(images, files, issues) if images else given_splits.Given([])
-  )
+  return given_splits.follow(images, files, issues)
 
 
 def read_images(path: Path, issues: DataIssues) -> Images:
-  return caption_formats.read(Source(path), issues)
+  return caption_formats.read(CaptionSource(path), issues)
 
 
 def read_files(files: CaptionFiles, issues: DataIssues) -> Images:
-  """The images of all the files, each once."""
+  """Reads the images of all the files of captions, and gives each image once."""
   parts = [(file, _read_file(file, files.root, issues)) for file in files.files]
-  whole = [x for file, images in parts if not file.split for x in images]
-  of_splits = [images for file, images in parts if file.split]
-  _tell_apart(of_splits or [images for _, images in parts])
-  labelled = splits.distinct([x for images in of_splits for x in images], issues)
-  if whole and labelled:  # A split's file may repeat images of one that has them all.
-    known = names.ByPath((image.file_name, image) for image in whole)
-    repeats = [(x, known.named(x.file_name)) for x in labelled]
-    labelled = [x for x, same in repeats if len(same) != 1]
-    for image, (same,) in (pair for pair in repeats if len(pair[1]) == 1):
-      same.file_split = image.file_split
-  return splits.distinct(whole + labelled, issues)
+  whole = [image for file, images in parts if not file.split for image in images]
+  by_split = [images for file, images in parts if file.split]
+  _make_ids_unique(by_split or [images for _, images in parts])
+  in_splits = splits.distinct([x for images in by_split for x in images], issues)
+  # The file of a split may repeat images of a file that has all the splits.
+  known = names.ByPath((image.file_name, image) for image in whole if in_splits)
+  added = []
+  for image in in_splits:
+    if whole and len(repeated := known.named(image.file_name)) == 1:
+      repeated[0].file_split = image.file_split
+    else:
+      added.append(image)
+  return splits.distinct(whole + added, issues)
 
 
-def tokenized(images: Images, tokenizer: Tokenizer, issues: DataIssues) -> Images:
-  """Tokenises captions. Drops those without a word, and images left with none."""
+def tokenize(images: Images, tokenizer: Tokenizer, issues: DataIssues) -> Images:
+  """Tokenises the captions. Drops those without a word, and images left with none."""
   for image in images:
     with issues.record(image.image_id):
       limits.check(len(image.captions), "captions of an image", image.where)
-      words = (" ".join(tokenizer.split(text)) for text in image.captions)
-      pairs = list(zip(image.captions, words, strict=True))
-      image.captions = [text for text, tokens in pairs if tokens]
-      image.tokens = [tokens for _, tokens in pairs if tokens]
-      for _ in range(len(pairs) - len(image.captions)):
-        issues.note("captions without a word: left out", image.where)
-      if not image.captions:
-        issues.note("images without a caption: left out", image.where)
+      tokens = [" ".join(tokenizer.split(text)) for text in image.captions]
+      _keep_captions(image, tokens, issues)
+      image.tokens = list(filter(None, tokens))
   return [image for image in images if image.tokens]
-
-
-def has_photograph(image: CaptionedImage, issues: DataIssues) -> bool:
-  if image.file_name == flickr.NO_PHOTOGRAPH:
-    issues.note("images that Flickr8k has no photograph of: left out", image.where)
-  return image.file_name != flickr.NO_PHOTOGRAPH
 
 
 def as_records(images: Images, files: CaptionFiles, issues: DataIssues) -> Records:
@@ -131,25 +130,56 @@ def as_records(images: Images, files: CaptionFiles, issues: DataIssues) -> Recor
   }
 
 
-def _has_captions(image: CaptionedImage, issues: DataIssues) -> bool:
-  """Whether an image is usable. One without captions needs no split."""
-  if not has_photograph(image, issues):
+def is_placeholder(caption: str) -> bool:
+  """Tells whether a text is what a database or spreadsheet writes for no value."""
+  text = caption.strip()
+  return bool(_MISSING_VALUE.fullmatch(text) or _FAILED_FORMULA.fullmatch(text))
+
+
+def _drop_markers(images: Images, issues: DataIssues) -> None:
+  """Takes markers such as `<start>` and `<end>` off the captions."""
+  bare = iter(markers.unwrap([text for image in images for text in image.captions]))
+  for image in images:
+    for position, text in enumerate(image.captions):
+      image.captions[position] = next(bare)
+      if image.captions[position] != text:
+        issues.note("captions with start or end markers: markers dropped", image.where)
+
+
+def _drop_placeholders(images: Images, issues: DataIssues) -> None:
+  for image in images:
+    for _ in filter(is_placeholder, image.captions):
+      issues.note("placeholders such as N/A for a caption: left out", image.where)
+    image.captions = [text for text in image.captions if not is_placeholder(text)]
+
+
+def _is_usable(image: CaptionedImage, issues: DataIssues) -> bool:
+  """Tells whether an image is worth a split, and notes the reason if it is not."""
+  if image.file_name == _MISSING_FROM_FLICKR_8K:
+    issues.note("images that Flickr8k has no photograph of: left out", image.where)
     return False
-  if any(map(str.strip, image.captions)):
-    return True
-  for _ in image.captions:
+  if not any(words := [text.strip() for text in image.captions]):
+    _keep_captions(image, words, issues)
+  return bool(image.captions)
+
+
+def _keep_captions(image: CaptionedImage, words: list[str], issues: DataIssues) -> None:
+  """Keeps the captions whose entry in `words` is not empty, and notes the others."""
+  image.captions = [text for text, x in zip(image.captions, words, strict=True) if x]
+  for _ in range(words.count("")):
     issues.note("captions without a word: left out", image.where)
-  issues.note("images without a caption: left out", image.where)
-  return False
+  if not image.captions:
+    issues.note("images without a caption: left out", image.where)
 
 
 def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Images:
-  """Reads a file's images, with their file names made relative to the root."""
-  images = caption_formats.read(Source(file.path, photo=file.photo), issues)
-  tried = [x.file_name for x in images[:20] if not names.coco_id(x.file_name)]
-  folders = file.folders if root else ()
-  found = (x for x in folders if root and any((root / x / y).is_file() for y in tried))
-  folder = next(found, None)
+  """Reads a file's images, and makes their file names relative to the root."""
+  images = caption_formats.read(CaptionSource(file.path, photo=file.photo), issues)
+  sample = [x.file_name for x in images[:20] if not names.coco_id(x.file_name)]
+  folders = (
+    x for x in file.folders for y in sample if root and (root / x / y).is_file()
+  )
+  folder = next(folders, None)
   for image in images:
     image.file_split = file.split
     if folder:
@@ -157,13 +187,124 @@ def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Imag
   return images
 
 
-def _tell_apart(parts: list[Images]) -> None:
-  """Makes paths the ids, where each file numbers or names its images afresh."""
-  uses = collections.defaultdict(set)
-  for number, images in enumerate(parts):
+def _make_ids_unique(files: list[Images]) -> None:
+  """Uses the paths as ids, if two files give one id to different photographs."""
+  uses = collections.defaultdict(list)
+  for number, images in enumerate(files):
     for image in images:
-      uses[image.image_id].add((number, image.file_name))
-  if any(len({n for n, _ in x}) > 1 < len({f for _, f in x}) for x in uses.values()):
-    for image in (image for images in parts for image in images):
+      uses[image.image_id].append((number, image.file_name))
+  sides = (zip(*pairs, strict=True) for pairs in uses.values())
+  if any(len(set(numbers)) > 1 and len(set(photos)) > 1 for numbers, photos in sides):
+    for image in (image for images in files for image in images):
       image.image_id, image.has_own_id = names.id_of_photo(image.file_name), False
       image.coco_id = names.coco_id(image.file_name)
+
+
+class References(dict[str, list[str]]):
+  """Reference captions by image id.
+
+  Attributes:
+    left_out: the ids of the images whose captions were all flagged or placeholders.
+    file_names: the photographs' names by image id, where the file gives them.
+  """
+
+  def __init__(self, images: Sequence[CaptionedImage], left_out: set[str]) -> None:
+    super().__init__((x.image_id, x.captions) for x in images if x.captions)
+    self.left_out = left_out
+    self.file_names = {x.image_id: x.file_name for x in images if x.file_name}
+
+
+def read_references(path: Path) -> References:
+  source, issues = CaptionSource(path, columns.REFERENCES), DataIssues()
+  content = source.json
+  if isinstance(content, dict) and _are_coco_entries(content.get("annotations")):
+    images = _coco_references(content, path, issues)
+  else:
+    images = splits.distinct(caption_formats.read(source, issues), issues)
+  had_captions = {image.image_id for image in images if image.captions}
+  _drop_placeholders(images, issues)
+  empty = {image.image_id for image in images if not image.captions}
+  left_out = empty if rows.FLAGGED in issues.handled else empty & had_captions
+  for what, kind in issues.handled.items():
+    if what.endswith("left out"):
+      _log.warning("%d %s (first: %s).", kind["count"], what, kind["first"][0])
+  if not (references := References(images, left_out)):
+    raise UserError(f"There are no captions in {path}.")
+  return references
+
+
+def read_results(path: Path) -> dict[str, str]:
+  """Reads a model's caption for each image, by the image's id or file name."""
+  source, issues = CaptionSource(path, columns.RESULTS), DataIssues()
+  content = source.json
+  if isinstance(content, dict) and _are_coco_entries(content.get("annotations")):
+    content = content["annotations"]
+  elif isinstance(content, dict) and content.keys() >= {"file", "caption"}:
+    source.json = [content]  # `sgcap caption` prints a single object for a single file.
+  if _are_coco_entries(content) or content in ([], {}):
+    return coco.parse_results(content, path)
+  images = splits.distinct(caption_formats.read(source, issues), issues)
+  if rows.FAILED in issues.handled:
+    failed = [image.file_name for image in images if not image.captions]
+    _log.warning("%s has an error for %s: not scored.", path.name, some(failed))
+    images = [image for image in images if image.captions]
+  if not images:
+    raise UserError(f"There are no captions in {path}.")
+  for image in images:
+    if len(image.captions) != 1:
+      raise UserError(
+        f"{image.where}: image {image.image_id} has {len(image.captions)} captions in "
+        f"{path.name}. Results have one for each image."
+      )
+  return {image.image_id: image.captions[0] for image in images}
+
+
+def by_reference_ids(
+  results: Mapping[str, str], references: Mapping[str, Sequence[str]]
+) -> dict[str, str]:
+  """Keys results by the references' ids. They may use ids, file names or COCO's ids."""
+  left_out, file_names = set(), {}
+  if isinstance(references, References):
+    left_out, file_names = references.left_out, references.file_names
+  known = references.keys() | left_out
+  by_coco_id = {names.coco_id(i): i for i in known}
+  by_path = names.ByPath((file_names.get(i, i), i) for i in known - results.keys())
+  matched = {}
+  for key, caption in results.items():
+    ids = [key, names.id_of_photo(key), by_coco_id.get(key), names.coco_id(key)]
+    if (
+      key not in known and not key.isdecimal() and len(alike := by_path.named(key)) == 1
+    ):
+      ids.insert(1, alike[0])
+    if (image_id := next((i for i in ids if i and i in known), key)) in matched:
+      raise UserError(f"There is a second caption for image {image_id}. Keep one.")
+    matched[image_id] = caption
+  if unscored := [image_id for image_id in matched if image_id in left_out]:
+    _log.warning("No reference is left for images %s: not scored.", some(unscored))
+  return {i: caption for i, caption in matched.items() if i not in left_out}
+
+
+def _are_coco_entries(value: object) -> bool:
+  """Tells whether a list is of COCO's entries, with no rival column for the caption."""
+  first = value[0] if isinstance(value, list) and value else None
+  if not isinstance(first, dict) or not first.keys() >= {"image_id", "caption"}:
+    return False
+  keys = tuple(first)
+  is_text = not isinstance(first["caption"], list)
+  return is_text and columns.RESULTS.roles(keys)["caption"] == [keys.index("caption")]
+
+
+def _coco_references(
+  content: dict[str, object], path: Path, issues: DataIssues
+) -> Images:
+  """Reads COCO's references. Scoring needs no list of images, so none is checked."""
+  file_names, entries = {}, content.get("images")
+  for entry in entries if isinstance(entries, list) else ():
+    with DataIssues(skips=True).record():
+      file_names[fields.identifier(entry, "id", "")] = fields.name(
+        entry, "file_name", ""
+      )
+  return [
+    CaptionedImage(i, file_names.get(i, ""), texts, f"{path}, image {i}")
+    for i, texts in coco.parse_annotations(content, path, issues).items()
+  ]

@@ -1,79 +1,99 @@
-"""Follows the splits that a data set's owner gave: by column, list, file or folder."""
+"""Follows the splits that a data set's owner gave.
+
+These sources may give an image its split, the strongest first: a column, a list, the
+file of its captions, its photograph's folder, and its photograph's name. COCO's images
+take Karpathy's splits in place of the last three.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
-from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import (
-  caption_files,
-  listing,
-  other_lists,
-  split_lists,
-  splits,
-)
-from sgcap_jax.data._captions.caption_files import CaptionFiles
-from sgcap_jax.data._captions.formats import karpathy
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.data._captions import list_entries, listing, split_lists, splits
+from sgcap_jax.data._captions.caption_files import COCO_NAMES, CaptionFiles
+from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._captions.formats.columns import CaptionSource
+from sgcap_jax.data._captions.split_lists import Lists
 from sgcap_jax.data._captions.splits import Images
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._records import CaptionedImage
 
 
 @dataclasses.dataclass
 class Given:
-  """Images with their splits. Those that are `open` train for want of another."""
+  """Images with the splits that their owner gave them."""
 
   images: Images
+  # The ids of the images that are in `train` only because nothing gave them a split.
   open: set[str] = dataclasses.field(default_factory=set)
-  is_final: bool = False  # Karpathy's splits are never added to.
-  lists: Sequence[Path] = ()  # the files that gave splits by their contents
+  is_final: bool = False  # No missing split may be hashed, as these are Karpathy's.
+  lists: Sequence[Path] = ()  # the candidates that turned out to give splits
 
 
 def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
-  """Gives the images their owner's splits. Refuses a list that nothing explains."""
-  listed_splits = set(files.own_lists.values())
-  if files.has_karpathys_splits:
-    listed_splits.add(None)
-  claims = other_lists.claim(files.candidates, images, listed_splits, issues)
-  files = dataclasses.replace(files, own_lists={**files.own_lists, **claims.used})
-  given = _follow(images, files, issues)
-  with_splits = {record["image_id"] for record in issues.skipped}
+  """Gives the images their owner's splits, and refuses a list that nothing explains."""
+  taken = [None] if files.has_karpathys_splits else list(files.named_lists.values())
+  claimed, unclaimed = split_lists.claim(files.candidates, images, taken, issues)
+  lists = {**files.named_lists, **claimed}
+  given = _follow_coco(images, files, lists, issues) or _follow_owner(
+    images, files, lists, issues
+  )
+  settled = {record["image_id"] for record in issues.skipped}
   if any(image.split != "train" for image in given.images):
-    with_splits |= {image.image_id for image in given.images} - given.open
-  other_lists.check_explained(claims.unexplained, with_splits)
-  return dataclasses.replace(given, lists=list(claims.used))
+    settled |= {image.image_id for image in given.images} - given.open
+  split_lists.refuse_unclaimed(unclaimed, settled)
+  return dataclasses.replace(given, lists=list(claimed))
 
 
-def _follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
+def on_disk(
+  ids: Sequence[str], paths: Mapping[str, Path], root: Path
+) -> dict[str, str]:
+  """Gives the held-out splits that the folders of these images' photographs name."""
+  folders = {i: listing.folders_between(root, paths[i]) for i in ids if i in paths}
+  by_folder = names.splits_of_paths({i: "/".join([*x, ""]) for i, x in folders.items()})
+  return {
+    i: split for i, split in _if_informative(by_folder).items() if split != "train"
+  }
+
+
+def _follow_owner(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
+) -> Given:
+  """Gives each image its split from the strongest source that has one for it."""
   has_column = any(image.split for image in images)
-  if not has_column and (given := _as_coco(images, files, issues)):
-    return given
-  images, listed = _by_lists(images, files, issues)
-  by_file = _telling({x.image_id: x.file_split for x in images})
-  by_folder = _telling(names.splits_of_paths({x.image_id: x.file_name for x in images}))
-  if not (has_column or listed or by_file or by_folder):
-    by_folder = _by_photo_names(images)
+  images, listed_splits = _follow_lists(images, files, lists, issues)
+  by_file = _if_informative({image.image_id: image.file_split for image in images})
+  by_folder = _if_informative(_splits_of_folders(images))
+  if not (has_column or listed_splits or by_file or by_folder):
+    by_folder = _splits_of_photo_names(images)
   kept = []
   for image in images:
-    of_file, of_folder = by_file.get(image.image_id), by_folder.get(image.image_id)
-    if (image.split, of_file) == ("train", "test"):
+    file_split, folder_split = (
+      by_file.get(image.image_id),
+      by_folder.get(image.image_id),
+    )
+    if (image.split, file_split) == ("train", "test"):
       why = f"{image.where}: {image.file_name} is in a test file, and given as train."
       issues.refuse(f"{why} Move it, or change its split.", image.image_id)
       continue
-    image.split = image.split or of_file or of_folder
-    if not image.coco_id and {of_file, of_folder} - {None, "train", image.split}:
+    image.split = image.split or file_split or folder_split
+    if not image.coco_id and {file_split, folder_split} - {None, "train", image.split}:
       what = "images in a file or folder of another split: kept in the one stated"
       issues.note(what, image.where)
     kept.append(image)
   if has_column:
-    return Given(splits.by_groups(kept, issues))
+    return Given(splits.spread_over_groups(kept, issues))
+
   groups = splits.groups(kept).values()
   rest = [x for members in groups if not any(y.split for y in members) for x in members]
-  ids = {image.image_id for image in rest}
-  kept = splits.by_groups([x for x in kept if x.image_id not in ids], issues)
-  if "train" in listed or "train" in by_file.values():
+  open_ids = {image.image_id for image in rest}
+  kept = splits.spread_over_groups(
+    [x for x in kept if x.image_id not in open_ids], issues
+  )
+  if "train" in listed_splits or "train" in by_file.values():
     for image in rest:
       issues.note("images in no split list: left out", image.where)
     return Given(kept)
@@ -81,107 +101,187 @@ def _follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
     image.split = "train"
     if "train" in by_folder.values():
       issues.note("images in no split's folder: trained on", image.where)
-  return Given(kept + rest, ids)
+  return Given(kept + rest, open_ids)
 
 
-def on_disk(
-  ids: Sequence[str], paths: Mapping[str, Path], root: Path
-) -> dict[str, str]:
-  """The held-out splits that the folders of these images' photographs name."""
-  under = (i for i in ids if i in paths)
-  found = names.splits_of_paths(
-    {i: "/".join([*listing.folders_of(paths[i], root), ""]) for i in under}
-  )
-  return {i: split for i, split in _telling(found).items() if split != "train"}
-
-
-def _telling(labels: Mapping[str, str | None]) -> dict[str, str]:
-  """The splits, or none if they divide nothing, as when all are in `val2014/`."""
-  kinds = set(labels.values())
+def _if_informative(by_image: Mapping[str, str | None]) -> dict[str, str]:
+  """Keeps the images' splits, unless they divide nothing, as when all are in `val/`."""
+  kinds = set(by_image.values())
   if len(kinds) < 2 or kinds <= {"train", None}:
     return {}
-  return {image_id: split for image_id, split in labels.items() if split}
+  return {image_id: split for image_id, split in by_image.items() if split}
 
 
-def _by_photo_names(images: Images) -> dict[str, str]:
-  """Splits from names such as `train_1.jpg`, if every photograph is named so."""
-  found = {}
+def _splits_of_folders(images: Images) -> dict[str, str | None]:
+  return names.splits_of_paths({image.image_id: image.file_name for image in images})
+
+
+def _splits_of_photo_names(images: Images) -> dict[str, str]:
+  """Reads splits from names such as `train_1.jpg`, if every photograph is named so."""
+  by_image = {}
   for image in images:
     split = names.parse_split_name(names.stem(image.file_name)).split
     if not split or names.coco_id(image.file_name):
       return {}
-    found[image.image_id] = split
-  return _telling(found) if "train" in found.values() else {}
+    by_image[image.image_id] = split
+  return _if_informative(by_image) if "train" in by_image.values() else {}
 
 
-def _by_lists(
-  images: Images, files: CaptionFiles, issues: DataIssues
+def _follow_lists(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
 ) -> tuple[Images, set[str]]:
-  """The images that the lists and the column agree on, and the splits with a list."""
-  paths = files.own_lists or {x: split for split, x in files.split_lists.items()}
-  if not paths and not any(x.split or x.file_split for x in images):
-    paths = dict.fromkeys(filter(split_lists.are_inside, files.captions[:1]))
-  if not paths:
+  """Gives listed images their splits. Returns the images and the lists' splits."""
+  is_split = any(image.split or image.file_split for image in images)
+  must_match = bool(lists) and not (is_split or files.is_named)
+  lists = lists or files.karpathy_lists
+  if not lists and not is_split and _has_lists_inside(files.captions[0]):
+    lists = {files.captions[0]: None}
+  if not lists:
     return images, set()
-  listed = split_lists.read(paths, images, of_lists := DataIssues(issues.skips))
-  if not listed.splits:
-    is_split = any(x.split or x.file_split for x in images)
-    if files.own_lists and listed.first and not (is_split or files.is_named):
-      raise UserError(
-        f"{listed.first}, but no list names any of the captioned images, such as "
-        f"{images[0].file_name}. List their names, or move the lists away."
-      )
-    for path in paths:
+  list_issues = DataIssues(issues.skips)
+  listed, refused = _read_lists(lists, images, must_match, list_issues)
+  if not listed:
+    for path in lists:
       issues.note("split lists that name none of the images: not used", str(path))
     return images, set()
-  issues.add(of_lists)
+  issues.add(list_issues)
   kept = []
-  for image in (x for x in images if x.image_id not in listed.refused):
-    split, where = listed.splits.get(image.image_id, (image.split, ""))
-    if image.split not in (None, split):
+  for image in (image for image in images if image.image_id not in refused):
+    split, where = listed.get(image.image_id, (image.split, ""))
+    if image.split in (None, split):
+      image.split = split
+      kept.append(image)
+    else:
       why = (
-        f"{image.file_name} is {image.split} in {image.where}, but {split} in {where}."
+        f"{image.file_name} is {image.split} in {image.where}, but {split} in {where}"
       )
-      issues.refuse(f"{why} Make them agree.", image.image_id)
+      issues.refuse(f"{why}. Make them agree.", image.image_id)
+  return kept, {split for split, _ in listed.values()}
+
+
+def _has_lists_inside(path: Path) -> bool:
+  """Tells whether a JSON file of captions also lists the images of each split."""
+  content = CaptionSource(path).json
+  return isinstance(content, dict) and any(list_entries.parse_json(content, str(path)))
+
+
+def _read_lists(
+  lists: Lists, images: Images, must_match: bool, issues: DataIssues
+) -> tuple[dict[str, tuple[str, str]], set[str]]:
+  """Matches the entries of lists to images, and refuses conflicting entries.
+
+  Returns:
+    The split and the entry's place for each listed image, and the ids that are refused.
+  """
+  listed: dict[str, tuple[str, str]] = {}
+  refused, first_entry = set[str](), None
+  by_name, by_folder = split_lists.ImagesByName(images), _splits_of_folders(images)
+  entries = (
+    (x, lists[path]) for path in lists for x in list_entries.read(path, issues)
+  )
+  for entry, list_split in entries:
+    where, name, _ = entry
+    if not (split := list_split or entry.split):
+      issues.refuse(f"{where} gives {name} no split. Add train, val or test after it.")
       continue
-    image.split = split
-    kept.append(image)
-  return kept, {split for split, _ in listed.splits.values()}
+    first_entry = first_entry or entry
+    if not (alike := by_name.named(name)):
+      issues.note(f"images in the {split} list without captions: left out", where)
+      continue
+    alike = [image for image in alike if by_folder[image.image_id] == split] or alike
+    image_id = alike[0].image_id
+    first_split, first_place = listed.setdefault(image_id, (split, where))
+    if len(alike) > 1:
+      files = some([image.file_name for image in alike])
+      why = f"{where}: {name} could be any of {files}. Give its folder too."
+    elif first_split != split:
+      why = f"Image {image_id} is in both {first_place} and {where}. Keep it in one."
+    else:
+      continue
+    issues.refuse(why, image_id)
+    refused |= {image.image_id for image in alike}
+  if must_match and first_entry and not listed:
+    raise UserError(
+      f"{first_entry.where} lists {first_entry.name}, but no list names any of the "
+      f"captioned images, such as {images[0].file_name}. List their names, or move the "
+      "lists away."
+    )
+  return listed, refused
 
 
-def _as_coco(images: Images, files: CaptionFiles, issues: DataIssues) -> Given | None:
-  """Karpathy's splits for COCO, whose train and val files are not for captioning."""
-  is_official = all(x.name in caption_files.COCO_NAMES for x in files.captions)
-  is_divided = bool(_telling({x.image_id: x.file_split for x in images}))
-  cocos = [x for x in images if names.coco_id(x.file_name)]
-  has_karpathys = bool(files.split_dataset or files.split_lists)
-  is_published = is_official and files.is_coco
-  if (is_divided and not is_official) or (
-    files.own_lists and not (is_published and has_karpathys)
-  ):
+def _follow_coco(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
+) -> Given | None:
+  """Gives COCO's images Karpathy's splits, as COCO's own are not for captioning.
+
+  Returns None if the images are not COCO's, or if their owner has split them otherwise.
+  """
+  has_coco_names = all(path.name in COCO_NAMES for path in files.captions)
+  is_official = has_coco_names and files.is_coco
+  has_karpathys = bool(files.karpathy_file or files.karpathy_lists)
+  is_divided = bool(_if_informative({x.image_id: x.file_split for x in images}))
+  if any(image.split for image in images) or (is_divided and not has_coco_names):
     return None
+  if lists and not (is_official and has_karpathys):
+    return None
+  cocos = [image for image in images if names.coco_id(image.file_name)]
   if not has_karpathys:
-    if not is_published or len(cocos) < len(images):
+    if not is_official or len(cocos) < len(images):
       return None
     return Given([dataclasses.replace(image, split="train") for image in images])
-  if (
-    not cocos and files.is_coco and not is_divided
-  ):  # They may be renamed to their ids.
-    stems = (names.canonical_id(names.stem(x.file_name)) == x.coco_id for x in images)
-    cocos = images if all(stems) else []
+  if not cocos and files.is_coco and not is_divided:
+    are_named_by_id = all(_id_in_name(image) == image.coco_id for image in images)
+    cocos = images if are_named_by_id else []
   if not cocos:
     return None
-  for path in files.own_lists:
+  for path in lists:
     issues.note("split lists beside Karpathy's: not used", str(path))
-  ids = {image.image_id for image in cocos}
-  rest = [x for x in images if x.image_id not in ids]
-  by_folder = names.splits_of_paths({x.image_id: x.file_name for x in rest})
+  coco_ids = {image.image_id for image in cocos}
+  rest = [image for image in images if image.image_id not in coco_ids]
+  by_folder = _splits_of_folders(rest)
   for image in rest:
-    of_file = image.file_split if is_divided else None
-    image.split = of_file or by_folder[image.image_id] or "train"
-  if path := files.split_dataset:
-    others = karpathy.parse_dataset(storage.read_json(path), path, issues)
-    cocos = splits.as_in(cocos, splits.distinct(others, issues), path, issues)
+    file_split = image.file_split if is_divided else None
+    image.split = file_split or by_folder[image.image_id] or "train"
+  if files.karpathy_file:
+    _follow_karpathy_file(cocos, files.karpathy_file, issues)
   else:
-    cocos = splits.by_lists(cocos, files.split_lists, karpathy.read_split_list, issues)
-  return Given(splits.by_groups(cocos + rest, issues), is_final=not rest)
+    _follow_karpathy_lists(cocos, files.karpathy_lists, issues)
+  kept = [image for image in cocos + rest if image.split]
+  return Given(splits.spread_over_groups(kept, issues), is_final=not rest)
+
+
+def _follow_karpathy_file(images: Images, path: Path, issues: DataIssues) -> None:
+  """Sets the images' splits to those in `dataset_coco.json`, which must have each."""
+  published = splits.distinct(coco.read_karpathy(CaptionSource(path), issues), issues)
+  by_id = {image.image_id: image.split for image in published}
+  for image in images:
+    image.split = by_id.get(image.coco_id or image.image_id)
+    if image.split is None:
+      why = f"{path} gives no split for image {image.image_id}. Add it."
+      issues.refuse(why, image.image_id)
+
+
+def _follow_karpathy_lists(
+  images: Images, lists: Mapping[Path, str], issues: DataIssues
+) -> None:
+  """Sets the images' splits to those in Karpathy's lists. Unlisted images train."""
+  by_id: dict[str, str | None] = {}
+  for path, split in lists.items():
+    for image_id in coco.read_karpathy_list(path):
+      if by_id.setdefault(image_id, split) not in (split, None):
+        why = f"Image {image_id} is in both {' and '.join(map(str, lists))}."
+        issues.refuse(f"{why} Keep it in one.", image_id)
+        by_id[image_id] = None
+  uncaptioned = dict(by_id)
+  for image in images:
+    key = image.coco_id or _id_in_name(image)
+    key = key if key in by_id else image.image_id
+    uncaptioned.pop(key, None)
+    image.split = by_id.get(key, "train")
+  for image_id, listed_split in uncaptioned.items():
+    what = f"images in the {listed_split} list without captions: left out"
+    issues.note(what, f"image {image_id}")
+
+
+def _id_in_name(image: CaptionedImage) -> str:
+  return names.canonical_id(names.stem(image.file_name))

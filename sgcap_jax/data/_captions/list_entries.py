@@ -1,25 +1,30 @@
-"""Parses a list of images' names: text, a table, JSON or JSON Lines."""
+"""Parses a list of images' names: text, a table, JSON, a NumPy array or a pickle."""
 
 import csv
+import io
 import itertools
+import pickletools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions.formats import columns, workbook
-from sgcap_jax.data._captions.formats.source import JSON_LINES, WORKBOOKS, Source
-from sgcap_jax.data._io import fields, names, streams
+from sgcap_jax.data._captions.formats import columns, table
+from sgcap_jax.data._io import arrays, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
-JSON_SUFFIXES = (".json", *JSON_LINES)
-_SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(names.PHOTO_SUFFIXES))
-_NAME_AND_LABEL = re.compile(rf"(.+(?:{_SUFFIX}))(?:#\d+|(\s.*))", re.IGNORECASE)
-_REMARK = re.compile("split|set|type|mode|name|version|info")
-_TITLE_LINES = 6  # that a header may be among
+# These files are looked into only so that a list in one is refused, and not missed.
+BINARY_SUFFIXES = (".npy", ".pkl", ".pickle", ".p")
+_NAME_AND_LABEL = re.compile(rf"(.+{names.PHOTO_SUFFIX})(?:#\d+|(\s.*))", re.IGNORECASE)
+_REMARK = re.compile("split|set|type|mode|name|version|info")  # as in "type": "train"
+_TITLE_LINES = 6  # A header is among this many first lines.
+_PICKLE_CODES = (
+  100_000  # Only this many of a pickle's first instructions are looked at.
+)
 _LONGEST_LINE = 100_000
 
 
@@ -32,129 +37,149 @@ class Entry(NamedTuple):
 
   @property
   def split(self) -> str | None:
-    """The split that one of the cells names."""
+    """The split that one of the other cells names."""
     return next(filter(None, map(names.split_of_word, self.cells)), None)
 
   @property
   def labels(self) -> list[str]:
-    """The words of the cells that name no split."""
-    cells = (cell for cell in self.cells if not names.split_of_word(cell))
-    return " ".join(cells).split()
+    """The words of the other cells that name no split."""
+    return " ".join(x for x in self.cells if not names.split_of_word(x)).split()
 
 
 def read(path: Path, issues: DataIssues) -> Iterator[Entry]:
-  """Yields a file's entries. Text is read only as far as they are taken."""
-  if path.suffix.lower() == ".json":
-    yield from _of_json_file(path)
-  elif path.suffix.lower() in JSON_LINES:
-    for where, value in streams.json_lines(path, issues):
-      yield _of_value(value, where)
-  elif path.suffix.lower() in WORKBOOKS:
-    yield from _of_workbook(path)
-  else:
-    yield from _of_text(path)
+  """Yields a file's entries. Text is read only as far as entries are asked for."""
+  suffix = path.suffix.lower()
+  if suffix == ".json":
+    return _read_json(path)
+  if suffix in columns.JSON_LINES:
+    return (
+      _parse_json_entry(x, where) for where, x in streams.json_lines(path, issues)
+    )
+  if suffix in BINARY_SUFFIXES:
+    return _read_binary(path)
+  return _read_workbook(path) if suffix in columns.WORKBOOKS else _read_text(path)
 
 
-def of_json(content: object, where: str, cells: Sequence[str] = ()) -> Iterator[Entry]:
-  """Yields the entries of a list, of lists by split, or of splits by image."""
+def parse_json(content: object, where: str, key: str = "") -> Iterator[Entry]:
+  """Yields the entries of a JSON list, of lists by split, or of splits by image."""
   if isinstance(content, list):
+    splits = [key] if names.split_of_word(key) else []
     for position, value in enumerate(content):
-      entry = _of_value(value, f"{where}, entry {position}")
-      yield entry._replace(cells=[*entry.cells, *cells])
-  elif isinstance(content, dict):
-    for key, value in content.items():
-      if isinstance(value, list) and names.split_of_word(key):
-        yield from of_json(value, f"{where}, {key}", [key])
-      elif isinstance(value, dict) and key.lower() in ("split", "splits"):
-        yield from of_json(value, f"{where}, {key}")
-      elif isinstance(value, str) and names.split_of_word(value) and _is_name(key):
-        yield Entry(f"{where}, key {fields.shown(key)}", key, [value])
+      entry = _parse_json_entry(value, f"{where}, entry {position}")
+      yield entry._replace(cells=[*entry.cells, *splits])
+  for key, value in content.items() if isinstance(content, dict) else ():
+    is_split = isinstance(value, list) and names.split_of_word(key)
+    is_name = names.has_suffix(key) or not _REMARK.search(key)
+    if is_split or (isinstance(value, dict) and key.lower() in ("split", "splits")):
+      yield from parse_json(value, f"{where}, {key}", key)
+    elif is_name and isinstance(value, str) and names.split_of_word(value):
+      yield Entry(f"{where}, key {fields.shown(key)}", key, [value])
 
 
-def _of_json_file(path: Path) -> Iterator[Entry]:
-  """The entries by split or, if no key names one, those under every key."""
+def _read_json(path: Path) -> Iterator[Entry]:
+  """Reads the entries by split or, if no key names a split, those under every key."""
   content = storage.read_json(path)
   if isinstance(content, dict) and names.split_of_file(path.name).split:
     content = content.get("images", content)
-  if not isinstance(content, dict) or any(of_json(content, str(path))):
-    return of_json(content, str(path))
-  return _under_any_key(content, str(path))
+  if not isinstance(content, dict) or any(parse_json(content, str(path))):
+    return parse_json(content, str(path))
+  return _entries_under_any_key(content, str(path))
 
 
-def _under_any_key(content: dict[str, object], where: str) -> Iterator[Entry]:
+def _entries_under_any_key(content: dict[str, object], where: str) -> Iterator[Entry]:
   for key, value in content.items():
     if names.has_suffix(key):
       if isinstance(value, str | int):
         yield Entry(f"{where}, key {fields.shown(key)}", key, [str(value)])
     elif isinstance(value, dict):
-      yield from _under_any_key(value, f"{where}, {key}")
+      yield from _entries_under_any_key(value, f"{where}, {key}")
     elif isinstance(value, list) and all(isinstance(x, str | int) for x in value):
-      yield from of_json(
-        value, f"{where}, {key}", [key] * bool(names.split_of_word(key))
-      )
+      yield from parse_json(value, f"{where}, {key}", key)
 
 
-def _is_name(key: str) -> bool:
-  """Whether a key is an image's name, and not a remark such as `"type": "train"`."""
-  return names.has_suffix(key) or not _REMARK.search(key)
-
-
-def _of_value(value: object, where: str) -> Entry:
+def _parse_json_entry(value: object, where: str) -> Entry:
   row = value if isinstance(value, dict) else {"name": value}
   keys = tuple(row)
-  key = keys[at[0]] if (at := _name_column(keys)) else "file_name"
+  key = keys[at[0]] if (at := _name_columns(keys)) else "file_name"
   name = fields.identifier(row, key, where)
   return _entry(where, name, [str(row[other]) for other in keys if other != key])
 
 
-def _of_workbook(path: Path) -> Iterator[Entry]:
+def _read_binary(path: Path) -> Iterator[Entry]:
+  """Yields what could be images' names in an array or a pickle, which is never run.
+
+  An array with repeats holds labels, and not names. So many files hold numbers that
+  these count only in a file that names a split and has no other text.
+  """
+  file = io.BytesIO(path.read_bytes())
+  with arrays.decoding(str(path), "an array or a pickle"):
+    if path.suffix.lower() == ".npy" and not arrays.npy_header(file)[2].hasobject:
+      array = np.load(io.BytesIO(file.getvalue()), allow_pickle=False).squeeze()
+      is_list = array.ndim < 2 and len(np.unique(array)) == array.size
+      array = array.astype(str) if array.dtype.kind == "S" else array
+      values = array.ravel().tolist() if is_list else []
+    else:
+      codes = itertools.islice(pickletools.genops(file), _PICKLE_CODES)
+      values = [x for code, x, _ in codes if isinstance(x, str) or "INT" in code.name]
+  texts = [value[:1000] for value in values if isinstance(value, str)]
+  names_a_split = texts or names.split_of_file(path.name).split
+  takes_numbers = names_a_split and all(map(names.split_of_word, texts))
+  last_split: list[str] = []
+  for value in values if takes_numbers else texts:
+    if isinstance(value, str) and names.split_of_word(value):
+      last_split = [value]
+    elif type(value) in (str, int):
+      yield Entry(str(path), str(value), last_split)
+
+
+def _read_workbook(path: Path) -> Iterator[Entry]:
   """Yields the name in each row. A sheet that is named after a split gives it."""
-  for title, lines in workbook.cells_by_sheet(Source(path), None).items():
+  for title, lines in table.cells_by_sheet(path).items():
     split = [title] if names.split_of_word(title) else []
     column = 0
     for number, cells in enumerate(lines, 1):
       name = next(filter(names.has_suffix, cells), None)
-      if not name and number <= _TITLE_LINES and (at := _name_column(cells)):
+      if not name and number <= _TITLE_LINES and (at := _name_columns(cells)):
         column = at[0]
       elif name := name or "".join(cells[column : column + 1]):
         others = [cell for cell in cells if cell not in ("", name)]
         yield _entry(f"{path}, sheet {title!r}, row {number}", name, others + split)
 
 
-def _of_text(path: Path) -> Iterator[Entry]:
+def _read_text(path: Path) -> Iterator[Entry]:
   """Yields the name on each line, perhaps among other columns and below a header."""
   if not (top := streams.top_lines(path)):
     raise UserError(f"{path} lists no images. Fill it in, or remove it.")
-  marks = [x for x in "\t;|," if 2 * sum(x in line for line in top) > len(top)]
-  mark = [*marks, "\t" if names.split_of_file(path.name).split else " "][0]
-  if len(top) == 1 and (listed := _names_in_a_row(top[0], marks)):
+  marks = [mark for mark in "\t;|," if 2 * sum(mark in line for line in top) > len(top)]
+  if len(top) == 1 and (listed := _names_on_one_line(top[0], marks)):
     yield from (Entry(f"{path}, line 1", name) for name in listed)
     return
-  rows = _rows(path, mark)
+  mark = [*marks, "\t" if names.split_of_file(path.name).split else " "][0]
+  rows = _text_rows(path, mark)
   first_rows = list(itertools.islice(rows, _TITLE_LINES if marks else 1))
-  column, start = 0, 0
-  for i, (_, cells) in enumerate(first_rows):
-    if (at := _name_column(tuple(cells))) and not any(map(names.has_suffix, cells)):
-      column, start = at[0], i + 1
+  column = header_end = 0
+  for number, (_, cells) in enumerate(first_rows, 1):
+    if (at := _name_columns(tuple(cells))) and not any(map(names.has_suffix, cells)):
+      column, header_end = at[0], number
   split_is_first = all(names.split_of_word(line.split()[0]) for line in top)
-  for where, cells in itertools.chain(first_rows[start:], rows):
-    if mark == " " and not start:
+  for where, cells in itertools.chain(first_rows[header_end:], rows):
+    if mark == " " and not header_end:
       cells = _name_and_split(cells, split_is_first)
     name = next(filter(names.has_suffix, cells), [*cells[column:], ""][0])
     yield _entry(where, name, [cell for cell in cells if cell != name])
 
 
-def _rows(path: Path, mark: str) -> Iterator[tuple[str, list[str]]]:
-  for number, line in enumerate(streams.lines(path), 1):
+def _text_rows(path: Path, mark: str) -> Iterator[tuple[str, list[str]]]:
+  for where, line in streams.placed_lines(path):
     text = line.strip()[:_LONGEST_LINE]
     reader = csv.reader([text], delimiter=mark, skipinitialspace=True)
     cells = [cell.strip() for cell in next(reader, [])]
     if any(cells) and not line.startswith("#"):
-      yield f"{path}, line {number}", cells
+      yield where, cells
 
 
-def _names_in_a_row(line: str, marks: list[str]) -> list[str]:
-  """The names on a file's only line, if it has several and nothing else."""
+def _names_on_one_line(line: str, marks: list[str]) -> list[str]:
+  """Splits a file's only line into names, if it has several and nothing else."""
   cells = line.strip("[]").split(marks[0] if marks else None)
   cells = list(filter(None, (cell.strip(" '\"") for cell in cells)))
   are_photos = all(map(names.has_suffix, cells))
@@ -163,7 +188,7 @@ def _names_in_a_row(line: str, marks: list[str]) -> list[str]:
 
 
 def _name_and_split(words: list[str], split_is_first: bool) -> list[str]:
-  """Joins a line's words into a name, which may hold spaces, but for a split."""
+  """Joins a line's words into one name, and keeps apart a word that names a split."""
   if len(words) > 1 and names.split_of_word(words[-1]):
     return [" ".join(words[:-1]), words[-1]]
   if len(words) > 1 and split_is_first:
@@ -172,10 +197,11 @@ def _name_and_split(words: list[str], split_is_first: bool) -> list[str]:
 
 
 def _entry(where: str, name: str, cells: list[str]) -> Entry:
+  """Makes an entry, and cuts the label off a name like `dog.jpg 3` or `dog.jpg#0`."""
   if match := _NAME_AND_LABEL.fullmatch(name[:1000]):
     return Entry(where, match[1], [*(match[2] or "").split(), *cells])
   return Entry(where, name, cells)
 
 
-def _name_column(header: tuple[str, ...]) -> list[int]:
+def _name_columns(header: tuple[str, ...]) -> list[int]:
   return columns.CAPTIONS.roles(header).get("file_name", [])

@@ -1,140 +1,167 @@
-"""Lists the files under a data set's root that may hold its captions or splits."""
+"""Lists a data set's folder once, for all the searches for captions and splits."""
 
 import collections
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from etils.epath import Path
 
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import names
 
-_USUAL = re.compile(
+DEEPEST = 3  # Captions and lists are looked for this many folders below the root.
+_CROWD = 100  # This many files with one suffix are taken to be a file for each image.
+_ANNOTATION_FOLDER = re.compile(
   r"(?:annotation|caption|label|split|list|imageset|meta(?:data)?|main|data)s?|anno?s?"
   r"|flickr_?8k_text|flickr30k_images|.*[-_ ]splits?",
   re.IGNORECASE,
 )
-_OUTPUT = re.compile(
+_OUTPUT_NAME = re.compile(
   r"(?<![a-z])(?:results?|pred(?:iction)?s?|outputs?|submissions?|generated|hyps?"
   r"|scores?|per_image)(?![a-z])",
   re.IGNORECASE,
 )
-DEEPEST = 3  # folders below the root, in which captions and lists are looked for
-_CROWD = 100  # So many files of one kind are one for each image.
-# A workdir or an export has two or more of these.
-_RUN = {"config.json", "data.json", "metrics.jsonl", "export.json"}
+# A folder with two or more of these files is a workdir or an export, and not data.
+_RUN_FILES = {"config.json", "data.json", "metrics.jsonl", "export.json"}
 
 
-def inside(folder: Path) -> list[Path]:
-  """What is visible in a folder, but for photographs and the text beside each."""
-  if storage.is_remote(folder):
-    listed = [path.name for path in storage.children(folder)]
-  else:  # A path for each of 100,000 photographs would take seconds.
-    listed = sorted(os.listdir(folder)) if folder.is_dir() else []
-  parts = [os.path.splitext(name) for name in listed if _is_visible(name)]
-  photos = {stem for stem, suffix in parts if suffix.lower() in names.PHOTO_SUFFIXES}
-  return [
-    folder / (stem + suffix)
-    for stem, suffix in parts
-    if suffix.lower() not in names.PHOTO_SUFFIXES
-    and not (suffix == ".txt" and stem in photos)
-  ]
+class _Contents(NamedTuple):
+  """The names in one folder. Paths for 100,000 photographs would take seconds."""
+
+  folders: set[str]
+  files: list[str]
 
 
-def nearby(root: Path) -> list[Path]:
-  """The files in the root and in folders such as `annotations/`, photographs aside."""
-  found, folders = [], [(root, 0)]
-  for folder, depth in folders:
-    for path in inside(folder):
-      if depth < 2 and _USUAL.fullmatch(path.name) and path.is_dir():
-        folders.append((path, depth + 1))
-      elif path.suffix or names.split_of_word(path.name):
-        found.append(path)
-  return found
+def files_under(top: Path) -> list[Path]:
+  """Lists every file under a local or `gs://` folder, or just `top` if it is a file."""
+  if top.is_file():
+    return [top]
+  paths = [top / name for name in Listing(top).walk(top, with_hidden=True)]
+  return [path for path in paths if storage.is_remote(top) or path.is_file()]
 
 
-def around(root: Path, captions: list[Path]) -> set[Path]:
-  """The files that are `nearby` or beside the captions, but for the captions."""
-  beside = inside(captions[0].parent) if len(captions) < 4 else []
-  return {*nearby(root), *beside} - set(captions)
+class Listing:
+  """The files under a data set's root. No folder is read from storage twice."""
+
+  def __init__(self, root: Path) -> None:
+    self.root = root
+    self._contents: dict[str, _Contents] = {}
+
+  def walk(
+    self, top: Path, depth: float = math.inf, with_hidden: bool = False
+  ) -> Iterator[str]:
+    """Yields the files down to `depth` folders below `top`, as paths from `top`.
+
+    Links are followed, but no folder is entered twice. Hidden files, workdirs and
+    exports are left out unless `with_hidden` is set.
+    """
+    entered, pending = set[str](), [""]
+    while pending:
+      prefix = pending.pop()
+      folder = os.path.join(top, prefix[:-1]) if prefix else os.fspath(top)
+      if (real_folder := os.path.realpath(folder)) in entered:
+        continue
+      entered.add(real_folder)
+      folders, files = self._read(folder)
+      if prefix and not with_hidden and len(_RUN_FILES.intersection(files)) > 1:
+        continue
+      yield from (prefix + name for name in files if with_hidden or _is_visible(name))
+      if prefix.count("/") < depth:
+        inner = sorted(name for name in folders if with_hidden or _is_visible(name))
+        pending += [f"{prefix}{name}/" for name in reversed(inner)]
+
+  def files_in(self, folder: Path) -> list[Path]:
+    """Lists a folder's visible files, but for photographs and the text beside each."""
+    files = filter(_is_visible, self._read(os.fspath(folder)).files)
+    parts = [os.path.splitext(name) for name in files]
+    photos = {stem for stem, suffix in parts if suffix.lower() in names.PHOTO_SUFFIXES}
+    return [
+      folder / (stem + suffix)
+      for stem, suffix in parts
+      if suffix.lower() not in names.PHOTO_SUFFIXES
+      and not (suffix == ".txt" and stem in photos)
+    ]
+
+  def folders_in(self, folder: Path) -> list[str]:
+    return sorted(filter(_is_visible, self._read(os.fspath(folder)).folders))
+
+  @functools.cached_property
+  def near_root(self) -> list[Path]:
+    """The files in the root and in folders such as `annotations/`."""
+    folders = level = [self.root]
+    for _ in range(2):
+      inner = (folder / name for folder in level for name in self.folders_in(folder))
+      level = [folder for folder in inner if _ANNOTATION_FOLDER.fullmatch(folder.name)]
+      folders = folders + level
+    files = (path for folder in folders for path in self.files_in(folder))
+    return [path for path in files if path.suffix or names.split_of_word(path.name)]
+
+  def split_folders_in(self, parent: Path) -> dict[str, str]:
+    """Maps the name of each folder in `parent` that stands for a split to the split."""
+    folders = self.folders_in(parent)
+    return names.splits_of_siblings(x for x in folders if not os.path.splitext(x)[1])
+
+  def split_folder_above(self, path: Path) -> tuple[Path, str] | None:
+    """Finds the outermost folder above a file that names a split, and that split."""
+    parent = self.root
+    for name in folders_between(self.root, path):
+      if names.parse_split_name(name).split and (
+        split := self.split_folders_in(parent).get(name)
+      ):
+        return parent / name, split
+      parent /= name
+    return None
+
+  def split_of(self, path: Path) -> str | None:
+    """Gives the split that a file's name tells, or else a folder above the file."""
+    if split := names.parse_split_name(path.stem).split:
+      return split
+    return above[1] if (above := self.split_folder_above(path)) else None
+
+  def _read(self, folder: str) -> _Contents:
+    if folder not in self._contents:
+      if storage.is_remote(folder):
+        self._contents |= _read_bucket(folder)
+      else:
+        _, folders, files = next(os.walk(folder), (folder, [], []))
+        self._contents[folder] = _Contents(set(folders), sorted(files))
+    return self._contents[folder]
 
 
-def everything(root: Path, depth: float = math.inf) -> list[str]:
-  """The files down to `depth` folders, as paths from the root. Runs are left out."""
-  if not storage.is_remote(root):
-    return list(_walk(os.fspath(root), depth))
-  files = (str(x).removeprefix(f"{root}/") for x in storage.files_under(root))
-  shallow = (x for x in files if x.count("/") <= depth)
-  return [x for x in shallow if all(map(_is_visible, x.split("/")))]
+def _read_bucket(top: str) -> dict[str, _Contents]:
+  """Lists a `gs://` folder and all the folders below it, with one search."""
+  contents = {top: _Contents(set(), [])}
+  for path in sorted(map(str, storage.files_under(Path(top)))):
+    *folders, name = path.removeprefix(f"{top}/").split("/")
+    parent = top
+    for folder in folders:
+      contents[parent].folders.add(folder)
+      contents.setdefault(parent := f"{parent}/{folder}", _Contents(set(), []))
+    contents[parent].files.append(name)
+  return contents
 
 
 def without_crowds(
-  paths: Iterable[Path], place_of: Callable[[Path], Hashable]
+  paths: Iterable[Path], place: Callable[[Path], Hashable] = lambda path: path.parent
 ) -> list[Path]:
-  """Leaves out the files of a suffix of which one place has one for each image."""
-  kinds = {path: (place_of(path), path.suffix) for path in paths}
+  """Leaves out files that share their suffix with very many others in one place."""
+  kinds = {path: (place(path), path.suffix) for path in paths}
   counts = collections.Counter(kinds.values())
   return [path for path, kind in kinds.items() if counts[kind] < _CROWD]
 
 
 def is_output(path: Path) -> bool:
-  """Whether it is named as a model's captions are, rather than people's."""
-  return bool(_OUTPUT.search(path.stem))
+  """Tells whether a file is named as a model's output is, such as `results.json`."""
+  return bool(_OUTPUT_NAME.search(path.stem))
 
 
-def folders_of(path: Path, root: Path | None) -> list[str]:
-  """The folders between the root and the file."""
-  return (
-    list(path.relative_to(root).parts[:-1])
-    if root and path.is_relative_to(root)
-    else []
-  )
-
-
-def splits_inside(folder: Path) -> dict[str, str]:
-  """The splits of the folders in this one, by their names."""
-  named = (
-    x for x in inside(folder) if not x.suffix and names.parse_split_name(x.name).split
-  )
-  return names.splits_of_siblings(path.name for path in named if path.is_dir())
-
-
-def split_folder_of(path: Path, root: Path | None) -> tuple[Path, str] | None:
-  """The outermost folder under the root that holds the file and names a split."""
-  depth = len(folders_of(path, root))
-  for folder in list(path.parents)[:depth][::-1]:
-    if names.parse_split_name(folder.name).split and (
-      split := splits_inside(folder.parent).get(folder.name)
-    ):
-      return folder, split
-  return None
-
-
-def split_folders(root: Path) -> dict[str, list[str]]:
-  """The folders named after each split, in the root or in `images/`."""
-  found: dict[str, list[str]] = collections.defaultdict(list)
-  for top in (root, root / "images"):
-    for folder, split in splits_inside(top).items():
-      name = (top / folder).relative_to(root).as_posix()
-      found[split] += [name, f"{name}/images"]
-  return found
-
-
-def _walk(root: str, depth: float) -> Iterator[str]:
-  seen = set()
-  for folder, inner, own in os.walk(root, followlinks=True):
-    real = os.path.realpath(folder)
-    if real in seen or (folder != root and len(_RUN.intersection(own)) > 1):
-      inner.clear()
-      continue
-    seen.add(real)
-    above = (os.path.relpath(folder, root).replace(os.sep, "/") + "/").removeprefix(
-      "./"
-    )
-    inner[:] = sorted(filter(_is_visible, inner)) if above.count("/") < depth else []
-    yield from (above + x for x in sorted(filter(_is_visible, own)))
+def folders_between(root: Path, path: Path) -> tuple[str, ...]:
+  """Names the folders from the root down to a file. A file elsewhere has none."""
+  return path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
 
 
 def _is_visible(name: str) -> bool:

@@ -1,27 +1,134 @@
-"""Matches lists such as `train.txt`, or one `splits.json`, to the captioned images."""
+"""Accounts for every file that lists images' names, whatever the file is called.
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+Lists near the captions claim a split by their names. Any other list claims one by its
+name or its entries, if that split is still free. Rival claims are refused by name, and
+so is a list that claims nothing, unless it could change no image's split.
+"""
+
+import collections
+import itertools
+import posixpath
+import re
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from etils.epath import Path
 
-from sgcap_jax._errors import some
-from sgcap_jax.data._captions import list_entries
-from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._io import names
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._captions import caption_formats, list_entries, listing
+from sgcap_jax.data._captions.formats.columns import JSON_SUFFIXES, WORKBOOKS
+from sgcap_jax.data._captions.list_entries import BINARY_SUFFIXES, Entry
+from sgcap_jax.data._io import names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
+from sgcap_jax.data._regions.formats import bottom_up
 
-Lists = Mapping[Path, str | None]  # each file's split; None if each entry gives its own
+Lists = Mapping[Path, str | None]  # each list's split; None if each entry gives its own
+_TEXT_SUFFIXES = (".txt", ".lst", ".list", ".csv", "")
+_DATA_SUFFIXES = (".tsv", ".json", ".jsonl")
+_LARGEST_BYTES = 2**26  # A larger `train.tsv` holds features.
+_LARGEST_BYTES_READ_WHOLE = 2**23  # This is room for the names of all COCO's images.
+_ENTRIES_SAMPLED, _BYTES_SAMPLED = 50, 2**12
+_ALL_SPLITS = re.compile(r"(?:.*[-_ .])?(?:split|partition)s?", re.IGNORECASE)
+_BOX = re.compile(r"\d+(?: +[01]?\.\d+){4}")  # as in a detector's `labels/train_1.txt`
+_TRAINVAL = re.compile(r"train\W?_?val", re.IGNORECASE)
 
 
-@dataclasses.dataclass
-class Listed:
-  """Each image's split and the place that gives it, by image id."""
+class Candidate(NamedTuple):
+  """A file whose first entries look like the names of images."""
 
-  splits: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
-  refused: set[str] = dataclasses.field(default_factory=set)
-  first: str = ""  # the first entry, for a message
+  path: Path
+  name: names.SplitName  # with the split that the file's name tells, if any
+  is_plain: bool  # Its entries have at most one label each, unlike a table of data.
+
+
+class ListSearch:
+  """Looks through the files of a folder that are not captions for lists of images."""
+
+  def __init__(self, files: listing.Listing, captions: list[Path]) -> None:
+    self._listing, self._captions = files, captions
+    self._captions_are_split = any(map(files.split_of, captions[:4]))
+    beside = files.files_in(captions[0].parent) if len(captions) < 4 else []
+    self._near = {*files.near_root, *beside} - set(captions)
+
+  def by_name(self, foreign_prefixes: tuple[str, ...]) -> Lists:
+    """Finds lists such as `train.txt`, `birds_train.txt` and `splits.json`.
+
+    A list whose name is only a split outranks one whose name has other words too.
+    Files whose names start with one of `foreign_prefixes` are other data sets'.
+    """
+    paths = (x for x in sorted(self._near) if not x.name.startswith(foreign_prefixes))
+    lists = {x: names.split_of_file(x.name) for x in filter(self._is_named_list, paths)}
+    worded = {path: name for path, name in lists.items() if name.split and name.subject}
+    covered = {name.split for path, name in lists.items() if path not in worded}
+    set_sizes = collections.Counter(name.subject for name in worded.values())
+    for path, name in worded.items():
+      is_convincing = set_sizes[name.subject] > 1 or _ends_with_a_photo(path)
+      if covered & {None, name.split} or not is_convincing:
+        del lists[path]
+    _refuse_rivals({x: (n.split, n.subject) for x, n in worded.items() if x in lists})
+    return _without_unions({path: name.split for path, name in lists.items()})
+
+  def _is_named_list(self, path: Path) -> bool:
+    name, is_text = names.split_of_file(path.name), _is_text(path)
+    tells_splits = _is_called_only_splits(path) or bool(name.split and is_text)
+    return (
+      tells_splits
+      and (is_text or path.suffix.lower() in _DATA_SUFFIXES)
+      and not listing.is_output(path)
+      and _may_be_a_list(path)
+      and not (self._captions_are_split and caption_formats.holds_captions(path))
+    )
+
+  def by_contents(self, taken: Collection[Path], depth: int) -> list[Candidate]:
+    """Finds the files that may be lists, down to `depth` folders, but for `taken`."""
+    root = self._listing.root
+    parts = {
+      file: posixpath.splitext(posixpath.basename(file).casefold())
+      for file in self._listing.walk(root, depth)
+    }
+    photo_stems = {x for x, suffix in parts.values() if suffix in names.PHOTO_SUFFIXES}
+    others = (root / x for x, (stem, _) in parts.items() if stem not in photo_stems)
+    paths = {
+      *listing.without_crowds(self._near),
+      *listing.without_crowds(others, lambda path: len(path.parts)),
+    } - {*self._captions, *taken}
+    samples = {path: x for path in sorted(paths) if (x := _first_entries(path))}
+    texts = (x for x in [*samples, *taken] if x.suffix.lower() not in BINARY_SUFFIXES)
+    glued = names.splits_inside_words({path.stem for path in texts})
+    candidates = (
+      self._candidate(path, glued.get(path.stem), sample, photo_stems)
+      for path, sample in samples.items()
+    )
+    return list(filter(None, candidates))
+
+  def _candidate(
+    self,
+    path: Path,
+    name: names.SplitName | None,
+    sample: list[Entry],
+    photo_stems: Collection[str],
+  ) -> Candidate | None:
+    """Judges by a file's first entries whether it may be a list of images."""
+    name = name or names.split_of_file(path.name)
+    if not name.split and not name.subject:  # `test/images.txt` has its folder's split.
+      name = name._replace(split=self._listing.split_of(path))
+    named = [entry for entry in sample if _looks_like_a_name(entry, photo_stems)]
+    most_labels = 0 if listing.is_output(path) else 1
+    label_counts = [_count_labels(entry, photo_stems) for entry in named or sample]
+    if not (is_plain := _are_most([count <= most_labels for count in label_counts])):
+      name = name if path in self._near else name._replace(split=None)
+      # A table such as `test.csv` may list a split and repeat its captions too.
+      may_repeat_captions = name.split and not self._captions_are_split
+      if path.suffix.lower() in JSON_SUFFIXES or listing.is_output(path):
+        return None
+      if not may_repeat_captions and caption_formats.holds_captions(path):
+        return None
+    has_photos = any(names.has_suffix(entry.name) for entry in named)
+    is_likely = has_photos or 2 * len(named) >= len(sample) or (is_plain and name.split)
+    is_likely = is_likely or _is_binary_split(path)
+    return Candidate(path, name, is_plain) if is_likely else None
 
 
 class ImagesByName:
@@ -32,47 +139,195 @@ class ImagesByName:
     self._by_path = names.ByPath((image.file_name, image) for image in images)
 
   def named(self, name: str) -> list[CaptionedImage]:
-    """The images of a name, which may follow a number or come before a label."""
+    """Finds the images of a name, which may follow a number or precede a label."""
     word = name.rpartition(" ")[2] if names.has_suffix(name) else name.partition(" ")[0]
-    return self._exactly(name) or self._exactly(word.strip("[]'\""))
+    return self._named_exactly(name) or self._named_exactly(word.strip("[]'\""))
 
-  def _exactly(self, name: str) -> list[CaptionedImage]:
+  def _named_exactly(self, name: str) -> list[CaptionedImage]:
     image = self._by_id.get(names.canonical_id(name))
     if image and not names.has_suffix(name):
       return [image]
     return self._by_path.named(name) or self._by_path.named(names.without_suffix(name))
 
 
-def read(lists: Lists, images: Sequence[CaptionedImage], issues: DataIssues) -> Listed:
-  listed, by_name = Listed(), ImagesByName(images)
-  by_folder = names.splits_of_paths({x.image_id: x.file_name for x in images})
-  entries = (
-    (x, lists[path]) for path in lists for x in list_entries.read(path, issues)
+def claim(
+  candidates: Sequence[Candidate],
+  images: Sequence[CaptionedImage],
+  taken_splits: Collection[str | None],
+  issues: DataIssues,
+) -> tuple[Lists, dict[Path, set[str]]]:
+  """Lets each candidate that lists these images claim a split that has no list yet.
+
+  None among `taken_splits` stands for a list that gives every split.
+
+  Returns:
+    The lists that give splits, and the ids of the images in each list that gives none.
+  """
+  claims: dict[Path, names.SplitName] = {}
+  unclaimed = {}
+  by_name = ImagesByName(images if candidates else [])
+  for path, name, is_plain in candidates:
+    entries = _all_entries(path, is_plain)
+    matches = {x.name: alike for x in entries if (alike := by_name.named(x.name))}
+    ids = {image.image_id for alike in matches.values() for image in alike}
+    if _is_binary_split(path):  # It may hold positions, so it could mean any image.
+      unclaimed[path] = {image.image_id for image in images}
+    elif not matches:
+      continue
+    has_split_column = len({entry.split for entry in entries} - {None}) > 1 and (
+      is_plain or _are_most([bool(entry.split) for entry in entries])
+    )
+    tells_splits = name.split or has_split_column
+    # Numbers and plain words may equal ids by chance, as in a list of classes.
+    is_list = any(map(_is_distinctive, matches)) or (
+      _are_most([entry.name in matches for entry in entries])
+      and (tells_splits or not all(map(_is_numbered_word, entries)))
+    )
+    is_free = None not in taken_splits and name.split not in taken_splits
+    is_binary = path.suffix.lower() in BINARY_SUFFIXES
+    if is_list and tells_splits and is_free and not is_binary:
+      claims[path] = name
+      continue
+    issues.note("files that name images but give no split: not used", str(path))
+    divides_images = len(ids) < len(images) or (is_binary and has_split_column)
+    if is_list and is_plain and divides_images:
+      unclaimed.setdefault(path, ids)
+  lists = _without_unions({path: name.split for path, name in claims.items()})
+  _refuse_rivals(
+    {x: (lists[x], (x.parent, claims[x].subject)) for x in lists if lists[x]}
   )
-  for entry, of_file in entries:
-    where, name = entry.where, entry.name
-    if not (split := of_file or entry.split):
-      issues.refuse(f"{where} gives {name} no split. Add train, val or test after it.")
-      continue
-    listed.first = listed.first or f"{where} lists {name}"
-    if not (alike := by_name.named(name)):
-      issues.note(f"images in the {split} list without captions: left out", where)
-      continue
-    alike = [x for x in alike if by_folder[x.image_id] == split] or alike
-    first = listed.splits.setdefault(image_id := alike[0].image_id, (split, where))
-    if len(alike) > 1:
-      files = some([image.file_name for image in alike])
-      why = f"{where}: {name} could be any of {files}. Give its folder too."
-    elif first[0] != split:
-      why = f"Image {image_id} is in both {first[1]} and {where}. Keep it in one."
-    else:
-      continue
-    issues.refuse(why, image_id)
-    listed.refused |= {image.image_id for image in alike}
-  return listed
+  return lists, unclaimed
 
 
-def are_inside(path: Path) -> bool:
-  """Whether a JSON file of captions also lists the images of each split."""
-  content = Source(path).json
-  return isinstance(content, dict) and any(list_entries.of_json(content, str(path)))
+def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> None:
+  """Refuses the unused lists that name an image whose split no other file settles."""
+  paths = [path for path, ids in unclaimed.items() if ids - settled]
+  if binary := [path for path in paths if path.suffix.lower() in BINARY_SUFFIXES]:
+    raise UserError(
+      f"{some(binary)} may list the images of a split, but NumPy's files and pickles "
+      "are not read as lists. Write the images' names into train.txt, val.txt and "
+      "test.txt, or move a file that is of no split out of the data set's folder."
+    )
+  if paths:
+    raise UserError(
+      f"Some of the captioned images are listed in {some(paths)}, and nothing tells "
+      "which split they are in. Call the list of a split train.txt, val.txt or "
+      "test.txt, or move a list that is of no split out of the data set's folder."
+    )
+
+
+def _refuse_rivals(claims: Mapping[Path, tuple[str | None, Hashable]]) -> None:
+  """Refuses two sets of lists for one split, given each list's split and its set."""
+  by_split = collections.defaultdict[str | None, dict[Hashable, Path]](dict)
+  for path, (split, set_key) in claims.items():
+    by_split[split].setdefault(set_key, path)
+  if rivals := next((x.values() for x in by_split.values() if len(x) > 1), None):
+    raise UserError(
+      f"There are several sets of split lists: {some(rivals)}. Keep one set, or put "
+      "the right lists beside the captions as train.txt, val.txt and test.txt."
+    )
+
+
+def _without_unions(lists: Lists) -> Lists:
+  """Leaves out `trainval.txt` and its like, if training has a list of its own."""
+  parts = {x: split for x, split in lists.items() if not _TRAINVAL.search(x.stem)}
+  return parts if "train" in parts.values() else lists
+
+
+def _is_called_only_splits(path: Path) -> bool:
+  """Tells whether a file is called like `val_ids.json` or like `my_splits.csv`."""
+  name = names.split_of_file(path.name)
+  return name.is_bare if name.split else bool(_ALL_SPLITS.fullmatch(path.stem))
+
+
+def _is_binary_split(path: Path) -> bool:
+  """Tells whether a NumPy file or a pickle is called as the list of a split is."""
+  is_array = path.suffix.lower() == ".npy" and names.split_of_file(path.name).split
+  is_binary = path.suffix.lower() in BINARY_SUFFIXES
+  return is_binary and (bool(is_array) or _is_called_only_splits(path))
+
+
+def _may_be_a_list(path: Path) -> bool:
+  """Tells whether a file is visible, and holds neither features nor boxes."""
+  if path.name[0] in ".~" or not path.is_file() or path.stat().length > _LARGEST_BYTES:
+    return False
+  has_boxes = any(map(_BOX.match, _top_lines(path)[:1]))
+  return not has_boxes and not bottom_up.holds_features(path)
+
+
+def _is_text(path: Path) -> bool:
+  return path.suffix.lower() in _TEXT_SUFFIXES or bool(names.split_of_word(path.suffix))
+
+
+def _top_lines(path: Path) -> list[str]:
+  try:
+    return streams.top_lines(path) if _is_text(path) else []
+  except UserError:
+    return []
+
+
+def _ends_with_a_photo(path: Path) -> bool:
+  """Tells whether the last of a file's first lines names a photograph."""
+  words = re.split(r"[\s,;|\"]", "".join(_top_lines(path)[-1:]))
+  return any(map(names.has_suffix, filter(None, words)))
+
+
+def _first_entries(path: Path) -> list[Entry]:
+  """Reads a file's first entries. A file that cannot be read as a list has none."""
+  is_read_whole = path.suffix.lower() in (".json", *WORKBOOKS, *BINARY_SUFFIXES)
+  try:
+    if not _may_be_a_list(path):
+      return []
+    if is_read_whole and path.stat().length > _LARGEST_BYTES_READ_WHOLE:
+      return []
+    entries = list_entries.read(path, DataIssues())
+    return list(itertools.islice(entries, _ENTRIES_SAMPLED))
+  except UserError:
+    # Text that is not Unicode still counts, so that a list in it is refused later.
+    start = storage.read_range(path, 0, _BYTES_SAMPLED).decode(errors="replace")
+    lines = [] if is_read_whole or "\0" in start else start.splitlines()
+    return [Entry(str(path), line.strip()) for line in lines if line.strip()]
+  except OSError:
+    return []
+
+
+def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
+  """Reads all the entries. A fault is an error in a plain list, and ends a table."""
+  entries: list[Entry] = []
+  try:
+    entries.extend(list_entries.read(path, DataIssues(skips=True)))
+  except UserError:
+    if is_plain:
+      raise
+  return entries
+
+
+def _count_labels(entry: Entry, photo_stems: Collection[str]) -> int:
+  """Counts an entry's words beside its name. Only a photograph's name has spaces."""
+  is_one_name = names.stem(entry.name.casefold()) in photo_stems
+  return len(entry.labels) + (0 if is_one_name else len(entry.name.split()[1:]))
+
+
+def _looks_like_a_name(entry: Entry, photo_stems: Collection[str]) -> bool:
+  name = entry.name.casefold()
+  first_word = name.partition(" ")[0]
+  if names.has_suffix(name) or entry.split:
+    return True
+  is_id = any(map(str.isdigit, first_word)) and name.count(" ") + len(entry.labels) < 2
+  return is_id or any(names.stem(x) in photo_stems for x in (name, first_word))
+
+
+def _is_distinctive(name: str) -> bool:
+  """Tells whether a name is more than a plain number or a plain word."""
+  first_word = name.partition(" ")[0]
+  return names.has_suffix(name) or not (first_word.isdecimal() or first_word.isalpha())
+
+
+def _is_numbered_word(entry: Entry) -> bool:
+  """Tells whether an entry is like `3 dog`, as in a list of classes."""
+  number, *words = [*entry.name.split(), *entry.labels] or [""]
+  return number.isdecimal() and any(map(str.isalpha, words))
+
+
+def _are_most(answers: list[bool]) -> bool:
+  return 2 * sum(answers) >= len(answers)

@@ -22,8 +22,8 @@ from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
 
-# The splits come first, since their address is the likeliest to fail. Then the larger
-# archive does, which takes the least disk, as each goes once it is unpacked.
+# The splits come first, since their address is the likeliest to fail. The larger
+# archive comes next: each is deleted once unpacked, so this order needs the least disk.
 _ARCHIVES = {
   "dataset_coco.json": "caption_datasets.zip",
   "train2014": "train2014.zip",
@@ -37,17 +37,17 @@ _CHUNK = 2**20
 class _Part(NamedTuple):
   """One archive to download."""
 
-  name: str  # of a file or folder, both in the archive and on disk
-  archive: str  # its own file name
+  name: str  # the file or folder to unpack, which has this name on disk too
+  archive: str  # the archive's file name
   url: str
   size: int
   sha256: str
 
 
 def coco(data_dir: Path, root: Path | None) -> Path:
-  """A folder with train2014/, val2014/ and dataset_coco.json. Fetches what it lacks.
+  """Returns a folder with train2014/, val2014/ and dataset_coco.json.
 
-  A root with TFDS's `coco_captions` lacks nothing.
+  Whatever it lacks is downloaded, unless `root` holds TFDS's `coco_captions`.
   """
   if root and tfds_coco.find(root):
     return root
@@ -59,11 +59,11 @@ def coco(data_dir: Path, root: Path | None) -> Path:
     )
   folder = pathlib.Path(target)
   try:
-    is_whole = all(_is_held(folder, name) for name in _ARCHIVES)
+    is_whole = all(_is_unpacked(folder, name) for name in _ARCHIVES)
     if is_whole and not (folder / _SCRATCH).exists():
-      return target  # Without a write: the folder may be read-only.
-    with _only_writer(folder):
-      missing = [part for part in _parts() if not _is_held(folder, part.name)]
+      return target  # Take no lock, since the folder may be read-only.
+    with _locked(folder):
+      missing = [part for part in _parts() if not _is_unpacked(folder, part.name)]
       _prepare(folder, missing)
       for part in missing:
         _unpack(_fetch(folder, part), folder, part.name)
@@ -77,25 +77,25 @@ def coco(data_dir: Path, root: Path | None) -> Path:
 
 
 def _parts() -> list[_Part]:
-  """The archives, with the addresses, sizes and checksums that TFDS ships."""
+  """Lists the archives, with the addresses, sizes and checksums that TFDS ships."""
   table = tfds.core.tfds_path("url_checksums/coco_captions.txt").read_text()
   rows = (line.split() for line in table.splitlines() if line.strip())
   known = {archive: (url, int(size), sha256) for url, size, sha256, archive in rows}
   return [_Part(name, archive, *known[archive]) for name, archive in _ARCHIVES.items()]
 
 
-def _is_held(folder: pathlib.Path, name: str) -> bool:
-  """Whether it is in any of the places where it would be found."""
-  return any(_is_there(folder / x / name) for x in ("", "images", "annotations"))
+def _is_unpacked(folder: pathlib.Path, name: str) -> bool:
+  """Tells whether a part of COCO is in any of the places where readers look for it."""
+  return any(_has_content(folder / x / name) for x in ("", "images", "annotations"))
 
 
-def _is_there(path: pathlib.Path) -> bool:
+def _has_content(path: pathlib.Path) -> bool:
   return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 @contextlib.contextmanager
-def _only_writer(folder: pathlib.Path) -> Iterator[None]:
-  """Locks the folder against a sweep's other jobs, until this process ends at most."""
+def _locked(folder: pathlib.Path) -> Iterator[None]:
+  """Keeps other jobs from downloading into the folder. A killed job frees the lock."""
   folder.mkdir(parents=True, exist_ok=True)
   with (folder / _LOCK).open("a") as lock:
     try:
@@ -107,7 +107,7 @@ def _only_writer(folder: pathlib.Path) -> Iterator[None]:
 
 
 def _prepare(folder: pathlib.Path, parts: list[_Part]) -> None:
-  """Clears what a kill left, says what comes, and checks that it has a place."""
+  """Deletes a killed download's leftovers, logs the sizes, and checks the free disk."""
   for leftover in list(folder.glob(f"{_SCRATCH}/*/*")):
     if leftover.is_dir():
       shutil.rmtree(leftover)
@@ -117,36 +117,36 @@ def _prepare(folder: pathlib.Path, parts: list[_Part]) -> None:
   for part in parts:
     if (path := folder / part.name).is_symlink():
       raise UserError(f"data.download: the link {path} leads to no data. Remove it.")
-    is_held = (folder / part.archive).exists() or any(
+    has_archive = (folder / part.archive).exists() or any(
       folder.glob(f"{_SCRATCH}/{part.name}/*.zip")
     )
-    if not is_held:
+    if not has_archive:
       to_fetch.append(part)
-    unpacked += part.size  # At least: JPEGs barely compress.
-    peak = max(peak, unpacked + (0 if is_held else part.size))
+    unpacked += part.size  # JPEGs barely compress, so they unpack to about this size.
+    peak = max(peak, unpacked + (0 if has_archive else part.size))
   if to_fetch:
-    total = _size(sum(part.size for part in to_fetch))
-    listed = "".join(f"\n  {part.url} ({_size(part.size)})" for part in to_fetch)
+    total = _gb_or_mb(sum(part.size for part in to_fetch))
+    listed = "".join(f"\n  {part.url} ({_gb_or_mb(part.size)})" for part in to_fetch)
     _log.info("Downloading %s into %s:%s", total, folder, listed)
   if (free := shutil.disk_usage(folder).free) < peak:
     raise UserError(
-      f"data.download needs {_size(peak)} in {folder} to unpack COCO, and "
-      f"{_size(free)} is free. Make room there, or set data.root to another folder."
+      f"data.download needs {_gb_or_mb(peak)} in {folder} to unpack COCO, and "
+      f"{_gb_or_mb(free)} is free. Make room there, or set data.root to another folder."
     )
 
 
-def _size(count: int) -> str:
+def _gb_or_mb(count: int) -> str:
   return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 def _fetch(folder: pathlib.Path, part: _Part) -> pathlib.Path:
-  """Gives a checked archive: the user's own, a kept one, or a new download."""
-  own, scratch = folder / part.archive, folder / _SCRATCH / part.name
-  if own.exists():
-    if pooch.file_hash(str(own)) != part.sha256:
-      raise _wrong_checksum(own, part, "Remove it")
-    return own
-  for kept in list(scratch.glob("*.zip")):  # Version 0.1.0 gave it another name.
+  """Checks and returns the user's archive, or an earlier download, or a new one."""
+  manual, scratch = folder / part.archive, folder / _SCRATCH / part.name
+  if manual.exists():
+    if pooch.file_hash(str(manual)) != part.sha256:
+      raise _wrong_checksum(manual, part, "Remove it")
+    return manual
+  for kept in list(scratch.glob("*.zip")):  # Version 0.1.0 used other names.
     kept.rename(scratch / part.archive)
   fetcher = pooch.create(
     scratch,
@@ -163,7 +163,7 @@ def _fetch(folder: pathlib.Path, part: _Part) -> pathlib.Path:
   except OSError as error:
     raise UserError(
       f"data.download: cannot fetch {part.url}: {str(error).rstrip('.')}. Run the same "
-      f"command again, or download the file yourself as {own}."
+      f"command again, or download the file yourself as {manual}."
     ) from error
   except ValueError as error:
     raise _wrong_checksum(part.url, part, "Check any proxy") from error
@@ -189,7 +189,7 @@ def _unpack(archive: pathlib.Path, folder: pathlib.Path, name: str) -> None:
       f"data.download: {archive} was damaged after it was checked: {error}. Run the "
       "same command again."
     ) from error
-  os.sync()  # Or a power cut could leave the names without their data.
-  if not _is_there(folder / name):
+  os.sync()  # Otherwise a power cut could leave the files' names without their data.
+  if not _has_content(folder / name):
     (scratch / "unpacked" / name).rename(folder / name)
   shutil.rmtree(scratch)

@@ -6,7 +6,6 @@ one of the two relations, so the labels alone cannot give a true caption.
 
 import dataclasses
 import random
-from typing import Any
 
 from etils.epath import Path
 from PIL import Image, ImageDraw
@@ -24,7 +23,8 @@ _COLOURS = {
   "yellow": "#fab005",
 }
 _SHAPES = ("circle", "square", "triangle")
-# Where subject and object go in their quarter of the picture: centre x, y and radius.
+# For each predicate: the centre's x and y and the radius of its subject and its object,
+# within their quarter of the picture.
 _LAYOUTS = {
   "above": ((24, 12, 9), (24, 36, 9)),
   "left of": ((12, 24, 9), (36, 24, 9)),
@@ -73,6 +73,7 @@ def invent(seed: int, image_id: int) -> Scene:
 
 
 def _converse(relation: tuple[int, str, int]) -> tuple[int, str, int]:
+  """States a relation the other way round: "a above b" becomes "b below a"."""
   subject, predicate, target = relation
   return target, _CONVERSE[predicate], subject
 
@@ -122,7 +123,7 @@ def _write(root: Path, count: int, seed: int) -> None:
   )
 
 
-def _as_visual_genome(scene: Scene) -> dict[str, Any]:
+def _as_visual_genome(scene: Scene) -> dict[str, object]:
   objects = [
     dict(object_id=i, names=[label], x=x, y=y, w=right - x, h=bottom - y)
     for i, (label, (x, y, right, bottom)) in enumerate(

@@ -9,35 +9,36 @@ from sgcap_jax.data._records import Record
 
 OF_GENOME = ("vg_coco", "coco_gt")
 _HELD_OUT = 2000  # images in each of VG-COCO's validation and test splits
-Images = dict[str, Record]  # the captions store's records
 
 
 def is_val2014(image: Record) -> bool:
   return "_val2014_" in posixpath.basename(image["file_name"])
 
 
-def select(images: Images, name: str, in_genome: Collection[str], seed: int) -> Images:
-  """The images of a subset. Every subset but `all` trains on train2014 alone.
+def select(
+  images: dict[str, Record], name: str, in_genome: Collection[str], seed: int
+) -> dict[str, Record]:
+  """Selects a subset's images by id. Every subset but `all` trains on train2014 alone.
 
-  `coco_gt` is the images that Visual Genome has too, in Karpathy's splits. So is
-  `vg_coco`, but its held-out images, which Li and Jiang do not list, are drawn from all
-  those of val2014 by a hash.
+  `coco_gt` has the images that are in Visual Genome too, in Karpathy's splits.
+  `vg_coco` has the same images. Li and Jiang do not list its held-out images, so these
+  are drawn by a hash from all those of val2014.
   """
   if name == "all":
     return images
   if name in OF_GENOME:
     images = {i: image for i, image in images.items() if image["coco_id"] in in_genome}
-  rest = {i for i, image in images.items() if is_val2014(image)}
+  val2014 = {i for i, image in images.items() if is_val2014(image)}
   splits = {i: image["split"] for i, image in images.items()}
-  splits = {i: x for i, x in splits.items() if not (i in rest and x == "train")}
+  splits = {i: x for i, x in splits.items() if not (i in val2014 and x == "train")}
   if name == "vg_coco":
-    drawn = sorted(rest, key=lambda i: hashed_fraction(i, f"vg_coco {seed}"))
+    drawn = sorted(val2014, key=lambda i: hashed_fraction(i, f"vg_coco {seed}"))
     count = min(_HELD_OUT, len(drawn) // 2)
-    splits = {i: "train" for i in images if i not in rest}
+    splits = {i: "train" for i in images if i not in val2014}
     splits |= dict.fromkeys(drawn[:count], "test")
     splits |= dict.fromkeys(drawn[count : 2 * count], "val")
   if "train" not in splits.values():
-    among = " that Visual Genome has too" * (name in OF_GENOME)
+    among = " that Visual Genome has too" if name in OF_GENOME else ""
     raise UserError(
       f"data.subset={name} trains on the images of train2014{among}, and there are "
       "none. Add them, or set --config.data.subset=all."

@@ -1,7 +1,7 @@
-"""COCO as TFDS keeps it: the shards of `coco_captions`, and an index of their images.
+"""Finds the shards of TFDS's `coco_captions`, and indexes the images in them.
 
-TFDS itself reads neither its TFRecords nor this data set's builder without TensorFlow.
-It is imported only once the data set is found, since inference does without it.
+TFDS needs TensorFlow to read TFRecords or to build this data set, so it only describes
+the shards here. It is imported only once they are found, as inference does without it.
 """
 
 import io
@@ -45,26 +45,30 @@ class IndexedImage(NamedTuple):
   where: str
 
 
-def find(root: Path) -> Path | None:
-  """The newest version's `dataset_info.json`, from its folder or one of 3 above it."""
+def find(root: Path, files: listing.Listing | None = None) -> Path | None:
+  """Finds the newest version's `dataset_info.json`, at most three folders down."""
   if is_info(root / INFO):
     return root / INFO
   for folder in (root / _NAME / _CONFIG, root / _CONFIG, root):
-    versions = [x for x in listing.inside(folder) if _VERSION.fullmatch(x.name)]
-    versions.sort(key=lambda x: list(map(int, x.name.split("."))), reverse=True)
-    if info := next(filter(is_info, (x / INFO for x in versions)), None):
+    if storage.is_remote(root):  # A `Listing` would search all the folders below.
+      inner = [path.name for path in storage.children(folder)]
+    else:
+      inner = (files or listing.Listing(root)).folders_in(folder)
+    versions = list(filter(_VERSION.fullmatch, inner))
+    versions.sort(key=lambda name: list(map(int, name.split("."))), reverse=True)
+    if info := next(filter(is_info, (folder / x / INFO for x in versions)), None):
       return info
   return None
 
 
 def is_info(path: Path) -> bool:
-  """Whether it is the file in which TFDS describes `coco_captions`."""
+  """Tells whether a file is the one in which TFDS describes `coco_captions`."""
   content = storage.read_json(path) if path.name == INFO and path.is_file() else None
   return isinstance(content, dict) and content.get("name") == _NAME
 
 
 def parts(info: Path) -> list[Part]:
-  """The shards, in the first format that is readable and has them all."""
+  """Lists the shards, in the first readable file format that has all of them."""
   import tensorflow_datasets as tfds
   from google.protobuf import json_format
 
@@ -103,7 +107,7 @@ def parts(info: Path) -> list[Part]:
 
 
 def images(info: Path) -> Iterator[IndexedImage]:
-  """Yields every image. A shard is read through only if this machine has not yet."""
+  """Yields every image. Each machine reads a shard through once, and keeps an index."""
   by_path = {part.shard.path: part for part in parts(info)}
   indexes = digests.remembered_of_files(
     list(by_path),
@@ -121,7 +125,7 @@ def images(info: Path) -> Iterator[IndexedImage]:
 
 
 def photos(root: Path) -> list[Path]:
-  """The photographs of the data set that the folder holds, if it holds one."""
+  """Lists the photographs of `coco_captions`, if the folder holds that data set."""
   return [image.photo for image in images(info)] if (info := find(root)) else []
 
 

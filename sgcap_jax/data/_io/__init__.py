@@ -1,1 +1,1 @@
-"""Checked reading of users' files, shared by all formats."""
+"""Reads and checks the parts of users' files that all the formats share."""

@@ -1,35 +1,39 @@
 """Checks of the numbers and arrays that a user passes from Python."""
 
+from typing import TypeGuard
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sgcap_jax._errors import UserError
 
-OVERSHOOT = 0.1  # Real boxes pass the edge of their image, but seldom by this share.
+OVERSHOOT = 0.1  # Real boxes may pass the image's edge, but seldom by this fraction.
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
   return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def check_count(name: str, value: object) -> None:
-  if not is_integer(value) or value < 1:  # type: ignore[operator]
+  if not is_integer(value) or value < 1:
     raise UserError(f"{name} is {value!r:.40}, but should be a positive integer.")
 
 
 def strings(name: str, values: object) -> list[str]:
-  """The strings of any collection but a string itself."""
-  try:
-    found = [values] if isinstance(values, str | bytes | dict) else list(values)  # type: ignore[call-overload]
-  except TypeError:
-    found = [values]
-  if isinstance(values, str) or not all(isinstance(x, str) for x in found):
+  """Lists the strings in a collection. Refuses a lone string, and other values."""
+  items = [values]
+  if np.iterable(values) and not isinstance(values, str | bytes | dict):
+    items = list(values)
+  if isinstance(values, str) or not all(isinstance(item, str) for item in items):
     raise UserError(f"{name} should be a list of strings, and not {values!r:.60}.")
-  return list(map(str, found))
+  return list(map(str, items))
 
 
 def floats(name: str, value: ArrayLike, *shape: int | str) -> np.ndarray:
-  """A finite float32 array, or float16 if it was. A letter in `shape` is any length."""
+  """Checks an array of finite numbers, and makes it float32 unless it is float16.
+
+  A letter in `shape` stands for any length.
+  """
   wanted = f"[{', '.join(map(str, shape))}]"
   try:
     array = np.asarray(value)
@@ -46,7 +50,7 @@ def floats(name: str, value: ArrayLike, *shape: int | str) -> np.ndarray:
 
 
 def fractions(name: str, value: ArrayLike | None, count: int) -> np.ndarray:
-  """[count, 4] boxes as fractions of their image. None gives each the whole image."""
+  """Checks [count, 4] boxes as fractions. None makes each box the whole image."""
   if value is None or not (count or np.size(value)):
     return np.tile(np.array([0, 0, 1, 1], np.float32), (count, 1))
   array = floats(name, value, count, 4).astype(np.float32)
@@ -61,5 +65,5 @@ def fractions(name: str, value: ArrayLike | None, count: int) -> np.ndarray:
 
 
 def overshoots(boxes: np.ndarray) -> bool:
-  """Whether any of these fractions lies far outside its image."""
+  """Tells whether any of these boxes, given as fractions, lies far off its image."""
   return bool((abs(boxes - 0.5) > 0.5 + OVERSHOOT).any())

@@ -1,18 +1,19 @@
-"""Checked arrays from JSON, HDF5 and NumPy's files, whose pickles are never run.
+"""Reads checked arrays from JSON, HDF5 and NumPy's files, and never runs a pickle.
 
-A pickle can only call what `find_class` gives it. That is never NumPy, which trusts a
-pickle's state, but a stand-in that keeps its arguments.
+A pickle can call only what `find_class` gives it. NumPy's own classes trust a pickle's
+state, so it is given stand-ins for them that merely keep their arguments.
 """
 
 import contextlib
 import io
 import math
+import os
 import pickle
 import pickletools
 import re
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from etils.epath import Path
@@ -21,10 +22,15 @@ from numpy.lib import format as npy
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._io import limits
 
+if TYPE_CHECKING:
+  import h5py
+
+_PLAIN_TYPE = re.compile(r"[<>|=][biufSU][0-9]{1,4}")
+
 
 @contextlib.contextmanager
 def decoding(where: str, kind: str) -> Iterator[None]:
-  """Turns the many errors of a library's decoder on a damaged file into one."""
+  """Turns the many errors of a library's decoder on a damaged file into a UserError."""
   try:
     yield
   except UserError:
@@ -35,28 +41,28 @@ def decoding(where: str, kind: str) -> Iterator[None]:
     ) from error
 
 
-def open_hdf5(local_path: Any) -> Any:
-  import h5py  # Not at the top: the benchmark runs without it.
+def open_hdf5(local_path: os.PathLike[str] | str) -> "h5py.File":
+  import h5py  # It is imported late, so that the benchmark can run without it.
 
   return h5py.File(local_path)
 
 
-def dataset(file: Any, name: str, where: str) -> Any:
-  """A dataset of an HDF5 file. Refuses one that would read any other file."""
+def dataset(file: "h5py.File", name: str, where: str) -> "h5py.Dataset":
+  """Opens a dataset in an HDF5 file. Refuses one that would read any other file."""
   import h5py
 
   if (link := file.get(name, getlink=True)) is None:
     raise UserError(f"{where} has no {name}.")
-  found = None if isinstance(link, h5py.ExternalLink) else file[name]
-  if found is None or found.file != file or found.external or found.is_virtual:
+  data = None if isinstance(link, h5py.ExternalLink) else file[name]
+  if data is None or data.file != file or data.external or data.is_virtual:
     raise UserError(
       f"{where}: {name} is a link to another file. Copy its numbers into this one."
     )
-  return found
+  return data
 
 
-def numbers(value: Any, shape: tuple[int | None, ...], where: str) -> np.ndarray:
-  """An array of finite numbers of this shape, where None is any length."""
+def numbers(value: object, shape: tuple[int | None, ...], where: str) -> np.ndarray:
+  """Checks for an array of finite numbers. None in `shape` stands for any length."""
   with decoding(where, "an array"):
     array = np.asarray(value)
   if not array.size and not shape[0]:
@@ -72,22 +78,23 @@ def numbers(value: Any, shape: tuple[int | None, ...], where: str) -> np.ndarray
 
 
 def indices(array: np.ndarray, first: int, last: int, where: str) -> np.ndarray:
+  """Checks that an array holds integers from `first` to `last`, and makes it int32."""
   if (wrong := (array < first) | (array > last) | (array % 1 != 0)).any():
     raise UserError(f"{where} has {array[wrong][0]:g}, not from {first} to {last}.")
   return array.astype(np.int32)
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-  """The shape, whether it is in Fortran's order, and the type."""
+  """Reads an array's shape, whether it is in Fortran's order, and its type."""
   is_first = npy.read_magic(file) == (1, 0)
-  with warnings.catch_warnings(action="ignore"):  # of each file that Python 2 wrote
+  with warnings.catch_warnings(action="ignore"):  # NumPy warns of files from Python 2.
     return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
 
 
 def check_regions(
   shape: tuple[int, ...], dtype: np.dtype, where: str
 ) -> tuple[int, int]:
-  """Checks a shape before its array is read: the rows, or grid, and their width."""
+  """Checks the shape of rows or a grid of features, and gives their count and width."""
   if len(shape) not in (2, 3) or dtype.kind not in "fiu" or min(shape) < 1:
     raise UserError(f"{where} is {dtype} {list(shape)}, not a row for each region.")
   limits.check(count := math.prod(shape[:-1]), "boxes", where)
@@ -95,10 +102,9 @@ def check_regions(
   return count, shape[-1]
 
 
-_PLAIN_TYPE = re.compile(r"[<>|=][biufSU][0-9]{1,4}")
+class _StandIn:
+  """Keeps the arguments and state that a pickle meant for one of NumPy's classes."""
 
-
-class _Call:
   state: Any = None
 
   def __init__(self, *arguments: Any) -> None:
@@ -108,28 +114,28 @@ class _Call:
     self.state = state
 
 
-def _as_array(dtype: _Call, data: Any) -> np.ndarray:
+def _as_array(dtype: _StandIn, data: str | bytes) -> np.ndarray:
   if not _PLAIN_TYPE.fullmatch(code := dtype.state[1] + dtype.arguments[0]):
-    raise ValueError(f"an array of {code}")
+    raise ValueError(f"it holds an array of the type {code}")
   return np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, code)
 
 
 class _Unpickler(pickle.Unpickler):
-  def find_class(self, module: str, name: str) -> Any:
+  def find_class(self, module: str, name: str) -> object:
     if (module, name) in (("_codecs", "encode"), ("__builtin__", "bytes")):
       return lambda text="", *_: text
     if (module, name) == ("collections", "OrderedDict"):
       return lambda items=(): dict(items)
     if module.partition(".")[0] == "numpy":
       if name in ("_reconstruct", "ndarray", "dtype"):
-        return type(name, (_Call,), {})
+        return type(name, (_StandIn,), {})
       if name == "scalar":
         return lambda dtype, data: _as_array(dtype, data).item()
-    raise pickle.UnpicklingError(f"it would run {module}.{name}, which was not done")
+    raise pickle.UnpicklingError(f"it would run {module}.{name}, which is not allowed")
 
 
 def load_dict(path: Path) -> dict[Any, Any]:
-  """The dictionary that `np.save` wrote, under Python 2 or 3."""
+  """Loads a dictionary that `np.save` wrote, under Python 2 or 3."""
   limits.check(length := path.stat().length, limits.RECORD, str(path))
   with decoding(str(path), "a pickled dictionary of arrays"):
     file = io.BytesIO(path.read_bytes())
@@ -137,16 +143,17 @@ def load_dict(path: Path) -> dict[Any, Any]:
     data = file.read()
     for code, argument, _ in pickletools.genops(data):
       # The unpickler would make room for whatever position a damaged file names.
-      if code.name.endswith("PUT") and argument > length:  # type: ignore[operator]
-        raise ValueError("a position past its end")
+      if code.name.endswith("PUT") and int(argument or 0) > length:
+        raise ValueError("it names a position past its end")
     (content,) = _Unpickler(io.BytesIO(data), encoding="latin-1").load().state[-1]
     if not isinstance(content, dict):
       raise UserError(f"{path} holds no dictionary.")
-    return {key: _value(value) for key, value in content.items()}
+    return {key: _as_plain_value(value) for key, value in content.items()}
 
 
-def _value(value: Any) -> Any:
-  if not isinstance(value, _Call):
+def _as_plain_value(value: object) -> object:
+  """Turns the stand-in for an array into that array, and leaves other values alone."""
+  if not isinstance(value, _StandIn):
     return value
   _, shape, dtype, is_fortran, data = value.state
   if isinstance(data, list):

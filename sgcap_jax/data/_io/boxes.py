@@ -1,4 +1,4 @@
-"""Boxes in files, checked and turned into fractions of their image."""
+"""Checks the boxes in files, and turns them into fractions of their image."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ _SIDES = ("left", "top", "right", "bottom")
 
 
 def whole(count: int) -> np.ndarray:
-  """Boxes of the whole image, for a format that has none."""
+  """Makes boxes that cover the whole image, for a format that has no boxes."""
   return arguments.fractions("boxes", None, count)
 
 
 def corners(
   record: Json, key: str, where: str, order: Sequence[str] = _SIDES
 ) -> tuple[float, ...]:
-  """A box's left, top, right and bottom, from four numbers in this `order`."""
+  """Reads a box's left, top, right and bottom from four numbers in this `order`."""
   box = fields.field(record, key, list, where)
   if len(box) == 4:
     named = dict(zip(order, box, strict=True))
@@ -41,7 +41,7 @@ def from_corner_and_size(record: Json, where: str) -> tuple[float, ...]:
 def clipped(
   pixels: ArrayLike, size: Sequence[float], where: str, issues: DataIssues
 ) -> np.ndarray:
-  """Clipped fractions, for public releases, some of whose boxes are far off."""
+  """Turns pixels into fractions, and clips the stray boxes of published data sets."""
   boxes = _fractions(pixels, size)
   if arguments.overshoots(boxes):
     issues.note("images with a box far outside them: clipped", where)
@@ -49,7 +49,7 @@ def clipped(
 
 
 def checked(pixels: ArrayLike, size: Sequence[float], where: str) -> np.ndarray:
-  """Refuses boxes that were measured in another frame, or in another order."""
+  """Turns pixels into fractions. Refuses boxes in another scale or another order."""
   if not np.isfinite(pixels).all():
     raise UserError(f"{where} has a box that is not finite.")
   boxes = _fractions(pixels, size)

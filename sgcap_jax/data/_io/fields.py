@@ -1,4 +1,4 @@
-"""Checked access to the fields of users' records."""
+"""Reads and checks the fields of users' records. `where` names a record in errors."""
 
 import functools
 import re
@@ -22,21 +22,21 @@ _brief.maxstring, _brief.maxlevel, _brief.maxlist = 80, 2, 12
 shown = _brief.repr
 
 
-def get(record: Json, key: str, where: str) -> Json:
+def as_object(record: object, where: str) -> dict[str, Json]:
   if not isinstance(record, dict):
     raise UserError(f"{where} should be a JSON object, but is {shown(record)}.")
-  if key not in record:
+  return record
+
+
+def get(record: Json, key: str, where: str) -> Json:
+  if key not in as_object(record, where):
     raise UserError(f"{where} has no {key!r}; its keys are {shown(list(record))}.")
   return record[key]
 
 
 def first_key(record: Json, *keys: str) -> str:
-  """The key that a record has, of those that a format's releases use for a field."""
-  if isinstance(record, dict):
-    for key in keys:
-      if key in record:
-        return key
-  return keys[0]
+  """Chooses the first of a field's spellings that a record has, or else the first."""
+  return next((x for x in keys if isinstance(record, dict) and x in record), keys[0])
 
 
 def field(record: Json, key: str, kind: type[T], where: str) -> T:
@@ -49,7 +49,7 @@ def field(record: Json, key: str, kind: type[T], where: str) -> T:
 
 
 def listed(record: Json, key: str, what: str, where: str) -> list[Json]:
-  """A list, within the limit on `what`."""
+  """Reads a list, and refuses one that is longer than the limit named `what`."""
   values = field(record, key, list, where)
   limits.check(len(values), what, where)
   return values
@@ -63,7 +63,7 @@ def number(record: Json, key: str, where: str) -> float:
 
 
 def index(record: Json, key: str, count: int, where: str) -> int:
-  """A position in a list of `count` things."""
+  """Reads a position in a list of `count` things."""
   text = identifier(record, key, where)
   if not text.isdecimal() or int(text) >= count:
     raise UserError(f"{where}: {key} is {text}, not from 0 to {count - 1}.")
@@ -89,7 +89,7 @@ def label(record: Json, key: str, where: str, may_be_empty: bool = False) -> str
   return text
 
 
-@functools.lru_cache(2**17)  # So that millions of labels share their strings.
+@functools.lru_cache(2**17)  # The cache lets millions of labels share strings.
 def clean_label(text: str) -> str:
   return " ".join(unicodedata.normalize("NFC", text).lower().split())
 
@@ -101,19 +101,19 @@ def label_list(values: list[Json], where: str) -> list[str]:
 
 
 def attributes(record: Json, where: str, issues: DataIssues) -> Sequence[str]:
-  """An object's distinct `attributes`, if any: text, or a list or object of it."""
+  """Reads an object's distinct attributes from a text, a list or a JSON object."""
   if not (given := record.get("attributes")):
     return ()
   if not isinstance(given, list):
     given = list(given.values()) if isinstance(given, dict) else [given]
-  found = []
+  labels = []
   for value in given:
     try:
       text = str(value) if type(value) is int else value
-      found.append(label({"attributes": text}, "attributes", where))
-    except UserError:  # A run may not use them, so it goes on.
+      labels.append(label({"attributes": text}, "attributes", where))
+    except UserError:  # Many runs use no attributes, so this does not stop one.
       issues.note("attributes that are empty or are not text: left out", where)
-  return tuple(dict.fromkeys(found))
+  return tuple(dict.fromkeys(labels))
 
 
 def labels_under(record: Json, key: str, where: str) -> list[str]:
@@ -129,13 +129,13 @@ def caption(record: Json, key: str, where: str) -> str:
 
 def split(record: Json, key: str, where: str) -> str:
   value = get(record, key, where)
-  if isinstance(value, str) and (found := names.split_of_word(value[:100])):
-    return found
+  if isinstance(value, str) and (named := names.split_of_word(value[:100])):
+    return named
   raise UserError(f"{where}: {key!r} is {shown(value)}. Write train, val or test.")
 
 
 def is_true(value: object, key: str, where: str) -> bool:
-  """A flag, as JSON, a data frame or a spreadsheet writes it."""
+  """Reads a flag, as JSON, a data frame or a spreadsheet writes it."""
   text = str(value).strip().lower()
   if text not in (*_TRUE, *_FALSE):
     raise UserError(f"{where}: {key!r} is {shown(value)}. Write true or false.")
@@ -143,7 +143,7 @@ def is_true(value: object, key: str, where: str) -> bool:
 
 
 def identifier(record: Json, key: str, where: str) -> str:
-  """An id as text, so that 42, 42.0, "42" and "000042" are the same image."""
+  """Reads an id as text, so that 42, 42.0, "42" and "000042" are the same image."""
   value = get(record, key, where)
   if type(value) in (int, float) and abs(value) < 1e30 and value == int(value):
     return str(int(value))

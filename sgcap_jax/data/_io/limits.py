@@ -1,4 +1,4 @@
-"""The most that an input may hold. Each is far above any real data set."""
+"""Limits on the sizes of inputs, each far above what any real data set has."""
 
 from sgcap_jax._errors import UserError
 

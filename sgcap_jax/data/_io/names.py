@@ -1,4 +1,4 @@
-"""The ways in which images and splits are named, in cells and in paths."""
+"""Parses the names of images and splits, as cells and paths spell them."""
 
 import collections
 import functools
@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
-# With those that Pillow may not open, which then get an error and are not passed over.
+# Suffixes that Pillow may not open are here too, so that such a file gets an error.
 PHOTO_SUFFIXES = {
   *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
   *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
 }
+PHOTO_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(PHOTO_SUFFIXES)))})"  # a pattern
 RAW_SUFFIXES = {
   *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf"),
   *(".orf", ".rw2", ".rwl", ".raw", ".pef", ".srw", ".x3f", ".3fr", ".fff", ".iiq"),
@@ -24,12 +25,13 @@ _COCO_STEM = re.compile(r"(?:coco_\w+_)?([0-9]{12})", re.IGNORECASE)
 
 
 def canonical_id(text: str) -> str:
+  """Spells an id in one way, so that "42", "42.0" and "000042" are equal."""
   text = unicodedata.normalize("NFC", text.strip())
   return (match[1].lstrip("0") or "0") if (match := _NUMBER.fullmatch(text)) else text
 
 
 def clean_path(name: str) -> str:
-  """A path in one spelling, however Windows or macOS spells it."""
+  """Spells a path in one way, however Windows or macOS wrote it."""
   name = unicodedata.normalize("NFC", name.strip()).replace("\\", "/")
   return name if "://" in name else posixpath.normpath(name)
 
@@ -40,7 +42,7 @@ def without_suffix(name: str) -> str:
 
 
 def has_suffix(name: str) -> bool:
-  """Whether it ends as a photograph's does."""
+  """Tells whether a name ends with a photograph's suffix."""
   return without_suffix(name) != clean_path(name)
 
 
@@ -53,12 +55,12 @@ def id_of_photo(name: str) -> str:
 
 
 def coco_id(name: str) -> str | None:
-  """The COCO id of a photograph that has one of COCO's names."""
+  """Reads the COCO id from a photograph's name, if that is one of COCO's names."""
   return canonical_id(match[1]) if (match := _COCO_STEM.fullmatch(stem(name))) else None
 
 
 class ByPath(Generic[T]):
-  """Finds things by a path that is spelled otherwise, or has more or fewer folders."""
+  """Looks up items by path, in any letter case and with more or fewer folders."""
 
   def __init__(self, items: Iterable[tuple[str, T]]) -> None:
     self._by_ending: dict[tuple[str, ...], list[T]] = collections.defaultdict(list)
@@ -72,11 +74,11 @@ class ByPath(Generic[T]):
           self._by_ending[parts[start:]].append(item)
 
   def named(self, name: str) -> list[T]:
-    """The things whose path ends with the name, or else whose path ends the name."""
+    """Finds the items whose path ends with `name`, or else is the end of `name`."""
     *folders, last = _parts(name)
     parts = (*folders, canonical_id(last))
     keys = [("/", *parts), parts]
-    # Where there is a folder cats/, a missing cats/1.jpg is not the 1.jpg above it.
+    # Drop only unknown folders: if cats/ exists, cats/1.jpg is not the 1.jpg above it.
     cuts = (i for i, folder in enumerate(folders, 1) if folder not in self._folders)
     keys += [("/", *parts[i:]) for i in cuts]
     # Karpathy's val2014/ may have been merged into a folder of another name.
@@ -95,7 +97,7 @@ _SPELLINGS = {
   ),
   "test": "test|testing|tst|holdout",
 }
-# Words that say nothing about which data set a name is of.
+# These words in a name say nothing about which data set it belongs to.
 _FILLER = (
   r"\d+|(?:set|subset|split|list|data|dataset|metadata|image|img|photo|picture|file"
   r"|filename|name|id|idx|caption|annotation|label|text)s?"
@@ -106,7 +108,7 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class SplitName(NamedTuple):
-  """A parsed name: `Flickr_8k.devImages` is val, with the rest `flickr 8 k images`."""
+  """A name's split and its other words: `birds_devImages` is val, `birds images`."""
 
   split: str | None
   rest: tuple[str, ...]
@@ -118,7 +120,7 @@ class SplitName(NamedTuple):
 
   @property
   def is_bare(self) -> bool:
-    """Whether it names a split and no more: `val2017` does, `train_station` not."""
+    """Whether the name is only a split, as `val2017` is and `train_station` is not."""
     return bool(self.split) and not self.subject
 
 
@@ -139,18 +141,18 @@ def parse_split_name(text: str) -> SplitName:
 
 
 def split_of_word(text: str) -> str | None:
-  """The split that a cell, a key or a folder names."""
+  """Gives the split that a cell, a key or a folder names, if it names nothing else."""
   return name.split if (name := parse_split_name(text)).is_bare else None
 
 
 def split_of_file(name: str) -> SplitName:
-  """The split that a file's stem names, or its suffix, as in `images.train`."""
+  """Parses a file's stem, with the suffix if that is a split, as in `images.train`."""
   stem, suffix = posixpath.splitext(name)
   return parse_split_name(name if split_of_word(suffix) else stem)
 
 
 def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
-  """The splits that folders name. `birds_val` does beside `birds_train`, not alone."""
+  """Maps folders to splits. `birds_val` is a split only beside, say, `birds_train`."""
   named = {
     folder: name for folder in folders if (name := parse_split_name(folder)).split
   }
@@ -162,8 +164,8 @@ def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
   }
 
 
-def split_of_glued(stems: Iterable[str]) -> dict[str, SplitName]:
-  """The splits inside words. `birdstest` has one beside `birdsval`; `latest` none."""
+def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
+  """Finds splits inside words: `birdstest` is one beside `birdsval`, but not alone."""
   by_rest: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
   for stem in sorted(x for x in stems if not parse_split_name(x).split):
     for split, spellings in _SPELLINGS.items():
@@ -180,9 +182,10 @@ def split_of_glued(stems: Iterable[str]) -> dict[str, SplitName]:
 
 
 def splits_of_paths(paths: Mapping[str, str]) -> dict[str, str | None]:
-  """Each path's split, by its outermost folder: `test/train/` holds trains."""
+  """Gives each path the split of its outermost folder, since `test/train/` is test."""
   folders = {key: path.split("/")[:-1] for key, path in paths.items()}
-  splits = splits_of_siblings({folder for own in folders.values() for folder in own})
+  splits = splits_of_siblings({name for parts in folders.values() for name in parts})
   return {
-    key: next(filter(None, map(splits.get, own)), None) for key, own in folders.items()
+    key: next(filter(None, map(splits.get, parts)), None)
+    for key, parts in folders.items()
   }

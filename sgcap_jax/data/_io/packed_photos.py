@@ -1,7 +1,7 @@
-"""Paths for photographs that lie inside a TFDS shard, and the way to open any path.
+"""Gives paths to the photographs inside TFDS's shards, and opens any photograph.
 
-Such a path is `SHARD/FORMAT-POSITION-HASH/NAME`, and is not on disk. It says all that
-is needed to read the photograph or to know it, so other code passes it on as a file's.
+Such a path is `SHARD/FORMAT-POSITION-HASH/NAME`, and is not on disk. It holds all that
+is needed to read or identify the photograph, so other code treats it as a file's path.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from etils.epath import Path
 
 from sgcap_jax._runtime import storage
 
-FEATURE = "image"  # of an example, which holds the photograph's file
+FEATURE = "image"  # This feature of an example holds the bytes of its photograph.
 _PACKED = re.compile(
   r"(?P<shard>.+)/(?P<format>tfrecord|array_record)-(?P<position>\d+)"
   r"-(?P<digest>[0-9a-f]{24})/[^/]+"
@@ -26,12 +26,12 @@ def path_of(shard: Path, format: str, position: int, digest: str, name: str) -> 
 
 
 def digest_of_file(file: io.BufferedIOBase) -> str:
-  """The hash by which a file is known, whether it is packed or on disk."""
+  """Hashes a file's bytes, in the same way whether it is in a shard or on disk."""
   return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def digest_in(path: os.PathLike[str] | str) -> str | None:
-  """The hash that a packed photograph's path holds, and None for any other path."""
+  """Reads the hash in a packed photograph's path. Any other path gives None."""
   return match["digest"] if (match := _PACKED.fullmatch(os.fspath(path))) else None
 
 
@@ -39,7 +39,7 @@ def open_binary(path: Path) -> BinaryIO:
   """Opens a photograph that is packed, on disk or in a bucket."""
   if not (match := _PACKED.fullmatch(os.fspath(path))):
     return storage.open_binary(path)
-  from sgcap_jax.data._io import shards  # It imports TFDS, which inference does not.
+  from sgcap_jax.data._io import shards  # It imports TFDS, which inference avoids.
 
   shard = shards.Shard(Path(match["shard"]), match["format"])
   example = shard.example_at(int(match["position"]))

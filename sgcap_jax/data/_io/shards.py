@@ -22,7 +22,7 @@ _CHECKSUM_MASK = 0xA282EAD8
 
 
 class Shard(NamedTuple):
-  """A file of examples. A position in it is a TFRecord's offset, or else a row."""
+  """A file of examples. A position is a TFRecord's offset or an ArrayRecord's row."""
 
   path: Path
   format: str
@@ -30,13 +30,13 @@ class Shard(NamedTuple):
   def examples(self) -> Iterator[tuple[int, tf_feature_pb2.Features]]:
     """Yields each example's position and features, one at a time."""
     records = _tfrecords if self.format == "tfrecord" else _array_records
-    with self._naming_damage():
+    with self._reporting_damage():
       for position, record in records(self.path):
         yield position, tf_example_pb2.Example.FromString(record).features
 
   def example_at(self, position: int) -> tf_feature_pb2.Features:
     """Reads one example, and leaves no file open."""
-    with self._naming_damage():
+    with self._reporting_damage():
       if self.format == "tfrecord":
         size = _body_size(storage.read_range(self.path, position, _HEADER.size))
         body = storage.read_range(self.path, position + _HEADER.size, size)
@@ -53,7 +53,7 @@ class Shard(NamedTuple):
     )
 
   @contextlib.contextmanager
-  def _naming_damage(self) -> Iterator[None]:
+  def _reporting_damage(self) -> Iterator[None]:
     try:
       yield
     except (ValueError, RuntimeError, DecodeError) as error:
@@ -68,7 +68,7 @@ def _tfrecords(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _body_size(header: bytes) -> int:
-  """The number of bytes from a TFRecord's header to its end."""
+  """Checks a TFRecord's header, and gives the number of bytes that follow it."""
   _checked_record(header, _HEADER.size)
   return _HEADER.unpack(header)[0] + _FOOTER.size
 
@@ -91,5 +91,5 @@ def _array_records(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _open_array_record(path: Path) -> contextlib.closing[ArrayRecordReader]:
-  """Opens a file. If its index is damaged, closing it raises the reason."""
+  """Opens an ArrayRecord file. If its index is damaged, closing it raises an error."""
   return contextlib.closing(reader.open_shard(path))

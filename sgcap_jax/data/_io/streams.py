@@ -1,4 +1,4 @@
-"""Text and JSON files, one record at a time."""
+"""Reads text and JSON files one record at a time."""
 
 import codecs
 import io
@@ -17,26 +17,22 @@ from sgcap_jax.data._records import Json
 
 _CHUNK = 2**24
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_SPACE, _COLON, _END = map(re.compile, (r"\s*", r"\s*:\s*", r"\s*([,\]}])"))
+_VALUE, _COLON, _END = map(re.compile, (r"\S", r"\s*:\s*", r"\s*([,\]}])"))
 _decode = json.JSONDecoder().raw_decode
 
 
-def encoding(path: Path) -> str:
-  """UTF-8, or UTF-16 if the file has its mark, as Excel's "Unicode text" does."""
-  with storage.open_binary(path) as raw:
-    is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-  return "utf-16" if is_wide else "utf-8-sig"
-
-
 def top_lines(path: Path, count: int = 50) -> list[str]:
-  """The first lines that hold something, stripped."""
+  """Reads the first lines of a text file, stripped, and leaves out blank ones."""
   return [x.strip() for x in itertools.islice(lines(path), count) if x.strip()]
 
 
 def lines(path: Path) -> Iterator[str]:
-  """The lines of a text file, with their endings."""
+  """Yields the lines, with their endings, of UTF-8 or of UTF-16 that has its mark."""
   with storage.open_binary(path) as raw:
-    file = io.TextIOWrapper(raw, encoding(path), "surrogateescape", newline="")
+    is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    raw.seek(0)
+    encoding = "utf-16" if is_wide else "utf-8-sig"
+    file = io.TextIOWrapper(raw, encoding, "surrogateescape", newline="")
     for number in itertools.count(1):
       try:
         line = file.readline(limits.most(limits.RECORD) + 1)
@@ -54,13 +50,17 @@ def lines(path: Path) -> Iterator[str]:
       yield line
 
 
+def placed_lines(path: Path) -> Iterator[tuple[str, str]]:
+  """Yields each line that is not blank, after its place for use in messages."""
+  numbered = enumerate(lines(path), 1)
+  return ((f"{path}, line {number}", line) for number, line in numbered if line.strip())
+
+
 def json_lines(path: Path, issues: DataIssues) -> Iterator[tuple[str, Json]]:
-  """Each line's place and value."""
-  for number, line in enumerate(lines(path), 1):
-    where = f"{path}, line {number}"
+  """Yields the place and the JSON value of each line."""
+  for where, line in placed_lines(path):
     try:
-      if line.strip():
-        yield where, json.loads(line)
+      yield where, json.loads(line)
     except ValueError as error:
       issues.refuse(f"{where} is not one JSON value: {getattr(error, 'msg', error)}.")
     except RecursionError:
@@ -68,7 +68,7 @@ def json_lines(path: Path, issues: DataIssues) -> Iterator[tuple[str, Json]]:
 
 
 def json_items(path: Path, kind: type | None = None) -> Generator[Json, None, None]:
-  """The positions and values of a JSON `list`, or the keys and values of a `dict`."""
+  """Streams a JSON list's positions and values, or a JSON object's keys and values."""
   count = 0
   try:
     with storage.open_binary(path) as raw:
@@ -88,7 +88,9 @@ def json_items(path: Path, kind: type | None = None) -> Generator[Json, None, No
 
 
 def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Json]]:
-  text, at, mark = file.read(_CHUNK).lstrip(), 1, ","
+  """Parses the entries of a list or an object, and reads more text as it needs it."""
+  text = file.read(_CHUNK).lstrip()
+  at, mark = 1, ","  # Begin after the opening bracket, as if after a comma.
   has_keys = kind is dict if kind else text.startswith("{")
   opening, closing = "{}" if has_keys else "[]"
   if not text.startswith(opening):
@@ -96,7 +98,7 @@ def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Js
   while mark == ",":
     try:
       key, value, mark, at = _entry(text, at, has_keys)
-    except ValueError as error:  # The entry may only be incomplete.
+    except ValueError as error:  # The entry may just go on in the next chunk.
       if len(text) - at > (most := limits.most(limits.RECORD)):
         raise ValueError(f"it is damaged, or has over {most:,} characters") from error
       if not (more := file.read(_CHUNK)):
@@ -109,9 +111,9 @@ def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Js
 
 
 def _entry(text: str, at: int, has_key: bool) -> tuple[Json, Json, str, int]:
-  """An entry's key and value, the mark that follows it, and the position after."""
+  """Parses one entry into its key, its value, the next mark, and the position after."""
   key = None
-  value, at = _decode(text, _SPACE.match(text, at).end())  # type: ignore[union-attr]
+  value, at = _decode(text, start.start() if (start := _VALUE.search(text, at)) else at)
   if has_key:
     if not isinstance(key := value, str) or not (colon := _COLON.match(text, at)):
       raise ValueError("expecting a key and a colon")

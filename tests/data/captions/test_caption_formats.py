@@ -7,7 +7,7 @@ from layouts import coco, lines
 
 from sgcap_jax import UserError
 from sgcap_jax._text import markers
-from sgcap_jax.data._captions import cleaning
+from sgcap_jax.data._captions import captions as reading
 
 SAID = {"p1.png": "A dog, running.", "p2.png": "Un café", "p3.png": "A cat sits"}
 PHOTOS = {name: number for number, name in enumerate(SAID)}
@@ -128,8 +128,8 @@ def test_a_space_after_a_separator_is_no_spill(tmp_path, row):
 
 def test_placeholders():
   missing = "nan", " NULL", "n/a", "<NA>", "None.", "#ERROR!", "#N/A", "#¿NOMBRE?"
-  assert all(map(cleaning.is_placeholder, missing))
-  assert not any(map(cleaning.is_placeholder, ("None left", "#sunset!", "Nan bread")))
+  assert all(map(reading.is_placeholder, missing))
+  assert not any(map(reading.is_placeholder, ("None left", "#sunset!", "Nan bread")))
 
 
 def test_flags_placeholders_and_markers_are_dropped_and_counted(tmp_path):

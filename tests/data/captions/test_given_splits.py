@@ -1,9 +1,12 @@
 """The owner's splits are followed, however they are given."""
 
 import collections
+import io
+import pickle
 import re
 
 import layouts
+import numpy as np
 import openpyxl
 import pytest
 from layouts import coco, lines, table
@@ -165,6 +168,52 @@ def test_a_list_that_tells_no_split_is_refused_by_name(tmp_path, name, content):
   photos = {photo: number for number, photo in enumerate(ALL)}
   with pytest.raises(UserError, match=re.escape(str(tmp_path / name))):
     by_name(layouts.write(tmp_path, WHOLE | photos | {name: content}))
+
+
+def npy(values):
+  np.save(file := io.BytesIO(), values)
+  return file.getvalue()
+
+
+@pytest.mark.parametrize(
+  ("name", "content"),
+  [
+    ("test.npy", npy(TEST)),
+    ("unseen.npy", npy(VAL)),
+    ("unseen.npy", npy(np.array(VAL, "S"))),
+    ("unseen.npy", npy(np.array(VAL, object))),
+    ("annotations/birds_test_ids.npy", npy([70, 90])),
+    ("splits.npy", npy(each("{}", list))),
+    ("unseen.pkl", pickle.dumps(VAL)),
+    ("unseen.p", pickle.dumps(VAL, protocol=0)),
+    ("birds_test.pickle", pickle.dumps([4, 5])),
+    ("folds.pkl", pickle.dumps({"train": [0, 1, 2], "test": [3, 4, 5]})),
+    ("test.pkl", pickle.dumps(np.array(TEST))),
+  ],
+  ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_list_in_an_array_or_a_pickle_is_refused_by_name(tmp_path, name, content):
+  layouts.write(tmp_path, {"a.json": coco(ALL), name: content})
+  with pytest.raises(UserError, match=f"{name} may list the images of a split"):
+    by_name(tmp_path)
+  assert by_name(layouts.write(tmp_path, each("{}.txt", "\n".join))) == EXPECTED
+
+
+def test_other_arrays_and_pickles_are_no_lists_and_none_is_run(tmp_path):
+  files = {
+    "a.json": coco(ALL),
+    "train.npy": npy(np.ones((3, 4))),
+    "test/0.npy": npy([0.5, 1.5]),
+    "train_labels.npy": npy([0, 1, 1]),
+    "sizes.npy": npy([3, 2, 1]),
+    "words.pkl": pickle.dumps({"dog": 0, "train": 1, "cat": 2}),
+    "training_history.pkl": pickle.dumps({"loss": [0.5], "epochs": 2}),
+    "features.pkl": pickle.dumps(dict.fromkeys(ALL, 0.5)),
+    "cut.pkl": pickle.dumps(VAL)[:5],
+    "model.pkl": f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.",
+  }
+  assert len(by_name(layouts.write(tmp_path, files))) == len(ALL)
+  assert not (tmp_path / "ran").exists()
 
 
 def test_a_list_of_ids_is_refused_and_a_list_of_classes_is_not(tmp_path):

@@ -1,1 +1,1 @@
-"""Readers of caption files, one format to a file."""
+"""The readers of the formats of captions, which `caption_formats` chooses between."""

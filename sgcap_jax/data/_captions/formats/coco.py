@@ -1,100 +1,164 @@
-"""COCO's caption annotations and its results format."""
+"""Reads the formats in which COCO is published: its own, Karpathy's and TFDS's."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions.formats.source import Source
-from sgcap_jax.data._io import fields
+from sgcap_jax.data._captions.formats import rows
+from sgcap_jax.data._captions.formats.columns import CaptionSource
+from sgcap_jax.data._datasets import tfds_coco
+from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage, Json
 
-FLAGS = ("is_precanned", "is_rejected")  # VizWiz's scorer leaves such captions out.
-FLAGGED = "captions flagged as precanned or rejected: left out"
+_FLAGS = ("is_precanned", "is_rejected")  # VizWiz's scorer leaves such captions out.
+_FOLDER_IN_NAME = re.compile(r"COCO_([a-z]+\d{4})_")
+# Karpathy's lists have lines like "val2014/COCO_val2014_000000000042.jpg 42".
+_LIST_LINE = re.compile(
+  r"(?:.*?(?<!\d)(?P<in_name>\d+)\.(?:jpe?g|png))?[\s,;]*(?P<id>\d+)?", re.IGNORECASE
+)
 
 
-def detect(source: Source) -> bool:
+def is_annotations(source: CaptionSource) -> bool:
   content = source.json
   if not isinstance(content, dict) or "images" not in content:
     return False
-  listed = content.get("annotations")
-  entries = listed[:50] if isinstance(listed, list) else []
+  annotations = content.get("annotations")
+  entries = annotations[:50] if isinstance(annotations, list) else []
   return any(isinstance(entry, dict) and "caption" in entry for entry in entries)
 
 
-def read(source: Source, issues: DataIssues) -> list[CaptionedImage]:
-  """Reads the captions that are not flagged, and any `split` in an image's entry."""
-  images = parse_captions(source.json, source.path, issues, FLAGS)
-  entries = enumerate(fields.field(source.json, "images", list, str(source.path)))
-  listed = {f"{source.path}, images[{position}]": entry for position, entry in entries}
-  kept = []
-  for image in images:
-    with issues.record(image.image_id):
-      if (entry := listed[image.where]).get("split") not in (None, ""):
-        image.split = fields.split(entry, "split", image.where)
-      kept.append(image)
-  return kept
-
-
-def parse_captions(
-  content: Json, path: Path, issues: DataIssues, flags: Sequence[str] = ()
-) -> list[CaptionedImage]:
-  """The images of `captions_val2014.json` and its like, given its parsed JSON."""
-  captions = parse_references(content, path, issues, flags)
-  images = []
-  for position, image in enumerate(fields.field(content, "images", list, str(path))):
+def read_annotations(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
+  """Reads a file like `captions_val2014.json`, whose images may each have a `split`."""
+  path, images = source.path, []
+  captions = parse_annotations(source.json, path, issues)
+  for position, entry in enumerate(
+    fields.field(source.json, "images", list, str(path))
+  ):
     with issues.record():
-      images.append(found := _parse_image(image, f"{path}, images[{position}]"))
-      found.captions = captions.pop(found.image_id, [])
+      image = _parse_image(entry, f"{path}, images[{position}]")
+      image.captions = captions.pop(image.image_id, [])
+      with issues.record(image.image_id):
+        if entry.get("split") not in (None, ""):
+          image.split = fields.split(entry, "split", image.where)
+        images.append(image)
   for image_id in captions:
-    issues.refuse(
-      f"{path} has captions for image {image_id}, which its 'images' list lacks. Add "
-      "the image or remove its captions.",
-      image_id,
-    )
+    why = f"{path} has captions for image {image_id}, which its 'images' list lacks."
+    issues.refuse(f"{why} Add the image or remove its captions.", image_id)
   return images
+
+
+def parse_annotations(
+  content: Json, path: Path, issues: DataIssues
+) -> dict[str, list[str]]:
+  """Gathers the captions of each image id, without those that are flagged."""
+  captions: dict[str, list[str]] = {}
+  annotations = fields.field(content, "annotations", list, file := str(path))
+  for position, annotation in enumerate(annotations):
+    where = f"{file}, annotations[{position}]"
+    with issues.record():
+      image_id = fields.identifier(annotation, "image_id", where)
+      if any(
+        fields.is_true(annotation[x], x, where) for x in _FLAGS if x in annotation
+      ):
+        issues.note(rows.FLAGGED, where)
+        captions.setdefault(image_id, [])
+      else:
+        text = fields.caption(annotation, "caption", where)
+        captions.setdefault(image_id, []).append(text)
+  return captions
 
 
 def read_image_list(path: Path) -> list[CaptionedImage]:
   """Reads images without captions, as in `image_info_test2014.json`."""
-  listed = fields.get(storage.read_json(path), "images", str(path))
+  entries = fields.get(storage.read_json(path), "images", str(path))
   images: dict[str, CaptionedImage] = {}
-  for position, entry in enumerate(fields.entries(listed, f"{path}: 'images'")):
+  for position, entry in enumerate(fields.entries(entries, f"{path}: 'images'")):
     image = _parse_image(entry, f"{path}, images[{position}]")
     if images.setdefault(image.image_id, image) is not image:
       raise UserError(f"{image.where} repeats image {image.image_id}. Keep one.")
   return list(images.values())
 
 
-def _parse_image(image: Json, where: str) -> CaptionedImage:
-  image_id = fields.identifier(image, "id", where)
-  file_name = fields.name(image, "file_name", where)
-  size = fields.size(image, where) if image.get("width") else None
+def _parse_image(entry: Json, where: str) -> CaptionedImage:
+  image_id = fields.identifier(entry, "id", where)
+  file_name = fields.name(entry, "file_name", where)
+  size = fields.size(entry, where) if entry.get("width") else None
   return CaptionedImage(
     image_id, file_name, [], where, size=size, coco_id=image_id, has_own_id=True
   )
 
 
-def parse_references(
-  content: Json, path: Path, issues: DataIssues, flags: Sequence[str] = ()
-) -> dict[str, list[str]]:
-  """Captions by image id, without those that have one of the `flags` set."""
-  captions: dict[str, list[str]] = {}
-  annotations = fields.field(content, "annotations", list, name := str(path))
-  for position, annotation in enumerate(annotations):
-    where = f"{name}, annotations[{position}]"
+def is_karpathy(source: CaptionSource) -> bool:
+  images = source.json.get("images") if isinstance(source.json, dict) else None
+  first = images[0] if isinstance(images, list) and images else None
+  return isinstance(first, dict) and "sentences" in first
+
+
+def read_karpathy(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
+  """Reads a file like `dataset_coco.json`. Without COCO's ids, names serve as ids."""
+  entries, images = fields.field(source.json, "images", list, str(source.path)), []
+  is_coco = any(isinstance(entry, dict) and "cocoid" in entry for entry in entries)
+  for position, entry in enumerate(entries):
     with issues.record():
-      image_id = fields.identifier(annotation, "image_id", where)
-      if any(fields.is_true(annotation[x], x, where) for x in flags if x in annotation):
-        issues.note(FLAGGED, where)
-        captions.setdefault(image_id, [])
-        continue
-      text = fields.caption(annotation, "caption", where)
-      captions.setdefault(image_id, []).append(text)
-  return captions
+      split = fields.split(
+        entry, "split", where := f"{source.path}, images[{position}]"
+      )
+      file_name = fields.name(entry, "filename", where)
+      image = CaptionedImage(names.id_of_photo(file_name), file_name, [], where, split)
+      if entry.get("filepath"):
+        image.file_name = f"{fields.name(entry, 'filepath', where)}/{file_name}"
+      sentences = fields.field(entry, "sentences", list, where)
+      image.captions = [fields.caption(x, "raw", where) for x in sentences]
+      if (
+        is_coco
+      ):  # No other file knows COCO's images by their imgid, so it is not kept.
+        image.image_id = image.coco_id = fields.identifier(entry, "cocoid", where)
+        image.has_own_id = True
+      elif "imgid" in entry:
+        image.imgid = fields.identifier(entry, "imgid", where)
+      images.append(image)
+  return images
+
+
+def read_karpathy_list(path: Path) -> list[str]:
+  """Reads the image ids in a file like `karpathy_val_images.txt`."""
+  ids = []
+  for where, line in streams.placed_lines(path):
+    if len(line) >= 1000 or not (match := _LIST_LINE.fullmatch(line.strip())):
+      raise UserError(
+        f"{where}: expected a photograph's name and its id, as in "
+        f"'val2014/COCO_val2014_000000000042.jpg 42', but found {line!r:.80}."
+      )
+    if image_id := match["id"] or match["in_name"]:
+      ids.append(names.canonical_id(image_id))
+  if not ids:
+    raise UserError(f"{path} lists no images.")
+  return ids
+
+
+def is_tfds(source: CaptionSource) -> bool:
+  return tfds_coco.is_info(source.path)
+
+
+def read_tfds(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
+  """Reads TFDS's `coco_captions` into the same images as `dataset_coco.json`."""
+  images = []
+  for example in tfds_coco.images(source.path):
+    with issues.record(image_id := str(example.coco_id)):
+      where, row = example.where, example._asdict()
+      name = fields.name(row, "name", where)
+      file_name = (
+        f"{match[1]}/{name}" if (match := _FOLDER_IN_NAME.match(name)) else name
+      )
+      texts = [fields.caption({"text": x}, "text", where) for x in example.captions]
+      image = CaptionedImage(image_id, file_name, texts, where, has_own_id=True)
+      image.split, image.coco_id = fields.split(row, "split", where), image_id
+      images.append(image)
+  return images
 
 
 def read_results(path: Path) -> dict[str, str]:
@@ -102,26 +166,26 @@ def read_results(path: Path) -> dict[str, str]:
 
 
 def parse_results(content: object, path: Path) -> dict[str, str]:
-  """One caption for each image id."""
+  """Parses COCO's results format into one caption for each image id."""
   results: dict[str, str] = {}
   for position, result in enumerate(fields.entries(content, str(path))):
     where = f"{path}, entry {position}"
-    image_id = fields.identifier(result, "image_id", where)
-    if image_id in results:
+    if (image_id := fields.identifier(result, "image_id", where)) in results:
       raise UserError(f"{where} is a second caption for image {image_id}. Keep one.")
     results[image_id] = fields.caption(result, "caption", where)
   return results
 
 
-def result_entries(results: Mapping[str, str]) -> list[dict[str, Any]]:
+def result_entries(results: Mapping[str, str]) -> list[dict[str, int | str]]:
   return [{"image_id": json_id(i), "caption": text} for i, text in results.items()]
 
 
 def write_per_image(path: Path, scores: Mapping[str, Mapping[str, float]]) -> None:
-  """Writes each image's scores as the COCO evaluation's `evalImgs`."""
+  """Writes each image's scores in the form of the COCO evaluation's `evalImgs`."""
   storage.write_json(path, [{"image_id": json_id(i), **x} for i, x in scores.items()])
 
 
 def json_id(image_id: str) -> int | str:
+  """Turns an id into a number, as COCO's tools expect, if JSON can hold it exactly."""
   is_number = image_id.isascii() and image_id.isdecimal() and len(image_id) < 16
   return int(image_id) if is_number else image_id

@@ -1,23 +1,34 @@
-"""What the columns of a table of captions may be called."""
+"""A file of captions as its readers are given it, and the names of its columns."""
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Mapping
 
-from sgcap_jax._errors import UserError
+from etils.epath import Path
 
-Roles = dict[str, list[int]]  # the positions of the columns that are there
+from sgcap_jax._errors import UserError
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._io import streams
+
+JSON_LINES = (".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", *JSON_LINES)
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+Roles = dict[str, list[int]]  # the positions of a header's columns, by what they hold
 NEEDED = {"file_name", "caption"}
-PHOTO = "(?:image|img|photo|photograph|picture)"
+_PHOTO = "(?:image|img|photo|photograph|picture)"
 _MAY_REPEAT = ("caption", "triples")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Naming:
-  """The column names of each role, in tiers. The first tier that is there counts."""
+  """The names that columns may have, for each role such as `caption` or `split`.
 
-  tiers: Mapping[str, tuple[str, ...]]
+  A role's patterns are tried in order, and the first that matches any column counts.
+  """
+
+  patterns: Mapping[str, tuple[str, ...]]
 
   def roles(self, header: tuple[str, ...]) -> Roles:
     return _roles(self, header)
@@ -26,34 +37,33 @@ class Naming:
     return self.roles(header).keys() >= NEEDED
 
   def check_distinct(self, header: tuple[str, ...], where: str) -> None:
+    """Refuses a header in which two unlike columns could have the same role."""
     for role, positions in self.roles(header).items():
       given = [header[i].strip() for i in positions]
       if role == "file_name" and sorted("path" in x.lower() for x in given) == [0, 1]:
-        continue  # Each row must show them to be of one photograph.
+        continue  # A path beside a name is checked in each row instead.
       kinds = {re.sub(r"[\W\d_]|s\b", "", name.lower()) for name in given}
-      if len(kinds) > 1 if role in _MAY_REPEAT else role != "flag" and len(given) > 1:
+      if role != "flag" and len(kinds if role in _MAY_REPEAT else given) > 1:
         raise UserError(
           f"{where}: the columns {' and '.join(map(repr, given))} could each be the "
           f"{role}. Keep one, and rename the other."
         )
 
-  def preferring(self, captions: str) -> "Naming":
-    """A copy with a first tier of names for the caption."""
-    return Naming({**self.tiers, "caption": (captions, *self.tiers["caption"])})
-
 
 @functools.lru_cache(256)
 def _roles(naming: Naming, header: tuple[str, ...]) -> Roles:
   plain = [re.sub(r"\([^()]*\)|[\W_]", "", name[:100].lower()) for name in header]
-  found = {}
-  for role, tiers in naming.tiers.items():
-    for tier in tiers:
-      if positions := [i for i, name in enumerate(plain) if re.fullmatch(tier, name)]:
-        found[role] = positions
+  roles = {}
+  for role, patterns in naming.patterns.items():
+    for pattern in patterns:
+      if positions := [
+        i for i, name in enumerate(plain) if re.fullmatch(pattern, name)
+      ]:
+        roles[role] = positions
         break
-  if found.get("image_id") == found.get("file_name"):
-    found.pop("image_id", None)
-  return found
+  if roles.get("image_id") == roles.get("file_name"):
+    roles.pop("image_id", None)
+  return roles
 
 
 _REFERENCE = r"(?:reference|ref|groundtruth|gt|gold|target)(?:caption|text)?s?\d*"
@@ -64,17 +74,17 @@ _RESULT = (
 CAPTIONS = Naming(
   {
     "file_name": (
-      rf"{PHOTO}?(?:file|filename|filepath|path)s?|{PHOTO}names?",
-      rf"{PHOTO}s?",
-      rf"{PHOTO}id",
-      rf"{PHOTO}?url",
+      rf"{_PHOTO}?(?:file|filename|filepath|path)s?|{_PHOTO}names?",
+      rf"{_PHOTO}s?",
+      rf"{_PHOTO}id",
+      rf"{_PHOTO}?url",
       "id|name",
     ),
-    "image_id": (f"{PHOTO}id",),
+    "image_id": (f"{_PHOTO}id",),
     "caption": (
       r"captions?\d*",
       r"(?:comment|text|description|sentence)s?\d*",
-      rf"(?:{PHOTO}caption|caption(?:str|text)|report|alttext)s?\d*",
+      rf"(?:{_PHOTO}caption|caption(?:str|text)|report|alttext)s?\d*",
       f"{_REFERENCE}|referencestrs",
     ),
     "split": (
@@ -83,30 +93,55 @@ CAPTIONS = Naming(
       "(?:data|dataset)?(?:split|set|subset|partition)(?:name|type)?"
       "|train(?:val|valid)?(?:or)?(?:test|val|valid)(?:split)?",
     ),
-    "is_train": (f"istrain(?:ing)?(?:set|{PHOTO})?",),
-    "is_val": (f"is(?:val|valid|validation|dev)(?:set|{PHOTO})?",),
-    "is_test": (f"istest(?:ing)?(?:set|{PHOTO})?",),
+    "is_train": (f"istrain(?:ing)?(?:set|{_PHOTO})?",),
+    "is_val": (f"is(?:val|valid|validation|dev)(?:set|{_PHOTO})?",),
+    "is_test": (f"istest(?:ing)?(?:set|{_PHOTO})?",),
     "flag": ("isprecanned|isrejected",),
     "group": ("groups?(?:id|name)?",),
     "triples": (r"(?:triple|triplet|relation)s?\d*", "scenegraphs?"),
-    "width": (f"{PHOTO}?width",),
-    "height": (f"{PHOTO}?height",),
+    "width": (f"{_PHOTO}?width",),
+    "height": (f"{_PHOTO}?height",),
   }
 )
-_SCORED = Naming({x: CAPTIONS.tiers[x] for x in ("file_name", "image_id", "caption")})
-REFERENCES = Naming(
-  {**_SCORED.preferring(_REFERENCE).tiers, "flag": CAPTIONS.tiers["flag"]}
-)
+_IMAGE = {role: CAPTIONS.patterns[role] for role in ("file_name", "image_id")}
+_TEXT, _FLAG = CAPTIONS.patterns["caption"], CAPTIONS.patterns["flag"]
+REFERENCES = Naming(_IMAGE | {"caption": (_REFERENCE, *_TEXT), "flag": _FLAG})
 # `sgcap caption --count` prints its `caption` beside the `captions` that it ranked, and
 # an `error` for a photograph that it could not read.
 RESULTS = Naming(
-  {
-    **_SCORED.tiers,
-    "caption": (_RESULT, r"caption\d*", *_SCORED.tiers["caption"][:-1]),
-    "error": ("error",),
-  }
+  _IMAGE | {"caption": (_RESULT, r"caption\d*", *_TEXT[:-1]), "error": ("error",)}
 )
-# The keys of an object that holds a caption, with its author or its score.
-CAPTION_OBJECT = Naming(
-  {"caption": (*CAPTIONS.tiers["caption"], "raw"), "flag": CAPTIONS.tiers["flag"]}
-)
+# A cell may be an object that holds a caption beside its author or its score.
+CAPTION_OBJECT = Naming({"caption": (*_TEXT, "raw"), "flag": _FLAG})
+
+
+@dataclasses.dataclass
+class CaptionSource:
+  """A file of captions, which is parsed once however many formats look at it."""
+
+  path: Path
+  naming: Naming = CAPTIONS
+  photo: str | None = None  # the photograph that the file is named after, if any
+
+  @property
+  def suffix(self) -> str:
+    return self.path.suffix.lower()
+
+  @property
+  def is_text(self) -> bool:
+    return self.suffix not in (*JSON_SUFFIXES, *WORKBOOKS)
+
+  @functools.cached_property
+  def top_lines(self) -> list[str]:
+    return streams.top_lines(self.path) if self.is_text else []
+
+  @functools.cached_property
+  def json(self) -> object:
+    """The value of a `.json` file. It is None for other files, and for JSON Lines."""
+    try:
+      return storage.read_json(self.path) if self.suffix == ".json" else None
+    except UserError as error:
+      cause = error.__cause__
+      if isinstance(cause, json.JSONDecodeError) and cause.msg == "Extra data":
+        return None
+      raise

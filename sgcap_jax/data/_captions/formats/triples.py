@@ -1,4 +1,4 @@
-"""Triples as people type them into a table."""
+"""Parses triples as people type them into a table, and joins them into a graph."""
 
 import re
 from collections.abc import Iterable
@@ -8,14 +8,14 @@ from sgcap_jax.data._io import boxes, fields, limits
 from sgcap_jax.data._records import Graph, Json, Triple
 
 _ROLES = ("subject", "predicate", "object")
-_ALONE = re.compile(r"\(([^(),|]+)\)")  # FACTUAL's object without a relation
-_BETWEEN = re.compile(r"[;\n\r]|(?<=[)>])\s*,?\s*(?=[(<])")
+_LONE_OBJECT = re.compile(r"\(([^(),|]+)\)")  # FACTUAL writes these as `( tram )`.
+_SEPARATOR = re.compile(r"[;\n\r]|(?<=[)>])\s*,?\s*(?=[(<])")
 
 
 def parse(value: Json, where: str) -> list[Triple]:
   """Parses `man, riding, horse; horse, on, beach; (sun)`, or a list of triples."""
   if isinstance(value, str):
-    value = [text for text in _BETWEEN.split(value) if text.strip()]
+    value = [text for text in _SEPARATOR.split(value) if text.strip()]
   if not isinstance(value, list | tuple):
     value = [value]
   limits.check(len(value), "relations", where)
@@ -24,7 +24,7 @@ def parse(value: Json, where: str) -> list[Triple]:
 
 def _parse_one(item: Json, where: str) -> Triple:
   parts = item
-  if isinstance(item, str) and (alone := _ALONE.fullmatch(item.strip())):
+  if isinstance(item, str) and (alone := _LONE_OBJECT.fullmatch(item.strip())):
     parts = words if len(words := alone[1].split()) == 3 else [alone[1]]
   elif isinstance(item, str):
     text = item.strip().strip("()<>")
@@ -49,7 +49,7 @@ def _parse_one(item: Json, where: str) -> Triple:
 
 
 def as_graph(triples: Iterable[Triple]) -> Graph:
-  """The triples' graph. A name is one object, but `dog, chasing, dog` has two."""
+  """Joins triples into a graph. A name is one object, but `dog, by, dog` has two."""
   positions: dict[tuple[str, bool], int] = {}
   relations = []
   for subject, *relation in dict.fromkeys(triples):
@@ -58,7 +58,7 @@ def as_graph(triples: Iterable[Triple]) -> Graph:
       continue
     predicate, target = relation
     ends = (subject, False), (target, target == subject)
-    s, o = (positions.setdefault(end, len(positions)) for end in ends)
-    relations.append((s, predicate, o))
+    start, end = (positions.setdefault(key, len(positions)) for key in ends)
+    relations.append((start, predicate, end))
   labels = [label for label, _ in positions]
   return Graph.certain(labels, boxes.whole(len(labels)), relations)
