@@ -15,10 +15,10 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import caption_formats, listing, split_lists
+from sgcap_jax.data._captions import caption_formats, split_lists
 from sgcap_jax.data._captions.formats import columns, table, text_lines
 from sgcap_jax.data._datasets import tfds_coco
-from sgcap_jax.data._io import names, streams
+from sgcap_jax.data._io import listing, names, streams
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._captions import list_entries, listing, split_lists, splits
+from sgcap_jax.data._captions import list_entries, split_lists, splits
 from sgcap_jax.data._captions.caption_files import COCO_NAMES, CaptionFiles
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._captions.formats.columns import CaptionSource
 from sgcap_jax.data._captions.split_lists import Lists
 from sgcap_jax.data._captions.splits import Images
-from sgcap_jax.data._io import names
+from sgcap_jax.data._io import listing, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 

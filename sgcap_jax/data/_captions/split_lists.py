@@ -16,10 +16,10 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import caption_formats, list_entries, listing
+from sgcap_jax.data._captions import caption_formats, list_entries
 from sgcap_jax.data._captions.formats.columns import JSON_SUFFIXES, WORKBOOKS
 from sgcap_jax.data._captions.list_entries import BINARY_SUFFIXES, Entry
-from sgcap_jax.data._io import names, streams
+from sgcap_jax.data._io import listing, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 from sgcap_jax.data._regions.formats import bottom_up

@@ -13,8 +13,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import listing
-from sgcap_jax.data._io import packed_photos
+from sgcap_jax.data._io import listing, packed_photos
 from sgcap_jax.data._store import digests
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import layouts
 from etils.epath import Path
 
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import caption_files, listing
+from sgcap_jax.data._captions import caption_files
+from sgcap_jax.data._io import listing
 
 
 def test_all_files_are_listed_once_through_links_and_loops(tmp_path):
