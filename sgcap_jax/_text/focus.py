@@ -74,8 +74,8 @@ class FocusWords:
     """Returns the [3, L, F] ids of an object, or of a subject, predicate and object.
 
     A part's words fill its last rows, and each word has its F = 4 commonest forms. The
-    rest is 0. L is 3, or 6 if the subject or the object has more words.
-    After a count, the noun's first form stands twice, and a search takes no other.
+    rest is 0. L is 3, or 6 if the subject or the object has more words. After a count,
+    the noun's first form is given twice, which tells a search to take no other.
 
     Raises:
       UserError: with the nearest known words, if a word has no form in the vocabulary.
@@ -89,9 +89,8 @@ class FocusWords:
     for place, part_words in enumerate(words):
       focus[place] = self._forms.encode_part(part_words, place == 1, length)
       if place != 1 and part_words[0] in _COUNTS:
-        focus[place, -1] = self._agree_with_count(
-          focus[place, -1], part_words[0] != "one"
-        )
+        is_plural = part_words[0] != "one"
+        focus[place, -1] = self._agree_with_count(focus[place, -1], is_plural)
     return focus
 
   def _agree_with_count(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:

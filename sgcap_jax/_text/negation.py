@@ -18,24 +18,26 @@ _VERBAL = (Kind.VERB, Kind.COPULA)
 _DENYING = (Kind.NEGATION, Kind.ABSENCE)
 _ALTERNATIVES = ("or", "nor")
 _LONGEST_CLAUSE = 256  # The subject of "is absent" is sought among this many phrases.
+Phrases = list[Phrase]
+_ListItem = tuple[Phrases, Phrases]  # the conjunctions before an item, and its phrases
 
 
 def denies(text: str) -> bool:
   return any(phrase.kind in _DENYING for phrase in split(text))
 
 
-def without_denied(phrases: list[Phrase]) -> list[Phrase]:
+def without_denied(phrases: Phrases) -> Phrases:
   """Removes the denied phrases, or puts `DENIED` in their place."""
   if not any(x.kind in _DENYING for x in phrases):
     return phrases
-  kept: list[Phrase] = []
+  kept: Phrases = []
   for _, group in itertools.groupby(phrases, lambda x: x.kind is Kind.BREAK):
     kept += _clause_without_denied(list(group))
   return kept
 
 
-def _clause_without_denied(clause: list[Phrase]) -> list[Phrase]:
-  kept: list[Phrase] = []
+def _clause_without_denied(clause: Phrases) -> Phrases:
+  kept: Phrases = []
   has_noun = has_verb = False
   for denial, rest in _cut_at_denials(clause):
     if denial is None:
@@ -62,12 +64,10 @@ def _clause_without_denied(clause: list[Phrase]) -> list[Phrase]:
   return kept
 
 
-def _cut_at_denials(
-  clause: list[Phrase],
-) -> Iterator[tuple[Phrase | None, list[Phrase]]]:
-  """Yields each word of denial with the phrases after it. The first pair has None."""
+def _cut_at_denials(clause: Phrases) -> Iterator[tuple[Phrase | None, Phrases]]:
+  """Yields each word of denial with the phrases after it. The first word is None."""
   denial: Phrase | None = None
-  following: list[Phrase] = []
+  following: Phrases = []
   for phrase in clause:
     if denial is not None and _repeats_denial(phrase, following):
       following.append(Phrase(Kind.CONJUNCTION, "nor"))
@@ -79,7 +79,7 @@ def _cut_at_denials(
   yield denial, following
 
 
-def _repeats_denial(phrase: Phrase, denied: list[Phrase]) -> bool:
+def _repeats_denial(phrase: Phrase, denied: Phrases) -> bool:
   """Tells whether a "nor" or a second "no" only adds to the `denied` list."""
   if phrase.text != "no" or len(denied) < 2:
     return phrase.text == "nor"
@@ -92,8 +92,8 @@ def _placeholder() -> Phrase:
 
 
 def _without_list(
-  phrases: list[Phrase], is_subject: bool, has_predicate: bool
-) -> tuple[list[Phrase], list[Phrase], list[Phrase]]:
+  phrases: Phrases, is_subject: bool, has_predicate: bool
+) -> tuple[Phrases, Phrases, Phrases]:
   """Removes the denied list with which `phrases` begin.
 
   Args:
@@ -108,13 +108,12 @@ def _without_list(
   items = _split_at_conjunctions(phrases)
   first_lead, first_head, _ = _lead_head_tail(items[0][1])
   first_noun = first_head[0] if first_head else _placeholder()
-  places: list[Phrase] = []
-  remaining: list[Phrase] = []
+  places: Phrases = []
+  remaining: Phrases = []
   closers = _closing_conjunctions(items)
   for position, (_, item) in enumerate(items):
-    if position and not _continues_list(
-      item, closers[position], first_noun, has_predicate
-    ):
+    closer = closers[position]
+    if position and not _continues_list(item, closer, first_noun, has_predicate):
       if is_subject:
         remaining.append(Phrase(Kind.BREAK, ";"))
       remaining += [x for pair in items[position:] for part in pair for x in part]
@@ -138,11 +137,8 @@ def _without_list(
   return first_lead, places, remaining
 
 
-def _split_at_conjunctions(
-  phrases: list[Phrase],
-) -> list[tuple[list[Phrase], list[Phrase]]]:
-  """Cuts a list into items, each as (the conjunctions before it, its phrases)."""
-  items: list[tuple[list[Phrase], list[Phrase]]] = [([], [])]
+def _split_at_conjunctions(phrases: Phrases) -> list[_ListItem]:
+  items: list[_ListItem] = [([], [])]
   for phrase in phrases:
     is_conjunction = phrase.kind is Kind.CONJUNCTION
     if is_conjunction and items[-1][1]:
@@ -151,7 +147,7 @@ def _split_at_conjunctions(
   return items
 
 
-def _closing_conjunctions(items: list[tuple[list[Phrase], list[Phrase]]]) -> list[str]:
+def _closing_conjunctions(items: list[_ListItem]) -> list[str]:
   """Finds the word that ends each item's list: "or" for every item of "a, b or c".
 
   It is "and", "or" or "but", or "," if the commas lead to none of these.
@@ -166,18 +162,19 @@ def _closing_conjunctions(items: list[tuple[list[Phrase], list[Phrase]]]) -> lis
       continue
     if words - {","}:
       closer = "and" if words.isdisjoint(_ALTERNATIVES) else "or"
-    elif any(x.kind is Kind.COPULA for x in item) or _has_verb_with_object(item):
+    elif _is_clause(item):
       closer = ","
     closers.append(closer)
   return closers[::-1]
 
 
-def _has_verb_with_object(item: list[Phrase]) -> bool:
-  return any(x.kind is Kind.VERB for x in item[:-1])
+def _is_clause(item: Phrases) -> bool:
+  has_copula = any(x.kind is Kind.COPULA for x in item)
+  return has_copula or any(x.kind is Kind.VERB for x in item[:-1])
 
 
 def _continues_list(
-  item: list[Phrase], closer: str, first_noun: Phrase, has_predicate: bool
+  item: Phrases, closer: str, first_noun: Phrase, has_predicate: bool
 ) -> bool:
   """Tells whether an item belongs to the denied list that `first_noun` began."""
   if closer in ("or", "but") or not item:
@@ -188,18 +185,12 @@ def _continues_list(
     return is_gerund and not first_noun.determiner and closer != ","
   verbs = [x for x in item if x.kind in _VERBAL]
   if first.determiner not in ("", "any"):
-    is_parallel = (
-      len({x.determiner.replace("an", "a") for x in (first, first_noun)}) == 1
-    )
-    return is_parallel and not (verbs and (has_predicate or closer == ","))
+    determiners = {x.determiner.replace("an", "a") for x in (first, first_noun)}
+    return len(determiners) == 1 and not (verbs and (has_predicate or closer == ","))
   if _is_particular(first) and not _is_particular(first_noun):
     return False
-  is_clause = has_predicate and (
-    _has_verb_with_object(item) or Kind.COPULA in (x.kind for x in verbs)
-  )
-  return not is_clause or any(
-    not english.PRESENT.isdisjoint([x.text, *x.attributes]) for x in item
-  )
+  words = {word for x in item for word in (x.text, *x.attributes)}
+  return not (has_predicate and _is_clause(item) and words.isdisjoint(english.PRESENT))
 
 
 def _is_particular(noun: Phrase) -> bool:
@@ -209,9 +200,7 @@ def _is_particular(noun: Phrase) -> bool:
   return is_described or any(map(str.isdecimal, words))
 
 
-def _lead_head_tail(
-  item: list[Phrase],
-) -> tuple[list[Phrase], list[Phrase], list[Phrase]]:
+def _lead_head_tail(item: Phrases) -> tuple[Phrases, Phrases, Phrases]:
   """Cuts "wearing | a trace of paint | on his face" into its lead, head and tail."""
   start = next((i for i, x in enumerate(item) if x.kind in _NOMINAL), len(item))
   end = start
@@ -225,7 +214,7 @@ def _lead_head_tail(
   return item[:start], item[start:end], item[end:]
 
 
-def _passes_denial(phrases: list[Phrase]) -> bool:
+def _passes_denial(phrases: Phrases) -> bool:
   """Tells whether a denial reaches past this noun and link, as in "no sign of rot"."""
   noun, *link = phrases
   is_evidence = bool(noun.text) and english.singular(noun.text) in english.EVIDENCE
@@ -244,9 +233,9 @@ def _is_definite(phrase: Phrase) -> bool:
   return phrase.determiner == "the"
 
 
-def _without_objects(tail: list[Phrase]) -> list[Phrase]:
+def _without_objects(tail: Phrases) -> Phrases:
   """Replaces the objects of a denied subject, as in "nobody is riding a horse"."""
-  kept: list[Phrase] = []
+  kept: Phrases = []
   is_denied = True
   for phrase in tail:
     if phrase.kind in (Kind.VERB, Kind.PREPOSITION) and phrase.text != "of":
@@ -256,7 +245,7 @@ def _without_objects(tail: list[Phrase]) -> list[Phrase]:
   return kept
 
 
-def _without_subject(phrases: list[Phrase]) -> list[Phrase]:
+def _without_subject(phrases: Phrases) -> Phrases:
   """Replaces the subject at the end of these phrases, which "is absent" follows."""
   end = len(phrases)
   while end and (
@@ -265,7 +254,7 @@ def _without_subject(phrases: list[Phrase]) -> list[Phrase]:
   ):
     end -= 1
   copulas = {x.text for x in phrases[end:]}
-  takes_one = not copulas.isdisjoint(("is", "was", "has"))
+  is_singular = not copulas.isdisjoint(("is", "was", "has"))
   start, is_list = end, False
   while start:
     phrase = phrases[start - 1]
@@ -277,29 +266,28 @@ def _without_subject(phrases: list[Phrase]) -> list[Phrase]:
     if phrase.text == "with" and (not copulas or "that" in copulas):
       break
     if phrase.kind is Kind.CONJUNCTION:
-      is_list |= phrase.text in _ALTERNATIVES or (phrase.text != "," and not takes_one)
-      if not is_list and (takes_one or not copulas):
+      is_list |= phrase.text in _ALTERNATIVES or (
+        phrase.text != "," and not is_singular
+      )
+      if not is_list and (is_singular or not copulas):
         break
     start -= 1
-  subject: list[Phrase] = []
+  subject: Phrases = []
   for conjunctions, item in _split_at_conjunctions(phrases[start:end]):
-    subject += [
-      *conjunctions,
-      _placeholder(),
-      *_without_objects(_lead_head_tail(item)[2]),
-    ]
+    _, _, tail = _lead_head_tail(item)
+    subject += [*conjunctions, _placeholder(), *_without_objects(tail)]
   if start and phrases[start - 1].kind is Kind.CONJUNCTION:
     subject.insert(0, Phrase(Kind.BREAK, ";"))
   return [*phrases[:start], *subject]
 
 
-def _has_own_subject(following: list[Phrase], verb: Phrase) -> bool:
+def _has_own_subject(following: Phrases, verb: Phrase) -> bool:
   """Tells whether a verb belongs to an earlier clause than the phrases after it."""
   is_modifier = verb.kind is Kind.VERB and verb.text.endswith(("ing", "ed"))
   has_object = bool(following) and following[0].kind is not Kind.CONJUNCTION
   return not is_modifier or (has_object and _after_conjunction(following) > 0)
 
 
-def _after_conjunction(phrases: list[Phrase]) -> int:
+def _after_conjunction(phrases: Phrases) -> int:
   """Returns the position after the first conjunction, or 0 if there is none."""
   return next((i + 1 for i, x in enumerate(phrases) if x.kind is Kind.CONJUNCTION), 0)

@@ -98,12 +98,8 @@ def split(caption: str) -> list[Phrase]:
   determiner = ""
   for word, after in zip(words, [*words[1:], "."], strict=False):
     kind = _kind(word, after, pending, before)
-    if (
-      kind is Kind.CONJUNCTION
-      and pending
-      and _is_quality(pending[-1])
-      and _continues_noun(after)
-    ):
+    follows_adjective = pending and _is_quality(pending[-1])
+    if kind is Kind.CONJUNCTION and follows_adjective and _continues_noun(after):
       continue  # The "and" in "black and white cat" does not end the noun phrase.
     if kind is not Kind.NOUN or len(pending) == _MOST_NOUN_WORDS:
       phrases += _noun_phrase(pending, determiner, phrases)
@@ -167,11 +163,7 @@ def _kind(word: str, after: str, pending: list[str], before: Phrase) -> Kind | N
 def _is_verb(word: str, after: str, pending: list[str], before: Phrase) -> bool:
   if not (lemma := english.verb(word)) or lemma == "have":
     return bool(lemma)
-  if pending and (
-    _is_quality(pending[-1])
-    or _is_adverb(pending[-1])
-    or pending[-1] in english.NUMBERS
-  ):
+  if any(_is_quality(x) or _is_adverb(x) or x in english.NUMBERS for x in pending[-1:]):
     return False
   if not pending and before.kind in (Kind.DETERMINER, Kind.POSSESSIVE):
     return False
@@ -251,7 +243,7 @@ def _noun_phrase(
 
 
 def _attributes(words: list[str]) -> list[str]:
-  """Turns modifiers into attributes. Numbers become digits; "dark green" is one."""
+  """Turns modifiers into attributes. "two" becomes "2", and "dark green" is one."""
   attributes: list[str] = []
   for before, word in zip(["", *words], words, strict=False):
     is_shade = before in english.SHADES and word in english.COLOURS

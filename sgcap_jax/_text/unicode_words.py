@@ -182,7 +182,7 @@ def _split_chunk(chunk: str) -> tuple[str, ...]:
 
 
 def _lower_turkish(text: str) -> str:
-  """In Turkish or Azerbaijani text, lower-cases I without a dot and dotted I as i."""
+  """Lower-cases the dotless and the dotted I, if the text looks Turkish."""
   if not _TURKISH.search(text):
     return text
   if not (_ROMANIAN.search(text) or english.has_function_words(text.lower().split())):

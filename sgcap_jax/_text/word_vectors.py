@@ -101,7 +101,8 @@ def read_rows(
   """
   from gensim import utils
 
-  local, wanted = storage.local(path), set(words)
+  local = storage.local(path)
+  wanted = set(words)
   try:
     with utils.open(str(local), "rb") as file:
       binary = _is_binary(file.read(_MAX_LINE))
@@ -187,7 +188,8 @@ def _text_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
       raise ValueError(f"line {number} is not a word and 1 to {_MAX_WIDTH:,} numbers")
     # A few of GloVe's words have spaces (". . ."), but no number follows one.
     pieces, numbers = fields[:-width], fields[-width:]
-    word, count = " ".join(pieces), count + 1
+    word = " ".join(pieces)
+    count = count + 1
     is_needed = count <= first or word in words
     if (
       not pieces

@@ -15,7 +15,7 @@ from sgcap_jax.data._io import arguments
 SPLITS = ("train", "val", "test")
 Record = dict[str, Any]  # one image's fields in a store, by name
 Json = Any  # a value from a user's file, not yet checked
-Fields = dict[str, Any]  # NumPy arrays to put in a struct, which is typed for JAX's
+Fields = dict[str, Any]  # NumPy arrays for a struct whose types ask for JAX arrays
 Triple = tuple[str, ...]  # subject, predicate and object, or an object on its own
 
 

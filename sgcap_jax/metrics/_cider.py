@@ -21,8 +21,8 @@ _CHUNK = 2**18  # The host lists the n-grams of this many tokens at a time.
 _MAX_ORDER = 4
 _MAX_TOKEN = 2**16 - 1
 _BITS = 32
-_STARTS = _BITS - (_MAX_ORDER - 1)  # So many whole n-grams fit in one 32-bit mask.
-_MOST_UNROLLED_MASKS = 4  # For more masks, a loop compiles far more quickly.
+_STARTS = _BITS - (_MAX_ORDER - 1)  # This many whole n-grams fit in one 32-bit mask.
+_MOST_UNROLLED_MASKS = 4  # Above this, a loop compiles far more quickly.
 A = TypeVar("A", np.ndarray, Array)
 References: TypeAlias = Sequence[Sequence[Sequence[int]]]
 
@@ -70,7 +70,8 @@ class _NgramTable:
     bits = max(1, len(keys).bit_length())
     buckets = _bucket(high, low, bits)
     sizes = np.bincount(buckets, minlength=2**bits)
-    window, order = max(1, int(sizes.max())), np.argsort(buckets)
+    window = max(1, int(sizes.max()))
+    order = np.argsort(buckets)
     starts = (np.cumsum(sizes) - sizes).astype(np.int32)
 
     def column(x: np.ndarray) -> Array:
@@ -292,7 +293,8 @@ def _pack_ngrams(tokens: A, xp: ModuleType = jnp) -> tuple[A, A, A]:
   padding = [(0, 0)] * (tokens.ndim - 1) + [(0, _MAX_ORDER - 1)]
   padded = xp.pad(tokens.astype(np.uint32), padding)
   a, b, c, d = (padded[..., i : i + length] for i in range(_MAX_ORDER))
-  ab, none = a << 16 | b, xp.zeros_like(a)
+  ab = a << 16 | b
+  none = xp.zeros_like(a)
   high = xp.stack([a << 16, ab, ab, ab], axis=-2)
   low = xp.stack([none, none, c << 16, c << 16 | d], axis=-2)
   return high, low, xp.stack([a, b, c, d], axis=-2) != 0

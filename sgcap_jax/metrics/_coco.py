@@ -243,7 +243,8 @@ def compare_captions(
 
 def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
   """Scores two systems on resamples of the images, and summarises the differences."""
-  rng, images = np.random.default_rng(seed), len(a.counts)
+  rng = np.random.default_rng(seed)
+  images = len(a.counts)
   parts = []
   for start in range(0, _RESAMPLES, step := max(1, _DRAWS_AT_ONCE // images)):
     draws = rng.integers(images, size=(min(step, _RESAMPLES - start), images))

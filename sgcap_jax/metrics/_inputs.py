@@ -118,7 +118,8 @@ def tokenize(
   normal = [(i, unicode_words.normalize(text)) for i, text in lines]
   normal_references = (text for _, text in normal[len(systems) * len(references) :])
 
-  name, official = _BUILT_IN.get(type(tokenizer), target(tokenizer)), {}
+  name = _BUILT_IN.get(type(tokenizer), target(tokenizer))
+  official = {}
   suits_official = is_english or not any(map(_FOREIGN.search, normal_references))
   if type(tokenizer) in _BUILT_IN and suits_official:
     in_english = {i for i in words if is_english and english.may_be_english(words[i])}

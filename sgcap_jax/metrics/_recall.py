@@ -37,7 +37,8 @@ class Recall:
     """Counts one image, given the `ranks` and predicates of its true triples."""
     belongs = predicates[:, None] == np.arange(len(self._images))
     belongs[:, 0] = True
-    hits, totals = places < np.array(CUTOFFS)[:, None], belongs.sum(axis=0)
+    hits = places < np.array(CUTOFFS)[:, None]
+    totals = belongs.sum(axis=0)
     self._recalls += hits.astype(float) @ belongs / np.maximum(totals, 1)
     self._images += totals > 0
 

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -33,11 +33,22 @@ class StoredExample:
   """One image's captions and graph from the stores. Its features stay on disk."""
 
   image_id: str
-  captions: list[str]  # as written
+  captions: list[str]  # the captions as they were written
   tokens: list[str]  # the captions, tokenised and joined by spaces
   graph: Graph | None
   regions_row: int | None
   file_name: str = ""
+
+
+class Shapes(NamedTuple):
+  """The lengths of a batch's axes K, T, N, E, R and D. An absent input's are 0."""
+
+  captions: int
+  length: int
+  objects: int
+  relations: int
+  regions: int = 0
+  width: int = 0
 
 
 class Batched(abc.ABC, Generic[B]):
@@ -86,35 +97,29 @@ class CaptionBatches(Batched[Batch]):
     scene_graphs: each image's graph, already cut to the limits. Empty without graphs.
     words: the vocabulary of the captions.
     labels: the vocabulary of the graphs' objects and predicates.
-    max_captions: K. An image that has more captions shows the next K in each epoch.
-    max_length: T, the length to which a caption with its EOS is cut.
-    max_objects: N, the number of objects to which a graph is padded.
-    max_relations: E, the same for relations.
+    shapes: the axes' lengths. Longer captions are cut. An image with more than K
+      captions shows the next K in each epoch.
   """
 
   def __init__(
     self,
     tokens: Sequence[Sequence[str]],
     scene_graphs: Sequence[Graph],
-    *,
     words: Vocabulary,
     labels: Vocabulary,
-    max_captions: int,
-    max_length: int,
-    max_objects: int,
-    max_relations: int,
+    shapes: Shapes,
   ) -> None:
-    self._tokens, self._words, self._slots = tokens, words, max_captions
+    self._tokens, self._words, self._shapes = tokens, words, shapes
     self._counts = np.array([len(texts) for texts in tokens])
     self._starts = np.cumsum(self._counts) - self._counts
     # There is one spare row, in case the last image has no captions and points to it.
-    self._captions = np.zeros((self._counts.sum() + 1, max_length), np.int32)
+    self._captions = np.zeros((self._counts.sum() + 1, shapes.length), np.int32)
     for row, text in enumerate(text for texts in tokens for text in texts):
-      ids = [*words.encode(text.split()), EOS][:max_length]
+      ids = [*words.encode(text.split()), EOS][: shapes.length]
       self._captions[row, : len(ids)] = ids
     self._graphs = None
     if scene_graphs:
-      layout = labels.encode, labels.encode, max_objects, max_relations
+      layout = labels.encode, labels.encode, shapes.objects, shapes.relations
       self._graphs = graphs.stack(scene_graphs, *layout, for_captioner=True)
     self._reads_regions = True
     self._focuses: Focuses | None = None
@@ -127,8 +132,9 @@ class CaptionBatches(Batched[Batch]):
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> Batch:
     """Loads the batch of the images at these positions."""
-    counts, slots = self._counts[index, None], np.arange(self._slots)
-    offset = np.where(counts > self._slots, np.reshape(epoch, (-1, 1)) * self._slots, 0)
+    counts = self._counts[index, None]
+    slots = np.arange(k := self._shapes.captions)
+    offset = np.where(counts > k, np.reshape(epoch, (-1, 1)) * k, 0)
     rows = self._starts[index, None] + (slots + offset) % np.maximum(counts, 1)
     batch: Fields = dict(
       index=index.astype(np.int32),
@@ -177,17 +183,11 @@ class Batches(CaptionBatches):
   ) -> None:
     self.examples, self._store = examples, regions
     tokens = [example.tokens for example in examples]
-    super().__init__(
-      tokens,
-      [example.graph for example in examples if example.graph is not None],
-      words=words,
-      labels=labels,
-      # A few COCO images have a sixth caption; it is not worth a slot for every image.
-      max_captions=int(np.quantile([*map(len, tokens)], 0.99, method="higher")),
-      max_length=max_length,
-      max_objects=max_objects,
-      max_relations=max_relations,
-    )
+    scene_graphs = [example.graph for example in examples if example.graph is not None]
+    # A few COCO images have a sixth caption; it is not worth a slot for every image.
+    captions = int(np.quantile([*map(len, tokens)], 0.99, method="higher"))
+    shapes = Shapes(captions, max_length, max_objects, max_relations)
+    super().__init__(tokens, scene_graphs, words, labels, shapes)
 
   def with_focuses(self, focuses: Focuses) -> Self:
     """Returns a copy for training, whose batches give captions a `focus`."""

@@ -17,6 +17,7 @@ from sgcap_jax._text import word_vectors
 from sgcap_jax._text.tokenizers import Tokenizer, UnicodeTokenizer
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches import batching
+from sgcap_jax.data._batches.batching import Shapes
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments
 from sgcap_jax.data._records import Example, Graph, Record, checked_graph
@@ -32,17 +33,6 @@ class Examples(Protocol):
   def __len__(self) -> int: ...
 
   def __getitem__(self, position: int, /) -> Example: ...
-
-
-class _Shapes(NamedTuple):
-  """The lengths of a batch's axes K, T, R, D, N and E. An absent input's are 0."""
-
-  captions: int
-  length: int
-  regions: int
-  width: int
-  objects: int
-  relations: int
 
 
 class Dataset(batching.CaptionBatches):
@@ -118,16 +108,16 @@ class Dataset(batching.CaptionBatches):
 
     if tokenizer is None:
       tokenizer = UnicodeTokenizer() if vocabulary is None else vocabulary.tokenizer
-    survey = _survey(examples, tokenizer, self._limits)
+    summary = _summarise(examples, tokenizer, self._limits)
     if vocabulary is None:
-      vocabulary = _count_words(survey, min_count, tokenizer)
+      vocabulary = _count_words(summary, min_count, tokenizer)
     elif vocabulary.tokenizer is not tokenizer:
       vocabulary = Vocabulary(vocabulary.words, tokenizer)
     if labels is None:
-      labels = Vocabulary.count(graphs.all_labels(survey.graphs))
+      labels = Vocabulary.count(graphs.all_labels(summary.graphs))
     self.vocabulary, self.labels = vocabulary, labels
-    self.label_vectors = _label_vectors(label_vectors, labels, survey)
-    self._set_examples(examples, survey, survey.shapes)
+    self.label_vectors = _label_vectors(label_vectors, labels, summary)
+    self._keep(examples, summary, summary.shapes)
 
   def with_examples(self, examples: Examples) -> Self:
     """Makes a dataset of other images for the same model, such as those of validation.
@@ -135,12 +125,10 @@ class Dataset(batching.CaptionBatches):
     It has this one's vocabulary, labels, label vectors, limits and shapes. An axis with
     no limit grows if one of the new examples needs it to.
     """
-    survey = _survey(examples, self.vocabulary.tokenizer, self._limits)
-    _check_alike("The new examples", survey.shapes, "this dataset", self._shapes)
+    summary = _summarise(examples, self.vocabulary.tokenizer, self._limits)
+    _check_alike("The new examples", summary.shapes, "this dataset", self._shapes)
     other: Self = copy.copy(self)
-    other._set_examples(
-      examples, survey, _Shapes(*map(max, survey.shapes, self._shapes))
-    )
+    other._keep(examples, summary, Shapes(*map(max, summary.shapes, self._shapes)))
     return other
 
   def load(self, index: ArrayLike | slice, epoch: np.ndarray | int = 0) -> Batch:
@@ -155,21 +143,11 @@ class Dataset(batching.CaptionBatches):
     axes = ", ".join(f"{axis}={n}" for axis, n in self._shapes._asdict().items() if n)
     return f"<Dataset of {len(self):,} images: {axes}>"
 
-  def _set_examples(
-    self, examples: Examples, survey: "_Survey", shapes: _Shapes
-  ) -> None:
+  def _keep(self, examples: Examples, summary: "_Summary", shapes: Shapes) -> None:
     self.examples = examples
-    self._shapes, self._dtype = shapes, survey.feature_dtype
-    super().__init__(
-      survey.tokens,
-      survey.graphs,
-      words=self.vocabulary,
-      labels=self.labels,
-      max_captions=shapes.captions,
-      max_length=shapes.length,
-      max_objects=shapes.objects,
-      max_relations=shapes.relations,
-    )
+    self._dtype = summary.feature_dtype
+    tokens, scene_graphs = summary.tokens, summary.graphs
+    super().__init__(tokens, scene_graphs, self.vocabulary, self.labels, shapes)
 
   def _positions(self, index: ArrayLike | slice) -> np.ndarray:
     try:
@@ -206,18 +184,18 @@ class Dataset(batching.CaptionBatches):
     }
 
 
-class _Survey(NamedTuple):
+class _Summary(NamedTuple):
   """What is kept in memory after one pass over the examples."""
 
   tokens: list[list[str]]  # each image's captions, tokenised and joined by spaces
   graphs: list[Graph]  # each image's graph, cut to the limits
-  shapes: _Shapes
+  shapes: Shapes
   feature_dtype: np.dtype
 
 
-def _survey(
+def _summarise(
   examples: Examples, tokenizer: Tokenizer, limits: Mapping[str, int]
-) -> _Survey:
+) -> _Summary:
   is_sequence = hasattr(examples, "__len__") and hasattr(examples, "__getitem__")
   if not is_sequence or isinstance(examples, str | Mapping):
     raise UserError(
@@ -234,22 +212,20 @@ def _survey(
       text = example.captions[words.index([])]
       raise UserError(f"{where} has a caption without a word: {text!r:.60}.")
     tokens.append([" ".join(caption) for caption in words])
-    graph_axes = 0, 0
+    sizes = 0, 0
     if example.graph is not None:
       scene_graphs.append(graph := _fit_graph(example.graph, limits, where))
-      graph_axes = max(1, len(graph.labels)), max(1, len(graph.predicates))
+      sizes = max(1, len(graph.labels)), max(1, len(graph.predicates))
     longest = max(map(len, words), default=0)
-    needed = _Shapes(
-      len(words) or 1, longest + 1, *_features_shape(example), *graph_axes
-    )
+    needed = Shapes(len(words) or 1, longest + 1, *sizes, *_features_shape(example))
     if position == 0:
       shapes = needed
     _check_alike(where, needed, "examples[0]", shapes)
-    shapes = _Shapes(*map(max, shapes, needed))
+    shapes = Shapes(*map(max, shapes, needed))
     arrays = (np.asarray(x) for x in (example.features, example.whole) if x is not None)
     dtype = np.result_type(dtype, *arrays)
   set_lengths = {axis: most for axis, most in limits.items() if getattr(shapes, axis)}
-  return _Survey(tokens, scene_graphs, shapes._replace(**set_lengths), dtype)
+  return _Summary(tokens, scene_graphs, shapes._replace(**set_lengths), dtype)
 
 
 def _example_at(examples: Examples, position: int) -> Example:
@@ -288,7 +264,7 @@ def _check_type(name: str, value: object, kind: type) -> None:
     )
 
 
-def _check_alike(name: str, shapes: _Shapes, other_name: str, other: _Shapes) -> None:
+def _check_alike(name: str, shapes: Shapes, other_name: str, other: Shapes) -> None:
   if shapes.width != other.width:
     these, those = (f"{x.width} wide" if x.width else "none" for x in (shapes, other))
     raise UserError(
@@ -302,20 +278,20 @@ def _check_alike(name: str, shapes: _Shapes, other_name: str, other: _Shapes) ->
     )
 
 
-def _count_words(survey: _Survey, min_count: int, tokenizer: Tokenizer) -> Vocabulary:
-  words = (word for texts in survey.tokens for text in texts for word in text.split())
+def _count_words(summary: _Summary, min_count: int, tokenizer: Tokenizer) -> Vocabulary:
+  words = (word for texts in summary.tokens for text in texts for word in text.split())
   vocabulary = Vocabulary.count(words, min_count, tokenizer)
   if vocabulary.words:
     return vocabulary
-  if any(survey.tokens):
+  if any(summary.tokens):
     raise UserError(f"No word occurs {min_count} times. Lower min_count.")
   raise UserError("No example has a caption. Pass the model's vocabulary=.")
 
 
 def _label_vectors(
-  source: LabelVectors, labels: Vocabulary, survey: _Survey
+  source: LabelVectors, labels: Vocabulary, summary: _Summary
 ) -> np.ndarray | None:
-  if source is None or not survey.graphs:
+  if source is None or not summary.graphs:
     return None
   spelled = [label.split() for label in labels.words]
   if isinstance(source, str | os.PathLike):
@@ -327,7 +303,7 @@ def _label_vectors(
     return table.astype(np.float32)
   arguments.check_count("label_vectors", source)
   _log.info("Training word vectors on the captions and triples.")
-  captions = [text.split() for texts in survey.tokens for text in texts]
-  sentences = captions + graphs.sentences(survey.graphs) + spelled
+  captions = [text.split() for texts in summary.tokens for text in texts]
+  sentences = captions + graphs.sentences(summary.graphs) + spelled
   trained = word_vectors.train(sentences or [["<unk>"]], int(cast(int, source)), seed=0)
   return trained.for_labels(labels.tokens)

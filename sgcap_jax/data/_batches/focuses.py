@@ -42,9 +42,7 @@ class Stated(NamedTuple):
   @classmethod
   def cached(cls, captions: Sequence[str], data_dir: Path) -> "Stated":
     def compute() -> tuple[list[str], str]:
-      _log.info(
-        "Finding objects and triples in %d captions, for focuses.", len(captions)
-      )
+      _log.info("Finding the objects and triples of %d captions.", len(captions))
       names, rows = cls.of(captions)
       return names, base64.b64encode(rows.tobytes()).decode()
 

@@ -54,7 +54,8 @@ def random_batch(
     return np.arange(count) <= rng.integers(count // 2, count, (images, 1))
 
   ends = rng.integers(length // 2, length, (images, _CAPTIONS, 1))
-  time, object_mask = np.arange(length), mask(objects)
+  time = np.arange(length)
+  object_mask = mask(objects)
   captions = np.where(time == ends, EOS, zipf(words, _CAPTIONS, length) * (time < ends))
   features = rng.random((images, regions, width), np.float32).astype(np.float16)
   real_objects = object_mask.sum(axis=1).reshape(images, 1, 1)

@@ -8,7 +8,7 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._graphs.formats import graph_format
 from sgcap_jax.data._graphs.formats.genome_subsets import Gqa, Msdn, Vg150
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat, SizeOf
-from sgcap_jax.data._graphs.formats.graph_lines import CaptionTriples, GraphLines
+from sgcap_jax.data._graphs.formats.graph_lines import GraphLines, TriplesTable
 from sgcap_jax.data._graphs.formats.predictions import SceneGraphBenchmark, Sgae
 from sgcap_jax.data._graphs.formats.relation_datasets import CocoRelations, Vrd
 from sgcap_jax.data._graphs.formats.visual_genome import VisualGenome
@@ -18,7 +18,7 @@ from sgcap_jax.data._records import AnnotatedImage, Annotations
 # A file is read by the first format here that detects it.
 _ORDER: list[type[GraphFormat]] = [
   *(Vg150, VisualGenome, Vrd, Msdn, Gqa, CocoRelations),
-  *(SceneGraphBenchmark, Sgae, GraphLines, CaptionTriples),
+  *(SceneGraphBenchmark, Sgae, GraphLines, TriplesTable),
 ]
 FORMATS = {kind.name: kind for kind in _ORDER}
 WITHOUT_BOXES = tuple(kind.name for kind in _ORDER if not kind.has_boxes)

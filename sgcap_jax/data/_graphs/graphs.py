@@ -67,7 +67,8 @@ def with_is_as_attributes(graph: Graph) -> Graph:
   """Turns `stove, is, white` into an attribute, unless `white` has other relations."""
   is_copula = np.array([name == "is" for name in graph.predicates], bool)
   in_other_relations = {*graph.pairs[:, 0], *graph.pairs[~is_copula, 1]}
-  attributes, moved = [list(words) for words in graph.attributes], set()
+  attributes = [list(words) for words in graph.attributes]
+  moved = set()
   for s, o in graph.pairs[is_copula]:
     if o not in in_other_relations:
       attributes[s].append(graph.labels[o])

@@ -131,7 +131,8 @@ def _merge_near_copies(
   """Compares the pictures at `positions`, and merges the sets of near copies."""
   searched = asking = positions
   while len(asking):
-    pairs, grown = _candidates(signatures, searched, asking), set()
+    pairs = _candidates(signatures, searched, asking)
+    grown = set()
     for start in range(0, len(pairs), _AT_ONCE):
       batch = pairs[start : start + _AT_ONCE]
       warps, are_close = _align_roughly(*thumbnails[batch.T])
@@ -157,12 +158,14 @@ def _is_plain(picture: np.ndarray) -> bool:
   is_flat = np.maximum.reduce([*np.moveaxis(steps, 2, 0)]) <= _FLAT
   if is_flat.mean() < 0.7:
     return False
-  colours, exact = pixels[1:-1, 1:-1][is_flat], 0
+  colours = pixels[1:-1, 1:-1][is_flat]
+  exact = 0
   for _ in range(2):
     if len(colours):
       codes = colours @ np.array([1, 256, 256**2])
       _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
-      commonest, exact = colours[firsts[counts.argmax()]], exact + counts.max()
+      commonest = colours[firsts[counts.argmax()]]
+      exact = exact + counts.max()
       colours = colours[np.abs(colours - commonest).max(axis=1) > 2 * _FLAT]
   # A clear sky is nearly flat too, but is not of one exact colour.
   return exact > 0.6 * is_flat.size and len(colours) < 0.003 * is_flat.size

@@ -136,7 +136,8 @@ def _search_elsewhere(
   if not (missing := {i: name for i, name in file_names.items() if i not in paths}):
     return paths, problems
 
-  image_data, is_file = root / visual_genome.IMAGE_DATA, storage.file_finder()
+  image_data = root / visual_genome.IMAGE_DATA
+  is_file = storage.file_finder()
   genome = visual_genome.read_image_data(image_data if image_data.is_file() else None)
   genome_copies: dict[str, Path] = {}
   for genome_id, entry in genome.items():

@@ -57,7 +57,8 @@ def survey(
     has, and the features' `width`.
   """
   named = [(joining.keys_of_name(name), x) for name, x in files.places(issues)]
-  places, source = join.match(named, "regions", join_by), some(files.paths(), 2)
+  places = join.match(named, "regions", join_by)
+  source = some(files.paths(), 2)
   missing = [image_id for image_id in wanted if image_id not in places]
   if missing and not (issues.skips and places):
     examples = some([str(keys["id"]) for keys, _ in named], 3) or "none"

@@ -110,19 +110,21 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
   key = of_value([hosts.index(), names])  # Each host may see other inode numbers.
   cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
-  cached = {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
+  entries = (
+    {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
+  )
   began = time.time_ns()
   versions = _file_versions(names)
-  changed = [x for x in versions if cached.get(x, [None])[0] != versions[x]]
+  changed = [x for x in versions if entries.get(x, [None])[0] != versions[x]]
   with concurrent.futures.ThreadPoolExecutor(_READING_THREADS) as pool:
     fresh = dict(zip(changed, pool.map(_hash_file, changed), strict=True))
-  hashes = {name: fresh.get(name) or cached[name][1] for name in versions}
+  hashes = {name: fresh.get(name) or entries[name][1] for name in versions}
   settled = {
     name: [version, hashes[name]]
     for name, version in versions.items()
     if began - version[-1] > _SETTLE_NS
   }
-  if cache and settled != cached:
+  if cache and settled != entries:
     write_cache(cache, settled)
   unpacked = (hashes[name] for name in names)
   return [digest or next(unpacked) for digest in packed]

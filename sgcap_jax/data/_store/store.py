@@ -41,7 +41,7 @@ class ImagesLeft(NamedTuple):
   to_compute: int  # The rest of `to_write` are copied from an earlier store.
 
 
-class _Manifest(NamedTuple):
+class _StoreManifest(NamedTuple):
   """What a store was made from, and the images that it holds."""
 
   fingerprint: Fingerprint
@@ -57,7 +57,7 @@ class _Manifest(NamedTuple):
     storage.write_json(folder / _MANIFEST, content, indent=None)
 
   @classmethod
-  def read(cls, folder: Path) -> "_Manifest | None":
+  def read(cls, folder: Path) -> "_StoreManifest | None":
     """Returns None if the file is missing or damaged. Older ones have no digest."""
     content = digests.read_cache(folder / _MANIFEST)
     if "digest" in content and content.pop("digest") != digests.of_value(content):
@@ -144,8 +144,8 @@ class Store:
     self.path = Path(self._builder.data_dir)
 
   @functools.cached_property
-  def _manifest(self) -> _Manifest:
-    if not (manifest := _Manifest.read(self.path)):
+  def _manifest(self) -> _StoreManifest:
+    if not (manifest := _StoreManifest.read(self.path)):
       file = self.path / _MANIFEST
       raise UserError(f"{file} is missing or damaged. `sgcap prepare` writes it again.")
     return manifest
@@ -179,7 +179,9 @@ class Store:
   def is_complete(self) -> bool:
     def check() -> bool:
       is_described = all(digests.read_cache(self.path / name) for name in _TFDS_FILES)
-      return is_described and bool(_Manifest.read(self.path)) and not self._missing()
+      return (
+        is_described and bool(_StoreManifest.read(self.path)) and not self._missing()
+      )
 
     hosts.check_same({self._builder.name: self.fingerprint.key}, "the inputs of")
     return hosts.on_leader(check)
@@ -189,7 +191,8 @@ class Store:
     self.ids = list(ids)
 
     def count() -> tuple[int, int]:
-      shards, reusable = self._shards(), self._reusable_records(self._earlier_stores())
+      shards = self._shards()
+      reusable = self._reusable_records(self._earlier_stores())
       missing = [i for number in self._missing() for i in shards[number].ids]
       return len(missing), sum(i not in reusable for i in missing)
 
@@ -215,7 +218,9 @@ class Store:
     if earlier := self._earlier_stores():
       changes = "; ".join(_plain_changes(earlier[0].fingerprint, self.fingerprint))
       _log.info("%s: making a new store, because %s.", name, changes)
-    manifest = _Manifest(self.fingerprint, self._origin, ids, issues or DataIssues())
+    manifest = _StoreManifest(
+      self.fingerprint, self._origin, ids, issues or DataIssues()
+    )
     hosts.on_leader(lambda: manifest.write(self.path))
     self._manifest, self.ids = manifest, list(ids)
     reusable = self._reusable_records(earlier) if one_input_each else {}
@@ -252,7 +257,8 @@ class Store:
       return [number for number, is_done in enumerate(are_done) if not is_done]
 
   def _describe_to_tfds(self) -> None:
-    shards, info = self._shards(), self._builder.info
+    shards = self._shards()
+    info = self._builder.info
     split = tfds.core.SplitInfo(
       name=_TFDS_SPLIT,
       shard_lengths=[len(shard.ids) for shard in shards],
@@ -282,7 +288,7 @@ class Store:
     stores = []
     for folder in storage.children(self.path.parent.parent):
       path = folder / self.path.name
-      manifest = _Manifest.read(path) if path != self.path else None
+      manifest = _StoreManifest.read(path) if path != self.path else None
       if manifest and manifest.origin == self._origin:
         stores.append(Store(type(self._builder), self._data_dir, manifest.fingerprint))
     return sorted(stores, key=lambda x: -storage.modified(x.path / _MANIFEST))

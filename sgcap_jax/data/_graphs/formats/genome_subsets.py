@@ -62,14 +62,17 @@ class Vg150(GraphFormat):
       self._attribute_names = _numbered_names(content, "idx_to_attribute", dictionaries)
     self._arrays = _read_vg150_arrays(path)
 
-    images, self._overshooting = [], 0
+    images = []
+    self._overshooting = 0
     for row, (image_id, entry) in enumerate(self._entries(path, image_data).items()):
-      where, split, graph = f"{path}, row {row} (image {image_id})", None, None
+      where = f"{path}, row {row} (image {image_id})"
+      graph = split = None
       with self.issues.record():
         if (number := self._arrays["split"][row, 0]) not in _VG150_SPLITS:
           raise UserError(f"{where}: split is {number}, not 0, 1 or 2.")
         size = fields.size(entry, f"{image_data}, image {image_id}")
-        graph, split = self._parse_graph(row, size, where), _VG150_SPLITS[number]
+        graph = self._parse_graph(row, size, where)
+        split = _VG150_SPLITS[number]
       stem, coco_id = entry["stem"], entry["coco_id"]
       images.append(AnnotatedImage(image_id, stem, graph, coco_id, split, where))
     if self._overshooting > _MOST_OVERSHOOTING * len(images):
@@ -82,7 +85,8 @@ class Vg150(GraphFormat):
 
   def _entries(self, path: Path, image_data: Path) -> dict[str, Record]:
     """Reads the entries of `image_data.json` that have a row in the HDF5 file."""
-    entries, rows = read_image_data(image_data), len(self._arrays["split"])
+    entries = read_image_data(image_data)
+    rows = len(self._arrays["split"])
     if len(entries) != rows:
       for image_id in filter(entries.__contains__, _IMAGES_WITHOUT_A_ROW):
         where = f"{image_data}, image {image_id}"
@@ -135,7 +139,8 @@ class Vg150(GraphFormat):
 
 def _read_vg150_arrays(path: Path) -> dict[str, np.ndarray]:
   data = {}
-  local, kind = storage.local(path), "VG150's HDF5 file"
+  local = storage.local(path)
+  kind = "VG150's HDF5 file"
   with arrays.decoding(str(path), kind), arrays.open_hdf5(local) as file:
     for group, widths in _VG150_WIDTHS.items():
       if group == "box" and "attributes" in file:
@@ -153,7 +158,8 @@ def _read_vg150_arrays(path: Path) -> dict[str, np.ndarray]:
 def _numbered_names(content: Json, key: str, path: Path) -> list[str]:
   """Lists the names in a JSON object whose keys count from "1"."""
   by_number = fields.field(content, key, dict, str(path))
-  count, where = len(by_number) - ("0" in by_number), f"{path}, {key}"
+  count = len(by_number) - ("0" in by_number)
+  where = f"{path}, {key}"
   listed = [fields.field(by_number, str(i), str, where) for i in range(1, count + 1)]
   return fields.label_list(listed, where)
 
@@ -236,7 +242,8 @@ class Msdn(GraphFormat):
   ) -> Iterator[AnnotatedImage]:
     split = next((x for x in ("train", "test") if path.name.startswith(x)), None)
     for position, entry in streams.json_items(path, list):
-      where, stem, graph = f"{path}, entry {position}", None, None
+      where = f"{path}, entry {position}"
+      stem = graph = None
       with self.issues.record():
         # The image's id in Visual Genome is the stem of "path", and not "id".
         stem = names.stem(fields.name(entry, "path", where))

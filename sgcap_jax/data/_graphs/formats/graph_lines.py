@@ -32,7 +32,7 @@ class GraphLines(GraphFormat):
   def images(self) -> Iterator[AnnotatedImage]:
     for path in self.files.graphs:
       for where, entry in streams.json_lines(path, self.issues):
-        name, photo, graph = None, None, None
+        name = photo = graph = None
         with self.issues.record():
           key = fields.first_key(entry, "image_id", "file_name")
           name = fields.identifier(entry, key, where)
@@ -101,7 +101,7 @@ def _shortest(number: np.floating) -> float:
   return float(str(number))
 
 
-class CaptionTriples(GraphFormat):
+class TriplesTable(GraphFormat):
   """Reads the triples that come with captions, in any format of captions."""
 
   name = "table"

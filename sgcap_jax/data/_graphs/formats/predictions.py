@@ -36,7 +36,8 @@ class SceneGraphBenchmark(GraphFormat):
       "rel_labels": fields.labels_under(info, "ind_to_predicates", str(info_file)),
     }
     for key, entry in streams.json_items(path, dict):
-      where, name, graph = f"{path}, image {key:.40}", None, None
+      where = f"{path}, image {key:.40}"
+      name = graph = None
       with self.issues.record():
         number = fields.index({"the key": key}, "the key", len(photos), where)
         name = fields.name({"file": photos[number]}, "file", f"{info_file}, {number}")

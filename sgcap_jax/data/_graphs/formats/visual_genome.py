@@ -131,7 +131,8 @@ class VisualGenome(GraphFormat):
         why = f"{path} has image {image_id}, but {beside[IMAGE_DATA]} does not."
         self.issues.refuse(why)
         continue
-      graph, objects = None, _Objects(self.issues)
+      graph = None
+      objects = _Objects(self.issues)
       with self.issues.record():
         size = fields.size(image, f"{beside[IMAGE_DATA]}, image {image_id}")
         if image_id in packed_objects:
