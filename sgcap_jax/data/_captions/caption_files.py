@@ -180,7 +180,7 @@ class _CaptionClaims:
     self._source = source
 
   def best(self) -> list[CaptionFile]:
-    """Follows the first claim that is not empty. Later ones are not worked out."""
+    """Asks the layouts in order of strength, and takes the first that claims files."""
     claims = (
       self._near_root,
       lambda: self._describe(self._published),
@@ -192,7 +192,7 @@ class _CaptionClaims:
     return next(filter(None, (claim() for claim in claims)), [])
 
   def with_other_splits(self, path: Path) -> list[CaptionFile]:
-    """Claims a file that the user named. The training file brings the other splits'."""
+    """Claims the file that the user named, and its siblings if it is for training."""
     is_cocos = self._source == "coco" and path.name in COCO_NAMES
     is_training = self._split_of(path) == "train" and not is_cocos
     siblings = self._siblings(path) if is_training else []
@@ -226,17 +226,15 @@ class _CaptionClaims:
         return paths + self._test_captions_beside(paths)
       if info := tfds_coco.find(root, self.listing):
         return [info]
-    # Kaggle's names, the last of each data set, could be those of anyone's table.
-    if self._source == "custom" and not search(
-      root, *_FLICKR_8K[:-1], *_FLICKR_30K[:-1]
-    ):
+    # Kaggle's file names, which are listed last, could be those of anyone's table.
+    is_surely_flickr = search(root, *_FLICKR_8K[:-1], *_FLICKR_30K[:-1])
+    if self._source == "custom" and not is_surely_flickr:
       return []
-    return self._only_one(
-      search(root, *_FLICKR_8K)[:1] + search(root, *_FLICKR_30K)[:1]
-    )
+    rivals = search(root, *_FLICKR_8K)[:1] + search(root, *_FLICKR_30K)[:1]
+    return self._only_one(rivals)
 
   def _test_captions_beside(self, paths: list[Path]) -> list[Path]:
-    """Finds the other held-out splits of a data set that borrows COCO's file names."""
+    """Finds files like `captions_test2017.json`, which others in COCO's layout have."""
     known = {None, "train", *(names.parse_split_name(x.stem).split for x in paths)}
     return [
       path
@@ -248,7 +246,7 @@ class _CaptionClaims:
     ]
 
   def _beside_photographs(self) -> list[CaptionFile]:
-    """Claims texts named after photographs. If few have one, any table goes first."""
+    """Claims text files named after photographs, unless they are few and have rivals."""
     texts = self._sidecars
     photos = sum(map(names.has_suffix, self.listing.walk(self._root)))
     if not texts or (2 * len(texts) < photos and self._doubtful):
@@ -281,7 +279,7 @@ class _CaptionClaims:
 
   @functools.cached_property
   def _below_root(self) -> list[Path]:
-    """The files worth opening down to a few folders, but for photographs' own texts."""
+    """The files that may hold many images' captions, down to a few folders deep."""
     files = self.listing.walk(self._root, listing.DEEPEST)
     others = (x for x in files if x not in self._sidecars and not names.has_suffix(x))
     return _worth_opening(self._root / file for file in others)
@@ -296,8 +294,8 @@ class _CaptionClaims:
   def _one_set(self, paths: list[Path]) -> list[CaptionFile]:
     """Chooses the files that together are one data set's captions, or refuses rivals.
 
-    A set called `captions` goes first. Otherwise sets that hold all the splits and sets
-    with a training file are rivals, unless the second only divides the first.
+    A set called `captions` wins. Otherwise a set that names no split and a set with a
+    training file are rivals, unless the second is only the first's images by split.
     """
     if not (paths := self._without_copies(paths)):
       return []

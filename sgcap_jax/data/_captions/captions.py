@@ -154,7 +154,7 @@ def _drop_placeholders(images: Images, issues: DataIssues) -> None:
 
 
 def _is_usable(image: CaptionedImage, issues: DataIssues) -> bool:
-  """Tells whether an image is worth a split, and notes the reason if it is not."""
+  """Tells whether an image can be used, and notes the reason if it cannot."""
   if image.file_name == _MISSING_FROM_FLICKR_8K:
     issues.note("images that Flickr8k has no photograph of: left out", image.where)
     return False

@@ -64,7 +64,7 @@ class ListSearch:
     covered = {name.split for path, name in lists.items() if path not in worded}
     set_sizes = collections.Counter(name.subject for name in worded.values())
     for path, name in worded.items():
-      is_convincing = set_sizes[name.subject] > 1 or _ends_with_a_photo(path)
+      is_convincing = set_sizes[name.subject] > 1 or _names_photographs(path)
       if covered & {None, name.split} or not is_convincing:
         del lists[path]
     _refuse_rivals({x: (n.split, n.subject) for x, n in worded.items() if x in lists})
@@ -206,13 +206,13 @@ def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> N
     raise UserError(
       f"{some(binary)} may list the images of a split, but NumPy's files and pickles "
       "are not read as lists. Write the images' names into train.txt, val.txt and "
-      "test.txt, or move a file that is of no split out of the data set's folder."
+      "test.txt, or move a file that lists no split out of the data set's folder."
     )
   if paths:
     raise UserError(
       f"Some of the captioned images are listed in {some(paths)}, and nothing tells "
       "which split they are in. Call the list of a split train.txt, val.txt or "
-      "test.txt, or move a list that is of no split out of the data set's folder."
+      "test.txt, or move a list that is not a split out of the data set's folder."
     )
 
 
@@ -266,8 +266,8 @@ def _top_lines(path: Path) -> list[str]:
     return []
 
 
-def _ends_with_a_photo(path: Path) -> bool:
-  """Tells whether the last of a file's first lines names a photograph."""
+def _names_photographs(path: Path) -> bool:
+  """Tells whether a file names photographs, judging by a line below any header."""
   words = re.split(r"[\s,;|\"]", "".join(_top_lines(path)[-1:]))
   return any(map(names.has_suffix, filter(None, words)))
 
@@ -292,7 +292,7 @@ def _first_entries(path: Path) -> list[Entry]:
 
 
 def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
-  """Reads all the entries. A fault is an error in a plain list, and ends a table."""
+  """Reads all the entries. Damage raises in a plain list, and cuts a table short."""
   entries: list[Entry] = []
   try:
     entries.extend(list_entries.read(path, DataIssues(skips=True)))

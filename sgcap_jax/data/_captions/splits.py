@@ -56,7 +56,7 @@ def spread_over_groups(images: Images, issues: DataIssues) -> Images:
     why = "has no split, though other images do. Give it train, val or test."
     if given:
       places = " and ".join(f"{split} ({x.where})" for split, x in given.items())
-      why = f"is of the group {members[0].group!r}, which is in {places}. Choose one."
+      why = f"is in the group {members[0].group!r}, which is in {places}. Choose one."
     for image in members:
       issues.refuse(f"{image.where}: {image.file_name} {why}", image.image_id)
   return kept

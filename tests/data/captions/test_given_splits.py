@@ -394,7 +394,7 @@ def test_a_missing_split_comes_out_of_train_alone(tmp_path):
     ({"a.json": {"old": rows(ALL), "new": rows(ALL)}}, "captions under each of"),
     (
       {"a.csv": table(["train/a.png", "test/b.png"], "image,text,group", ",x")},
-      "of the group 'x', which is in train",
+      "in the group 'x', which is in train",
     ),
   ],
 )
