@@ -5,7 +5,7 @@ A box is (left, top, right, bottom), and its edges are continuous.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,24 @@ import numpy as np
 from jax import Array
 
 Boxes: TypeAlias = Array | np.ndarray  # [..., 4]
+SomeBoxes = TypeVar("SomeBoxes", bound=Boxes)
 
 WHOLE = np.array([[0, 0, 1, 1]], np.float32)
-_TINY = 1e-4  # The side of a box without one, as a fraction of the image.
+_TINY = 1e-4  # the least side that a box is taken to have, as a fraction of the image
 _MAX_LOG_GROWTH = math.log(1000 / 16)
-_ROI_CHUNK = 512  # boxes at once. Each takes [size, W, C] of scratch space.
+_ROI_CHUNK = 512  # boxes pooled at once. Each takes [size, W, C] of scratch space.
 
 
 def union(a: Array, b: Array) -> Array:
-  """Returns the smallest [..., 4] boxes that hold both."""
+  """Returns the smallest [..., 4] boxes that hold both `a` and `b`."""
   low, high = jnp.minimum(a, b), jnp.maximum(a, b)
   return jnp.concatenate([low[..., :2], high[..., 2:]], axis=-1)
 
 
-def area(boxes: Boxes) -> Any:
-  """Returns the areas, in NumPy if the boxes are."""
-  return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+def area(boxes: SomeBoxes) -> SomeBoxes:
+  """Returns the areas of [..., 4] boxes, as a NumPy array if the boxes are one."""
+  areas = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+  return cast(SomeBoxes, areas)
 
 
 def intersection(a: Boxes, b: Boxes) -> Array:
@@ -52,13 +54,13 @@ def iou(a: Boxes, b: Boxes) -> Array:
   return jnp.where((a == b).all(axis=-1), 1, ratio)
 
 
-def centres_and_sides(boxes: Boxes) -> tuple[Any, Array]:
+def centres_and_sides(boxes: Boxes) -> tuple[Boxes, Array]:
   """Returns [..., 2] centres (x, y) and sides (w, h). No side is zero."""
   low, high = boxes[..., :2], boxes[..., 2:]
   return (low + high) / 2, jnp.maximum(high - low, _TINY)
 
 
-def from_centres(centres: Array, sides: Array) -> Array:
+def from_centres(centres: Boxes, sides: Array) -> Array:
   return jnp.concatenate([centres - sides / 2, centres + sides / 2], axis=-1)
 
 
@@ -70,7 +72,7 @@ def encode(boxes: Boxes, anchors: Boxes) -> Array:
 
 
 def decode(deltas: Array, anchors: Boxes) -> Array:
-  """Undoes `encode`, and clips to the image."""
+  """Applies `encode`'s deltas to the anchors, and clips the boxes to the image."""
   origins, units = centres_and_sides(anchors)
   growth = jnp.exp(jnp.minimum(deltas[..., 2:], _MAX_LOG_GROWTH))
   return from_centres(origins + deltas[..., :2] * units, growth * units).clip(0, 1)
@@ -147,10 +149,10 @@ def roi_align(features: Array, boxes: Boxes, size: int, samples: int = 2) -> Arr
   """
   if len(boxes) > _ROI_CHUNK:
 
-    def of_one(box: Array) -> Array:
+    def align_one(box: Array) -> Array:
       return roi_align(features, box[None], size, samples)[0]
 
-    return jax.lax.map(of_one, jnp.asarray(boxes), batch_size=_ROI_CHUNK)
+    return jax.lax.map(align_one, jnp.asarray(boxes), batch_size=_ROI_CHUNK)
   steps = (jnp.arange(size * samples) + 0.5) / (size * samples)
 
   def weights(start: Array, end: Array, cells: int) -> Array:

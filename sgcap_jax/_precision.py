@@ -1,4 +1,4 @@
-"""Makes float32 mean float32, on every device."""
+"""Keeps computations in full float32 precision, on every device."""
 
 import contextlib
 
@@ -9,11 +9,12 @@ from sgcap_jax._pytrees import PyTree
 
 
 def exact_matmuls() -> contextlib.AbstractContextManager[None]:
-  """A context for tracing. A user's own JAX_DEFAULT_MATMUL_PRECISION stands.
+  """Returns a context in which traced matmuls keep full float32 precision.
 
-  By default, JAX rounds float32 operands to TF32 on a GPU and to bfloat16 on a TPU.
+  By default, JAX rounds float32 operands to TF32 on a GPU and to bfloat16 on a TPU. If
+  the user has set JAX_DEFAULT_MATMUL_PRECISION, that is kept.
   """
-  chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+  chosen = jax.default_matmul_precision.value
   return jax.default_matmul_precision(chosen or "highest")
 
 

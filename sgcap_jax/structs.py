@@ -40,9 +40,9 @@ class SceneGraph:
   """An image's objects and the relations between them, best relation first.
 
   For a captioner, objects, attributes and predicates index one vocabulary of labels.
-  Their vectors are looked up on the device, so they are set in a model, and may be None
-  in a batch. So are the attributes, where no object has any.
-  For a parser, they index its classes and its predicates, each from 1.
+  Their word vectors are looked up on the device, so a model gets them although a batch
+  may have None. `attributes` is None where no object has any. For a parser, `labels`
+  and `predicates` index its classes and its predicates, each from 1.
   """
 
   labels: Array  # [N]
@@ -104,12 +104,12 @@ class Candidates:
   pairs: Array  # [E, 2] the subject's and the object's position
   pair_mask: Array  # [E]
   features: Array | None  # [rows, columns, D] the backbone's map of the image
-  counted: SceneGraph | None = None  # in training, the truth, for a prior to leave out
+  counted: SceneGraph | None = None  # in training, the true graph, for a prior to omit
 
 
 @struct.dataclass
 class Parse:
-  """A parser's answer. One that reads no pixels leaves the objects as they are."""
+  """A parser's answer. A parser that reads no pixels gives the predicates alone."""
 
   predicate_logits: Array  # [E, predicates]; 0 is "none"
   class_logits: Array | None = None  # [N, classes]; 0 is the background

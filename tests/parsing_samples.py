@@ -2,7 +2,7 @@
 
 import itertools
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from sgcap_jax.structs import Candidates, SceneGraph
@@ -25,26 +25,28 @@ def random_boxes(seed, count):
 def truth_of(labels, boxes, triples, pad=0):
   """A graph from (subject, predicate, object) triples. Its padding is not zeros."""
   rows = np.array([*triples, *[(1, 1, 0)] * pad], np.int32).reshape(-1, 3)
-  return SceneGraph(
-    labels=jnp.array([*labels, *[1] * pad]),
-    boxes=jnp.array([*boxes, *[[0.6, 0, 0.9, 0.3]] * pad]),
-    object_mask=jnp.arange(len(labels) + pad) < len(labels),
-    pairs=jnp.array(rows[:, ::2]),
-    predicates=jnp.array(rows[:, 1]),
-    relation_mask=jnp.arange(len(rows)) < len(triples),
+  graph = SceneGraph(
+    labels=np.array([*labels, *[1] * pad]),
+    boxes=np.float32([*boxes, *[[0.6, 0, 0.9, 0.3]] * pad]),
+    object_mask=np.arange(len(labels) + pad) < len(labels),
+    pairs=rows[:, ::2],
+    predicates=rows[:, 1],
+    relation_mask=np.arange(len(rows)) < len(triples),
   )
+  return jax.device_put(graph)
 
 
 def candidates(objects=4, pad=0):
   """The first objects, and their pairs, are the same whatever the padding."""
   rng, every = np.random.default_rng(0), range(objects + pad)
-  pairs = sorted(itertools.permutations(every, 2), key=max)
-  return Candidates(
-    features=jnp.array(rng.random((5, 6, 3))),
-    boxes=jnp.array(random_boxes(0, 12)[every]),
-    labels=jnp.array(rng.integers(CLASSES, size=12)[every]),
-    scores=jnp.array(rng.random(12)[every]),
-    object_mask=jnp.array(every) < objects,
-    pairs=jnp.array(pairs),
-    pair_mask=jnp.array(pairs).max(axis=1) < objects,
+  pairs = np.array(sorted(itertools.permutations(every, 2), key=max))
+  asked = Candidates(
+    features=rng.random((5, 6, 3)),
+    boxes=random_boxes(0, 12)[every],
+    labels=rng.integers(CLASSES, size=12)[every],
+    scores=rng.random(12)[every],
+    object_mask=np.array(every) < objects,
+    pairs=pairs,
+    pair_mask=pairs.max(axis=1) < objects,
   )
+  return jax.device_put(asked)

@@ -90,6 +90,29 @@ def resnet(depths, bottleneck):
   return tensors
 
 
+def random_tensors():
+  """A shallow ResNet-50, which has no stored reference."""
+  rng, tensors = np.random.default_rng(0), {}
+
+  def add(conv, norm, outputs, inputs, size):
+    kernel = rng.standard_normal((outputs, inputs, size, size), np.float32)
+    tensors[f"{conv}.weight"] = kernel / np.float32(size * inputs**0.5)
+    for name in ("weight", "bias", "running_mean", "running_var"):
+      tensors[f"{norm}.{name}"] = rng.random(outputs, np.float32) + 0.5
+
+  add("conv1", "bn1", 64, 3, 7)
+  inputs = 64
+  for block in ("layer1.0", "layer1.1", "layer2.0", "layer3.0", "layer4.0"):
+    width = 32 * 2 ** int(block[5])
+    add(f"{block}.conv1", f"{block}.bn1", width, inputs, 1)
+    add(f"{block}.conv2", f"{block}.bn2", width, width, 3)
+    add(f"{block}.conv3", f"{block}.bn3", 4 * width, width, 1)
+    if block.endswith("0"):
+      add(f"{block}.downsample.0", f"{block}.downsample.1", 4 * width, inputs, 1)
+    inputs = 4 * width
+  return tensors
+
+
 def vgg16():
   """In torchvision's layout, up to fc7."""
   tensors, place, inputs = {}, 0, 3

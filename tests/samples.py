@@ -5,6 +5,7 @@ import itertools
 
 import flax.linen as nn
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
@@ -79,6 +80,32 @@ class Unusual(models.Captioner):
   def readout(self, output):
     h, time = output
     return self.table.attend(h) * (1 + time / 4).astype(h.dtype)
+
+
+class Normalised(models.Captioner):
+  """It rescales a kernel, and has no derivative where a matmul or its state is 0."""
+
+  def setup(self):
+    self.table = nn.Embed(WORDS, 6)
+    self.word, self.mix = nn.Dense(6, use_bias=False), nn.Dense(6, use_bias=False)
+    self.scaled, self.out = nn.WeightNorm(nn.Dense(6)), nn.Dense(6, use_bias=False)
+
+  def encode(self, regions, graph):
+    return regions.whole, regions.whole[:6]
+
+  def embed(self, word):
+    return unit(self.word(self.table(word)))
+
+  def step(self, memory, h, embedded):
+    h = unit(self.mix(unit(h))) + self.scaled(embedded * memory[:6])
+    return h, h
+
+  def readout(self, h):
+    return self.table.attend(unit(self.out(unit(h))))
+
+
+def unit(x):
+  return x / jnp.linalg.norm(x)
 
 
 def inputs(name, seed, sizes=((3, 4, 5), (4, 2, 1), (1, 0, 0)), room=(4, 5, 6)):
@@ -166,3 +193,15 @@ def every_caption(vocab_size, length):
 def assert_close(found, expected):
   check = functools.partial(np.testing.assert_allclose, rtol=1e-3, equal_nan=False)
   jax.tree.map(functools.partial(check, atol=2e-4), found, expected)
+
+
+def matmuls(jaxpr):
+  for equation in jaxpr.eqns:
+    if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+      yield equation
+    for inner in jax.extend.core.jaxprs_in_params(equation.params):
+      yield from matmuls(inner)
+
+
+def unpadded(tokens):
+  return tuple(np.trim_zeros(np.asarray(tokens), "b").tolist())

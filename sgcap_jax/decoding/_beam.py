@@ -96,9 +96,8 @@ def beam_search(
     ends = (words == EOS) | (t + 1 == max_length)
     finished = jnp.where(ends, _normalised(log_probs, t + 1, length_penalty), -jnp.inf)
     best = (_keep_best if count is None else _keep_several)(beams, tokens, finished)
-    return _Beams(
-      t + 1, state, words, tokens, jnp.where(ends, -jnp.inf, log_probs), *best
-    )
+    log_probs = jnp.where(ends, -jnp.inf, log_probs)
+    return _Beams(t + 1, state, words, tokens, log_probs, *best)
 
   results = (batch_size,) if count is None else (batch_size, count)
   start = _first_beams(step, encoding, beam_size, max_length, 0, results)
@@ -155,7 +154,7 @@ def diverse_beam_search(
   def choose(scores: Array, words: Array) -> tuple[Array, Array, Array]:
     """Picks each beam's parent, word and score from one image's continuations."""
 
-    def choose_in_group(taken: Array, options: PyTree) -> PyTree:
+    def choose_group(taken: Array, options: PyTree) -> PyTree:
       group, scores, words = options
       repeats = jnp.sum(words[:, None] == taken.ravel(), axis=1)
       chosen = jax.lax.top_k(scores - diversity * repeats, beam_size)[1]
@@ -164,9 +163,7 @@ def diverse_beam_search(
       return taken.at[group].set(live), (parents, words[chosen], scores[chosen])
 
     by_group = jnp.arange(groups), *(x.reshape(groups, -1) for x in (scores, words))
-    _, picks = jax.lax.scan(
-      choose_in_group, jnp.full((groups, beam_size), -1), by_group
-    )
+    _, picks = jax.lax.scan(choose_group, jnp.full((groups, beam_size), -1), by_group)
     return jax.tree.map(jnp.ravel, picks)
 
   def advance(beams: _Beams) -> _Beams:
@@ -204,16 +201,12 @@ def _first_beams(
   results: tuple[int, ...],
 ) -> _Beams:
   """Starts a search in the `live` slots, with room for results of the given shape."""
-  return _Beams(
-    jnp.int32(0),
-    step.start(slots, length),
-    *empty_captions(encoding, slots, length),
-    jnp.full((_bound.batch_size(encoding), slots), -jnp.inf, jnp.float32)
-    .at[:, live]
-    .set(0),
-    best_tokens=jnp.full((*results, length), PAD, jnp.int32),
-    best_scores=jnp.full(results, -jnp.inf, jnp.float32),
-  )
+  state = step.start(slots, length)
+  words, tokens = empty_captions(encoding, slots, length)
+  log_probs = jnp.full(words.shape, -jnp.inf, jnp.float32).at[:, live].set(0)
+  best_tokens = jnp.full((*results, length), PAD, jnp.int32)
+  best_scores = jnp.full(results, -jnp.inf, jnp.float32)
+  return _Beams(jnp.int32(0), state, words, tokens, log_probs, best_tokens, best_scores)
 
 
 def _search(

@@ -1,20 +1,24 @@
-"""Calls a captioner, which is written for one image and one caption, on batches."""
+"""Calls a captioner on batches, with dropout keys, and collects the losses it sows."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from flax import struct, traverse_util
 from jax import Array
 from jax.typing import DTypeLike
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax.decoding import _jaxprs, _sown
+from sgcap_jax._text.vocabulary import PAD
+from sgcap_jax.decoding import _jaxprs
 from sgcap_jax.models import Captioner
+from sgcap_jax.structs import Totals
 
+LOSSES = "losses"  # the Flax collection of a model's auxiliary losses
+Sown = dict[str, Totals]  # those losses, by "loss/<name>"
 _METHODS = ("encode", "embed", "step", "readout", "forward", "steer")
 _ROUNDING: dict[str, _jaxprs.Rounding] = {
   # In bfloat16, enough of an encoder's ReLUs flip to move its gradients by 5%.
@@ -44,7 +48,7 @@ class Encoding:
   memory: PyTree
   state: PyTree
   dropout_keys: Array | None
-  sown: _sown.Sown = struct.field(default_factory=dict)
+  sown: Sown = struct.field(default_factory=dict)
   focus: Array | None = None
 
   def __iter__(self) -> Iterator[PyTree]:
@@ -52,9 +56,8 @@ class Encoding:
 
   def focused(self, focus: Array | None) -> "Encoding":
     """Returns a copy with this `focus`. The images are not encoded again."""
-    return dataclasses.replace(
-      self, focus=None if focus is None else jnp.asarray(focus)
-    )
+    focus = None if focus is None else jnp.asarray(focus)
+    return dataclasses.replace(self, focus=focus)
 
 
 def batch_size(encoding: Encoding) -> int:
@@ -85,21 +88,19 @@ class BoundModel:
 
     return _jaxprs.autocast(call, self.dtype, _ROUNDING.get(name, "rounded"))
 
-  def method(
-    self, name: str, axes: int = 0
-  ) -> Callable[..., tuple[PyTree, _sown.Sown]]:
+  def method(self, name: str, axes: int = 0) -> Callable[..., tuple[PyTree, Sown]]:
     """Returns the model's method `name`, mapped over this many leading axes.
 
     The function takes dropout keys, or None, before the method's own arguments. It
     returns the method's result and the losses that the method sowed.
     """
 
-    def call(key: Array | None, *args: PyTree) -> tuple[PyTree, _sown.Sown]:
+    def call(key: Array | None, *args: PyTree) -> tuple[PyTree, Sown]:
       # The salt counts down, to differ from the caption numbers that are folded in too.
       salt = 2**31 - 1 - _METHODS.index(name)
       rngs = None if key is None else {"dropout": jax.random.fold_in(key, salt)}
-      result, variables = self.apply(name, *args, rngs=rngs, mutable=_sown.COLLECTION)
-      return result, _sown.collect(variables)
+      result, variables = self.apply(name, *args, rngs=rngs, mutable=LOSSES)
+      return result, collect_losses(variables)
 
     for _ in range(axes):
       call = jax.vmap(call)
@@ -116,7 +117,7 @@ class BoundModel:
     if (focus := encoding.focus) is not None:
       if not self.model.can_steer:
         raise UserError(
-          "This model takes no focus: it needs `steer`, or steerable=True."
+          "This model takes no focus: it needs `steer` or steerable=True."
         )
       state, _ = self.method("steer", 2)(None, _broadcast(state, focus.shape[1]), focus)
     return _broadcast(state, slots)
@@ -157,3 +158,36 @@ def dropout_keys(encoding: Encoding, slots: int, length: int) -> Array | None:
   """Returns each token's dropout key, the same in sampling and in teacher forcing."""
   keys = encoding.dropout_keys
   return None if keys is None else token_keys(keys, slots, length)
+
+
+def collect_losses(variables: PyTree) -> Sown:
+  """Sums, by name, what one call of a model sowed with `self.sow("losses", ...)`."""
+  by_path = traverse_util.flatten_dict(variables.get(LOSSES, {}))
+  return add_losses(
+    {f"loss/{path[-1]}": _as_totals(value)}
+    for path, values in by_path.items()
+    for value in jax.tree.leaves(values, is_leaf=lambda x: isinstance(x, Totals))
+  )
+
+
+def _as_totals(value: Totals | Array) -> Totals:
+  if not isinstance(value, Totals):
+    value = Totals(value, jnp.asarray(jnp.size(value)))
+  count = jax.lax.stop_gradient(jnp.sum(value.count))
+  return Totals(jnp.sum(value.total, dtype=jnp.float32), count)
+
+
+def add_losses(parts: Iterable[Sown]) -> Sown:
+  """Merges losses. Those of one name add their totals and their counts."""
+  merged: Sown = {}
+  for part in parts:
+    for name, x in part.items():
+      merged[name] = jax.tree.map(jnp.add, merged[name], x) if name in merged else x
+  return merged
+
+
+def sum_losses(per_image: Sown, per_token: Sown, captions: Array) -> Sown:
+  """Sums [B] losses, and [T, B, K] losses wherever [B, K, T] captions are not PAD."""
+  is_token = jnp.moveaxis(captions, 2, 0) != PAD
+  real = jax.tree.map(lambda x: jnp.where(is_token, x, 0), per_token)
+  return add_losses(jax.tree.map(jnp.sum, (per_image, real)))

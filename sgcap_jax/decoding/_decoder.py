@@ -100,9 +100,8 @@ class Decoder:
 
 
 def bind(decoder: Decoder) -> BoundModel:
-  weights = decoder.params, decoder.frozen
-  options = decoder.dtype, decoder.unroll, decoder.precomputed
-  return BoundModel(decoder.model, *weights, *options)
+  fields = dataclasses.fields(BoundModel)
+  return BoundModel(**{x.name: getattr(decoder, x.name) for x in fields})
 
 
 def as_inputs(

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jax.typing import DTypeLike
 
 from sgcap_jax import _precision
+from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import PyTree
 
 # A rule computes the result of an equation from the values of its operands.
@@ -131,11 +132,17 @@ def _with_derivatives_of(rounded: Matmul, finer: Matmul, x: Array, y: Array) -> 
 
 
 @_with_derivatives_of.defjvp
-def _(
-  rounded: Matmul,
-  finer: Matmul,
-  primals: tuple[Array, ...],
-  tangents: tuple[Array, ...],
-) -> tuple[Array, Array]:
+def _(rounded: Matmul, finer: Matmul, primals: PyTree, tangents: PyTree) -> PyTree:
   value = _with_derivatives_of(rounded, finer, *primals)
   return value, jax.jvp(rounded, primals, tangents)[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def without_derivative(x: Array, message: str) -> Array:
+  """Returns x. Differentiating it raises a `UserError` with this message."""
+  return x
+
+
+@without_derivative.defjvp
+def _(message: str, primals: PyTree, tangents: PyTree) -> PyTree:
+  raise UserError(message)

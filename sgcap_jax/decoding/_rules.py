@@ -25,9 +25,9 @@ class Rules(NamedTuple):
     if self.min_length:
       is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < self.min_length)
       scores = jnp.where(is_early_end, -jnp.inf, scores)
-    return (
-      scores if self.focus is None else ban_off_focus(scores, tokens, t, self.focus)
-    )
+    if self.focus is None:
+      return scores
+    return ban_off_focus(scores, tokens, t, self.focus)
 
 
 def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array:

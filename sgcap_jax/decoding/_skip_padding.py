@@ -20,12 +20,17 @@ from flax.linen.module import InterceptorContext
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import PAD
-from sgcap_jax.decoding import _bound, _live_matmuls, _sown, _time_loop
+from sgcap_jax.decoding import _bound, _jaxprs, _time_loop
 from sgcap_jax.decoding._bound import BoundModel, Encoding
 from sgcap_jax.decoding._stepper import Choose, Forward, Stepper, at_time, words_before
+
+# Each row count takes time to compile, so a matrix gets one per this many weights.
+_WEIGHTS_PER_COUNT = 2**18
+_MOST_COUNTS = 16
+_ROW_BLOCK = 8  # floats in a vector register
+_FEW_ROWS = 64  # Up to here, XLA is faster on a CPU with the weights on the left.
 
 LayerPath = tuple[str, ...]
 # A tape has each dense layer's x and x @ kernel, for each time that a method calls it.
@@ -95,11 +100,9 @@ class SkippingStepper(Stepper):
     if keys is None and self._tables.embedded is not None:
       embedded = jax.tree.map(lambda x: x[words], self._tables.embedded)
     else:
-      embedded, embed = self._record_method("embed", alive, keys, words)
-    (next_state, output), step = self._record_method(
-      "step", alive, keys, state, embedded
-    )
-    logits, readout = self._record_method("readout", alive, keys, output)
+      embedded, embed = self._run_taped("embed", alive, keys, words)
+    (next_state, output), step = self._run_taped("step", alive, keys, state, embedded)
+    logits, readout = self._run_taped("readout", alive, keys, output)
     record = RecordedPass(state, output, embed, step, readout)
     return next_state, logits.astype(jnp.float32), record
 
@@ -107,22 +110,20 @@ class SkippingStepper(Stepper):
     """Records a pass over [T, B, K] given words, with only `step` in the time loop."""
     length, _, slots = words.shape
     keys = _bound.dropout_keys(self._encoding, slots, length)
-    embedded, embed = self._record_method("embed", alive, keys, words)
+    embedded, embed = self._run_taped("embed", alive, keys, words)
 
     def advance(state: PyTree, t: Array) -> PyTree:
-      embedded_now, keys_now, alive_now = at_time((embedded, keys, alive), t)
-      (next_state, output), tape = self._record_method(
-        "step", alive_now, keys_now, state, embedded_now
-      )
+      word, key, is_alive = at_time((embedded, keys, alive), t)
+      (next_state, output), tape = self._run_taped("step", is_alive, key, state, word)
       return next_state, (state, output, tape)
 
     _, (states, outputs, step) = _time_loop.scan_while(
       lambda _, t: alive[t].any(), advance, self.start(slots, length), length
     )
-    _, readout = self._record_method("readout", alive, keys, outputs)
+    _, readout = self._run_taped("readout", alive, keys, outputs)
     return RecordedPass(states, outputs, embed, step, readout)
 
-  def _record_method(
+  def _run_taped(
     self, name: str, alive: Array, keys: Array | None, *args: PyTree
   ) -> tuple[PyTree, Tape]:
     """Runs the model's method `name` on each token, and records its tape."""
@@ -136,7 +137,7 @@ class SkippingStepper(Stepper):
 
       def matmul(path: LayerPath, x: Array) -> Array:
         matrix = matrices[path]
-        y = _live_matmuls.multiply(x, matrix, alive, transposed=in_loop, share=share)
+        y = _multiply_live(x, matrix, alive, transposed=in_loop, share=share)
         tape.setdefault(path, []).append((x, y))
         return y
 
@@ -160,8 +161,7 @@ class SkippingStepper(Stepper):
     def results(tape: Tape) -> LayerResults:
       return {
         path: [
-          _depending_on_kernel(y, kernels[path].astype(y.dtype), x, alive)
-          for x, y in calls
+          _via_kernel(y, kernels[path].astype(y.dtype), x, alive) for x, y in calls
         ]
         for path, calls in tape.items()
       }
@@ -193,8 +193,8 @@ class SkippingStepper(Stepper):
     outputs, known = fill_dead((outputs, results(record.readout)))
     logits, readout_losses = replay("readout", alive, keys, known, outputs)
     logits = logits.astype(jnp.float32)
-    sown = _sown.add([embed_losses, step_losses, readout_losses])
-    return Forward(logits, _sown.sum_over_batch(self._encoding.sown, sown, captions))
+    sown = _bound.add_losses([embed_losses, step_losses, readout_losses])
+    return Forward(logits, _bound.sum_losses(self._encoding.sown, sown, captions))
 
   def _replay_method(
     self,
@@ -203,7 +203,7 @@ class SkippingStepper(Stepper):
     keys: Array | None,
     known: LayerResults,
     *args: PyTree,
-  ) -> tuple[PyTree, _sown.Sown]:
+  ) -> tuple[PyTree, _bound.Sown]:
     """Runs the model's method `name` on each token, given its dense layers' results."""
     kernels = _kernels(self._model.params)
 
@@ -212,7 +212,7 @@ class SkippingStepper(Stepper):
 
       def matmul(path: LayerPath, x: Array) -> Array:
         y, kernel = known[path].pop(0), jax.lax.stop_gradient(kernels[path])
-        return _depending_on_input(y, x.astype(y.dtype), kernel.astype(y.dtype), alive)
+        return _via_input(y, x.astype(y.dtype), kernel.astype(y.dtype), alive)
 
       with _intercepting_dense(self._model.params, matmul):
         return self._model.method(name)(key, *memory, *args)
@@ -273,32 +273,34 @@ def _intercepting_dense(
 
 
 @jax.custom_vjp
-def _depending_on_kernel(y: Array, kernel: Array, x: Array, alive: Array) -> Array:
+def _via_kernel(y: Array, kernel: Array, x: Array, alive: Array) -> Array:
   """Returns the recorded y = x @ kernel, and passes its gradient to the kernel."""
   return y
 
 
 def _kernel_gradient(saved: PyTree, d_y: Array) -> PyTree:
   x, alive = saved
-  return None, _live_matmuls.outer_sum(x.astype(d_y.dtype), d_y, alive), None, None
+  return None, _outer_sum(x.astype(d_y.dtype), d_y, alive), None, None
 
 
-_depending_on_kernel.defvjp(lambda y, _, x, alive: (y, (x, alive)), _kernel_gradient)
+_via_kernel.defvjp(lambda y, _, x, alive: (y, (x, alive)), _kernel_gradient)
 
 
 @jax.custom_vjp
-def _depending_on_input(y: Array, x: Array, kernel: Array, alive: Array) -> Array:
+def _via_input(y: Array, x: Array, kernel: Array, alive: Array) -> Array:
   """Returns the recorded y = x @ kernel, and passes its gradient to both y and x."""
   return y
 
 
 def _input_gradient(saved: PyTree, d_y: Array) -> PyTree:
   kernel, alive = saved
-  d_x = _live_matmuls.multiply(_last_derivative(d_y), kernel, alive, transposed=True)
+  # A second derivative would take the record for a constant, and so be wrong.
+  final = _jaxprs.without_derivative(d_y, "Second derivatives need skip_padding=False.")
+  d_x = _multiply_live(final, kernel, alive, transposed=True)
   return d_y, jnp.where(alive, d_x, 0), None, None
 
 
-_depending_on_input.defvjp(lambda y, _, *saved: (y, saved), _input_gradient)
+_via_input.defvjp(lambda y, _, *saved: (y, saved), _input_gradient)
 
 
 @jax.custom_jvp
@@ -310,15 +312,117 @@ def _recorded(computed: PyTree, recorded: PyTree) -> PyTree:
 _recorded.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
-@jax.custom_jvp
-def _last_derivative(gradient: Array) -> Array:
-  """Returns the gradient, and refuses to be differentiated.
+def _multiply_live(
+  x: Array, matrix: Array, alive: Array, *, transposed: bool, share: bool = False
+) -> Array:
+  """Computes x @ matrix for the live rows. A dead row gets some other row's result.
 
-  A second derivative would take the record for a constant, and so be wrong.
+  Shapes are fixed at compile time, so the matmul is compiled for a few row counts, and
+  runs with the least that holds the live rows. It may be called for one row under
+  `vmap`, and still sees all of them.
+
+  Args:
+    x: [..., inputs].
+    matrix: [inputs, outputs].
+    alive: true on the rows to compute. Its axes are the leading ones of `x`.
+    transposed: the matrix is [outputs, inputs], which is faster for few rows.
+    share: equal rows along the last axis of `alive` are multiplied once.
   """
-  return gradient
+
+  def matmul(x: Array, matrix: Array) -> Array:
+    return jnp.inner(x, matrix) if transposed else x @ matrix
+
+  if (counts := _row_counts(matrix.size)) < 2:
+    return matmul(x, matrix)
+
+  @jax.custom_batching.custom_vmap
+  def multiply_rows(x: Array, matrix: Array, alive: Array) -> Array:
+    def multiply_block(x: Array) -> Array:
+      if transposed and len(x) <= _FEW_ROWS:
+        return jax.lax.optimization_barrier(jnp.inner(matrix, x)).T
+      return matmul(x, matrix)
+
+    if alive.ndim == 0:
+      return matmul(x, matrix)
+    return _on_live_rows(multiply_block, x, alive, counts, share)
+
+  @multiply_rows.def_vmap
+  def _(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    x, matrix, alive = (
+      a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
+      for a, is_batched in zip(args, batched, strict=True)
+    )
+    if batched[1]:  # An ensemble: each member has its positions weights.
+      return jax.lax.map(lambda xs: multiply_rows(*xs), (x, matrix, alive)), True
+    return multiply_rows(x, args[1], alive), True
+
+  return multiply_rows(x, matrix, alive)
 
 
-@_last_derivative.defjvp
-def _(*_: PyTree) -> PyTree:
-  raise UserError("Second derivatives need skip_padding=False.")
+def _outer_sum(x: Array, y: Array, alive: Array) -> Array:
+  """Computes x.T @ y over all leading axes, given that y is zero in the dead rows."""
+  x, y, alive = _rows(x, alive), _rows(y, alive), alive.ravel()
+  x = jax.vmap(jnp.where, (0, 0, None))(alive, x, 0)  # A dead row may hold anything.
+
+  def matmul(x: Array, y: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, y.shape[-1])
+
+  if (counts := _row_counts(x.shape[-1] * y.shape[-1])) < 2:
+    return matmul(x, y)
+  return _on_enough_rows(lambda i: matmul(_take(x, i), _take(y, i)), alive, counts)
+
+
+def _row_counts(weights: int) -> int:
+  """Returns how many row counts to compile for a matrix with this many weights."""
+  return min(_MOST_COUNTS, weights // _WEIGHTS_PER_COUNT)
+
+
+def _on_live_rows(
+  matmul: Callable[[Array], Array], x: Array, alive: Array, counts: int, share: bool
+) -> Array:
+  """Applies `matmul` to the live rows; with `share`, to equal ones only once."""
+  positions = jnp.arange(alive.size)
+  source = _first_equal(x, alive) if share else positions
+  needed = alive.ravel() & (source == positions)
+  place = jnp.maximum(jnp.cumsum(needed) - 1, 0)[source]
+  rows = _rows(x, alive)
+
+  def multiply_chosen(chosen: Array) -> Array:
+    y = matmul(_take(rows, chosen).reshape(-1, x.shape[-1]))
+    return _take(y.reshape(len(chosen), -1), place)
+
+  return _on_enough_rows(multiply_chosen, needed, counts).reshape(*x.shape[:-1], -1)
+
+
+def _first_equal(x: Array, alive: Array) -> Array:
+  """Finds, for each row, the flat position of its image's first equal live row."""
+  size = alive.shape[-1]
+  groups = x.reshape(alive.size // size, size, -1)
+  same = (groups[:, :, None] == groups[:, None]).all(-1) & alive.reshape(-1, 1, size)
+  first = jnp.argmax(same | jnp.eye(size, dtype=bool), axis=-1)
+  return (first + size * jnp.arange(len(groups))[:, None]).ravel()
+
+
+def _on_enough_rows(
+  function: Callable[[Array], Array], needed: Array, counts: int
+) -> Array:
+  """Calls `function` on the needed rows' positions, padded to one of `counts` sizes."""
+  rows = len(needed)
+  step = _ROW_BLOCK * -(-rows // (_ROW_BLOCK * counts))
+  order = jnp.argsort(~needed, stable=True)
+
+  def on_first(width: int) -> Array:
+    return function(order[:width])
+
+  branches = [functools.partial(on_first, w) for w in (*range(step, rows, step), rows)]
+  return jax.lax.switch((needed.sum() - 1) // step, branches)
+
+
+def _rows(x: Array, alive: Array) -> Array:
+  return x.reshape(alive.size, *x.shape[alive.ndim :])
+
+
+def _take(x: Array, rows: Array) -> Array:
+  """Returns `x[rows]` with positions clipped. It traces faster than indexing does."""
+  axes = jax.lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
+  return jax.lax.gather(x, rows[:, None], axes, (1, *x.shape[1:]), mode="clip")

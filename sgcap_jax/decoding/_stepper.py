@@ -15,9 +15,9 @@ from jax import Array
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD
-from sgcap_jax.decoding import _bound, _sown, _time_loop
+from sgcap_jax.decoding import _bound, _time_loop
 from sgcap_jax.decoding._bound import BoundModel, Encoding
-from sgcap_jax.models._captioners.protocol import has_current_method
+from sgcap_jax.models._captioner import has_current_method
 
 # Picks [B, K] words, given [B, K, V] logits, the [B, K, T] tokens so far, and the time.
 Choose = Callable[[Array, Array, Array], Array]
@@ -27,7 +27,7 @@ class Forward(NamedTuple):
   """The results of a differentiable forward pass over whole captions."""
 
   logits: Array  # [T, B, K, V] for each token; a stepper may leave those of PAD wrong
-  sown: _sown.Sown  # summed over the images and all tokens but PAD
+  sown: _bound.Sown  # summed over the images and all tokens but PAD
 
 
 class Stepper:
@@ -88,7 +88,7 @@ class Stepper:
     if not has_current_method(model.model, "forward", {"embed", "step", "readout"}):
       return False
 
-    def losses_of_a_step(encoding: Encoding) -> _sown.Sown:
+    def losses_of_a_step(encoding: Encoding) -> _bound.Sown:
       memory, state, key = jax.tree.map(lambda x: x[0], tuple(encoding))
       embedded, embed_losses = model.method("embed")(key, jnp.int32(0))
       (_, output), step_losses = model.method("step")(key, memory, state, embedded)
@@ -117,7 +117,7 @@ class Stepper:
     batch_logits = jax.vmap(jax.vmap(caption_logits, (None, 0, state_axis, 0)))
     logits = batch_logits(encoding.memory, keys, states, jnp.moveaxis(words, 0, 2))
     logits = jnp.moveaxis(logits, 2, 0)
-    return Forward(logits, _sown.sum_over_batch(encoding.sown, {}, history))
+    return Forward(logits, _bound.sum_losses(encoding.sown, {}, history))
 
   def _teacher_force_steps(self, captions: Array, history: Array) -> Forward:
     """Reads captions word by word, with only the model's `step` in the time loop."""
@@ -132,10 +132,9 @@ class Stepper:
 
     embedded, embed_losses = model.method("embed", 3)(keys, words)
     start = model.first_states(self._encoding, slots, length)
-    _, (outputs, losses) = _time_loop.scan(
-      advance, start, (keys, embedded), model.unroll
-    )
-    return self._read_out(outputs, _sown.add([embed_losses, losses]), captions)
+    by_time = keys, embedded
+    _, (outputs, losses) = _time_loop.scan(advance, start, by_time, model.unroll)
+    return self._read_out(outputs, _bound.add_losses([embed_losses, losses]), captions)
 
   def generate(self, choose: Choose, slots: int, length: int) -> Array:
     """Extends each caption by the words that `choose` picks. Returns [B, K, T]."""
@@ -160,13 +159,13 @@ class Stepper:
     tokens, outputs, sown = self._to_full_length(choose, slots, length)
     return tokens, self._read_out(outputs, sown, tokens)
 
-  def _read_out(self, outputs: PyTree, sown: _sown.Sown, captions: Array) -> Forward:
+  def _read_out(self, outputs: PyTree, sown: _bound.Sown, captions: Array) -> Forward:
     """Finishes a forward pass from the steps' [T, B, K] outputs and losses."""
     _, slots, length = captions.shape
     keys = _bound.dropout_keys(self._encoding, slots, length)
     logits, readout_losses = self._model.method("readout", 3)(keys, outputs)
-    per_token = _sown.add([sown, readout_losses])
-    sown = _sown.sum_over_batch(self._encoding.sown, per_token, captions)
+    per_token = _bound.add_losses([sown, readout_losses])
+    sown = _bound.sum_losses(self._encoding.sown, per_token, captions)
     return Forward(logits.astype(jnp.float32), sown)
 
   def _differentiable_step(self, slots: int) -> Callable[..., PyTree]:
@@ -191,12 +190,9 @@ class Stepper:
       shape = _bound.batch_size(encoding), slots, x.shape[-1]
       return jnp.broadcast_to(x[..., None, :], shape)
 
-    def step(
-      params: Params, memory: PyTree, key: Array | None, *args: PyTree
-    ) -> PyTree:
-      return dataclasses.replace(model, params=params).method("step")(
-        key, memory, *args
-      )
+    def step(params: Params, memory: PyTree, key: PyTree, *args: PyTree) -> PyTree:
+      with_copies = dataclasses.replace(model, params=params)
+      return with_copies.method("step")(key, memory, *args)
 
     param_axes = jax.tree.map_with_path(param_axis, model.params)
     memory_axes = jax.tree.map(
@@ -210,7 +206,7 @@ class Stepper:
 
   def _to_full_length(
     self, choose: Choose, slots: int, length: int
-  ) -> tuple[Array, PyTree, _sown.Sown]:
+  ) -> tuple[Array, PyTree, _bound.Sown]:
     """Generates for a fixed number of steps, so the device never waits for the host.
 
     Returns:
@@ -226,7 +222,11 @@ class Stepper:
       logits, _ = self._detached_model.method("readout", 2)(keys, detached)
       logits = logits.astype(jnp.float32)
       words, tokens = _extend(choose, logits, _is_alive(words), tokens, t)
-      return (state, words, tokens), (words, output, _sown.add([embed_losses, losses]))
+      return (state, words, tokens), (
+        words,
+        output,
+        _bound.add_losses([embed_losses, losses]),
+      )
 
     state = model.first_states(self._encoding, slots, length)
     start = state, *empty_captions(self._encoding, slots, length)

@@ -10,7 +10,7 @@ from jax import Array
 
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.vocabulary import BOS, PAD
-from sgcap_jax.decoding import _bound, _sown, _time_loop
+from sgcap_jax.decoding import _bound, _jaxprs, _time_loop
 from sgcap_jax.decoding._bound import Encoding
 from sgcap_jax.decoding._decoder import Decoder, as_inputs, bind
 from sgcap_jax.decoding._sampling import draw
@@ -54,7 +54,7 @@ def teacher_forced_logits(
       `teacher_forcing`, which returns them.
   """
   logits, sown = teacher_forcing(decoder, encoding, captions)
-  return _sown.forbid_gradient(logits, sown, "teacher_forced_logits")
+  return _forbid_gradient(logits, sown, "teacher_forced_logits")
 
 
 def token_log_probs(decoder: Decoder, encoding: Encoding, captions: Array) -> Array:
@@ -81,7 +81,7 @@ def token_log_probs(decoder: Decoder, encoding: Encoding, captions: Array) -> Ar
   logits, sown = decoder.stepper(encoding).teacher_force(captions, captions)
   token_nll = optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
   log_probs = jnp.moveaxis(jnp.where(tokens == PAD, 0, -token_nll), 0, 2)
-  return _sown.forbid_gradient(log_probs, sown, "token_log_probs")
+  return _forbid_gradient(log_probs, sown, "token_log_probs")
 
 
 def teacher_forced_loss(
@@ -115,7 +115,7 @@ def teacher_forced_loss(
     decoder, encoding, captions, weights=weights, token_loss=token_loss, history=history
   )
   loss = totals.pop("loss")
-  return _sown.forbid_gradient(loss.total, totals, "teacher_forced_loss")
+  return _forbid_gradient(loss.total, totals, "teacher_forced_loss")
 
 
 def teacher_forced_totals(
@@ -153,6 +153,16 @@ def loss_totals(
   if weights is not None:
     losses *= jax.lax.stop_gradient(weights)
   return {"loss": Totals(jnp.sum(losses), jnp.sum(captions != PAD))} | forward.sown
+
+
+def _forbid_gradient(result: Array, dropped: _bound.Sown, function: str) -> Array:
+  """Returns `result`. If sown losses were `dropped`, differentiating it is an error."""
+  message = (
+    f"The model sows {', '.join(sorted(dropped))}, which a gradient of "
+    f"decoding.{function} would leave out. Use decoding.teacher_forced_totals or "
+    "decoding.teacher_forcing, which return the sown losses as well."
+  )
+  return _jaxprs.without_derivative(result, message) if dropped else result
 
 
 def scheduled_history(

@@ -90,15 +90,13 @@ def scan(step: Step, carry: PyTree, xs: PyTree, unroll: bool) -> tuple[PyTree, P
     d_leaves = dict(enumerate(jax.tree.leaves(d_inputs)))
     d_leaves = {n: d for n, d in d_leaves.items() if not isinstance(d, SymbolicZero)}
 
-    def loop_on_differentiated(
-      differentiated: dict[int, Array], taps: dict[int, Array]
-    ) -> PyTree:
+    def loop_on(differentiated: dict[int, Array], taps: dict[int, Array]) -> PyTree:
       merged = (dict(enumerate(leaves)) | differentiated).values()
       return loop(fixed, jax.tree.unflatten(tree, merged), taps)
 
     differentiated = {n: leaves[n] for n in d_leaves}
     results, linear, varying = jax.linearize(
-      loop_on_differentiated, differentiated, taps, has_aux=True
+      loop_on, differentiated, taps, has_aux=True
     )
 
     def d_tap(n: int) -> Array:
@@ -149,12 +147,9 @@ def _sites(traced: _jaxprs.Traced) -> tuple[list[_Site], list[Array]]:
   operands = [site.equation.invars[site.fixed] for site in sites]
   values = _jaxprs.evaluate(before, consts, operands)
   # The barrier keeps the compiler from fusing a cast back into every step's matmul.
-  return sites, [
-    value
-    if isinstance(x, Literal) or x in consts
-    else jax.lax.optimization_barrier(value)
-    for x, value in zip(operands, values, strict=True)
-  ]
+  is_computed = (not isinstance(x, Literal) and x not in consts for x in operands)
+  pairs = zip(values, is_computed, strict=True)
+  return sites, [jax.lax.optimization_barrier(x) if new else x for x, new in pairs]
 
 
 def _is_site(equation: JaxprEqn, fixed: int) -> bool:
@@ -172,9 +167,8 @@ def _is_site(equation: JaxprEqn, fixed: int) -> bool:
     return weights.ndim > len(summed[fixed]) + len(batch[fixed])
   if equation.primitive in (primitives.gather_p, primitives.jit_p):  # `jnp.take` jits.
     is_index = jnp.issubdtype(varying.dtype, jnp.integer)
-    return (
-      is_index and jnp.issubdtype(weights.dtype, jnp.floating) and weights.ndim == 2
-    )
+    is_table = jnp.issubdtype(weights.dtype, jnp.floating) and weights.ndim == 2
+    return is_index and is_table
   # `autocast` wraps the matmul of the logits in a custom derivative.
   return equation.primitive is primitives.custom_jvp_call_p and weights.ndim == 2
 

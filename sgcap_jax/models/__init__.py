@@ -3,23 +3,29 @@
 Axis letters are those of `structs`, with H for a model's width and V for its words.
 """
 
-from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioners.cascade import CascadeCaptioner
-from sgcap_jax.models._captioners.combined import CombinedCaptioner
+from sgcap_jax.models._attention import (
+  Attention,
+  CausalAttention,
+  Items,
+  KeyedItems,
+  KeyValues,
+  MultiHeadAttention,
+)
+from sgcap_jax.models._captioner import Captioner
 from sgcap_jax.models._captioners.ensemble import Ensemble
-from sgcap_jax.models._captioners.hierarchical import HierarchicalCaptioner
-from sgcap_jax.models._captioners.protocol import Captioner
-from sgcap_jax.models._captioners.transformer import TransformerCaptioner
-from sgcap_jax.models._captioners.two_layer import TwoLayerCaptioner
+from sgcap_jax.models._cascade import CascadeCaptioner
+from sgcap_jax.models._combined import CombinedCaptioner
+from sgcap_jax.models._factorizable import FactorizableNet
+from sgcap_jax.models._frequency import FrequencyBaseline
+from sgcap_jax.models._fusion import Fusion
 from sgcap_jax.models._gcn import GatedGCN
+from sgcap_jax.models._hierarchical import HierarchicalCaptioner
 from sgcap_jax.models._layers import Dropout, Projection
-from sgcap_jax.models._multi_head import CausalAttention, KeyValues, MultiHeadAttention
-from sgcap_jax.models._parsers.factorizable import FactorizableNet
-from sgcap_jax.models._parsers.frequency import FrequencyBaseline
-from sgcap_jax.models._parsers.fusion import Fusion
-from sgcap_jax.models._parsers.message_passing import MessagePassing
-from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.models._message_passing import MessagePassing
+from sgcap_jax.models._parser import Parser
+from sgcap_jax.models._transformer import TransformerCaptioner
 from sgcap_jax.models._triples import TripleEncoder
+from sgcap_jax.models._two_layer import TwoLayerCaptioner
 
 __all__ = [
   "Attention",

@@ -54,11 +54,11 @@ class GCNLayer(nn.Module):
       g = nn.sigmoid(gate[direction][senders] + c[edge_type]) if self.gated else 1
       return g * (sent[direction][senders] + b[edge_type])
 
-    of_objects, of_relations = slice(None, n), slice(n, None)
-    to_objects = objects.T @ message("forward", _OBJ, of_relations)
-    to_objects += subjects.T @ message("reverse", _SUBJ_REVERSED, of_relations)
-    to_relations = subjects @ message("forward", _SUBJ, of_objects)
-    to_relations += objects @ message("reverse", _OBJ_REVERSED, of_objects)
+    object_rows, relation_rows = slice(None, n), slice(n, None)
+    to_objects = objects.T @ message("forward", _OBJ, relation_rows)
+    to_objects += subjects.T @ message("reverse", _SUBJ_REVERSED, relation_rows)
+    to_relations = subjects @ message("forward", _SUBJ, object_rows)
+    to_relations += objects @ message("reverse", _OBJ_REVERSED, object_rows)
     to_self = (nn.sigmoid(gate["self"]) if self.gated else 1) * sent["self"]
     return nn.relu(to_self + jnp.concatenate([to_objects, to_relations]))
 
@@ -77,7 +77,7 @@ class GatedGCN(nn.Module):
   Attributes:
     num_labels: size of the vocabulary of labels.
     hidden: width H of embeddings and layers.
-    layers: graph convolutions, each with its own weights.
+    layers: the number of graph convolutions, each with its own weights.
     gated: if false, every gate is 1.
     scored: whether it reads the graph's `scores`.
 
@@ -103,9 +103,8 @@ class GatedGCN(nn.Module):
     )
     h = embed(jnp.concatenate([graph.labels, graph.predicates]))
     if graph.attributes is not None:
-      h = h.at[: len(graph.labels)].add(
-        mean_of_attributes(embed(graph.attributes), graph)
-      )
+      attributes = mean_of_attributes(embed(graph.attributes), graph)
+      h = h.at[: len(graph.labels)].add(attributes)
     if self.scored:
       gamma = self.param("gamma", nn.initializers.constant(1.5), (self.hidden,))
       beta = self.param("beta", unit_normal, (self.hidden,))

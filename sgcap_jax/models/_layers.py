@@ -1,11 +1,13 @@
-"""Small layers that the models share: dropout, projection, and words in and out."""
+"""Small layers that models share: dropout, projection, words in and out, the LSTM."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 from sgcap_jax.models._attention import Items
@@ -34,7 +36,7 @@ class Projection(nn.Module):
 
   Attributes:
     width: H, the width of the output.
-    dropout: its rate.
+    dropout: the rate of the dropout.
   """
 
   width: int
@@ -48,7 +50,7 @@ class Projection(nn.Module):
 
 
 def drop_items(module: nn.Module, items: Items, rate: float) -> Items:
-  """Token dropout: masks out each item with a probability, if dropout is on."""
+  """Masks out each item with probability `rate`, if the module's dropout is on."""
   if not rate or not module.has_rng("dropout"):
     return items
   is_kept = jax.random.bernoulli(module.make_rng("dropout"), 1 - rate, items.mask.shape)
@@ -56,7 +58,7 @@ def drop_items(module: nn.Module, items: Items, rate: float) -> Items:
 
 
 def mean_of_attributes(vectors: Array, graph: SceneGraph) -> Array:
-  """Maps the attributes' [N, A, W] vectors to [N, W]; 0 for an object without any."""
+  """Averages each object's [N, A, W] attribute vectors; zero if it has none."""
   assert graph.attributes is not None
   mask = graph.attributes[..., None] != 0
   return jnp.where(mask, vectors, 0).sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
@@ -81,3 +83,28 @@ def zipf_bias(
   to read their inputs.
   """
   return -jnp.log1p(jnp.arange(shape[0], dtype=dtype))
+
+
+class LSTMState(NamedTuple):
+  """The hidden state and the cell of an LSTM, without the matmuls that feed its gates.
+
+  A gate is a sum of matmuls with the word, the image and the last state. Captioners
+  compute each where it is cheapest: for all words at once, once an image, or in a step.
+  """
+
+  h: Array  # [H]
+  c: Array  # [H] float32 whatever the compute type, since it accumulates
+
+  @classmethod
+  def zeros(cls, width: int, dtype: DTypeLike) -> "LSTMState":
+    return cls(jnp.zeros(width, dtype), jnp.zeros(width, jnp.float32))
+
+  def update(self, gates: Array) -> "LSTMState":
+    """Takes one step, given [..., 4H] pre-activations of the gates i, f, o and g.
+
+    c_t = sigmoid(f) c_{t-1} + sigmoid(i) tanh(g), and h_t = sigmoid(o) tanh(c_t), as in
+    Li and Jiang 2019 (among eqs. 4-8).
+    """
+    i, f, o, g = jnp.split(gates.astype(self.c.dtype), 4, axis=-1)
+    c = sigmoid(f) * self.c + sigmoid(i) * jnp.tanh(g)
+    return LSTMState((sigmoid(o) * jnp.tanh(c)).astype(self.h.dtype), c)

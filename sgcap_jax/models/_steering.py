@@ -11,14 +11,14 @@ from jax import Array
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.focus import SHAPE
 
-_WORDS = SHAPE[0] * SHAPE[1]  # J
-_FIRST_BONUS = 3.0  # nats
+_WORDS = SHAPE[0] * SHAPE[1]  # J, the words of a focus that have a gate
+_FIRST_BONUS = 3.0  # nats that an untrained gate adds to its word's logit
 
 
 class Focused(NamedTuple):
   """A model's state, or the output of its step, while it writes about a focus."""
 
-  own: PyTree
+  inner: PyTree  # the state or output that the model would have without steering
   unsaid: Array  # [J, F] the forms of the focus's words; 0 once one of them was read
   term: PyTree = None  # [D] in a state: added to each embedded word
 
@@ -51,10 +51,10 @@ class Steering(nn.Module):
     self.gates = nn.Dense(_WORDS, bias_init=nn.initializers.constant(_FIRST_BONUS))
 
   def start(self, state: PyTree, focus: Array, vectors: Array) -> Focused:
-    """The first state, given a [3, L, F] focus and its [3, L, F, H] embeddings.
+    """Adds a [3, L, F] focus, with its [3, L, F, H] embeddings, to a first state.
 
-    Of a longer part than it has gates for, it reads the first word and the last ones.
-    The search supplies those between.
+    If a subject, predicate or object has more words than gates, only its first word and
+    its last ones are read. The search supplies those between.
     """
     if (extra := focus.shape[1] - SHAPE[1]) > 0:
       first = jnp.minimum(focus.any(-1).argmax(-1), extra)
@@ -67,17 +67,18 @@ class Steering(nn.Module):
     return Focused(state, focus.reshape(_WORDS, -1), term)
 
   def readout(self, plain: Callable[[Array], Array], output: PyTree) -> Array:
-    """The [..., V] logits, where `plain` gives those of [..., H] without a focus."""
+    """Computes [..., V] logits by a model's `plain` readout, raising unsaid words."""
     if not isinstance(output, Focused):
       return plain(output)
-    is_open = output.unsaid.any(axis=-1).astype(output.own.dtype)
-    logits = plain(output.own + self.checklist(is_open))
-    bonus = self.gates(jnp.concatenate([output.own, is_open], axis=-1))
+    is_open = output.unsaid.any(axis=-1).astype(output.inner.dtype)
+    logits = plain(output.inner + self.checklist(is_open))
+    bonus = self.gates(jnp.concatenate([output.inner, is_open], axis=-1))
     return _add_to_forms(logits, output.unsaid, bonus)
 
 
 @functools.partial(jnp.vectorize, signature="(v),(j,f),(j)->(v)")
 def _add_to_forms(logits: Array, unsaid: Array, bonus: Array) -> Array:
+  """Adds each unsaid word's bonus to the logits of all its forms."""
   forms = jnp.where(unsaid == 0, len(logits), unsaid)
   return logits.at[forms].add(bonus[:, None], mode="drop")
 
@@ -88,16 +89,16 @@ def steered_step(
   embedded: Array,
   word: Array,
 ) -> tuple[PyTree, PyTree]:
-  """A model's `plain` step, which also keeps the checklist if the state has one."""
+  """Runs a model's `plain` step and, if the state has a focus, ticks off the word."""
   if not isinstance(state, Focused):
     return plain(state, embedded)
-  own, output = plain(state.own, embedded + state.term)
+  inner, output = plain(state.inner, embedded + state.term)
   unsaid = jnp.where(_is_form(state.unsaid, word), 0, state.unsaid)
-  return Focused(own, unsaid, state.term), Focused(output, unsaid)
+  return Focused(inner, unsaid, state.term), Focused(output, unsaid)
 
 
 def unsaid_after(unsaid: Array, words: Array) -> Array:
-  """The [T, J, F] checklists after each of [T] words."""
+  """Returns the [T, J, F] words of a focus that are unsaid after each of [T] words."""
   is_read = _is_form(unsaid, words[:, None, None])
   is_earlier = jnp.tri(len(words), dtype=bool)[..., None, None]
   return jnp.where((is_earlier & is_read).any(axis=1), 0, unsaid)

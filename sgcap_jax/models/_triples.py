@@ -6,8 +6,7 @@ from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Items
-from sgcap_jax.models._layers import mean_of_attributes
-from sgcap_jax.models._lstm import LSTMState
+from sgcap_jax.models._layers import LSTMState, mean_of_attributes
 from sgcap_jax.structs import SceneGraph
 
 
@@ -43,9 +42,8 @@ class TripleEncoder(nn.Module):
     if graph.attribute_vectors is not None:
       vectors = vectors + mean_of_attributes(graph.attribute_vectors, graph)
     subjects, objects = vectors[graph.pairs[best].T]
-    slots = jnp.stack(
-      [subjects, graph.predicate_vectors[best], objects]
-    )  # [3, count, W]
+    predicates = graph.predicate_vectors[best]
+    slots = jnp.stack([subjects, predicates, objects])  # [3, count, W]
     if self.pooling == "mean":
       return Items(slots.mean(axis=0), mask)
     if self.pooling == "max":

@@ -62,12 +62,9 @@ class CrossEntropy(CaptionTask):
     most, increase, every = self._sampling
     history = None
     if most:
-      history = _teacher.scheduled_history(
-        *encoded,
-        batch.captions,
-        example_keys(sampling_key, batch.index),
-        jnp.minimum(most, increase * (epoch // every)),
-      )
+      keys = example_keys(sampling_key, batch.index)
+      probability = jnp.minimum(most, increase * (epoch // every))
+      history = _teacher.scheduled_history(*encoded, batch.captions, keys, probability)
     return decoding.teacher_forced_totals(
       *encoded, batch.captions, token_loss=self._token_loss, history=history
     )
@@ -208,8 +205,7 @@ class SelfCritical(CaptionTask):
     def focused_or_plain(tokens: Array) -> Array:
       captions = words(tokens)
       focused = _FOCUS_WEIGHT * cider.pairwise(captions, reference)[..., 0]
-      return jnp.where(
-        focus.any(axis=(2, 3, 4)), focused, reward(captions, batch.index)
-      )
+      has_focus = focus.any(axis=(2, 3, 4))
+      return jnp.where(has_focus, focused, reward(captions, batch.index))
 
     return focus, focused_or_plain

@@ -35,6 +35,7 @@ class Captioning:
       parameters, so it is never differentiated, optimised or saved.
     to_words: for a model whose tokens are not words. It maps a NumPy array of [..., T]
       token ids to as many word ids, then EOS, then PAD, for rewards and `score`.
+    score_name: what the log calls `score`, such as "CIDEr-D of greedy captions".
 
   Example:
     captioning = tasks.Captioning(model)
@@ -52,6 +53,7 @@ class Captioning:
   unroll: bool = False
   frozen: Params = None
   to_words: Callable[[np.ndarray], np.ndarray] | None = None
+  score_name: str = ""
 
   @property
   def constants(self) -> dict[str, PyTree]:
@@ -138,6 +140,7 @@ class CaptionTask:
   def __init__(self, captioning: Captioning) -> None:
     self.captioning = captioning
     self.constants = captioning.constants
+    self.score_name = captioning.score_name
 
   def predict(self, params: Params, constants: PyTree, batch: Batch) -> Array:
     """Decodes [B, T] greedy captions, without dropout."""

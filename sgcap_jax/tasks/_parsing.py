@@ -1,7 +1,7 @@
-"""A parser with the networks before it, and the ranking of its answers."""
+"""Runs a parser on a backbone's features and proposals, and ranks its triples."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Ranked(NamedTuple):
 
 
 def all_pairs(mask: Array) -> tuple[Array, Array]:
-  """The [N (N - 1), 2] ordered pairs of different objects, and their mask."""
+  """Returns the [N (N - 1), 2] ordered pairs of different objects, and their mask."""
   pairs = np.argwhere(~np.eye(len(mask), dtype=bool)).astype(np.int32)
   return jnp.asarray(pairs), mask[pairs].all(axis=1)
 
@@ -58,7 +58,7 @@ class Parsing:
     model: the parser.
     proposals: the proposal network, if the parser reads pixels.
     proposal_count: how many proposals are kept.
-    max_objects: how many boxes the parser is asked about.
+    max_objects: how many boxes the parser is candidates about.
     object_nms: the IoU above which NMS merges detections of one class; 1 for never.
     triple_nms: likewise for equal triples, if both their boxes overlap so.
   """
@@ -100,22 +100,21 @@ class Parsing:
   def propose(self, frozen: PyTree, features: Array) -> Objects:
     """Proposes `proposal_count` boxes without labels, best first."""
     assert self.proposals is not None
-    boxes, scores, mask = self.proposals.apply(  # type: ignore[misc]
-      {"params": frozen["proposals"]}, features, self.proposal_count, method="propose"
-    )
+    network = self.proposals.bind({"params": frozen["proposals"]})
+    boxes, scores, mask = network.propose(features, self.proposal_count)
     return Objects(boxes, jnp.zeros(len(boxes), jnp.int32), scores, mask)
 
   def candidates(self, frozen: PyTree, features: Array, count: int) -> Objects:
     """Keeps the best `count` proposals after a stricter NMS, at an IoU of 0.3."""
-    found = self.propose(frozen, features)
-    scores = jnp.where(found.mask, found.scores, -jnp.inf)
-    kept, mask = _boxes.nms(found.boxes, scores, _CANDIDATE_IOU, count)
-    return Objects(found.boxes[kept], found.labels[kept], found.scores[kept], mask)
+    boxes, labels, scores, mask = self.propose(frozen, features)
+    live = jnp.where(mask, scores, -jnp.inf)
+    kept, mask = _boxes.nms(boxes, live, _CANDIDATE_IOU, count)
+    return Objects(boxes[kept], labels[kept], scores[kept], mask)
 
   def parse(self, params: Params, features: Array | None, objects: Objects) -> Parse:
     """Runs the parser on N objects and all their N (N - 1) ordered pairs."""
-    asked = Candidates(*objects, *all_pairs(objects.mask), features)
-    return self.model.apply({"params": params}, asked)  # type: ignore[return-value]
+    candidates = Candidates(*objects, *all_pairs(objects.mask), features)
+    return cast(Parse, self.model.apply({"params": params}, candidates))
 
   def detect(
     self, params: Params, frozen: PyTree, features: Array
@@ -144,8 +143,8 @@ class Parsing:
     """Ranks triples by P(subject) P(predicate) P(object), without "none".
 
     Args:
-      objects: with the labels and scores to use.
-      parse: of all their pairs.
+      objects: the boxes, with the labels and scores to use.
+      parse: the parser's answer for all their pairs.
       count: the most triples to give.
       constrained: whether a pair offers its best predicate only.
       distinct: whether to apply `triple_nms`.
@@ -164,10 +163,8 @@ class Parsing:
     if constrained:
       pairs, predicates = pairs[best], log_probs[best].argmax(axis=1) + 1
     else:
-      pairs, predicates = (
-        pairs[best // log_probs.shape[1]],
-        best % log_probs.shape[1] + 1,
-      )
+      pairs = pairs[best // log_probs.shape[1]]
+      predicates = best % log_probs.shape[1] + 1
     mask = scores > -jnp.inf
 
     if suppresses:
@@ -192,7 +189,7 @@ class Parsing:
     The first row is with the graph constraint, and the second without.
     """
 
-    def of_image(features: Array | None, truth: SceneGraph) -> dict[str, Array]:
+    def image_ranks(features: Array | None, truth: SceneGraph) -> dict[str, Array]:
       sure = jnp.ones(len(truth.labels))
       given = (truth.boxes, truth.labels, sure, truth.object_mask)
       objects = Objects(*(x[: self.max_objects] for x in given))
@@ -205,17 +202,17 @@ class Parsing:
         answers["SGGen"] = self.detect(params, frozen, features)
 
       def ranks_in(mode: str, constrained: bool) -> Array:
-        most, distinct = max(_recall.CUTOFFS), mode == "SGGen"
-        ranked = self.rank(*answers[mode], most, constrained, distinct)
+        count = max(_recall.CUTOFFS)
+        ranked = self.rank(*answers[mode], count, constrained, distinct=mode == "SGGen")
         return _recall.ranks(truth, ranked.graph)
 
       return {m: jnp.stack([ranks_in(m, True), ranks_in(m, False)]) for m in answers}
 
-    return jax.vmap(of_image)(self.batch_features(frozen, batch), batch.graph)
+    return jax.vmap(image_ranks)(self.batch_features(frozen, batch), batch.graph)
 
 
 def _classified(objects: Objects, parse: Parse) -> Objects:
-  """Gives each box its best class. The background may not win."""
+  """Gives each box its likeliest class but the background, and that probability."""
   assert parse.class_logits is not None
   probs = jax.nn.softmax(parse.class_logits)[:, 1:]
   return objects._replace(labels=probs.argmax(axis=1) + 1, scores=probs.max(axis=1))

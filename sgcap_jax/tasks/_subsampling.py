@@ -5,16 +5,16 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def draw(
+def subsample(
   key: Array, positive: Array, negative: Array, count: int, first: Array | bool = False
 ) -> tuple[Array, Array]:
   """Samples up to `count` entries, at most half positive. Returns positions and a mask.
 
   Args:
-    key: decides which.
-    positive: [N] mask.
-    negative: [N] mask; these fill the rest.
-    count: the length of the result, if N is not less.
+    key: the random key.
+    positive: [N] mask of the positive entries.
+    negative: [N] mask of the entries that fill the remaining places.
+    count: the length of the result, unless N is less.
     first: [N] mask of entries that go before the others of their kind.
   """
   priority = jax.random.uniform(key, positive.shape) / 2 + first
@@ -27,6 +27,6 @@ def draw(
 
 
 def masked_mean(values: Array, weights: Array) -> Array:
-  """The weighted mean of the values; zero if all the weights are."""
+  """Returns the weighted mean of the values, or zero if all the weights are zero."""
   total = jnp.where(weights > 0, values * weights, 0).sum()
   return total / jnp.maximum(weights.sum(), 1e-9)

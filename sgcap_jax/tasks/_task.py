@@ -32,7 +32,8 @@ class Task(Protocol):
   and evaluation ignore them.
 
   A task may have `validation_loss(params, constants, batch)` too, which returns the
-  `Totals` of each example. The trainer logs their mean at each validation.
+  `Totals` of each example. The trainer logs their mean at each validation. A string
+  `score_name`, if the task has one, says in the log what the score measures.
 
   Attributes:
     constants: a pytree of the arrays that every device needs, such as reward tables. It

@@ -2,8 +2,11 @@
 
 from sgcap_jax._runtime.parallel import Data, Parallel
 from sgcap_jax.training._feeding import Feeder
-from sgcap_jax.training._optimizers import learning_rate_schedule, make_optimizer
-from sgcap_jax.training._schedule import Schedule
+from sgcap_jax.training._optimizers import (
+  Schedule,
+  learning_rate_schedule,
+  make_optimizer,
+)
 from sgcap_jax.training._step import TrainState, make_step
 from sgcap_jax.training._trainer import Stage, Trainer
 

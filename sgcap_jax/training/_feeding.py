@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterator
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import AXIS, Data, Parallel
 
 _log = logging.getLogger(__name__)
-_MEMORY_SHARE = 0.4  # of a device; the rest is left to the model
+_MEMORY_SHARE = 0.4  # of a device's memory, which cached features may take
 
 
 @runtime_checkable
@@ -41,16 +41,17 @@ class Feeder:
   Args:
     data: the training split.
     parallel: the devices, each of which would hold all the features.
-    batch_size: over all of them.
-    resident: whether to cache; None for where the features fit on an accelerator.
+    batch_size: the examples in a batch, over all devices.
+    resident: whether to cache; None caches where the features fit on an accelerator.
   """
 
   def __init__(
     self, data: Data, parallel: Parallel, batch_size: int, resident: bool | None
   ) -> None:
-    self._data: PyTree = data
-    self._parallel, self._batch_size = parallel, batch_size
-    self._table: PyTree = None  # [images, ...]
+    self._data = data
+    self._parallel = parallel
+    self._batch_size = batch_size
+    self._table: PyTree = None  # [images, ...] the cached features
     self._is_full = False
     one = data.load_regions(np.zeros(1, int)) if isinstance(data, WithRegions) else None
     size = len(data) * sum(x.nbytes for x in jax.tree.leaves(one))
@@ -71,7 +72,7 @@ class Feeder:
     self._fetch = parallel.map(fetch, is_update=False)
 
   def batches(self, seed: int, start: int, stop: int) -> Iterator[PyTree]:
-    """The sharded batches of the steps from `start` to before `stop`."""
+    """Yields the sharded batches of the steps from `start` to before `stop`."""
     size, parallel, images = self._batch_size, self._parallel, len(self._data)
 
     def read(data: Data, start: int, stop: int) -> Iterator[PyTree]:
@@ -82,20 +83,20 @@ class Feeder:
       yield from read(self._data, start, stop)
       return
     if not self._is_full:
-      # Counted and not observed, so that all hosts run the same programs.
+      # The step at which the cache is full is computed, so that all hosts agree on it.
       whole_epoch_ends = (math.ceil(start * size / images) + 1) * images
       full_at = math.ceil(whole_epoch_ends / size)
       for batch in read(self._data, start, min(stop, full_at)):
         self._table, _ = self._keep(self._table, None, (batch.index, batch.regions))
         yield batch
       start, self._is_full = full_at, full_at <= stop
-    for batch in read(self._data.without_regions(), start, stop):
+    for batch in read(cast(WithRegions, self._data).without_regions(), start, stop):
       regions = self._fetch(self._table, None, batch.index)
       yield dataclasses.replace(batch, regions=regions)
 
 
 def keep(table: PyTree, constants: None, batch: PyTree) -> PyTree:
-  """Writes all devices' (index, rows) into each one's table."""
+  """Writes all devices' image indices and features into every device's cache."""
   index, rows = jax.lax.all_gather(batch, AXIS, tiled=True)
   return jax.tree.map(lambda x, new: x.at[index].set(new), table, rows), index
 

@@ -1,8 +1,12 @@
-"""Writes a stage's metrics to `metrics.jsonl`, TensorBoard and a progress bar."""
+"""Records a stage's progress in `metrics.jsonl`, TensorBoard, a bar and XProf."""
 
 import collections
 import json
+import logging
 import math
+import pathlib
+import shutil
+import tempfile
 import time
 
 import jax
@@ -16,20 +20,22 @@ from sgcap_jax._runtime import history, hosts, storage, terminal
 
 _EVENTS = "events.out.tfevents."
 _FLUSH_SECONDS = 60
-Speed = dict[str, float]
+Speed = dict[str, float]  # `images_per_second` and `input_wait`, or empty
 Metrics = dict[str, PyTree]  # scalars, on the device or not
 
 
 class Logs:
-  """Metrics wait on the device until they are ready, so logging holds up no step.
+  """Logs one stage's metrics, each only once it is ready, so that no step waits for it.
 
   `gs://` cannot append, so a flush writes `metrics.jsonl` anew, and one more file of
   events. What an earlier start logged after step `start` is dropped.
   """
 
   def __init__(self, workdir: Path, stage: str, start: int, steps: int) -> None:
-    self._stage, self._writes = stage, hosts.is_leader()
-    self._path, self.board = workdir / history.FILE, workdir / "tensorboard" / stage
+    self._stage = stage
+    self._writes = hosts.is_leader()
+    self._path = workdir / history.FILE
+    self.board = workdir / "tensorboard" / stage
     self._pending: collections.deque[tuple[int, Metrics, Speed]] = collections.deque()
     self._lines: dict[str, list[str]] = collections.defaultdict(list)  # by stage
     self._events: list[event_pb2.Event] = []
@@ -39,21 +45,24 @@ class Logs:
     self._bar = terminal.progress_bar(stage, steps, "step", initial=start)
 
   def advance(self) -> None:
-    """Counts a step, and takes in whatever has become ready."""
+    """Counts a step, and records the queued metrics that the devices have finished."""
     self._bar.update()
     while self._pending and self._pending[0][1]["loss"].is_ready():
-      self._take(*self._pending.popleft())
+      self._record(*self._pending.popleft())
     if self._events and time.monotonic() - self._flushed > _FLUSH_SECONDS:
       self._write()
 
   def add(self, step: int, metrics: Metrics, speed: Speed) -> None:
-    """`speed` stays out of `metrics.jsonl`, which two equal runs write alike."""
+    """Queues a step's metrics for writing.
+
+    `speed` stays out of `metrics.jsonl`, so that two equal runs write the same file.
+    """
     if self._writes:
       self._pending.append((step, metrics, speed))
 
   def flush(self) -> None:
     while self._pending:
-      self._take(*self._pending.popleft())
+      self._record(*self._pending.popleft())
     if self._writes:
       self._write()
 
@@ -61,25 +70,25 @@ class Logs:
     self._bar.close()
 
   def check_finite(self, step: int, metrics: Metrics) -> dict[str, float]:
+    """Fetches a step's metrics from the devices, and raises if any is not finite."""
     values = {name: float(value) for name, value in jax.device_get(metrics).items()}
     if not all(map(math.isfinite, values.values())):
       if self._writes:
-        self._write()  # The steps that led there.
+        self._write()  # Keeps the log of the steps that led to the divergence.
       raise UserError(
         f"Training diverged by step {step} of {self._stage}: {values}. Nothing was "
         f"saved after that. Lower train.{self._stage}.learning_rate, in a new workdir."
       )
     return values
 
-  def _take(self, step: int, metrics: Metrics, speed: Speed) -> None:
+  def _record(self, step: int, metrics: Metrics, speed: Speed) -> None:
     values = self.check_finite(step, metrics)
     row = {"stage": self._stage, "step": step, **values}
     self._lines[self._stage].append(json.dumps(row))
     for name, value in (values | speed).items():
       scalar = summary.scalar(f"{self._stage}/{name}", value)
-      self._events.append(
-        event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
-      )
+      event = event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
+      self._events.append(event)
     shown: dict[str, str] = {
       name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values
     }
@@ -102,6 +111,7 @@ class Logs:
     self._events, self._flushed = [], time.monotonic()
 
   def _read_up_to(self, step: int) -> None:
+    """Loads the earlier logs, and drops what this stage logged after `step`."""
     for row in history.read(self._path.parent):
       if row["stage"] != self._stage or row["step"] <= step:
         self._lines[row["stage"]].append(json.dumps(row))
@@ -109,3 +119,41 @@ class Logs:
       first = file.name.removeprefix(_EVENTS)
       if first.isdecimal() and int(first) > step:
         file.unlink()
+
+
+_log = logging.getLogger(__name__)
+_SKIPPED = 5  # steps before a trace, which compile and fill the queues
+_TRACED = 10  # steps in a trace
+
+
+class Profiler:
+  """Traces a few of the first host's steps for XProf, unless `folder` is None.
+
+  The stage runs from step `start` to step `stop`. The trace goes to `plugins/profile`.
+  """
+
+  def __init__(self, folder: Path | None, start: int, stop: int) -> None:
+    self._folder = folder if hosts.is_leader() else None
+    self._first = max(start, min(start + _SKIPPED, stop - 1)) + 1
+    self._scratch: pathlib.Path | None = None
+
+  def before(self, step: int, state: PyTree) -> None:
+    """Starts or ends the trace, if due. Call it before each step, with the state."""
+    if self._folder and step in (self._first, self._first + _TRACED):
+      jax.block_until_ready(state)
+      if step > self._first:
+        return self.close()
+      self._scratch = pathlib.Path(tempfile.mkdtemp())  # The folder may be in gs://.
+      options = jax.profiler.ProfileOptions()
+      options.python_tracer_level = 0  # Tracing Python would starve the devices.
+      jax.profiler.start_trace(self._scratch, profiler_options=options)
+
+  def close(self) -> None:
+    scratch, self._scratch = self._scratch, None
+    if scratch and self._folder:
+      jax.profiler.stop_trace()
+      for file in scratch.rglob("*.xplane.pb"):
+        with storage.replacing(self._folder / file.relative_to(scratch)) as copy:
+          shutil.copyfile(file, copy)
+      shutil.rmtree(scratch)
+      _log.info("Wrote a trace. Open it with: xprof --logdir=%s", self._folder)

@@ -1,5 +1,7 @@
-"""The optimisers and learning-rate schedules that a config can name."""
+"""How a stage is optimised: its length, its optimiser and its learning rate."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -9,7 +11,54 @@ from jax import Array
 
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax.training._schedule import steps_in
+
+
+def steps_in(epochs: float, steps_per_epoch: int) -> int:
+  return math.ceil(round(epochs * steps_per_epoch, 6))
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+  """A stage's length, validation and early stopping.
+
+  Attributes:
+    epochs: the stage's length, which may be a fraction.
+    max_steps: ends the stage sooner, after this many updates.
+    validate_every: the epochs between validations. The last step validates too.
+    patience: validations without a better score that end the stage; 0 for never.
+    plateau: validations without a better score that cut the learning rate; 0 for never.
+    decay: what a cut multiplies the optimiser's updates by.
+
+  Example:
+    training.Schedule(epochs=30, patience=5, plateau=2, decay=0.5)
+  """
+
+  epochs: float
+  max_steps: int | None = None
+  validate_every: float = 1.0
+  patience: int = 0
+  plateau: int = 0
+  decay: float = 0.8
+
+  def steps(self, steps_per_epoch: int) -> int:
+    """Returns the most updates that the stage makes."""
+    planned = steps_in(self.epochs, steps_per_epoch)
+    return planned if self.max_steps is None else min(planned, self.max_steps)
+
+
+def validates_at(schedule: Schedule, step: int, steps_per_epoch: int) -> bool:
+  period = max(1, steps_in(schedule.validate_every, steps_per_epoch))
+  return step == schedule.steps(steps_per_epoch) or step % period == 0
+
+
+def rate_cut(schedule: Schedule, stale: int) -> float:
+  """Returns the factor on the learning rate after `stale` validations with no gain."""
+  return schedule.decay if schedule.plateau and stale % schedule.plateau == 0 else 1
+
+
+def is_over(schedule: Schedule, step: int, stale: int, steps_per_epoch: int) -> bool:
+  return step >= schedule.steps(steps_per_epoch) or 0 < schedule.patience <= stale
+
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
   "adam": optax.scale_by_adam,
@@ -22,8 +71,8 @@ _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 class ConfiguredOptimizer(optax.GradientTransformationExtraArgs):
   """An optimiser whose `update` takes the `step`, and so stores no counter.
 
-  Given the gradients' `norm`, clipping saves two passes over them. Given a `rate`, such
-  as one that plateaus have cut, that is the learning rate.
+  `update` may also be given the gradients' `norm`, which saves clipping two passes over
+  them, and a `rate` to use in place of the schedule's, such as one cut on a plateau.
   """
 
   learning_rate: optax.Schedule
@@ -40,7 +89,7 @@ def make_optimizer(
   clip_norm: float = 1.0,
   clip_value: float = 0.0,
 ) -> optax.GradientTransformation:
-  """A run's optimiser, for `make_step` or a `Stage`, which log its learning rate.
+  """Makes a run's optimiser, for `make_step` or a `Stage`, which log its learning rate.
 
   The arguments are the keys under `train.optimizer`.
 
@@ -59,15 +108,13 @@ def make_optimizer(
     norm = optax.tree.norm(grads) if clip_value or norm is None else norm
     return optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads), state
 
+  skip = optax.identity()
+  clip = optax.GradientTransformationExtraArgs(optax.init_empty_state, clip_by_norm)
   chain = optax.chain(
-    optax.clip(clip_value) if clip_value else optax.identity(),
-    optax.GradientTransformationExtraArgs(optax.init_empty_state, clip_by_norm)
-    if clip_norm
-    else optax.identity(),
+    optax.clip(clip_value) if clip_value else skip,
+    clip if clip_norm else skip,
     _OPTIMIZERS[name](b1=b1, b2=b2, eps=eps),
-    optax.add_decayed_weights(weight_decay, matrices)
-    if weight_decay
-    else optax.identity(),
+    optax.add_decayed_weights(weight_decay, matrices) if weight_decay else skip,
   )
 
   def update(
@@ -81,9 +128,8 @@ def make_optimizer(
     **_: object,
   ) -> tuple[Params, optax.OptState]:
     direction, state = chain.update(grads, state, params, norm=norm)
-    return optax.tree.scale(
-      -(schedule(step) if rate is None else rate), direction
-    ), state
+    step_size = schedule(step) if rate is None else rate
+    return optax.tree.scale(-step_size, direction), state
 
   optimizer = ConfiguredOptimizer(chain.init, update)
   optimizer.learning_rate = schedule
@@ -101,10 +147,10 @@ def learning_rate_schedule(
   decay_every: int,
   warmup_steps: int = 0,
 ) -> optax.Schedule:
-  """The learning rate of the update that follows so many others.
+  """Makes the function from the number of updates so far to the next learning rate.
 
-  The arguments are a stage's keys. A `plateau` is constant here: its cuts are the
-  `Schedule`'s. The warm-up is the longer of `warmup_epochs` and `warmup_steps`.
+  The arguments are a stage's keys. A `plateau` is constant here, as the trainer makes
+  its cuts. The warm-up is the longer of `warmup_epochs` and `warmup_steps`.
   """
   check_choice(
     "A stage's schedule", schedule, ("constant", "step", "cosine", "plateau")

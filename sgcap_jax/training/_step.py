@@ -1,10 +1,12 @@
 """One update, as a pure function, and the state that it carries."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -12,7 +14,6 @@ from jax import Array
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.tasks import Task, Totals
 from sgcap_jax.training._optimizers import ConfiguredOptimizer
-from sgcap_jax.training._pieces import Pieces
 
 Terms = Mapping[str, Totals]
 
@@ -25,9 +26,9 @@ class TrainState(struct.PyTreeNode):
 
   params: Params
   optimizer: optax.OptState
-  stage: Array
+  stage: Array  # the stage's number
   step: Array  # updates made in this stage
-  rate_scale: Array  # of the learning rate, after the cuts on plateaus
+  rate_scale: Array  # multiplies the learning rate; each plateau lowers it
   best_score: Array
   best_step: Array
   stale: Array  # validations since the best
@@ -36,7 +37,7 @@ class TrainState(struct.PyTreeNode):
   def create(
     cls, params: Params, optimizer: optax.GradientTransformation, stage: int = 0
   ) -> "TrainState":
-    """The state before the first update. Each `stage` draws other random numbers."""
+    """Makes the state before the first update. `stage` changes its random draws."""
     return cls(
       params=params,
       optimizer=optimizer.init(params),
@@ -100,23 +101,24 @@ def make_step(
     epoch = state.step // steps_per_epoch if steps_per_epoch else jnp.int32(0)
     constants = task.constants if constants is None else constants
 
-    def terms_of(params: Params, piece: PyTree) -> Terms:
+    def loss_terms(params: Params, piece: PyTree) -> Terms:
       return task.loss(params, constants, piece, key, epoch)
 
     def evaluate(params: Params) -> tuple[Params, Array, dict[str, Array]]:
-      return _gradients(terms_of, params, batch, Pieces(accumulate, axis, batch_size))
+      pieces = _Pieces(accumulate, axis, batch_size)
+      return _gradients(loss_terms, params, batch, pieces)
 
     grads, norm, metrics = evaluate(state.params)
     extra: dict[str, object] = {"step": state.step, "value": _objective(metrics)}
     extra |= {"grad": grads, "value_fn": _value_function(evaluate)}
-    if is_ours := isinstance(optimizer, ConfiguredOptimizer):
+    if is_configured := isinstance(optimizer, ConfiguredOptimizer):
       rate = optimizer.learning_rate(state.step) * state.rate_scale
       extra |= {"norm": norm, "rate": rate}
       metrics["learning_rate"] = rate
     updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
       grads, state.optimizer, state.params, **extra
     )
-    if not is_ours:
+    if not is_configured:
       updates = optax.tree.scale(state.rate_scale, updates)
     params = optax.apply_updates(state.params, updates)
     state = state.replace(params=params, optimizer=optimizer_state, step=state.step + 1)
@@ -125,39 +127,106 @@ def make_step(
   return step
 
 
+class _Pieces(NamedTuple):
+  """Cuts a device's share of a batch into pieces, and sums a function over them.
+
+  Attributes:
+    most: the largest number of pieces.
+    axis: the mapped axis of the devices, if there is one.
+    batch_size: the examples on all devices together. They come first, and any further
+      rows are padding. None if there is no padding.
+  """
+
+  most: int
+  axis: str | None
+  batch_size: int | None
+
+  @property
+  def _devices(self) -> int:
+    return jax.lax.axis_size(self.axis) if self.axis else 1
+
+  @property
+  def is_whole(self) -> bool:
+    """Whether every device computes all its rows at once."""
+    return self.most == 1 and (self.batch_size or 0) % self._devices == 0
+
+  def sum(self, function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
+    """Adds up `function` over this device's pieces. It never sees a row of padding.
+
+    A piece with fewer examples takes a branch compiled for that many. So any task is
+    exact without a mask, but `function` must have no collective.
+    """
+    if self.is_whole:
+      return function(batch)
+    rows = len(jax.tree.leaves(batch)[0])
+    examples = self._examples(rows)
+    count, size = examples.shape[1], int(examples.max())
+
+    def cut(x: Array) -> Array:
+      padding = [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)
+      return jnp.pad(x, padding).reshape(count, size, *x.shape[1:])
+
+    pieces = jax.tree.map(cut, batch)
+    shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], pieces))
+    zeros = optax.tree.zeros_like(shapes)
+
+    def on_first_rows(length: int, piece: PyTree) -> PyTree:
+      return function(jax.tree.map(lambda x: x[:length], piece)) if length else zeros
+
+    lengths = np.unique(examples)
+    branches = [functools.partial(on_first_rows, int(length)) for length in lengths]
+    device = jax.lax.axis_index(self.axis) if self.axis else 0
+    choices = jnp.asarray(np.searchsorted(lengths, examples))[device]
+
+    def add(total: PyTree, step: tuple[Array, PyTree]) -> tuple[PyTree, None]:
+      choice, piece = step
+      return optax.tree.add(total, jax.lax.switch(choice, branches, piece)), None
+
+    return jax.lax.scan(add, zeros, (choices, pieces))[0]
+
+  def _examples(self, rows: int) -> np.ndarray:
+    """Counts the examples in each [device, piece], given each device's `rows`."""
+    size = -(-rows // self.most)
+    starts = rows * np.arange(self._devices)
+    on_device = np.clip((self.batch_size or rows * self._devices) - starts, 0, rows)
+    return np.clip(on_device[:, None] - np.arange(0, rows, size), 0, size)
+
+
 def _gradients(
-  terms_of: Callable[[Params, PyTree], Terms],
+  loss_terms: Callable[[Params, PyTree], Terms],
   params: Params,
   batch: PyTree,
-  pieces: Pieces,
+  pieces: _Pieces,
 ) -> tuple[Params, Array, dict[str, Array]]:
-  """The objective's gradients and their norm, and the mean of each term.
+  """Returns the objective's gradients, their norm, and the mean of each term.
 
-  They are sums, in units of the main loss's count, until after the one all-reduce. Only
-  auxiliary losses need the counts before that.
+  Gradients are summed over pieces and devices, and only then divided by the main loss's
+  count. So one all-reduce suffices, unless auxiliary losses need their counts first.
   """
   axis = pieces.axis
 
   def reduced(tree: PyTree) -> PyTree:  # On one CPU, an all-reduce would be a copy.
     return jax.lax.psum(tree, axis) if axis and jax.lax.axis_size(axis) > 1 else tree
 
-  def counts_of(terms: Terms) -> dict[str, Array]:
+  def counts_in(terms: Terms) -> dict[str, Array]:
     return {name: jnp.asarray(x.count) for name, x in terms.items() if _is_loss(name)}
 
   def loss(params: Params, piece: PyTree) -> tuple[Array, Terms]:
-    terms = terms_of(params, piece)
+    terms = loss_terms(params, piece)
     total = terms["loss"].total
-    if auxiliary := sorted(counts_of(terms).keys() - {"loss"}):
-      counts = all_counts or reduced(jax.lax.stop_gradient(counts_of(terms)))
+    if auxiliary := sorted(counts_in(terms).keys() - {"loss"}):
+      counts = all_counts or reduced(jax.lax.stop_gradient(counts_in(terms)))
       counts = {name: jnp.maximum(count, 1) for name, count in counts.items()}
       total += sum(terms[x].total * (counts["loss"] / counts[x]) for x in auxiliary)
     return total, terms
 
   all_counts = None
   if not pieces.is_whole:
-    names = jax.eval_shape(terms_of, params, batch)
+    names = jax.eval_shape(loss_terms, params, batch)
     if sum(map(_is_loss, names)) > 1:
-      all_counts = reduced(pieces.sum(lambda x: counts_of(terms_of(params, x)), batch))
+      all_counts = reduced(
+        pieces.sum(lambda x: counts_in(loss_terms(params, x)), batch)
+      )
   gradient = jax.grad(loss, has_aux=True)
   grads, terms = reduced(pieces.sum(lambda x: gradient(params, x), batch))
   share = 1 / jnp.maximum(terms["loss"].count, 1)
@@ -176,7 +245,10 @@ def _objective(means: Mapping[str, Array]) -> Array:
 def _value_function(
   evaluate: Callable[[Params], tuple[Params, Array, dict[str, Array]]],
 ) -> Callable[[Params], Array]:
-  """The objective for a line search. Autodiff through the all-reduce would be wrong."""
+  """Returns the objective as a function of the parameters, for a line search.
+
+  Its gradient is `evaluate`'s, since autodiff through the all-reduce would be wrong.
+  """
 
   @jax.custom_jvp
   def value(params: Params) -> Array:
@@ -188,7 +260,7 @@ def _value_function(
     return _objective(means), optax.tree.vdot(grads, *tangents)
 
   def value_fn(params: Params, step: Array | None = None) -> Array:
-    """A line search refuses any argument of `update` that this does not take."""
+    """Takes `step` too, since a line search passes on `update`'s extra arguments."""
     return value(params)
 
   return value_fn

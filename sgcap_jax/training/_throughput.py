@@ -11,14 +11,14 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-  """Totals since a stage started. Subtract an earlier one for the time between."""
+  """The images, seconds and seconds of waiting for input since a stage started."""
 
   images: int = 0
   seconds: float = 0.0
   waited: float = 0.0
 
   def since(self, earlier: "Reading") -> dict[str, float]:
-    """Empty if no step was timed in between."""
+    """Returns the speed since an earlier reading; empty if no step was timed since."""
     images, seconds = self.images - earlier.images, self.seconds - earlier.seconds
     if not images or seconds <= 0:
       return {}
@@ -27,17 +27,19 @@ class Reading:
 
 
 class Throughput:
-  """Its clock starts after the first step, which compiles."""
+  """Measures training's speed, from the end of the first step, which compiles."""
 
   def __init__(
     self, batch_size: int, clock: Callable[[], float] = time.perf_counter
   ) -> None:
-    self._batch_size, self._clock = batch_size, clock
-    self._images, self._waited = 0, 0.0
+    self._batch_size = batch_size
+    self._clock = clock
+    self._images = 0
+    self._waited = 0.0
     self._origin: float | None = None
 
   def timed(self, batches: Iterable[T]) -> Iterator[T]:
-    """The batches, each of which is one step."""
+    """Yields the batches, counting their images and the time spent waiting for each."""
     asked = None
     for batch in batches:
       if asked is not None:
@@ -49,7 +51,7 @@ class Throughput:
 
   @contextlib.contextmanager
   def paused(self) -> Iterator[None]:
-    """Leaves out the block's time, such as that of validation."""
+    """Stops the clock for a block, such as a validation."""
     start = self._clock()
     yield
     if self._origin is not None:

@@ -1,5 +1,6 @@
-"""The one loop: it trains any task, and owns devices, checkpoints and logging."""
+"""The training loop, for any task, with its validation, checkpoints and logging."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -8,16 +9,16 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 import optax
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
+from sgcap_jax._errors import Stopped, UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hardware, hosts, storage, terminal
+from sgcap_jax._runtime import hardware, hosts, signals, storage, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import (
   AXIS,
@@ -28,11 +29,9 @@ from sgcap_jax._runtime.parallel import (
   predict_all,
 )
 from sgcap_jax.tasks import Task
-from sgcap_jax.training import _stopping
 from sgcap_jax.training._feeding import Feeder, WithRegions
-from sgcap_jax.training._logs import Logs, Speed
-from sgcap_jax.training._profiling import Profiler
-from sgcap_jax.training._schedule import Schedule
+from sgcap_jax.training._logs import Logs, Profiler, Speed
+from sgcap_jax.training._optimizers import Schedule, is_over, rate_cut, validates_at
 from sgcap_jax.training._step import TrainState, make_step
 from sgcap_jax.training._throughput import Reading, Throughput
 
@@ -44,7 +43,7 @@ class Stage:
   """A task, with the optimiser and the schedule that train it.
 
   Attributes:
-    name: of its checkpoints' folder, and in the logs.
+    name: names its checkpoints' folder and its lines in the logs.
     task: the loss, predictions and score.
     optimizer: any of Optax's, with its own learning rate.
     schedule: its length and validation.
@@ -66,7 +65,7 @@ class Stage:
     accumulate: int = 1,
     batch_size: int | None = None,
   ) -> Mapped:
-    """`update(state, (key, task.constants), sharded batch)`, as the trainer runs it."""
+    """Compiles the trainer's `update(state, (key, task.constants), sharded batch)`."""
     step = make_step(
       self.task,
       self.optimizer,
@@ -80,7 +79,10 @@ class Stage:
     )
 
   def compile_validation(self, parallel: Parallel) -> Mapped:
-    """`validate(params, task.constants, sharded batch)`: predictions, and any loss."""
+    """Compiles `validate(params, task.constants, sharded batch)`.
+
+    That returns the task's predictions, and its validation loss if it has one.
+    """
     loss = getattr(self.task, "validation_loss", lambda *_: None)
     return parallel.map(
       lambda *args: (self.task.predict(*args), loss(*args)), is_update=False
@@ -94,20 +96,21 @@ class Trainer:
   Attributes:
     train: a `data.Dataset`, or any `Data`.
     validation: scored by the task, to choose a checkpoint. If None, the last is kept.
-    batch_size: over all the devices. If it does not divide, the last get fewer.
+    batch_size: the examples on all devices together, which need not divide evenly.
     workdir: for `checkpoints/`, `metrics.jsonl` and `tensorboard/`. A stage that has
       checkpoints there resumes. If None, nothing is kept.
-    seed: of the order of batches, of dropout and of sampling.
+    seed: decides the order of batches, dropout and sampling.
     parallel: the devices.
     accumulate: the pieces that each device's batch is cut into.
-    validation_batch_size: changes no score.
-    log_every: in steps.
-    checkpoint_every: in steps. Each validation saves too.
+    validation_batch_size: the examples in a validation batch. It changes no score.
+    log_every: the steps between lines of the log.
+    checkpoint_every: the steps between checkpoints. Each validation saves one too.
     resident_features: whether a prepared split's region features are cached on the
       devices; by default, where they fit on an accelerator. Those of a `data.Dataset`
       never are, since it may augment them.
     profile: whether to write a trace for XProf.
-    keeps_last: the validation score then picks, cuts and stops nothing.
+    keeps_last: whether to keep the last checkpoint whatever the validation scores. They
+      then neither cut the learning rate nor stop a stage.
     on_step: called after each update, with the step's number and its metrics, which are
       still on the device.
 
@@ -151,7 +154,7 @@ class Trainer:
     with tempfile.TemporaryDirectory() as scratch, terminal.root_logger_kept():
       folder = storage.absolute(self.workdir or scratch)
       if not self._run(stage, params, folder):
-        _log.warning("%s had already finished in %s.", stage.name, folder)
+        _log.warning("The stage %s had already finished in %s.", stage.name, folder)
       stored = Checkpoints(folder / "checkpoints" / stage.name)
       best = hosts.on_leader(stored.best)
       return stored.params(best[1] if best else stored.steps()[0])
@@ -185,7 +188,7 @@ class Trainer:
       logs = Logs(folder, stage.name, start, steps)
       profiler = Profiler(logs.board if self.profile else None, start, steps)
       with (
-        _stopping.agreed(self.parallel) as should_stop,
+        _stop_on_signal(self.parallel) as should_stop,
         contextlib.closing(checkpoints),
         contextlib.closing(logs),
         contextlib.closing(profiler),
@@ -197,7 +200,7 @@ class Trainer:
   def _first_state(
     self, stage: Stage, checkpoints: Checkpoints, params: Params
   ) -> TrainState | None:
-    """The latest checkpoint's or a new one; None if the stage is over."""
+    """Restores the latest state or makes a new one; None if the stage is over."""
 
     def create(params: Params) -> TrainState:
       return TrainState.create(params, stage.optimizer, stage.number)
@@ -205,11 +208,10 @@ class Trainer:
     parallel = self.parallel
     state = checkpoints.resume(jax.eval_shape(create, params))
     if state is None:
-      state = jax.jit(create, out_shardings=parallel.replicated)(
-        parallel.replicate(params)
-      )
+      create_on_devices = jax.jit(create, out_shardings=parallel.replicated)
+      state = create_on_devices(parallel.replicate(params))
     start = int(state.step)
-    if stage.schedule._is_over(start, int(state.stale), self.steps_per_epoch):
+    if is_over(stage.schedule, start, int(state.stale), self.steps_per_epoch):
       return None
     if start:
       _log.info("%s: resuming after step %d.", stage.name, start)
@@ -227,13 +229,11 @@ class Trainer:
     schedule, parallel, epoch = stage.schedule, self.parallel, self.steps_per_epoch
     update = stage.compile_update(parallel, epoch, self.accumulate, self.batch_size)
     validate = stage.compile_validation(parallel)
-    key, constants = jax.random.key(self.seed), stage.task.constants
-    key, constants = parallel.replicate((key, constants))
+    key = jax.random.key(self.seed)
+    key, constants = parallel.replicate((key, stage.task.constants))
     start = int(state.step)
-    order_seed = int(
-      np.random.SeedSequence([self.seed, stage.number]).generate_state(1)[0]
-    )
-    batches = self._feeder.batches(order_seed, start, schedule.steps(epoch))
+    (order_seed,) = np.random.SeedSequence([self.seed, stage.number]).generate_state(1)
+    batches = self._feeder.batches(int(order_seed), start, schedule.steps(epoch))
     throughput = Throughput(self.batch_size)
     at_log = at_validation = Reading()
 
@@ -245,16 +245,18 @@ class Trainer:
         self.on_step(step, dict(metrics))
       logs.advance()
       checkpoints.check()
-      validates, stops = schedule._validates_at(step, epoch), should_stop()
+      validates = validates_at(schedule, step, epoch)
+      stops = should_stop()
       saves = validates or stops or step % self.checkpoint_every == 0
       if saves:
-        logs.check_finite(step, metrics)  # It waits for the devices.
+        logs.check_finite(step, metrics)  # A diverged state must not be saved.
       now = throughput.read()
       with throughput.paused():
         if validates:
           predict = functools.partial(validate, state.params, constants)
-          metrics |= (found := self._validate(stage.task, predict))
-          state = self._judge(stage, state, found, now.since(at_validation))
+          metrics |= (validated := self._validate(stage.task, predict))
+          speed = now.since(at_validation)
+          state = self._note_validation(stage, state, validated, speed)
           at_validation = now
         if validates or step % self.log_every == 0:
           logs.add(step, metrics, now.since(at_log))
@@ -263,33 +265,40 @@ class Trainer:
           logs.flush()
           checkpoints.save(state)
       if stops:
-        _log.info("%s: saving step %d, to stop there.", stage.name, step)
-      if stops or (saves and schedule._is_over(step, int(state.stale), epoch)):
+        _log.info("%s: saving step %d, and then stopping.", stage.name, step)
+      if stops or (saves and is_over(schedule, step, int(state.stale), epoch)):
         return
 
   def _validate(self, task: Task, predict: Predict) -> dict[str, PyTree]:
-    """The score is the leader's. Cuts and stopping follow from it, so hosts agree."""
+    """Returns the validation split's score and loss; nothing if there is no such split.
+
+    Only the first host computes the score, so that all hosts cut and stop alike.
+    """
     if self.validation is None:
       return {}
     size = self.validation_batch_size
     predicted, loss = predict_all(self.parallel, predict, self.validation, size)
     score = hosts.on_leader(lambda: float(task.score(predicted)))
-    found = {"validation_score": np.float32(score)}
+    validated = {"validation_score": np.float32(score)}
     if loss is not None:
-      found["validation_loss"] = np.float32(loss.total.sum() / max(1, loss.count.sum()))
-    return found
+      mean = loss.total.sum() / max(1, loss.count.sum())
+      validated["validation_loss"] = np.float32(mean)
+    return validated
 
-  def _judge(
-    self, stage: Stage, state: TrainState, found: dict[str, PyTree], speed: Speed
+  def _note_validation(
+    self, stage: Stage, state: TrainState, validated: dict[str, PyTree], speed: Speed
   ) -> TrainState:
-    """Logs a validation, and notes the best so far or cuts the learning rate."""
-    score, best = found.get("validation_score", np.float32(0)), float(state.best_score)
-    text = f"validation score {score:.4f}" if found else "no validation"
-    if found and not self.keeps_last:
+    """Logs a validation. Notes it in the state if it is the best, or else as stale."""
+    score = validated.get("validation_score", np.float32(0))
+    best = float(state.best_score)
+    text = f"validation score {score:.4f}" if validated else "no validation"
+    if validated and (name := getattr(stage.task, "score_name", "")):
+      text += f" ({name})"
+    if validated and not self.keeps_last:
       tie = ", equal to the best, so the later checkpoint is kept"
       text += tie if score == best else f", best {max(score, best):.4f}"
-    if "validation_loss" in found:
-      text += f", loss {found['validation_loss']:.3f}"
+    if "validation_loss" in validated:
+      text += f", loss {validated['validation_loss']:.3f}"
     if speed:
       text += (
         f". {speed['images_per_second']:,.1f} images a second, "
@@ -301,6 +310,33 @@ class Trainer:
       state = state.replace(best_score=score, best_step=step, stale=np.int32(0))
     else:
       stale = int(state.stale) + 1
-      scale = state.rate_scale * stage.schedule._cut(stale)
+      scale = state.rate_scale * rate_cut(stage.schedule, stale)
       state = state.replace(stale=np.int32(stale), rate_scale=scale)
     return self.parallel.replicate(state)
+
+
+_VOTE_LAG = 2  # steps from a vote to stop until it is read, so that no device waits
+
+
+@contextlib.contextmanager
+def _stop_on_signal(parallel: Parallel) -> Iterator[Callable[[], bool]]:
+  """Makes all hosts stop at the same step, when any of them gets a signal.
+
+  It yields a function to call once a step, which tells whether to stop there. After the
+  block, it raises `Stopped` if any host got a signal.
+  """
+  votes: collections.deque[jax.Array] = collections.deque()
+
+  with signals.deferred() as received:
+
+    def should_stop() -> bool:
+      if not parallel.spans_hosts:
+        return bool(received)
+      vote = np.full(len(parallel.own_devices), len(received), np.int32)
+      votes.append(parallel.collect(parallel.shard(vote)))
+      return len(votes) > _VOTE_LAG and bool(np.asarray(votes.popleft()).any())
+
+    yield should_stop
+    hosts.wait()  # The leader may still be saving.
+  if number := max(hosts.gather(max(received, default=0))):
+    raise Stopped(number)

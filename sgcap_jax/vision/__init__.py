@@ -5,10 +5,14 @@ Boxes are (left, top, right, bottom) as fractions of the image.
 """
 
 from sgcap_jax._boxes import iou, nms, roi_align
-from sgcap_jax.vision._backbones import load_backbone
+from sgcap_jax.vision._backbones import (
+  Backbone,
+  grid_features,
+  grid_regions,
+  load_backbone,
+)
 from sgcap_jax.vision._detr import Detections, Detr, detect, detr_classes, load_detr
-from sgcap_jax.vision._grid import grid_features, grid_regions
-from sgcap_jax.vision._maps import Backbone, Maps
+from sgcap_jax.vision._maps import Maps
 from sgcap_jax.vision._per_image import PerImage
 from sgcap_jax.vision._resnet import ResNet
 from sgcap_jax.vision._vit import ViT

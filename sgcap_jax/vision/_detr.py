@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -47,11 +47,11 @@ class Detr(nn.Module):
 
   Attributes:
     backbone: computes the feature map that the encoder reads.
-    classes: object classes, without "no object".
+    classes: the number of object classes, without "no object".
     queries: Q, the detections for each image.
-    width: of the Transformer.
-    heads: of each attention.
-    inner_width: of the feed-forward layers.
+    width: the width of the Transformer's tokens.
+    heads: how many each attention has.
+    inner_width: the hidden width of the feed-forward layers.
     encoder_layers: depth of the encoder.
     decoder_layers: depth of the decoder.
   """
@@ -74,7 +74,8 @@ class Detr(nn.Module):
     memory = memory.reshape(images, rows * columns, self.width)
     positions = _sine_positions(rows, columns, self.width)
     for layer in range(self.encoder_layers):
-      name, keys = f"encoder.layers.{layer}", memory + positions
+      name = f"encoder.layers.{layer}"
+      keys = memory + positions
       memory = self._attend(f"{name}.self_attn", memory, keys, keys, memory)
       memory = self._feed_forward(name, memory)
 
@@ -148,8 +149,8 @@ def detect(
     boxes, their [R] mask and the whole image's [D] feature. Then each box's [R] class,
     which indexes `detr_classes`, and that class's [R] probability.
   """
-  found: Any = module.apply({"params": params}, pixels[None] / 255)
-  logits, boxes, features = (x[0] for x in found)
+  detections = cast(Detections, module.apply({"params": params}, pixels[None] / 255))
+  logits, boxes, features = (x[0] for x in detections)
   probs, boxes = jax.nn.softmax(logits)[:, :-1], boxes.clip(0, 1)
   kept, mask = _boxes.nms(boxes, probs.max(-1), _DUPLICATE_IOU, count)
   probs, boxes = probs[kept], boxes[kept]
@@ -187,28 +188,32 @@ def class_names(name: str, key: str) -> list[str]:
 
 
 def _settings(name: str, key: str) -> dict[str, Any]:
+  """Reads a DETR's `config.json`, and refuses the variants that are not implemented."""
   path = _weights.find(name, key, CONFIG)
   settings = storage.read_json(path)
-  plain = dict(
+  supported = dict(
     model_type="detr",
     dilation=False,
     position_embedding_type="sine",
     activation_function="relu",
   )
-  for setting, value in plain.items():
+  for setting, value in supported.items():
     if not isinstance(settings, dict) or settings.get(setting, value) != value:
       raise UserError(f"{key}: {setting} must be {value!r} in {path}.")
   return settings
 
 
 def feature_width(path: Path, key: str) -> int:
-  """Reads the width of the backbone's last map, without loading the weights."""
-  return _weights.shape_of(path, "input_projection.weight", key, _EXPECTED)[1]
+  """Reads the width of the backbone's last map, from one of the weights alone."""
+  with _weights.reading(path, key, _EXPECTED) as tensors:
+    names = {name.removeprefix("model."): name for name in tensors}
+    return tensors[names["input_projection.weight"]].shape[1]
 
 
 def load(name: str, key: str) -> tuple[Detr, Params]:
   """Loads a DETR as `load_detr` does. Errors name the setting `key`."""
-  settings, classes = _settings(name, key), len(class_names(name, key))
+  settings = _settings(name, key)
+  classes = len(class_names(name, key))
   with _weights.reading(_weights.find(name, key), key, _EXPECTED) as tensors:
     backbone, params = _from_torch(tensors)
     module = Detr(
@@ -222,17 +227,17 @@ def load(name: str, key: str) -> tuple[Detr, Params]:
       decoder_layers=settings["decoder_layers"],
     )
     if settings["decoder_attention_heads"] != module.heads:
-      raise ValueError("its encoder and decoder differ in their heads")
+      raise ValueError("its encoder and decoder have different numbers of heads")
     _weights.check_fit(module, params, (1, 32, 32, 3))
   return module, params
 
 
 def _from_torch(tensors: StateDict) -> tuple[_resnet.ResNet, Params]:
-  of_backbone, params = {}, {}
+  backbone_tensors, params = {}, {}
   for key, tensor in tensors.items():
     name = key.removeprefix("model.").removesuffix(".weight")
     if match := _BACKBONE.fullmatch(key):
-      of_backbone[match[1]] = tensor
+      backbone_tensors[match[1]] = tensor
     elif name == "query_position_embeddings":
       params["queries"] = {"embedding": tensor}
     elif key.endswith(".weight"):
@@ -241,5 +246,5 @@ def _from_torch(tensors: StateDict) -> tuple[_resnet.ResNet, Params]:
         params[name]["scale"] = tensor
       else:
         params[name]["kernel"] = tensor.reshape(len(tensor), -1).T
-  backbone, params["backbone"] = _resnet.from_torch(of_backbone)
+  backbone, params["backbone"] = _resnet.from_torch(backbone_tensors)
   return backbone, params

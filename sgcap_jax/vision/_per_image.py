@@ -15,12 +15,10 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hardware
 from sgcap_jax._runtime.parallel import AXIS, mesh_of
 
-_MEMORY_SHARE = 0.4  # of a device
-_LIVE_ARRAYS = 4  # An image's scratch space, as a multiple of its largest array.
-_MOST_IMAGES = (
-  64  # in a batch. More would waste more in filling up a shard's last ones.
-)
-Batch = list[tuple[int, PyTree]]  # inputs of one shape, with their positions
+_MEMORY_SHARE = 0.4  # of a device's memory, which a batch may take
+_LIVE_ARRAYS = 4  # An image's scratch space is about this many times its largest array.
+_MOST_IMAGES = 64  # in a batch. A larger one would waste more when it is padded.
+_Numbered = list[tuple[int, PyTree]]  # inputs of one shape, with their positions
 
 
 class PerImage:
@@ -38,17 +36,16 @@ class PerImage:
     self, function: Callable[[PyTree, PyTree], PyTree], constants: PyTree
   ) -> None:
     def batched(constants: PyTree, inputs: PyTree) -> PyTree:
-      # Whatever the user's own setting, since stored records do not name it.
+      # Stored features do not record a precision, so the user's setting is overridden.
       with jax.default_matmul_precision("highest"):
         return jax.vmap(function, in_axes=(None, 0))(constants, inputs)
 
     @functools.cache
     def program(*devices: jax.Device) -> jax.stages.Wrapped:
-      shared, split = PartitionSpec(), PartitionSpec(AXIS)
-      specs = dict(in_specs=(shared, split), out_specs=split)
-      return jax.jit(
-        jax.shard_map(batched, mesh=mesh_of(devices), check_vma=False, **specs)  # type: ignore[call-overload]
-      )
+      mesh, split = mesh_of(devices), PartitionSpec(AXIS)
+      specs = PartitionSpec(), split
+      shard = jax.shard_map(mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
+      return jax.jit(shard(batched))
 
     @functools.cache
     def placed(*devices: jax.Device) -> PyTree:
@@ -59,26 +56,19 @@ class PerImage:
     self._sizes: dict[PyTree, int] = {}
 
   def __call__(self, inputs: Iterable[PyTree]) -> Iterator[PyTree]:
-    """The results, in order. They are read one batch behind, so no device waits."""
-    inputs = iter(inputs)
-    first = list(itertools.islice(inputs, 2))
-    if len(first) == 1:
-      started: Iterator[tuple[Batch, PyTree]] = iter(
-        [self._start([(0, first[0])], 1, jax.local_devices()[:1])]
-      )
-    else:
-      started = self._start_batches(itertools.chain(first, inputs))
+    """Yields the results in order, reading one batch behind so that no device waits."""
     results, wanted = {}, 0
-    for now, _ in itertools.pairwise(itertools.chain(started, [None])):
-      batch, found = now[0], jax.device_get(now[1])  # type: ignore[index]
+    started = itertools.chain(self._start_batches(iter(inputs)), [([], None)])
+    for (batch, on_devices), _ in itertools.pairwise(started):
+      outputs = jax.device_get(on_devices)
       for row, (position, _) in enumerate(batch):
-        results[position] = jax.tree.map(operator.itemgetter(row), found)
+        results[position] = jax.tree.map(operator.itemgetter(row), outputs)
       while wanted in results:
         yield results.pop(wanted)
         wanted += 1
 
   def images_per_device(self, one: PyTree, memory: int | None) -> int:
-    """The power of two that fits in `memory` bytes, for inputs like this one."""
+    """Returns how many inputs like `one` fit in `memory` bytes, as a power of two."""
     if memory is None:
       return 1
     traced = jax.make_jaxpr(self._function)(self._constants, one)
@@ -88,7 +78,7 @@ class PerImage:
   def trace(
     self, one: PyTree, device: jax.Device, memory: int | None
   ) -> jax.stages.Traced:
-    """The program for a device's batch of inputs like this one."""
+    """Traces the program for one device's batch of inputs like `one`."""
     rows, mesh = self.images_per_device(one, memory), mesh_of([device])
 
     def shapes(tree: PyTree, rows: tuple[int, ...], *spec: str) -> PyTree:
@@ -100,10 +90,17 @@ class PerImage:
     arguments = shapes(self._constants, ()), shapes(one, (rows,), AXIS)
     return self._program(device).trace(*arguments)
 
-  def _start_batches(self, inputs: Iterable[PyTree]) -> Iterator[tuple[Batch, PyTree]]:
+  def _start_batches(
+    self, inputs: Iterator[PyTree]
+  ) -> Iterator[tuple[_Numbered, PyTree]]:
+    """Groups the inputs by shape, and starts each batch as soon as it is full."""
     devices, sizes = jax.local_devices(), self._sizes
-    waiting: dict[PyTree, Batch] = collections.defaultdict(list)
-    for position, one in enumerate(inputs):
+    first = list(itertools.islice(inputs, 2))
+    if len(first) == 1:  # A lone input is computed once, and not as a padded batch.
+      yield self._start([(0, first[0])], 1, devices[:1])
+      return
+    waiting: dict[PyTree, _Numbered] = collections.defaultdict(list)
+    for position, one in enumerate(itertools.chain(first, inputs)):
       shape = tuple(map(np.shape, jax.tree.leaves(one)))
       if shape not in sizes:
         memory = hardware.memory_limit(devices[0])
@@ -116,16 +113,16 @@ class PerImage:
       yield self._start(batch, sizes[shape], devices)
 
   def _start(
-    self, batch: Batch, size: int, devices: Sequence[jax.Device]
-  ) -> tuple[Batch, PyTree]:
-    """The last batch of a shape is filled up, which costs less than compiling again."""
+    self, batch: _Numbered, size: int, devices: Sequence[jax.Device]
+  ) -> tuple[_Numbered, PyTree]:
+    """Starts a batch, padded to `size`, since that costs less than compiling again."""
     rows = itertools.islice(itertools.cycle(one for _, one in batch), size)
     stacked = jax.tree.map(lambda *rows: np.stack(rows), *rows)
     return batch, self._program(*devices)(self._placed(*devices), stacked)
 
 
 def _largest_array(jaxpr: Jaxpr) -> int:
-  """The bytes, at four to an element, of the largest that it computes."""
+  """Returns the bytes, at four an element, of the largest array that a jaxpr makes."""
   sizes = [4]
   for equation in jaxpr.eqns:
     sizes += [4 * getattr(x.aval, "size", 0) for x in equation.outvars]

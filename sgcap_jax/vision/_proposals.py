@@ -26,10 +26,10 @@ class ProposalNetwork(nn.Module):
 
   Attributes:
     sizes: square roots of the anchors' areas, as fractions of the image's side.
-    ratios: their heights over their widths.
-    width: of the 3 x 3 convolution.
-    min_side: narrower proposals are dropped.
-    before_nms: how many of the best go into NMS.
+    ratios: the anchors' heights over their widths.
+    width: the channels of the 3 x 3 convolution.
+    min_side: a proposal with a shorter side than this is dropped.
+    before_nms: how many of the best proposals go into NMS.
   """
 
   sizes: tuple[float, ...]

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from sgcap_jax._pytrees import Params
-from sgcap_jax.vision._maps import Backbone, Maps, standardize
+from sgcap_jax.vision._maps import Maps, standardize
 from sgcap_jax.vision._weights import StateDict
 
 _BATCH_NORM_EPSILON = 1e-5
@@ -18,7 +18,7 @@ class ResNet(nn.Module):
   `load_backbone` gives one with pretrained weights.
 
   Attributes:
-    depths: blocks in each stage.
+    depths: how many blocks each stage has.
     bottleneck: true for ResNet-50 and 101, false for ResNet-18.
   """
 
@@ -52,11 +52,6 @@ class ResNet(nn.Module):
         x = nn.relu(x + y)
       stages.append(x)
     return Maps(*stages[-2:])
-
-
-def backbone(tensors: StateDict) -> Backbone:
-  """Converts a ResNet's state dict, of any depth."""
-  return Backbone(*from_torch(tensors))
 
 
 def from_torch(tensors: StateDict) -> tuple[ResNet, Params]:

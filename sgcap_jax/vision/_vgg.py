@@ -1,14 +1,14 @@
 """VGG-16 (Simonyan and Zisserman 2015), with timm's and torchvision's weights."""
 
 import flax.linen as nn
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sgcap_jax import _boxes
 from sgcap_jax._boxes import Boxes
+from sgcap_jax._pytrees import Params
 from sgcap_jax.vision import _weights
-from sgcap_jax.vision._maps import Backbone, Maps, standardize
+from sgcap_jax.vision._maps import Maps, standardize
 from sgcap_jax.vision._weights import StateDict
 
 # The width of each stage, and its convolutions' places in PyTorch's `features`.
@@ -39,7 +39,7 @@ class FullyConnected(nn.Module):
   """Maps conv5_3 [H, W, 512] and boxes [R, 4] to fc7 [R, 4096].
 
   A box is resampled to 14 x 14 and goes through pool5, so the whole of a 224-pixel
-  image has the very fc7 of the classifier.
+  image gets exactly the fc7 that the classifier computes.
   """
 
   @nn.compact
@@ -49,22 +49,8 @@ class FullyConnected(nn.Module):
     return nn.relu(nn.Dense(4096, name="fc7")(x))
 
 
-class VGGBackbone(Backbone):
-  """A backbone whose feature for a box, a cell or the whole image is fc7."""
-
-  def describe(self, maps: Maps, boxes: Boxes) -> Array:
-    variables = {"params": self.fully_connected}
-    return jnp.asarray(FullyConnected().apply(variables, maps.fine, boxes))
-
-  def describe_cells(self, maps: Maps) -> Array:
-    return self.describe(maps, _boxes.grid(*maps.last.shape[:2]))
-
-  def describe_whole(self, maps: Maps) -> Array:
-    return self.describe(maps, _boxes.WHOLE)[0]
-
-
-def backbone(tensors: StateDict) -> Backbone:
-  """Converts VGG-16's state dict, with fc6 and fc7."""
+def from_torch(tensors: StateDict) -> tuple[VGG16, Params, Params]:
+  """Converts a state dict to the network, its parameters, and those of fc6 and fc7."""
 
   def layer(name: str, kernel: np.ndarray) -> dict[str, np.ndarray]:
     return {"kernel": kernel, "bias": tensors[f"{name}.bias"]}
@@ -73,15 +59,13 @@ def backbone(tensors: StateDict) -> Backbone:
   convolutions = {
     name: layer(name, tensors[f"{name}.weight"].transpose(2, 3, 1, 0)) for name in names
   }
-  timm, torchvision = (
-    ("pre_logits.fc1", "pre_logits.fc2"),
-    ("classifier.0", "classifier.3"),
-  )
-  fc6, fc7 = timm if f"{timm[0]}.weight" in tensors else torchvision
+  fc6, fc7 = "pre_logits.fc1", "pre_logits.fc2"  # timm's names
+  if f"{fc6}.weight" not in tensors:
+    fc6, fc7 = "classifier.0", "classifier.3"  # torchvision's names
   channels_last = tensors[f"{fc6}.weight"].reshape(-1, 512, 7, 7).transpose(2, 3, 1, 0)
   fully_connected = {
     "fc6": layer(fc6, channels_last.reshape(7 * 7 * 512, -1)),
     "fc7": layer(fc7, tensors[f"{fc7}.weight"].squeeze().T),
   }
   _weights.check_fit(FullyConnected(), fully_connected, (2, 2, 512), (1, 4))
-  return VGGBackbone(VGG16(), convolutions, fully_connected)
+  return VGG16(), convolutions, fully_connected

@@ -1,21 +1,23 @@
-"""The Vision Transformer (Dosovitskiy et al. 2021), for inference."""
+"""The Vision Transformer (Dosovitskiy et al. 2021), with `transformers`' weights."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from PIL import Image
 
-from sgcap_jax._boxes import Boxes
-from sgcap_jax.vision._maps import Backbone, Maps, roi_mean
+from sgcap_jax._pytrees import Params
+from sgcap_jax.vision._maps import IMAGENET_MEAN, IMAGENET_STD, Maps
+from sgcap_jax.vision._weights import StateDict
 
-# By the names in a Hugging Face config.
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+# The keys are the values of `hidden_act` in a Hugging Face config.
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
   "gelu_new": nn.gelu,
   "gelu_pytorch_tanh": nn.gelu,
@@ -31,17 +33,17 @@ class ViT(nn.Module):
   pretrained weights. The defaults are those of SigLIP's base model.
 
   Attributes:
-    width: D, of the tokens.
-    depth: blocks.
-    heads: of each attention.
-    mlp_width: of each block's hidden layer.
+    width: D, the width of the tokens.
+    depth: the number of blocks.
+    heads: how many each attention has.
+    mlp_width: the width of each block's hidden layer.
     patch: pixels along the side of a patch.
     trained_side: patches along the side of the images that it was trained on. For
       others, the position embeddings are interpolated.
     activation: `gelu`, `gelu_pytorch_tanh` or `quick_gelu`.
-    epsilon: of the layer norms.
-    mean: of each colour in [0, 1], which is subtracted from the pixels.
-    std: which they are then divided by.
+    epsilon: what the layer norms add to the variance.
+    mean: each colour's mean in [0, 1], which is subtracted from the pixels.
+    std: each colour's standard deviation, which the pixels are then divided by.
     class_token: whether the pooled vector is a class token's. Otherwise it comes from
       SigLIP's attention pooling.
     clip_norms: as in CLIP, a layer norm comes before the blocks, and the one after them
@@ -83,7 +85,8 @@ class ViT(nn.Module):
     tokens = (x if self.clip_norms else normed)[:, -rows * columns :]
     fine = tokens.reshape(-1, rows, columns, self.width)
     merged = max(1, round(_CELL / self.patch))
-    last = _resample(fine, _area, max(1, rows // merged), max(1, columns // merged))
+    cells = max(1, rows // merged), max(1, columns // merged)
+    last = _resample(fine, _area_weights, *cells)
     return Maps(fine, last, pooled)
 
   def _embed(self, pixels: Array, rows: int, columns: int) -> Array:
@@ -94,7 +97,7 @@ class ViT(nn.Module):
     x = x.reshape(-1, rows, patch, columns, patch, 3).swapaxes(2, 3)
     x = _dense("patches", self.width, x.reshape(-1, rows * columns, 3 * patch**2))
     positions = self.param("positions", zeros, (side, side, self.width))
-    x += _resample(positions, _bicubic, rows, columns).reshape(-1, self.width)
+    x += _resample(positions, _bicubic_weights, rows, columns).reshape(-1, self.width)
     if not self.class_token:
       return x
     token = self.param("token", zeros, (self.width,))
@@ -105,10 +108,10 @@ class ViT(nn.Module):
 
   def _mlp(self, name: str, x: Array) -> Array:
     x = _dense(f"{name}.fc1", self.mlp_width, self._norm(f"{name}.norm2", x))
-    return _dense(f"{name}.fc2", self.width, ACTIVATIONS[self.activation](x))
+    return _dense(f"{name}.fc2", self.width, _ACTIVATIONS[self.activation](x))
 
   def _attend(self, queries: Array, keys: Array, values: Array) -> Array:
-    """Multi-head attention of [B, Q, D] queries to [B, N, D] keys and values."""
+    """Attends with [B, Q, D] queries to [B, N, D] keys and values, head by head."""
     q, k, v = (
       x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
       for x in (queries, keys, values)
@@ -117,7 +120,7 @@ class ViT(nn.Module):
     return (weights @ v).swapaxes(1, 2).reshape(queries.shape)
 
   def _pool(self, tokens: Array) -> Array:
-    """Multi-head attention pooling (Zhai et al. 2022), by one learned query."""
+    """Pools tokens by multi-head attention with a learned query (Zhai et al. 2022)."""
     query = self.param("head.query", nn.initializers.zeros, (self.width,))
     keys, values = jnp.split(_dense("head.kv", 2 * self.width, tokens), 2, axis=-1)
     x = self._attend(jnp.tile(query, (tokens.shape[0], 1, 1)), keys, values)
@@ -125,23 +128,8 @@ class ViT(nn.Module):
     return (x + self._mlp("head", x))[:, 0]
 
 
-class ViTBackbone(Backbone):
-  """A backbone whose box features are means of its patches' tokens."""
-
-  resample: Image.Resampling = struct.field(False, default=Image.Resampling.BICUBIC)
-
-  def resize(self, image: Image.Image, side: int) -> np.ndarray:
-    """Squashes by the model's own filter, to the nearest whole number of patches."""
-    patch = self.module.patch
-    side = patch * max(1, round(side / patch))
-    return np.asarray(image.resize((side, side), self.resample))
-
-  def describe(self, maps: Maps, boxes: Boxes) -> Array:
-    return roi_mean(maps.fine, boxes)
-
-
 def _dense(name: str, width: int, x: Array) -> Array:
-  """A dense layer as one plain matmul, whatever the leading axes."""
+  """Applies a dense layer as one plain matmul, whatever the leading axes."""
   y = nn.Dense(width, name=name)(x.reshape(-1, x.shape[-1]))
   return y.reshape(*x.shape[:-1], width)
 
@@ -156,7 +144,7 @@ def _resample(
   return jnp.einsum("rh,cw,...hwd->...rcd", down, across, x)
 
 
-def _area(old: int, new: int) -> np.ndarray:
+def _area_weights(old: int, new: int) -> np.ndarray:
   """Returns the share of each new cell that each old one covers."""
   edges = np.arange(new + 1)[:, None] * old / new
   covered = np.clip(edges - np.arange(old), 0, 1)
@@ -164,11 +152,213 @@ def _area(old: int, new: int) -> np.ndarray:
 
 
 @functools.cache
-def _bicubic(old: int, new: int) -> np.ndarray:
+def _bicubic_weights(old: int, new: int) -> np.ndarray:
   """Returns PyTorch's bicubic weights. Its a is -0.75, where `jax.image` has -0.5."""
-  centres, a = (np.arange(new) + 0.5) * old / new - 0.5, -0.75
+  a = -0.75
+  centres = (np.arange(new) + 0.5) * old / new - 0.5
   taps = np.floor(centres)[:, None] + np.arange(-1, 3)
   d = np.abs(centres[:, None] - taps)
   near, far = ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4)
   is_tap = np.clip(taps, 0, old - 1)[..., None] == np.arange(old)
   return (np.where(d <= 1, near, far)[..., None] * is_tap).sum(1).astype(np.float32)
+
+
+Settings = Mapping[str, Any]  # the contents of a JSON file
+FILES = ("config.json", "preprocessor_config.json")
+_PREFIXES = ("vision_model.", "vit.", "dinov2.", "")  # start the image tower's names
+
+
+class _ModelType(NamedTuple):
+  """The tensors' names in one `model_type`, and the defaults of its settings."""
+
+  blocks: str
+  layers: tuple[str, ...]  # norm1, query, key, value, out, norm2, fc1 and fc2
+  last_norm: str
+  activation: str
+  epsilon: float
+  pixels: Settings | None  # the default preprocessing; None if it varies among models
+
+
+def _pixels(mean: object, std: object) -> Settings:
+  return {"image_mean": mean, "image_std": std, "resample": Image.Resampling.BICUBIC}
+
+
+_CLIP = (
+  "layer_norm1",
+  *(f"self_attn.{role}_proj" for role in ("q", "k", "v", "out")),
+  *("layer_norm2", "mlp.fc1", "mlp.fc2"),
+)
+_ATTENTION = (
+  *(f"attention.attention.{role}" for role in ("query", "key", "value")),
+  "attention.output.dense",
+)
+_DINO = ("norm1", *_ATTENTION, "norm2", "mlp.fc1", "mlp.fc2")
+_VIT = (
+  *("layernorm_before", *_ATTENTION),
+  *("layernorm_after", "intermediate.dense", "output.dense"),
+)
+_HALVES = _pixels(0.5, 0.5)
+_IMAGENET = _pixels(IMAGENET_MEAN, IMAGENET_STD)
+_OPENAI = _pixels(
+  (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+)
+_MODEL_TYPES = {
+  "siglip": _ModelType(
+    "encoder.layers", _CLIP, "post_layernorm", "gelu_pytorch_tanh", 1e-6, _HALVES
+  ),
+  "clip": _ModelType(
+    "encoder.layers", _CLIP, "post_layernorm", "quick_gelu", 1e-5, _OPENAI
+  ),
+  "dinov2": _ModelType("encoder.layer", _DINO, "layernorm", "gelu", 1e-6, _IMAGENET),
+  "vit": _ModelType("encoder.layer", _VIT, "layernorm", "gelu", 1e-12, None),
+}
+_DEFAULT_HEADS = 12
+_PATCHES = ("embeddings.patch_embedding", "embeddings.patch_embeddings.projection")
+MARKERS = tuple(f"{prefix}{name}.weight" for prefix in _PREFIXES for name in _PATCHES)
+
+
+def from_torch(
+  tensors: StateDict, model: Settings | None, preprocessor: Settings | None
+) -> tuple[ViT, Params, Image.Resampling]:
+  """Converts the image tower of a `transformers` model, given its two `FILES`.
+
+  Returns:
+    The network, its parameters, and the filter that resizes its photographs.
+  """
+  if model is None:
+    raise ValueError(f"there is no {FILES[0]} beside it")
+  model_type = str(model.get("model_type"))
+  if not (kind := _MODEL_TYPES.get(model_type.removesuffix("_vision_model"))):
+    raise ValueError(f"its model_type is {model_type}")
+  if preprocessor is None and kind.pixels is None:
+    raise ValueError(f"there is no {FILES[1]} beside it, to say how it scales colours")
+  settings = {**model, **(model.get("vision_config") or {})}
+  if (activation := settings.get("hidden_act", kind.activation)) not in _ACTIVATIONS:
+    raise ValueError(f"its hidden_act is {activation}")
+  marker = next(name for name in MARKERS if name in tensors)
+  tower = _Tower(tensors, marker.partition("embeddings.")[0])
+  params = _embeddings(tower) | {"last_norm": tower.norm(kind.last_norm)}
+  depth = 0
+  while tower.has(f"{kind.blocks}.{depth}.{kind.layers[0]}.weight"):
+    block = _block(tower.within(f"{kind.blocks}.{depth}."), kind.layers)
+    params |= {f"block{depth}.{name}": x for name, x in block.items()}
+    depth += 1
+  if "token" not in params:
+    params |= _head(tower.within("head."))
+  if has_clip_norms := tower.has("pre_layrnorm.weight"):  # The typo is `transformers`'.
+    params["first_norm"] = tower.norm("pre_layrnorm")
+
+  width, mlp_width = params["block0.fc1"]["kernel"].shape
+  default = kind.pixels or {**_HALVES, "resample": Image.Resampling.BILINEAR}
+  mean, std, resample = _preprocessing({**default, **(preprocessor or {})})
+  module = ViT(
+    width=width,
+    depth=depth,
+    heads=settings.get("num_attention_heads", _DEFAULT_HEADS),
+    mlp_width=mlp_width,
+    patch=math.isqrt(len(params["patches"]["kernel"]) // 3),
+    trained_side=len(params["positions"]),
+    activation=activation,
+    epsilon=settings.get("layer_norm_eps", kind.epsilon),
+    mean=mean,
+    std=std,
+    class_token="token" in params,
+    clip_norms=has_clip_norms,
+  )
+  return module, params, resample
+
+
+def _preprocessing(
+  settings: Settings,
+) -> tuple[tuple[float, ...], tuple[float, ...], Image.Resampling]:
+  """Returns the mean and std for pixels in [0, 1], and the filter that resizes them."""
+  scale = settings.get("rescale_factor", 1 / 255) * 255
+  scale = scale if settings.get("do_rescale", True) else 255
+  given = settings["image_mean"], settings["image_std"]
+  mean, std = (
+    tuple((np.broadcast_to(x, 3) / scale).tolist())
+    for x in (given if settings.get("do_normalize", True) else (0, 1))
+  )
+  return mean, std, Image.Resampling(settings["resample"])
+
+
+class _Tower(NamedTuple):
+  """Reads the part of a state dict whose names start with a prefix."""
+
+  tensors: StateDict
+  prefix: str
+
+  def within(self, prefix: str) -> "_Tower":
+    return _Tower(self.tensors, self.prefix + prefix)
+
+  def has(self, name: str) -> bool:
+    return self.prefix + name in self.tensors
+
+  def get(self, name: str) -> np.ndarray:
+    return self.tensors[self.prefix + name]
+
+  def norm(self, name: str) -> Params:
+    return {"scale": self.get(f"{name}.weight"), "bias": self.get(f"{name}.bias")}
+
+  def dense(self, *names: str) -> Params:
+    """Joins the named layers into one dense layer, with their outputs side by side.
+
+    A convolution becomes a dense layer on a flattened patch with its channels last.
+    """
+    kernels, biases = [], []
+    for name in names:
+      weight = self.get(f"{name}.weight")
+      kernels.append(np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T)
+      has_bias = self.has(f"{name}.bias")
+      biases.append(self.get(f"{name}.bias") if has_bias else 0 * kernels[-1][0])
+    return {"kernel": np.hstack(kernels), "bias": np.hstack(biases)}
+
+
+def _embeddings(tower: _Tower) -> Params:
+  """Converts the patch and position embeddings, and a class token plus its position."""
+
+  def find(*names: str) -> list[np.ndarray]:
+    paths = (f"embeddings.{name}" for name in names)
+    return [tower.get(path) for path in paths if tower.has(path)]
+
+  patches = tower.dense(next(x for x in _PATCHES if tower.has(f"{x}.weight")))
+  params, width = {"patches": patches}, len(patches["bias"])
+  table, *_ = find("position_embedding.weight", "position_embeddings")
+  positions = table.reshape(-1, width)
+  if tokens := find("class_embedding", "cls_token"):
+    params["token"] = tokens[0].ravel() + positions[0]
+    positions = positions[1:]
+  side = math.isqrt(len(positions))
+  return params | {"positions": positions.reshape(side, side, width)}
+
+
+def _block(tower: _Tower, layers: tuple[str, ...]) -> Params:
+  """Converts one block, folding DINOv2's LayerScale into the layer before it."""
+  norm1, query, key, value, out, norm2, fc1, fc2 = layers
+  params = {
+    "norm1": tower.norm(norm1),
+    "qkv": tower.dense(query, key, value),
+    "out": tower.dense(out),
+    "norm2": tower.norm(norm2),
+    "fc1": tower.dense(fc1),
+    "fc2": tower.dense(fc2),
+  }
+  for name, scale in (("out", "layer_scale1.lambda1"), ("fc2", "layer_scale2.lambda1")):
+    if tower.has(scale):
+      params[name] = {role: x * tower.get(scale) for role, x in params[name].items()}
+  return params
+
+
+def _head(tower: _Tower) -> Params:
+  """Converts SigLIP's pooling head. Its query never changes, so is projected here."""
+  probe = tower.get("probe").ravel()
+  weight, bias = (tower.get(f"attention.in_proj_{x}") for x in ("weight", "bias"))
+  width = len(probe)
+  return {
+    "head.query": weight[:width] @ probe + bias[:width],
+    "head.kv": {"kernel": weight[width:].T, "bias": bias[width:]},
+    "head.out": tower.dense("attention.out_proj"),
+    "head.norm2": tower.norm("layernorm"),
+    "head.fc1": tower.dense("mlp.fc1"),
+    "head.fc2": tower.dense("mlp.fc2"),
+  }

@@ -23,10 +23,11 @@ StateDict: TypeAlias = Mapping[str, np.ndarray]  # tensors by their PyTorch name
 
 
 def find(name: str, key: str, file: str = WEIGHTS) -> Path:
-  """Finds a model's file, by hub name, folder or weights file. Errors name `key`.
+  """Finds a file of the model `name`: a Hugging Face name, a folder or a weights file.
 
   A hub name may end in `@REVISION`. Once its weights are cached, every file comes from
-  their commit, and the hub is asked only for files that the cache lacks.
+  their commit, and the hub is asked only for files that the cache lacks. Errors name
+  the setting `key`.
   """
   place = Path(name).expanduser()
   if place.is_file():
@@ -41,13 +42,11 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
 
 
 def pinned(name: str) -> str:
-  """`NAME@COMMIT` for a hub name whose weights are cached. Others stay as they are."""
+  """Appends `@COMMIT` to a hub name whose weights are cached. Other names are kept."""
   if Path(name).is_absolute() or Path(name).exists():
     return name
   repository, _, revision = name.partition("@")
-  with contextlib.suppress(
-    ValueError
-  ):  # It is no valid name, which `download` reports.
+  with contextlib.suppress(ValueError):  # `download` reports an invalid name.
     file = _hub().try_to_load_from_cache(repository, WEIGHTS, revision=revision or None)
     if isinstance(file, str):
       return f"{repository}@{Path(file).parent.name}"
@@ -55,16 +54,19 @@ def pinned(name: str) -> str:
 
 
 def download(name: str, file: str, subject: str, revision: str | None = None) -> Path:
-  """A file from Hugging Face or its cache. An error starts with `subject`."""
+  """Fetches a file from Hugging Face or its cache.
+
+  On failure, the message is `subject`, and then "available on Hugging Face" and why.
+  """
   try:
     return Path(_hub().hf_hub_download(name, file, revision=revision))
   except Exception as error:  # The hub's client raises many kinds.
     why = str(error).partition("\n")[0] or type(error).__name__
-    raise UserError(f"{subject} to be had from Hugging Face: {why}") from error
+    raise UserError(f"{subject} available on Hugging Face: {why}") from error
 
 
 def _hub() -> ModuleType:
-  """Hugging Face's client, which reads its settings when it is first imported."""
+  """Imports Hugging Face's client with telemetry off, which must be set beforehand."""
   os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
   import huggingface_hub
 
@@ -72,13 +74,13 @@ def _hub() -> ModuleType:
 
 
 def to_bytes(params: Params) -> bytes:
-  """Parameters as a safetensors file, with `/` between the levels of their names."""
+  """Serialises parameters as safetensors, with `/` between the levels of a name."""
   flat = traverse_util.flatten_dict(params, sep="/")
   return safetensors.numpy.save({k: np.array(x, order="C") for k, x in flat.items()})
 
 
 def beside(name: str, key: str, file: str) -> Path | None:
-  """Finds a file that a model on disk may lack. One on the hub must have it."""
+  """Finds a file beside a model's weights. Only a model on disk may lack it (None)."""
   place = Path(name).expanduser()
   folder = place.parent if place.is_file() else place
   if folder.is_dir() and not (folder / file).is_file():
@@ -90,7 +92,8 @@ class _Tensors(StateDict):
   """An open file's tensors in float32, each read when it is asked for."""
 
   def __init__(self, file: safetensors.safe_open) -> None:
-    self._file, self._names = file, dict.fromkeys(file.keys())
+    self._file = file
+    self._names = dict.fromkeys(file.keys())
 
   def __getitem__(self, name: str) -> np.ndarray:
     if name not in self:
@@ -109,29 +112,21 @@ class _Tensors(StateDict):
 
 @contextlib.contextmanager
 def reading(path: Path, key: str, expected: str) -> Iterator[StateDict]:
-  """Yields float32 tensors. A block that cannot use them ends in a `UserError`."""
-  with _expecting(path, key, expected), safetensors.safe_open(path, "numpy") as file:
-    yield _Tensors(file)
+  """Opens a safetensors file, and yields its tensors in float32.
 
-
-def shape_of(path: Path, tensor: str, key: str, expected: str) -> list[int]:
-  """Reads a tensor's shape from the file's header alone."""
-  with _expecting(path, key, expected), safetensors.safe_open(path, "numpy") as file:
-    names = {name.removeprefix("model."): name for name in file.keys()}  # noqa: SIM118
-    return file.get_slice(names[tensor]).get_shape()
-
-
-@contextlib.contextmanager
-def _expecting(path: Path, key: str, expected: str) -> Iterator[None]:
+  If it is unreadable, or the block finds a tensor missing or wrong, a `UserError` says
+  that the file of the setting `key` is not what was `expected`.
+  """
   try:
-    yield
+    with safetensors.safe_open(path, "numpy") as file:
+      yield _Tensors(file)
   except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
     raise UserError(f"{key}: {path} is not {expected} ({error}).") from error
 
 
 def check_fit(module: nn.Module, params: Params, *shapes: tuple[int, ...]) -> None:
-  """Raises unless these are exactly the parameters for inputs of these shapes."""
+  """Raises unless `params` are exactly the module's, for inputs of these shapes."""
   inputs = (np.zeros(shape, np.float32) for shape in shapes)
   expected = jax.eval_shape(module.init, jax.random.key(0), *inputs)["params"]
   if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, params):
-    raise ValueError("its layers have other names or shapes")
+    raise ValueError("its layers do not have the expected names and shapes")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import samples
 from flax import traverse_util
+from samples import matmuls
 
 from sgcap_jax import decoding, metrics, models, tasks
 from sgcap_jax._runtime.parallel import Parallel
@@ -124,24 +124,24 @@ def test_large_logits_are_not_rounded():
   params = samples.params(model, *inputs)
   params["logits"]["kernel"] *= 20
   params["logits"]["bias"] *= 0
-  decoder = decoding.Decoder(model, params, dtype=jnp.bfloat16)
   captions = samples.captions(0, [[5, 5]] * 3, 5)
-  logits = decoding.teacher_forced_logits(decoder, decoder.encode(*inputs), captions)
+
+  @jax.jit
+  def run(params):
+    decoder = decoding.Decoder(model, params, dtype=jnp.bfloat16)
+    return decoding.teacher_forced_logits(decoder, decoder.encode(*inputs), captions)
+
+  logits = np.asarray(run(params))
   assert logits.dtype == jnp.float32 and np.abs(logits).max() > 8
   assert np.mean(logits == logits.astype(jnp.bfloat16)) < 0.01
 
 
-def matmuls(jaxpr):
-  for equation in jaxpr.eqns:
-    if equation.primitive.name in ("dot_general", "conv_general_dilated"):
-      yield equation
-    for inner in jax.extend.core.jaxprs_in_params(equation.params):
-      yield from matmuls(inner)
+ONE_LAYER = captioner("combined").clone(encoder=models.GatedGCN(LABELS, WIDTH, 1))
 
 
 def matmuls_of_a_step(stage, dtype):
   batch = batch_of(2)
-  captioning = tasks.Captioning(captioner("combined"), None, 0, VECTORS, dtype)
+  captioning = tasks.Captioning(ONE_LAYER, None, 0, VECTORS, dtype)
   task = tasks.CrossEntropy(captioning)
   if stage == "self_critical":
     reward = metrics.CiderD.from_references([[[4, 5]], [[5]]])
@@ -162,7 +162,7 @@ def test_every_matmul_has_the_compute_type(stage):
   wide = [x for x in rough if {v.aval.dtype.name for v in x.invars} != {"bfloat16"}]
   # Only the forward pass of `encode`, which the greedy baseline repeats.
   one = jax.tree.map(lambda x: x[0], batch_of(2))
-  model = captioner("combined")
+  model = ONE_LAYER
   inputs = tasks.Captioning(model).inputs(one, VECTORS)
   params = jax.eval_shape(model.init, KEY, *inputs, np.int32(0))
   encode = jax.make_jaxpr(lambda *args: model.apply(*args, method="encode"))
@@ -193,7 +193,7 @@ class Narrow(Bare):
 
 def test_a_model_may_start_its_state_in_bfloat16_from_numpy_inputs():
   batch = batch_of(2)
-  params = tasks.Captioning(Narrow()).init(KEY, batch)
+  params = jax.jit(tasks.Captioning(Narrow()).init)(KEY, batch)
 
   @jax.jit
   def loss(params):

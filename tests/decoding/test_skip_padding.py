@@ -2,42 +2,24 @@
 
 import dataclasses
 import functools
+import sys
 
+import equations
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 import samples
+from samples import assert_close
 
 from sgcap_jax import UserError, decoding, metrics, models, tasks
 from sgcap_jax._text.vocabulary import EOS, PAD
-from sgcap_jax.decoding import _live_matmuls as matmuls
+from sgcap_jax.decoding import _skip_padding
 from sgcap_jax.structs import Batch
 
 KEYS = jax.random.split(jax.random.key(1), 3)
-
-
-class Normalised(models.Captioner):
-  """It rescales a kernel, and has no derivative where a matmul or its state is 0."""
-
-  def setup(self):
-    self.table = nn.Embed(samples.WORDS, 6)
-    self.word, self.mix = nn.Dense(6, use_bias=False), nn.Dense(6, use_bias=False)
-    self.scaled, self.out = nn.WeightNorm(nn.Dense(6)), nn.Dense(6, use_bias=False)
-
-  def encode(self, regions, graph):
-    return regions.whole, regions.whole[:6]
-
-  def embed(self, word):
-    return unit(self.word(self.table(word)))
-
-  def step(self, memory, h, embedded):
-    h = unit(self.mix(unit(h))) + self.scaled(embedded * memory[:6])
-    return h, h
-
-  def readout(self, h):
-    return self.table.attend(unit(self.out(unit(h))))
 
 
 class Hooked(models.Captioner):
@@ -78,12 +60,8 @@ def own(layer, x):
   return y * jnp.where(error < 1e-4, 1, jnp.nan)
 
 
-def unit(x):
-  return x / jnp.linalg.norm(x)
-
-
 MODELS = samples.MODELS | dict(
-  unusual=samples.Unusual(), normalised=Normalised(), hooked=Hooked()
+  unusual=samples.Unusual(), normalised=samples.Normalised(), hooked=Hooked()
 )
 
 
@@ -91,12 +69,7 @@ MODELS = samples.MODELS | dict(
 def _treat_small_layers_as_large(monkeypatch):
   settings = dict(_WEIGHTS_PER_COUNT=12, _MOST_COUNTS=3, _ROW_BLOCK=2, _FEW_ROWS=4)
   for name, value in settings.items():
-    monkeypatch.setattr(matmuls, name, value)
-
-
-def assert_close(found, expected):
-  check = functools.partial(np.testing.assert_allclose, rtol=1e-3, equal_nan=False)
-  jax.tree.map(functools.partial(check, atol=2e-4), found, expected)
+    monkeypatch.setattr(_skip_padding, name, value)
 
 
 def loss(model, inputs, skip_padding, params, captions, weights=None):
@@ -105,8 +78,16 @@ def loss(model, inputs, skip_padding, params, captions, weights=None):
   return 3 * decoding.teacher_forced_loss(decoder, encoding, captions, weights=weights)
 
 
+# The combined captioner has every layer of the hierarchical one.
 @pytest.mark.parametrize(
-  "name", ["obj+rel-a", "combined", "unusual", "normalised", "hooked"]
+  "name",
+  [
+    pytest.param("obj+rel-a", marks=runs.exhaustive),
+    "combined",
+    "unusual",
+    "normalised",
+    "hooked",
+  ],
 )
 def test_loss_and_gradients_are_those_of_the_plain_loop(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
@@ -181,7 +162,9 @@ def test_a_matmul_is_right_in_every_live_row(transposed):
 
   def of_row(x, alive):
     given = matrix.T if transposed else matrix
-    return matmuls.multiply(x, given, alive, transposed=transposed, share=True)
+    return _skip_padding._multiply_live(
+      x, given, alive, transposed=transposed, share=True
+    )
 
   of_all = jax.jit(jax.vmap(jax.vmap(of_row)))
   for share in np.linspace(0, 1, 50):
@@ -192,7 +175,7 @@ def test_a_matmul_is_right_in_every_live_row(transposed):
 def test_a_matmul_leaves_out_dead_and_repeated_rows():
   x = np.float32([[1, 2, 1, 3, 2, 1], [4, 5, 6, 7, 8, 9]])[..., None]
   alive = np.arange(6) < np.array([[6], [1]])
-  rows = matmuls._on_live_rows(lambda x: x * 0 + len(x), x, alive, 3, share=True)
+  rows = _skip_padding._on_live_rows(lambda x: x * 0 + len(x), x, alive, 3, share=True)
   assert rows.max() == 4
 
 
@@ -224,13 +207,13 @@ def test_a_second_derivative_is_refused():
 def test_each_matmul_is_made_once_and_only_for_live_rows(monkeypatch):
   model, inputs = MODELS["i"], samples.inputs("", 0)
   captions, counts = samples.captions(0, [[5, 2], [3, 1], [1, 4]], 5), []
-  choose = matmuls._on_enough_rows
+  choose = _skip_padding._on_enough_rows
 
   def counting(function, needed, *args):
     jax.debug.callback(lambda count: counts.append(int(count)), needed.sum())
     return choose(function, needed, *args)
 
-  monkeypatch.setattr(matmuls, "_on_enough_rows", counting)
+  monkeypatch.setattr(_skip_padding, "_on_enough_rows", counting)
   gradient = jax.grad(functools.partial(loss, model, inputs, True))
   jax.block_until_ready(jax.jit(gradient)(samples.params(model, *inputs), captions))
   jax.effects_barrier()
@@ -248,3 +231,47 @@ def test_a_layer_on_the_memory_is_not_recorded_for_each_token():
 
   calls = jax.eval_shape(trace).step["twice",]
   assert [x.shape for x, _ in calls] == [(*words.shape, samples.HIDDEN)]
+
+
+@pytest.mark.parametrize(
+  "options", [{}, dict(skip_padding=True, dtype="bfloat16", unroll=True)]
+)
+def test_the_plain_path_needs_neither_this_module_nor_an_interceptor(
+  options, monkeypatch
+):
+  monkeypatch.setitem(sys.modules, _skip_padding.__name__, None)  # Importing it fails.
+  monkeypatch.delattr(nn, "intercept_methods")
+  caption = [4, EOS, PAD]
+  batch = Batch(np.arange(3), *samples.inputs("", 0), np.tile(caption, (3, 1, 1)))
+  rows = np.zeros((3, 5, 5), np.float32)
+  rows[0, :, 4] = rows[1, :, EOS] = 1  # It favours that caption, whatever it has read.
+  captioning = tasks.Captioning(samples.Table(5, 3), **options)
+
+  def gradient(task, params):
+    def total(params):
+      return task.loss(params, task.constants, batch, KEYS[0], 99)["loss"].total
+
+    return jax.grad(total)(params)["rows"].sum(axis=1)
+
+  @jax.jit
+  def run(params):
+    decoder, _ = encoded = captioning.encode(params, None, batch)
+    assert decoder.precompute(5) is None
+    captions = (
+      decoding.greedy(*encoded, max_length=3),
+      decoding.sample(*encoded, KEYS, max_length=3, top_k=1)[:, 0],
+      decoding.beam_search(*encoded, max_length=3, beam_size=1)[0],
+    )
+    cross_entropy = tasks.CrossEntropy(captioning, scheduled_sampling=0.5)
+    self_critical = tasks.SelfCritical(
+      captioning, lambda x, _: x[..., 0] / 4, 8, "greedy"
+    )
+    return captions, gradient(cross_entropy, params), gradient(self_critical, params)
+
+  captions, cross_entropy, self_critical = jax.device_get(run({"rows": rows}))
+  assert np.all(np.array(captions) == caption)
+  expected = 3 * (np.exp(equations.log_softmax(rows[:2, 0])) - np.eye(5)[caption[:2]])
+  assert_close(cross_entropy[:2], expected)
+  assert self_critical[0, 4] < 0 < self_critical[0, EOS]  # Word 4 is rewarded.
+  with pytest.raises(ImportError):
+    decoding.Decoder(captioning.model, {}, skip_padding=True).precompute(5)

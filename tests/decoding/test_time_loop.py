@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 import samples
-import test_skip_padding
-from test_precision import matmuls
+from samples import assert_close, matmuls
 
 from sgcap_jax import decoding, metrics, tasks
 from sgcap_jax.decoding import _time_loop
@@ -16,11 +16,6 @@ from sgcap_jax.structs import Batch
 
 LENGTH = 5
 KEYS = jax.random.split(jax.random.key(1), 3)
-
-
-def assert_close(found, expected):
-  check = functools.partial(np.testing.assert_allclose, rtol=1e-3, equal_nan=False)
-  jax.tree.map(functools.partial(check, atol=2e-4), found, expected)
 
 
 def weights(seed):
@@ -85,10 +80,11 @@ def test_only_short_captions_are_unrolled_in_full(length, has_loop):
   assert ("while" in jax.jit(run).lower(jnp.ones(length)).as_text()) == has_loop
 
 
-@pytest.mark.parametrize("name", ["combined", "unusual"])
-def test_unrolling_changes_no_caption_loss_or_gradient(name, request):
-  if name == "combined":
-    request.getfixturevalue("lengthy")
+# `test_steering` and `test_precision` have the unrolled gradients of the combined one.
+@pytest.mark.parametrize(
+  "name", [pytest.param("combined", marks=runs.exhaustive), "unusual"]
+)
+def test_unrolling_changes_no_caption_loss_or_gradient(name):
   model = samples.Unusual() if name == "unusual" else samples.MODELS[name]
   inputs = samples.inputs(name, 0)
   params = samples.params(model, *inputs)
@@ -116,7 +112,7 @@ def test_unrolling_changes_no_caption_loss_or_gradient(name, request):
 
 
 def test_unrolling_copies_no_kernel_that_a_vector_scales():
-  model, inputs = test_skip_padding.Normalised(), samples.inputs("", 0)
+  model, inputs = samples.Normalised(), samples.inputs("", 0)
   captions = samples.captions(0, [[2, 2]] * 3, 2)
 
   def loss(params):

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from parsing_samples import CLASSES, PREDICATES, candidates, iou, truth_of
 
-from sgcap_jax import models
-from sgcap_jax.models._parsers import factorizable, geometry
-from sgcap_jax.vision import roi_align
+from sgcap_jax import models, vision
+from sgcap_jax.models import _factorizable, _parser
 
 SIZES = dict(num_classes=CLASSES, num_predicates=PREDICATES, pool_size=2)
 GRAPHS = [
@@ -63,8 +62,11 @@ def union(a, b):
   return np.concatenate([np.minimum(a, b)[:2], np.maximum(a, b)[2:]])
 
 
+roi_align = jax.jit(vision.roi_align, static_argnums=(2, 3))
+
+
 def pooled(asked, box):
-  return np.asarray(roi_align(asked.features, box[None], 2)[0], float)
+  return np.asarray(roi_align(asked.features, box[None], 2), float)[0]
 
 
 def assert_parse(found, predicates, classes, deltas):
@@ -119,7 +121,8 @@ def test_message_passing_follows_its_equations(pooling, rounds):
 
 
 def clustered(asked, most):
-  boxes, pairs, scores = np.asarray(asked.boxes), asked.pairs.tolist(), asked.scores
+  asked = jax.device_get(asked)
+  boxes, pairs, scores = asked.boxes, asked.pairs.tolist(), asked.scores
   unions = [union(boxes[i], boxes[j]) for i, j in pairs]
   founders, home = [], {}
   for pair in sorted(
@@ -137,7 +140,7 @@ def clustered(asked, most):
 @pytest.mark.parametrize("most", [3, 40])
 def test_subgraphs_are_founded_and_claimed_best_first(most):
   founders, expected = clustered(candidates(9), most)
-  boxes, home = factorizable.cluster(candidates(9), most)
+  boxes, home = jax.jit(_factorizable.cluster, static_argnums=1)(candidates(9), most)
   assert 3 <= len(founders) < 30
   assert home.tolist() == expected
   np.testing.assert_array_equal(boxes[: len(founders)], founders)
@@ -219,13 +222,15 @@ def smoothed_prior(subject, object_):
 
 def test_fusion_follows_its_equations():
   model, asked = PARSERS["fusion"], candidates().replace(labels=jnp.array([1, 2, 0, 3]))
-  p, boxes = random_params(model), asked.boxes
+  p, boxes = random_params(model), np.asarray(asked.boxes)
   means = np.asarray(roi_align(asked.features, boxes, 8, 1)).mean(axis=(1, 2))
-  v = relu(affine(p["box"], means) + affine(p["place"], geometry.of_boxes(boxes)))
+  v = relu(
+    affine(p["box"], means) + affine(p["place"], jax.jit(_parser.box_geometry)(boxes))
+  )
   classes = affine(p["classes"], v)
   labels = [1, 2, classes[2, 1:].argmax() + 1, 3]
   nodes = p["labels"]["embedding"][labels] + affine(p["pixels"], v) / 10
-  places, predicates = geometry.of_pairs(*boxes[asked.pairs.T]), []
+  places, predicates = jax.jit(_parser.pair_geometry)(*boxes[asked.pairs.T]), []
   for (i, j), g in zip(asked.pairs.tolist(), np.asarray(places), strict=True):
     prior = smoothed_prior(labels[i], labels[j])
     related = 1 - prior[0]
@@ -259,7 +264,7 @@ def test_padding_changes_nothing_and_no_objects_is_ordinary(name):
   params = random_params(model)
   plain, padded = (run(model, params, candidates(pad=pad)) for pad in (0, 3))
   for a, b in zip(jax.tree.leaves(plain), jax.tree.leaves(padded), strict=True):
-    np.testing.assert_allclose(a, b[: len(a)], atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(a, np.asarray(b)[: len(a)], atol=1e-4, rtol=1e-4)
 
   def total(params):
     parse = model.apply({"params": params}, candidates(0, pad=3))

@@ -1,6 +1,7 @@
 """A focus: its words, its draws, the models that read it, and its reward."""
 
 import collections
+import functools
 import json
 
 import jax
@@ -132,10 +133,8 @@ def test_a_model_reads_the_first_and_last_words_of_a_long_end():
   short = words.encode(["two red dogs", "on", "red sofa"])
   assert spelled(long)[0] == [{"two"}, {"sitting"}, {"red"}, {"dog", "dogs"}]
   table = np.random.default_rng(0).normal(size=(len(WORDS), 4))
-  states = [
-    steering.init_with_output(KEY, (), x, table[x], method="start")[0]
-    for x in (long, short)
-  ]
+  start = jax.jit(functools.partial(steering.init_with_output, method="start"))
+  states = [start(KEY, (), x, table[x])[0] for x in (long, short)]
   jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-6), *states)
 
 
@@ -199,6 +198,7 @@ def test_a_caption_draws_only_what_it_states(tmp_path):
   np.testing.assert_equal(again, drawn[[9, 3]])
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def logits_of(model, params, focus):
   decoder = decoding.Decoder(model, params)
   encoding = decoder.encode(*INPUTS).focused(focus)
@@ -210,20 +210,21 @@ def test_logits_follow_the_equations(name):
   """In NumPy, around the methods of the same model without steering."""
   model, focus = MODELS[name], random_focus(2)
   params = samples.params(model, *INPUTS)
-  found = jax.jit(logits_of, static_argnums=0)(model, params, focus)
+  found = np.asarray(logits_of(model, params, focus))
   own, table = params["steering"], params["embedding"]["embedding"]
   table = table * (8**0.5 if name == "transformer" else 1)
 
   @jax.jit
   def plain(inputs, words, term, shifts):
-    def run(m):
-      (memory, state), logits, outputs = m.encode(*inputs), [], []
-      for word, shift in zip(words, shifts, strict=True):
-        state, h = m.step(memory, state, m.embed(word) + term)
-        outputs.append(h), logits.append(m.readout(h + shift))
-      return jnp.stack(logits), jnp.stack(outputs)
+    run = functools.partial(model.clone(steerable=False).apply, {"params": params})
+    memory, state = run(*inputs, method="encode")
 
-    return model.clone(steerable=False).apply({"params": params}, method=run)
+    def advance(state, now):
+      word, shift = now
+      state, h = run(memory, state, run(word, method="embed") + term, method="step")
+      return state, (run(h + shift, method="readout"), h)
+
+    return jax.lax.scan(advance, state, (words, shifts))[1]
 
   for b, k in np.ndindex(3, 2):
     parts = [[table[x[x != 0]].mean(0) for x in y if x.any()] for y in focus[b, k]]
@@ -243,7 +244,7 @@ def test_logits_follow_the_equations(name):
       np.add.at(logits[t], forms[j], g[t, j])
     real = CAPTIONS[b, k] != decoding.PAD
     np.testing.assert_allclose(found[b, k][real], logits[real], atol=2e-4)
-  without = jax.jit(logits_of, static_argnums=0)(model, params, None)
+  without = np.asarray(logits_of(model, params, None))
   np.testing.assert_allclose(found[2], without[2], atol=1e-5)
   assert np.abs(found[0] - without[0]).max() > 0.1
 
@@ -260,18 +261,30 @@ def test_beam_search_scores_a_focused_caption_as_teacher_forcing_does(name):
   np.testing.assert_allclose(*both(samples.params(MODELS[name], *INPUTS)), atol=1e-4)
 
 
+class Free(samples.Table):
+  """It takes a focus and ignores it, so only the search can follow it."""
+
+  def steer(self, state, focus):
+    return state
+
+
+@jax.jit
+def best_and_sampled(rows, focus):
+  decoder = decoding.Decoder(Free(7, 4), {"rows": rows})
+  encoding = decoder.encode(*jax.tree.map(lambda x: x[:1], INPUTS)).focused(focus)
+  best, _ = decoding.beam_search(decoder, encoding, max_length=4, beam_size=128)
+  return best[0], decoding.sample(decoder, encoding, KEY[None], max_length=4, count=50)[
+    0
+  ]
+
+
 @pytest.mark.parametrize("parts", [(4, 5), (5, 4), (6, 0), (4, 4), (0, 0)])
 def test_a_search_finds_the_best_caption_that_names_its_focus_in_order(parts):
-  class Free(samples.Table):
-    def steer(self, state, focus):
-      return state
-
   rows = np.random.default_rng(1).normal(size=(4, 7, 7)).astype(np.float32)
   rows[..., decoding.EOS] += 3
   focus = np.zeros((1, 1, 3, 3, 4), np.int32)
   focus[0, 0, ::2, -1, 0] = subject, target = parts
-  decoder = decoding.Decoder(Free(7, 4), {"rows": jnp.asarray(rows)})
-  encoding = decoder.encode(*jax.tree.map(lambda x: x[:1], INPUTS)).focused(focus)
+  table = jax.nn.log_softmax(rows).tolist()
 
   def is_allowed(caption):
     before = caption[: caption.index(subject)] if subject in caption else caption
@@ -279,24 +292,22 @@ def test_a_search_finds_the_best_caption_that_names_its_focus_in_order(parts):
     return is_whole and (target == subject or target not in before)
 
   def log_prob(caption):
-    table, words = jax.nn.log_softmax(rows).tolist(), (decoding.BOS, *caption)
+    words = decoding.BOS, *caption
     return sum(table[t][words[t]][word] for t, word in enumerate(caption))
 
-  def trimmed(tokens):
-    return tuple(filter(None, tokens.tolist()))
-
-  best = max(filter(is_allowed, samples.every_caption(7, 4)), key=log_prob)
-  tokens, _ = decoding.beam_search(decoder, encoding, max_length=4, beam_size=128)
-  assert trimmed(tokens[0]) == best
-  drawn = decoding.sample(decoder, encoding, KEY[None], max_length=4, count=50)
-  assert all(is_allowed(trimmed(x)) for x in drawn[0])
+  best, drawn = jax.device_get(best_and_sampled(rows, focus))
+  allowed = filter(is_allowed, samples.every_caption(7, 4))
+  assert samples.unpadded(best) == max(allowed, key=log_prob)
+  assert all(is_allowed(samples.unpadded(x)) for x in drawn)
 
 
 def test_guidance_extrapolates_from_the_plain_log_probabilities():
   model, focus = MODELS["lstm"], random_focus(2)
-  params, run = samples.params(model, *INPUTS), jax.jit(logits_of, static_argnums=0)
-  focused, plain = (jax.nn.log_softmax(run(model, params, x)) for x in (focus, None))
-  found = run(Guided(model, 0.5), {"model": params}, focus)
+  params = samples.params(model, *INPUTS)
+  focused, plain = (
+    jax.nn.log_softmax(logits_of(model, params, x)) for x in (focus, None)
+  )
+  found = logits_of(Guided(model, 0.5), {"model": params}, focus)
   np.testing.assert_allclose(found, 1.5 * focused - 0.5 * plain, atol=1e-4)
 
 

@@ -35,9 +35,17 @@ def objective(params):
 
 
 @pytest.mark.parametrize(
-  ("accumulate", "is_mapped"), [(1, False), (2, False), (1, True), (2, True)]
+  ("optimizer", "accumulate", "is_mapped"),
+  [
+    # Plain SGD alone shows any error in the gradient's scale.
+    *(
+      (optax.sgd(0.1), pieces, mapped) for pieces in (1, 2) for mapped in (False, True)
+    ),
+    (optax.adamw(0.1), 2, True),
+    (optax.lbfgs(), 1, False),
+    (optax.lbfgs(), 2, True),
+  ],
 )
-@pytest.mark.parametrize("optimizer", [optax.adamw(0.1), optax.sgd(0.1), optax.lbfgs()])
 def test_any_optimiser_minimises_each_loss_over_its_own_count(
   optimizer, accumulate, is_mapped
 ):

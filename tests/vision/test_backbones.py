@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
+from random_networks import random_tensors
 
 from sgcap_jax import UserError, vision
 from sgcap_jax.vision import _backbones
@@ -37,28 +38,6 @@ def features(tensors, pixels):
       x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
     x = (x + y).clip(0)
   return np.moveaxis(x, 0, -1)
-
-
-def random_tensors():
-  rng, tensors = np.random.default_rng(0), {}
-
-  def add(conv, norm, outputs, inputs, size):
-    kernel = rng.standard_normal((outputs, inputs, size, size), np.float32)
-    tensors[f"{conv}.weight"] = kernel / np.float32(size * inputs**0.5)
-    for name in ("weight", "bias", "running_mean", "running_var"):
-      tensors[f"{norm}.{name}"] = rng.random(outputs, np.float32) + 0.5
-
-  add("conv1", "bn1", 64, 3, 7)
-  inputs = 64
-  for block in ("layer1.0", "layer1.1", "layer2.0", "layer3.0", "layer4.0"):
-    width = 32 * 2 ** int(block[5])
-    add(f"{block}.conv1", f"{block}.bn1", width, inputs, 1)
-    add(f"{block}.conv2", f"{block}.bn2", width, width, 3)
-    add(f"{block}.conv3", f"{block}.bn3", 4 * width, width, 1)
-    if block.endswith("0"):
-      add(f"{block}.downsample.0", f"{block}.downsample.1", 4 * width, inputs, 1)
-    inputs = 4 * width
-  return tensors
 
 
 def assert_agrees(name):

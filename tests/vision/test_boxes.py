@@ -19,7 +19,7 @@ def test_deltas_are_faster_rcnns_and_decode_undoes_them():
   expected = [0.5, 0.25, math.log(2), math.log(2)]
   np.testing.assert_allclose(_boxes.encode(box, anchor), expected, rtol=1e-5)
   boxes, anchors = random_boxes(0, 50), random_boxes(1, 50)
-  again = _boxes.decode(_boxes.encode(boxes, anchors), anchors)
+  again = jax.jit(lambda x: _boxes.decode(_boxes.encode(x, anchors), anchors))(boxes)
   np.testing.assert_allclose(again, boxes, atol=1e-5)
 
 
@@ -37,8 +37,8 @@ def test_suppression_is_greedy_within_each_group(seed):
   for i in np.argsort(-scores)[: np.isfinite(scores).sum()]:
     if all(groups[i] != groups[j] or iou(boxes[i], boxes[j]) <= 0.2 for j in expected):
       expected.append(i)
-  arrays = [jnp.asarray(x) for x in (boxes, scores, groups)]
-  kept, mask = _boxes.nms(*arrays[:2], 0.2, 45, arrays[2])
+  nms = jax.jit(_boxes.nms, static_argnums=3)
+  kept, mask = jax.device_get(nms(boxes, scores, 0.2, 45, groups))
   assert 5 < len(expected) < 30
   assert kept[mask].tolist() == expected
 
@@ -56,7 +56,8 @@ def test_roi_align_is_the_mean_of_bilinear_samples():
     left, top, right, bottom = boxes[box]
     x, y = left + (right - left) * (j + 0.5) / 6, top + (bottom - top) * (i + 0.5) / 6
     expected[box, i // 2, j // 2, channel] += sample(x, y, channel) / 4
-  np.testing.assert_allclose(_boxes.roi_align(features, boxes, 3), expected, atol=1e-5)
+  bins = jax.jit(_boxes.roi_align, static_argnums=2)(features, boxes, 3)
+  np.testing.assert_allclose(bins, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("positives", "negatives"), [(9, 20), (2, 20), (9, 1), (0, 0)])
@@ -65,7 +66,10 @@ def test_a_draw_is_at_most_half_positive_and_filled_with_negatives(
 ):
   kinds = np.repeat([0, 1, 2], [positives, negatives, 30 - positives - negatives])
   first = np.arange(30) == 1
-  chosen, mask = _subsampling.draw(jax.random.key(0), kinds == 0, kinds == 1, 8, first)
+  draw = jax.jit(_subsampling.subsample, static_argnums=3)
+  chosen, mask = jax.device_get(
+    draw(jax.random.key(0), kinds == 0, kinds == 1, 8, first)
+  )
   taken = min(positives, 4)
   counts = np.bincount(kinds[chosen[mask]], minlength=3)
   assert counts.tolist() == [taken, min(negatives, 8 - taken), 0]
@@ -94,21 +98,25 @@ def test_the_anchors_loss_is_faster_rcnns():
       errors = np.abs(deltas[i] - _boxes.encode(truth.boxes[box], anchors[i]))
       total += np.where(errors < 1 / 9, 4.5 * errors**2, errors - 1 / 18).sum()
   scored = AnchorScores(anchors, jnp.asarray(logits), jnp.asarray(deltas))
-  found = _proposals.anchor_loss(scored, truth, jax.random.key(0), 256)
+  found = jax.jit(lambda key: _proposals.anchor_loss(scored, truth, key, 256))(
+    jax.random.key(0)
+  )
   assert found == pytest.approx(total / 4, rel=1e-5)
 
   # With the border's anchors, the last is the second box's best, and the third is not.
-  positive, negative, _ = _proposals.label_anchors(anchors, truth, border_anchors=True)
+  positive, negative, _ = jax.jit(_proposals.label_anchors)(
+    anchors, truth, border_anchors=True
+  )
   assert np.flatnonzero(positive).tolist() == [0, 1, 5]
   assert np.flatnonzero(negative).tolist() == [3]
 
 
 def test_each_cell_scores_the_anchors_around_it():
   network, features = ProposalNetwork((0.2, 0.4), width=4), np.zeros((4, 5, 3))
-  params = network.init(jax.random.key(0), features)
+  params = jax.jit(network.init)(jax.random.key(0), features)
   features[0, 4] = 1
-  anchors, logits, _ = network.apply(params, features)
-  centres, sides = _boxes.centres_and_sides(anchors)
+  anchors, logits, _ = jax.device_get(jax.jit(network.apply)(params, features))
+  centres, sides = jax.device_get(_boxes.centres_and_sides(anchors))
   np.testing.assert_allclose(sides[:6, 1] / sides[:6, 0], [0.5, 1, 2] * 2, rtol=1e-5)
   np.testing.assert_allclose(sides[:6].prod(1), np.repeat([0.04, 0.16], 3), rtol=1e-5)
   is_near = (centres[:, 0] > 0.6) & (centres[:, 1] < 0.5)

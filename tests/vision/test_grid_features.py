@@ -55,7 +55,7 @@ def test_mistakes_are_named(photos, size, message):
     vision.grid_features(MEANS, photos, size)
 
 
-def test_models_and_vision_import_little():
+def test_models_vision_and_decoding_import_little():
   program = """
 import sys
 heavy = {"sgcap_jax.training", "sgcap_jax._pipeline", "tensorflow_datasets"}
@@ -64,5 +64,7 @@ found = {*heavy, "sgcap_jax.vision", "sgcap_jax.data"} & {*sys.modules}
 assert not found, found
 import sgcap_jax.vision
 assert not (found := heavy & {*sys.modules}), found
+import sgcap_jax.tasks
+assert "sgcap_jax.decoding._skip_padding" not in sys.modules
 """
   subprocess.run([sys.executable, "-c", program], check=True)

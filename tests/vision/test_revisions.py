@@ -55,7 +55,7 @@ def test_a_revision_is_downloaded_once_and_hashed_by_its_contents(
 
 @pytest.mark.parametrize("name", [f"{NAME}@v9", "no name/of/a model@v1"])
 def test_an_unknown_revision_or_name_is_refused(served, name):
-  with pytest.raises(UserError, match=f"{name}.* to be had from Hugging Face"):
+  with pytest.raises(UserError, match=f"{name}.* available on Hugging Face"):
     vision.load_backbone(name)
 
 

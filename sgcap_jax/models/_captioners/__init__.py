@@ -1,1 +1,1 @@
-"""The captioner protocol and the models that follow it."""
+"""Captioners that wrap other captioners."""

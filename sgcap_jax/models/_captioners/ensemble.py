@@ -7,13 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sgcap_jax.models._captioners.protocol import (
-  Captioner,
-  Embedded,
-  Memory,
-  Output,
-  State,
-)
+from sgcap_jax.models._captioner import Captioner, Embedded, Memory, Output, State
 from sgcap_jax.structs import Regions, SceneGraph
 
 
@@ -62,13 +56,13 @@ class Ensemble(Captioner):
       )
     if self.vector_columns is None:
       return graph
-    own = slice(*self.vector_columns[member])
+    part = slice(*self.vector_columns[member])
     vectors = {k: x for k, x in vars(graph).items() if k.endswith("_vectors")}
-    return dataclasses.replace(graph, **jax.tree.map(lambda x: x[..., own], vectors))
+    return dataclasses.replace(graph, **jax.tree.map(lambda x: x[..., part], vectors))
 
   def reserve(self, state: State, length: int) -> State:
     pairs = zip(self.members, state, strict=True)
-    return tuple(member.reserve(own, length) for member, own in pairs)
+    return tuple(member.reserve(x, length) for member, x in pairs)
 
   @property
   def can_steer(self) -> bool:
@@ -76,7 +70,7 @@ class Ensemble(Captioner):
 
   def steer(self, state: State, focus: Array) -> State:
     pairs = zip(self.members, state, strict=True)
-    return tuple(member.steer(member_state, focus) for member, member_state in pairs)
+    return tuple(member.steer(x, focus) for member, x in pairs)
 
   def embed(self, word: Array) -> Embedded:
     return tuple(member.embed(word) for member in self.members)
@@ -85,11 +79,12 @@ class Ensemble(Captioner):
     self, memory: Memory, state: State, embedded: Embedded
   ) -> tuple[State, Output]:
     inputs = zip(self.members, memory, state, embedded, strict=True)
-    states, outputs = zip(*(member.step(*own) for member, *own in inputs), strict=True)
+    states, outputs = zip(*(member.step(*xs) for member, *xs in inputs), strict=True)
     return states, outputs
 
   def readout(self, output: Output) -> Array:
     """Returns the [V] logarithms of the mean probabilities."""
-    logits = [x.readout(own) for x, own in zip(self.members, output, strict=True)]
+    pairs = zip(self.members, output, strict=True)
+    logits = [member.readout(x) for member, x in pairs]
     log_probs = jax.nn.log_softmax(jnp.stack(logits).astype(jnp.float32))
     return jax.nn.logsumexp(log_probs, axis=0) - jnp.log(len(logits))

@@ -3,13 +3,7 @@
 import jax
 from jax import Array
 
-from sgcap_jax.models._captioners.protocol import (
-  Captioner,
-  Embedded,
-  Memory,
-  Output,
-  State,
-)
+from sgcap_jax.models._captioner import Captioner, Embedded, Memory, Output, State
 from sgcap_jax.structs import Regions, SceneGraph
 
 
@@ -18,11 +12,12 @@ class Guided(Captioner):
 
     logits = log p(y | focus) + weight (log p(y | focus) - log p(y))
 
-  So a word loses by being likely without the focus too. It runs the model twice.
+  So a word is penalised for being likely without the focus too. Each step runs the
+  model twice, and the state is the pair (with the focus, without it).
 
   Attributes:
-    model: has `steer`. Its parameters go under `model`.
-    weight: 0 is the model itself.
+    model: a captioner that takes a focus. Its parameters go under `model`.
+    weight: the strength of the guidance; 0 leaves the model as it is.
   """
 
   model: Captioner
@@ -45,10 +40,10 @@ class Guided(Captioner):
   def step(
     self, memory: Memory, state: State, embedded: Embedded
   ) -> tuple[State, Output]:
-    steps = (self.model.step(memory, own, embedded) for own in state)
+    steps = (self.model.step(memory, x, embedded) for x in state)
     states, outputs = zip(*steps, strict=True)
     return states, outputs
 
   def readout(self, output: Output) -> Array:
-    focused, plain = (jax.nn.log_softmax(self.model.readout(own)) for own in output)
+    focused, plain = (jax.nn.log_softmax(self.model.readout(x)) for x in output)
     return focused + self.weight * (focused - plain)

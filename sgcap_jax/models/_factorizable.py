@@ -1,13 +1,14 @@
 """Factorizable Net (Li et al. 2018), the parser of Wang et al. 2019, as released."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax import _boxes
-from sgcap_jax.models._parsers import layers
-from sgcap_jax.models._parsers.protocol import Parser
+from sgcap_jax.models import _parser
 from sgcap_jax.structs import Candidates, Parse
 
 _CLUSTER_IOU = 0.5
@@ -33,7 +34,7 @@ def cluster(candidates: Candidates, count: int) -> tuple[Array, Array]:
   return unions[kept], jnp.minimum(overlap, _CLUSTER_IOU).argmax(axis=1)
 
 
-class FactorizableNet(Parser):
+class FactorizableNet(_parser.Parser):
   """The Factorizable Net parser of Li et al. 2018, as in its released code.
 
   Objects o_i [N, H] and subgraph maps S_k [K, X, H], of X = pool_size^2 cells x, take
@@ -66,23 +67,21 @@ class FactorizableNet(Parser):
     def dense(name: str, x: Array, shrink: int = 1) -> Array:
       return nn.Dense(self.hidden // shrink, name=name)(nn.relu(x))
 
-    def pooled(boxes: Array) -> Array:
-      return _boxes.roi_align(candidates.features, boxes, self.pool_size)  # type: ignore
-
+    pooled = functools.partial(_parser.roi_bins, candidates, size=self.pool_size)
     count = min(self.subgraphs, len(candidates.pairs))
     boxes, subgraph_index = cluster(candidates, count)
-    incidence = sum(layers.ends(candidates))  # [E, N]
-    member = incidence.T @ jax.nn.one_hot(subgraph_index, count) > 0  # type: ignore[union-attr]
+    incidence = jnp.asarray(sum(_parser.one_hot_ends(candidates)))  # [E, N]
+    member = incidence.T @ jax.nn.one_hot(subgraph_index, count) > 0  # [N, K]
 
     o = pooled(candidates.boxes).reshape(len(member), -1)
     o = dense("object2", nn.Dense(self.hidden, name="object1")(o))  # [N, H]
     s = nn.relu(nn.Conv(self.hidden, (3, 3), name="subgraph1")(pooled(boxes)))
     s = nn.Conv(self.hidden, (3, 3), name="subgraph2")(s)
     s = s.reshape(count, -1, self.hidden)  # [K, X, H]
-    deltas = layers.box_deltas(nn.relu(o), self.num_classes)
+    deltas = _parser.box_deltas(nn.relu(o), self.num_classes)
 
-    def weights(of_objects: Array, of_cells: Array, over: tuple[int, ...]) -> Array:
-      match = jnp.einsum("nh,kxh->nkx", of_objects, of_cells) / (self.hidden / 2) ** 0.5
+    def weights(objects: Array, cells: Array, over: tuple[int, ...]) -> Array:
+      match = jnp.einsum("nh,kxh->nkx", objects, cells) / (self.hidden / 2) ** 0.5
       return jax.nn.softmax(match, axis=over, where=member[..., None])
 
     p = weights(dense("A", o, 2), dense("B", s, 2), over=(1, 2))
@@ -97,4 +96,4 @@ class FactorizableNet(Parser):
     z = dense("bottleneck", z + dense("W_r", s, 2)[subgraph_index], 4)  # [E, X, H / 4]
     z = dense("relation", z.reshape(len(z), -1))
     predicates = nn.Dense(self.num_predicates, name="predicates")(nn.relu(z))
-    return Parse(predicates, layers.class_logits(nn.relu(o), self.num_classes), deltas)
+    return Parse(predicates, _parser.class_logits(nn.relu(o), self.num_classes), deltas)

@@ -1,5 +1,7 @@
 """The two losses against NumPy and against exact expectations."""
 
+import functools
+
 import equations
 import jax
 import jax.numpy as jnp
@@ -62,7 +64,8 @@ def test_scheduled_sampling_starts_at_its_epoch_and_stops_rising():
   model, params, batch = real_setting("obj")
   plain = totals(tasks.CrossEntropy(captioning(model)), params, batch)["loss"].total
   task = tasks.CrossEntropy(captioning(model), 0.0, 0.8, 0.4, sampling_every=2)
-  loss = [float(totals(task, params, batch, e)["loss"].total) for e in (0, 1, 2, 4, 9)]
+  at = functools.partial(jax.jit(task.loss), params, task.constants, batch, KEY)
+  loss = [float(at(epoch)["loss"].total) for epoch in (0, 1, 2, 4, 9)]
   assert loss[:2] == pytest.approx([float(plain)] * 2)
   assert loss[1] != loss[2] != loss[3] == loss[4]
 
@@ -70,11 +73,15 @@ def test_scheduled_sampling_starts_at_its_epoch_and_stops_rising():
 def test_scheduled_sampling_swaps_its_share_for_draws_after_the_swapped_history():
   rows = np.full((LENGTH, VOCAB, VOCAB), -99.0, np.float32)
   rows[:, [BOS, 4], 5] = rows[:, 5, EOS] = rows[:, EOS, EOS] = 0
-  decoder = decoding.Decoder(samples.Table(VOCAB, LENGTH), {"rows": jnp.asarray(rows)})
-  encoding, captions = decoder.encode(*samples.inputs("", 0)), jnp.full((3, 900, 3), 4)
-  keys = jax.random.split(KEY, 3)
-  history = _teacher.scheduled_history(decoder, encoding, captions, keys, 0.25)
-  history = np.asarray(history)
+
+  @jax.jit
+  def swapped(rows):
+    decoder = decoding.Decoder(samples.Table(VOCAB, LENGTH), {"rows": rows})
+    encoded = decoder, decoder.encode(*samples.inputs("", 0))
+    captions, keys = jnp.full((3, 900, 3), 4), jax.random.split(KEY, 3)
+    return _teacher.scheduled_history(*encoded, captions, keys, 0.25)
+
+  history = np.asarray(swapped(rows))
   assert (history != 4).mean() == pytest.approx(0.25, abs=0.02)
   assert set(history[..., 1][history[..., 0] == 5]) == {4, EOS}
   assert set(history[..., 1][history[..., 0] == 4]) == {4, 5}

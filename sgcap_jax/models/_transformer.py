@@ -9,26 +9,30 @@ import numpy as np
 from jax import Array
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.models._attention import Items
-from sgcap_jax.models._captioners.protocol import Captioner, Embedded, Output, State
+from sgcap_jax.models._attention import (
+  CausalAttention,
+  Items,
+  KeyValues,
+  MultiHeadAttention,
+)
+from sgcap_jax.models._captioner import Captioner, Embedded, Output, State
 from sgcap_jax.models._layers import Dropout, drop_items, zipf_bias
-from sgcap_jax.models._multi_head import CausalAttention, KeyValues, MultiHeadAttention
 from sgcap_jax.models._steering import Focused, Steering, steered_step, unsaid_after
 from sgcap_jax.structs import Regions, SceneGraph
 
-_FIRST_CACHE = 64  # words, until `reserve` is told how many
+_FIRST_CACHE = 64  # words that a cache holds before `reserve` sets its length
 
 
 class TransformerMemory(NamedTuple):
   """What the decoder reads of an image at every word."""
 
-  whole: Array  # [H] added to each word
-  views: list[KeyValues]  # for each layer: of the `nodes`, and then of the `regions`
-  masks: dict[str, Array]  # of the views that there are, by those names
+  whole: Array  # [H] the whole image's vector, which is added to each word
+  views: list[KeyValues]  # each layer's keys and values: the nodes', then the regions'
+  masks: dict[str, Array]  # the masks of `nodes` and `regions`, where they are present
 
 
 class TransformerState(NamedTuple):
-  """The key-value cache."""
+  """The decoder's cache of the keys and values of the words that it has read."""
 
   t: Array  # [] words read so far
   caches: list[Array]  # for each layer
@@ -51,10 +55,10 @@ class TransformerCaptioner(Captioner):
   Attributes:
     vocab_size: V.
     hidden: H, the width of all tokens.
-    layers: of the decoder.
-    heads: of each attention. They must divide H.
+    layers: the depth of the decoder.
+    heads: how many each attention has, which must divide H.
     mlp_ratio: the MLPs' hidden width over H.
-    dropout: on the inputs, and on what each block adds to x.
+    dropout: the rate on the inputs, and on what each block adds to x.
     token_dropout: the share of regions and nodes that training hides.
     region_layers: Transformer encoder layers over the regions. A ViT's need none.
     encoder: maps a graph to nodes; usually `GatedGCN`.
@@ -87,7 +91,7 @@ class TransformerCaptioner(Captioner):
         f"model.heads, which is {self.heads}."
       )
     sizes = self.hidden, self.heads, self.mlp_ratio, self.dropout
-    self.embedding = nn.Embed(self.vocab_size, self.hidden)  # of variance 1 / H
+    self.embedding = nn.Embed(self.vocab_size, self.hidden)  # Its variance is 1 / H.
     self.bias = self.param("bias", zipf_bias, (self.vocab_size,))
     self.standardize = nn.LayerNorm(use_bias=False, use_scale=False)
     self.project_regions, self.project_whole, self.project_nodes = (
@@ -110,9 +114,8 @@ class TransformerCaptioner(Captioner):
       if self.encoder is None:
         raise UserError("To read graphs, the Transformer needs a model.encoder.")
       f = drop_items(self, self.encoder(graph), self.token_dropout)
-      views["nodes"] = Items(
-        self.node_norm(self.drop(self.project_nodes(f.values))), f.mask
-      )
+      nodes = self.node_norm(self.drop(self.project_nodes(f.values)))
+      views["nodes"] = Items(nodes, f.mask)
     sets = [views[name] for name in sorted(views)]
     keyed = [block.attend_image.prepare(*sets) for block in self.blocks]
     masks = {name: x.mask for name, x in views.items()}
@@ -155,16 +158,16 @@ class TransformerCaptioner(Captioner):
     self, memory: TransformerMemory, state: TransformerState, embedded: Array
   ) -> tuple[TransformerState, Array]:
     """Reads one [H] word. The output is the last layer's x_t, [H]."""
-    x, caches = embedded + _sinusoids(state.t, self.hidden) + memory.whole, []
-    for block, views, cache in zip(
-      self.blocks, memory.views, state.caches, strict=True
-    ):
+    x = embedded + _sinusoids(state.t, self.hidden) + memory.whole
+    caches = []
+    layers = zip(self.blocks, memory.views, state.caches, strict=True)
+    for block, views, cache in layers:
       cache, x, weights = block.step(views, cache, state.t, x)
       caches.append(cache)
-    for name, own in zip(sorted(memory.masks), weights, strict=True):
-      # What the regions' weights lack of 1 is the whole image's.
-      shown = len(memory.masks[name]) - (name == "regions")
-      self.sow("intermediates", f"attend_{name}", own[:shown])
+    for name, view_weights in zip(sorted(memory.masks), weights, strict=True):
+      # The whole image's token, which comes last among the regions, is not reported.
+      shown = len(memory.masks[name]) - (1 if name == "regions" else 0)
+      self.sow("intermediates", f"attend_{name}", view_weights[:shown])
     return TransformerState(state.t + 1, caches), x
 
   def readout(self, output: Output) -> Array:
@@ -180,12 +183,13 @@ class TransformerCaptioner(Captioner):
       x += state.term
     for block, views in zip(self.blocks, memory.views, strict=True):
       x = block(views, x)
-    return self.readout(
-      Focused(x, unsaid_after(state.unsaid, words)) if is_focused else x
-    )
+    output = Focused(x, unsaid_after(state.unsaid, words)) if is_focused else x
+    return self.readout(output)
 
 
 class _Block(nn.Module):
+  """The layers that the encoder's and the decoder's blocks have in common."""
+
   width: int
   heads: int
   mlp_ratio: int
@@ -207,7 +211,7 @@ class _EncoderBlock(_Block):
     self.attend = MultiHeadAttention(self.width, self.heads)
 
   def __call__(self, items: Items) -> Items:
-    """Updates [N, H] items."""
+    """Updates [N, H] items by self-attention and the MLP."""
     normed = self.self_norm(items.values)
     y, _ = self.attend(self.attend.prepare(Items(normed, items.mask)), normed)
     return Items(self._add_mlp(items.values + self.drop(y)), items.mask)
@@ -221,14 +225,18 @@ class _DecoderBlock(_Block):
     self.cross_norm = nn.LayerNorm()
 
   def __call__(self, views: KeyValues, x: Array) -> Array:
-    """Updates all [T, H] words."""
+    """Updates all [T, H] words of a caption at once."""
     x += self.drop(self.attend_words(self.self_norm(x)))
     return self._read_image(views, x)[0]
 
   def step(
     self, views: KeyValues, cache: Array, t: Array, x: Array
   ) -> tuple[Array, Array, Array]:
-    """Returns the new cache, the [H] word at position t, and its [S, N] weights."""
+    """Updates the [H] word at position t.
+
+    Returns:
+      The new cache, the word, and its [views, N] attention weights on the image.
+    """
     cache, y = self.attend_words.step(cache, t, self.self_norm(x))
     return cache, *self._read_image(views, x + self.drop(y))
 
@@ -238,7 +246,7 @@ class _DecoderBlock(_Block):
 
 
 def _sinusoids(t: Array, width: int) -> Array:
-  """Maps [...] positions to [..., width] (Vaswani et al. 2017, section 3.5)."""
+  """Encodes [...] positions as [..., width] (Vaswani et al. 2017, section 3.5)."""
   rates = (10_000 ** -np.linspace(0, 1, width // 2, endpoint=False)).astype(np.float32)
   angles = jnp.asarray(t)[..., None] * rates
   return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)

@@ -11,9 +11,8 @@ from jax import Array
 from sgcap_jax import _boxes
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import Params, PyTree
+from sgcap_jax.models import _parser
 from sgcap_jax.models._layers import Dropout
-from sgcap_jax.models._parsers import geometry, layers
-from sgcap_jax.models._parsers.protocol import Parser
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
 _INPUTS = ("pixels", "labels", "geometry")
@@ -40,7 +39,7 @@ class GRU(nn.Module):
     return (1 - z) * h + z * jnp.tanh(candidate)
 
 
-class MessagePassing(Parser):
+class MessagePassing(_parser.Parser):
   """The iterative message passing parser of Xu et al. 2017.
 
   Nodes h_i [N, H] and edges e_ij [E, H] take one GRU step on their inputs, and then
@@ -56,12 +55,12 @@ class MessagePassing(Parser):
     num_predicates: predicates, with "none".
     inputs: any of `pixels`, `labels` and `geometry`, with commas between.
     hidden: H, the width of both GRUs.
-    rounds: of messages; all share their weights.
+    rounds: how often messages are passed; all rounds share their weights.
     pooling: `gated` as above; `gated_mean` divides m_i by the node's edges, so that
       it holds for any number of them; `mean` and `max` have no gates.
     pool_size: RoIAlign bins along each side of a box.
-    fc_width: of fc6 and fc7. At 4096, with 7 bins, they start from VGG-16's.
-    dropout: after those, and after the layers that read labels and geometry.
+    fc_width: the width of fc6 and fc7. At 4096, with 7 bins, they start from VGG-16's.
+    dropout: the rate after those, and after the layers that read labels and geometry.
   """
 
   inputs: str = "pixels"
@@ -74,25 +73,25 @@ class MessagePassing(Parser):
 
   @property
   def reads_pixels(self) -> bool:
-    return "pixels" in layers.input_names(self.inputs, _INPUTS)
+    return "pixels" in _parser.input_names(self.inputs, _INPUTS)
 
   @property
   def learns_from_labels(self) -> bool:
-    return "labels" in layers.input_names(self.inputs, _INPUTS)
+    return "labels" in _parser.input_names(self.inputs, _INPUTS)
 
   @nn.compact
   def __call__(self, candidates: Candidates) -> Parse:
     check_choice("The parser's pooling", self.pooling, _POOLINGS)
     node_gru, edge_gru = GRU(name="node_gru"), GRU(name="edge_gru")
     gates = [nn.Dense(1, name=f"w{number}") for number in (1, 2, 3, 4)]
-    subjects, objects = layers.ends(candidates)
+    subjects, objects = _parser.one_hot_ends(candidates)
 
     def gated(gate: int, node: Array, edge: Array, message: Array) -> Array:
       if not self.pooling.startswith("gated"):
         return message
       return nn.sigmoid(gates[gate](jnp.concatenate([node, edge], -1))) * message
 
-    x_nodes, x_edges = self._read(candidates)
+    x_nodes, x_edges = self._inputs(candidates)
     h = node_gru(x_nodes, jnp.zeros_like(x_nodes))  # [N, H]
     e = edge_gru(x_edges, jnp.zeros_like(x_edges))  # [E, H]
     for _ in range(self.rounds):
@@ -106,11 +105,11 @@ class MessagePassing(Parser):
       return Parse(predicates)
     classes = self.num_classes
     return Parse(
-      predicates, layers.class_logits(h, classes), layers.box_deltas(h, classes)
+      predicates, _parser.class_logits(h, classes), _parser.box_deltas(h, classes)
     )
 
   @nn.nowrap
-  def _read(self, candidates: Candidates) -> tuple[Array, Array]:
+  def _inputs(self, candidates: Candidates) -> tuple[Array, Array]:
     """Returns the [N, H] inputs of the nodes, and the [E, H] inputs of the edges."""
     boxes, (i, j) = candidates.boxes, candidates.pairs.T
     nodes, edges = [], []
@@ -121,9 +120,9 @@ class MessagePassing(Parser):
       )
       labels = table(candidates.labels)
       nodes, edges = [labels], [labels[i], labels[j]]
-    if "geometry" in layers.input_names(self.inputs, _INPUTS):
-      nodes.append(geometry.of_boxes(boxes))
-      edges.append(geometry.of_pairs(boxes[i], boxes[j]))
+    if "geometry" in _parser.input_names(self.inputs, _INPUTS):
+      nodes.append(_parser.box_geometry(boxes))
+      edges.append(_parser.pair_geometry(boxes[i], boxes[j]))
 
     def joined(name: str, parts: list[Array], boxes: Array) -> Array:
       read = []
@@ -132,8 +131,8 @@ class MessagePassing(Parser):
         read.append(Dropout(self.dropout)(nn.relu(layer(jnp.concatenate(parts, -1)))))
       if self.reads_pixels:
         sizes = self.pool_size, self.fc_width, self.dropout
-        pool = layers.BoxFeatures(*sizes, name=f"{name}_pixels")
-        read.append(pool(candidates.features, boxes))  # type: ignore[arg-type]
+        pool = _parser.BoxFeatures(*sizes, name=f"{name}_pixels")
+        read.append(pool(candidates, boxes))
       return nn.Dense(self.hidden, name=f"{name}_input")(jnp.concatenate(read, -1))
 
     unions = _boxes.union(boxes[i], boxes[j])
@@ -141,7 +140,7 @@ class MessagePassing(Parser):
 
   @nn.nowrap
   def _pool_ends(self, from_subject: Array, from_object: Array) -> Array:
-    """Returns m_ij, [E, H], given the [E, H] messages of each edge's two nodes."""
+    """Pools the [E, H] messages of each edge's two nodes into its input m_ij."""
     if self.pooling == "max":
       return jnp.maximum(from_subject, from_object)
     return (from_subject + from_object) / (2 if self.pooling == "mean" else 1)
@@ -150,7 +149,7 @@ class MessagePassing(Parser):
   def _pool_edges(
     self, outgoing: Array, incoming: Array, subjects: Array, objects: Array
   ) -> Array:
-    """Returns m_i, [N, H], given [E, H] messages; zero for a node without edges."""
+    """Pools edges' [E, H] messages into each node's input m_i; 0 without edges."""
     incidence = (subjects + objects).T  # [N, E]
     degree = incidence.sum(axis=1, keepdims=True)
     if self.pooling == "max":

@@ -8,9 +8,14 @@ from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioners.protocol import Captioner
-from sgcap_jax.models._layers import Dropout, Projection, word_embedding, word_logits
-from sgcap_jax.models._lstm import LSTMState
+from sgcap_jax.models._captioner import Captioner
+from sgcap_jax.models._layers import (
+  Dropout,
+  LSTMState,
+  Projection,
+  word_embedding,
+  word_logits,
+)
 from sgcap_jax.models._triples import TripleEncoder
 from sgcap_jax.structs import Regions, SceneGraph
 
@@ -34,7 +39,7 @@ class HierarchicalCaptioner(Captioner):
     variant: the context k_t. `obj+rel-a` is as above, `obj+rel-c` is [v_t; s_t], `obj`
       is v_t and `rel` is s_t. `nic` has none, and reads the whole image before BOS.
     hidden: width of the state, the word embedding, attention, o_i and r_j.
-    dropout: on o_i, r_j and the h_t that is read out.
+    dropout: the rate on o_i, r_j and the h_t that is read out.
     encoder: maps a graph to triples.
   """
 

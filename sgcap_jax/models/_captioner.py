@@ -1,4 +1,4 @@
-"""What training and decoding ask of a captioner."""
+"""The base class of captioners, whose methods training and decoding call."""
 
 from typing import TypeAlias
 
@@ -64,13 +64,13 @@ class Captioner(nn.Module):
     """Returns the image's memory and the first recurrent state: pytrees of arrays.
 
     Args:
-      regions: of one image, or None if the run uses none.
-      graph: of that image, or None if the run uses none.
+      regions: one image's, or None if the run uses none.
+      graph: that image's, or None if the run uses none.
     """
     raise NotImplementedError
 
   def embed(self, word: Array) -> Embedded:
-    """Returns all that depends on the previous word alone, given its scalar id."""
+    """Computes all that depends on the previous word alone, given its scalar id."""
     raise NotImplementedError
 
   def step(
@@ -127,10 +127,9 @@ class Captioner(nn.Module):
   @property
   def can_steer(self) -> bool:
     """Whether the model takes a focus, through its `steer`."""
-    has_steer = has_current_method(
-      self, "steer", {"embed", "step", "readout", "forward"}
-    )
-    return has_steer and getattr(self, "steerable", True)
+    others = {"embed", "step", "readout", "forward"}
+    is_enabled = getattr(self, "steerable", True)
+    return is_enabled and has_current_method(self, "steer", others)
 
   def __call__(
     self, regions: Regions | None, graph: SceneGraph | None, word: Array

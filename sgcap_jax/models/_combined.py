@@ -1,4 +1,4 @@
-"""The default captioner, which joins the two papers'."""
+"""The default captioner: Wang et al.'s cascade, with Li and Jiang's triples too."""
 
 import functools
 
@@ -8,15 +8,11 @@ from jax import Array
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioners.protocol import Embedded, Output, State
-from sgcap_jax.models._captioners.two_layer import (
-  TwoLayerCaptioner,
-  TwoLayerMemory,
-  TwoLayerState,
-)
+from sgcap_jax.models._captioner import Embedded, Output, State
 from sgcap_jax.models._layers import Projection, drop_items
 from sgcap_jax.models._steering import Steering, steered_step
 from sgcap_jax.models._triples import TripleEncoder
+from sgcap_jax.models._two_layer import TwoLayerCaptioner, TwoLayerMemory, TwoLayerState
 from sgcap_jax.structs import Regions, SceneGraph
 
 
@@ -39,7 +35,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
   Attributes:
     vocab_size: V.
     hidden: width of the word embedding, both LSTMs, and the projected v_i, f_j and r_j.
-    dropout: on those projections, the word embedding and the h2_t that is read out.
+    dropout: the rate on those projections, the embedding and the h2_t that is read out.
     attention: width of the four attentions.
     encoder: maps a graph to nodes; usually `GatedGCN`.
     triple_encoder: maps a graph to triples.
@@ -125,7 +121,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     return self.steering.readout(super().readout, output)
 
   def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
-    """Returns g_t and v_t, each [H], or the one whose input there is."""
+    """Returns g_t and v_t, each [H]. The context of an absent input is left out."""
     contexts = []
     if "nodes" in items:
       f = self.attend_nodes(items["nodes"], h1)

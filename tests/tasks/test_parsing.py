@@ -57,7 +57,7 @@ def test_recalls_are_those_of_an_exhaustive_count(constrained):
   rank = jax.jit(lambda o, x: PARSING.rank(o, Parse(x), 100, constrained).graph)
   tally, found = _recall.Recall(PREDICATES), []
   for truth, objects, logits in map(image, range(8)):
-    places = np.asarray(_recall.ranks(truth, rank(objects, logits)))
+    places = np.asarray(jax.jit(_recall.ranks)(truth, rank(objects, logits)))
     truth, objects = jax.device_get((truth, objects))
     mask, offers = truth.relation_mask, best_first(objects, logits, constrained)
     tally.add(places[mask], truth.predicates[mask])
@@ -89,7 +89,9 @@ def test_a_triple_like_a_better_one_is_suppressed():
   for offer in offers:
     if not any(same(plain, offer, plain, kept, 0.4) for kept in expected):
       expected.append(offer)
-  graph = PARSING.rank(objects, Parse(logits), 30, distinct=True).graph
+  graph = jax.jit(lambda *x: PARSING.rank(*x, 30, distinct=True))(
+    objects, Parse(logits)
+  ).graph
   triples = zip(graph.pairs.tolist(), graph.predicates.tolist(), strict=True)
   assert [(s, p, o) for (s, o), p in triples] == expected[:30] != offers[:30]
 
@@ -109,7 +111,7 @@ def test_drawn_boxes_and_pairs_have_the_targets_of_what_they_cover(proposes):
   nearby = np.concatenate([boxes + np.float32([0.02, 0.02, 0, 0]), random_boxes(0, 9)])
   proposed = Objects(nearby, np.zeros(12, int), np.ones(12), np.arange(12) < 11)
   asked, targets = jax.device_get(
-    relations(boxes=16, pairs=200).draw(
+    jax.jit(relations(boxes=16, pairs=200).draw)(
       truth, proposed if proposes else None, None, jax.random.key(0)
     )
   )
@@ -120,7 +122,7 @@ def test_drawn_boxes_and_pairs_have_the_targets_of_what_they_cover(proposes):
     covers[i] = np.argmax(overlaps) if max(overlaps) >= 0.5 else None
     assert targets.classes[i] == (0 if covers[i] is None else covers[i] + 2)
     if covers[i] is not None:
-      moved = _boxes.decode(targets.deltas[i] * DELTA_SCALE, asked.boxes[i])
+      moved = jax.jit(_boxes.decode)(targets.deltas[i] * DELTA_SCALE, asked.boxes[i])
       np.testing.assert_allclose(moved, boxes[covers[i]], atol=1e-5)
   pairs = asked.pairs[asked.pair_mask].tolist()
   assert sorted(map(tuple, pairs)) == list(itertools.permutations(covers, 2))
@@ -134,7 +136,9 @@ def test_the_loss_is_the_weighted_sum_of_its_three_parts():
   task = relations(predicate_weight=2, box_weight=0.5, smooth_boxes=True, balance=0.5)
   boxes, rng = random_boxes(0, 2), np.random.default_rng(0)
   truth = truth_of([1, 4], boxes, [(0, 2, 1)], pad=1)
-  asked, targets = task.draw(truth, None, None, jax.random.key(0))
+  asked, targets = jax.device_get(
+    jax.jit(task.draw)(truth, None, None, jax.random.key(0))
+  )
   shapes = (6, PREDICATES), (3, CLASSES), (3, CLASSES, 4)
   parse = Parse(*(rng.normal(0, 2, shape) for shape in shapes))
 
@@ -151,7 +155,7 @@ def test_the_loss_is_the_weighted_sum_of_its_three_parts():
   for e in np.flatnonzero(asked.pair_mask):
     weight, true = (1.5, 2) if asked.labels[asked.pairs[e, 0]] == 1 else (1, 0)
     expected += 2 * weight * wrong(parse.predicate_logits[e], true) / 2
-  found = task._losses(jax.tree.map(jnp.asarray, parse), asked, targets, True)
+  found = jax.jit(task._losses)(parse, asked, targets, True)
   assert found["loss"] == pytest.approx(expected, rel=1e-5)
 
 

@@ -40,8 +40,9 @@ def test_logits_follow_the_equations(name):
       np.testing.assert_allclose(found[image, slot], expected, atol=2e-5)
 
 
-@every_model
-def test_padding_changes_nothing(name):
+# These have every kind of layer. The equations, which all are held to, know no padding.
+@pytest.mark.parametrize("name", ["obj+rel-a", "rel-lstm", "i+g", "combined"])
+def test_more_padding_changes_nothing(name):
   model, params, inputs = setting(name, 1)
   noise = samples.inputs(name, 2, sizes=[(0, 0, 0)] * 3, room=(2, 3, 4))
   regions, graph = jax.tree.map(lambda *x: np.concatenate(x, axis=1), inputs, noise)
@@ -91,7 +92,7 @@ def test_a_repeated_triple_gives_its_place_to_the_next():
     label_vectors=np.float32([[3], [30], [3], [300], [0]]),
     predicate_vectors=np.zeros((6, 1), np.float32),
   )
-  items = models.TripleEncoder(count=3).apply({}, graph)
+  items = jax.jit(models.TripleEncoder(count=3).apply)({}, graph)
   np.testing.assert_allclose(items.values[:, 0], [11, 11, 101], rtol=1e-6)
   assert items.mask.all()
 
@@ -136,11 +137,11 @@ def test_a_scored_gcn_starts_from_modulated_embeddings():
   graph = jax.tree.map(lambda x: x[0], samples.inputs("g", 0)[1])
   scores = np.array([1, 0.5, 0.1, 0.01, 0, *[0.3] * 6], np.float32)
   gcn = models.GatedGCN(samples.LABELS, 4, layers=0, scored=True)
-  p = gcn.init(jax.random.key(0), graph)["params"]
+  p = jax.jit(gcn.init)(jax.random.key(0), graph)["params"]
   e = p["embed"]["embedding"][np.hstack([graph.labels, graph.predicates])]
   for given, s in ((scores, scores), (None, np.ones(11))):
     z = 0.5 + np.log(np.maximum(s, 0.01))[:, None] / 4
-    found = gcn.apply({"params": p}, graph.replace(scores=given)).values[:, :4]
+    found = jax.jit(gcn.apply)({"params": p}, graph.replace(scores=given)).values[:, :4]
     np.testing.assert_allclose(
       found, e * (1 + p["gamma"] * z) + p["beta"] * z, atol=1e-5
     )

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax.models._attention import KeyedItems
-from sgcap_jax.models._captioners.protocol import Captioner
-from sgcap_jax.models._layers import Dropout, word_embedding, word_logits
-from sgcap_jax.models._lstm import LSTMState
+from sgcap_jax.models._captioner import Captioner
+from sgcap_jax.models._layers import Dropout, LSTMState, word_embedding, word_logits
 
 TwoLayerState: TypeAlias = tuple[LSTMState, LSTMState]
 
@@ -34,7 +33,7 @@ class TwoLayerCaptioner(Captioner):
   Attributes:
     vocab_size: V.
     hidden: H, the width of the word embedding and of both LSTMs.
-    dropout: on the h2_t that is read out.
+    dropout: the rate on the h2_t that is read out.
   """
 
   vocab_size: int
@@ -62,7 +61,7 @@ class TwoLayerCaptioner(Captioner):
   def start(
     self, means: list[Array], items: dict[str, KeyedItems]
   ) -> tuple[TwoLayerMemory, TwoLayerState]:
-    """Returns what `encode` must: the memory, and zero states for both LSTMs.
+    """Builds the result of `encode`: the memory, and zero states for both LSTMs.
 
     Args:
       means: vectors of any widths that summarise the image for the first LSTM.

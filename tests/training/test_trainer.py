@@ -154,6 +154,14 @@ def test_a_plateau_cuts_the_rate_and_then_stops_the_stage(tmp_path):
   assert train(tmp_path, schedule="plateau", epochs=20, patience=5) == rows
 
 
+def test_the_log_says_what_a_task_calls_its_score(tmp_path, caplog):
+  task = Regression([0.5])
+  task.score_name = "mean luck"
+  with caplog.at_level("INFO", "sgcap_jax"):
+    train(tmp_path, task, epochs=1)
+  assert "fit, step 2: validation score 0.5000 (mean luck), best" in caplog.text
+
+
 def test_equal_scores_stop_nothing_and_the_later_checkpoint_is_kept(tmp_path):
   rows = train(tmp_path, Regression([0] * 6), schedule="plateau", patience=2)
   assert column(rows, "learning_rate") == pytest.approx([0.1] * 12)

@@ -6,20 +6,19 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from sgcap_jax import _boxes
 from sgcap_jax._pytrees import Params
+from sgcap_jax.models import _parser
+from sgcap_jax.models._frequency import count_predicates, counts_in_graph, stored_counts
 from sgcap_jax.models._layers import Dropout
-from sgcap_jax.models._parsers import counting, geometry, layers
-from sgcap_jax.models._parsers.protocol import Parser
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
 _INPUTS = ("pixels", "labels", "geometry")
 _PAIR_SMOOTHING, _CLASS_SMOOTHING = 30, 300  # a and b, in pairs of boxes
 _SAMPLES = 8  # points along each side of a box, of which its feature is the mean
-_PIXEL_GAIN = 0.1  # At 1, pairs are told apart by their pixels, and learned by heart.
+_PIXEL_GAIN = 0.1  # At 1, the network memorises the training pairs by their pixels.
 
 
-class Fusion(Parser):
+class Fusion(_parser.Parser):
   """A frequency prior (Zellers et al. 2018), and a network that corrects it.
 
   The prior smooths the `FrequencyBaseline`'s counts n of a pair of classes (s, o)
@@ -46,7 +45,7 @@ class Fusion(Parser):
       reads the labels in any case.
     hidden: H, the width of a pair's layers.
     fc_width: with pixels, the width of a box's hidden layer.
-    dropout: of box features and after each hidden layer but the last.
+    dropout: the rate on box features and after each hidden layer but the last.
   """
 
   inputs: str = "pixels,labels,geometry"
@@ -56,23 +55,24 @@ class Fusion(Parser):
 
   @property
   def reads_pixels(self) -> bool:
-    return "pixels" in layers.input_names(self.inputs, _INPUTS)
+    return "pixels" in _parser.input_names(self.inputs, _INPUTS)
 
   @property
   def learns_from_labels(self) -> bool:
-    return not self.reads_pixels  # With pixels, it never lacks a label.
+    return not self.reads_pixels  # With pixels, it predicts any missing label itself.
 
   @nn.compact
   def __call__(self, candidates: Candidates) -> Parse:
-    inputs = layers.input_names(self.inputs, _INPUTS)
-    boxes, labels, (i, j) = candidates.boxes, candidates.labels, candidates.pairs.T
+    inputs = _parser.input_names(self.inputs, _INPUTS)
+    boxes, labels = candidates.boxes, candidates.labels
+    i, j = candidates.pairs.T
     nodes = jnp.zeros((len(boxes), 2 * self.hidden))  # as a subject, then as an object
     logits = deltas = None
     if self.reads_pixels:
       v = self._box_features(candidates)  # [N, fc_width]
-      logits = layers.class_logits(v, self.num_classes)
-      deltas = layers.box_deltas(v, self.num_classes)
-      labels = jnp.where(labels > 0, labels, logits[:, 1:].argmax(axis=1) + 1)
+      logits = _parser.class_logits(v, self.num_classes)
+      deltas = _parser.box_deltas(v, self.num_classes)
+      labels = _parser.fill_labels(labels, logits)
       read = nn.Dense(2 * self.hidden, kernel_init=nn.initializers.zeros, name="pixels")
       nodes += _PIXEL_GAIN * read(v)
     if "labels" in inputs:
@@ -82,9 +82,9 @@ class Fusion(Parser):
       )(labels)
 
     prior = self._prior(labels[i], labels[j], candidates.counted)  # [E, P]
-    edges = [_described(prior)]
+    edges = [_prior_features(prior)]
     if "geometry" in inputs:
-      edges.append(geometry.of_pairs(boxes[i], boxes[j]))
+      edges.append(_parser.pair_geometry(boxes[i], boxes[j]))
     subjects, objects = jnp.split(nodes, 2, axis=1)
     x = nn.Dense(self.hidden, name="W")(jnp.concatenate(edges, axis=1))
     x = Dropout(self.dropout)(nn.relu(x + subjects[i] + objects[j]))  # [E, H]
@@ -94,35 +94,39 @@ class Fusion(Parser):
 
   @nn.nowrap
   def _box_features(self, candidates: Candidates) -> Array:
-    """Returns [N, fc_width], from the mean feature and the place of each box."""
-    assert candidates.features is not None
+    """Computes each box's [N, fc_width] vector, from its mean feature and geometry."""
     boxes = candidates.boxes
-    means = _boxes.roi_align(candidates.features, boxes, 1, _SAMPLES)[:, 0, 0]
+    means = _parser.roi_bins(candidates, boxes, 1, _SAMPLES)[:, 0, 0]
     x = nn.Dense(self.fc_width, name="box")(Dropout(self.dropout)(means))
-    x += nn.Dense(self.fc_width, use_bias=False, name="place")(geometry.of_boxes(boxes))
+    geometry = _parser.box_geometry(boxes)
+    x += nn.Dense(self.fc_width, use_bias=False, name="place")(geometry)
     return Dropout(self.dropout)(nn.relu(x))
 
   @nn.nowrap
-  def _prior(self, subjects: Array, objects: Array, own: SceneGraph | None) -> Array:
-    """Returns the [E, P] probabilities P_ij of two [E] classes, less `own` counts."""
-    table, anything = counting.stored(self), jnp.zeros_like(subjects)
+  def _prior(
+    self, subjects: Array, objects: Array, left_out: SceneGraph | None
+  ) -> Array:
+    """Returns the [E, P] prior P_ij for E pairs of classes, not counting `left_out`."""
+    table, any_class = stored_counts(self), jnp.zeros_like(subjects)
 
     def n(s: Array, o: Array) -> Array:
-      if own is None:
-        return table[s, o]
-      return jnp.maximum(table[s, o] - counting.in_graph(own, s, o, table.shape[2]), 0)
+      counts = table[s, o]
+      if left_out is None:
+        return counts
+      excess = counts_in_graph(left_out, s, o, table.shape[2])
+      return jnp.maximum(counts - excess, 0)
 
-    base = _normalized(n(anything[:1], anything[:1]) + 1)
-    of_subject = _normalized(n(subjects, anything) + _CLASS_SMOOTHING * base)
-    of_object = _normalized(n(anything, objects) + _CLASS_SMOOTHING * base)
-    apart = _normalized(of_subject * of_object / base)
-    return _normalized(n(subjects, objects) + _PAIR_SMOOTHING * apart)
+    base = _normalized(n(any_class[:1], any_class[:1]) + 1)
+    given_subject = _normalized(n(subjects, any_class) + _CLASS_SMOOTHING * base)
+    given_object = _normalized(n(any_class, objects) + _CLASS_SMOOTHING * base)
+    joint = _normalized(given_subject * given_object / base)
+    return _normalized(n(subjects, objects) + _PAIR_SMOOTHING * joint)
 
   @nn.nowrap
   def initial_params(
     self, params: Params, graphs: Iterable[SceneGraph], fc_layers: Params
   ) -> Params:
-    n = counting.count(graphs, self.num_classes, self.num_predicates)
+    n = count_predicates(graphs, self.num_classes, self.num_predicates)
     return params | {"counts": n.ravel()}
 
 
@@ -130,8 +134,8 @@ def _normalized(x: Array) -> Array:
   return x / x.sum(axis=1, keepdims=True)
 
 
-def _described(prior: Array) -> Array:
-  """Maps an [E, P] prior to inputs of about unit size: whether related, and how."""
+def _prior_features(prior: Array) -> Array:
+  """Rescales an [E, P] prior as inputs: whether a pair is related, and if so how."""
   related = prior[:, 1:].sum(axis=1, keepdims=True)
   parts = [jnp.log(related) / 2 + 1.5, 3 * jnp.sqrt(prior[:, 1:] / related)]
   return jnp.concatenate(parts, axis=1)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 import samples
+from samples import unpadded
 
 from sgcap_jax import UserError, decoding
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
@@ -19,10 +20,13 @@ MODEL = dataclasses.replace(samples.MODELS["obj"], vocab_size=VOCAB)
 ALLOWED = [EOS, *range(UNK + 1, VOCAB)]
 
 
+@functools.cache
 def compiled(search, model=MODEL, **options):
-  def run(params, inputs, *args):
+  """Options that are given with the call are traced, and so share one program."""
+
+  def run(params, inputs, *args, **traced):
     decoder = decoding.Decoder(model, params)
-    return search(decoder, decoder.encode(*inputs), *args, **options)
+    return search(decoder, decoder.encode(*inputs), *args, **options, **traced)
 
   return jax.jit(run)
 
@@ -41,10 +45,6 @@ def setting(seed):
     return sum(next_word(image, caption[:t])[w] for t, w in enumerate(caption))
 
   return params, inputs, next_word, log_prob
-
-
-def unpadded(tokens):
-  return tuple(np.trim_zeros(np.asarray(tokens), "b").tolist())
 
 
 def repeats(caption, n):
@@ -75,13 +75,14 @@ def test_no_method_ends_a_caption_before_its_least_length():
 
 @pytest.mark.parametrize(("penalty", "n"), [(0, 0), (0.7, 0), (3, 0), (3, 1), (3, 2)])
 def test_a_wide_beam_agrees_with_exhaustive_search(penalty, n):
-  options = dict(length_penalty=penalty, no_repeat_ngram=n)
-  search = compiled(decoding.beam_search, max_length=LENGTH, beam_size=108, **options)
+  options = dict(max_length=LENGTH, beam_size=108, no_repeat_ngram=n)
+  search = compiled(decoding.beam_search, **options)
   captions = [c for c in samples.every_caption(VOCAB, LENGTH) if not repeats(c, n)]
   lengths = set()
   for seed in range(8):
     params, inputs, _, log_prob = setting(seed)
-    for image, (tokens, score) in enumerate(zip(*search(params, inputs), strict=True)):
+    found = jax.device_get(search(params, inputs, length_penalty=float(penalty)))
+    for image, (tokens, score) in enumerate(zip(*found, strict=True)):
       best = max((normalised(log_prob(image, c), c, penalty), c) for c in captions)
       assert (float(score), unpadded(tokens)) == (
         pytest.approx(best[0], abs=1e-4),
@@ -101,15 +102,14 @@ def assert_ranked(tokens, scores, scored):
 
 @pytest.mark.parametrize(("penalty", "count"), [(0, 5), (3, 5), (-1, 1), (0.7, 130)])
 def test_the_n_best_of_a_wide_beam_are_those_of_exhaustive_search(penalty, count):
-  options = dict(max_length=LENGTH, beam_size=108, length_penalty=penalty, count=count)
+  options = dict(max_length=LENGTH, beam_size=108, count=count)
   search = compiled(decoding.beam_search, **options)
   captions = samples.every_caption(VOCAB, LENGTH)
   assert len(captions) == 121
   for seed in range(3):
     params, inputs, _, log_prob = setting(seed)
-    for image, found in enumerate(
-      zip(*jax.device_get(search(params, inputs)), strict=True)
-    ):
+    results = jax.device_get(search(params, inputs, length_penalty=float(penalty)))
+    for image, found in enumerate(zip(*results, strict=True)):
       scored = [(normalised(log_prob(image, c), c, penalty), c) for c in captions]
       assert_ranked(*found, scored)
 
@@ -237,7 +237,7 @@ def test_a_draw_finds_its_word_among_many():
   middles = (ends - weights / weights.sum() / 2)[weights > 0]
   points = np.float32([0, *middles, 1])[None]
   logits = np.log(weights, where=weights > 0, out=np.full(300, -np.inf))
-  found = _sampling._inverse_cdf(np.tile(logits, (1, points.size, 1)), points)[
+  found = jax.jit(_sampling._inverse_cdf)(np.tile(logits, (1, points.size, 1)), points)[
     0
   ].tolist()
   possible = np.flatnonzero(weights).tolist()

@@ -6,11 +6,7 @@ from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioners.two_layer import (
-  TwoLayerCaptioner,
-  TwoLayerMemory,
-  TwoLayerState,
-)
+from sgcap_jax.models._two_layer import TwoLayerCaptioner, TwoLayerMemory, TwoLayerState
 from sgcap_jax.structs import Regions, SceneGraph
 
 
@@ -28,7 +24,7 @@ class CascadeCaptioner(TwoLayerCaptioner):
   Attributes:
     vocab_size: V.
     hidden: width of the word embedding, both LSTMs and attention.
-    dropout: on the h2_t that is read out.
+    dropout: the rate on the h2_t that is read out.
     variant: `i+g` is as above; `i` deletes the f terms and `g` the v terms.
     encoder: maps a graph to nodes; the paper's is `GatedGCN`.
   """

@@ -8,15 +8,12 @@ import numpy as np
 import pytest
 import samples
 from pycocoevalcap.cider.cider_scorer import CiderScorer
+from samples import unpadded
 
 from sgcap_jax import decoding, metrics
 from sgcap_jax._text.vocabulary import BOS, EOS, NUM_SPECIAL, PAD
 
 VOCAB, LENGTH = 12, 5
-
-
-def unpadded(tokens):
-  return tuple(np.trim_zeros(np.asarray(tokens), "b").tolist())
 
 
 def diverse_by_hand(rows, groups, size, diversity):

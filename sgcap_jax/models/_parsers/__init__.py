@@ -1,1 +1,0 @@
-"""Networks that name the objects in boxes, and the relations between them."""
