@@ -96,8 +96,9 @@ def beam_search(
     ends = (words == EOS) | (t + 1 == max_length)
     finished = jnp.where(ends, _normalised(log_probs, t + 1, length_penalty), -jnp.inf)
     best = (_keep_best if count is None else _keep_several)(beams, tokens, finished)
+    t += 1
     log_probs = jnp.where(ends, -jnp.inf, log_probs)
-    return _Beams(t + 1, state, words, tokens, log_probs, *best)
+    return _Beams(t, state, words, tokens, log_probs, *best)
 
   results = (batch_size,) if count is None else (batch_size, count)
   start = _first_beams(step, encoding, beam_size, max_length, 0, results)

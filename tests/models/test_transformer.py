@@ -225,9 +225,9 @@ def test_a_run_has_both_stages_every_decoding_method_and_a_report(tmp_path, sgca
     "data.max_length": 12,
   }
   settings |= {"model.hidden": 16, "model.layers": 1, "model.encoder.hidden": 8}
-  settings |= {"train.skip_padding": False, "train.cross_entropy.epochs": 40}
+  settings |= {"train.skip_padding": False, "train.cross_entropy.epochs": 25}
   settings |= {"train.cross_entropy.learning_rate": 0.01, "model.dropout": 0.05}
-  settings |= {"train.cross_entropy.validate_every": 40}
+  settings |= {"train.cross_entropy.validate_every": 25}
   workdir = f"--workdir={tmp_path / 'run'}"
   sgcap("--config=configs/coco.py:small,transformer", workdir, *runs.flags(settings))
   losses = runs.logged(tmp_path / "run", "loss", "cross_entropy")
