@@ -5,11 +5,14 @@ Each imports only what it needs, to start quickly.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
+import shlex
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from etils.epath import Path
 
@@ -18,40 +21,43 @@ from sgcap_jax._runtime import hosts, storage, terminal
 from sgcap_jax._text.escaping import escaped
 
 if TYPE_CHECKING:
-  from sgcap_jax._pipeline.prepare.vision.perception import Resized
-  from sgcap_jax.inference import PhotoParser
+  from ml_collections import ConfigDict
 
+  from sgcap_jax._pipeline.photos.parser import Perceived, Perceiver
+
+Line = dict[str, Any]  # what is printed of one photograph
 _EXAMPLES = 5  # that `compare` shows
 _FEW = 16  # photographs
 
 
-class Arguments(Protocol):
-  """The flags by name, with the command's `paths` and the config's `settings`."""
-
-  def __getattr__(self, name: str) -> Any: ...
-
-
-def train(given: Arguments) -> None:
+def train(given: Namespace) -> None:
+  """Prints a table of scores for a person, and the test scores as JSON for a program."""
   from sgcap_jax import experiment
 
   dead_after = given.dead_after or hosts.DEAD_AFTER
   run = experiment.train(
     given.config, given.workdir, given.settings, dead_after=dead_after
   )
-  _print_json(run.scores("test"))
+  is_captioner = isinstance(run, experiment.Run)
+  if not sys.stdout.isatty():
+    _print_json(run.scores("test"))
   if isinstance(run, experiment.Run):
     results = run.results("test")
     for image_id in itertools.islice(results.captions, run.config.evaluate.show):
       caption = {"caption": results.captions[image_id]}
       _print_lines(_image_lines(image_id, caption, results.references[image_id]))
+  if sys.stdout.isatty():
+    scores = {"Validation": run.scores("val")} if is_captioner else {}
+    scores["Test"] = run.scores("test")
+    _print_lines([*_score_table(scores), *_next_steps(run.workdir, run.config)])
 
 
-def prepare(given: Arguments) -> None:
+def prepare(given: Namespace) -> None:
   from sgcap_jax import experiment
-  from sgcap_jax._pipeline import outputs
+  from sgcap_jax._pipeline.runs import outputs
 
   if export := given.export_graphs:  # Refused before the work.
-    outputs.path("--export_graphs", export, ".jsonl")
+    outputs.named_file("--export_graphs", export, ".jsonl")
     place = given.config, given.settings
     config = experiment.load_config(*place, workdir=given.workdir)
     if config.get("graphs.source", "none") == "none":
@@ -62,7 +68,7 @@ def prepare(given: Arguments) -> None:
   _print_json(prepared.summary())
 
 
-def evaluate(given: Arguments) -> None:
+def evaluate(given: Namespace) -> None:
   from sgcap_jax import experiment
 
   chosen = dict(checkpoint=given.checkpoint, ensemble=given.ensemble or ())
@@ -70,14 +76,14 @@ def evaluate(given: Arguments) -> None:
   _print_json(experiment.evaluate(given.workdir, split, given.settings, **chosen))
 
 
-def submit(given: Arguments) -> None:
+def submit(given: Namespace) -> None:
   from sgcap_jax import experiment
 
   chosen = dict(checkpoint=given.checkpoint, ensemble=given.ensemble or ())
   _print_json(experiment.submit(given.workdir, given.out, given.settings, **chosen))
 
 
-def report(given: Arguments) -> None:
+def report(given: Namespace) -> None:
   from sgcap_jax import experiment
 
   chosen = dict(checkpoint=given.checkpoint, count=given.count or 40)
@@ -85,13 +91,13 @@ def report(given: Arguments) -> None:
   _print_json(experiment.report(*place, given.settings, **chosen))
 
 
-def export(given: Arguments) -> None:
+def export(given: Namespace) -> None:
   from sgcap_jax import experiment
 
   _print_json(experiment.export(given.workdir, given.out, checkpoint=given.checkpoint))
 
 
-def score(given: Arguments) -> None:
+def score(given: Namespace) -> None:
   from sgcap_jax._pipeline import results_files  # `experiment.score`, without the rest
 
   try:
@@ -102,7 +108,7 @@ def score(given: Arguments) -> None:
     raise
 
 
-def compare(given: Arguments) -> None:
+def compare(given: Namespace) -> None:
   """Prints a table for a person, and JSON for a program."""
   from sgcap_jax import experiment
 
@@ -117,40 +123,43 @@ def compare(given: Arguments) -> None:
     _print_json(found)
 
 
-def caption(given: Arguments) -> None:
-  from sgcap_jax import inference
+def caption(given: Namespace) -> None:
   from sgcap_jax._pipeline import startup
+  from sgcap_jax._pipeline.photos.captioner import load_describer
 
   startup.cache_compilations()
-  captioner = inference.load(given.workdir, given.settings, checkpoint=given.checkpoint)
-  focus, seed = captioner._focus_ids(given.focus), captioner._config_seed
+  ensemble = given.ensemble or ()
+  describer = load_describer(given.workdir, given.settings, given.checkpoint, ensemble)
+  focus = describer.focus_ids(given.focus)
 
-  def describe(photos: "list[Resized]") -> list[dict[str, Any]]:
-    found = captioner._describe(photos, given.count, seed, None, focus=focus)
-    return list(map(dataclasses.asdict, found))
+  def describe(photos: "list[Perceived]") -> list[Line]:
+    described = describer.describe(photos, given.count, describer.seed, None, focus)
+    return list(map(dataclasses.asdict, described))
 
-  _print_each_photograph(given, captioner._parser, describe, "caption")
+  _print_each_photograph(given, describer.perceiver, describe, "caption")
 
 
-def parse(given: Arguments) -> None:
-  from sgcap_jax import inference
+def parse(given: Namespace) -> None:
   from sgcap_jax._pipeline import startup
+  from sgcap_jax._pipeline.photos.parser import load_perceiver
 
   startup.cache_compilations()
-  parser = inference.load_parser(given.workdir, given.settings)
-  _print_each_photograph(given, parser, parser._parse, "graph")
+  perceiver = load_perceiver(given.workdir, given.settings)
+  _print_each_photograph(
+    given, perceiver, functools.partial(map, perceiver.printed), "graph"
+  )
 
 
 def _print_each_photograph(
-  given: Arguments,
-  parser: "PhotoParser",
-  describe: Callable[["list[Resized]"], list[dict[str, Any]]],
+  given: Namespace,
+  perceiver: "Perceiver",
+  describe: Callable[["list[Perceived]"], Iterable[Line]],
   what: str,
 ) -> None:
   """Prints a line for each photograph. Raises at the end if any could not be read."""
   from sgcap_jax import inference
   from sgcap_jax._pipeline import startup
-  from sgcap_jax._pipeline.captioning.album import Album
+  from sgcap_jax._pipeline.runs.outputs import Album
   from sgcap_jax.data._images import photo_files
 
   startup.advise_on_cards()
@@ -161,18 +170,18 @@ def _print_each_photograph(
   album = Album(storage.absolute(given.draw), files, by) if given.draw else None
   draw = inference.draw_svg if given.svg else inference.draw
 
-  def line_of(file: Path, result: dict[str, Any] | UserError) -> dict[str, Any]:
+  def line_of(file: Path, result: Line | UserError) -> Line:
     if isinstance(result, UserError):
       return {"error": str(result)}
     if not album:
       return result
     try:  # The batch kept only a small copy, and the file may have changed since.
-      image, size = parser._networks.decoding.load(file)
+      image, size = perceiver.perception.decoding.load(file)
     except UserError as error:
       return {"error": str(error)}
     return result | {"drawing": str(album.add(file, draw(image, result, size)))}
 
-  failed, results = 0, parser._stream(files, describe)
+  failed, results = 0, perceiver.stream(files, describe)
   # A few photographs are done before a bar would tell anything.
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
     for file, result in zip(files, results, strict=True):
@@ -187,7 +196,7 @@ def _print_each_photograph(
     raise UserError(f"{failed:,} of {len(files):,} paths got an error and no {what}.")
 
 
-def check(given: Arguments) -> None:
+def check(given: Namespace) -> None:
   from sgcap_jax import experiment
 
   _print_json(found := experiment.check())
@@ -198,9 +207,39 @@ def check(given: Arguments) -> None:
     )
 
 
-def _scoring_options(given: Arguments) -> dict[str, Any]:
+def _scoring_options(given: Namespace) -> dict[str, Any]:
   names = ("metrics", "tokenizer", "vectors", "spice_jars")
   return {name: getattr(given, name) for name in names}
+
+
+def _score_table(by_split: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+  """Yields a row for each metric with a column for each split, and then any notes."""
+  from sgcap_jax.metrics import SCORES
+
+  test = by_split["Test"]
+  names = [name for name in test if name in SCORES or name.endswith("/R@50")]
+  yield f"\n{'':14}" + "".join(f"{split:>12}" for split in by_split)
+  yield f"{'Images':14}" + "".join(f"{x['images']:12,}" for x in by_split.values())
+  for name in names:
+    cells = (f"{x[name]:12.3f}" if name in x else f"{'':12}" for x in by_split.values())
+    yield f"{name:14}{''.join(cells)}"
+  yield from (
+    f"{x} did not run: {why}." for x, why in test.get("unavailable", {}).items()
+  )
+  yield from test.get("notes", ())
+
+
+def _next_steps(workdir: Path, config: "ConfigDict") -> Iterator[str]:
+  """Yields the commands that a user is likely to want after training."""
+  flag = shlex.quote(f"--workdir={workdir}")
+  yield f"\nAll the scores are in {workdir / 'results'}. Next, you could run:"
+  if config.job == "parsing":
+    yield f"  sgcap parse {flag} PHOTO.jpg --draw=drawn"
+  else:
+    if "files" not in (config.regions.source, config.graphs.source):
+      yield f"  sgcap caption {flag} PHOTO.jpg --draw=drawn"
+    yield f"  sgcap report {flag} --out=report.html"
+  yield f"  sgcap export {flag} --out=my_model"
 
 
 def _comparison_lines(found: Mapping[str, Any]) -> Iterator[str]:

@@ -2,17 +2,18 @@
 
 import inspect
 import pkgutil
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
 
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 
+Spec = Mapping[str, Any]  # a `target`, with its arguments as the other entries
+T = TypeVar("T")
 
-def build(
-  spec: Mapping[str, Any] | ConfigDict, key: str = "model", **offered: Any
-) -> Any:
+
+def build(spec: Spec | ConfigDict, key: str = "model", **offered: Any) -> Any:
   """Calls `spec["target"]` with the other entries of `spec` as its arguments.
 
   Args:
@@ -39,7 +40,20 @@ def build(
   return factory(**arguments)
 
 
-def resolve(spec: Mapping[str, Any], key: str, offered: Any = ()) -> Any:
+def build_instance(
+  spec: Spec, key: str, kind: Callable[..., T], **offered: object
+) -> T:
+  """Builds a target as `build` does, and refuses a result that is not of this kind."""
+  built = build(spec, key, **offered)
+  if not isinstance(built, cast(type, kind)):
+    package = kind.__module__.replace("_text.", "").partition("._")[0]
+    raise UserError(
+      f"{key}.target should be, or return, a subclass of {package}.{kind.__name__}."
+    )
+  return built
+
+
+def resolve(spec: Spec, key: str, offered: Collection[str] = ()) -> Callable[..., Any]:
   """Imports the target, and checks that it and those within take their arguments."""
   target = spec.get("target")
   try:
@@ -63,9 +77,9 @@ def resolve(spec: Mapping[str, Any], key: str, offered: Any = ()) -> Any:
   return factory
 
 
-def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters(factory: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
   return inspect.signature(factory).parameters
 
 
-def _is_spec(value: Any) -> bool:
+def _is_spec(value: object) -> bool:
   return isinstance(value, Mapping) and "target" in value

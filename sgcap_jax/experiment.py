@@ -6,34 +6,39 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import jax
 from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline import outputs, results_files, startup
-from sgcap_jax._pipeline.captioning import evaluate as evaluation
+from sgcap_jax._pipeline import results_files, startup
 from sgcap_jax._pipeline.captioning import job as captioning_job
 from sgcap_jax._pipeline.captioning import submit as submission
-from sgcap_jax._pipeline.captioning.evaluate import Results
+from sgcap_jax._pipeline.captioning.evaluate import Evaluation, Results
 from sgcap_jax._pipeline.check import check
-from sgcap_jax._pipeline.config import configs, inheriting, resolve, schema
+from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config import trust as trusted
 from sgcap_jax._pipeline.config.configs import Settings
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import (
+  CaptionerSettings,
+  ParserSettings,
+  Sources,
+)
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import job as parsing_job
 from sgcap_jax._pipeline.parsing import scoring
+from sgcap_jax._pipeline.parsing.corpus import Corpus
+from sgcap_jax._pipeline.prepare import leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.programs import programs
 from sgcap_jax._pipeline.report import content, page
 from sgcap_jax._pipeline.report.charts import plot
 from sgcap_jax._pipeline.results_files import score
 from sgcap_jax._pipeline.run import ParserRun, PreparedData, PreparedGraphs, Run
-from sgcap_jax._pipeline.runs import leaks, lease
-from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
-from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.runs import inheriting, lease, outputs
+from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
 from sgcap_jax._pipeline.sharing import export as exporting
 from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
@@ -123,11 +128,7 @@ def train(
   with _configured(config, settings, folder, trust) as config:
     startup.start("train", config, folder.path)
     with lease.held(folder.path, dead_after):
-      if config.job == "parsing":
-        parsing_job.run(config, scoring.corpus_of(config), folder)
-        return ParserRun(folder, config)
-      config, results = captioning_job.run(config, folder)
-      return Run(EnsembleRuns(folder), config, results)
+      return _JOBS[config.job].train(config, folder)
 
 
 def prepare(
@@ -151,13 +152,7 @@ def prepare(
   folder = Workdir(storage.absolute(workdir)) if workdir else None
   with _configured(config, settings, folder, trust) as config:
     startup.start("prepare", config, folder.path if folder else None)
-    if config.job == "parsing":
-      return PreparedGraphs(scoring.corpus_of(config))
-    config = resolve.fitted(config)
-    config = resolve.for_devices(config, jax.device_count(), jax.default_backend())
-    ancestors = leaks.of_ancestors(sources := Sources.of(config), folder)
-    prepared, _ = Binding(sources, folder).prepare()
-    return PreparedData(prepared, leaks.without(prepared, ancestors), sources)
+    return _JOBS[config.job].prepare(config, folder)
 
 
 def open(
@@ -181,12 +176,10 @@ def open(
   Example:
     first_stage = experiment.open("run", checkpoint="cross_entropy:last")
   """
-  with _opened("open", workdir, settings, trust) as (config, folder):
-    configs.check_can_evaluate(folder.config(), config)
-    folder.warn_of_edits(config)
-    if config.job == "parsing" and not checkpoint:
-      return ParserRun(folder, config)
-    return Run(EnsembleRuns(folder, (), checkpoint), config)
+  with _opened("open", workdir, settings, trust, checkpoint) as model:
+    configs.check_can_evaluate(model.folder.config(), model.config)
+    model.folder.warn_of_edits(model.config)
+    return _JOBS[model.config.job].open(model)
 
 
 def evaluate(
@@ -207,12 +200,8 @@ def evaluate(
   """
   check_choice("--split", split, SPLITS)
   job = f"evaluate {split} at {checkpoint} with {len(ensemble)} others"
-  with _opened(job, workdir, settings, trust) as (config, folder):
-    if config.job == "parsing" and not (ensemble or checkpoint):
-      return scoring.evaluate(config, folder, split)
-    members = EnsembleRuns(folder, _workdirs(ensemble), checkpoint)
-    loaded = evaluation.load(config, members)
-    return evaluation.of_split(config, members, loaded, split, again=True).scores
+  with _opened(job, workdir, settings, trust, checkpoint, ensemble) as model:
+    return _JOBS[model.config.job].evaluate(model, split)
 
 
 def compare(
@@ -289,17 +278,15 @@ def report(
   Example:
     experiment.report("run", "report.html", count=4)
   """
-  path = outputs.path("--out", out, ".html", ".htm")
+  path = outputs.named_file("--out", out, ".html", ".htm")
   check_choice("--split", split, SPLITS)
-  with _opened("report", workdir, settings, trust) as (config, folder):
-    shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
-    mark = outputs.claim(path, [str(folder.path), split, shown, checkpoint])
-    members = EnsembleRuns(folder, (), checkpoint)
-    history.read(folder.path)  # A damaged one is refused before the work.
-    loaded = evaluation.load(config, members)
-    results = evaluation.of_split(config, members, loaded, split)
-    gathered = content.gather(loaded[0], members, results, count)
-  storage.write_text(path, page.render(gathered, mark))
+  with _opened("report", workdir, settings, trust, checkpoint) as model:
+    history.read(model.folder.path)  # A damaged log is refused before the work.
+    evaluation = Evaluation.load(model)
+    gathered = content.gather(evaluation, evaluation.results(split), count)
+  shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
+  source = [str(model.folder.path), split, shown, checkpoint]
+  outputs.write(path, page.render(gathered).encode(), source)
   return {"file": str(path), "images": len(gathered["images"])}
 
 
@@ -316,11 +303,10 @@ def submit(
 
   That server has closed, and nothing is sent.
   """
-  path = outputs.path("--out", out, ".zip") if out else None
+  path = outputs.named_file("--out", out, ".zip") if out else None
   job = f"submit at {checkpoint} with {len(ensemble)} others"
-  with _opened(job, workdir, settings, trust) as (config, folder):
-    members = EnsembleRuns(folder, _workdirs(ensemble), checkpoint)
-    return submission.submit(config, members, path)
+  with _opened(job, workdir, settings, trust, checkpoint, ensemble) as model:
+    return submission.submit(model, path)
 
 
 def export(
@@ -336,7 +322,9 @@ def export(
   """
   folder = _workdir(workdir)
   with trusted.trusting(trust), terminal.root_logger_kept():
-    return exporting.write(folder, storage.absolute(out), checkpoint)
+    return exporting.write(
+      TrainedModel.load(folder, None, checkpoint), storage.absolute(out)
+    )
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
@@ -351,6 +339,43 @@ def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
   networks = schema.having(schema.Effect.NETWORK, found, new.job)
   networks += found.keys() & {"train.init_from"}
   return sorted({*networks, *schema.lacking(schema.Effect.RESUMABLE, found, new.job)})
+
+
+class _Job(NamedTuple):
+  """What the functions above do with a captioner's config, or with a parser's."""
+
+  prepare: Callable[[ConfigDict, Workdir | None], PreparedData | PreparedGraphs]
+  train: Callable[[ConfigDict, Workdir], Run | ParserRun]
+  open: Callable[[TrainedModel], Run | ParserRun]
+  evaluate: Callable[[TrainedModel, str], Scores]
+
+
+def _prepare_captions(config: ConfigDict, workdir: Workdir | None) -> PreparedData:
+  settings = CaptionerSettings.read(resolve.fitted(config))
+  ancestors = leaks.of_ancestors(settings.sources, workdir)
+  prepared, _ = Binding(settings.sources, workdir).prepare()
+  return PreparedData(prepared, leaks.without(prepared, ancestors), settings)
+
+
+def _train_parser(config: ConfigDict, workdir: Workdir) -> ParserRun:
+  parsing_job.run(config, Corpus(ParserSettings.read(config)), workdir)
+  return ParserRun(TrainedModel.load(workdir, config))
+
+
+_JOBS = {
+  "captioning": _Job(
+    _prepare_captions,
+    lambda config, workdir: Run(*captioning_job.run(config, workdir)),
+    Run,
+    lambda model, split: Evaluation.load(model).results(split, again=True).scores,
+  ),
+  "parsing": _Job(
+    lambda config, _: PreparedGraphs(Corpus(ParserSettings.read(config))),
+    _train_parser,
+    ParserRun,
+    scoring.evaluate,
+  ),
+}
 
 
 @contextlib.contextmanager
@@ -377,24 +402,27 @@ def _configured(
 
 @contextlib.contextmanager
 def _opened(
-  job: str, workdir: File, settings: Settings | None, trust: Trust
-) -> Iterator[tuple[ConfigDict, Workdir]]:
-  """Yields a run's config with the settings, and its folder."""
+  job: str,
+  workdir: File,
+  settings: Settings | None,
+  trust: Trust,
+  checkpoint: str | None,
+  ensemble: Sequence[File] = (),
+) -> Iterator[TrainedModel]:
+  """Yields a run's model, with the settings in place of its own."""
   folder = _workdir(workdir)
+  others = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
   with trusted.trusting(trust), terminal.root_logger_kept():
     config = configs.override(folder.config(), settings or {})
     startup.start(job, config, folder.path)
-    yield config, folder
+    yield TrainedModel.load(
+      folder, config, checkpoint, [_workdir(x) for x in others if x]
+    )
 
 
 def _workdir(name: File) -> Workdir:
   (folder := Workdir(storage.absolute(name))).check_is_no_export()
   return folder
-
-
-def _workdirs(names: Sequence[File]) -> list[Workdir]:
-  several = [names] if isinstance(names, str | os.PathLike) else names
-  return [_workdir(name) for name in several if name]
 
 
 def _run_or_file(name: File, trust: Trust) -> Run | File:

@@ -1,21 +1,19 @@
 """Captions photographs with a trained run. It imports neither the trainer nor TFDS."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from sgcap_jax._pipeline.captioning import parse
-from sgcap_jax._pipeline.captioning.caption import PhotoCaptioner
-from sgcap_jax._pipeline.captioning.descriptions import Description, RankedDescription
 from sgcap_jax._pipeline.captioning.drawing import draw, draw_svg
-from sgcap_jax._pipeline.captioning.parse import PhotoParser
-from sgcap_jax._pipeline.captioning.search import Search
 from sgcap_jax._pipeline.config.trust import trusting
-from sgcap_jax._pipeline.runs import hub
-from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner, load_describer
+from sgcap_jax._pipeline.photos.descriptions import Description, RankedDescription
+from sgcap_jax._pipeline.photos.parser import Perceived, PhotoParser, load_perceiver
+from sgcap_jax._pipeline.search import Search
 from sgcap_jax._runtime import terminal
 
 __all__ = [
   "Description",
+  "Perceived",
   "PhotoCaptioner",
   "PhotoParser",
   "RankedDescription",
@@ -32,6 +30,7 @@ def load(
   settings: Mapping[str, object] | None = None,
   *,
   checkpoint: str | None = None,
+  ensemble: Sequence[str | os.PathLike[str]] = (),
   trust: str | Iterable[str] = (),
 ) -> PhotoCaptioner:
   """Loads a run's captioner, which needs none of its data.
@@ -41,6 +40,7 @@ def load(
       `OWNER/MODEL[@REVISION]`.
     settings: in place of its own, such as `{"decode.beam_size": 3}`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
+    ensemble: other runs or exports to decode with. They need the same features and words.
     trust: modules in which its stored settings may name any target.
 
   Example:
@@ -48,7 +48,10 @@ def load(
     print(captioner("photo.jpg", seed=0).caption)
   """
   with trusting(trust), terminal.root_logger_kept():
-    return PhotoCaptioner(model_in(hub.locate(workdir)), settings, checkpoint)
+    describer = load_describer(workdir, settings or {}, checkpoint, ensemble)
+  return PhotoCaptioner(
+    describer, describer.seed if "seed" in (settings or {}) else None
+  )
 
 
 def load_parser(
@@ -63,4 +66,4 @@ def load_parser(
   keys for it, such as `{"graphs.max_relations": 10}`.
   """
   with trusting(trust), terminal.root_logger_kept():
-    return parse.load(model_in(hub.locate(workdir)), settings or {})
+    return PhotoParser(load_perceiver(workdir, settings or {}))

@@ -14,8 +14,8 @@ from sgcap_jax import defaults, experiment
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.configs import Settings
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._runtime import hosts, storage
 
 __all__ = ["table"]

@@ -5,7 +5,7 @@ import json
 from PIL import Image
 
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 
 

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 import runs
 
-from sgcap_jax._pipeline.config import configs, resolve
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare import prepare, resolve
 
 CLASSES = ["dog", "hat", "horse", "traffic light", "café"]
 PREDICATES = ["in front of", "on", "wearing"]

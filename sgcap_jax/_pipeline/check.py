@@ -1,6 +1,6 @@
 """Tests this machine's devices against its CPU, with random weights and no data."""
 
-import copy
+import dataclasses
 import logging
 import math
 import time
@@ -15,9 +15,9 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import decoding, defaults, tasks
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import startup
-from sgcap_jax._pipeline.captioning import captioner
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline import stages, startup
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
+from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import hardware, hosts
@@ -62,7 +62,7 @@ def _check() -> dict[str, Any]:
   except RuntimeError as error:
     raise UserError("`check` needs the CPU too. Add cpu to JAX_PLATFORMS.") from error
   platform, count = parallel.platform, len(parallel.devices)
-  dtype = captioner.compute_type(defaults.captioning().train, platform)
+  dtype = networks.compute_type("auto", platform)
   trial = _Trial(_small_config(), 500, 64, count * -(-_LEAST_IMAGES // count))
 
   _log.info("Checking a collective.")
@@ -108,7 +108,7 @@ class _Trial:
     names = [str(number) for number in range(words - NUM_SPECIAL)]
     labels, rng = names[:200], np.random.default_rng(0)
     vectors = rng.standard_normal((len(labels), config.vectors.width), np.float32)
-    self._config = config
+    self._settings = CaptionerSettings.read(config)
     self._lexicon = Lexicon(
       Vocabulary(names), Vocabulary(labels), WordVectors(labels, vectors, 1.0)
     )
@@ -123,7 +123,7 @@ class _Trial:
       relations=config.graphs.max_relations,
     )
     # The plain computation: no unrolling, and no skipping of padding.
-    model = captioner.make_model(config.model, self._lexicon, config.train.focus)
+    model = networks.make_model(self._settings.model, self._lexicon, config.train.focus)
     table = self._lexicon.label_vectors()
     self.reference = tasks.Captioning(model, label_vectors=table)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -132,16 +132,16 @@ class _Trial:
 
   def captioning(self, platform: str, dtype: str) -> tasks.Captioning:
     """The captioner as a run on that platform would have it."""
-    model, train = self._config.model, copy.deepcopy(self._config.train)
-    train.dtype = dtype
-    return captioner.make_captioning(model, train, self._lexicon, 0, platform=platform)
+    train = dataclasses.replace(self._settings.train, dtype=dtype)
+    settings = dataclasses.replace(self._settings, train=train)
+    return networks.make_captioning(settings, self._lexicon, platform=platform)
 
   def steps(
-    self, parallel: Parallel, captioning: tasks.Captioning, **settings: Any
+    self, parallel: Parallel, captioning: tasks.Captioning, **optimizer: object
   ) -> Iterator[TrainState]:
     """Yields the state after each of endless cross-entropy steps."""
-    train, task = copy.deepcopy(self._config.train), tasks.CrossEntropy(captioning)
-    train.optimizer.update(settings)
+    train, task = self._settings.train, tasks.CrossEntropy(captioning)
+    train = dataclasses.replace(train, optimizer={**train.optimizer, **optimizer})
     stage = stages.make_stage(train, "cross_entropy", task, images=10**6)
     update = stage.compile_update(parallel)
     state = parallel.replicate(TrainState.create(self._params, stage.optimizer))

@@ -10,20 +10,25 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
-from PIL import Image
 
 from sgcap_jax import _targets, defaults
-from sgcap_jax._pipeline.captioning import captioner
-from sgcap_jax._pipeline.captioning.search import Search
-from sgcap_jax._pipeline.config import configs, resolve
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.parsing import load_parser, networks, scoring
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.prepare.vision import perception
-from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline import stages
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sections import (
+  CaptionerSettings,
+  ParserSettings,
+  Sources,
+  TrainSettings,
+)
+from sgcap_jax._pipeline.parsing import load_parser, scoring
+from sgcap_jax._pipeline.prepare import resolve
+from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import STAGES
+from sgcap_jax._pipeline.search import Search
+from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
+from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import AXIS, Parallel, mesh_of
 from sgcap_jax._text import focus
@@ -115,36 +120,37 @@ def on_mesh(
   """`programs` for any mesh. `extraction` has its own device, with so many bytes."""
   devices, images = parallel.devices, len(references)
   if config.job == "parsing":
-    configs.check_trainable(config)
     return _Parser(config, parallel, images).programs()
   config = resolve.for_devices(config, len(devices), parallel.platform)
   configs.check_trainable(config)
   if config.graphs.source == "auto":
-    is_parsed = config.graphs.parser or config.graphs.root
-    config.graphs.source = "parser" if is_parsed else "captions"
+    config.graphs.source = resolve.named_graph_source(config.graphs) or "captions"
   if config.train.focus is None:
     config.train.focus = resolve.FOCUS
   left_to_data = configs.open_keys(config)
   config = configs.with_keys_of(
     config, defaults.captioning(), left_to_data.__contains__
   )
-  sources, parser = Sources.of(config), None
-  found = _captioner(config, parallel, words, features, references)
-  if sources.needs_parser and not sources.graphs.parser:
-    parser = _Parser(configs.of_parser(sources, None), parallel, images)
-    configs.check_trainable(parser.config)
-    found |= parser.programs()
-  return found | _extraction(sources, parser, *extraction)
+  settings = CaptionerSettings.read(config)
+  sources, parser = settings.sources, None
+  programs = _captioner(settings, parallel, words, features, references)
+  if sources.needs_parser and sources.graphs.parser:
+    parser = RunningParser.loaded(load_parser.named(sources.graphs.parser), sources)
+  elif sources.needs_parser:
+    untrained = _Parser(configs.of_parser(sources, None), parallel, images)
+    parser = RunningParser(untrained.settings, untrained.trained)
+    programs |= untrained.programs()
+  for source in Perception(sources, parser).steps:
+    if source.program:  # Tracing it loads a pretrained network, for its shapes.
+      programs[source.program] = functools.partial(source.trace, *extraction)
+  return programs
 
 
 def stand_ins(
-  config: ConfigDict, words: int, features: int, regions: int
+  sources: Sources, words: int, features: int, regions: int
 ) -> tuple[Lexicon, Batch]:
-  """A made-up lexicon, and a batch of one image with so many regions of that width."""
-  sources, vectors = (
-    Sources.of(config),
-    np.ones((len(_LABELS), config.vectors.width), "f"),
-  )
+  """Makes up a lexicon, and a batch of one image with so many regions of that width."""
+  vectors = np.ones((len(_LABELS), sources.vectors.width), np.float32)
   lexicon = Lexicon(
     Vocabulary([f"w{number}" for number in range(words - NUM_SPECIAL)]),
     Vocabulary(_LABELS),
@@ -154,17 +160,17 @@ def stand_ins(
     1,
     words=words,
     labels=len(_LABELS),
-    length=config.data.max_length,
+    length=sources.data.max_length,
     regions=regions,
     width=features,
-    objects=config.graphs.max_objects,
-    relations=config.graphs.max_relations,
+    objects=sources.graphs.max_objects,
+    relations=sources.graphs.max_relations,
   )
   graph: Any = one.graph
   nodes = np.ones((1, graph.labels.size + graph.predicates.size), np.float32)
   attributes = np.zeros((*graph.labels.shape, MOST_ATTRIBUTES), np.int32)
   graph = graph.replace(
-    scores=nodes, attributes=attributes if config.graphs.attributes else None
+    scores=nodes, attributes=attributes if sources.graphs.attributes else None
   )
   one = dataclasses.replace(
     one,
@@ -175,24 +181,26 @@ def stand_ins(
 
 
 def _captioner(
-  config: ConfigDict,
+  settings: CaptionerSettings,
   parallel: Shapes,
   words: int,
   features: int,
   references: Sequence[Sequence[Sequence[int]]],
 ) -> Programs:
-  cells = (config.regions.image_size // _CELL) ** 2
-  regions = cells if config.regions.source == "grid" else config.regions.count
-  lexicon, one = stand_ins(config, words, features, regions)
-  train, size = config.train, config.evaluate.batch_size
-  captioning = captioner.make_captioning(
-    config.model, train, lexicon, config.decode.max_length, platform=parallel.platform
+  cells = (settings.sources.regions.image_size // _CELL) ** 2
+  regions = (
+    cells
+    if settings.sources.regions.source == "grid"
+    else settings.sources.regions.count
   )
+  lexicon, one = stand_ins(settings.sources, words, features, regions)
+  train, size = settings.train, settings.evaluate.batch_size
+  captioning = networks.make_captioning(settings, lexicon, platform=parallel.platform)
   params = _zeros(captioning.init, jax.random.key(0), one)
 
   def stage(name: str) -> Stage:
     offered = dict(captioning=captioning, references=references)
-    task = _targets.build(train[name].task, f"train.{name}.task", **offered)
+    task = _targets.build(train.stages[name].task, f"train.{name}.task", **offered)
     return stages.make_stage(train, name, task, len(references))
 
   def update(name: str) -> Traced:
@@ -209,7 +217,7 @@ def _captioner(
 
   def decoding() -> Traced:
     frequencies = functools.partial(DocumentFrequencies.of, references)
-    given = captioning, params, words, config.decode, parallel, frequencies
+    given = captioning, params, words, settings.decode, parallel, frequencies
     search = Search(*given).captions()
     return search.func.trace(*search.args, parallel.batch(one, size))  # type: ignore[attr-defined]
 
@@ -221,9 +229,13 @@ class _Parser:
   """A parser with the shapes of its config, and zeros for weights."""
 
   def __init__(self, config: ConfigDict, parallel: Shapes, images: int) -> None:
-    self.config, self._parallel, self._images = config, parallel, images
-    data, side = config.data, config.regions.image_size
-    self._parsing = networks.make_parsing(config, data.max_classes, data.max_predicates)
+    configs.check_trainable(config)
+    self._config, self._parallel, self._images = config, parallel, images
+    self.settings = settings = ParserSettings.read(config)
+    data, side = settings.data, settings.regions.image_size
+    self._parsing = networks.make_parsing(
+      settings, data.max_classes, data.max_predicates
+    )
     pixels = np.zeros((1, side, side, 3), np.uint8) if self._parsing.proposals else None
     parts: Any = np.zeros(1, np.int32), pixels, _graph(_ANNOTATED, _ANNOTATED)
     self._one = GraphBatch(*parts)
@@ -233,14 +245,14 @@ class _Parser:
     return {**first, "relations": self._relations, "parsing": self._recall}
 
   def trained(self) -> TrainedParser:
-    (params, frozen), config = self._weights, self.config
+    (params, frozen), config = self._weights, self._config
     stored = {name: x for name, x in frozen.items() if name != "backbone"}
     return TrainedParser(
       config,
       stored | {"relations": params},
       classes=[str(n) for n in range(config.data.max_classes)],
       predicates=[str(n) for n in range(config.data.max_predicates)],
-      backbone=digest_of_files(config.regions.backbone, None) if frozen else None,
+      backbone=backbone_files_hash(config.regions.backbone, None) if frozen else None,
       key="",
       coco_ids=[],
       scores={},
@@ -251,7 +263,7 @@ class _Parser:
     parsing, key = self._parsing, jax.random.key(0)
     frozen, features = dict[str, PyTree](), None
     if parsing.proposals:
-      network = _backbones.load(self.config.regions.backbone).convolutions()
+      network = _backbones.load(self.settings.regions.backbone).convolutions()
       features = _zeros(lambda net, x: net(x).fine[0], network, self._one.pixels)
       frozen = {
         "backbone": network,
@@ -263,66 +275,32 @@ class _Parser:
   def _proposals(self) -> Traced:
     frozen = dict(self._weights[1])
     params = frozen.pop("proposals")
-    task = Proposals(self._parsing, frozen, **self.config.train.proposals.task)
+    task = Proposals(
+      self._parsing, frozen, **self.settings.train.stages["proposals"].task
+    )
     return self._update("proposals", task, params)
 
   def _relations(self) -> Traced:
     (params, frozen), model = self._weights, self._parsing.model
     counts = np.ones(model.num_classes), np.ones(model.num_predicates)
-    task = Relations(self._parsing, frozen, *counts, **self.config.train.relations.task)
+    task = Relations(
+      self._parsing, frozen, *counts, **self.settings.train.stages["relations"].task
+    )
     return self._update("relations", task, params)
 
   def _recall(self) -> Traced:
     ranks = functools.partial(scoring.ranks_of_batch, self._parsing)
-    parallel, size = self._parallel, self.config.evaluate.batch_size
+    parallel, size = self._parallel, self.settings.validation_batch_size
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)
 
   def _update(self, name: str, task: Task, params: Params) -> Traced:
-    stage = stages.make_stage(train := self.config.train, name, task, self._images)
+    stage = stages.make_stage(train := self.settings.train, name, task, self._images)
     return _update(train, stage, params, self._one, self._parallel, self._images)
 
 
-def _extraction(
-  sources: Sources, parser: _Parser | None, device: jax.Device, memory: int | None
-) -> Programs:
-  """Extraction's programs, which load the pretrained networks for their shapes."""
-  photo = Image.new("RGB", (640, 480))
-
-  @functools.cache
-  def extractors() -> perception.Perception:
-    trained = parser.trained() if parser else None
-    if sources.needs_parser and not trained:
-      trained = load_parser.named(sources.graphs.parser)
-    return perception.Perception(sources, trained, None)
-
-  def from_pixels(name: str) -> Traced:
-    extractor = getattr(extractors(), name)
-    return extractor.network.trace(extractor.resize(photo), device, memory)
-
-  def graphs() -> Traced:
-    maker = extractors().graphs
-    assert maker is not None
-    objects = maker.as_objects(Graph.empty()) if maker.detector else None
-    return maker.network.trace((maker.resize(photo), objects), device, memory)
-
-  reads_pixels = False
-  if sources.needs_parser:
-    own = parser.config if parser else load_parser.named(sources.graphs.parser).config
-    reads_pixels = networks.reads_pixels(own)
-  detects = sources.detects_objects(reads_pixels)
-  found: Programs = {}
-  if detects or sources.detects_regions:
-    found["detector"] = functools.partial(from_pixels, "detector")
-  if sources.runs_backbone:
-    found["regions"] = functools.partial(from_pixels, "regions")
-  if sources.parses_relations or (sources.computes_graphs and not detects):
-    found["graphs"] = graphs
-  return found
-
-
 def _update(
-  train: ConfigDict,
+  train: TrainSettings,
   stage: Stage,
   params: Params,
   one: PyTree,

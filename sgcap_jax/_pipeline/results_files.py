@@ -1,7 +1,6 @@
 """Scores results files, and compares two systems' captions."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,15 +9,14 @@ from etils.epath import Path
 
 from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import outputs
-from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.runs import outputs
+from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._captions import captions
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.metrics import (
   DEFAULT_METRICS,
-  SCORES,
   compare_captions,
   metric_names,
   score_captions,
@@ -27,7 +25,6 @@ from sgcap_jax.metrics import (
 File = str | os.PathLike[str]
 PerImage = Mapping[str, Mapping[str, float]]  # scores by image id
 References = Mapping[str, Sequence[str]]
-_ADVICE = "Name another file, or delete that one."
 
 
 class NotSavedError(UserError):
@@ -61,22 +58,23 @@ def score(
     experiment.score("run/results/test/captions.json", "photos/captions.csv", "CIDEr")
   """
   options = scoring_options(metrics, tokenizer, vectors, spice_jars)
-  out = outputs.path("--per_image", per_image, ".json") if per_image else None
+  out = outputs.named_file("--per_image", per_image, ".json") if per_image else None
   if out in map(storage.absolute, (results, references)):
     raise UserError(f"--per_image would write over {out}, which is being scored.")
-  earlier = _read_per_image(out) if out else {}
-  own, truths = read_results(results), read_references(references)
+  candidates, truths = read_results(results), read_references(references)
   with naming([results], references):
-    own = captions.by_reference_ids(own, truths)
-    found = score_captions(own, truths, per_image=bool(out), **options)
+    candidates = captions.by_reference_ids(candidates, truths)
+    scores = score_captions(candidates, truths, per_image=bool(out), **options)
   try:
     if out:
-      _write_per_image(out, found.pop("per_image"), earlier)
+      scorer = [type(options["tokenizer"]).__name__, scores["tokenizer"], str(vectors)]
+      source = [list(candidates.items()), [truths[i] for i in candidates], scorer]
+      _write_per_image(out, scores.pop("per_image"), source)
   except UserError as error:
     unsaved = NotSavedError(*error.args)
-    unsaved.scores = found
+    unsaved.scores = scores
     raise unsaved from error
-  return found
+  return scores
 
 
 def compare(
@@ -161,42 +159,9 @@ def _build_tokenizer(target: str) -> Tokenizer:
     raise UserError(f"--tokenizer={target} cannot be built: {error}.") from error
 
 
-def _read_per_image(path: Path) -> PerImage:
-  """What an earlier `--per_image` wrote there. Any other file is refused."""
-  if not path.exists() or (path.is_file() and not path.stat().length):
-    return {}
-  try:
-    rows = storage.read_json(path)
-  except UserError:
-    rows = None
-  if not (rows and isinstance(rows, list) and all(map(_is_row, rows))):
-    raise UserError(
-      f"--per_image would write over {path}, which is not ours. {_ADVICE}"
-    )
-  return {str(row.pop("image_id")): row for row in rows}
-
-
-def _is_row(row: object) -> bool:
-  return (
-    isinstance(row, dict)
-    and {"image_id"} < row.keys() <= {"image_id", *SCORES}
-    and all(isinstance(row[name], float) for name in row.keys() - {"image_id"})
-  )
-
-
-def _write_per_image(path: Path, scores: PerImage, earlier: PerImage) -> None:
-  """Only if no earlier score is lost: more metrics may join those in the file."""
-  now = {str(coco.json_id(i)): row for i, row in scores.items()}
-  if earlier and not (
-    earlier.keys() == now.keys()
-    and all(
-      math.isclose(value, now[i].get(name, math.nan), abs_tol=1e-9)
-      for i, row in earlier.items()
-      for name, value in row.items()
-    )
-  ):
-    raise UserError(
-      f"--per_image was not written, as {path} holds the scores of other captions, "
-      f"images or metrics. {_ADVICE}"
-    )
-  coco.write_per_image(path, scores)
+def _write_per_image(file: Path, scores: PerImage, source: object) -> None:
+  """Writes each image's scores, beside other metrics' scores of the same captions."""
+  rows = [{"image_id": coco.json_id(i), **row} for i, row in scores.items()]
+  if outputs.is_earlier_output(file, source):
+    rows = [old | new for old, new in zip(storage.read_json(file), rows, strict=True)]
+  outputs.write(file, storage.json_text(rows).encode(), source)

@@ -15,22 +15,22 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline import outputs
-from sgcap_jax._pipeline.captioning import assembly, captioner, evaluate
+from sgcap_jax._pipeline.captioning import evaluate
+from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.captioning.evaluate import Results
 from sgcap_jax._pipeline.config import configs, schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.prepare import summary
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import journal, results
-from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
+from sgcap_jax._pipeline.runs import journal, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
-from sgcap_jax._pipeline.runs.results import Scores
-from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
+from sgcap_jax._pipeline.runs.outputs import Scores
+from sgcap_jax._pipeline.runs.workdir import Checkpoint
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage, terminal
 from sgcap_jax._runtime.parallel import Data
@@ -70,11 +70,11 @@ def _reads(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P]
 
 
 class _Stored(_Lazy):
-  def __init__(self, workdir: Workdir, config: ConfigDict) -> None:
+  def __init__(self, trained: TrainedModel) -> None:
     super().__init__()
-    self._folder, self._config = workdir, config
-    self.workdir: Path = workdir.path
-    self.config: ConfigDict = copy.deepcopy(config)
+    self._trained, self._folder, self._config = trained, trained.folder, trained.config
+    self.workdir: Path = trained.folder.path
+    self.config: ConfigDict = copy.deepcopy(trained.config)
 
   def __repr__(self) -> str:
     return f"{type(self).__name__}({str(self.workdir)!r})"
@@ -125,14 +125,11 @@ class Run(_Stored):
   """
 
   def __init__(
-    self,
-    members: EnsembleRuns,
-    config: ConfigDict,
-    known: dict[str, Results] | None = None,
+    self, trained: TrainedModel, results: dict[str, Results] | None = None
   ) -> None:
-    super().__init__(members.first, config)
-    self._members, self._results = members, known or {}
-    self.checkpoint: Checkpoint = members.checkpoints[0]
+    super().__init__(trained)
+    self._results = results or {}
+    self.checkpoint: Checkpoint = trained.checkpoint
 
   @property
   def model(self) -> Captioner:
@@ -143,28 +140,25 @@ class Run(_Stored):
   @_reads
   def params(self) -> Params:
     """The checkpoint's parameters, as NumPy arrays."""
-    return self._folder.params(self.checkpoint)
+    return self._trained.params()
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
     """Its words, with its tokeniser."""
-    return Vocabulary(self._lexicon.words.words, Sources.of(self._config).tokenizer())
+    return Vocabulary(
+      self._trained.lexicon.words.words, self._trained.settings.sources.tokenizer()
+    )
 
   @property
   def labels(self) -> Vocabulary:
     """The labels of its graphs' objects and predicates."""
-    return self._lexicon.labels
+    return self._trained.lexicon.labels
 
   @functools.cached_property
   def captioning(self) -> Captioning:
     """The model as this machine trains it, with validation's score, for a task."""
-    config = self._config
-    return captioner.make_captioning(
-      config.model,
-      config.train,
-      self._lexicon,
-      config.decode.max_length,
-      lambda captions: self._loaded[0].validation_cider(captions),
+    return self._trained.captioning(
+      lambda captions: self._evaluation.assembly.validation_cider(captions)
     )
 
   @functools.cached_property
@@ -183,7 +177,7 @@ class Run(_Stored):
 
     The training split has the batches that the run trained on, with their focuses.
     """
-    assembled = self._loaded[0]
+    assembled = self._evaluation.assembly
     return (
       assembled.training_batches() if split == "train" else assembled.batches(split)
     )
@@ -199,22 +193,20 @@ class Run(_Stored):
   def scores(self, split: str = "test") -> Scores:
     """A split's scores: those stored, or else computed and stored."""
     return (
-      self._stored(split, results.SCORES, storage.read_json)
+      self._stored(split, outputs.SCORES, storage.read_json)
       or self.results(split).scores
     )
 
   def captions(self, split: str = "test") -> dict[str, str]:
     """The captions that were scored, by image id."""
-    stored = self._stored(split, results.CAPTIONS, coco.read_results)
+    stored = self._stored(split, outputs.CAPTIONS, coco.read_results)
     return stored or self.results(split).captions
 
   @_reads
   def results(self, split: str = "test") -> Results:
     """A split's scores, captions and references."""
     if split not in self._results:
-      self._results[split] = evaluate.of_split(
-        self._config, self._members, self._loaded, split
-      )
+      self._results[split] = self._evaluation.results(split)
     return self._results[split]
 
   @_reads
@@ -222,28 +214,22 @@ class Run(_Stored):
     """A stored file of results, if they are of these weights and settings."""
     check_choice("The split", split, SPLITS)
     folder = self._folder.results(split)
-    file = folder / results.SCORES
+    file = folder / outputs.SCORES
     if split in self._results or not (file.exists() and self._is_as_stored()):
       return None
-    method = evaluate.method_of(
-      self._members, self._config.decode, self._config.evaluate
-    )
+    method = evaluate.scoring_method(self._trained)
     with storage.parsing(file):
       scores = storage.read_json(file)  # Those of 0.1.0 lack some of the keys.
       is_same = all(scores.get(key, value) == value for key, value in method.items())
     return read(folder / name) if is_same and (folder / name).exists() else None
 
   def _is_as_stored(self) -> bool:
-    return super()._is_as_stored() and not self._members.checkpoint_changes()
-
-  @functools.cached_property
-  def _lexicon(self) -> Lexicon:
-    return self._members.lexicon()
+    return super()._is_as_stored() and not self._trained.checkpoint_changes()
 
   @functools.cached_property
   @_reads
-  def _loaded(self) -> tuple[assembly.Assembly, list[str]]:
-    return evaluate.load(self._config, self._members)
+  def _evaluation(self) -> evaluate.Evaluation:
+    return evaluate.Evaluation.load(self._trained)
 
 
 class ParserRun(_Stored):
@@ -256,9 +242,10 @@ class ParserRun(_Stored):
     classes: the names of its labels from 1 on, as `predicates` are of its predicates.
   """
 
-  def __init__(self, workdir: Workdir, config: ConfigDict) -> None:
-    super().__init__(workdir, config)
-    self._parser = parser = scoring.finished(workdir)
+  def __init__(self, trained: TrainedModel) -> None:
+    super().__init__(trained)
+    assert trained.parser is not None
+    self._parser = parser = trained.parser
     self.model: Parser = parser.parsing.model
     self.params: Params = parser.params["relations"]
     self.classes, self.predicates = parser.classes, parser.predicates
@@ -268,22 +255,23 @@ class ParserRun(_Stored):
     """A split's recalls."""
     if split == "test" and self._is_as_stored():
       return self._parser.scores
-    return scoring.evaluate(self._config, self._folder, split)
+    return scoring.evaluate(self._trained, split)
 
   @_reads
   def dataset(self, split: str) -> Data:
     """A split, as `structs.GraphBatch`es."""
-    return scoring.corpus_for(self._config, self._folder, self._parser, split).batches(
-      split
-    )
+    return scoring.corpus_for(self._trained, split).batches(split)
 
 
 class PreparedData(_Lazy):
   """A captioner's data, ready to train on. `experiment.prepare` makes it."""
 
-  def __init__(self, prepared: Prepared, kept: Prepared, sources: Sources) -> None:
+  def __init__(
+    self, prepared: Prepared, kept: Prepared, settings: CaptionerSettings
+  ) -> None:
     super().__init__()
-    self._all, self._prepared, self._sources = prepared, kept, sources
+    self._all, self._prepared = prepared, kept
+    self._settings, self._sources = settings, settings.sources
 
   def summary(self) -> dict[str, Any]:
     """What `sgcap prepare` prints."""
@@ -306,11 +294,11 @@ class PreparedData(_Lazy):
 
   def dataset(self, split: str) -> Batches:
     """A split, with its regions read from disk as they are needed."""
-    return assembly.batches(self._prepared, self._lexicon, self._sources, split)
+    return Assembly(self._prepared, self._lexicon, self._settings).batches(split)
 
   def export_graphs(self, file: str | os.PathLike[str]) -> None:
     """Writes the graphs to a `.jsonl` file, but never over another."""
-    path = outputs.path("--export_graphs", file, ".jsonl")
+    path = outputs.named_file("--export_graphs", file, ".jsonl")
     if not self._sources.uses_graphs:
       raise UserError("These data have no graphs to export.")
     if hosts.is_leader():

@@ -7,9 +7,9 @@ import jax
 from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax._pipeline.captioning.captioner import compute_type
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.prepare.vision import backbone
+from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE
+from sgcap_jax._pipeline.runs.networks import compute_type
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hardware, hosts, storage
 from sgcap_jax.vision import _backbones
@@ -24,7 +24,9 @@ def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
   _check_hosts_agree(job, config, workdir)
   if job in ("train", "prepare"):
     _check_new_backbones(config, workdir)
-  dtype = "float32" if job == "prepare" else compute_type(config.train)
+  dtype = compute_type(
+    "float32" if job == "prepare" else config.get("train.dtype", "float32")
+  )
   _log.info("Devices: %s. Compute type: %s.", hardware.describe(jax.devices()), dtype)
   advise_on_cards()
 
@@ -38,12 +40,9 @@ def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
   """Checks a new model's backbones. Trained weights are held to their own hashes."""
   if config.get("train.init_from") or (workdir and Workdir(workdir).is_started()):
     return
-  keys = ["regions.backbone"]
-  if config.job == "captioning":
-    keys = [
-      "parser.regions.backbone",
-      *([] if backbone.is_own(config.regions) else keys),
-    ]
+  keys = ["parser.regions.backbone"] if "parser" in config else []
+  if config.get("regions.network.target", PRETRAINED_BACKBONE) == PRETRAINED_BACKBONE:
+    keys.append("regions.backbone")
   for key in keys:
     _backbones.check_preprocessor(config[key], key)
 

@@ -65,6 +65,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   )
   config.graphs = dict(
     source="parser",
+    maker=dict(target=""),
     parser=placeholder(str),
     root=placeholder(str),
     objects="auto",

@@ -3,7 +3,7 @@
 from etils.epath import Path
 from PIL import Image, PngImagePlugin
 
-from sgcap_jax._pipeline.captioning.album import Album
+from sgcap_jax._pipeline.runs.outputs import Album
 
 
 def draw(folder, owner, by=""):

@@ -13,14 +13,13 @@ from PIL import ExifTags, Image
 from vision.test_backbones import random_tensors
 
 from sgcap_jax import UserError, inference, main
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.parsing import job
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare.prepare import prepare
-from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
-from sgcap_jax._pipeline.prepare.vision.detector import Detector
-from sgcap_jax._pipeline.prepare.vision.running_parser import RunningParser
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sources.detector import Detector
+from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
 from sgcap_jax.data._datasets import scenes
 
 CHAIN = runs.TINY | {
@@ -222,10 +221,17 @@ def test_another_seed_or_a_child_run_trains_no_new_parser(by_rpn, monkeypatch):
 def test_a_local_copy_stands_in_for_the_parsers_backbone(by_rpn, tmp_path):
   safetensors.numpy.save_file(random_tensors(), tmp_path / "model.safetensors")
   trained = TrainedParser.find(by_rpn.folder / "run" / "parser")
-  moved = dataclasses.replace(trained, backbone=digest_of_files(str(tmp_path), None))
-  assert "conv1" in RunningParser(moved, str(tmp_path), None).weights["backbone"].params
+  moved = dataclasses.replace(
+    trained, backbone=backbone_files_hash(str(tmp_path), None)
+  )
+  assert (
+    "conv1"
+    in RunningParser(moved.settings, lambda: moved, str(tmp_path))
+    .weights["backbone"]
+    .params
+  )
   with pytest.raises(UserError, match="not the backbone that the parser learned on"):
-    RunningParser(moved, "tiny", None)
+    RunningParser(moved.settings, lambda: moved, "tiny").backbone_name()
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from etils.epath import Path
 from PIL import Image
+from sgcap_jax._pipeline.captioning.album import Album
 
 from sgcap_jax import data, inference
 from sgcap_jax._pipeline.captioning import drawing, layout
-from sgcap_jax._pipeline.captioning.album import Album
 from sgcap_jax.data._images import photo_files
 
 PHOTO = Image.new("RGB", (640, 480), "grey")

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from stand_ins import hub
 
 from sgcap_jax import UserError, experiment, inference, main
-from sgcap_jax._pipeline.runs import ancestry, exports, frequencies
+from sgcap_jax._pipeline.runs import ancestry, exports
 from sgcap_jax._pipeline.runs.workdir import GRAPH_INDEX
 from sgcap_jax._pipeline.sharing import card, export
 from sgcap_jax.data._graphs import retrieval
@@ -202,7 +202,7 @@ def test_ancestors_that_were_not_recorded_are_followed_while_they_exist(home, tm
 def test_a_parents_rows_in_a_stored_index_are_not_exported(home, tmp_path, monkeypatch):
   child = as_child(home, tmp_path / "child", tmp_path / "private")
   index = child.graph_index()
-  assert len(index.features) == frequencies.load(child).images
+  assert len(index.features) == child.frequencies().images
   secret = retrieval.stated(["An aardvark under a turbine."])
   rows = [(x, retrieval.stated(["A disc."])) for x in index.features]
   mixed = index.of(index.settings, [*rows, (np.ones_like(rows[0][0]), secret)])

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import runs
 import samples
+from PIL import Image
 
-from sgcap_jax import decoding, models
+from sgcap_jax import decoding, inference, models
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax.data._datasets import scenes
 
@@ -85,7 +86,7 @@ def test_the_backbone_trains_and_captions_until_its_code_changes(lab, tmp_path, 
   (tmp_path / "lab_backbone.py").write_text(edited)
   del sys.modules["lab_backbone"]
   assert "have changed" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
-  assert "other regions" in sgcap("caption", f"--workdir={workdir}", photo, fails=True)
+  assert "other features" in sgcap("caption", f"--workdir={workdir}", photo, fails=True)
 
 
 def test_decoding_by_hand(lab):
@@ -106,3 +107,32 @@ def test_decoding_by_hand(lab):
   found, expected, looks = run(samples.params(model, regions, graph))
   np.testing.assert_allclose(found, expected, rtol=1e-5)
   assert set(looks) == {"attend_regions", "attend_nodes"}
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_source_of_graphs_serves_train_caption_and_export(lab, tmp_path, sgcap):
+  assert len(FILES["lab_graphs.py"].splitlines()) < 30
+  settings = {"regions.source": "none", "train.self_critical.epochs": 0}
+  settings |= {"data.scenes": 150, "train.cross_entropy.epochs": 4}
+  lab("graphs", *runs.flags(settings | {"train.skip_padding": False}))
+  workdir, model = tmp_path / "run", tmp_path / "model"
+  sgcap("export", f"--workdir={workdir}", f"--out={model}")
+
+  flag = Image.new("RGB", (900, 300), "blue")
+  flag.paste("red", (600, 0, 900, 300))
+  flag.save(photo := tmp_path / "flag.png")
+  (triple,) = (line := sgcap("caption", f"--workdir={model}", photo))["triples"]
+  assert (triple["subject"], triple["object"]) == ("blue", "red")
+  assert line["objects"][0]["box"] is None
+  scored = runs.read(workdir / "results/test/captions.json")
+  photos = [scenes.draw(scenes.invent(0, x["image_id"])) for x in scored]
+  captions = [x.caption for x in inference.load(model)(photos)]
+  assert captions == [x["caption"] for x in scored] and len(set(captions)) > 1
+
+  edited = FILES["lab_graphs.py"].replace("2 * pixels", "3 * pixels")
+  (tmp_path / "lab_graphs.py").write_text(edited)
+  del sys.modules["lab_graphs"]
+  assert "graphs.maker was" in sgcap("caption", f"--workdir={model}", photo, fails=True)
+  assert "another source of graphs" in sgcap(
+    f"--config={workdir}/config.json", fails=True
+  )

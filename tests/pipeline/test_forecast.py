@@ -12,8 +12,9 @@ import runs
 from sgcap_jax import UserError, experiment
 from sgcap_jax._pipeline import forecast
 from sgcap_jax._pipeline.captioning import costs
-from sgcap_jax._pipeline.config import resolve
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.forecast import Part
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._runtime.storage import absolute
@@ -54,7 +55,7 @@ def test_the_time_left_is_that_of_the_steps_and_validations(tmp_path, clock, log
   sizes = {"train": 1000, "val": 100, "test": 100}
   captions = {split: [["a b"]] * count for split, count in sizes.items()}
   plan = costs.TrainingForecast(
-    config, Workdir(absolute(tmp_path)), Parallel(), captions
+    CaptionerSettings.read(config), Workdir(absolute(tmp_path)), Parallel(), captions
   )
   plan.note_size({"w": np.zeros((1000, 1000))})
   for step, seconds in enumerate([900, 6, 6, 99, 6, 6, 6], 1):
@@ -103,7 +104,7 @@ def test_training_is_timed_before_a_long_extraction(tmp_path, lengthy):
   config = resolve.for_devices(runs.tiny_config({"train.focus": 0.3}), 4, "cpu")
   captions = dict.fromkeys(("train", "val", "test"), [["a b c", "a b"]] * 50)
   plan = costs.TrainingForecast(
-    config, Workdir(absolute(tmp_path)), Parallel(), captions
+    CaptionerSettings.read(config), Workdir(absolute(tmp_path)), Parallel(), captions
   )
   regions = {"count": 4, "width": 8}
   assert {x.seconds for x in plan.later_parts(regions, 100)} == {None}

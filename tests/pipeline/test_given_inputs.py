@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from sgcap_jax import UserError, data, inference
-from sgcap_jax._pipeline.captioning import descriptions, given_graphs, given_photos
+from sgcap_jax._pipeline.photos import descriptions
+from sgcap_jax._pipeline.photos.given import is_one, load_photo
 from sgcap_jax.data._graphs.formats import graph_lines
 from sgcap_jax.data._images import photos
 
@@ -41,7 +42,7 @@ OF_ARRAYS = {
   ],
 )
 def test_a_graph_is_the_same_in_every_form(given):
-  graph = given_graphs.read(given, SIZE)
+  graph = descriptions.read_graph(given, SIZE)
   assert (graph.labels, graph.predicates) == (["hen", "box", "hen"], ["on"])
   assert [*map(list, graph.attributes)] == [["red"], [], []]
   assert (graph.pairs.tolist(), graph.boxes.tolist()) == ([[2, 1]], BOXES)
@@ -50,7 +51,7 @@ def test_a_graph_is_the_same_in_every_form(given):
 
 def test_a_score_may_be_an_array_of_jax():
   given = {"objects": [{"label": "hen", "score": jnp.float32(0.25)}]}
-  assert given_graphs.read(given, SIZE).object_scores.tolist() == [0.25]
+  assert descriptions.read_graph(given, SIZE).object_scores.tolist() == [0.25]
 
 
 @pytest.mark.parametrize(
@@ -67,14 +68,14 @@ def test_a_score_may_be_an_array_of_jax():
 )
 def test_what_would_be_dropped_is_refused(given, message):
   with pytest.raises(UserError, match=message):
-    given_graphs.read(given, SIZE)
+    descriptions.read_graph(given, SIZE)
 
 
 def test_bytes_and_open_files_are_one_photograph():
   pixels = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
   Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
   for photo in (buffer, buffer.getvalue(), bytearray(buffer.getvalue())):
-    assert given_photos.is_one(photo)
-    np.testing.assert_array_equal(given_photos.load(photo, photos.load), pixels)
+    assert is_one(photo)
+    np.testing.assert_array_equal(load_photo(photo, photos.load), pixels)
   with pytest.raises(UserError, match="photograph in these bytes: its format is"):
-    given_photos.load(b"hens.jpg", photos.load)
+    load_photo(b"hens.jpg", photos.load)

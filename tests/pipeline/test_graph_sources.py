@@ -8,9 +8,11 @@ from parsing_samples import iou
 from PIL import Image
 
 from sgcap_jax import UserError
-from sgcap_jax._pipeline.prepare.vision import geometry, label_names
-from sgcap_jax._pipeline.prepare.vision.detector import Detector
-from sgcap_jax._pipeline.prepare.vision.graphs import sure_objects
+from sgcap_jax._pipeline.config.sections import DetectorSettings
+from sgcap_jax._pipeline.sources import parsed
+from sgcap_jax._pipeline.sources.detector import Detector, match_labels
+from sgcap_jax._pipeline.sources.parsed import sure_objects
+from sgcap_jax._pipeline.sources.source import Inputs
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._images import photos
@@ -23,9 +25,9 @@ def test_names_match_themselves_then_their_synonyms_and_the_users_word_wins():
     ["man", "people", "couch", "sofa"],
   )
   expected = {"person": "man", "couch": "couch", "tv": None, "zebra": None}
-  assert label_names.match(names, classes) == expected
+  assert match_labels(names, classes) == expected
   own = " Person = people, zebra=man,"
-  assert label_names.match(names, classes, own) == (
+  assert match_labels(names, classes, own) == (
     expected | {"person": "people", "zebra": "man"}
   )
 
@@ -42,14 +44,14 @@ def test_names_match_themselves_then_their_synonyms_and_the_users_word_wins():
 )
 def test_a_wrong_map_is_named(own, message):
   with pytest.raises(UserError, match=message):
-    label_names.match(["person", "tv"], ["man"], own)
+    match_labels(["person", "tv"], ["man"], own)
 
 
 def test_spatial_relations_are_those_that_the_scenes_were_drawn_with():
   converse = {"above": "below", "left of": "right of", "inside": "around"}
   converse |= {b: a for a, b in converse.items()}
   for scene in (scenes.invent(0, i) for i in range(100)):
-    graph = geometry.relate(Graph.certain(scene.labels, np.divide(scene.boxes, 96), []))
+    graph = parsed.relate(Graph.certain(scene.labels, np.divide(scene.boxes, 96), []))
     rows = zip(graph.pairs.tolist(), graph.predicates, strict=True)
     found = {(s, p, o) for (s, o), p in rows}
     assert len(found) == 6
@@ -58,16 +60,18 @@ def test_spatial_relations_are_those_that_the_scenes_were_drawn_with():
 
 def test_like_boxes_overlap_and_near_ones_come_first():
   boxes = [[0.8, 0, 0.9, 0.1], [0, 0, 0.3, 0.3], [0, 0, 0.3, 0.4]]
-  graph = graphs.keep_best(geometry.relate(Graph.certain([*"abc"], boxes, [])), 3, 2)
+  graph = graphs.keep_best(parsed.relate(Graph.certain([*"abc"], boxes, [])), 3, 2)
   assert graph.predicates == ["overlapping", "right of"]
   for count in (0, 1):
     assert (
-      geometry.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates == []
+      parsed.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates == []
     )
 
 
 def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):
-  detector = Detector(str(tiny_detr.write(tmp_path)), 320, 5, None)
+  detector = Detector(
+    DetectorSettings(str(tiny_detr.write(tmp_path)), 320, 0.5), 5, None
+  )
   sizes = [(1, 900), (480, 640), (1, 1), (500, 450), (640, 480), (4000, 30)]
   shapes = [detector.resize(Image.new("RGB", size)).shape[:2] for size in sizes]
   assert shapes == [(384, 256)] * 2 + [(320, 320)] * 2 + [(256, 384)] * 2
@@ -84,8 +88,10 @@ def test_any_aspect_ratio_gives_one_of_three_shapes(tmp_path):
 )
 def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
   with pytest.raises(UserError, match=message):
-    detector = Detector(str(tiny_detr.write(tmp_path, **changes)), 64, 5, None)
-    next(detector([detector.resize(Image.new("RGB", (8, 8)))]))
+    detector = Detector(
+      DetectorSettings(str(tiny_detr.write(tmp_path, **changes)), 64, 0.5), 5, None
+    )
+    next(detector([Inputs(detector.resize(Image.new("RGB", (8, 8))), None)]))
 
 
 def test_the_real_detr_finds_the_large_objects_that_people_boxed(
@@ -93,10 +99,13 @@ def test_the_real_detr_finds_the_large_objects_that_people_boxed(
 ):
   truth = runs.read(real_photos[0].parents[1] / "annotations/instances_val2017.json")
   names = {category["id"]: category["name"] for category in truth["categories"]}
-  detector, found = Detector("facebook/detr-resnet-50", 320, 36, None), []
+  detector, found = (
+    Detector(DetectorSettings("facebook/detr-resnet-50", 320, 0.5), 36, None),
+    [],
+  )
   for path in real_photos:
     image = photos.load(path)
-    (detections,) = detector([detector.resize(image)])
+    (detections,) = detector([Inputs(detector.resize(image), None)])
     sure = sure_objects(detections, threshold=0.5, most=36)
     boxes = sure.boxes * (image.size + image.size)
     for item in truth["annotations"]:

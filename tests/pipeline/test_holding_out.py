@@ -8,7 +8,9 @@ import runs
 from etils.epath import Path
 
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.parsing import holding_out, scoring
+from sgcap_jax._pipeline.config.sections import ParserSettings
+from sgcap_jax._pipeline.parsing.corpus import Corpus
+from sgcap_jax._pipeline.runs import image_hashes
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._images.joining import Join
 
@@ -26,7 +28,9 @@ def root(tmp_path):
 
 def splits(root, held_out=(), seen=None):
   config = configs.override(configs.from_file("parser.py:labels"), {"data.root": root})
-  found = scoring.corpus_of(config, held_out, seen=seen)._contents.splits
+  found = Corpus(
+    ParserSettings.read(config), None, held_out, seen=seen
+  )._contents.splits
   return {name: {x.image_id: x.stem for x in images} for name, images in found.items()}
 
 
@@ -45,7 +49,7 @@ def test_a_held_out_image_is_known_by_any_mark(root, tmp_path, shown_by):
     shutil.copy(photo(root, stem), own / name)
   image = {"file_name": name, "coco_id": "", "split": "test"}
   images = {image_id if shown_by == "id" else "mine": image}
-  (marks,) = holding_out.of_captioned(images, Path(own), Path(tmp_path)).values()
+  (marks,) = image_hashes.of_captioned(images, Path(own), Path(tmp_path)).values()
   lost = whole["train"].keys() - splits(root, marks)["train"].keys()
   assert lost == (set() if shown_by == "nothing" else {image_id})
 

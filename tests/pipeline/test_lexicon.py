@@ -3,7 +3,7 @@
 import numpy as np
 import runs
 
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax._text import word_vectors
 from sgcap_jax.data._batches.batching import StoredExample

@@ -1,5 +1,6 @@
 """A run on a dozen photographs: what it says, and what later commands may do to it."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -15,9 +16,11 @@ from own_photos import CHEAP, command
 from PIL import Image
 
 from sgcap_jax import UserError, experiment, inference, main
-from sgcap_jax._pipeline.captioning.album import Album
-from sgcap_jax._pipeline.config import configs, resolve
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.prepare import resolve
+from sgcap_jax._pipeline.runs.outputs import Album
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax.data._store.store import Store
 
 RUSSIAN = "Круг цвета {} лежит на столе."
@@ -452,3 +455,31 @@ def test_cut_captions_are_counted_and_escape_codes_are_text(sgcap, tmp_path):
   sgcap(*command(root, tmp_path / "run", settings))
   assert "10 of the 10 training captions are cut at data.max_length=3" in sgcap.err
   assert "\\u001b[2J disc" in sgcap.out and "\x1b" not in sgcap.out
+
+
+def test_a_perceived_photograph_runs_no_network_again(root, workdir, monkeypatch):
+  captioner, photos = inference.load(workdir), sorted(root.glob("*.png"))[:3]
+  expected, seen = captioner(photos), captioner.perceive(photos)
+  log_probs = captioner.log_probs(photos[1], expected[1].caption)
+  assert len({x.caption for x in expected}) > 1
+  assert captioner([seen[0], photos[1], seen[2]]) == expected
+
+  monkeypatch.delattr(Perception, "extract")
+  assert captioner(seen) == expected and captioner(seen[2]) == expected[2]
+  again = captioner.log_probs(seen[1], expected[1].caption)
+  assert again == pytest.approx(log_probs, abs=1e-4)
+  with pytest.raises(UserError, match="perceived by a model with other"):
+    captioner(dataclasses.replace(seen[0], made_by="another model"))
+
+
+def test_a_terminal_gets_a_table_and_a_pipe_gets_json(
+  sgcap, workdir, capsys, monkeypatch
+):
+  scores = sgcap(flag := f"--config={workdir}/config.json")
+  monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+  assert main.main([flag]) == 0
+  lines = capsys.readouterr().out.splitlines()
+  (row,) = (line.split() for line in lines if line.startswith("CIDEr"))
+  validation = runs.read(workdir / "results/val/scores.json")
+  assert row[1:] == [f"{x['CIDEr']:.3f}" for x in (validation, scores)]
+  assert len(lines) < 20 and any(f"caption --workdir={workdir}" in x for x in lines)

@@ -13,12 +13,16 @@ from etils.epath import Path
 
 from sgcap_jax import main
 from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sections import ParserSettings
 from sgcap_jax._pipeline.parsing import job, scoring
+from sgcap_jax._pipeline.parsing.corpus import Corpus, GivenGraphs
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.sharing import export
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._datasets import scenes
+from sgcap_jax.data._records import AnnotatedImage, Graph
+from sgcap_jax.tasks._parsing import Objects
 
 SETTINGS = {
   "data.source": "scenes",
@@ -126,7 +130,7 @@ def test_a_stopped_run_on_one_device_ends_the_same(finished, tmp_path, monkeypat
   config = configs.override(configs.from_file("parser.py"), SETTINGS)
   arguments = (
     config,
-    scoring.corpus_of(config),
+    Corpus(ParserSettings.read(config)),
     Workdir(tmp_path),
     Parallel(devices=jax.devices()[:1]),
   )
@@ -193,7 +197,9 @@ def test_the_folds_interval_is_paired():
 )
 def test_the_full_preset_has_the_papers_shapes(model):
   config = configs.from_file(f"parser.py:full,{model}")
-  parsing = job.networks.make_parsing(config, classes=150, predicates=50)
+  parsing = job.networks.make_parsing(
+    ParserSettings.read(config), classes=150, predicates=50
+  )
   features = np.zeros((38, 38, 512), np.float32)
 
   def detect(key):
@@ -204,3 +210,27 @@ def test_the_full_preset_has_the_papers_shapes(model):
   _, parse = jax.eval_shape(detect, jax.random.key(0))
   assert parse.predicate_logits.shape == (50 * 49, 51)
   assert parse.deltas.shape == (50, 151, 4)
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(0.0, "near"), (1.0, None)])
+def test_it_trains_on_given_images_and_their_pairs_weights(tmp_path, weight, expected):
+  """A fifth of the graphs state the one relation that all their images have."""
+  boxes = [[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1], [0, 0.6, 0.3, 1]]
+
+  def image(number):
+    relations = [(2, "under", 0), *([(0, "near", 1)] if number % 5 == 0 else [])]
+    graph = Graph.from_relations(["dog", "ball", "mat"], relations, boxes)
+    return AnnotatedImage(str(number), str(number), graph, unstated_weight=weight)
+
+  settings = SETTINGS | {
+    "train.relations.task.boxes": 4,
+    "train.relations.task.pairs": 6,
+  }
+  config = configs.override(configs.from_file("parser.py"), settings)
+  corpus = Corpus(ParserSettings.read(config), GivenGraphs([*map(image, range(100))]))
+  parser = job.run(config, corpus, Workdir(Path(tmp_path)))
+  labels = np.array([parser.classes.index(x) + 1 for x in ("dog", "ball", "mat")])
+  objects = Objects(np.float32(boxes), labels, np.ones(3, "f"), np.ones(3, bool))
+  parse = jax.jit(parser.parsing.parse)(parser.params["relations"], None, objects)
+  dog_to_ball = int(parse.predicate_logits[0].argmax())
+  assert [None, *parser.predicates][dog_to_ball] == expected

@@ -10,8 +10,8 @@ import runs
 import tensorflow_datasets as tfds
 
 from sgcap_jax import UserError
-from sgcap_jax._pipeline.captioning import evaluate
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.captioning.assembly import Assembly
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax.data._datasets import scenes
@@ -61,7 +61,7 @@ def assert_batches_hold_each_images_own_data(settings, root):
   config, tiny = runs.tiny_config(settings), _backbones.load("tiny")
   prepared = prepare(Sources.of(config))
   lexicon = Lexicon.fit(prepared.splits, Sources.of(config))
-  data = evaluate.assemble(config, prepared, lexicon).batches("train")
+  data = Assembly(prepared, lexicon, CaptionerSettings.read(config)).batches("train")
   batch = data.load(np.arange(len(data)))
   for row, example in enumerate(data.examples):
     scene = scenes.invent(0, int(example.image_id))

@@ -18,7 +18,7 @@ import runs
 
 from sgcap_jax import UserError, main
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax.data._captions import captions
 from sgcap_jax.data._store.store import Store

@@ -9,10 +9,10 @@ import runs
 from runs import command
 
 from sgcap_jax import decoding, main
-from sgcap_jax._pipeline.captioning import evaluate
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.captioning import transfer
+from sgcap_jax._pipeline.captioning.assembly import Assembly
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
-from sgcap_jax._pipeline.runs import transfer
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
 from sgcap_jax._runtime.checkpoints import Checkpoints
@@ -213,14 +213,14 @@ def test_init_from_adds_words_and_labels_and_changes_no_logit(finished, root):
   assert new.labels.words == (*old.labels.words, "over")
 
   def logits(lexicon, params, vectors):
-    assembly = evaluate.assemble(config, prepared, lexicon)
+    assembly = Assembly(prepared, lexicon, CaptionerSettings.read(config))
     batch = assembly.batches("train").load(np.arange(8))
     encoded = assembly.captioning.encode(params, vectors, batch)
     return decoding.teacher_forced_logits(*encoded, np.full((8, 1, 3), 5))
 
   vectors = old.label_vectors()
   before = logits(old, parent.params(parent.best()), vectors)
-  grown = transfer.first_params(evaluate.assemble(config, prepared, new))
+  grown = transfer.first_params(Assembly(prepared, new, CaptionerSettings.read(config)))
   after = logits(new, grown, np.vstack([vectors, vectors[decoding.UNK]]))
   np.testing.assert_allclose(after[..., :-2], before, atol=1e-5)
   np.testing.assert_allclose(after[..., -1], before.mean(-1) - np.log(2) - 3, atol=1e-5)

@@ -7,12 +7,12 @@ import pytest
 import random_networks as networks
 import runs
 from PIL import Image
+from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
 from stand_ins import hub
 
 from sgcap_jax import experiment, inference, vision
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import resolve
-from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
 from sgcap_jax.data._store.digests import Fingerprint
 
 NAME, OLD, NEW = "lab/eyes", "a" * 40, "b" * 40

@@ -13,9 +13,9 @@ import pytest
 import random_networks as networks
 import safetensors.numpy
 from PIL import Image
+from sgcap_jax._pipeline.prepare.vision import backbone as backbones
 
 from sgcap_jax import UserError, defaults, experiment, vision
-from sgcap_jax._pipeline.prepare.vision import backbone as backbones
 
 
 def edit(file, **changes):

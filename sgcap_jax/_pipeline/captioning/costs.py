@@ -10,13 +10,12 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
-from sgcap_jax._pipeline import forecast, programs
-from sgcap_jax._pipeline.captioning.captioner import make_captioning
+from sgcap_jax._pipeline import forecast, programs, stages
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.forecast import Part
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline.runs.networks import make_captioning
 from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import hosts
@@ -43,7 +42,7 @@ class TrainingForecast(forecast.Forecast):
   """The forecast of a captioner's whole run.
 
   Args:
-    config: the run's.
+    settings: the run's.
     workdir: its folder.
     parallel: its devices.
     captions: by split, each image's captions as tokens joined by spaces.
@@ -51,14 +50,14 @@ class TrainingForecast(forecast.Forecast):
 
   def __init__(
     self,
-    config: ConfigDict,
+    settings: CaptionerSettings,
     workdir: Workdir,
     parallel: Parallel,
     captions: Mapping[str, Sequence[Sequence[str]]],
   ) -> None:
-    self._config, self._workdir, self._parallel = config, workdir, parallel
-    self._captions, self._train = captions, config.train
-    self._epoch = math.ceil(len(captions["train"]) / config.train.batch_size)
+    self._settings, self._workdir, self._parallel = settings, workdir, parallel
+    self._captions, self._train = captions, settings.train
+    self._epoch = math.ceil(len(captions["train"]) / settings.train.batch_size)
     self._timers = collections.defaultdict[str, forecast.StepTimer](forecast.StepTimer)
     self._checkpoint_bytes = 0
     self._rehearsed: float | None = None
@@ -78,7 +77,7 @@ class TrainingForecast(forecast.Forecast):
 
   def note_size(self, params: Params) -> None:
     """Takes the size of a checkpoint from the parameters, or from their shapes."""
-    moments = 2 if self._train.optimizer.name.startswith("adam") else 1
+    moments = 2 if self._train.optimizer["name"].startswith("adam") else 1
     numbers = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
     self._checkpoint_bytes = 4 * numbers * (1 + moments)
 
@@ -92,7 +91,7 @@ class TrainingForecast(forecast.Forecast):
 
   def _step_cost(self, stage: str) -> float:
     """The time of a stage's step, in steps of cross-entropy."""
-    samples = self._train[stage].task.get("samples")
+    samples = self._train.stages[stage].task.get("samples")
     return _PER_SAMPLE * samples if stage == STAGES[1] and samples else 1
 
   def _parts(self, seconds: float | None, stage: str, step: int) -> list[Part]:
@@ -101,16 +100,18 @@ class TrainingForecast(forecast.Forecast):
     batches = {split: len(x) / train.batch_size for split, x in self._captions.items()}
     parts = []
     for name in STAGES[STAGES.index(stage) :]:
-      total = Schedule(train[name].epochs, train.max_steps).steps(self._epoch)
+      total = Schedule(train.stages[name].epochs, train.max_steps).steps(self._epoch)
       if (steps := total - (step if name == stage else 0)) <= 0:
         continue
-      validations = math.ceil(steps / (train[name].validate_every * self._epoch) - 1e-6)
+      validations = math.ceil(
+        steps / (train.stages[name].validate_every * self._epoch) - 1e-6
+      )
       work = steps * self._step_cost(name) + validations * _VALIDATION * batches["val"]
       saves = validations + steps // train.checkpoint_every
       stored = len(Checkpoints(self._workdir.checkpoints(name)).steps())
       disk = max(0, min(saves, _KEPT_CHECKPOINTS - stored)) * self._checkpoint_bytes
       parts.append(Part(name, seconds and seconds * work, disk, self._workdir.path))
-    decode = self._config.decode
+    decode = self._settings.decode
     beams = 1 if decode.method in ("greedy", "sample") else decode.beam_size
     beams += decode.voters if decode.method == "consensus" else 0
     work = _PER_BEAM * beams * (batches["val"] + batches["test"])
@@ -120,17 +121,16 @@ class TrainingForecast(forecast.Forecast):
   def _vocabulary_size(self) -> int:
     texts = (text for image in self._captions["train"] for text in image)
     counts = collections.Counter(word for text in texts for word in text.split())
-    least = self._config.data.min_count
+    least = self._settings.sources.data.min_count
     return NUM_SPECIAL + max(1, sum(count >= least for count in counts.values()))
 
   def _stand_ins(self, regions: Record | None) -> tuple[Captioning, Batch]:
     """The model, and a made-up image with its shapes."""
-    config, regions = self._config, regions or {"count": 1, "width": 1}
+    regions = regions or {"count": 1, "width": 1}
     lexicon, batch = programs.stand_ins(
-      config, self._vocabulary_size, regions["width"], regions["count"]
+      self._settings.sources, self._vocabulary_size, regions["width"], regions["count"]
     )
-    length = config.decode.max_length
-    return make_captioning(config.model, config.train, lexicon, length), batch
+    return make_captioning(self._settings, lexicon), batch
 
   def _rehearse(self, captioning: Captioning, shapes: Params, image: Batch) -> float:
     """The seconds of a cross-entropy step. Its captions are as long as real ones."""
@@ -148,7 +148,7 @@ class TrainingForecast(forecast.Forecast):
       batch = dataclasses.replace(batch, focus=none)
 
     offered = dict(captioning=captioning, references=[[[NUM_SPECIAL]]])
-    task = _targets.build(train[name].task, f"train.{name}.task", **offered)
+    task = _targets.build(train.stages[name].task, f"train.{name}.task", **offered)
     stage = stages.make_stage(train, name, task, len(images))
     update = stage.compile_update(
       parallel, self._epoch, train.accumulate, train.batch_size

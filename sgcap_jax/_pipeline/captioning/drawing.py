@@ -16,15 +16,15 @@ import numpy as np
 from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax._pipeline.captioning import (
-  descriptions,
-  given_graphs,
-  given_photos,
-  layout,
+from sgcap_jax._pipeline.captioning import layout
+from sgcap_jax._pipeline.photos import descriptions
+from sgcap_jax._pipeline.photos.descriptions import (
+  Description,
+  Entries,
+  GivenGraph,
+  Size,
 )
-from sgcap_jax._pipeline.captioning.descriptions import Description, Entries, Size
-from sgcap_jax._pipeline.captioning.given_graphs import GivenGraph
-from sgcap_jax._pipeline.captioning.given_photos import Photo
+from sgcap_jax._pipeline.photos.given import Photo, load_photo
 from sgcap_jax._text.escaping import escaped
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Json
@@ -79,7 +79,7 @@ def draw(
     description: from a captioner or a parser, or any graph that a captioner takes.
     full_size: for a reduced copy, the size of the one that was described.
   """
-  image = given_photos.load(photo, _upright)
+  image = load_photo(photo, _upright)
   with _LOCK:
     return compose(image, description, full_size).picture()
 
@@ -88,7 +88,7 @@ def draw_svg(
   photo: Photo, description: GivenGraph, full_size: Size | None = None
 ) -> str:
   """Draws what `draw` does as SVG, whose text and shapes can be edited."""
-  image = given_photos.load(photo, _upright)
+  image = load_photo(photo, _upright)
   with writing_svg():
     return compose(image, description, full_size).svg()
 
@@ -114,7 +114,7 @@ def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
     for name, key in (("objects", "box"), ("triples", "pair"))
   ):
     return parts
-  graph = given_graphs.read(description, size)
+  graph = descriptions.read_graph(description, size)
   printed = descriptions.printed(graph, size, has_boxes=True)
   for item in printed["objects"]:
     if item["box"] == [0, 0, *size]:  # In a graph, the whole image means no box.

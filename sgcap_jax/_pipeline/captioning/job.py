@@ -8,38 +8,32 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.captioning import evaluate
-from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images, encoded
+from sgcap_jax._pipeline import fit, stages
+from sgcap_jax._pipeline.captioning import evaluate, transfer
+from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
 from sgcap_jax._pipeline.captioning.costs import TrainingForecast
-from sgcap_jax._pipeline.config import configs, resolve, resuming, trust
+from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import load_parser
+from sgcap_jax._pipeline.prepare import leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import (
-  ancestry,
-  features,
-  frequencies,
-  leaks,
-  own_code,
-  results,
-  seals,
-  stages,
-  transfer,
-)
-from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
+from sgcap_jax._pipeline.runs import ancestry, inheriting, outputs, own_code
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
 from sgcap_jax._pipeline.runs.workdir import (
   FREQUENCIES,
   GRAPH_INDEX,
   STAGES,
   TRAINED_ON,
   Description,
+  Seal,
   TrainedOn,
   Workdir,
+  frequencies_hash,
 )
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
@@ -54,8 +48,8 @@ _log = logging.getLogger(__name__)
 
 def run(
   config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None
-) -> tuple[ConfigDict, dict[str, evaluate.Results]]:
-  """Does whatever is left to do. Returns the resolved config, and results by split."""
+) -> tuple[TrainedModel, dict[str, evaluate.Results]]:
+  """Does whatever is left to do. Returns the model, and its results by split."""
   parallel = parallel or Parallel(config.train.parallel)
   devices, parent = parallel.devices, config.train.init_from
   with Journal(workdir.path, devices, parent).kept() as journal:
@@ -63,39 +57,34 @@ def run(
       config = resolve.fitted(config)
       config = resolve.for_devices(config, len(devices), parallel.platform)
       _check_settings(config, workdir)
-      config, assembly = _prepare(config, workdir, parallel)
-    splits = assembly.prepared.splits
-    captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
-    plan = TrainingForecast(config, workdir, parallel, captions)
-    _train(assembly, workdir, parallel, journal, plan, config.evaluate.batch_size)
+      config, prepared = _prepare(config, workdir, parallel)
+      assembly = Assembly(prepared, workdir.lexicon(), CaptionerSettings.read(config))
+    _train(assembly, workdir, parallel, journal)
     with journal.timing("evaluate"):
       changes = configs.changes(workdir.config(), config, Effect.NEUTRAL)
-      given = assembly, EnsembleRuns(workdir), config.evaluate
-      return config, {
-        split: evaluate.decode_and_score(*given, split, parallel, changes)
-        for split in ("val", "test")
-      }
+      model = TrainedModel.load(workdir, config)
+      evaluation = evaluate.Evaluation(model, prepared, changes, parallel)
+      return model, {split: evaluation.results(split) for split in ("val", "test")}
 
 
 def _prepare(
   config: ConfigDict, workdir: Workdir, parallel: Parallel
-) -> tuple[ConfigDict, Assembly]:
-  """Returns the config with what the data decide, and those data."""
-  sources = Sources.of(config)
+) -> tuple[ConfigDict, Prepared]:
+  """Prepares the data, and returns them after the config with what they decide."""
+  settings = CaptionerSettings.read(config)
+  sources = settings.sources
   binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
   _check_captions(config, workdir, binding)
   ancestors = leaks.of_ancestors(sources, workdir)
-  images = binding.files.subset()[0].values()
+  images, most = binding.files.subset()[0].values(), sources.data.max_images
   captions = {
-    split: [x["tokens"] for x in images if x["split"] == split][
-      : config.data.max_images
-    ]
+    split: [x["tokens"] for x in images if x["split"] == split][:most]
     for split in SPLITS
   }
-  plan = TrainingForecast(config, workdir, parallel, captions)
+  plan = TrainingForecast(settings, workdir, parallel, captions)
   prepared, changes = binding.prepare(plan)
-  resuming.check_same_data(config, workdir, changes)
+  fit.check_same_data(config, workdir, changes)
   for split in SPLITS:
     check_has_images(split, len(prepared.splits[split]))
   prepared = leaks.without(prepared, ancestors)
@@ -108,18 +97,16 @@ def _prepare(
   trained_on = TrainedOn(leaks.of_training(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
   _warn_of_cuts(prepared, sources.data.max_length)
-  return config, evaluate.assemble(config, prepared, workdir.lexicon())
+  return config, prepared
 
 
 def _train(
-  assembly: Assembly,
-  workdir: Workdir,
-  parallel: Parallel,
-  journal: Journal,
-  plan: TrainingForecast,
-  validation_batch_size: int,
+  assembly: Assembly, workdir: Workdir, parallel: Parallel, journal: Journal
 ) -> None:
-  settings, train = assembly.train, assembly.training_batches()
+  splits = assembly.prepared.splits
+  captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
+  plan = TrainingForecast(assembly.settings, workdir, parallel, captions)
+  settings, train = assembly.settings.train, assembly.training_batches()
   validation = assembly.batches("val") if assembly.prepared.splits["val"] else None
   trainer = stages.make_trainer(
     settings,
@@ -127,10 +114,15 @@ def _train(
     workdir,
     journal,
     seed=assembly.sources.seed,
-    validation_batch_size=validation_batch_size,
+    validation_batch_size=assembly.settings.evaluate.batch_size,
     parallel=parallel,
   )
-  names = [name for name in STAGES if settings[name].epochs]
+  names = [name for name in STAGES if settings.stages[name].epochs]
+  _log.info(
+    "During training, the validation score is the CIDEr of greedy captions of the "
+    "validation images. The final scores use decode.method=%s.",
+    assembly.settings.decode.method,
+  )
   keep_alive = trainer.on_step
 
   def on_step(step: int, metrics: dict[str, jax.Array]) -> None:
@@ -170,14 +162,14 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   configs.check_trainable(config)
   if not any(train[stage].epochs for stage in STAGES):
     raise UserError("Both stages have 0 epochs. Give one of them some.")
-  evaluate.check_settings(config)
+  evaluate.check_settings(CaptionerSettings.read(config))
   for stage in STAGES:
     _targets.resolve(train[stage].task.to_dict(), f"train.{stage}.task")
 
   _warn_of_lost_checkpoint(workdir)
   if workdir.is_started():
-    resuming.check_same_settings(config, workdir, STAGES)
-    features.check(sources, workdir, graphs_too=True)
+    fit.check_same_settings(config, workdir, STAGES)
+    fit.check_features(sources, workdir, graphs_too=True)
     workdir.lexicon()
     workdir.find_best()
     history.read(workdir.path)
@@ -185,7 +177,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
     parent = model_in(train.init_from)
     parent.best()
     parent.warn_of_edits(config)
-    features.check(sources, parent)
+    fit.check_features(sources, parent)
     transfer.check_fits(config.model, train.focus, parent)
 
 
@@ -194,14 +186,14 @@ def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> N
   files = binding.files
   if workdir.is_started() and not binding.has_own_files:
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
-    resuming.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+    fit.check_same_data(config, workdir, workdir.data_changes(fingerprints))
   found = [image["split"] for image in files.subset()[0].values()]
   for split in SPLITS:
     check_has_images(split, found.count(split))
 
 
 def _warn_of_lost_checkpoint(workdir: Workdir) -> None:
-  if not (file := workdir.results("test") / results.SCORES).exists():
+  if not (file := workdir.results("test") / outputs.SCORES).exists():
     return
   with storage.parsing(file):
     scored = storage.read_json(file)["checkpoint"]
@@ -228,20 +220,20 @@ def _open(
   workdir: Workdir, config: ConfigDict, prepared: Prepared, trained_on: TrainedOn
 ) -> None:
   """Starts the workdir, or checks that it belongs to these data."""
-  config = resolve.pinned(config, prepared.fingerprints)
+  config = inheriting.pinned(config, prepared.fingerprints)
 
   def count_ngrams(lexicon: Lexicon) -> DocumentFrequencies:
     return DocumentFrequencies.of(encoded(prepared.splits["train"], lexicon.words))
 
   if workdir.is_started():
-    evaluate.check_words(config.data, prepared, workdir)
-    if (workdir.results("test") / results.SCORES).exists():  # They stay the run's own.
+    evaluate.check_words(Sources.of(config).data, prepared, workdir)
+    if (workdir.results("test") / outputs.SCORES).exists():  # They stay the run's own.
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
     workdir.describe(config, workdir.with_todays_code(config))
     if not (workdir.path / FREQUENCIES).exists():  # A run begun in format 1 has none.
-      frequencies.save(count_ngrams(workdir.lexicon()), workdir)
+      workdir.save_frequencies(count_ngrams(workdir.lexicon()))
     return
   inherited = None
   if config.train.init_from:
@@ -250,16 +242,16 @@ def _open(
     inherited = parent.lexicon()
   lexicon = Lexicon.fit(prepared.splits, Sources.of(config), inherited)
   files = lexicon.hashes() | {TRAINED_ON: digests.of_value(trained_on._asdict())}
-  files[FREQUENCIES] = frequencies.checksum(ngrams := count_ngrams(lexicon))
+  files[FREQUENCIES] = frequencies_hash(ngrams := count_ngrams(lexicon))
   files |= {workdir.parser.name: prepared.parser.checksum} if prepared.parser else {}
   files |= {GRAPH_INDEX: prepared.index.checksum} if prepared.index else {}
-  seal = seals.Seal(configs.sealed(config), files)
+  seal = Seal(configs.sealed(config), files)
   keeps = stages.checkpoint_to_keep(len(prepared.splits["val"]))
   code = own_code.hashes(trust.targets(config))
   workdir.describe(config, Description(prepared.fingerprints, seal, keeps, code))
   lexicon.save(workdir.path)
   ancestry.record(workdir, config.train.init_from)
-  frequencies.save(ngrams, workdir)
+  workdir.save_frequencies(ngrams)
   storage.write_json(workdir.path / TRAINED_ON, trained_on._asdict(), indent=None)
   if prepared.parser:
     prepared.parser.save(workdir.parser)

@@ -1,26 +1,23 @@
 """Captions val2014 and test2014, and packs them for COCO's test server."""
 
-import copy
+import dataclasses
 import functools
+import io
 import json
 import logging
 import zipfile
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from etils.epath import Path
-from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline import outputs
 from sgcap_jax._pipeline.captioning import evaluate
-from sgcap_jax._pipeline.captioning.coco_server import IMAGE_COUNTS, SERVER_IS_CLOSED
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import prepare
-from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
-from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._pipeline.runs import outputs
+from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._captions import caption_files
 from sgcap_jax.data._captions.formats import coco
@@ -28,6 +25,12 @@ from sgcap_jax.data._datasets import subsets
 from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
+IMAGE_COUNTS = {"val2014": 40_504, "test2014": 40_775}
+SERVER_IS_CLOSED = (
+  "CodaLab, which ran COCO's test server, took no submissions after 2025, and no "
+  "successor was known in April 2026. This command only writes the file, and sends it "
+  "nowhere."
+)
 _SPLITS = {"val2014": "val", "test2014": "test"}
 _TEST_LIST = "image_info_test2014.json"
 
@@ -72,19 +75,17 @@ def _listed(path: Path) -> dict[str, Record]:
   }
 
 
-def submit(
-  config: ConfigDict, members: EnsembleRuns, out: Path | None
-) -> dict[str, Any]:
+def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
   _log.warning("%s", SERVER_IS_CLOSED)
-  config, changes = evaluate.settled(config, members)
-  changes += members.checkpoint_changes()
-  path = out or members.first.results("server", changes) / "results.zip"
-  mark = outputs.claim(
-    path, [members.first.fingerprints()["captions"].key, members.checkpoints, changes]
-  )
-  whole = copy.deepcopy(config)
-  whole.data.update(max_images=None, subset="all")
-  files = _ServerImages(sources := Sources.of(whole))
+  model, changes = evaluate.checked(model)
+  changes += model.checkpoint_changes()
+  run, sources = model.folder, model.settings.sources
+  path = out or run.results("server", changes) / "results.zip"
+  checkpoints = [member.checkpoint for member in model.members]
+  source = [run.fingerprints()["captions"].key, checkpoints, changes]
+  outputs.check_may_write(path, None, source)
+  all_images = dataclasses.replace(sources.data, max_images=None, subset="all")
+  files = _ServerImages(sources := dataclasses.replace(sources, data=all_images))
   warnings = []
   for name, part in files.parts.items():
     _check_integers(part, name)
@@ -95,7 +96,7 @@ def submit(
       )
       _log.warning("%s", warnings[-1])
 
-  prepared = prepare(sources, members.first, files)
+  prepared = prepare(sources, run, files)
   for name, part in files.parts.items():
     ready = {example.image_id for example in prepared.splits[_SPLITS[name]]}
     if missing := [image_id for image_id in part if image_id not in ready]:
@@ -103,12 +104,11 @@ def submit(
         f"The server needs a caption for every image of {name}, and {len(missing):,} "
         f"were skipped: {some(missing)}. Mend them, or set graphs.missing=empty."
       )
-  members.first.check_same_features(prepared.fingerprints)
-  assembly = evaluate.assemble(config, prepared, members.lexicon())
-  parallel, size = Parallel(config.train.parallel), config.evaluate.batch_size
-  decode = evaluate.make_decoder(assembly, members, parallel, size)
-  results = {name: decode(split) for name, split in _SPLITS.items()}
-  hosts.on_leader(lambda: _write(path, results, mark))
+  run.check_same_features(prepared.fingerprints)
+  parallel = Parallel(model.settings.train.parallel)
+  evaluation = evaluate.Evaluation(model, prepared, changes, parallel)
+  results = {name: evaluation.decode(split) for name, split in _SPLITS.items()}
+  hosts.on_leader(lambda: outputs.write(path, _zipped(results), source))
   counts = {name: len(captions) for name, captions in results.items()}
   return {
     "file": str(path),
@@ -124,12 +124,9 @@ def _check_integers(ids: Mapping[str, Record], name: str) -> None:
     raise UserError(f"The server takes only integer ids, and {name} has {some(bad)}.")
 
 
-def _write(path: Path, results: Mapping[str, Mapping[str, str]], mark: str) -> None:
-  with (
-    storage.replacing(path) as scratch,
-    zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive,
-  ):
-    archive.comment = mark.encode()
+def _zipped(results: Mapping[str, Mapping[str, str]]) -> bytes:
+  with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
     for name, captions in results.items():
       entries = json.dumps(coco.result_entries(captions))
       archive.writestr(f"captions_{name}_sgcap_results.json", entries)
+  return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Loads a config from a file or a workdir, and applies overrides."""
+"""Loads a config from a file or a workdir, migrates a stored one, and sets its keys."""
 
 import copy
 import difflib
@@ -20,10 +20,53 @@ from ml_collections import ConfigDict, config_flags
 
 from sgcap_jax import _targets, defaults
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline.config import migrations, schema, trust
+from sgcap_jax._pipeline.config import schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._runtime import storage
+from sgcap_jax.data._store import digests
+
+# By the `data.version` of workdir formats 1 and 2.
+_PIXELS: dict[object, dict[str, object]] = {
+  1: {"data.deep_pixels": "full", "data.reduce_jpegs": False},
+  2: {"data.deep_pixels": "extremes", "data.reduce_jpegs": True},
+}
+PIXEL_KEYS = tuple(_PIXELS[1])
+# Keys that a release lacked, with the values that act as it did.
+_LATER_PARSER_KEYS: dict[str, object] = {
+  "data.fold": 0,
+  "data.shuffle_photos": False,
+  "regions.cache": False,
+  "train.proposals.task.border_anchors": False,
+  "train.proposals.warmup_steps": 0,
+  "train.relations.warmup_steps": 0,
+}
+_LATER_CAPTIONER_KEYS: dict[str, object] = {
+  "data.tokenizer": {"target": "sgcap_jax.tokenizers:PtbTokenizer"},
+  "regions.network": {"target": "sgcap_jax.vision:Backbone.load"},
+  "graphs.attributes": False,
+  "train.focus": 0.0,
+  "train.cross_entropy.warmup_steps": 0,
+  "train.self_critical.warmup_steps": 0,
+  "decode.min_length": 0,
+  **{f"parser.{key}": value for key, value in _LATER_PARSER_KEYS.items()},
+}
+
+
+def _migrated(stored: Mapping[str, object]) -> dict[str, object]:
+  """A whole stored config, in which a target and its arguments are one value."""
+  is_parser = stored["job"] == "parsing"
+  later = _LATER_PARSER_KEYS if is_parser else _LATER_CAPTIONER_KEYS
+  return _PIXELS[1] | later | with_renamed_keys(stored)
+
+
+def with_renamed_keys(stored: Mapping[str, object]) -> dict[str, object]:
+  """Any stored settings, with today's keys in place of those that are gone."""
+  settings = dict(stored)
+  if "data.version" in settings:
+    settings |= _PIXELS[settings.pop("data.version")]
+  return settings
+
 
 _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
   "captioning": defaults.captioning,
@@ -32,7 +75,7 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
 Settings = Mapping[str, object]  # by dotted key. Text is read as a flag's would be.
 # Under these keys stand a target's own arguments, which we cannot know.
 _TARGETS = (
-  *("model", "parser.model", "data.tokenizer", "regions.network"),
+  *("model", "parser.model", "data.tokenizer", "regions.network", "graphs.maker"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
 
@@ -97,7 +140,7 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   A key that their release lacked takes that release's behaviour, and not the default.
   """
   with storage.parsing(file):
-    flat = migrations.of_config(flatten(values, stop_at=_TARGETS))
+    flat = _migrated(flatten(values, stop_at=_TARGETS))
     values = traverse_util.unflatten_dict(flat, sep=".")
     try:
       config = from_values(values)
@@ -111,9 +154,12 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
 def of_parser(sources: Sources, photos: Path | None) -> ConfigDict:
   """The config of the parser that a captioner trains. Its photographs are `photos`."""
   data, place = sources.data, photos and str(photos)
-  values = sources.parser.to_dict() | {"job": "parsing", "seed": sources.seed}
+  values = copy.deepcopy({**sources.parser})
+  values |= {"job": "parsing", "seed": sources.seed}
   values["data"] |= dict(root=sources.graphs.root or place, photos=place, dir=data.dir)
-  values["data"] |= {x: data[x] for x in ("skip_bad", "deep_pixels", "reduce_jpegs")}
+  values["data"] |= {
+    x: getattr(data, x) for x in ("skip_bad", "deep_pixels", "reduce_jpegs")
+  }
   return from_values(values)
 
 
@@ -183,19 +229,29 @@ def open_keys(config: ConfigDict) -> list[str]:
   keys = [
     x for x in schema.having(Effect.FITTED, values, config.job) if values[x] is None
   ]
-  return keys + ["graphs.source"] * (values.get("graphs.source") == "auto")
+  return [*keys, "graphs.source"] if values.get("graphs.source") == "auto" else keys
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
   """For each key that differs, how."""
-  a, b = flatten(old.to_dict()), flatten(new.to_dict())
-  changed = (
-    key
-    for key in sorted(a | b)
-    if a.get(key) != b.get(key)
-    and not (pins(key, a.get(key), b.get(key)) or pins(key, b.get(key), a.get(key)))
-  )
-  return {key: f"{key} was {a.get(key)!r} and is {b.get(key)!r}" for key in changed}
+  was, now = flatten(old.to_dict()), flatten(new.to_dict())
+  return {
+    key: change
+    for key, change in digests.changes(was, now).items()
+    if not pins(key, was.get(key), now.get(key))
+    and not pins(key, now.get(key), was.get(key))
+  }
+
+
+def require_same(
+  was: Mapping[str, object], now: Mapping[str, object], subject: str, advice: str
+) -> None:
+  """Refuses values that differ from those that weights were trained with.
+
+  The message is the `subject`, then each key with its two values, then the `advice`.
+  """
+  if changes := digests.changes(was, now):
+    raise UserError(f"{subject}: {'; '.join(changes.values())}. {advice}")
 
 
 def pins(key: str, value: object, name: object) -> bool:
@@ -224,15 +280,23 @@ def check_trainable(config: ConfigDict) -> None:
 
 
 def check_can_evaluate(trained: ConfigDict, new: ConfigDict) -> None:
-  found = differences(trained, new)
-  if refused := [found[key] for key in schema.having(Effect.FIXED, found, new.job)]:
-    raise UserError(f"These cannot change after training: {'; '.join(refused)}.")
+  require_same(
+    values_having(Effect.FIXED, trained),
+    values_having(Effect.FIXED, new),
+    "These cannot change after training",
+    "Leave them as they were.",
+  )
+
+
+def values_having(effect: Effect, config: ConfigDict) -> dict[str, object]:
+  """Returns the values of the keys that have this effect, by dotted key."""
+  values = flatten(config.to_dict())
+  return {key: values[key] for key in schema.having(effect, values, config.job)}
 
 
 def sealed(config: ConfigDict) -> dict[str, object]:
   """The settings that give weights their meaning. Classes and files may move."""
-  values = flatten(config.to_dict())
-  return {key: values[key] for key in schema.having(Effect.SEALED, values, config.job)}
+  return values_having(Effect.SEALED, config)
 
 
 def _set(config: ConfigDict, key: str, value: object) -> None:

@@ -46,7 +46,7 @@ _SHARE, _EPOCHS, _PAIR = (_most(1),), (_most(1e6),), (_least(2),)
 _SMALL, _LENGTH = (_least(1e-6), _most(1e6)), (*_POSITIVE, _most(MAX_LENGTH))
 _OBJECTS = (*_POSITIVE, _most(512))
 _SIDE = (Bound("between 32 and 2048", lambda x: 32 <= x <= 2048),)
-_GRAPH_SOURCES = ("parser", "captions", "spatial", "files", "auto", "none")
+_GRAPH_SOURCES = ("parser", "captions", "spatial", "own", "files", "auto", "none")
 _JOINS = ("auto", "id", "file_name", "coco_id", "imgid")
 
 _NONE, _FITTED, _FIXED = Effect.NONE, Effect.FITTED, Effect.FIXED
@@ -84,6 +84,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("regions.image_size detector.image_size", _SIDE, _WEIGHTS),
   ("detector.threshold", _SHARE, _WEIGHTS),
   ("graphs.source", _GRAPH_SOURCES, _WEIGHTS),
+  ("graphs.maker.*", _ANY, _NETWORK & ~Effect.NETWORK),
   ("graphs.parser graphs.root vectors.file", _ANY, _INPUT | Effect.INHERITED),
   ("graphs.objects", ("auto", "detr", "parser"), _WEIGHTS),
   ("graphs.label_map graphs.attributes", _ANY, _WEIGHTS),
@@ -208,6 +209,9 @@ def check(values: Mapping[str, object], defaults: Mapping[str, object]) -> None:
     )
   if values.get("regions.source") == values.get("graphs.source") == "none":
     raise UserError("regions.source and graphs.source are both none. Set one of them.")
+  source, maker = values.get("graphs.source"), values.get("graphs.maker.target")
+  if source not in ("auto", "none") and (source == "own") != bool(maker):
+    raise UserError("graphs.source=own and graphs.maker.target go together. Set both.")
 
 
 def _check_value(key: str, value: object, allowed: Range) -> None:

@@ -27,6 +27,7 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import Tokenizer
+from sgcap_jax.data._graph_source import GraphSource
 from sgcap_jax.vision import Backbone
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
@@ -68,7 +69,9 @@ def current() -> Callable[[], contextlib.AbstractContextManager[None]]:
 def targets(config: ConfigDict) -> dict[str, str]:
   """By the key that each stands under."""
   flat: Mapping[str, object] = traverse_util.flatten_dict(config.to_dict(), sep=".")
-  return {key: str(value) for key, value in flat.items() if key.endswith(".target")}
+  return {
+    key: str(value) for key, value in flat.items() if key.endswith(".target") and value
+  }
 
 
 def check(config: ConfigDict, file: Path, folder: Path) -> None:
@@ -143,6 +146,8 @@ def _objection(key: str, target: str, folders: list[Path]) -> str | None:
 def _kind(key: str) -> tuple[str, Callable[[type], bool]]:
   if key.startswith("data.tokenizer."):
     return "a subclass of Tokenizer", lambda x: issubclass(x, Tokenizer)
+  if key == "graphs.maker.target":
+    return "a subclass of GraphSource", lambda x: issubclass(x, GraphSource)
   if key == "regions.network.target":
     return "a class method of a subclass of Backbone", _is_backbone
   if key.endswith(".task.target"):

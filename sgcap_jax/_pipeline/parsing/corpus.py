@@ -1,17 +1,20 @@
 """The annotated graphs of a parser's config: read, split and numbered."""
 
+import dataclasses
 import functools
+import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from etils.epath import Path
-from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline.parsing import holding_out
+from sgcap_jax._pipeline.config.sections import ParserDataSettings, ParserSettings
 from sgcap_jax._pipeline.parsing.cached_maps import CachedMaps
-from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
+from sgcap_jax._pipeline.runs import image_hashes, networks
+from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._batches.graph_batching import GraphBatches
 from sgcap_jax.data._captions.splits import hashed_fraction
@@ -19,7 +22,6 @@ from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
 from sgcap_jax.data._graphs.formats import gqa
 from sgcap_jax.data._images import photo_files
-from sgcap_jax.data._images.photos import PixelRules
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 from sgcap_jax.data._store import builders, digests
@@ -36,81 +38,120 @@ class _Contents(NamedTuple):
   left_out: dict[str, int]  # images, by the reason
 
 
-class Corpus:
-  """A parser's graphs, read lazily: a finished parser needs only the `fingerprints`.
+class GraphFiles:
+  """The annotated graphs under a parser's `data.root`, which are read at first use.
 
-  Args:
-    data: that section of a parser's config.
-    regions: likewise; None if the parser reads no pixels.
-    held_out: marks, as `holding_out` has them, of images that may only be tested on.
-    key: the config key that names the root, for messages.
-    vocabulary: a finished parser's classes and predicates.
-    seen: for a split to be scored, the marks of what a finished parser has seen.
+  `key` is the config key that names that folder, for messages.
   """
 
-  def __init__(
-    self,
-    data: ConfigDict,
-    regions: ConfigDict | None,
-    held_out: Collection[str] = (),
-    key: str = "data.root",
-    vocabulary: tuple[list[str], list[str]] | None = None,
-    seen: Mapping[str, Collection[str]] | None = None,
-  ) -> None:
-    self._data, self._regions, self.held_out = data, regions, held_out
-    self._vocabulary, self._seen = vocabulary, seen or {}
-    self._pixel_rules = PixelRules.of(data)
-    self.reads_pixels = regions is not None
-    self._data_dir = builders.data_dir(data.dir)
+  def __init__(self, data: ParserDataSettings, key: str = "data.root") -> None:
+    self._data, self._data_dir = data, builders.data_dir(data.dir)
     if data.source == "scenes":
       self._root = scenes.write(self._data_dir, data.scenes, data.split_seed)
     elif data.root:
       self._root = Path(data.root)
     else:
       raise UserError(f"Set {key} to a folder with one of:\n{annotations.CHOICES}")
-    self._source, self._issues = (
-      annotations.find(self._root, key),
-      DataIssues(data.skip_bad),
-    )
-    self._files = self._source.paths()
+    self._files = annotations.find(self._root, key)
+    self.name, self.is_gqa = str(self._root), self._files.format == gqa.FORMAT.name
     if data.photos and not Path(data.photos).is_dir():
       raise UserError(f"data.photos is {data.photos}, which is no folder.")
 
+  def hashes(self) -> dict[str, str]:
+    files = self._files.by_name()
+    hashes = digests.of_files(list(files.values()), self._data_dir)
+    return dict(zip(files, hashes, strict=True))
+
+  def read(self, issues: DataIssues) -> Annotations:
+    return annotations.read(self._files, issues)
+
+  def locate_photos(self, read: Annotations, issues: DataIssues) -> dict[str, Path]:
+    coco = Path(self._data.photos) if self._data.photos else None
+    return annotations.locate_photos(read.images, self._root, coco, issues)
+
+
+@dataclasses.dataclass(frozen=True)
+class GivenGraphs:
+  """Annotated images that a program has made, with their photographs by image id."""
+
+  images: Sequence[AnnotatedImage]
+  photos: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+  name = "the given images"
+  is_gqa = False
+
+  def hashes(self) -> dict[str, str]:
+    fields = [dataclasses.asdict(image) for image in self.images]
+    return {self.name: digests.of_value(json.dumps(fields, default=np.ndarray.tolist))}
+
+  def read(self, issues: DataIssues) -> Annotations:
+    return Annotations(self.images)
+
+  def locate_photos(self, read: Annotations, issues: DataIssues) -> dict[str, Path]:
+    return dict(self.photos)
+
+
+class Corpus:
+  """A parser's graphs, read lazily: a finished parser needs only the `fingerprints`.
+
+  Args:
+    settings: the parser's.
+    graphs: by default, the files that its `data` section names.
+    held_out: the identifiers of images that may only be tested on.
+    vocabulary: a finished parser's classes and predicates.
+    seen: for a split to be scored, the identifiers of the images that a finished parser
+      has learned from.
+  """
+
+  def __init__(
+    self,
+    settings: ParserSettings,
+    graphs: GraphFiles | GivenGraphs | None = None,
+    held_out: Collection[str] = (),
+    vocabulary: tuple[list[str], list[str]] | None = None,
+    seen: Mapping[str, Collection[str]] | None = None,
+  ) -> None:
+    self.reads_pixels = networks.reads_pixels(settings)
+    self._data, self._regions = settings.data, settings.regions
+    self._graphs, self.held_out = graphs or GraphFiles(settings.data), held_out
+    self._vocabulary, self._seen = vocabulary, seen or {}
+    self._data_dir = builders.data_dir(settings.data.dir)
+    self._issues = DataIssues(settings.data.skip_bad)
+
   @functools.cached_property
   def fingerprints(self) -> dict[str, Fingerprint]:
-    files = self._source.by_name()
-    hashes = digests.of_files(list(files.values()), self._data_dir)
-    inputs = dict(zip(files, hashes, strict=True))
-    fingerprints = {
-      "graphs": Fingerprint(
-        {"held out": digests.of_value(sorted(self.held_out))}, inputs
-      )
-    }
-    if self._regions is not None:
-      weights = digest_of_files(self._regions.backbone, self._data_dir)
+    held_out = {"held out": digests.of_value(sorted(self.held_out))}
+    fingerprints = {"graphs": Fingerprint(held_out, self._graphs.hashes())}
+    if self.reads_pixels:
+      weights = backbone_files_hash(self._regions.backbone, self._data_dir)
       hashes = digests.of_many(list(self._photos.values()), self._data_dir)
       inputs = {f"image {i}": h for i, h in zip(self._photos, hashes, strict=True)}
       fingerprints["photos"] = Fingerprint({"regions.backbone": weights}, inputs)
-    hosts.check_same(
-      {name: r.key for name, r in fingerprints.items()}, "a parser's data"
-    )
+    keys = {name: fingerprint.key for name, fingerprint in fingerprints.items()}
+    hosts.check_same(keys, "a parser's data")
     return fingerprints
 
   @functools.cached_property
   def _annotations(self) -> Annotations:
-    return annotations.read(self._source, self._issues)
+    return self._graphs.read(self._issues)
 
   @functools.cached_property
   def _located(self) -> dict[str, Path]:
-    images, data = self._annotations.images, self._data
     issues = self._issues if self.reads_pixels else DataIssues(skips=True)
-    coco = Path(data.photos) if data.photos else None
-    return annotations.locate_photos(images, self._root, coco, issues)
+    return self._graphs.locate_photos(self._annotations, issues)
 
   @functools.cached_property
-  def _marks(self) -> holding_out.Marks:
-    images = list(self._annotations.images)
-    return holding_out.of_annotated(images, self._located, self._data_dir)
+  def _identifiers(self) -> image_hashes.Identifiers:
+    images = self._annotations.images
+    return image_hashes.of_annotated(images, self._located, self._data_dir)
+
+  @functools.cached_property
+  def _photo_hashes(self) -> dict[str, str]:
+    return {
+      image_id: identifier
+      for image_id, identifiers in self._identifiers.items()
+      for identifier in identifiers
+      if identifier.startswith(image_hashes.PHOTO)
+    }
 
   @functools.cached_property
   def _photos(self) -> dict[str, Path]:
@@ -119,49 +160,46 @@ class Corpus:
       found = photo_files.readable(found, self._data_dir, self._issues)
     if not found:
       raise UserError(
-        f"This parser reads pixels, but no graph in {self._root} has a photograph "
+        f"This parser reads pixels, but no graph in {self._graphs.name} has a photograph "
         "there, or one of COCO's by its coco_id. Add them, set data.photos to COCO's "
         "folder, or use the parser's preset `labels`, which needs none."
       )
     return found
 
+  def _split(self, left_out: dict[str, int]) -> dict[str, list[AnnotatedImage]]:
+    """Splits the usable images, and counts the others in `left_out` by the reason."""
+    data, images = self._data, list(self._annotations.images)
+    unrelated = {x.image_id for x in images if not x.graph.predicates}
+    # The split comes before the search for photographs, so that all parsers share it.
+    images = _leave_out(images, unrelated, "without relations", left_out)
+    if data.fold and any(image.split for image in images):
+      raise UserError(
+        f"data.fold is {data.fold}, but {self._graphs.name} has its own splits."
+      )
+    fractions = data.val_fraction, data.test_fraction
+    splits = annotations.split(
+      images, data.split_seed, *fractions, self._photo_hashes, data.fold
+    )
+    for name, images in splits.items():
+      if name != "test":
+        held_out = image_hashes.shared(self._identifiers, self.held_out)
+        images = _leave_out(images, held_out, "held out", left_out)
+      if name in self._seen:
+        seen = image_hashes.shared(self._identifiers, self._seen[name])
+        images = _leave_out(images, seen, "trained on", left_out)
+      if self.reads_pixels:
+        missing = {x.image_id for x in images} - self._photos.keys()
+        images = _leave_out(images, missing, "without photographs", left_out)
+      if data.max_images:
+        images.sort(key=lambda x: hashed_fraction(x.image_id, "sample"))
+      splits[name] = images[: data.max_images]
+    return splits
+
   @functools.cached_property
   def _contents(self) -> _Contents:
     data, read = self._data, self._annotations
     left_out: dict[str, int] = {}
-
-    def keep(
-      images: list[AnnotatedImage], why: str, test: Callable[[AnnotatedImage], object]
-    ) -> list[AnnotatedImage]:
-      kept = list(filter(test, images))
-      left_out[why] = left_out.get(why, 0) + len(images) - len(kept)
-      return kept
-
-    def lacks(marks: Collection[str]) -> Callable[[AnnotatedImage], bool]:
-      known = set(marks)
-      return lambda x: not known or known.isdisjoint(self._marks[x.image_id])
-
-    # Split before looking for photographs, so that all parsers share their splits.
-    images = keep(list(read.images), "without relations", lambda x: x.graph.predicates)
-    photos = holding_out.photos(self._marks)
-    if data.fold and any(image.split for image in images):
-      raise UserError(f"data.fold is {data.fold}, but {self._root} has its own splits.")
-    splits = annotations.split(
-      images, data.split_seed, data.val_fraction, data.test_fraction, photos, data.fold
-    )
-    for name, images in splits.items():
-      if name != "test":
-        images = keep(images, "held out", lacks(self.held_out))
-      if name in self._seen:
-        images = keep(images, "trained on", lacks(self._seen[name]))
-      if self.reads_pixels:
-        images = keep(
-          images, "without photographs", lambda x: x.image_id in self._photos
-        )
-      if data.max_images:
-        images.sort(key=lambda x: hashed_fraction(x.image_id, "sample"))
-      splits[name] = images[: data.max_images]
-
+    splits = self._split(left_out)
     graphs = [image.graph for image in splits["train"]]
     classes, predicates = self._vocabulary or (read.classes, read.predicates)
     classes = classes or annotations.commonest(
@@ -174,15 +212,16 @@ class Corpus:
     annotated = {name: _relations(images) for name, images in splits.items()}
     for name, images in splits.items():
       images = [annotations.restrict(image, *known) for image in images]
-      splits[name] = keep(images, "with no known triple", lambda x: x.graph.predicates)
+      emptied = {x.image_id for x in images if not x.graph.predicates}
+      splits[name] = _leave_out(images, emptied, "with no known triple", left_out)
     counts = [f"{count:,} {why}" for why, count in left_out.items() if count]
     _log.info(
-      "Graphs from %s; left out: %s.", some(self._files), some(counts) or "none"
+      "Graphs from %s; left out: %s.", self._graphs.name, some(counts) or "none"
     )
     self._issues.log(self._data_dir)
     if empty := [name for name in splits if not splits[name]]:
       raise UserError(
-        f"{self._root} leaves the {some(empty)} split without graphs (left out: "
+        f"{self._graphs.name} leaves the {some(empty)} split without graphs (left out: "
         f"{some(counts) or 'none'}). Add graphs, or raise data.val_fraction or "
         "data.test_fraction."
       )
@@ -195,8 +234,8 @@ class Corpus:
 
   def is_split_by_ids_alone(self) -> bool:
     """Whether neither GQA's files nor copies of a photograph decide any split."""
-    copies = list(holding_out.photos(self._marks).values())
-    is_given = self._source.format == gqa.FORMAT.name and any(
+    copies = list(self._photo_hashes.values())
+    is_given = self._graphs.is_gqa and any(
       image.split for image in self._annotations.images
     )
     return not is_given and len(set(copies)) == len(copies)
@@ -206,20 +245,20 @@ class Corpus:
     seen = (self._contents.splits[name] for name in ("train", "val"))
     return sorted({x.coco_id for images in seen for x in images if x.coco_id})
 
-  def other_marks(self) -> list[str]:
+  def other_identifiers(self) -> list[str]:
     """The names of the same images, and the hashes of their photographs."""
     seen = (x for name in ("train", "val") for x in self._contents.splits[name])
     return sorted(
-      {mark for x in seen for mark in self._marks[x.image_id] - {x.coco_id}}
+      {mark for x in seen for mark in self._identifiers[x.image_id] - {x.coco_id}}
     )
 
   def batches(self, split: str) -> GraphBatches:
     """A split, with photographs if the parser reads pixels."""
-    if self._regions is None:
+    if not self.reads_pixels:
       return self.graph_batches(split)
     photos = {i: self._photos[other] for i, other in self._shown(split).items()}
     images, size = self._contents.splits[split], self._regions.image_size
-    return GraphBatches(images, *self.vocabulary, photos, size, self._pixel_rules)
+    return GraphBatches(images, *self.vocabulary, photos, size, self._data.pixel_rules)
 
   def graph_batches(self, split: str) -> GraphBatches:
     """A split without its photographs."""
@@ -227,10 +266,12 @@ class Corpus:
 
   def inputs(self, split: str) -> GraphBatches | CachedMaps:
     """A split as a run reads it: with `regions.cache`, maps in place of pixels."""
-    if self._regions is None or not self._regions.cache:
+    if not self.reads_pixels or not self._regions.cache:
       return self.batches(split)
     photos, regions = self.fingerprints["photos"], self._regions
-    key = digests.of_value([photos.settings, regions.image_size, self._pixel_rules])
+    key = digests.of_value(
+      [photos.settings, regions.image_size, self._data.pixel_rules]
+    )
     hashes = [photos.inputs[f"image {i}"] for i in self._shown(split).values()]
     folder = self._data_dir / "sgcap_maps" / key
     maps = CachedMaps(self.batches(split), hashes, folder)
@@ -262,6 +303,15 @@ class Corpus:
   def issues(self) -> dict[str, Any]:
     """The issues that have been met so far."""
     return self._issues.report(self._data_dir)
+
+
+def _leave_out(
+  images: list[AnnotatedImage], ids: Collection[str], why: str, counts: dict[str, int]
+) -> list[AnnotatedImage]:
+  """Returns the images without those of these ids, which it adds to `counts[why]`."""
+  kept = [image for image in images if image.image_id not in ids]
+  counts[why] = counts.get(why, 0) + len(images) - len(kept)
+  return kept
 
 
 def _relations(images: list[AnnotatedImage]) -> int:

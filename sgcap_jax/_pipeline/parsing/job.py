@@ -5,14 +5,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, resolve, resuming, schema, trust
-from sgcap_jax._pipeline.parsing import cached_maps, networks, scoring
+from sgcap_jax._pipeline import fit, stages
+from sgcap_jax._pipeline.config import configs, schema, trust
+from sgcap_jax._pipeline.config.sections import ParserSettings
+from sgcap_jax._pipeline.parsing import cached_maps, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import own_code, stages
+from sgcap_jax._pipeline.runs import inheriting, networks, own_code
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.seals import Seal
-from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Workdir
+from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Seal, Workdir
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import history, hosts
 from sgcap_jax._runtime.parallel import Parallel
@@ -46,21 +47,22 @@ def run(
   config: ConfigDict, corpus: Corpus, workdir: Workdir, parallel: Parallel | None = None
 ) -> TrainedParser:
   """Does whatever is left to do."""
-  parallel = parallel or Parallel(config.train.parallel)
   configs.check_trainable(config)
-  config = resolve.pinned(config, corpus.fingerprints)
+  config = inheriting.pinned(config, corpus.fingerprints)
+  settings = ParserSettings.read(config)
+  parallel = parallel or Parallel(settings.train.parallel)
   for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
-    if not config.train[stage].epochs:
+    if not settings.train.stages[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
   with Journal(workdir.path, parallel.devices).kept() as journal:
     with journal.timing("prepare"):
       if finished := _open(config, corpus, workdir):
         return finished
-    params, frozen = _train(config, corpus, workdir, parallel, journal)
+    params, frozen = _train(settings, corpus, workdir, parallel, journal)
     weights = params["relations"], frozen
     with journal.timing("evaluate"):
       for split in ("val", "test"):
-        scores = scoring.score(config, corpus, workdir, split, weights, parallel)
+        scores = scoring.score(settings, corpus, workdir, split, weights, parallel)
   photos = corpus.fingerprints.get("photos")
   parser = TrainedParser(
     config,
@@ -71,7 +73,7 @@ def run(
     coco_ids=corpus.coco_ids(),
     scores=scores,
     held_out=sorted(corpus.held_out),
-    seen=corpus.other_marks(),
+    seen=corpus.other_identifiers(),
   )
   hosts.on_leader(lambda: parser.save(workdir.parser))
   return parser
@@ -81,8 +83,8 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
   """Starts the workdir or checks it. Returns its parser, if that is finished."""
   fingerprints = corpus.fingerprints
   if is_started := workdir.is_started():
-    resuming.check_same_settings(config, workdir, PARSER_STAGES)
-    resuming.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+    fit.check_same_settings(config, workdir, PARSER_STAGES)
+    fit.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
     if finished and has_settings(finished, config):  # Or it was lengthened.
       return finished
@@ -102,48 +104,48 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
 
 
 def _train(
-  config: ConfigDict,
+  settings: ParserSettings,
   corpus: Corpus,
   workdir: Workdir,
   parallel: Parallel,
   journal: Journal,
 ) -> tuple[dict[str, Params], dict[str, PyTree]]:
   """The parameters to store, and `frozen` as `Parsing` takes it."""
-  parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
+  parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
   with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
   graphs = corpus.graph_batches("train").graphs
   trainer = stages.make_trainer(
-    config.train,
+    settings.train,
     (train, val),
     workdir,
     journal,
-    seed=config.seed,
-    validation_batch_size=config.evaluate.batch_size,
+    seed=settings.seed,
+    validation_batch_size=settings.validation_batch_size,
     parallel=parallel,
   )
-  key = jax.random.key(config.seed)
+  key = jax.random.key(settings.seed)
   params: dict[str, Params] = {}
   frozen: dict[str, PyTree] = {}
 
   def fit(name: str, task: Task, first: Params) -> None:
-    stage = stages.make_stage(config.train, name, task, len(train), workdir)
+    stage = stages.make_stage(settings.train, name, task, len(train), workdir)
     with journal.timing(name):
       trainer.run(stage, first)
     params[name] = workdir.params(workdir.best([name]))
 
   features = fc_layers = None
   if parsing.proposals:
-    backbone = _backbones.load(config.regions.backbone)
+    backbone = _backbones.load(settings.regions.backbone)
     fc_layers = backbone.fully_connected
-    if not config.regions.cache:
+    if not settings.regions.cache:
       frozen["backbone"] = backbone.convolutions()
     # They enter the parser's hash, and each host would round them in its own way.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
     features = np.zeros(one.shape[1:], np.float32)
-    task = Proposals(parsing, dict(frozen), **config.train.proposals.task)
+    task = Proposals(parsing, dict(frozen), **settings.train.stages["proposals"].task)
     fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
     frozen["proposals"] = params["proposals"]
 
@@ -153,10 +155,11 @@ def _train(
   for graph in graphs():
     np.add.at(classes, graph.labels, 1)
     np.add.at(predicates, graph.predicates, 1)
-  settings = config.train.relations.task
   fit(
     "relations",
-    Relations(parsing, frozen, classes, predicates, **settings),
+    Relations(
+      parsing, frozen, classes, predicates, **settings.train.stages["relations"].task
+    ),
     model.initial_params(first, graphs(), fc_layers),
   )
   return params, frozen

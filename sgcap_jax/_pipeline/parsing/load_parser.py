@@ -9,11 +9,12 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.parsing import holding_out, job, networks, scoring
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import lease
+from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
+from sgcap_jax._pipeline.parsing import job
+from sgcap_jax._pipeline.parsing.corpus import Corpus, GraphFiles
+from sgcap_jax._pipeline.runs import image_hashes, lease, networks
 from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._captions import caption_files
@@ -34,17 +35,21 @@ Or do without, if regions.source is detr, grid or files:
   --config.graphs.source=none      no graphs"""
 
 
-def check_has_parser(sources: Sources, workdir: Workdir | None) -> None:
-  """Stops before any work if the parser that is needed cannot be had."""
+def check_has_parser(
+  sources: Sources, workdir: Workdir | None
+) -> ParserSettings | None:
+  """Returns the settings of the parser that is needed, or raises if none can be had."""
   graphs = sources.graphs
-  if not sources.needs_parser or _kept(sources, workdir):
-    return
+  if not sources.needs_parser:
+    return None
+  if kept := _kept(sources, workdir):
+    return kept.settings
   if graphs.parser and graphs.root:
     raise UserError("Set graphs.parser or graphs.root, but not both.")
   if graphs.parser:
-    settings = named(graphs.parser).config
+    settings = named(graphs.parser).settings
   elif graphs.root or sources.data.source == "scenes":
-    settings = configs.of_parser(sources, None)
+    settings = ParserSettings.read(configs.of_parser(sources, None))
     if graphs.root:
       annotations.find(Path(graphs.root), "graphs.root")
   elif sources.data.root or sources.data.captions or sources.data.download:
@@ -56,6 +61,7 @@ def check_has_parser(sources: Sources, workdir: Workdir | None) -> None:
       "This parser reads no pixels, so it has no boxes of its own. Set regions.source "
       "and graphs.objects to detr, or use a parser that does (docs/parsers.md)."
     )
+  return settings
 
 
 def obtain_parser(
@@ -68,18 +74,18 @@ def obtain_parser(
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
-  marks = holding_out.of_captioned(held_out, root, data_dir)
-  every_mark = set[str]().union(*marks.values())
+  identifiers = image_hashes.of_captioned(held_out, root, data_dir)
+  every_identifier = image_hashes.joined(identifiers)
   parser = _kept(sources, workdir)
   if parser is None and sources.graphs.parser:
     parser = named(sources.graphs.parser)
   elif parser is None:
-    parser = _train(sources, workdir, root, every_mark)
+    parser = _train(sources, workdir, root, every_identifier)
   ours = "of the images that the captioner holds out"
   known = {*parser.coco_ids, *parser.seen}
-  if seen := sum(not known.isdisjoint(own) for own in marks.values()):
+  if seen := len(image_hashes.shared(identifiers, known)):
     return parser, [f"The parser learned from the graphs of {seen:,} {ours}."]
-  if known and every_mark != set(parser.held_out):
+  if known and set(every_identifier) != set(parser.held_out):
     return parser, [f"The parser learned from the graphs of none {ours}."]
   count = parser.scores["left_out"]["held out"]
   note = f"{count:,} graphs {ours} were left out of the parser's training"
@@ -109,8 +115,7 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
       return None
     workdir = model_in(sources.parent)
   was, now = (
-    (x.graphs.parser, x.graphs.root, x.parser.to_dict())
-    for x in (workdir.sources(), sources)
+    (x.graphs.parser, x.graphs.root, x.parser) for x in (workdir.sources(), sources)
   )
   # The stored paths are the leader's, and another host may mount them elsewhere.
   is_other = hosts.on_leader(lambda: was != now)
@@ -118,7 +123,7 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
 
 
 def _has_moved(
-  carried: TrainedParser, settings: ConfigDict, workdir: Workdir | None
+  carried: TrainedParser, config: ConfigDict, workdir: Workdir | None
 ) -> bool:
   """Whether `graphs.root` takes the place of the lost one of an earlier release's run.
 
@@ -128,7 +133,7 @@ def _has_moved(
     return False
   root = workdir.sources().graphs.root
   is_lost = hosts.on_leader(lambda: bool(root) and not Path(root).exists())
-  return is_lost and job.has_settings(carried, settings)
+  return is_lost and job.has_settings(carried, config)
 
 
 def _train(
@@ -136,10 +141,11 @@ def _train(
 ) -> TrainedParser:
   """Trains the parser in a workdir among the prepared data, which runs share."""
   try:
-    settings = configs.of_parser(sources, root)
-    corpus = scoring.corpus_of(settings, held_out, "graphs.root")
-    key, carried = job.key_of(settings, corpus), _carried(workdir)
-    if carried and (carried.key == key or _has_moved(carried, settings, workdir)):
+    config = configs.of_parser(sources, root)
+    settings = ParserSettings.read(config)
+    corpus = Corpus(settings, GraphFiles(settings.data, "graphs.root"), held_out)
+    key, carried = job.key_of(config, corpus), _carried(workdir)
+    if carried and (carried.key == key or _has_moved(carried, config, workdir)):
       return carried
     folder = builders.data_dir(sources.data.dir) / "sgcap_parsers" / key
     _log.info("The parser's workdir is %s.", folder)
@@ -147,7 +153,7 @@ def _train(
     if all(hosts.gather(bool(finished := TrainedParser.find(workdir.parser)))):
       return finished  # type: ignore[return-value]
     with lease.held(folder, hosts.DEAD_AFTER, waits=True):
-      return job.run(settings, corpus, workdir)
+      return job.run(config, corpus, workdir)
   except UserError as error:
     raise UserError(
       f"For the parser, whose keys start with `parser.`: {error}"

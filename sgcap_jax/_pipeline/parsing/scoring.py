@@ -2,20 +2,18 @@
 
 import functools
 import logging
-from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 from jax import Array
-from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.parsing import networks
+from sgcap_jax._pipeline.config.sections import ParserSettings
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import results
-from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.runs import networks, outputs
+from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import hosts
@@ -33,24 +31,6 @@ _COMPARED = f"PredCls/R@{_CUTOFF}"
 _MOST_COUNTS = 10**8  # in the baseline's table, which then takes about a gigabyte
 
 
-def corpus_of(
-  config: ConfigDict,
-  held_out: Collection[str] = (),
-  key: str = "data.root",
-  vocabulary: tuple[list[str], list[str]] | None = None,
-  seen: Mapping[str, Collection[str]] | None = None,
-) -> Corpus:
-  """The graphs of a parser's config. The other arguments are `Corpus`'s."""
-  regions = config.regions if networks.reads_pixels(config) else None
-  return Corpus(config.data, regions, held_out, key, vocabulary, seen)
-
-
-def finished(workdir: Workdir) -> TrainedParser:
-  if not (parser := TrainedParser.find(workdir.parser)):
-    raise UserError(f"{workdir.path} has no finished parser yet. Finish its training.")
-  return parser
-
-
 def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
   """Refuses graphs that release 0.1.0 split otherwise, and stored no list of."""
   if not workdir.description().seal and not corpus.is_split_by_ids_alone():
@@ -61,45 +41,46 @@ def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
     )
 
 
-def corpus_for(
-  config: ConfigDict, workdir: Workdir, parser: TrainedParser, split: str
-) -> Corpus:
-  """Graphs in a finished parser's labels. Its held-out splits have none that it saw."""
+def corpus_for(model: TrainedModel, split: str) -> Corpus:
+  """Returns graphs in a finished parser's labels, with none in `split` that it saw."""
   check_choice("--split", split, SPLITS)
-  vocabulary, held_out = (parser.classes, parser.predicates), set(parser.held_out)
-  corpus = corpus_of(config, held_out, vocabulary=vocabulary)
-  if (
-    split == "train"
-    or corpus.fingerprints["graphs"] == workdir.fingerprints()["graphs"]
-  ):
-    check_same_splits(corpus, workdir)
+  parser = model.parser
+  assert parser is not None
+  make_corpus = functools.partial(
+    Corpus,
+    ParserSettings.read(model.config),
+    held_out=set(parser.held_out),
+    vocabulary=(parser.classes, parser.predicates),
+  )
+  corpus, trained_on = make_corpus(), model.folder.fingerprints()["graphs"]
+  if split == "train" or corpus.fingerprints["graphs"] == trained_on:
+    check_same_splits(corpus, model.folder)
     return corpus
-  seen = {split: [*parser.coco_ids, *parser.seen]}
-  return corpus_of(config, held_out, vocabulary=vocabulary, seen=seen)
+  return make_corpus(seen={split: [*parser.coco_ids, *parser.seen]})
 
 
-def evaluate(config: ConfigDict, workdir: Workdir, split: str) -> Scores:
-  parser, stored = finished(workdir), workdir.config()
-  configs.check_can_evaluate(stored, config)
-  corpus, frozen = corpus_for(config, workdir, parser, split), {}
+def evaluate(model: TrainedModel, split: str) -> Scores:
+  parser, workdir, config = model.parser, model.folder, model.config
+  assert parser is not None
+  configs.check_can_evaluate(workdir.config(), config)
+  settings, corpus = ParserSettings.read(config), corpus_for(model, split)
+  frozen = {}
   if corpus.reads_pixels:
-    if corpus.fingerprints["photos"].settings["regions.backbone"] != parser.backbone:
-      raise UserError("regions.backbone is not the network that the parser learned on.")
+    was = {"regions.backbone": parser.backbone}
+    workdir.require_inputs(was, corpus.fingerprints["photos"].settings)
     frozen = parser.frozen
-    if not config.regions.cache:
-      frozen["backbone"] = _backbones.load(config.regions.backbone).convolutions()
-  changes = configs.changes(stored, config, Effect.RESUMABLE)
+    if not settings.regions.cache:
+      frozen["backbone"] = _backbones.load(settings.regions.backbone).convolutions()
+  changes = configs.changes(workdir.config(), config, Effect.RESUMABLE)
   changes += workdir.accepted_edits(config)
   changes += workdir.data_changes(corpus.fingerprints)
-  weights, parallel = (
-    (parser.params["relations"], frozen),
-    Parallel(config.train.parallel),
-  )
-  return score(config, corpus, workdir, split, weights, parallel, changes, True)
+  weights = parser.params["relations"], frozen
+  parallel = Parallel(settings.train.parallel)
+  return score(settings, corpus, workdir, split, weights, parallel, changes, True)
 
 
 def score(
-  config: ConfigDict,
+  settings: ParserSettings,
   corpus: Corpus,
   workdir: Workdir,
   split: str,
@@ -109,8 +90,8 @@ def score(
   may_be_read_only: bool = False,
 ) -> Scores:
   """Scores the parameters and the frozen networks, and writes to `results/` too."""
-  parsing = networks.make_parsing(config, *map(len, corpus.vocabulary))
-  data, size = corpus.inputs(split), config.evaluate.batch_size
+  parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
+  data, size = corpus.inputs(split), settings.validation_batch_size
   scores, rows = _recalls(parsing, weights, data, size, parallel)
   if split == "val":
     scores |= _against_counting(scores, corpus, parsing, size, parallel)
@@ -118,8 +99,8 @@ def score(
   per_image = [{"image_id": image.image_id, **row} for image, row in images]
   scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
   folder = workdir.results(split, changes or [], list(corpus.fingerprints.values()))
-  files = {results.SCORES: scores, results.PER_IMAGE: per_image}
-  hosts.on_leader(lambda: results.write(folder, files, may_be_read_only))
+  files = {outputs.SCORES: scores, outputs.PER_IMAGE: per_image}
+  hosts.on_leader(lambda: outputs.write_results(folder, files, may_be_read_only))
   return scores
 
 

@@ -18,15 +18,15 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.captioning.assembly import encoded
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.forecast import Forecast
+from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.prepare import prepare as preparation
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import frequencies, leaks, lexicon, results
-from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir
+from sgcap_jax._pipeline.runs import lexicon, outputs
+from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir, frequencies_hash
 from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._datasets import tfds_coco
@@ -122,7 +122,7 @@ def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
 
   def sections(x: Sources) -> ConfigDict:
     names = ("data", "regions", "detector", "graphs", "parser")
-    return ConfigDict({name: getattr(x, name).to_dict() for name in names})
+    return ConfigDict({name: dataclasses.asdict(x)[name] for name in names})
 
   differences = configs.differences(sections(stored), sections(sources))
   return [key for key in differences if not key.startswith(_NOT_STORED)]
@@ -205,8 +205,8 @@ def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator
   if trained_on and trained_on.own != leaks.of_training(prepared):
     yield "training images"
   elif (run.path / FREQUENCIES).exists():
-    ngrams = DocumentFrequencies.of(encoded(prepared.splits["train"], words))
-    if frequencies.checksum(ngrams) != frequencies.checksum(frequencies.load(run)):
+    ngrams = DocumentFrequencies.of(lexicon.encoded(prepared.splits["train"], words))
+    if frequencies_hash(ngrams) != frequencies_hash(run.frequencies()):
       yield "training captions"
   elif not sources.parent and (  # A fine-tuned run has its parent's words too.
     words.words != lexicon.count_words(prepared.splits, sources.data).words
@@ -214,7 +214,7 @@ def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator
     yield "training captions"
   held_out = leaks.without(prepared, leaks.of_ancestors(sources, run)).splits
   for split in ("val", "test"):
-    file = run.results(split) / results.CAPTIONS
+    file = run.results(split) / outputs.CAPTIONS
     ids = {example.image_id for example in held_out[split]}
     if file.exists() and ids != set(coco.read_results(file)):
       yield f"{split} images"

@@ -3,27 +3,150 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.prepare import caption_readers
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.runs.workdir import RULES
 from sgcap_jax._runtime import hosts
+from sgcap_jax.data._captions import caption_files, captions, given_splits, splits
 from sgcap_jax.data._captions.caption_files import CaptionFiles
+from sgcap_jax.data._captions.formats import triples
+from sgcap_jax.data._captions.splits import Images
 from sgcap_jax.data._datasets import scenes, subsets
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import visual_genome
-from sgcap_jax.data._images import joining, sizes
+from sgcap_jax.data._images import copies, joining, photo_files, sizes
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import AnnotatedImage, Record, graph_to_record
+from sgcap_jax.data._records import AnnotatedImage, Graph, Record, graph_to_record
 from sgcap_jax.data._regions import region_files
 from sgcap_jax.data._regions.formats.regions import RegionFiles
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
+
+
+class _Survey(TypedDict):
+  """What later commands must know of the captions without reading them."""
+
+  has_triples: bool
+  images: captions.Records  # none if all their splits are given
+  open: list[str]
+  lists: list[int]  # the positions of the `candidates` that give splits
+
+
+class _CaptionReader:
+  """Finds a config's captions, and reads them."""
+
+  def __init__(self, sources: Sources, root: Path | None, data_dir: Path) -> None:
+    self._sources, data = sources, sources.data
+    self._root, self._data_dir = root, data_dir
+    self._split = {
+      x: getattr(data, x) for x in ("split_seed", "val_fraction", "test_fraction")
+    }
+    named = Path(data.captions) if data.captions else None
+    self.files = caption_files.find(
+      root, named, "coco" if data.source == "scenes" else data.source
+    )
+
+  def fingerprint(self) -> Fingerprint:
+    data, photos = self._sources.data, self._photographs
+    settings = {f"data.{key}": value for key, value in self._split.items()}
+    settings |= {"rules": RULES, "as COCO": self.files.is_coco}
+    settings["tokenizer"] = self._sources.tokenizer().version
+    settings |= configs.flatten({"data.tokenizer": data.tokenizer})
+    found = {"the photographs' folders": photos.folders, "their copies": photos.copies}
+    hashes = {name: digests.of_value(value) for name, value in found.items() if value}
+    inputs = self._inputs | hashes
+    # A file that merely looks like a list, such as a log, may change under a run.
+    candidates = self.files.candidates
+    lists = [x.path for i, x in enumerate(candidates) if i in self._survey["lists"]]
+    for name, digest in input_hashes(lists, self._data_dir).items():
+      inputs[name] = inputs.get(name, "") + digest
+    return Fingerprint(settings, inputs)
+
+  def records(self, issues: DataIssues) -> captions.Records:
+    tokenizer, photos = self._sources.tokenizer(), self._photographs
+    return captions.read(
+      self.files, issues, tokenizer=tokenizer, photos=photos, **self._split
+    )
+
+  def has_triples(self) -> bool:
+    return self._survey["has_triples"]
+
+  def graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
+    """The graphs of the captions' own triples, if these are their files."""
+    if paths != self.files.captions:
+      return []
+    return _as_graphs(captions.read_files(self.files, self._new_issues()))
+
+  def _new_issues(self) -> DataIssues:
+    return DataIssues(self._sources.data.skip_bad)
+
+  @functools.cached_property
+  def _inputs(self) -> dict[str, str]:
+    inputs = input_hashes(self.files.paths(), self._data_dir)
+    own = [x for x in self.files.files if x.path.name not in caption_files.COCO_NAMES]
+    if any(file.photo or file.folders for file in own):
+      places = [[file.split, file.photo, file.folders] for file in own]
+      inputs["the files' places"] = digests.of_value(places)
+    return inputs
+
+  @functools.cached_property
+  def _survey(self) -> _Survey:
+    candidates = [candidate.path for candidate in self.files.candidates]
+
+    def survey() -> _Survey:
+      given = captions.with_given_splits(self.files, self._new_issues())
+      is_split = given.is_final or {"val", "test"} <= {x.split for x in given.images}
+      images = [] if is_split else given.images
+      return _Survey(
+        has_triples=any(image.triples for image in given.images),
+        images={
+          x.image_id: {"file_name": x.file_name, "split": x.split} for x in images
+        },
+        open=[x.image_id for x in images if x.image_id in given.open],
+        lists=[i for i, path in enumerate(candidates) if path in given.lists],
+      )
+
+    data, files = self._sources.data, self.files
+    rules = [RULES, data.skip_bad, files.is_coco, files.is_named]
+    hashes = digests.of_files(candidates, self._data_dir)
+    others = [[x.name for x in candidates], [x.name for x in files.candidates], hashes]
+    key = ["captions", rules, list(self._inputs.items()), others]
+    return digests.remembered(self._data_dir, key, survey)
+
+  @functools.cached_property
+  def _photographs(self) -> captions.Photographs:
+    """The photographs' folders and copies, if a split is left to be chosen."""
+    data, root = self._sources.data, self._root
+    if not root or data.source == "scenes" or not (images := self._survey["images"]):
+      return captions.Photographs()
+    fractions = {"val": data.val_fraction, "test": data.test_fraction}
+    given = {image["split"] for image in images.values()}
+    if not self._survey["open"] and not splits.wanted(given, fractions):
+      return captions.Photographs()
+    paths, _ = photo_files.search(root, images, self._data_dir)
+    folders = given_splits.on_disk(self._survey["open"], paths, root)
+    if not splits.wanted(given | set(folders.values()), fractions):
+      return captions.Photographs(folders)
+    return captions.Photographs(folders, copies.find(paths, self._data_dir))
+
+
+def _as_graphs(images: Images) -> list[AnnotatedImage]:
+  if not any(image.triples for image in images):
+    return []
+  return [
+    AnnotatedImage.of_any_id(
+      x.image_id, x.file_name, triples.as_graph(x.triples), x.where
+    )
+    for x in images
+  ]
+
 
 _log = logging.getLogger(__name__)
 
@@ -59,8 +182,8 @@ class Importer:
     self.kept: Kept | None = None
 
   @functools.cached_property
-  def _reader(self) -> caption_readers.Reader:
-    return caption_readers.Reader(self._sources, self.root, self.data_dir)
+  def _reader(self) -> _CaptionReader:
+    return _CaptionReader(self._sources, self.root, self.data_dir)
 
   @property
   def caption_files(self) -> CaptionFiles:
@@ -74,7 +197,7 @@ class Importer:
 
   def find_graphs(self) -> graph_files.GraphFiles | None:
     settings = self._sources.graphs
-    if not self._sources.imports_graphs:
+    if settings.source != "files":
       if settings.files and self._sources.uses_graphs:
         raise UserError("graphs.files is read only with --config.graphs.source=files.")
       return None
@@ -85,7 +208,7 @@ class Importer:
 
   def find_regions(self) -> RegionFiles | None:
     settings = self._sources.regions
-    if self._sources.imports_regions:
+    if settings.source == "files":
       return region_files.find(self._place("regions.files"), self.caption_files.paths())
     if settings.files and self._sources.uses_regions:
       raise UserError("regions.files is read only with --config.regions.source=files.")
@@ -136,19 +259,17 @@ class Importer:
   def graphs(self, files: graph_files.GraphFiles) -> Store:
     """The store of the files' graphs, under the ids of the captions."""
     settings: dict[str, Any] = {"graphs.source": "files"}
-    if has_attributes := self._sources.graphs.attributes:
+    if self._sources.graphs.attributes:
       settings["graphs.attributes"] = True
     join_by = self._sources.graphs.join_by
     inputs = self._inputs(files.paths()) | {
       "the images' names": self._join.digest + join_by
     }
     known: sizes.Sizes = {}
-    most = None
     if files.format == graph_files.BENCHMARK:
       known = sizes.known(self.images, self.root, self.data_dir)
       inputs["the images' sizes"] = digests.of_value(known)
-      # With 6,320 relations for each image, whole graphs would not fit in memory.
-      most = self._sources.graphs.max_objects, self._sources.graphs.max_relations
+      most = self._sources.graphs.limits
       settings |= {"graphs.max_objects": most[0], "graphs.max_relations": most[1]}
 
     def size_of(name: str, where: str) -> list[float] | None:
@@ -157,15 +278,12 @@ class Importer:
       return sizes.of_image(known, image_id, where) if image_id else None
 
     def cleaned(issues: DataIssues) -> Iterator[tuple[joining.Keys, AnnotatedImage]]:
-      own = self._reader.graphs(files.graphs) if files.format == "table" else None
-      for image in own or graph_files.read(files, issues, size_of).images:
+      triples = self._reader.graphs(files.graphs) if files.format == "table" else None
+      for image in triples or graph_files.read(files, issues, size_of).images:
         if not self._join.lookup(keys := joining.keys_of(image)):
           issues.note("graphs of images without captions: left out", image.where)
         elif image.graph:
-          graph = graphs.without_repeats(image.graph, image.where, issues)
-          if has_attributes and files.format == "table":
-            graph = graphs.with_is_as_attributes(graph)
-          image.graph = graphs.keep_best(graph, *most) if most else graph
+          image.graph = self._cleaned_graph(image, files.format, issues)
         yield keys, image
 
     def read(issues: DataIssues) -> dict[str, Record]:
@@ -182,6 +300,18 @@ class Importer:
       return {i: graph_to_record(image.graph) for i, image in best.items() if image}
 
     return self._store(builders.SgcapGraphs, settings, inputs, read)
+
+  def _cleaned_graph(
+    self, image: AnnotatedImage, format: str, issues: DataIssues
+  ) -> Graph:
+    settings = self._sources.graphs
+    graph = graphs.without_repeats(image.graph, image.where, issues)
+    if settings.attributes and format == "table":
+      graph = graphs.with_is_as_attributes(graph)
+    if format == graph_files.BENCHMARK:
+      # With 6,320 relations for each image, whole graphs would not fit in memory.
+      graph = graphs.keep_best(graph, *settings.limits)
+    return graph
 
   def regions(self, files: RegionFiles, images: Mapping[str, Record]) -> Store:
     """The store of these images' regions. With `data.skip_bad`, it may lack some."""

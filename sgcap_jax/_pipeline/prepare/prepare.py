@@ -8,15 +8,15 @@ from typing import NamedTuple
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.forecast import Forecast
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
 from sgcap_jax._pipeline.prepare import extraction, retrieving
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
-from sgcap_jax._pipeline.prepare.vision import perception
-from sgcap_jax._pipeline.prepare.vision.retriever import Retriever
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sources.parsed import RunningParser
+from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
@@ -81,19 +81,23 @@ def prepare(
   notes += _notes_on_copies(images, hashes)
 
   parser = index = None
+  features = stores.get("regions")
   if root and sources.reads_photos:
     parser, about_parser = load_parser.obtain_parser(sources, workdir, root, held_out)
-    extractor = perception.Perception(sources, parser, data_dir)
+    running = RunningParser.loaded(parser, sources, data_dir) if parser else None
+    perception = Perception(sources, running, data_dir)
     if not is_stored:
-      stores |= extraction.fill_stores(
-        extractor, paths, data_dir, files.origin, plan, stores.get("regions")
+      filled = extraction.fill_stores(
+        perception, paths, data_dir, files.origin, plan, features
       )
-    notes += about_parser + extractor.notes()
-  if sources.retrieves_graphs and not is_stored:
-    features = stores["regions"] if sources.uses_regions else stores.pop("regions")
-    index = retrieving.obtain_index(sources, workdir, images, features)
-    stores["graphs"] = retrieving.fill_store(
-      Retriever(sources, index, features.fingerprint.settings), features, files
+      outputs = {"regions": perception.regions, "graphs": perception.graphs}
+      stores |= {name: filled[x] for name, x in outputs.items() if x and x in filled}
+      if perception.graphs and perception.graphs.reads:
+        features = filled[perception.graphs.reads]
+    notes += about_parser + [x for source in perception.steps for x in source.notes()]
+  if sources.retrieves_graphs and features is not None and not is_stored:
+    stores["graphs"], index = retrieving.fill_store(
+      sources.graphs, workdir, files, images, features
     )
   for note in notes:
     _log.info("%s", note)
@@ -132,10 +136,11 @@ def _check_can_prepare(
 ) -> None:
   files.find_graphs()  # These two refuse what is missing, before any file is read.
   files.find_regions()
-  load_parser.check_has_parser(sources, workdir)
+  parser = load_parser.check_has_parser(sources, workdir)
   if files.root is None and sources.reads_photos:
     raise UserError("Set data.root to the folder that holds the photographs.")
-  perception.check_settings(sources)
+  for source in Perception(sources, RunningParser(parser) if parser else None).steps:
+    source.check()
 
 
 def _imported_inputs(sources: Sources, files: Importer, images: Images) -> _Inputs:
@@ -172,7 +177,7 @@ def _stored_inputs(
   """The images that a started run's own stores hold."""
   stores, issues = dict(kept.stores), files.new_issues()
   issues.add(stores["captions"].issues)
-  given_graphs = stores["graphs"] if sources.imports_graphs else None
+  given_graphs = stores["graphs"] if sources.graphs.source == "files" else None
   images = _chosen(images, given_graphs, sources, issues)
   for store in stores.values():
     if store is not given_graphs:
@@ -283,7 +288,7 @@ def _join(
 
 def _best_graphs(store: Store, ids: list[str], sources: Sources) -> dict[str, Graph]:
   found = store.read(ids)
-  limits = sources.graphs.max_objects, sources.graphs.max_relations
+  limits = sources.graphs.limits
   empty = Graph.empty()
   return {
     i: graphs.keep_best(graph_from_record(found[i]), *limits) if i in found else empty

@@ -8,17 +8,18 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import GraphSettings
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.prepare.vision.retriever import Retriever, network_of
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sources.retrieved import RetrievedGraphs, network_settings
+from sgcap_jax._pipeline.sources.source import Inputs
 from sgcap_jax._text import english
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import copies, photo_files
 from sgcap_jax.data._io import fields
-from sgcap_jax.data._records import Record, graph_to_record
+from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
@@ -34,53 +35,61 @@ def check_is_english(images: Iterable[Record]) -> None:
     )
 
 
-def obtain_index(
-  sources: Sources,
+def fill_store(
+  settings: GraphSettings,
   workdir: Workdir | None,
+  files: Importer,
   images: Mapping[str, Record],
   regions: Store,
-) -> GraphIndex:
-  """A started run's index, or else one of the training images and of no others."""
-  if workdir and workdir.is_started() and (own := workdir.graph_index()):
-    return own
+) -> tuple[Store, GraphIndex]:
+  """Retrieves a graph for each image in a store of regions. Returns the index too.
+
+  A started run uses its own index, and a new one indexes its training images.
+  """
+  rows = {image_id: row for row, image_id in enumerate(regions.ids)}
+  families = _families(files, {i: images[i] for i in regions.ids})
+  network = network_settings(regions.fingerprint.settings)
+
+  def feature(image_id: str) -> np.ndarray:
+    return regions[rows[image_id]]["whole"]
+
+  if workdir and workdir.is_started() and (index := workdir.graph_index()):
+    workdir.require_inputs(index.settings, network)
+  else:
+    captions = _captions_to_index(images)
+    entries = [(feature(i), retrieval.stated(x)) for i, x in captions.items()]
+    index = GraphIndex.of(network, entries, _numbered(list(captions), families))
+
+  source, inputs = (
+    RetrievedGraphs(settings, index),
+    {"features": regions.fingerprint.key},
+  )
+  if families:
+    inputs["the images' groups and near copies"] = digests.of_value(families)
+  fingerprint = Fingerprint(source.settings, inputs)
+  store = Store(builders.SgcapGraphs, files.data_dir, fingerprint, files.origin)
+  if not store.is_complete():
+    # An image that is not in the index, such as a held-out one, may have family there.
+    barred = dict.fromkeys(regions.ids, np.zeros(0, int))
+    for members in families:
+      barred |= dict.fromkeys(members, index.rows_of(map(feature, members)))
+
+    def records(ids: Sequence[str]) -> Iterator[Record]:
+      inputs = (Inputs(None, regions[rows[i]]) for i in ids)
+      return source(inputs, [barred[i] for i in ids])
+
+    store.write(regions.ids, records)
+  return store, index
+
+
+def _captions_to_index(images: Mapping[str, Record]) -> dict[str, list[str]]:
+  """Returns the English captions of as many training images as an index may hold."""
   ids = [i for i, image in images.items() if image["split"] == "train"]
   ids = sorted(ids, key=lambda i: hashed_fraction(i, "index"))[: retrieval.MOST_IMAGES]
   if not ids:
     raise UserError("graphs.source=captions needs training images, and there are none.")
-  _log.info("Splitting the captions of %d training images into tuples.", len(ids))
-  captions = _english_captions({i: images[i] for i in ids})
-  rows = {image_id: row for row, image_id in enumerate(regions.ids)}
-  entries: list[tuple[np.ndarray, retrieval.Shares]] = [
-    (regions[rows[i]]["whole"], retrieval.stated(x)) for i, x in captions.items()
-  ]
-  families = _families(Importer(sources), {i: images[i] for i in regions.ids})
-  settings = network_of(regions.fingerprint.settings)
-  return GraphIndex.of(settings, entries, _numbered(list(captions), families))
-
-
-def fill_store(retriever: Retriever, regions: Store, files: Importer) -> Store:
-  """The store of the graphs of all the images in a store of regions."""
-  families = _families(files, {i: files.images[i] for i in regions.ids})
-  inputs = {"features": regions.fingerprint.key}
-  if families:
-    inputs["the images' groups and near copies"] = digests.of_value(families)
-  fingerprint = Fingerprint(retriever.settings, inputs)
-  store = Store(builders.SgcapGraphs, files.data_dir, fingerprint, files.origin)
-  if store.is_complete():
-    return store
-  rows = {image_id: row for row, image_id in enumerate(regions.ids)}
-  # An image that is not in the index, such as a held-out one, may have family there.
-  barred = dict.fromkeys(regions.ids, np.zeros(0, int))
-  for members in families:
-    features = (regions[rows[i]]["whole"] for i in members)
-    barred |= dict.fromkeys(members, retriever.index.rows_of(features))
-
-  def records(ids: Sequence[str]) -> Iterator[Record]:
-    graphs = retriever((regions[rows[i]] for i in ids), [barred[i] for i in ids])
-    return (graph_to_record(graph) for graph in graphs)
-
-  store.write(regions.ids, records)
-  return store
+  _log.info("Finding the objects and relations in %d images' captions.", len(ids))
+  return _english_captions({i: images[i] for i in ids})
 
 
 def _english_captions(images: Mapping[str, Record]) -> dict[str, list[str]]:
@@ -105,7 +114,7 @@ def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
   """The sets of images that groups and near copies join. None votes for another."""
   groups = collections.defaultdict(list)
   for image_id, image in images.items():
-    for group in image["group"]:
+    for group in image.get("group", ()):
       groups[group].append(image_id)
   joined = list(groups.values())
   if files.root:

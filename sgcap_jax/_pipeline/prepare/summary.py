@@ -6,11 +6,9 @@ from typing import Any
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import lexicon
-from sgcap_jax._runtime import storage
+from sgcap_jax._pipeline.runs import lexicon, outputs
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
@@ -52,13 +50,8 @@ def export_graphs(prepared: Prepared, path: Path) -> None:
   """Writes the prepared images' graphs as stored, and never over another file."""
   ids = [example.image_id for split in prepared.splits.values() for example in split]
   records = prepared.stores["graphs"].read(ids)
-  with storage.replacing(path) as scratch:
-    with scratch.open("w") as file:
-      file.writelines(
-        graph_lines.lines((i, graph_from_record(x)) for i, x in records.items())
-      )
-    if path.exists() and len(set(digests.of_files([path, Path(scratch)], None))) > 1:
-      raise UserError(f"{path} holds something else. Delete it, or name another file.")
+  lines = graph_lines.lines((i, graph_from_record(x)) for i, x in records.items())
+  outputs.write(path, "".join(lines).encode())
 
 
 def _region_counts(store: Store, data_dir: Path) -> list[int]:

@@ -1,36 +1,137 @@
-"""Gathers what the page shows, as JSON values."""
+"""Gathers what the report shows, with the attention for each word, as JSON values."""
 
 import base64
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax import metrics
+from sgcap_jax import _boxes, decoding, metrics
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.captioning.assembly import Assembly
-from sgcap_jax._pipeline.captioning.evaluate import Results
+from sgcap_jax._pipeline.captioning.evaluate import Evaluation, Results
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.report import attention
-from sgcap_jax._pipeline.runs.ensembles import EnsembleRuns
 from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
+from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import history
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._images import photo_files, photos
+from sgcap_jax.structs import Batch
+
+_BATCH, _SAME_BOX = 8, 0.7
+# What an attention is over, by its name in the captioner.
+_ITEMS = {
+  "attend_regions": "regions",
+  "attend_objects": "regions",
+  "attend_nodes": "nodes",
+  "attend_triples": "triples",
+}
+_CHOICES = {
+  "attend_modalities": ["regions", "triples"],
+  "attend_views": ["nodes", "triples"],
+}
+
+
+def _attention(
+  evaluation: Evaluation,
+  split: str,
+  rows: np.ndarray,
+  captions: Sequence[Sequence[str]],
+) -> list[dict[str, Any]]:
+  """For each image, its regions, its graph, and the weights on them for each word."""
+  assembly, model = evaluation.assembly, evaluation.model
+  captioning, params = model.captioning(), model.params()
+  data, found = assembly.batches(split), []
+  tokens = np.zeros((len(rows), assembly.settings.decode.max_length), np.int32)
+  for own, words in zip(tokens, captions, strict=True):
+    own[: len(words)] = assembly.lexicon.words.encode(words)
+
+  @jax.jit
+  def attend(
+    params: Params, constants: PyTree, batch: Batch, tokens: jax.Array
+  ) -> PyTree:
+    bound = captioning.with_constants(constants)
+    return decoding.attention_weights(
+      bound.decoder(params), *bound.inputs(batch), tokens
+    )
+
+  for start in range(0, len(rows), _BATCH):
+    part = np.arange(start, min(start + _BATCH, len(rows)))
+    batch = data.load(rows[filled := np.resize(part, _BATCH)])
+    weights = attend(params, captioning.constants, batch, tokens[filled])
+    for place, position in enumerate(part.tolist()):
+      image, on = jax.tree.map(lambda x, i=place: np.asarray(x[i]), (batch, weights))
+      example = data.examples[rows[position]]
+      found.append(
+        seen := _image_attention(example, image, on, len(captions[position]))
+      )
+      if seen["regions"]:  # DETR's have its best guess at a label.
+        record = assembly.prepared.stores["regions"][example.regions_row or 0]
+        for region, label in zip(
+          seen["regions"], record.get("labels", ()), strict=False
+        ):
+          region["label"] = label
+  return found
+
+
+def _image_attention(
+  example: StoredExample, batch: PyTree, weights: Mapping[str, np.ndarray], words: int
+) -> dict[str, Any]:
+  seen: dict[str, Any] = dict(regions=[], objects=[], relations=[], choice=None)
+  over = {_ITEMS[name]: x[:words] for name, x in weights.items() if name in _ITEMS}
+  attention, graph = {}, example.graph
+  if graph:
+    has_boxes = (graph.boxes != (0, 0, 1, 1)).any()
+    parts = zip(graph.labels, graph.attributes, _rounded(graph.boxes), strict=True)
+    seen["objects"] = [
+      {"label": label, "attributes": list(own), "box": box if has_boxes else None}
+      for label, own, box in parts
+    ]
+    seen["relations"] = [
+      [s, predicate, o]
+      for (s, o), predicate in zip(graph.pairs.tolist(), graph.predicates, strict=True)
+    ]
+    mask = np.concatenate([batch.graph.object_mask, batch.graph.relation_mask])
+    if "nodes" in over and over["nodes"].shape[1] == len(mask):
+      attention["nodes"] = over["nodes"][:, mask]
+    if "triples" in over and "triple_relations" in weights:
+      by_relation = np.zeros((words, len(batch.graph.relation_mask)))
+      by_relation[:, weights["triple_relations"]] = over["triples"]
+      attention["triples"] = by_relation[:, batch.graph.relation_mask]
+  regions = batch.regions
+  if regions and "regions" in over and over["regions"].shape[1] == len(regions.mask):
+    attention["regions"] = over["regions"][:, regions.mask]
+    boxes = regions.boxes[regions.mask]
+    # A region may be in the place of one of the graph's objects.
+    same: list[int | None] = [None] * len(boxes)
+    if graph and has_boxes:
+      overlaps = np.asarray(_boxes.iou(boxes[:, None], graph.boxes))
+      same = [int(x.argmax()) if x.max() > _SAME_BOX else None for x in overlaps]
+    seen["regions"] = [
+      {"box": box, "object": i} for box, i in zip(_rounded(boxes), same, strict=True)
+    ]
+  for name in _CHOICES.keys() & weights.keys():
+    seen["choice"], attention["choice"] = _CHOICES[name], weights[name][:words]
+  return seen | {"attention": {name: _rounded(x) for name, x in attention.items()}}
+
+
+def _rounded(array: np.ndarray) -> list[list[float]]:
+  return array.astype(float).round(4).tolist()
+
 
 _log = logging.getLogger(__name__)
 _SIDE = 640
 
 
-def gather(
-  assembly: Assembly, members: EnsembleRuns, results: Results, count: int
-) -> dict[str, Any]:
+def gather(evaluation: Evaluation, results: Results, count: int) -> dict[str, Any]:
   """The page's content, for images evenly spaced in rank from the best to the worst."""
-  workdir, split, sources = members.first, results.scores["split"], assembly.sources
+  assembly, workdir = evaluation.assembly, evaluation.model.folder
+  split, sources = results.scores["split"], assembly.sources
   if not results.captions:
     raise UserError(f"The weights have been trained on every {split} image.")
   if not (names := [name for name in metrics.SCORES if name in results.scores]):
@@ -44,12 +145,12 @@ def gather(
   captions = [
     assembly.tokenizer.split(results.captions[example.image_id]) for example in chosen
   ]
-  captions = [words[: assembly.decode.max_length] for words in captions]
-  seen = attention.of_images(assembly, members, split, order[ranks], captions)
+  captions = [words[: assembly.settings.decode.max_length] for words in captions]
+  seen = _attention(evaluation, split, order[ranks], captions)
   paths = _photo_paths(assembly, chosen)
   # Given boxes are in the frame that is stored, and computed ones in the upright one.
   turn = sources.reads_photos
-  decoding = photos.Decoding(_SIDE, photos.PixelRules.of(sources.data), turn)
+  decoding = photos.Decoding(_SIDE, sources.data.pixel_rules, turn)
   images = [
     {
       "id": example.image_id,
@@ -65,7 +166,7 @@ def gather(
   ]
   return {
     "title": workdir.path.name,
-    "model": assembly.model_settings.target.rpartition(":")[2],
+    "model": assembly.settings.model["target"].rpartition(":")[2],
     "scores": results.scores,
     "metrics": names,
     "rankedBy": ranked_by,

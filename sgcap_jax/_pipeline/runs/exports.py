@@ -1,6 +1,9 @@
-"""The folder that `sgcap export` writes, read as a workdir with one checkpoint."""
+"""An export, on disk or on Hugging Face. It reads as a workdir with one checkpoint."""
 
 import dataclasses
+import logging
+import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +29,7 @@ from sgcap_jax._pipeline.runs.workdir import (
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
+from sgcap_jax.vision import _weights
 from sgcap_jax.vision._weights import WEIGHTS
 
 FORMAT_VERSION = 2
@@ -89,3 +93,35 @@ def model_in(folder: Path | str) -> Workdir:
   """The export or the workdir that a folder holds."""
   folder = Path(folder)
   return Export(folder) if (folder / MANIFEST).exists() else Workdir(folder)
+
+
+_log = logging.getLogger(__name__)
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@(?P<revision>\S+))?")
+
+
+def is_hub_name(place: object) -> bool:
+  """Whether it is `OWNER/MODEL[@REVISION]`, and no path.
+
+  A missing path in `runs`, or in a folder that exists, is a slip and is not looked up.
+  """
+  if not (match := isinstance(place, str) and _HUB_NAME.fullmatch(place)):
+    return False
+  is_slip = match["owner"] == "runs" or os.path.exists(match["owner"])
+  return not os.path.exists(match[0]) and bool(match["revision"] or not is_slip)
+
+
+def locate(place: str | os.PathLike[str]) -> Path:
+  """The folder that a user named, or the cached copy of the model of that name."""
+  if not is_hub_name(place):
+    return storage.absolute(place)
+  name, _, revision = str(place).partition("@")
+  folder = _download(name, MANIFEST, revision or None).parent
+  for file in Export(folder).files():  # All of one commit, the folder's name.
+    _download(name, file, folder.name)
+  _log.info("%s is Hugging Face's %s@%s.", place, name, folder.name)
+  return folder
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+  subject = f"{name} is no folder here, and its {file} is not"
+  return _weights.download(name, file, subject, revision)

@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from etils.epath import Path
-from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import DataSettings, Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax._text import word_vectors
 from sgcap_jax._text.vocabulary import Vocabulary
@@ -108,7 +107,14 @@ class Lexicon:
     return cls(words, labels, vectors)
 
 
-def count_words(splits: Splits, data: ConfigDict) -> Vocabulary:
+def encoded(
+  examples: Sequence[StoredExample], words: Vocabulary
+) -> list[list[list[int]]]:
+  """Returns each image's captions as word ids."""
+  return [[words.encode(text.split()) for text in e.tokens] for e in examples]
+
+
+def count_words(splits: Splits, data: DataSettings) -> Vocabulary:
   examples = [*splits["train"], *(splits["val"] if data.count_val_words else ())]
   found = (word for x in examples for text in x.tokens for word in text.split())
   words = Vocabulary.count(found, data.min_count)

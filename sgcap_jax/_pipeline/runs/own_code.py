@@ -17,15 +17,17 @@ from sgcap_jax.data._store import digests
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# The code under these keys makes data, whose fingerprints hold its hash.
+_IN_FINGERPRINTS = ("regions.", "graphs.", "parser.")
 Hashes = dict[str, str]  # by the key of a target, such as `model.encoder.target`
 
 
 def hashes(targets: Mapping[str, str]) -> Hashes:
-  """The hashes of those targets that are not ours. A backbone has its own check."""
+  """Hashes each target that is the user's own code."""
   return {
-    key: _hash(pkgutil.resolve_name(name))
+    key: hash_of(pkgutil.resolve_name(name))
     for key, name in targets.items()
-    if not name.startswith("sgcap_jax.") and not key.startswith(("regions.", "parser."))
+    if not name.startswith("sgcap_jax.") and not key.startswith(_IN_FINGERPRINTS)
   }
 
 
@@ -42,7 +44,8 @@ def edits(
   ]
 
 
-def _hash(target: object) -> str:
+def hash_of(target: object) -> str:
+  """Hashes a class or a function, with all of the user's code that it uses."""
   root = getattr(target, "__self__", target)  # A class method stands for its class.
   package = str(getattr(root, "__module__", "")).partition(".")[0]
   waiting, seen, parts = [root], set(), set()

@@ -1,34 +1,37 @@
-"""The folder that holds a run."""
+"""The folder that holds a run, and the checks that its files belong together."""
 
 import dataclasses
+import hashlib
+import json
 import logging
+import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import safetensors
+import safetensors.numpy
 from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline.config import configs, trust
-from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.config.sections import PARSER_STAGES, STAGES, Sources
 from sgcap_jax._pipeline.runs import lexicon, own_code
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
-from sgcap_jax._pipeline.runs.seals import Seal
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 # Raise it when the same files would give other records. New runs then prepare their
 # captions again, and started ones read their own stores.
 RULES = 3
-STAGES = ("cross_entropy", "self_critical")
-PARSER_STAGES = ("proposals", "relations")
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
@@ -43,6 +46,55 @@ _CONTENTS = (
 def check_format(version: int, folder: Path) -> None:
   if version > FORMAT_VERSION:
     raise UserError(f"{folder} was written by a newer sgcap_jax. Upgrade to read it.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Seal:
+  """The settings and the hashes of the files that a run's weights were trained with.
+
+  It catches slips, such as an edited vocabulary. It is no signature: `trust` is what
+  makes a stranger's run safe to open.
+  """
+
+  settings: dict[str, object]
+  files: dict[str, str]  # the hash of each one's contents, by name
+
+  @property
+  def key(self) -> str:
+    """Each checkpoint is saved with it."""
+    return digests.of_value([self.settings, self.files])
+
+  def check_settings(self, now: Mapping[str, object], file: Path) -> None:
+    # A later release may have more keys, but a model's own arguments are all listed.
+    sealed = configs.with_renamed_keys(self.settings)
+    now = {k: x for k, x in now.items() if k in sealed or k.startswith("model.")}
+    configs.require_same(
+      sealed,
+      json.loads(json.dumps(now)),  # The stored values have passed through JSON too.
+      f"{file} is not what the weights beside it were trained with",
+      "Put that back. Flags change settings for one command.",
+    )
+
+  def check_files(self, hashes: Mapping[str, str], folder: Path) -> None:
+    for name, found in hashes.items():
+      if found != self.files.get(name):
+        raise UserError(
+          f"{folder / name} is not what the weights beside it were trained with: it "
+          "was edited, or is another run's. Restore it from a copy."
+        )
+
+  def check_owners(self, owners: Mapping[int, str | None], folder: Path) -> None:
+    for step, owner in owners.items():
+      if owner != self.key:
+        raise UserError(
+          f"The checkpoint {folder / str(step)} was trained with other words, data or "
+          "settings than this run has. Move it back to its own workdir."
+        )
+
+
+def frequencies_hash(frequencies: DocumentFrequencies) -> str:
+  contents = b"".join(np.asarray(x).tobytes() for x in frequencies)
+  return hashlib.sha256(contents).hexdigest()[:24]
 
 
 class Checkpoint(NamedTuple):
@@ -207,24 +259,29 @@ class Workdir:
     ]
 
   def check_same_features(self, fingerprints: Mapping[str, Fingerprint]) -> None:
-    """Refuses inputs that the run's weights could not make sense of."""
+    """Refuses prepared data that the run's weights could not make sense of."""
 
-    def features(fingerprints: Mapping[str, Fingerprint]) -> Fingerprint:
-      settings: dict[str, Any] = {"regions.source": "none"}
+    def features(fingerprints: Mapping[str, Fingerprint]) -> dict[str, object]:
+      settings: dict[str, object] = {"regions.source": "none"}
       if "regions" in fingerprints:
         settings = fingerprints["regions"].settings
       if settings["regions.source"] == "files":  # Its count is only the most it met.
         settings = settings | {"count": None}
       vectors = fingerprints["vectors"].inputs if "vectors" in fingerprints else {}
-      return Fingerprint(
-        settings | {"use of graphs": "graphs" in fingerprints}, vectors
-      )
+      return {**settings, **vectors, "use of graphs": "graphs" in fingerprints}
 
-    if changes := features(fingerprints).changes_since(features(self.fingerprints())):
-      raise UserError(
-        f"The weights in {self.path} were trained on other features: "
-        f"{'; '.join(changes)}. Use the files and settings that its {CONFIG} names."
-      )
+    self.require_inputs(features(self.fingerprints()), features(fingerprints))
+
+  def require_inputs(
+    self, was: Mapping[str, object], now: Mapping[str, object], advice: str = ""
+  ) -> None:
+    """Refuses features or graphs that are made otherwise than the run's own were."""
+    configs.require_same(
+      was,
+      now,
+      f"The weights in {self.path} were trained on other features",
+      advice or f"Use the files and settings that its {CONFIG} names.",
+    )
 
   @property
   def parser(self) -> Path:
@@ -250,6 +307,24 @@ class Workdir:
   def save_graph_index(self, index: GraphIndex) -> None:
     with storage.replacing(self.path / GRAPH_INDEX) as scratch:
       scratch.write_bytes(index.to_bytes())
+
+  def frequencies(self) -> DocumentFrequencies:
+    """Loads the n-gram counts of the training captions, for consensus decoding."""
+    if not (file := self.path / FREQUENCIES).exists():
+      flags = f"--config={self.path / CONFIG}", f"--workdir={self.path}"
+      raise UserError(
+        f"Consensus decoding needs {file}. This adds it, without training again: "
+        f"sgcap train {shlex.join(flags)}"
+      )
+    with storage.parsing(file, safetensors.SafetensorError):
+      frequencies = DocumentFrequencies(**safetensors.numpy.load(file.read_bytes()))
+    self.check_contents({FREQUENCIES: frequencies_hash(frequencies)})
+    return frequencies
+
+  def save_frequencies(self, frequencies: DocumentFrequencies) -> None:
+    arrays = {name: np.asarray(x) for name, x in frequencies._asdict().items()}
+    with storage.replacing(self.path / FREQUENCIES) as scratch:
+      scratch.write_bytes(safetensors.numpy.save(arrays))
 
   def trained_on(self) -> TrainedOn | None:
     """The images that it learned from; None for a run begun in format 1."""

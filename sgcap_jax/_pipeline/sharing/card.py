@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from ml_collections import ConfigDict
 
 from sgcap_jax import metrics
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.parsing import networks
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.prepare.vision import backbone
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.ancestry import Ancestor
-from sgcap_jax._pipeline.runs.results import Scores
+from sgcap_jax._pipeline.runs.outputs import Scores
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Checkpoint
+from sgcap_jax._pipeline.sources.parsed import RunningParser
+from sgcap_jax._pipeline.sources.perception import Perception
 
 _DATA = {
   "coco": "captions in COCO's layout",
@@ -114,16 +114,13 @@ def _of_ancestor(ancestor: Ancestor) -> str:
 
 def _pretrained(config: ConfigDict, parser: TrainedParser | None) -> dict[str, str]:
   """The names of the networks that it runs, by their keys."""
-  reads_pixels, found = bool(parser and networks.reads_pixels(parser.config)), {}
-  if parser and reads_pixels:
-    found["parser.regions.backbone"] = parser.config.regions.backbone
-  if config.job == "captioning":
-    sources = Sources.of(config)
-    if sources.runs_backbone and not backbone.is_own(config.regions):
-      found["regions.backbone"] = config.regions.backbone
-    if sources.detects_regions or sources.detects_objects(reads_pixels):
-      found["detector.weights"] = config.detector.weights
-  return {key: name for key, name in found.items() if name != "tiny"}
+  running = RunningParser(parser.settings) if parser else None
+  if config.job == "parsing":
+    names = running.pretrained() if running else {}
+  else:
+    sources = Perception(Sources.of(config), running).steps
+    names = {key: name for x in sources for key, name in x.pretrained().items()}
+  return {key: name for key, name in names.items() if name != "tiny"}
 
 
 def _use(

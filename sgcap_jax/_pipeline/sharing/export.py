@@ -13,11 +13,10 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.parsing import scoring
-from sgcap_jax._pipeline.parsing.trained import TrainedParser
-from sgcap_jax._pipeline.runs import ancestry, exports, frequencies, leaks, results
-from sgcap_jax._pipeline.runs.seals import Seal
+from sgcap_jax._pipeline.model import TrainedModel
+from sgcap_jax._pipeline.prepare import leaks
+from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs
+from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import (
   FREQUENCIES,
   GRAPH_INDEX,
@@ -25,9 +24,11 @@ from sgcap_jax._pipeline.runs.workdir import (
   TRAINED_ON,
   Checkpoint,
   Description,
+  Seal,
   Workdir,
+  frequencies_hash,
 )
-from sgcap_jax._pipeline.sharing import card, delivery
+from sgcap_jax._pipeline.sharing import card
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
@@ -38,29 +39,28 @@ _log = logging.getLogger(__name__)
 _CARD = "README.md"
 
 
-def write(run: Workdir, out: Path, checkpoint: str | None) -> dict[str, object]:
+def write(model: TrainedModel, out: Path) -> dict[str, object]:
   """Builds the export in a scratch folder, and then copies it to `out`."""
   with tempfile.TemporaryDirectory(prefix="sgcap-export-") as scratch:
-    files = _build(run, Workdir(Path(scratch)), checkpoint)
-    delivery.copy(Path(scratch), files, out)
+    files = _build(model, Workdir(Path(scratch)))
+    outputs.deliver(Path(scratch), files, out)
   size = sum((out / name).stat().length for name in files)
   return {"folder": str(out), "files": files, "bytes": size}
 
 
-def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
+def _build(model: TrainedModel, target: Workdir) -> list[str]:
   """Returns the files' names. The manifest is last, as it marks a folder as whole."""
-  stored, out = run.config(), target.path
-  config = _without_paths(stored)
+  run, chosen, parser = model.folder, model.chosen, model.parser
+  config, out = _without_paths(model.config), target.path
   # Their inputs name the owner's files. The word vectors are now the export's own.
   fingerprints = {
     name: Fingerprint(x.settings, {})
     for name, x in run.fingerprints().items()
     if name != "vectors"
   }
-  chosen, ancestors, hashes, scores = None, [], {}, {}
-  if stored.job == "captioning":
-    chosen, ancestors = run.choose(checkpoint), ancestry.of(run)
-    parser = TrainedParser.needed_by(run, Sources.of(stored))
+  ancestors, hashes, scores = [], {}, {}
+  if chosen:
+    ancestors = ancestry.of(run)
     hashes, scores = _write_captioner(run, chosen, target), _scores(run, chosen)
     if stored_index := run.graph_index():
       index = _without_ancestors_rows(stored_index, run) if ancestors else stored_index
@@ -69,10 +69,6 @@ def _build(run: Workdir, target: Workdir, checkpoint: str | None) -> list[str]:
       if index is not stored_index:
         settings = fingerprints["graphs"].settings | {"index": index.checksum}
         fingerprints["graphs"], scores = Fingerprint(settings, {}), {}
-  elif checkpoint:
-    raise UserError(f"{run.path} holds a parser, which has no checkpoints to choose.")
-  else:
-    parser = scoring.finished(run)
   if parser:
     parser = _without_names(parser) if ancestors else parser
     parser = dataclasses.replace(parser, config=_without_paths(parser.config))
@@ -109,14 +105,14 @@ def _write_captioner(
   storage.write_json(out / TRAINED_ON, trained_on, indent=None)
   hashes[TRAINED_ON] = digests.of_value(trained_on)
   if (run.path / FREQUENCIES).exists():
-    frequencies.save(ngrams := frequencies.load(run), target)
-    hashes[FREQUENCIES] = frequencies.checksum(ngrams)
+    target.save_frequencies(ngrams := run.frequencies())
+    hashes[FREQUENCIES] = frequencies_hash(ngrams)
   return hashes
 
 
 def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
   """An earlier release put a parent's images in the index, after the run's own."""
-  kept = index.first(int(frequencies.load(run).images))
+  kept = index.first(int(run.frequencies().images))
   if left_out := len(index.features) - len(kept.features):
     _log.warning(
       "The run's index has %d images of the runs that it was fine-tuned from, and the "
@@ -130,7 +126,7 @@ def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
 
 def _without_names(parser: TrainedParser) -> TrainedParser:
   """A fine-tuned run's parser may be an ancestor's, and list that one's file names."""
-  hashes = [mark for mark in parser.seen if mark.startswith("photo ")]
+  hashes = [mark for mark in parser.seen if mark.startswith(image_hashes.PHOTO)]
   return dataclasses.replace(parser, held_out=(), seen=hashes)
 
 
@@ -157,11 +153,11 @@ def _is_path(value: object) -> bool:
   )
 
 
-def _scores(run: Workdir, chosen: Checkpoint) -> dict[str, results.Scores]:
+def _scores(run: Workdir, chosen: Checkpoint) -> dict[str, outputs.Scores]:
   """By split, those that the run has stored for these weights."""
   found = {}
   for split in ("val", "test"):
-    if (file := run.results(split) / results.SCORES).exists():
+    if (file := run.results(split) / outputs.SCORES).exists():
       with storage.parsing(file):
         scored = (scores := storage.read_json(file))["checkpoint"]
         if (scored["stage"], scored["step"]) == chosen[:2]:

@@ -10,11 +10,11 @@ import pytest
 import runs
 from etils.epath import Path
 from PIL import ExifTags, Image, ImageOps
+from sgcap_jax._pipeline.config.sources import Sources
+from sgcap_jax._pipeline.prepare.vision.perception import Perception
 
 from sgcap_jax import UserError
-from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare import extraction
-from sgcap_jax._pipeline.prepare.vision.perception import Perception
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._store import digests

@@ -1,0 +1,325 @@
+"""A config's sections, frozen and typed. `docs/configuration.md` explains each key.
+
+A job reads its config into these once, and gives each function the section it needs.
+A key that is left to the data is None until `prepare.resolve` has chosen its value.
+"""
+
+import dataclasses
+import operator
+import typing
+from collections.abc import Mapping
+from typing import Self, TypeVar
+
+from ml_collections import ConfigDict
+
+from sgcap_jax import _targets
+from sgcap_jax._targets import Spec
+from sgcap_jax._text.tokenizers import Tokenizer
+from sgcap_jax.data._images.photos import PixelRules
+from sgcap_jax.data._records import Json
+
+STAGES = ("cross_entropy", "self_critical")
+PARSER_STAGES = ("proposals", "relations")
+PRETRAINED_BACKBONE = "sgcap_jax.vision:Backbone.load"  # as `regions.network.target`
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Data:
+  """The keys of the `data` section that captioners and parsers share."""
+
+  source: str
+  root: str | None
+  dir: str | None
+  deep_pixels: str
+  reduce_jpegs: bool
+  skip_bad: bool
+  max_images: int | None
+  split_seed: int
+  val_fraction: float
+  test_fraction: float
+  scenes: int
+
+  @property
+  def pixel_rules(self) -> PixelRules:
+    return PixelRules(self.deep_pixels, self.reduce_jpegs)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings(_Data):
+  captions: str | None
+  tokenizer: Spec
+  download: bool
+  subset: str
+  genome: str | None
+  min_count: int
+  count_val_words: bool
+  max_length: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionSettings:
+  source: str
+  files: str | None
+  join_by: str
+  count: int
+  backbone: str
+  network: Spec
+  image_size: int
+
+  @property
+  def has_own_backbone(self) -> bool:
+    """Whether the backbone is the user's code, and not only their choice of weights."""
+    return self.network != {"target": PRETRAINED_BACKBONE}
+
+
+@dataclasses.dataclass(frozen=True)
+class DetectorSettings:
+  weights: str
+  image_size: int
+  threshold: float
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSettings:
+  source: str
+  maker: Spec
+  parser: str | None
+  root: str | None
+  objects: str
+  label_map: str
+  files: str | None
+  join_by: str
+  missing: str
+  max_objects: int
+  max_relations: int
+  attributes: bool
+  min_count: int
+  corrupt: Mapping[str, float]
+
+  @property
+  def limits(self) -> tuple[int, int]:
+    return self.max_objects, self.max_relations
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorSettings:
+  file: str | None
+  width: int
+
+
+@dataclasses.dataclass(frozen=True)
+class StageSettings:
+  task: Spec
+  epochs: float
+  learning_rate: float
+  schedule: str
+  warmup_epochs: float
+  warmup_steps: int
+  decay: float
+  decay_every: int
+  validate_every: float
+  patience: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+  """The `train` section. A parser's lacks the keys that have a default here."""
+
+  stages: Mapping[str, StageSettings]
+  optimizer: Mapping[str, Json]
+  batch_size: int
+  accumulate: int
+  max_steps: int | None
+  log_every: int
+  checkpoint_every: int
+  profile: bool
+  parallel: str
+  focus: float = 0.0
+  dtype: str = "float32"
+  skip_padding: bool | None = None
+  unroll: bool | None = None
+  resident_features: bool | None = None
+
+  @classmethod
+  def read(cls, train: ConfigDict) -> Self:
+    values = train.to_dict()
+    names = [name for name in (*STAGES, *PARSER_STAGES) if name in values]
+    stages = {name: StageSettings(**values[name]) for name in names}
+    return _read(cls, values | {"stages": stages})
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeSettings:
+  method: str
+  max_length: int
+  min_length: int | None
+  no_repeat_ngram: int
+  beam_size: int
+  length_penalty: float
+  diversity: float
+  temperature: float
+  top_k: int
+  top_p: float
+  voters: int
+  voter_temperature: float
+  guidance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateSettings:
+  batch_size: int
+  metrics: str
+  vectors: str | None
+  spice_jars: str | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sources:
+  """The sections of a captioner's config that decide its data, and what they imply.
+
+  Attributes:
+    data: that section, frozen, as are the next four.
+    parser: the config of a parser to be trained for the run.
+    seed: of the parser, the word vectors and `graphs.corrupt`.
+    parent: `train.init_from`, whose parser and words are taken over.
+  """
+
+  data: DataSettings
+  regions: RegionSettings
+  detector: DetectorSettings
+  graphs: GraphSettings
+  vectors: VectorSettings
+  parser: Mapping[str, Json]
+  seed: int
+  parent: str | None
+
+  @classmethod
+  def of(cls, config: ConfigDict) -> Self:
+    return _read(cls, config.to_dict() | {"parent": config.train.init_from})
+
+  def __getitem__(self, key: str) -> Json:
+    return operator.attrgetter(key)(self)
+
+  @property
+  def uses_regions(self) -> bool:
+    return self.regions.source != "none"
+
+  @property
+  def uses_graphs(self) -> bool:
+    return self.graphs.source != "none"
+
+  @property
+  def detects_regions(self) -> bool:
+    """Whether the regions are DETR's."""
+    return self.regions.source == "detr"
+
+  @property
+  def runs_backbone(self) -> bool:
+    """Whether `regions.backbone` gives features, for the regions or for retrieval."""
+    is_for_graphs = self.retrieves_graphs and not self.uses_regions
+    return self.regions.source in ("grid", "rpn", "parser") or is_for_graphs
+
+  @property
+  def computes_graphs(self) -> bool:
+    """Whether graphs are made of objects that are detected in the photographs."""
+    return self.graphs.source in ("parser", "spatial")
+
+  @property
+  def retrieves_graphs(self) -> bool:
+    """Whether graphs come from the captions of similar training images."""
+    return self.graphs.source == "captions"
+
+  @property
+  def parses_relations(self) -> bool:
+    """Whether a parser gives the relations, and not the boxes' geometry or a file."""
+    return self.graphs.source == "parser"
+
+  @property
+  def reads_photos(self) -> bool:
+    if self.retrieves_graphs and self.regions.source == "files":
+      return False
+    return not {self.regions.source, self.graphs.source} <= {"files", "none"}
+
+  @property
+  def needs_parser_boxes(self) -> bool:
+    has_parsers_objects = self.computes_graphs and self.graphs.objects == "parser"
+    return self.regions.source in ("rpn", "parser") or has_parsers_objects
+
+  @property
+  def needs_parser(self) -> bool:
+    return self.parses_relations or self.needs_parser_boxes
+
+  def tokenizer(self) -> Tokenizer:
+    return _targets.build_instance(self.data.tokenizer, "data.tokenizer", Tokenizer)
+
+
+@dataclasses.dataclass(frozen=True)
+class CaptionerSettings:
+  """A captioner's whole config."""
+
+  sources: Sources
+  model: Spec
+  train: TrainSettings
+  decode: DecodeSettings
+  evaluate: EvaluateSettings
+
+  @classmethod
+  def read(cls, config: ConfigDict) -> Self:
+    parts = {"sources": Sources.of(config), "train": TrainSettings.read(config.train)}
+    return _read(cls, config.to_dict() | parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class ParserDataSettings(_Data):
+  photos: str | None
+  fold: int
+  max_classes: int
+  max_predicates: int
+  shuffle_photos: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ParserRegionSettings:
+  backbone: str
+  image_size: int
+  cache: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ProposalSettings:
+  sizes: str
+  ratios: str
+  width: int
+  min_side: int
+  before_nms: int
+  count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ParserSettings:
+  """A parser's whole config. `validation_batch_size` is `evaluate.batch_size`."""
+
+  data: ParserDataSettings
+  regions: ParserRegionSettings
+  proposals: ProposalSettings
+  model: Spec
+  inference: Mapping[str, Json]
+  train: TrainSettings
+  validation_batch_size: int
+  seed: int
+
+  @classmethod
+  def read(cls, config: ConfigDict) -> Self:
+    train, size = TrainSettings.read(config.train), config.evaluate.batch_size
+    return _read(cls, config.to_dict() | dict(train=train, validation_batch_size=size))
+
+
+def _read(section: type[T], values: Mapping[str, Json]) -> T:
+  """Builds a section, and the sections within it, from the values that it names."""
+  fields = {}
+  for name, kind in typing.get_type_hints(section).items():
+    if name in values:
+      is_section = dataclasses.is_dataclass(kind) and isinstance(values[name], dict)
+      fields[name] = _read(kind, values[name]) if is_section else values[name]
+  return section(**fields)

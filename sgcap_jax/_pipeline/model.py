@@ -1,0 +1,246 @@
+"""A trained model, whether it is in a workdir or an export, a parser or an ensemble."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax import defaults
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
+from sgcap_jax._pipeline.runs import exports, networks
+from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
+from sgcap_jax._pipeline.search import Search
+from sgcap_jax._pipeline.sources.parsed import RunningParser
+from sgcap_jax._pipeline.sources.perception import Perception
+from sgcap_jax._pipeline.sources.retrieved import network_settings
+from sgcap_jax._pytrees import Params
+from sgcap_jax._runtime import hosts
+from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.vocabulary import UNK, Vocabulary
+from sgcap_jax.models import Ensemble
+from sgcap_jax.tasks import Captioning
+
+Place = str | os.PathLike[str]  # a folder, or the name of a model on Hugging Face
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+  """Weights with all that it takes to use them. Each part is read at its first use.
+
+  Attributes:
+    folder: the workdir or the export.
+    config: the folder's settings, with any that the user has changed.
+    chosen: a captioner's checkpoint; None for a parser, which has only one.
+    others: the captioners that decode with it as an ensemble. This one decides the
+      data and the decoding.
+  """
+
+  folder: Workdir
+  config: ConfigDict
+  chosen: Checkpoint | None = None
+  others: tuple["TrainedModel", ...] = ()
+
+  @classmethod
+  def load(
+    cls,
+    folder: Workdir,
+    config: ConfigDict | None = None,
+    checkpoint: str | None = None,
+    ensemble: Sequence[Workdir] = (),
+  ) -> "TrainedModel":
+    """Opens a folder at a `checkpoint`, which is named as for `Workdir.choose`."""
+    model = cls(folder, config or folder.config())
+    if model.is_parser and not (checkpoint or ensemble):
+      return model
+    others = tuple(cls.load(x, None, checkpoint).as_captioner() for x in ensemble)
+    for other in others:
+      other.folder.check_same_features(model.as_captioner().folder.fingerprints())
+      if other.lexicon.words.words != model.lexicon.words.words:
+        raise UserError(
+          f"{other.folder.path} has another vocabulary than {folder.path}. The members "
+          "of an ensemble must be trained on the same captions, with one data.min_count."
+        )
+    # The leader chooses, since a running job may save between two hosts' looks.
+    chosen = hosts.on_leader(lambda: model.as_captioner().folder.choose(checkpoint))
+    return cls(folder, model.config, Checkpoint(*chosen), others)
+
+  @classmethod
+  def load_for_photos(cls, place: Place, settings: configs.Settings) -> "TrainedModel":
+    """Opens a folder or a model on the hub, with no checkpoint chosen yet."""
+    folder = exports.model_in(exports.locate(place))
+    folder.warn_of_edits(config := folder.config())
+    if config.job == "parsing":  # Its settings are those of `parser_perception`.
+      return cls(folder, config)
+    config = configs.override(config, settings)
+    for key in schema.lacking(schema.Effect.CAPTION, settings):
+      raise UserError(
+        f"A caption cannot change {key}, only decode, seed, train.dtype, and the "
+        "places of the pretrained networks."
+      )
+    return cls(folder, config)
+
+  @property
+  def is_parser(self) -> bool:
+    return self.config.job == "parsing"
+
+  def as_captioner(self) -> "TrainedModel":
+    """Returns this model, or raises if it is a parser."""
+    if self.is_parser:
+      raise UserError(
+        f"{self.folder.path} holds a parser, not a captioner. Train one on its graphs "
+        f"with --config=configs/coco.py --config.graphs.parser={self.folder.path}."
+      )
+    return self
+
+  @property
+  def members(self) -> tuple["TrainedModel", ...]:
+    """The single captioners of an ensemble, or just this one."""
+    return (
+      (dataclasses.replace(self, others=()), *self.others) if self.others else (self,)
+    )
+
+  @property
+  def checkpoint(self) -> Checkpoint:
+    self.as_captioner()
+    assert self.chosen is not None
+    return self.chosen
+
+  @functools.cached_property
+  def settings(self) -> CaptionerSettings:
+    return CaptionerSettings.read(self.as_captioner().config)
+
+  @functools.cached_property
+  def lexicon(self) -> Lexicon:
+    """The words, and the labels that any member knows."""
+    if not self.others:
+      return self.folder.lexicon()
+    lexicons = [member.lexicon for member in self.members]
+    labels = dict.fromkeys(word for x in lexicons for word in x.labels.words)
+    return dataclasses.replace(lexicons[0], labels=Vocabulary(labels))
+
+  @functools.cached_property
+  def parser(self) -> TrainedParser | None:
+    """The parser that this model is, or that made its inputs, if there is one."""
+    if self.is_parser:
+      if not (parser := TrainedParser.find(self.folder.parser)):
+        raise UserError(
+          f"{self.folder.path} has no finished parser yet. Finish its training."
+        )
+      return parser
+    if not self.settings.sources.needs_parser:
+      return None
+    if not (parser := TrainedParser.of_captioner(self.folder)):
+      raise UserError(f"{self.folder.parser} is missing. Copy the whole workdir.")
+    return parser
+
+  def params(self) -> Params:
+    if not self.others:
+      return self.folder.params(self.checkpoint)
+    return {f"members_{n}": member.params() for n, member in enumerate(self.members)}
+
+  def captioning(
+    self, score: Callable[[np.ndarray], float] | None = None
+  ) -> Captioning:
+    """Builds the model that `params` are for, to read batches in `lexicon`'s labels."""
+    captioning = networks.make_captioning(self.settings, self.lexicon, score)
+    if not self.others:
+      return captioning
+    models, label_ids, tables = [], [], []
+    for member in self.members:
+      models.append(member.captioning().model)
+      positions = self.lexicon.labels.positions_in(member.lexicon.labels)
+      label_ids.append(tuple(np.where(positions < 0, UNK, positions).tolist()))
+      if (vectors := member.lexicon.label_vectors()) is not None:
+        tables.append(vectors[list(label_ids[-1])])
+    ends = itertools.accumulate((table.shape[1] for table in tables), initial=0)
+    return dataclasses.replace(
+      captioning,
+      model=Ensemble(tuple(models), tuple(label_ids), tuple(itertools.pairwise(ends))),
+      label_vectors=np.hstack(tables) if tables else None,
+    )
+
+  def takes_focus(self) -> bool:
+    return all(
+      member.settings.train.focus and member.captioning().model.can_steer
+      for member in self.members
+    )
+
+  def search(self, parallel: Parallel) -> Search:
+    """Puts the weights on the devices, to decode as the `decode` section says."""
+    words, decode = len(self.lexicon.words), self.settings.decode
+    return Search(
+      self.captioning(), self.params(), words, decode, parallel, self.folder.frequencies
+    )
+
+  def perception(self) -> Perception:
+    """Returns the sources of a captioner's inputs, if they are still the same."""
+    sources, path = self.settings.sources, self.folder.path
+    for kind in ("regions", "graphs"):
+      if sources[f"{kind}.source"] == "files":
+        raise UserError(
+          f"{path} was trained on {kind} imported from files, and a bare photograph "
+          f"has none. Train with a {kind}.source that computes them."
+        )
+    parser = RunningParser.loaded(self.parser, sources) if self.parser else None
+    perception = Perception(sources, parser, None, index := self.folder.graph_index())
+    fingerprints = self.folder.fingerprints()
+    if index and perception.graphs and perception.graphs.reads:
+      features = network_settings(perception.graphs.reads.settings)
+      self.folder.require_inputs(index.settings, features)
+    for kind, source in {
+      "regions": perception.regions,
+      "graphs": perception.graphs,
+    }.items():
+      if source:
+        self.folder.require_inputs(fingerprints[kind].settings, source.settings)
+    if parser and parser.side:
+      parser.backbone_name()
+    return perception
+
+  def parser_perception(self, settings: configs.Settings) -> Perception:
+    """Returns a parser as a captioner with these settings would run it."""
+    assert self.parser is not None
+    keys = ("detector.", "graphs.max_", "graphs.objects", "graphs.label_map")
+    for key in settings:
+      if not key.startswith((*keys, "parser.regions.backbone")):
+        raise UserError(
+          f"A parse cannot change {key}, only detector, parser.regions.backbone, and "
+          "the objects, label_map and limits of graphs."
+        )
+    config = defaults.captioning()
+    config.regions.source = "none"
+    config.data.update(self.parser.settings.data.pixel_rules._asdict())
+    sources = Sources.of(configs.override(config, settings))
+    if sources.needs_parser_boxes and not self.parser.backbone:
+      raise UserError("This parser reads no pixels, so graphs.objects must be detr.")
+    return Perception(sources, RunningParser.loaded(self.parser, sources))
+
+  def checkpoint_changes(self) -> list[str]:
+    """Names the checkpoint if it is not the run's best, which training may change."""
+
+    def is_best() -> bool:
+      try:
+        return self.folder.best()[:2] == self.checkpoint[:2]
+      except UserError:  # The best is lost, but another checkpoint opens all the same.
+        return False
+
+    stage, step, _ = self.checkpoint
+    return [] if hosts.on_leader(is_best) else [f"the checkpoint is {stage}:{step}"]
+
+  def ensemble_changes(self) -> list[str]:
+    """Names the other members, and any differences between their data and this one's."""
+    changes = []
+    for other in self.others:
+      (stage, step, _), path = other.checkpoint, other.folder.path
+      changes.append(f"in an ensemble with {path}, {stage} step {step}")
+      other_data = other.folder.data_changes(self.folder.fingerprints())
+      changes += [f"for {path.name}, {change}" for change in other_data]
+    return changes

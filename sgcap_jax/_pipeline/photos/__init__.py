@@ -1,0 +1,1 @@
+"""Captions and parses photographs with a trained model, without its data."""

@@ -1,0 +1,307 @@
+"""From photographs to their captions, with nothing but a trained model."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast, overload
+
+import jax
+import numpy as np
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.model import Place, TrainedModel
+from sgcap_jax._pipeline.photos import descriptions
+from sgcap_jax._pipeline.photos.descriptions import (
+  Description,
+  GivenGraph,
+  RankedDescription,
+)
+from sgcap_jax._pipeline.photos.given import is_one, read_focus
+from sgcap_jax._pipeline.photos.parser import Given, Perceived, Perceiver
+from sgcap_jax._pipeline.runs import exports
+from sgcap_jax._pipeline.search import METHODS
+from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.focus import FocusWords
+from sgcap_jax._text.vocabulary import EOS, PAD, Vocabulary
+from sgcap_jax.data._batches import batching
+from sgcap_jax.data._graphs import graphs
+from sgcap_jax.data._records import Fields, Json
+from sgcap_jax.structs import Batch
+
+_MOST_SENTENCES = 32  # in a batch
+Focus = str | Sequence[str] | Mapping[str, Json]
+
+
+class Describer:
+  """Decodes and scores captions for batches of perceived photographs."""
+
+  def __init__(self, model: TrainedModel) -> None:
+    self._model, self._sources = model, model.settings.sources
+    self.seed = self._sources.seed
+    self.perceiver = Perceiver(model.perception())
+    self.vocabulary = Vocabulary(model.lexicon.words.words, self._sources.tokenizer())
+    self._parallel = Parallel(devices=jax.local_devices())
+    self._search = model.search(self._parallel)
+
+  def focus_ids(self, focus: Focus | None) -> np.ndarray | None:
+    """Turns a focus as a user gives it into the word ids that the model reads."""
+    if focus is None:
+      return None
+    if not self._model.takes_focus():
+      subject = "A member of this ensemble" if self._model.others else "This run"
+      raise UserError(
+        f"{subject} was not trained to take a focus. That needs English captions, "
+        "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
+      )
+    return self._focus_words.encode(read_focus(focus))
+
+  @functools.cached_property
+  def _focus_words(self) -> FocusWords:
+    return FocusWords(self.vocabulary)
+
+  def with_graph(self, seen: Perceived, given: GivenGraph) -> Perceived:
+    """Puts a user's graph in place of the photograph's own, if the model can read it."""
+    if not self._sources.uses_graphs:
+      raise UserError(
+        "This run was trained with graphs.source=none: it reads no graph."
+      )
+    graph = descriptions.read_graph(given, seen.size)
+    if any(graph.attributes) and not self._sources.graphs.attributes:
+      raise UserError("This run was trained without graphs.attributes: it reads none.")
+    # A label of the photograph's own graph is taken, however rare it is.
+    known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
+    descriptions.check_fits(graph, known, self._sources.graphs.limits)
+    return dataclasses.replace(seen, graph=graph)
+
+  def describe(
+    self,
+    photos: Sequence[Perceived],
+    count: int | None,
+    seed: int,
+    start: int | None,
+    focus: np.ndarray | None,
+  ) -> list[Description]:
+    """Captions a batch. `count` and `seed` are as a `PhotoCaptioner` takes them.
+
+    A photograph's samples depend on its position, counted from `start`. With None,
+    every photograph gets the samples that it would get alone.
+    """
+    batch = self._batch(photos, start)
+    if focus is not None:
+      rows: Fields = {
+        "focus": np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
+      }
+      batch = dataclasses.replace(batch, **rows)
+    search = self._search.captions(count or 1, seed)
+    tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
+    totals = np.zeros(tokens.shape[:2])
+    if count:  # A caption that was cut short gets its end, as in `log_probs`.
+      ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
+      totals = self._score(batch, np.concatenate([tokens, ends], axis=-1)).sum(-1)
+    is_ranked = METHODS[self._model.settings.decode.method].ranks
+    described: list[Description] = []
+    for seen, captions, log_probs in zip(photos, tokens, totals, strict=False):
+      order = (
+        range(len(captions)) if is_ranked else np.argsort(-log_probs, kind="stable")
+      )
+      ranked = [
+        {
+          "caption": self.vocabulary.decode(captions[i]),
+          "log_prob": float(log_probs[i]),
+        }
+        for i in order
+        if captions[i, 0] != PAD  # A small vocabulary may have no more captions.
+      ]
+      best = self.vocabulary.decode(captions[order[0]])
+      graph = self.perceiver.printed(seen)
+      described.append(
+        RankedDescription(best, **graph, captions=ranked)
+        if count
+        else Description(best, **graph)
+      )
+    return described
+
+  def log_probs(
+    self, photos: Sequence[Perceived], texts: Sequence[Sequence[str]]
+  ) -> list[list[np.ndarray]]:
+    """Scores the tokens of equally many captions of each photograph in a batch."""
+    batch = self._batch(photos, 0)
+    ids = [[[*self.vocabulary.encode(text), EOS] for text in image] for image in texts]
+    longest = max((len(caption) for image in ids for caption in image), default=1)
+    if longest > schema.MAX_LENGTH:
+      raise UserError(
+        f"A caption has {longest:,} tokens; the most is {schema.MAX_LENGTH}."
+      )
+    scores: list[list[np.ndarray]] = [[] for _ in ids]
+    slots = min(_power_of_two(len(ids[0])), _MOST_SENTENCES)
+    for start in range(0, len(ids[0]), slots):
+      shape = len(batch.index), slots, max(16, _power_of_two(longest))
+      tokens = np.zeros(shape, np.int32)
+      captions = [
+        (image, slot, caption)
+        for image, of_image in enumerate(ids)
+        for slot, caption in enumerate(of_image[start : start + slots])
+      ]
+      for image, slot, caption in captions:
+        tokens[image, slot, : len(caption)] = caption
+      log_probs = self._score(batch, tokens)
+      for image, slot, caption in captions:
+        scores[image].append(log_probs[image, slot, : len(caption)])
+    return scores
+
+  def _batch(self, photos: Sequence[Perceived], start: int | None) -> Batch:
+    """Pads a batch to a power of two on each device, so that few sizes are compiled."""
+    devices = len(self._parallel.devices)
+    size = devices * _power_of_two(-(-len(photos) // devices))
+    rows = np.minimum(np.arange(size), len(photos) - 1)
+    parts: Fields = dict(regions=None, graph=None, captions=None)
+    if source := self.perceiver.perception.regions:
+      records = (photos[i].regions or {} for i in rows)
+      parts["regions"] = batching.stack_regions(records, size, source.settings)
+    if self._sources.uses_graphs:
+      encode, limits = self._model.lexicon.labels.encode, self._sources.graphs.limits
+      shown = [photos[i].graph for i in rows]
+      parts["graph"] = graphs.stack(shown, encode, encode, *limits, True)
+    parts["index"] = (0 * rows if start is None else start + rows).astype(np.int32)
+    return Batch(**parts)
+
+  def _score(self, batch: Batch, tokens: np.ndarray) -> np.ndarray:
+    captions: Fields = {"captions": tokens}
+    sharded = self._parallel.shard(dataclasses.replace(batch, **captions))
+    return np.concatenate(np.asarray(self._search.log_probs(sharded)))
+
+
+def load_describer(
+  place: Place,
+  settings: configs.Settings,
+  checkpoint: str | None,
+  ensemble: Sequence[Place],
+) -> Describer:
+  """Loads a captioner from the arguments of `inference.load`."""
+  model = TrainedModel.load_for_photos(place, settings).as_captioner()
+  names = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
+  others = [exports.model_in(exports.locate(name)) for name in names if name]
+  for other in others:
+    other.warn_of_edits(other.config())
+  return Describer(TrainedModel.load(model.folder, model.config, checkpoint, others))
+
+
+def _power_of_two(least: int) -> int:
+  return 1 << max(least - 1, 0).bit_length()
+
+
+class PhotoCaptioner:
+  """A trained run that captions photographs. `inference.load` makes one.
+
+  A photograph is a path, a file's `bytes`, a file that is open in binary, a Pillow
+  image, a uint8 array ([H, W, 3] or [H, W]), or what `perceive` returned for one.
+
+  Attributes:
+    vocabulary: its words.
+
+  Example:
+    captioner = inference.load("run")
+    print([found.caption for found in captioner(["photo.jpg", "photo.jpg"])])
+    seen = captioner.perceive("photo.jpg")
+    print(captioner(seen, count=3).captions)
+    print(captioner.log_probs(seen, "a red circle").sum())
+  """
+
+  def __init__(self, describer: Describer, seed: int | None = None) -> None:
+    self._describer, self._seed = describer, seed
+    self._batches = describer.perceiver.batches
+    self.vocabulary = describer.vocabulary
+
+  @overload
+  def perceive(self, photo: Given) -> Perceived: ...
+
+  @overload
+  def perceive(self, photo: list[Given] | tuple[Given, ...]) -> list[Perceived]: ...
+
+  def perceive(self, photo: Given | Iterable[Given]) -> Perceived | list[Perceived]:
+    """Runs the vision networks once, for any number of captions. A list gives a list."""
+    seen = list(itertools.chain.from_iterable(self._batches(photo)))
+    return seen[0] if is_one(photo) else seen
+
+  @overload
+  def __call__(
+    self,
+    photo: Given,
+    *,
+    count: int | None = None,
+    seed: int | None = None,
+    graph: GivenGraph | None = None,
+    focus: Focus | None = None,
+  ) -> Description: ...
+
+  @overload
+  def __call__(
+    self,
+    photo: list[Given] | tuple[Given, ...],
+    *,
+    count: int | None = None,
+    seed: int | None = None,
+    graph: GivenGraph | None = None,
+    focus: Focus | None = None,
+  ) -> list[Description]: ...
+
+  def __call__(
+    self,
+    photo: Given | Iterable[Given],
+    *,
+    count: int | None = None,
+    seed: int | None = None,
+    graph: GivenGraph | None = None,
+    focus: Focus | None = None,
+  ) -> Description | list[Description]:
+    """Describes a photograph. A list gives a list, and is decoded in batches.
+
+    Args:
+      photo: one, or several.
+      count: gives a `RankedDescription` of so many. The beam widens to hold them, and
+        diverse beam search has a group for each.
+      seed: for `decode.method=sample`, which otherwise draws anew on each call.
+      graph: read in place of each photograph's own: a `Description`, a `data.Graph`, a
+        line of `--export_graphs`, or `objects` and `triples` as they are printed. An
+        object may be its label, and a triple `"dog, on, sofa"`.
+      focus: what the caption should be about: an object such as `"red car"`, a triple
+        such as `"dog, on, sofa"`, or an entry of `objects` or `triples`.
+    """
+    if count is not None and count not in range(1, schema.MAX_LENGTH + 1):
+      raise UserError(f"count is {count!r}, but must be from 1 to {schema.MAX_LENGTH}.")
+    seed = next(x for x in (seed, self._seed, secrets.randbits(31)) if x is not None)
+    describer, focus_ids = self._describer, self._describer.focus_ids(focus)
+    described: list[Description] = []
+    for batch in self._batches(photo):
+      if graph is not None:
+        batch = [describer.with_graph(seen, graph) for seen in batch]
+      described += describer.describe(
+        batch, count and int(count), seed, len(described), focus_ids
+      )
+    return described[0] if is_one(photo) else described
+
+  def log_probs(
+    self, photo: Given | Sequence[Given], caption: str | Sequence[str]
+  ) -> np.ndarray | list[np.ndarray]:
+    """The log-probability of each token of a caption: its words, and then its end.
+
+    Their sum is the caption's `log_prob`. A word that the run lacks counts as `<unk>`.
+    Several captions, several photographs, or as many of each, give a list.
+    """
+    texts = [caption] if isinstance(caption, str) else list(caption)
+    if is_one(photo):
+      (scores,) = self._describer.log_probs(next(self._batches(photo)), [texts])
+      return scores[0] if isinstance(caption, str) else scores
+    photos = list(cast(Iterable[Given], photo))
+    texts = texts * len(photos) if isinstance(caption, str) else texts
+    if len(texts) != len(photos):
+      raise UserError(f"There are {len(photos)} photographs and {len(texts)} captions.")
+    rows: list[list[np.ndarray]] = []
+    for batch in self._batches(photos):
+      of_batch = texts[len(rows) : len(rows) + len(batch)]
+      rows += self._describer.log_probs(batch, [[text] for text in of_batch])
+    return [row[0] for row in rows]

@@ -1,0 +1,227 @@
+"""Graphs and captions as the commands print them, and as a program gives them back."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.data._captions.formats import triples as typed_triples
+from sgcap_jax.data._graphs import graphs
+from sgcap_jax.data._io import arguments, boxes, fields
+from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._records import Graph, Json, checked_graph
+
+Entries = list[dict[str, Any]]
+Size = tuple[int, int]  # width and height
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+  """What was found in a photograph.
+
+  Attributes:
+    caption: in lower case, without punctuation.
+    objects: best first, each with its `label`, `attributes`, `score` and `box`: left,
+      top, right and bottom in pixels of the upright photograph, or None if it has none.
+    triples: best first, each with its `subject`, `predicate`, `object` and `score`,
+      and the `pair` of their positions in `objects`.
+  """
+
+  caption: str
+  objects: Entries
+  triples: Entries
+
+
+@dataclasses.dataclass(frozen=True)
+class RankedDescription(Description):
+  """A `Description` with the several captions that a `count` asks for.
+
+  Attributes:
+    captions: best first, each with its `caption` and `log_prob`. Beam search ranks them
+      with `decode.length_penalty`, which `log_prob` leaves out, and consensus by votes.
+  """
+
+  captions: Entries
+
+
+def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
+  """A `Description`'s objects and triples."""
+  pixels = (graph.boxes.astype(float) * (size + size)).round(1).tolist()
+  objects = [
+    {
+      "label": label,
+      "attributes": list(own),
+      "score": round(float(score), 4),
+      "box": box if has_boxes else None,
+    }
+    for label, own, score, box in zip(
+      graph.labels, graph.attributes, graph.object_scores, pixels, strict=True
+    )
+  ]
+  relations = graph.pairs.tolist(), graph.predicates, graph.relation_scores
+  triples = [
+    {
+      "subject": graph.labels[s],
+      "predicate": predicate,
+      "object": graph.labels[o],
+      "score": round(float(score), 4),
+      "pair": [s, o],
+    }
+    for (s, o), predicate, score in zip(*relations, strict=True)
+  ]
+  return {"objects": objects, "triples": triples}
+
+
+GivenGraph = Mapping[str, Json] | Description | Graph
+_LISTS = ("objects", "triples", "relations")
+# The commands write these beside a graph, and they say nothing about it.
+_BESIDE = ("image_id", "file_name", "file", "caption", "captions", "drawing")
+_OF_OBJECT = ("label", "attributes", "score", "box")
+_OF_RELATION = ("subject", "predicate", "object", "score", "pair")
+_DEPTH = 4  # of the lists in a graph, down to an object's box
+
+
+def read_graph(given: GivenGraph, size: Size) -> Graph:
+  """The graph of a photograph of this size, in the order of its lists.
+
+  Boxes are pixels beside `triples`, as the commands print them, and fractions beside
+  `relations`, as `--export_graphs` writes them, unless `width` and `height` are given.
+  """
+  if isinstance(given, Graph):
+    return checked_graph(given, "graph.")
+  if isinstance(given, Description):
+    given = dataclasses.asdict(given)
+  entry = _as_json(given, _DEPTH)
+  if not isinstance(entry, dict) or entry.keys().isdisjoint(_LISTS):
+    raise UserError(
+      "graph should have `objects`, `triples` or `relations`, but is "
+      f"{fields.shown(given)}."
+    )
+  _check_keys(entry, (*_LISTS, "width", "height", *_BESIDE), "graph")
+  if "triples" in entry and "relations" in entry:
+    raise UserError("graph has both `triples` and `relations`. Give only one of them.")
+  key = "relations" if "relations" in entry else "triples"
+  frame = [1.0, 1.0] if key == "relations" else list(map(float, size))
+  if "width" in entry or "height" in entry:
+    frame = fields.size(entry, "graph")
+  entry = {"objects": [], key: [], **entry}
+
+  labels, attributes, fractions, object_scores = [], [], [], []
+  for number, item in enumerate(fields.listed(entry, "objects", "boxes", "graph")):
+    where = f"graph, objects[{number}]"
+    item = {"label": item} if isinstance(item, str) else item
+    _check_keys(item, _OF_OBJECT, where)
+    labels.append(fields.label(item, "label", where))
+    attributes.append(fields.attributes(item, where, issues := DataIssues()))
+    if issues.handled:
+      raise UserError(f"{where}: its attributes should be a list of words.")
+    fractions.append(_box(item, frame, where))
+    object_scores.append(_score(item, where))
+  relations, relation_scores = [], []
+  for number, item in enumerate(fields.listed(entry, key, "relations", "graph")):
+    where = f"graph, {key}[{number}]"
+    _check_keys(item, _OF_RELATION, where)
+    relations.append(_relation(item, labels, where))
+    relation_scores.append(_score(item, where))
+  added = len(labels) - len(fractions)
+  fractions += list(boxes.whole(added))
+  graph = Graph.certain(labels, fractions, relations, attributes + [()] * added)
+  graph.object_scores[: len(object_scores)] = object_scores
+  graph.relation_scores[:] = relation_scores
+  return graph
+
+
+def _as_json(value: object, depth: int) -> Json:
+  """Makes NumPy's and JAX's numbers and arrays, tuples and mappings into JSON's."""
+  if isinstance(value, np.generic | np.ndarray | jax.Array):
+    return value.tolist()
+  if depth and isinstance(value, Mapping):
+    return {key: _as_json(x, depth - 1) for key, x in value.items()}
+  if depth and isinstance(value, list | tuple):
+    return [_as_json(x, depth - 1) for x in value]
+  return value
+
+
+def _check_keys(item: Json, known: Collection[str], where: str) -> None:
+  if isinstance(item, dict) and (unknown := [key for key in item if key not in known]):
+    raise UserError(
+      f"{where} has the unknown key {fields.shown(unknown[0])}. Its keys may be: "
+      f"{', '.join(known)}."
+    )
+
+
+def _box(item: Json, frame: list[float], where: str) -> np.ndarray:
+  """What has no box gets the whole image."""
+  if item.get("box") is None:
+    return boxes.whole(1)[0]
+  return boxes.checked([boxes.corners(item, "box", where)], frame, where)[0]
+
+
+def _score(item: Json, where: str) -> float:
+  """What has no score is certain."""
+  is_given = isinstance(item, dict) and item.get("score") is not None
+  score = fields.number(item, "score", where) if is_given else 1
+  if not 0 <= score <= 1:
+    raise UserError(f"{where}: its score is {score}, but should be from 0 to 1.")
+  return score
+
+
+def _relation(item: Json, labels: list[str], where: str) -> tuple[int, str, int]:
+  """An end is a position or a label. Without a `pair`, a new label joins `labels`."""
+  if isinstance(item, list) and len(item) == 3:
+    item = dict(zip(_OF_RELATION, item, strict=False))
+  pair: Json = [None, None]
+  if isinstance(item, dict):
+    pair = pair if item.get("pair") is None else item["pair"]
+    if not isinstance(pair, list) or len(pair) != 2:
+      raise UserError(f"{where}: its pair should be two positions in `objects`.")
+    for side, role in enumerate(("subject", "object")):
+      if arguments.is_integer(item.get(role)):
+        pair[side] = fields.index(item, role, len(labels), where)
+        item[role] = labels[pair[side]]
+  match typed_triples.parse([item], where):
+    case [(subject, predicate, target)]:
+      first = _position(subject, pair[0], labels, where)
+      return first, predicate, _position(target, pair[1], labels, where)
+  raise UserError(f"{where} needs a subject, a predicate and an object.")
+
+
+def _position(label: str, stated: Json, labels: list[str], where: str) -> int:
+  matches = [i for i, other in enumerate(labels) if other == label]
+  if stated in matches:
+    return int(stated)
+  if not matches and stated is None:
+    labels.append(label)
+    return len(labels) - 1
+  if len(matches) != 1:
+    raise UserError(
+      f"{where} names {label!r}, and {len(matches)} objects have that label. Give its "
+      "`pair` their positions in `objects`, or mend the labels."
+    )
+  return matches[0]
+
+
+def check_fits(graph: Graph, known: Collection[str], limits: tuple[int, int]) -> None:
+  """Refuses a graph of which a captioner would read only a part."""
+  for what, count, most in (
+    ("objects", len(graph.labels), limits[0]),
+    ("triples", len(graph.predicates), limits[1]),
+    (
+      "attributes of one object",
+      max(map(len, graph.attributes), default=0),
+      graphs.MOST_ATTRIBUTES,
+    ),
+  ):
+    if count > most:
+      raise UserError(f"graph has {count} {what}, and this run reads at most {most}.")
+  for label in graphs.all_labels([graph]):
+    if label not in known:
+      nearest = difflib.get_close_matches(label, sorted(known), 5, cutoff=0)
+      raise UserError(
+        f"graph has {label!r}, which this run does not know. The nearest labels are "
+        f"{some(nearest, 5)}."
+      )

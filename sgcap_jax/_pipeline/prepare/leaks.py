@@ -1,0 +1,170 @@
+"""Keeps images that weights have learned from out of the splits that score them."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Sequence
+
+from etils.epath import Path
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.runs import outputs
+from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.runs.image_hashes import (
+  Identifiers,
+  for_captioner,
+  joined,
+  shared,
+)
+from sgcap_jax._pipeline.runs.workdir import TrainedOn, Workdir
+from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._images import copies
+from sgcap_jax.data._io import names
+from sgcap_jax.data._store import builders
+from sgcap_jax.data._store.store import Store
+
+_log = logging.getLogger(__name__)
+_HELD_OUT = ("val", "test")
+_PHOTO_INPUT = re.compile(r"(.*) \(image (.*)\)")
+
+
+def identify(prepared: Prepared, split: str) -> Identifiers:
+  """Returns the identifiers of a split's images."""
+  examples, hashes = prepared.splits[split], prepared.photo_hashes
+  # COCO's images have their ids, and are too many to decode for nothing.
+  ids = (x.image_id for x in examples if not names.coco_id(x.file_name))
+  files = {hashes[i]: prepared.photos[i] for i in ids if i in hashes}
+  pixels = {} if prepared.is_drawn else copies.pixel_hashes(files, prepared.data_dir)
+  identifiers = {}
+  for x in examples:
+    photo = hashes.get(x.image_id, "")
+    identifiers[x.image_id] = for_captioner(
+      x.file_name, x.captions, photo, pixels.get(photo, "")
+    )
+  return identifiers
+
+
+def of_training(prepared: Prepared) -> list[str]:
+  """Returns the identifiers of all the training images, as a workdir stores them."""
+  return joined(identify(prepared, "train"))
+
+
+def photo_of_input(name: str) -> tuple[str, str | None]:
+  """The file's name in a fingerprint's input and, of a photograph, its image's id."""
+  match = _PHOTO_INPUT.fullmatch(name)
+  return (match[1], match[2]) if match else (name, None)
+
+
+def of_ancestors(sources: Sources, workdir: Workdir | None) -> list[str]:
+  """The identifiers of what the weights that a run starts from have learned from."""
+  if workdir and workdir.is_started():
+    return found.ancestors if (found := workdir.trained_on()) else []
+  if not sources.parent:
+    return []
+  found = trained_on(model_in(sources.parent), sources)
+  return sorted({*found.own, *found.ancestors})
+
+
+def of_run(run: Workdir, sources: Sources, prepared: Prepared) -> list[str]:
+  """The identifiers that keep an image out of a trained run's scores on these data.
+
+  On its own splits, those are its ancestors' alone: an owner's test image stays one,
+  with a note, even if it is a copy of a training image.
+  """
+  old, new = run.fingerprints(), prepared.fingerprints
+  is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
+  if is_same and run.sources().data.subset == sources.data.subset:
+    return of_ancestors(sources, run)
+  found = trained_on(run, sources)
+  return found.own + found.ancestors
+
+
+def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
+  """Without the validation and test images that have one of these identifiers."""
+  if not learned:
+    return prepared
+  splits, notes = dict(prepared.splits), list(prepared.notes)
+  for split in _HELD_OUT:
+    if seen := shared(identify(prepared, split), learned):
+      splits[split] = [x for x in splits[split] if x.image_id not in seen]
+      notes.append(
+        f"{len(seen):,} of the {len(prepared.splits[split]):,} {split} images are left out, since these "
+        "weights have been trained on them."
+      )
+      _log.warning("%s", notes[-1])
+  emptied = tuple(x for x in _HELD_OUT if prepared.splits[x] and not splits[x])
+  return dataclasses.replace(prepared, splits=splits, notes=notes, emptied=emptied)
+
+
+def with_note_on_ancestors(
+  prepared: Prepared, run: Workdir, sources: Sources
+) -> Prepared:
+  """A run begun in format 1 keeps its splits, even where its ancestors saw them."""
+  if run.trained_on() or not run.sources().parent:
+    return prepared
+  try:
+    learned = trained_on(run, sources).ancestors
+  except UserError:  # The run must open whatever has become of its ancestors.
+    return prepared
+  if not (count := sum(len(shared(identify(prepared, x), learned)) for x in _HELD_OUT)):
+    return prepared
+  note = (
+    f"The run that this one started from was trained on {count:,} of its validation "
+    "and test images, which flatters the scores. A new run leaves those out."
+  )
+  _log.warning("%s", note)
+  return dataclasses.replace(prepared, notes=[*prepared.notes, note])
+
+
+def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
+  """What a run has learned from. Format version 1 kept no list, so it is worked out."""
+  if found := run.trained_on():
+    return found
+  data_dir = builders.data_dir(sources.data.dir)
+  ancestors: set[str] = set()
+  seen, parent = {run.path}, run.sources().parent
+  while parent and (older := model_in(parent)).path not in seen:
+    if not older.is_started():
+      break
+    ancestors |= _worked_out(older, data_dir)
+    seen.add(older.path)
+    parent = older.sources().parent
+  return TrainedOn(sorted(_worked_out(run, data_dir)), sorted(ancestors))
+
+
+def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
+  """The identifiers of a run's images, but for those that it is known to have held out."""
+  fingerprints, identifiers, held_out = run.fingerprints(), {}, set()
+  for fingerprint in fingerprints.values():
+    for name, photo in fingerprint.inputs.items():
+      file_name, image_id = photo_of_input(name)
+      if image_id:
+        identifiers[image_id] = for_captioner(file_name, (), photo)
+  used = set(identifiers)
+  folders = data_dir, builders.data_dir(run.sources().data.dir)
+  stores = (Store(builders.SgcapCaptions, x, fingerprints["captions"]) for x in folders)
+  if store := next(
+    (x for x in stores if (x.path / "dataset_info.json").exists()), None
+  ):
+    for image_id, image in store.read(list(used) or store.ids).items():
+      more = for_captioner(image["file_name"], image["captions"])
+      identifiers[image_id] = identifiers.get(image_id, set()) | more
+      held_out |= {image_id} if image["split"] in _HELD_OUT else set()
+  elif not identifiers:  # Today's splits may not be the run's, so they do not count.
+    try:
+      images = Importer(run.sources()).images
+    except UserError as error:
+      raise UserError(
+        f"{run.path} does not list the images that it was trained on, and its prepared "
+        f"data are gone, so its captions must be read again. {error}"
+      ) from error
+    identifiers = {
+      i: for_captioner(x["file_name"], x["captions"]) for i, x in images.items()
+    }
+  for split in _HELD_OUT:
+    if (file := run.results(split) / outputs.CAPTIONS).exists():
+      held_out |= set(coco.read_results(file))
+  return set(joined(identifiers, identifiers.keys() - held_out))

@@ -1,0 +1,144 @@
+"""Resolves the settings that a config leaves to its data, its devices or the hub."""
+
+import collections
+import copy
+import logging
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax.data._graphs import retrieval
+
+_log = logging.getLogger(__name__)
+FOCUS = 0.3  # of the training captions
+_CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
+_MIN_LENGTH = "decode.min_length"
+_MOST_UNKNOWN = 0.02  # of the training words
+_HIGHEST_MIN_COUNT = 5
+_FEW_CAPTIONS = 200  # Among so few, a single word may be all that sets one apart.
+_UNCUT = 0.99  # of the training captions
+_SPARE_WORDS = 4  # that decoding has beyond training
+_EPOCHS = _VALIDATIONS = 15
+_MOST_NEW = 0.1  # of the training words, for gentle fine-tuning
+_CPU_PIECE = 16  # images. More at once take more memory, and gain a CPU little speed.
+
+
+class _Schedule(NamedTuple):
+  learning_rate: float
+  fewest_steps: int  # in which a small model learns a few images
+
+
+_FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
+
+
+def fitted(config: ConfigDict) -> ConfigDict:
+  """A config with a value for each key left to the data, but `decode.min_length`."""
+  if not (open_keys := [x for x in configs.open_keys(config) if x != _MIN_LENGTH]):
+    return config
+  config, files = copy.deepcopy(config), Importer(Sources.of(config))
+  images = [image for image in files.images.values() if image["split"] == "train"]
+  captions = [text.split() for image in images for text in image["tokens"]]
+  is_english = retrieval.is_english_enough([image["captions"] for image in images])
+  if config.graphs.source == "auto":
+    config.graphs.source = _graph_source(config.graphs, files, is_english)
+  if config.train.focus is None:
+    reads_focus = config.train.cross_entropy.task.target == _CROSS_ENTROPY
+    config.train.focus = FOCUS if is_english and reads_focus else 0.0
+  if config.data.min_count is None:
+    config.data.min_count = _min_count(captions)
+  if config.data.max_length is None:
+    words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
+    config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
+  if config.decode.max_length is None:
+    length = config.data.max_length + _SPARE_WORDS
+    if parent := config.train.init_from:  # Its own captions must still fit.
+      length = max(length, model_in(parent).config().decode.max_length)
+    config.decode.max_length = min(length, schema.MAX_LENGTH)
+  _fit_schedule(config, len(images[: config.data.max_images]), captions)
+  chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
+  _log.info("Chosen for these data: %s.", chosen)
+  return config
+
+
+def named_graph_source(graphs: ConfigDict) -> str | None:
+  """Returns the source that a user's code or parser in the `graphs` section implies."""
+  if graphs.maker.target:
+    return "own"
+  return "parser" if graphs.parser or graphs.root else None
+
+
+def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
+  if named := named_graph_source(graphs):
+    return named
+  if graphs.files or files.has_triples():
+    _log.info("A model that learns from given graphs cannot caption a bare photograph.")
+    return "files"
+  if is_english:
+    return "captions"
+  _log.info(
+    "The captions do not read as English sentences, so no graphs can be learned from "
+    "them. Relations will come from the geometry of detected boxes."
+  )
+  return "spatial"
+
+
+def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:
+  """A model that knows the words is trained gently, or it would forget its captions."""
+  schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
+  if parent := config.train.init_from:
+    known = set(model_in(parent).lexicon().words.words)
+    is_new = [word not in known for caption in captions for word in caption]
+    if sum(is_new) <= _MOST_NEW * len(is_new):
+      schedule = _GENTLE
+  if stage.learning_rate is None:
+    stage.learning_rate = schedule.learning_rate
+  if stage.epochs is None:
+    steps = max(1, math.ceil(images / config.train.batch_size))
+    stage.epochs = max(_EPOCHS, math.ceil(schedule.fewest_steps / steps))
+  if stage.validate_every is None:
+    stage.validate_every = max(1, stage.epochs // _VALIDATIONS)
+
+
+def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
+  """A config with a `train.accumulate`, which changes no result."""
+  config = copy.deepcopy(config)
+  if config.train.accumulate is None:
+    rows = math.ceil(config.train.batch_size / devices)
+    most = rows // _CPU_PIECE if platform == "cpu" else 1
+    even = (n for n in range(1, most + 1) if rows % n == 0)
+    config.train.accumulate = max(even, default=1)
+  return config
+
+
+def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
+  """A config whose open `decode.min_length` is fitted to these tokenised captions.
+
+  That is half the words of the shortest of them, but two if those have two. Every
+  config leaves it open, so it waits until the settings have been checked.
+  """
+  if config.decode.min_length is not None:
+    return config
+  lengths = [len(caption.split()) for caption in captions]
+  shortest = int(np.quantile(lengths, 1 - _UNCUT, method="lower"))
+  config, words = copy.deepcopy(config), min(shortest, config.data.max_length)
+  config.decode.min_length = max(words // 2, min(words, 2))
+  return config
+
+
+def _min_count(captions: list[list[str]]) -> int:
+  """The highest that leaves few words unknown."""
+  if len(captions) < _FEW_CAPTIONS:
+    return 1
+  counts = np.array([*collections.Counter(w for c in captions for w in c).values()])
+  return max(
+    least
+    for least in range(1, _HIGHEST_MIN_COUNT + 1)
+    if counts[counts < least].sum() <= _MOST_UNKNOWN * counts.sum()
+  )

@@ -1,0 +1,83 @@
+"""Recognises an image across data sets, to keep it from being trained on and scored.
+
+An image has several *identifiers*, made of its COCO id, its name and the hashes of its
+photograph. The one rule is `shared`: two images with any identifier in common are the
+same. A captioner stores them as short hashes, so that an export names no file. A parser
+stores them as text, and its graphs have no captions to tell two like names apart.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from etils.epath import Path
+
+from sgcap_jax.data._images import photo_files
+from sgcap_jax.data._io import names
+from sgcap_jax.data._records import AnnotatedImage, Record
+from sgcap_jax.data._store import digests
+
+Identifiers = dict[str, set[str]]  # by image id
+PHOTO = "photo "  # It starts a parser's identifier of a photograph's bytes.
+_HASH_LENGTH = 12
+
+
+def shared(images: Identifiers, known: Iterable[str]) -> set[str]:
+  """Returns the ids of the images that have one of the known identifiers."""
+  known = set(known)
+  return {i for i, identifiers in images.items() if not known.isdisjoint(identifiers)}
+
+
+def joined(images: Identifiers, ids: Collection[str] | None = None) -> list[str]:
+  """Returns all the identifiers of these images, or of every one, as they are stored."""
+  return sorted({x for i in (images if ids is None else ids) for x in images[i]})
+
+
+def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[str]:
+  """Identifies an image by these hashes of its photograph, and by its COCO id.
+
+  Without a COCO id, its name counts only together with one of its captions.
+  """
+  if coco_id := names.coco_id(file_name):
+    keys = [["coco", coco_id]]
+  else:
+    letters = ("".join(filter(str.isalnum, text.casefold())) for text in captions)
+    keys = [[names.stem(file_name).casefold(), text] for text in letters]
+  return {x[:_HASH_LENGTH] for x in (*hashes, *map(digests.of_value, keys)) if x}
+
+
+def of_captioned(
+  images: Mapping[str, Record], root: Path, data_dir: Path
+) -> Identifiers:
+  """Identifies a captioner's images, for its parser."""
+  # COCO's ids and Visual Genome's are both small numbers, but of different images.
+  named = {
+    i: (x["coco_id"], [names.stem(x["file_name"]), *([] if x["coco_id"] else [i])])
+    for i, x in images.items()
+  }
+  return _for_parser(named, photo_files.search(root, images, data_dir)[0], data_dir)
+
+
+def of_annotated(
+  images: Iterable[AnnotatedImage], photos: Mapping[str, Path], data_dir: Path
+) -> Identifiers:
+  """Identifies the images whose graphs a parser learns from."""
+  named = {x.image_id: (x.coco_id, [x.stem, x.image_id]) for x in images}
+  return _for_parser(named, photos, data_dir)
+
+
+def _for_parser(
+  images: Mapping[str, tuple[str | None, list[str]]],
+  photos: Mapping[str, Path],
+  data_dir: Path,
+) -> Identifiers:
+  """Spells the identifiers of images, each of which is a COCO id and a list of names."""
+  identifiers = {
+    i: {
+      *filter(None, [coco_id]),
+      *(f"name {names.clean_path(x).casefold()}" for x in called),
+    }
+    for i, (coco_id, called) in images.items()
+  }
+  hashes = digests.of_many(list(photos.values()), data_dir)
+  for image_id, photo_hash in zip(photos, hashes, strict=True):
+    identifiers[image_id].add(PHOTO + photo_hash)
+  return identifiers

@@ -1,0 +1,99 @@
+"""Builds a captioner's or a parser's networks from their settings."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sgcap_jax import _targets
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, ParserSettings
+from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._targets import Spec
+from sgcap_jax.models import Captioner, Parser
+from sgcap_jax.tasks import Captioning
+from sgcap_jax.tasks._parsing import Parsing
+from sgcap_jax.vision._proposals import ProposalNetwork
+
+
+def make_model(
+  model: Spec,
+  lexicon: Lexicon,
+  focus: float | None,
+  extra_words: int = 0,
+  extra_labels: int = 0,
+) -> Captioner:
+  """Builds a captioner. `focus` is `train.focus`, for which it may need weights."""
+  return _targets.build_instance(
+    model,
+    "model",
+    Captioner,
+    vocab_size=len(lexicon.words) + extra_words,
+    num_labels=len(lexicon.labels) + extra_labels,
+    steerable=bool(focus),
+  )
+
+
+def make_captioning(
+  settings: CaptionerSettings,
+  lexicon: Lexicon,
+  score: Callable[[np.ndarray], float] | None = None,
+  platform: str | None = None,
+) -> Captioning:
+  """Builds a captioner with the options that suit the `platform`, or this machine."""
+  train, on_cpu = settings.train, (platform or jax.default_backend()) == "cpu"
+  return Captioning(
+    model=make_model(settings.model, lexicon, train.focus),
+    score=score,
+    max_length=settings.decode.max_length,
+    label_vectors=lexicon.label_vectors(),
+    dtype=jnp.dtype(compute_type(train.dtype, platform)),
+    skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+    unroll=not on_cpu if train.unroll is None else train.unroll,
+  )
+
+
+def compute_type(dtype: str, platform: str | None = None) -> str:
+  """Returns the type of the matmuls' operands that `train.dtype` stands for."""
+  automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
+  return automatic if dtype == "auto" else dtype
+
+
+def reads_pixels(settings: ParserSettings) -> bool:
+  return make_parsing(settings, classes=1, predicates=1).proposals is not None
+
+
+def make_parsing(settings: ParserSettings, classes: int, predicates: int) -> Parsing:
+  """Builds a parser for so many labels, without the background and "none"."""
+  sizes = dict(num_classes=classes + 1, num_predicates=predicates + 1)
+  model = _targets.build_instance(settings.model, "model", Parser, **sizes)
+  proposals, side = settings.proposals, settings.regions.image_size
+  network = ProposalNetwork(
+    sizes=tuple(size / side for size in _numbers("sizes", proposals.sizes)),
+    ratios=_numbers("ratios", proposals.ratios),
+    width=proposals.width,
+    min_side=proposals.min_side / side,
+    before_nms=proposals.before_nms,
+  )
+  if settings.inference["max_objects"] < 2:
+    raise UserError("inference.max_objects must be at least 2.")
+  return Parsing(
+    model,
+    network if model.reads_pixels else None,
+    proposals.count,
+    **settings.inference,
+  )
+
+
+def _numbers(key: str, text: str) -> tuple[float, ...]:
+  try:
+    numbers = tuple(map(float, text.split(",")))
+  except ValueError:
+    numbers = (math.nan,)
+  if not all(0 < number < math.inf for number in numbers):
+    raise UserError(
+      f"proposals.{key} is {text!r}. Write positive numbers, as in '0.5,1,2'."
+    )
+  return numbers

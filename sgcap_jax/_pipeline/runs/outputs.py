@@ -1,0 +1,178 @@
+"""Writes a command's files, and never loses one that was there before.
+
+A file is replaced only by the same bytes, or if it is an unedited earlier output of the
+same `source`, which stands for the command's inputs. Each output that is written leaves
+the hash of its source and its contents in this machine's cache, so that it is known again.
+"""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import logging
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from etils.epath import Path
+from PIL import Image
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._runtime import storage
+from sgcap_jax.data._images import photo_files
+from sgcap_jax.data._store import digests
+
+_log = logging.getLogger(__name__)
+SCORES, CAPTIONS, PER_IMAGE = "scores.json", "captions.json", "per_image.json"
+_SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial(\.\w+)?")  # `storage.replacing`'s
+Scores = dict[str, Any]  # as `scores.json` has them: each metric, and how it was taken
+
+
+def write_results(
+  folder: Path, files: Mapping[str, object], may_fail: bool = False
+) -> None:
+  """Writes files by name, `SCORES` among them. Other scores move to `earlier/`.
+
+  With `may_fail`, a folder that cannot be written, as in a read-only workdir, gets a
+  warning and no error, so that the scores are still printed.
+  """
+  try:
+    _keep_earlier(folder, files[SCORES])
+    (folder / SCORES).unlink(missing_ok=True)  # They never stand beside other captions.
+    for name in sorted(files, key=SCORES.__eq__):
+      storage.write_json(folder / name, files[name])
+    _log.info("Wrote %s.", folder)
+  except (UserError, OSError) as error:
+    if not may_fail:
+      raise
+    _log.warning("The results are printed, but not saved. %s", error)
+
+
+def _keep_earlier(folder: Path, scores: object) -> None:
+  if not (file := folder / SCORES).exists():
+    return
+  if (text := file.read_text("utf-8")) == storage.json_text(scores):
+    return
+  kept = folder.parent / "earlier" / f"{folder.name}-{digests.of_value(text)[:8]}"
+  for name in (CAPTIONS, PER_IMAGE, SCORES):
+    if (folder / name).exists():
+      with storage.replacing(kept / name) as scratch:
+        scratch.write_bytes((folder / name).read_bytes())
+  _log.info("The earlier results of %s are now in %s.", folder.name, kept)
+
+
+def named_file(flag: str, name: str | os.PathLike[str], *suffixes: str) -> Path:
+  """Returns the file that a flag names, and refuses one with another extension."""
+  if not os.fspath(name).lower().endswith(suffixes):
+    raise UserError(f"{flag} is {name}, but its name should end in {suffixes[0]}.")
+  return storage.absolute(name)
+
+
+def is_earlier_output(file: Path, source: object) -> bool:
+  """Tells whether the file is one that `write` made of this source, and is unedited."""
+  return file.is_file() and _receipt(source, file.read_bytes()).exists()
+
+
+def may_write(file: Path, contents: bytes | None, source: object) -> bool:
+  """Tells whether nothing is lost by writing the file. `contents` may be unknown yet."""
+  is_same = file.is_file() and file.read_bytes() in (b"", contents)
+  return not file.exists() or is_same or is_earlier_output(file, source)
+
+
+def check_may_write(file: Path, contents: bytes | None, source: object) -> None:
+  if not may_write(file, contents, source):
+    raise UserError(
+      f"{file} exists, and is not an unedited earlier output of the same command. "
+      "Name another file, or delete that one."
+    )
+
+
+def write(file: Path, contents: bytes, source: object = None) -> None:
+  """Writes a file that the user named. Without a `source`, it is never replaced."""
+  check_may_write(file, contents, source)
+  with storage.replacing(file) as scratch:
+    scratch.write_bytes(contents)
+  if source is not None:
+    receipt = _receipt(source, contents)
+    with contextlib.suppress(OSError):  # The file then counts as the user's own.
+      receipt.parent.mkdir(parents=True, exist_ok=True)
+      receipt.touch()
+
+
+def _receipt(source: object, contents: bytes) -> pathlib.Path:
+  name = digests.of_value([source, hashlib.sha256(contents).hexdigest()])
+  return storage.cache_dir() / "outputs" / name
+
+
+class Album:
+  """A folder of drawings. Where a name is taken, a drawing gets the next number.
+
+  Args:
+    folder: for the drawings.
+    photographs: all that will be drawn.
+    maker: names the model and the command, which are part of each drawing's source.
+  """
+
+  def __init__(
+    self, folder: Path, photographs: Iterable[Path], maker: str = ""
+  ) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    self._folder, self._maker = folder, maker
+    resolved = (storage.absolute(str(path)) for path in photographs)
+    self._taken = {path.name.lower() for path in resolved if path.parent == folder}
+    self._earlier = {path.name.lower(): path for path in storage.children(folder)}
+
+  def add(self, photograph: Path, picture: Image.Image | str) -> Path:
+    """Saves a picture as PNG, or the text of one as SVG, and returns its file."""
+    if isinstance(picture, str):
+      contents = picture.encode()
+    else:
+      picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+      contents = buffer.getvalue()
+    source = [self._maker, digests.of_files([photograph], None)]
+    ending = photo_files.DRAWING[isinstance(picture, str)]
+    for number in itertools.count(1):
+      name = photograph.stem[:60] + (f"-{number}" if number > 1 else "") + ending
+      file = self._earlier.get(name.lower(), self._folder / name)
+      if name.lower() not in self._taken and may_write(file, contents, source):
+        break
+    self._taken.add(name.lower())
+    write(file, contents, source)
+    return file
+
+
+def deliver(folder: Path, names: Sequence[str], out: Path) -> None:
+  """Copies the named files, in order, into a folder that holds no others.
+
+  It may already hold some of them, so that a copy that was killed can be completed.
+  """
+  if out.is_file():
+    raise UserError(f"--out is {out}, which is a file. Name a new folder.")
+  present = _listing(out, names)
+  scraps = [x for x in present if _SCRATCH_NAME.fullmatch(Path(x).name)]
+  ours = [
+    x
+    for x in present
+    if x in names and may_write(out / x, (folder / x).read_bytes(), None)
+  ]
+  # Hidden files may stay, so that the folder can be a fresh clone.
+  if taken := [x for x in present if x not in (*scraps, *ours) and x[0] != "."]:
+    raise UserError(f"{out} already holds {some(taken)}. Name a new or empty folder.")
+  for name in scraps:
+    (out / name).unlink()
+  for name in names:
+    write(out / name, (folder / name).read_bytes())
+
+
+def _listing(out: Path, names: Sequence[str]) -> list[str]:
+  """Lists a folder, and the contents of those of its subfolders that the names use."""
+  subfolders = {name.split("/")[0] for name in names if "/" in name}
+  listed = []
+  for path in storage.children(out):
+    if path.name in subfolders and path.is_dir():
+      listed += [f"{path.name}/{x.name}" for x in storage.children(path)]
+    else:
+      listed.append(path.name)
+  return listed

@@ -1,0 +1,181 @@
+"""Compiles the decoding that a config's `decode` section describes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from ml_collections import ConfigDict
+
+from sgcap_jax import decoding, tasks
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import DecodeSettings
+from sgcap_jax._pytrees import Params, PyTree
+from sgcap_jax._runtime.parallel import Mapped, Parallel
+from sgcap_jax.decoding import Decoder, Encoding
+from sgcap_jax.metrics import CiderD, DocumentFrequencies
+from sgcap_jax.models._captioners.guided import Guided
+from sgcap_jax.structs import Batch
+
+
+def _beam(
+  decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
+) -> Array:
+  options["beam_size"] = max(options["beam_size"], count)
+  return decoding.beam_search(decoder, encoding, count=count, **options)[0]
+
+
+def _greedy(
+  decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
+) -> Array:
+  if count > 1:
+    raise UserError(
+      "Greedy decoding has one caption. Use another decode.method, such as beam."
+    )
+  return decoding.greedy(decoder, encoding, **options)[:, None]
+
+
+def _sample(
+  decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
+) -> Array:
+  return decoding.sample(decoder, encoding, keys, count=count, **options)
+
+
+def _diverse(
+  decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
+) -> Array:
+  return decoding.diverse_beam_search(decoder, encoding, groups=count, **options)[0]
+
+
+def _consensus(
+  decoder: Decoder,
+  encoding: Encoding,
+  keys: Array,
+  count: int,
+  *,
+  cider: CiderD,
+  voters: int,
+  voter_temperature: float,
+  beam_size: int,
+  length_penalty: float,
+  **rules: PyTree,
+) -> Array:
+  """All images have the same key, so that a caption depends on its photograph alone."""
+  keys, size = jnp.broadcast_to(jax.random.key(0), keys.shape), max(beam_size, count)
+  beams = dict(beam_size=size, length_penalty=length_penalty)
+  candidates = _beam(decoder, encoding, keys, size, **beams, **rules)
+  samples = decoding.sample(
+    decoder, encoding, keys, count=voters, temperature=voter_temperature, **rules
+  )
+  return decoding.consensus(cider.pairwise, samples, candidates)[0][:, :count]
+
+
+class Method(NamedTuple):
+  decode: Callable[..., Array]  # gives [B, count, T] captions
+  keys: tuple[str, ...]  # its own, under `decode`
+  ranks: bool  # whether they come best first
+  takes_cider: bool = False  # with the training captions' document frequencies
+
+
+_OF_BEAM = ("beam_size", "length_penalty")
+METHODS = {
+  "beam": Method(_beam, _OF_BEAM, ranks=True),
+  "greedy": Method(_greedy, (), ranks=True),
+  "sample": Method(_sample, ("temperature", "top_k", "top_p"), ranks=False),
+  "diverse": Method(_diverse, (*_OF_BEAM, "diversity"), ranks=True),
+  "consensus": Method(
+    _consensus, (*_OF_BEAM, "voters", "voter_temperature"), ranks=True, takes_cider=True
+  ),
+}
+
+
+def options_of(decode: DecodeSettings | ConfigDict) -> dict[str, object]:
+  keys = ("max_length", "no_repeat_ngram", *METHODS[decode.method].keys)
+  shortest = {"min_length": decode.min_length} if decode.min_length else {}
+  return {key: getattr(decode, key) for key in keys} | shortest
+
+
+class Search:
+  """Decodes sharded batches on any number of devices, as a run does.
+
+  A batch's `focus`, if it has one, is [B, 1, 3, L, F], and steers every caption.
+
+  Args:
+    captioning: the model and how it is run.
+    params: its parameters.
+    vocab_size: with the special tokens.
+    decode: that section of a config.
+    parallel: the devices.
+    frequencies: gives those of the training captions. Only consensus calls it.
+
+  Example:
+    parallel, decode = training.Parallel(), defaults.captioning().decode
+    search = inference.Search(tasks.Captioning(model), params, 20, decode, parallel)
+  """
+
+  def __init__(
+    self,
+    captioning: tasks.Captioning,
+    params: Params,
+    vocab_size: int,
+    decode: DecodeSettings | ConfigDict,
+    parallel: Parallel,
+    frequencies: Callable[[], DocumentFrequencies] | None = None,
+  ) -> None:
+    self._captioning, self._parallel = captioning.for_inference(), parallel
+    self._method, self._options = METHODS[decode.method].decode, options_of(decode)
+    self._guidance = decode.guidance
+
+    def precompute(params: Params, constants: PyTree) -> PyTree:
+      decoder = self._captioning.with_constants(constants).decoder(params)
+      return decoder.precompute(vocab_size)
+
+    scorers = {}
+    if METHODS[decode.method].takes_cider:
+      if frequencies is None:
+        raise UserError(f"decode.method={decode.method} needs Search's `frequencies`.")
+      scorers["cider"] = CiderD.from_frequencies(frequencies())
+    is_used = jax.eval_shape(precompute, params, captioning.constants) is not None
+    tables = jax.jit(precompute)(params, captioning.constants) if is_used else None
+    self._params, self._constants = parallel.replicate(
+      (params, (captioning.constants, tables, scorers))
+    )
+    self._programs: dict[int, Mapped] = {}
+    self._log_probs = parallel.map(self._score, is_update=False)
+
+  def captions(self, count: int = 1, seed: int = 0) -> functools.partial[Array]:
+    """A function from a sharded batch to its [devices, B, count, T] tokens."""
+    if count not in self._programs:
+      search = functools.partial(self._search, count)
+      self._programs[count] = self._parallel.map(search, is_update=False)
+    constants = self._constants, self._parallel.replicate(jax.random.key(seed))
+    return functools.partial(self._programs[count], self._params, constants)
+
+  def log_probs(self, batch: Batch) -> Array:
+    """The log-probability of each token of a sharded batch's captions."""
+    return self._log_probs(self._params, self._constants, batch)
+
+  def _search(
+    self, count: int, params: Params, constants: PyTree, batch: Batch
+  ) -> Array:
+    (of_model, tables, scorers), key = constants
+    captioning = self._captioning.with_constants(of_model)
+    if batch.focus is not None and self._guidance and captioning.model.can_steer:
+      guided = Guided(captioning.model, self._guidance)
+      frozen = captioning.frozen and {"model": captioning.frozen}
+      captioning = dataclasses.replace(captioning, model=guided, frozen=frozen)
+      params, tables = {"model": params}, None
+    decoder, encoding = captioning.encode(params, None, batch)
+    decoder = dataclasses.replace(decoder, precomputed=tables)
+    keys = tasks.example_keys(key, batch.index)
+    encoded = decoder, encoding.focused(batch.focus)
+    return self._method(*encoded, keys, count, **scorers, **self._options)
+
+  def _score(self, params: Params, constants: PyTree, batch: Batch) -> Array:
+    plain = dataclasses.replace(self._captioning, skip_padding=False)
+    decoder, encoding = plain.with_constants(constants[0]).encode(params, None, batch)
+    encoded = decoder, encoding.focused(batch.focus)
+    return decoding.token_log_probs(*encoded, jnp.asarray(batch.captions))
