@@ -50,7 +50,7 @@ def build_instance(
     raise UserError(
       f"{key}.target should be, or return, a subclass of {package}.{kind.__name__}."
     )
-  return built
+  return cast(T, built)
 
 
 def resolve(spec: Spec, key: str, offered: Collection[str] = ()) -> Callable[..., Any]:

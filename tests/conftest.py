@@ -11,7 +11,7 @@ import pytest
 
 from sgcap_jax import main
 from sgcap_jax._runtime import tuning
-from sgcap_jax.metrics import _spice
+from sgcap_jax.metrics import _measures
 
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
@@ -79,7 +79,7 @@ def downloads(optimized):
 
 @pytest.fixture(scope="session")
 def spice(java):
-  if _spice.missing(_spice.default_folder()):
+  if _measures.missing(_measures.default_folder()):
     pytest.skip("needs SPICE's jars: run tools/fetch_spice.py")
 
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
   from sgcap_jax._text.vocabulary import Vocabulary as Vocabulary
   from sgcap_jax.data._batches.dataset import Dataset as Dataset
   from sgcap_jax.data._batches.random_batches import random_batch as random_batch
+  from sgcap_jax.data._graph_source import GraphSource as GraphSource
   from sgcap_jax.data._readers import read_captions as read_captions
   from sgcap_jax.data._readers import read_graphs as read_graphs
   from sgcap_jax.data._records import Example as Example
@@ -21,6 +22,7 @@ _MODULES = {
   "Example": "data._records",
   "FocusWords": "_text.focus",
   "Graph": "data._records",
+  "GraphSource": "data._graph_source",
   "Vocabulary": "_text.vocabulary",
   "caption_tuples": "_text.tuples",
   "random_batch": "data._batches.random_batches",

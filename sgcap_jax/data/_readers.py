@@ -13,12 +13,11 @@ from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.data._captions import caption_files, captions, given_splits
 from sgcap_jax.data._captions.formats import triples
-from sgcap_jax.data._example import Example
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._images import joining, photo_files, sizes
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import AnnotatedImage, Graph, Record
+from sgcap_jax.data._records import AnnotatedImage, Example, Graph, Record
 
 PathLike = str | os.PathLike[str]
 # The readers' messages name flags as remedies. These are their Python equivalents.

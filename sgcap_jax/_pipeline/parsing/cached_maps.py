@@ -11,8 +11,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import hosts, storage
-from sgcap_jax.data._batches.batching import Batched
-from sgcap_jax.data._batches.graph_batching import GraphBatches
+from sgcap_jax.data._batches.batching import Batched, GraphBatches
 from sgcap_jax.data._records import Fields
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.vision import _backbones

@@ -16,11 +16,11 @@ from sgcap_jax._pipeline.parsing.cached_maps import CachedMaps
 from sgcap_jax._pipeline.runs import image_hashes, networks
 from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
 from sgcap_jax._runtime import hosts
-from sgcap_jax.data._batches.graph_batching import GraphBatches
+from sgcap_jax.data._batches.batching import GraphBatches
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
-from sgcap_jax.data._graphs.formats import gqa
+from sgcap_jax.data._graphs.formats import genome_subsets
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
@@ -53,7 +53,10 @@ class GraphFiles:
     else:
       raise UserError(f"Set {key} to a folder with one of:\n{annotations.CHOICES}")
     self._files = annotations.find(self._root, key)
-    self.name, self.is_gqa = str(self._root), self._files.format == gqa.FORMAT.name
+    self.name, self.is_gqa = (
+      str(self._root),
+      self._files.format == genome_subsets.Gqa.name,
+    )
     if data.photos and not Path(data.photos).is_dir():
       raise UserError(f"data.photos is {data.photos}, which is no folder.")
 

@@ -24,7 +24,7 @@ from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Graph, Record, graph_to_record
 from sgcap_jax.data._regions import region_files
-from sgcap_jax.data._regions.formats.regions import RegionFiles
+from sgcap_jax.data._regions.region_formats import RegionFiles
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store

@@ -20,7 +20,7 @@ from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
-from sgcap_jax.data._graphs import corruption, graph_files, graphs
+from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
@@ -280,7 +280,7 @@ def _join(
   if best_graphs:
     for examples in splits.values():
       true = [best_graphs[example.image_id] for example in examples]
-      damaged = corruption.corrupt(true, sources.graphs.corrupt, sources.seed)
+      damaged = graphs.corrupt(true, sources.graphs.corrupt, sources.seed)
       for example, graph in zip(examples, damaged, strict=True):
         example.graph = graph
   return splits

@@ -19,7 +19,7 @@ from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.sources.detector import Detector, match_labels, parse_label_map
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax.data._batches.graph_batching import numbering
+from sgcap_jax.data._batches.batching import numbering
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record, graph_to_record

@@ -22,7 +22,7 @@ from sgcap_jax.data._captions.list_entries import BINARY_SUFFIXES, Entry
 from sgcap_jax.data._io import listing, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
-from sgcap_jax.data._regions.formats import bottom_up
+from sgcap_jax.data._regions import region_formats
 
 Lists = Mapping[Path, str | None]  # each list's split; None if each entry gives its own
 _TEXT_SUFFIXES = (".txt", ".lst", ".list", ".csv", "")
@@ -252,7 +252,7 @@ def _may_be_a_list(path: Path) -> bool:
   if path.name[0] in ".~" or not path.is_file() or path.stat().length > _LARGEST_BYTES:
     return False
   has_boxes = any(map(_BOX.match, _top_lines(path)[:1]))
-  return not has_boxes and not bottom_up.holds_features(path)
+  return not has_boxes and not region_formats.holds_features(path)
 
 
 def _is_text(path: Path) -> bool:

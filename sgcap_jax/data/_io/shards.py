@@ -13,7 +13,7 @@ from tensorflow_datasets.proto import tf_example_pb2, tf_feature_pb2
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._store import reader
+from sgcap_jax.data._store import builders
 
 FORMATS = ("tfrecord", "array_record")
 # A TFRecord is its length and that length's checksum, its bytes, and their checksum.
@@ -92,4 +92,4 @@ def _array_records(path: Path) -> Iterator[tuple[int, bytes]]:
 
 def _open_array_record(path: Path) -> contextlib.closing[ArrayRecordReader]:
   """Opens an ArrayRecord file. If its index is damaged, closing it raises an error."""
-  return contextlib.closing(reader.open_shard(path))
+  return contextlib.closing(builders.open_shard(path))

@@ -1,1 +1,0 @@
-"""Readers of region features, one format to a file."""
