@@ -25,18 +25,18 @@ if TYPE_CHECKING:
 
   from sgcap_jax._pipeline.photos.parser import Perceived, Perceiver
 
-Line = dict[str, Any]  # what is printed of one photograph
-_EXAMPLES = 5  # that `compare` shows
-_FEW = 16  # photographs
+Line = dict[str, Any]  # the JSON that is printed for one photograph
+_EXAMPLES = 5  # `compare` shows so many images on a terminal.
+_FEW = 16  # For so few photographs, the finished progress bar is erased.
 
 
-def train(given: Namespace) -> None:
-  """Prints a table of scores for a person, and the test scores as JSON for a program."""
+def train(flags: Namespace) -> None:
+  """Trains. Prints a table of scores to a terminal, and the test scores to a pipe."""
   from sgcap_jax import experiment
 
-  dead_after = given.dead_after or hosts.DEAD_AFTER
+  dead_after = flags.dead_after or hosts.DEAD_AFTER
   run = experiment.train(
-    given.config, given.workdir, given.settings, dead_after=dead_after
+    flags.config, flags.workdir, flags.settings, dead_after=dead_after
   )
   is_captioner = isinstance(run, experiment.Run)
   if not sys.stdout.isatty():
@@ -52,106 +52,106 @@ def train(given: Namespace) -> None:
     _print_lines([*_score_table(scores), *_next_steps(run.workdir, run.config)])
 
 
-def prepare(given: Namespace) -> None:
+def prepare(flags: Namespace) -> None:
   from sgcap_jax import experiment
   from sgcap_jax._pipeline.runs import outputs
 
-  if export := given.export_graphs:  # Refused before the work.
+  if export := flags.export_graphs:  # A bad flag is refused before the work.
     outputs.named_file("--export_graphs", export, ".jsonl")
-    place = given.config, given.settings
-    config = experiment.load_config(*place, workdir=given.workdir)
+    place = flags.config, flags.settings
+    config = experiment.load_config(*place, workdir=flags.workdir)
     if config.get("graphs.source", "none") == "none":
       raise UserError("--export_graphs needs a captioner's config that has graphs.")
-  prepared = experiment.prepare(given.config, given.settings, workdir=given.workdir)
+  prepared = experiment.prepare(flags.config, flags.settings, workdir=flags.workdir)
   if export and isinstance(prepared, experiment.PreparedData):
     prepared.export_graphs(export)
   _print_json(prepared.summary())
 
 
-def evaluate(given: Namespace) -> None:
+def evaluate(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  chosen = dict(checkpoint=given.checkpoint, ensemble=given.ensemble or ())
-  split = given.split or "test"
-  _print_json(experiment.evaluate(given.workdir, split, given.settings, **chosen))
+  chosen = dict(checkpoint=flags.checkpoint, ensemble=flags.ensemble or ())
+  split = flags.split or "test"
+  _print_json(experiment.evaluate(flags.workdir, split, flags.settings, **chosen))
 
 
-def submit(given: Namespace) -> None:
+def submit(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  chosen = dict(checkpoint=given.checkpoint, ensemble=given.ensemble or ())
-  _print_json(experiment.submit(given.workdir, given.out, given.settings, **chosen))
+  chosen = dict(checkpoint=flags.checkpoint, ensemble=flags.ensemble or ())
+  _print_json(experiment.submit(flags.workdir, flags.out, flags.settings, **chosen))
 
 
-def report(given: Namespace) -> None:
+def report(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  chosen = dict(checkpoint=given.checkpoint, count=given.count or 40)
-  place = given.workdir, given.out, given.split or "test"
-  _print_json(experiment.report(*place, given.settings, **chosen))
+  chosen = dict(checkpoint=flags.checkpoint, count=flags.count or 40)
+  place = flags.workdir, flags.out, flags.split or "test"
+  _print_json(experiment.report(*place, flags.settings, **chosen))
 
 
-def export(given: Namespace) -> None:
+def export(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  _print_json(experiment.export(given.workdir, given.out, checkpoint=given.checkpoint))
+  _print_json(experiment.export(flags.workdir, flags.out, checkpoint=flags.checkpoint))
 
 
-def score(given: Namespace) -> None:
-  from sgcap_jax._pipeline import results_files  # `experiment.score`, without the rest
+def score(flags: Namespace) -> None:
+  from sgcap_jax._pipeline import results_files  # It imports less than `experiment`.
 
   try:
-    options = _scoring_options(given) | {"per_image": given.per_image}
-    _print_json(results_files.score(given.results, given.references, **options))
+    options = _scoring_options(flags) | {"per_image": flags.per_image}
+    _print_json(results_files.score(flags.results, flags.references, **options))
   except results_files.NotSavedError as error:
     _print_json(error.scores)
     raise
 
 
-def compare(given: Namespace) -> None:
+def compare(flags: Namespace) -> None:
   """Prints a table for a person, and JSON for a program."""
   from sgcap_jax import experiment
 
-  (a, b), is_terminal = given.paths, sys.stdout.isatty()
-  options = _scoring_options(given)
+  (a, b), is_terminal = flags.paths, sys.stdout.isatty()
+  options = _scoring_options(flags)
   options["examples"] = _EXAMPLES if is_terminal else 0
-  split = given.split or "test"
-  found = experiment.compare(a, b, split, references=given.references, **options)
+  split = flags.split or "test"
+  comparison = experiment.compare(a, b, split, references=flags.references, **options)
   if is_terminal:
-    _print_lines([f"A: {a}", f"B: {b}", "", *_comparison_lines(found)])
+    _print_lines([f"A: {a}", f"B: {b}", "", *_comparison_lines(comparison)])
   else:
-    _print_json(found)
+    _print_json(comparison)
 
 
-def caption(given: Namespace) -> None:
+def caption(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.photos.captioner import load_describer
 
   startup.cache_compilations()
-  ensemble = given.ensemble or ()
-  describer = load_describer(given.workdir, given.settings, given.checkpoint, ensemble)
-  focus = describer.focus_ids(given.focus)
+  ensemble = flags.ensemble or ()
+  describer = load_describer(flags.workdir, flags.settings, flags.checkpoint, ensemble)
+  focus = describer.focus_ids(flags.focus)
 
   def describe(photos: "list[Perceived]") -> list[Line]:
-    described = describer.describe(photos, given.count, describer.seed, None, focus)
+    described = describer.describe(photos, flags.count, describer.seed, None, focus)
     return list(map(dataclasses.asdict, described))
 
-  _print_each_photograph(given, describer.perceiver, describe, "caption")
+  _print_each_photograph(flags, describer.perceiver, describe, "caption")
 
 
-def parse(given: Namespace) -> None:
+def parse(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.photos.parser import load_perceiver
 
   startup.cache_compilations()
-  perceiver = load_perceiver(given.workdir, given.settings)
+  perceiver = load_perceiver(flags.workdir, flags.settings)
   _print_each_photograph(
-    given, perceiver, functools.partial(map, perceiver.printed), "graph"
+    flags, perceiver, functools.partial(map, perceiver.printed), "graph"
   )
 
 
 def _print_each_photograph(
-  given: Namespace,
+  flags: Namespace,
   perceiver: "Perceiver",
   describe: Callable[["list[Perceived]"], Iterable[Line]],
   what: str,
@@ -164,11 +164,11 @@ def _print_each_photograph(
 
   startup.advise_on_cards()
   files = [
-    file for path in given.paths for file in photo_files.expand(Path(path).expanduser())
+    file for path in flags.paths for file in photo_files.expand(Path(path).expanduser())
   ]
-  by = str(storage.absolute(given.workdir)) + ("" if what == "caption" else f" {what}")
-  album = Album(storage.absolute(given.draw), files, by) if given.draw else None
-  draw = inference.draw_svg if given.svg else inference.draw
+  by = str(storage.absolute(flags.workdir)) + ("" if what == "caption" else f" {what}")
+  album = Album(storage.absolute(flags.draw), files, by) if flags.draw else None
+  draw = inference.draw_svg if flags.svg else inference.draw
 
   def line_of(file: Path, result: Line | UserError) -> Line:
     if isinstance(result, UserError):
@@ -182,7 +182,6 @@ def _print_each_photograph(
     return result | {"drawing": str(album.add(file, draw(image, result, size)))}
 
   failed, results = 0, perceiver.stream(files, describe)
-  # A few photographs are done before a bar would tell anything.
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
     for file, result in zip(files, results, strict=True):
       line = line_of(file, result)
@@ -196,20 +195,20 @@ def _print_each_photograph(
     raise UserError(f"{failed:,} of {len(files):,} paths got an error and no {what}.")
 
 
-def check(given: Namespace) -> None:
+def check(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  _print_json(found := experiment.check())
-  if failed := [name for name, x in found["checks"].items() if not x["passed"]]:
+  _print_json(report := experiment.check())
+  if failed := [name for name, x in report["checks"].items() if not x["passed"]]:
     raise UserError(
       f"The devices disagree with the CPU in: {', '.join(failed)}. Do not train on "
       "them before you have tried another driver or version of JAX."
     )
 
 
-def _scoring_options(given: Namespace) -> dict[str, Any]:
+def _scoring_options(flags: Namespace) -> dict[str, Any]:
   names = ("metrics", "tokenizer", "vectors", "spice_jars")
-  return {name: getattr(given, name) for name in names}
+  return {name: getattr(flags, name) for name in names}
 
 
 def _score_table(by_split: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
@@ -242,21 +241,22 @@ def _next_steps(workdir: Path, config: "ConfigDict") -> Iterator[str]:
   yield f"  sgcap export {flag} --out=my_model"
 
 
-def _comparison_lines(found: Mapping[str, Any]) -> Iterator[str]:
+def _comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
   yield f"{'':8}{'A':>8}{'B':>8}{'A - B':>9}{'95% interval':>21}{'p':>8}  Better"
-  for name, x in found.items():
+  for name, x in comparison.items():
     if isinstance(x, dict) and "interval" in x:
       interval = "{:+.3f} to {:+.3f}".format(*x["interval"])
       yield (
         f"{name:8}{x['a']:8.3f}{x['b']:8.3f}{x['difference']:+9.3f}{interval:>21}"
         f"{x['p']:8.4f}  {(x['better'] or '-').upper()}"
       )
-  yield f"\nThe intervals cover the choice of {found['images']:,} images, not of seeds."
+  images = comparison["images"]
+  yield f"\nThe intervals cover the choice of {images:,} images, not of seeds."
   yield from (
-    f"{name} did not run: {why}." for name, why in found["unavailable"].items()
+    f"{name} did not run: {why}." for name, why in comparison["unavailable"].items()
   )
-  yield from found.get("notes", ())
-  for row in found["examples"]:
+  yield from comparison.get("notes", ())
+  for row in comparison["examples"]:
     captions = {
       f"{x.upper()} ({cider:.2f})": row[x]
       for x, cider in zip("ab", row["CIDEr"], strict=True)

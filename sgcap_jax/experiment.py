@@ -13,6 +13,7 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import export as exporting
 from sgcap_jax._pipeline import results_files, startup
 from sgcap_jax._pipeline.captioning import job as captioning_job
 from sgcap_jax._pipeline.captioning import submit as submission
@@ -34,13 +35,12 @@ from sgcap_jax._pipeline.prepare import leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.programs import programs
 from sgcap_jax._pipeline.report import content, page
-from sgcap_jax._pipeline.report.charts import plot
+from sgcap_jax._pipeline.report.page import plot
 from sgcap_jax._pipeline.results_files import score
 from sgcap_jax._pipeline.run import ParserRun, PreparedData, PreparedGraphs, Run
-from sgcap_jax._pipeline.runs import inheriting, lease, outputs
+from sgcap_jax._pipeline.runs import ancestry, lease, outputs
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
-from sgcap_jax._pipeline.sharing import export as exporting
 from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
@@ -234,23 +234,21 @@ def compare(
   """
   given = [x if isinstance(x, Run) else _run_or_file(x, trust) for x in (a, b)]
   if runs := [x for x in given if isinstance(x, Run)]:
-    own = runs[0].config.evaluate
-    metrics, spice_jars = (
-      metrics or own.metrics.split(","),
-      spice_jars or own.spice_jars,
-    )
+    section = runs[0].config.evaluate
+    metrics = metrics or section.metrics.split(",")
+    spice_jars = spice_jars or section.spice_jars
     if "WMD" in metric_names(metrics):
-      vectors = vectors or own.vectors or runs[0].config.vectors.file
+      vectors = vectors or section.vectors or runs[0].config.vectors.file
     tokenizer = tokenizer or Sources.of(runs[0].config).tokenizer()
   elif not references:
     raise UserError("Two results files need --references.")
   options = results_files.scoring_options(metrics, tokenizer, vectors, spice_jars)
   truths = results_files.read_references(references) if references else {}
   for run in () if references else runs:
-    found = run.results(split).references
-    if other := [i for i in found if truths.get(i, found[i]) != found[i]]:
+    stated = run.results(split).references
+    if other := [i for i in stated if truths.get(i, stated[i]) != stated[i]]:
       raise UserError(f"The two runs have other references for image {other[0]}.")
-    truths = {**truths, **found}
+    truths = {**truths, **stated}
   systems = [
     x.captions(split) if isinstance(x, Run) else results_files.read_results(x)
     for x in given
@@ -335,10 +333,10 @@ def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
   Example:
     experiment.differences(defaults.captioning(), defaults.wang2019())
   """
-  found = configs.differences(old, new)
-  networks = schema.having(schema.Effect.NETWORK, found, new.job)
-  networks += found.keys() & {"train.init_from"}
-  return sorted({*networks, *schema.lacking(schema.Effect.RESUMABLE, found, new.job)})
+  changed = configs.differences(old, new)
+  networks = schema.having(schema.Effect.NETWORK, changed, new.job)
+  networks += changed.keys() & {"train.init_from"}
+  return sorted({*networks, *schema.lacking(schema.Effect.RESUMABLE, changed, new.job)})
 
 
 class _Job(NamedTuple):
@@ -352,7 +350,7 @@ class _Job(NamedTuple):
 
 def _prepare_captions(config: ConfigDict, workdir: Workdir | None) -> PreparedData:
   settings = CaptionerSettings.read(resolve.fitted(config))
-  ancestors = leaks.of_ancestors(settings.sources, workdir)
+  ancestors = leaks.ancestors_images(settings.sources, workdir)
   prepared, _ = Binding(settings.sources, workdir).prepare()
   return PreparedData(prepared, leaks.without(prepared, ancestors), settings)
 
@@ -385,7 +383,7 @@ def _configured(
   workdir: Workdir | None,
   trust: Trust,
 ) -> Iterator[ConfigDict]:
-  """Yields the checked config. What the user's own code names, a run may name too."""
+  """Yields the checked config. Targets that the user names are trusted meanwhile."""
   settings = settings or {}
   with trusted.trusting(trust), terminal.root_logger_kept():
     if isinstance(config, ConfigDict):
@@ -397,7 +395,7 @@ def _configured(
     named = [str(x) for key, x in settings.items() if key.endswith(".target")]
     named += () if is_stored else trusted.targets(config).values()
     with trusted.trusting((), named):
-      yield inheriting.apply(config, settings, workdir, has_inherited)
+      yield ancestry.inherit_settings(config, settings, workdir, has_inherited)
 
 
 @contextlib.contextmanager
@@ -434,7 +432,7 @@ def _run_or_file(name: File, trust: Trust) -> Run | File:
 
 
 def _default_workdir(config: File | ConfigDict) -> str:
-  """A run's own settings go on with that run."""
+  """Returns `runs/<name>`, or the folder of the run whose own config this is."""
   if isinstance(config, ConfigDict):
     raise UserError("A config that has no file needs a workdir.")
   if not configs.is_stored(name := os.fspath(config)):

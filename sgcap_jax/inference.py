@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from sgcap_jax._pipeline.captioning.drawing import draw, draw_svg
 from sgcap_jax._pipeline.config.trust import trusting
 from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner, load_describer
 from sgcap_jax._pipeline.photos.descriptions import Description, RankedDescription
+from sgcap_jax._pipeline.photos.drawing import draw, draw_svg
 from sgcap_jax._pipeline.photos.parser import Perceived, PhotoParser, load_perceiver
 from sgcap_jax._pipeline.search import Search
 from sgcap_jax._runtime import terminal
@@ -40,7 +40,8 @@ def load(
       `OWNER/MODEL[@REVISION]`.
     settings: in place of its own, such as `{"decode.beam_size": 3}`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
-    ensemble: other runs or exports to decode with. They need the same features and words.
+    ensemble: other runs or exports to decode with. They need the same features and
+      words.
     trust: modules in which its stored settings may name any target.
 
   Example:

@@ -17,7 +17,10 @@ from sgcap_jax.data._store import builders
 def check_same_settings(
   config: ConfigDict, workdir: Workdir, stages: Sequence[str]
 ) -> None:
-  """A started run may change resumable keys and later stages, and lengthen its own."""
+  """Refuses to resume a run with other settings.
+
+  Only resumable keys and stages not yet begun may change, or a stage's length.
+  """
   begun = [stage for stage in stages if workdir.has_checkpoints(stage)]
   later = stages[stages.index(begun[-1]) + 1 :] if begun else ()
   free = tuple(f"train.{stage}." for stage in later)
@@ -29,10 +32,10 @@ def check_same_settings(
     was, now = (x[key] or (0 if "epochs" in key else math.inf) for x in (old, config))
     return now > was
 
-  found = configs.differences(old, config)
+  differences = configs.differences(old, config)
   if refused := [
-    found[key]
-    for key in schema.lacking(schema.Effect.RESUMABLE, found, config.job)
+    differences[key]
+    for key in schema.lacking(schema.Effect.RESUMABLE, differences, config.job)
     if not key.startswith(free) and not (key in lengths and is_longer(key))
   ]:
     raise _start_again(config, workdir, "settings", refused)
@@ -47,8 +50,11 @@ def check_same_data(config: ConfigDict, workdir: Workdir, changes: list[str]) ->
 def _start_again(
   config: ConfigDict, workdir: Workdir, what: str, changes: list[str]
 ) -> UserError:
-  own = shlex.quote(f"--config={workdir.path / CONFIG}")
-  advice = f"To go on with its own settings, give {own}. " * (what == "settings")
+  """Makes the error for resuming a run with other settings or data."""
+  stored = shlex.quote(f"--config={workdir.path / CONFIG}")
+  advice = (
+    f"To go on with its own settings, give {stored}. " if what == "settings" else ""
+  )
   advice += "To start again, name a new --workdir"
   if "init_from" in config.train and not any(x.startswith("model.") for x in changes):
     flag = shlex.quote(f"--config.train.init_from={workdir.path}")
@@ -63,9 +69,10 @@ def _start_again(
 
 
 def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> None:
-  """Refuses other regions before any is computed, and names the flags for the run's.
+  """Refuses settings that give other regions than a run's, before any is computed.
 
-  Weights can read graphs from another source, unless `graphs_too` forbids that.
+  The message names the flags that restore the run's own. Graphs may come from another
+  source, unless `graphs_too` is set.
   """
   stored, fingerprints = run.sources(), run.fingerprints()
   was: dict[str, object] = {"regions.source": stored.regions.source}
@@ -73,7 +80,7 @@ def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> 
     for kind in ("regions", "graphs") if graphs_too else ("regions",):
       settings = fingerprints[kind].settings if kind in fingerprints else {}
       was |= {key: value for key, value in settings.items() if "." in key}
-    was.pop("graphs.label_map", None)  # That holds the map's outcome, not the setting.
+    was.pop("graphs.label_map", None)  # It is stored as applied, not as typed.
     if stored.regions.source in ("detr", "rpn", "parser"):
       was["regions.count"] = stored.regions.count
   if sources.uses_graphs != stored.uses_graphs:

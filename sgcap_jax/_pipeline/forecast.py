@@ -1,22 +1,34 @@
 """Logs the time and the disk that the rest of a run needs, and checks the disk."""
 
 import collections
+import dataclasses
+import functools
 import itertools
 import logging
+import math
 import os
 import pathlib
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
+from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
+from sgcap_jax._pipeline.trial import Trial, zeros_like
+from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._runtime.checkpoints import Checkpoints
+from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.vocabulary import NUM_SPECIAL
 from sgcap_jax.data._records import Record
+from sgcap_jax.training import Schedule
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,6 +36,13 @@ _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 # A timing ends after so many images or steps, or else after so many seconds.
 _TIMED_IMAGES, _SECONDS_OF_IMAGES = 256, 30
 _TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps touch new memory.
+# These are the costs of a sample, of validation and of a beam, each for one image, in
+# units of cross-entropy on its five captions. They were timed on a CPU.
+_PER_SAMPLE, _VALIDATION, _PER_BEAM = 0.24, 0.5, 0.1
+_SCORING_SECONDS = 60  # to compile the search, and to start Java
+_KEPT_CHECKPOINTS = 3  # of a stage: the two latest and the best
+_FEWEST_TO_REHEARSE = 2000  # With fewer photographs, real steps follow soon enough.
+_REHEARSED_STEPS = 4
 
 
 class Part(NamedTuple):
@@ -33,23 +52,6 @@ class Part(NamedTuple):
   seconds: float | None  # None until it can be timed
   bytes: int = 0
   folder: Path | None = None
-
-
-class Forecast:
-  """The forecast of a job that ends with extraction. Training has a subclass."""
-
-  def later_parts(self, regions: Record | None, images_left: int) -> list[Part]:
-    """The parts after extraction.
-
-    Args:
-      regions: the `count` and `width` of an image's regions, if it has any.
-      images_left: the passes of a network over a photograph that are still to be made.
-    """
-    return []
-
-  def check_disk(self, regions: Record | None, extraction: Sequence[Part]) -> None:
-    """Refuses a run whose features and checkpoints do not fit."""
-    check_disk([*extraction, *self.later_parts(regions, 0)])
 
 
 def check_disk(parts: Sequence[Part]) -> None:
@@ -132,14 +134,14 @@ class ImageTimer:
 
 
 class StepTimer:
-  """Gives the median time of a stage's first steps, which no validation can skew."""
+  """Measures the median time of a stage's first steps."""
 
   def __init__(self) -> None:
     self._ends: list[float] = []
     self._is_done = False
 
   def tick(self) -> float | None:
-    """Notes the end of a step. Returns the seconds for one, at the call that knows."""
+    """Notes the end of a step. Once, when enough are timed, it returns their median."""
     if self._is_done:
       return None
     self._ends.append(time.monotonic())
@@ -148,3 +150,112 @@ class StepTimer:
       return None
     self._is_done = True
     return statistics.median(b - a for a, b in itertools.pairwise(self._ends))
+
+
+class TrainingForecast:
+  """The forecast of a captioner's whole run.
+
+  Args:
+    settings: the run's.
+    workdir: its folder.
+    parallel: its devices.
+    captions: by split, each image's captions as tokens joined by spaces.
+  """
+
+  def __init__(
+    self,
+    settings: CaptionerSettings,
+    workdir: Workdir,
+    parallel: Parallel,
+    captions: Mapping[str, Sequence[Sequence[str]]],
+  ) -> None:
+    self._settings, self._workdir, self._parallel = settings, workdir, parallel
+    self._captions, self._train = captions, settings.train
+    self._epoch = math.ceil(len(captions["train"]) / settings.train.batch_size)
+    self._timers = collections.defaultdict[str, StepTimer](StepTimer)
+    self._checkpoint_bytes = 0
+    self._rehearsed: float | None = None
+
+  def later_parts(self, regions: Record | None, images_left: int) -> list[Part]:
+    """Forecasts what follows extraction. On a CPU, it may time a few steps to do so.
+
+    Args:
+      regions: the `count` and `width` of an image's regions, if it has any.
+      images_left: the passes of a network over a photograph that are still to be made.
+    """
+    count, width = (regions["count"], regions["width"]) if regions else (1, 1)
+    trial = Trial(self._settings, self._vocabulary_size, count, width)
+    params = jax.eval_shape(trial.captioning().init, jax.random.key(0), trial.batch)
+    self.note_size(params)
+    is_one_cpu = self._parallel.platform == "cpu" and not self._parallel.spans_hosts
+    if is_one_cpu and images_left >= _FEWEST_TO_REHEARSE and self._rehearsed is None:
+      _log.info("Timing a few training steps, to tell what this run will cost.")
+      self._rehearsed = self._rehearse(trial, zeros_like(params))
+    saved = {x: Checkpoints(self._workdir.checkpoints(x)).steps() for x in STAGES}
+    stage = STAGES[1] if saved[STAGES[1]] else STAGES[0]
+    return self._parts(self._rehearsed, stage, max(saved[stage], default=0))
+
+  def note_size(self, params: Params) -> None:
+    """Takes the size of a checkpoint from the parameters, or from their shapes."""
+    moments = 2 if self._train.optimizer["name"].startswith("adam") else 1
+    numbers = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
+    self._checkpoint_bytes = 4 * numbers * (1 + moments)
+
+  def check_checkpoints_fit(self) -> None:
+    check_disk(self._parts(None, STAGES[0], 0))
+
+  def note_step(self, stage: str, step: int) -> None:
+    """Logs the forecast once the first steps of a stage are timed."""
+    if (seconds := self._timers[stage].tick()) and hosts.is_leader():
+      report(self._parts(seconds / self._step_cost(stage), stage, step))
+
+  def _step_cost(self, stage: str) -> float:
+    """Estimates the time of a stage's step, in units of a cross-entropy step."""
+    samples = self._train.stages[stage].task.get("samples")
+    return _PER_SAMPLE * samples if stage == STAGES[1] and samples else 1
+
+  def _parts(self, seconds: float | None, stage: str, step: int) -> list[Part]:
+    """Forecasts all after a stage's `step`, given a cross-entropy step's seconds."""
+    train = self._train
+    batches = {split: len(x) / train.batch_size for split, x in self._captions.items()}
+    parts = []
+    for name in STAGES[STAGES.index(stage) :]:
+      total = Schedule(train.stages[name].epochs, train.max_steps).steps(self._epoch)
+      if (steps := total - (step if name == stage else 0)) <= 0:
+        continue
+      between_validations = train.stages[name].validate_every * self._epoch
+      validations = math.ceil(steps / between_validations - 1e-6)
+      work = steps * self._step_cost(name) + validations * _VALIDATION * batches["val"]
+      saves = validations + steps // train.checkpoint_every
+      stored = len(Checkpoints(self._workdir.checkpoints(name)).steps())
+      disk = max(0, min(saves, _KEPT_CHECKPOINTS - stored)) * self._checkpoint_bytes
+      parts.append(Part(name, seconds and seconds * work, disk, self._workdir.path))
+    decode = self._settings.decode
+    beams = 1 if decode.method in ("greedy", "sample") else decode.beam_size
+    beams += decode.voters if decode.method == "consensus" else 0
+    work = _PER_BEAM * beams * (batches["val"] + batches["test"])
+    return [*parts, Part("scoring", seconds and seconds * work + _SCORING_SECONDS)]
+
+  @functools.cached_property
+  def _vocabulary_size(self) -> int:
+    texts = (text for image in self._captions["train"] for text in image)
+    counts = collections.Counter(word for text in texts for word in text.split())
+    least = self._settings.sources.data.min_count
+    return NUM_SPECIAL + max(1, sum(count >= least for count in counts.values()))
+
+  def _rehearse(self, trial: Trial, params: Params) -> float:
+    """Times a cross-entropy step on made-up captions that are as long as real ones."""
+    images, size = self._captions["train"], self._train.batch_size
+    slots = int(np.quantile([*map(len, images)], 0.99, method="higher"))
+    captions = np.zeros((size, slots, trial.batch.captions.shape[-1]), np.int32)
+    for row, position in enumerate(np.linspace(0, len(images) - 1, size)):
+      for slot, text in enumerate(images[int(position)][:slots]):
+        captions[row, slot, : len(text.split()) + 1] = NUM_SPECIAL
+    batch = jax.tree.map(lambda x: np.repeat(x, size, axis=0), trial.batch)
+    batch = dataclasses.replace(batch, captions=captions)
+    states, seconds = trial.steps(self._parallel, trial.captioning(), params, batch), []
+    for _ in range(_REHEARSED_STEPS):  # The first step compiles.
+      start = time.monotonic()
+      jax.block_until_ready(next(states))
+      seconds.append(time.monotonic() - start)
+    return min(seconds)

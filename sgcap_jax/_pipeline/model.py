@@ -65,10 +65,10 @@ class TrainedModel:
       other.folder.check_same_features(model.as_captioner().folder.fingerprints())
       if other.lexicon.words.words != model.lexicon.words.words:
         raise UserError(
-          f"{other.folder.path} has another vocabulary than {folder.path}. The members "
-          "of an ensemble must be trained on the same captions, with one data.min_count."
+          f"{other.folder.path} has another vocabulary than {folder.path}. "
+          "The members of an ensemble need the same captions and data.min_count."
         )
-    # The leader chooses, since a running job may save between two hosts' looks.
+    # Only the leader chooses, as a running job may save a checkpoint at any moment.
     chosen = hosts.on_leader(lambda: model.as_captioner().folder.choose(checkpoint))
     return cls(folder, model.config, Checkpoint(*chosen), others)
 
@@ -77,7 +77,7 @@ class TrainedModel:
     """Opens a folder or a model on the hub, with no checkpoint chosen yet."""
     folder = exports.model_in(exports.locate(place))
     folder.warn_of_edits(config := folder.config())
-    if config.job == "parsing":  # Its settings are those of `parser_perception`.
+    if config.job == "parsing":  # `parser_perception` applies a parser's settings.
       return cls(folder, config)
     config = configs.override(config, settings)
     for key in schema.lacking(schema.Effect.CAPTION, settings):
@@ -149,7 +149,7 @@ class TrainedModel:
   def captioning(
     self, score: Callable[[np.ndarray], float] | None = None
   ) -> Captioning:
-    """Builds the model that `params` are for, to read batches in `lexicon`'s labels."""
+    """Builds the model for `params`. An ensemble maps labels to each member's own."""
     captioning = networks.make_captioning(self.settings, self.lexicon, score)
     if not self.others:
       return captioning
@@ -181,7 +181,7 @@ class TrainedModel:
     )
 
   def perception(self) -> Perception:
-    """Returns the sources of a captioner's inputs, if they are still the same."""
+    """Builds a captioner's sources of regions and graphs, and refuses changed ones."""
     sources, path = self.settings.sources, self.folder.path
     for kind in ("regions", "graphs"):
       if sources[f"{kind}.source"] == "files":
@@ -195,18 +195,15 @@ class TrainedModel:
     if index and perception.graphs and perception.graphs.reads:
       features = network_settings(perception.graphs.reads.settings)
       self.folder.require_inputs(index.settings, features)
-    for kind, source in {
-      "regions": perception.regions,
-      "graphs": perception.graphs,
-    }.items():
-      if source:
+    for kind in ("regions", "graphs"):
+      if source := getattr(perception, kind):
         self.folder.require_inputs(fingerprints[kind].settings, source.settings)
     if parser and parser.side:
       parser.backbone_name()
     return perception
 
   def parser_perception(self, settings: configs.Settings) -> Perception:
-    """Returns a parser as a captioner with these settings would run it."""
+    """Builds the sources by which a parser alone makes a photograph's graph."""
     assert self.parser is not None
     keys = ("detector.", "graphs.max_", "graphs.objects", "graphs.label_map")
     for key in settings:
@@ -224,7 +221,7 @@ class TrainedModel:
     return Perception(sources, RunningParser.loaded(self.parser, sources))
 
   def checkpoint_changes(self) -> list[str]:
-    """Names the checkpoint if it is not the run's best, which training may change."""
+    """Describes the checkpoint as a change, unless it is the run's best one now."""
 
     def is_best() -> bool:
       try:
@@ -236,7 +233,7 @@ class TrainedModel:
     return [] if hosts.on_leader(is_best) else [f"the checkpoint is {stage}:{step}"]
 
   def ensemble_changes(self) -> list[str]:
-    """Names the other members, and any differences between their data and this one's."""
+    """Names the other members, and how their data differ from this one's."""
     changes = []
     for other in self.others:
       (stage, step, _), path = other.checkpoint, other.folder.path

@@ -1,45 +1,37 @@
-"""A config's programs as a run builds them, for devices that may be absent."""
+"""Builds a config's compiled programs without data, for devices that may be absent."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from sgcap_jax import _targets, defaults
 from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import (
   CaptionerSettings,
   ParserSettings,
-  Sources,
   TrainSettings,
 )
 from sgcap_jax._pipeline.parsing import load_parser, scoring
 from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs import networks
-from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pipeline.search import Search
 from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
 from sgcap_jax._pipeline.sources.perception import Perception
+from sgcap_jax._pipeline.trial import Trial, zeros_like
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import AXIS, Parallel, mesh_of
-from sgcap_jax._text import focus
-from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
-from sgcap_jax._text.word_vectors import WordVectors
-from sgcap_jax.data._batches.random_batches import random_batch
+from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._graphs.graphs import MOST_ATTRIBUTES
 from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
-from sgcap_jax.structs import Batch, GraphBatch
+from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._proposals import Proposals
 from sgcap_jax.tasks._relations import Relations
@@ -49,12 +41,11 @@ from sgcap_jax.vision import _backbones
 Traced = jax.stages.Traced
 Programs = dict[str, Callable[[], Traced]]  # Each is traced only when it is asked for.
 _CELL = 32  # pixels along the side of a grid's cell, in most backbones
-_LABELS = [str(number) for number in range(200)]
 _ANNOTATED = 64  # objects and relations, to which a parser's graphs are padded
 
 
 class Shapes(Parallel):
-  """Says where arrays would be, and puts none there."""
+  """Stands in for `Parallel`, with shapes and shardings in place of arrays."""
 
   def __init__(self, mesh: Mesh | AbstractMesh, platform: str) -> None:
     self._mode, self._mesh, self.platform = "shard_map", mesh, platform  # type: ignore[assignment]
@@ -68,7 +59,7 @@ class Shapes(Parallel):
     )
 
   def batch(self, one: PyTree, size: int) -> PyTree:
-    """A sharded batch of images like this one."""
+    """Returns the shapes of a sharded batch of `size` images like this one."""
     rows = len(self.devices), math.ceil(size / len(self.devices))
     return jax.tree.map(
       lambda x: jax.ShapeDtypeStruct(
@@ -85,9 +76,9 @@ def programs(
   memory: int | None = None,
   words: int = 9488,
   features: int = 768,
-  references: Sequence[Sequence[Sequence[int]]] = (((4,),),) * 64,
+  references: stages.References = (((4,),),) * 64,
 ) -> Programs:
-  """A config's programs as a run builds them, to lower or to compile without data.
+  """Builds a config's programs as a run does, to lower or to compile without data.
 
   Args:
     config: a captioner's or a parser's.
@@ -106,78 +97,23 @@ def programs(
     print(len(traced["decoding"]().lower().as_text()))
   """
   parallel = Shapes(mesh_of(devices), devices[0].platform)
-  return on_mesh(config, parallel, (devices[0], memory), words, features, references)
-
-
-def on_mesh(
-  config: ConfigDict,
-  parallel: Shapes,
-  extraction: tuple[jax.Device, int | None],
-  words: int,
-  features: int,
-  references: Sequence[Sequence[Sequence[int]]],
-) -> Programs:
-  """`programs` for any mesh. `extraction` has its own device, with so many bytes."""
-  devices, images = parallel.devices, len(references)
   if config.job == "parsing":
-    return _Parser(config, parallel, images).programs()
-  config = resolve.for_devices(config, len(devices), parallel.platform)
+    return _Parser(config, parallel, len(references)).programs()
+  config = resolve.for_devices(config, len(parallel.devices), parallel.platform)
   configs.check_trainable(config)
-  if config.graphs.source == "auto":
-    config.graphs.source = resolve.named_graph_source(config.graphs) or "captions"
-  if config.train.focus is None:
-    config.train.focus = resolve.FOCUS
-  left_to_data = configs.open_keys(config)
-  config = configs.with_keys_of(
-    config, defaults.captioning(), left_to_data.__contains__
-  )
-  settings = CaptionerSettings.read(config)
+  settings = CaptionerSettings.read(resolve.without_data(config))
   sources, parser = settings.sources, None
-  programs = _captioner(settings, parallel, words, features, references)
+  traced = _captioner(settings, parallel, words, features, references)
   if sources.needs_parser and sources.graphs.parser:
     parser = RunningParser.loaded(load_parser.named(sources.graphs.parser), sources)
   elif sources.needs_parser:
-    untrained = _Parser(configs.of_parser(sources, None), parallel, images)
+    untrained = _Parser(configs.for_parser(sources, None), parallel, len(references))
     parser = RunningParser(untrained.settings, untrained.trained)
-    programs |= untrained.programs()
+    traced |= untrained.programs()
   for source in Perception(sources, parser).steps:
     if source.program:  # Tracing it loads a pretrained network, for its shapes.
-      programs[source.program] = functools.partial(source.trace, *extraction)
-  return programs
-
-
-def stand_ins(
-  sources: Sources, words: int, features: int, regions: int
-) -> tuple[Lexicon, Batch]:
-  """Makes up a lexicon, and a batch of one image with so many regions of that width."""
-  vectors = np.ones((len(_LABELS), sources.vectors.width), np.float32)
-  lexicon = Lexicon(
-    Vocabulary([f"w{number}" for number in range(words - NUM_SPECIAL)]),
-    Vocabulary(_LABELS),
-    WordVectors(_LABELS, vectors, 1.0) if sources.uses_graphs else None,
-  )
-  one = random_batch(
-    1,
-    words=words,
-    labels=len(_LABELS),
-    length=sources.data.max_length,
-    regions=regions,
-    width=features,
-    objects=sources.graphs.max_objects,
-    relations=sources.graphs.max_relations,
-  )
-  graph: Any = one.graph
-  nodes = np.ones((1, graph.labels.size + graph.predicates.size), np.float32)
-  attributes = np.zeros((*graph.labels.shape, MOST_ATTRIBUTES), np.int32)
-  graph = graph.replace(
-    scores=nodes, attributes=attributes if sources.graphs.attributes else None
-  )
-  one = dataclasses.replace(
-    one,
-    regions=one.regions if sources.uses_regions else None,
-    graph=graph if sources.uses_graphs else None,
-  )
-  return lexicon, one
+      traced[source.program] = functools.partial(source.trace, devices[0], memory)
+  return traced
 
 
 def _captioner(
@@ -185,29 +121,22 @@ def _captioner(
   parallel: Shapes,
   words: int,
   features: int,
-  references: Sequence[Sequence[Sequence[int]]],
+  references: stages.References,
 ) -> Programs:
-  cells = (settings.sources.regions.image_size // _CELL) ** 2
-  regions = (
-    cells
-    if settings.sources.regions.source == "grid"
-    else settings.sources.regions.count
+  regions, train = settings.sources.regions, settings.train
+  count = (
+    (regions.image_size // _CELL) ** 2 if regions.source == "grid" else regions.count
   )
-  lexicon, one = stand_ins(settings.sources, words, features, regions)
-  train, size = settings.train, settings.evaluate.batch_size
-  captioning = networks.make_captioning(settings, lexicon, platform=parallel.platform)
+  trial, size = Trial(settings, words, count, features), settings.evaluate.batch_size
+  captioning, one = trial.captioning(parallel.platform), trial.batch
   params = _zeros(captioning.init, jax.random.key(0), one)
 
   def stage(name: str) -> Stage:
-    offered = dict(captioning=captioning, references=references)
-    task = _targets.build(train.stages[name].task, f"train.{name}.task", **offered)
+    task = stages.make_task(train, name, captioning, references)
     return stages.make_stage(train, name, task, len(references))
 
   def update(name: str) -> Traced:
-    batch = one
-    if train.focus and captioning.model.can_steer:
-      none = np.zeros((*one.captions.shape[:2], *focus.SHAPE), np.int32)
-      batch = dataclasses.replace(one, focus=none)  # type: ignore[arg-type]
+    batch = trial.for_training(one)
     return _update(train, stage(name), params, batch, parallel, len(references))
 
   def validation() -> Traced:
@@ -217,8 +146,8 @@ def _captioner(
 
   def decoding() -> Traced:
     frequencies = functools.partial(DocumentFrequencies.of, references)
-    given = captioning, params, words, settings.decode, parallel, frequencies
-    search = Search(*given).captions()
+    decode = settings.decode
+    search = Search(captioning, params, words, decode, parallel, frequencies).captions()
     return search.func.trace(*search.args, parallel.batch(one, size))  # type: ignore[attr-defined]
 
   updates = {name: functools.partial(update, name) for name in STAGES}
@@ -237,7 +166,9 @@ class _Parser:
       settings, data.max_classes, data.max_predicates
     )
     pixels = np.zeros((1, side, side, 3), np.uint8) if self._parsing.proposals else None
-    parts: Any = np.zeros(1, np.int32), pixels, _graph(_ANNOTATED, _ANNOTATED)
+    encode = Vocabulary([]).encode
+    graph = graphs.stack([Graph.empty()], encode, encode, _ANNOTATED, _ANNOTATED)
+    parts: PyTree = np.zeros(1, np.int32), pixels, graph
     self._one = GraphBatch(*parts)
 
   def programs(self) -> Programs:
@@ -275,18 +206,12 @@ class _Parser:
   def _proposals(self) -> Traced:
     frozen = dict(self._weights[1])
     params = frozen.pop("proposals")
-    task = Proposals(
-      self._parsing, frozen, **self.settings.train.stages["proposals"].task
-    )
-    return self._update("proposals", task, params)
+    return self._update("proposals", params, Proposals, frozen)
 
   def _relations(self) -> Traced:
     (params, frozen), model = self._weights, self._parsing.model
     counts = np.ones(model.num_classes), np.ones(model.num_predicates)
-    task = Relations(
-      self._parsing, frozen, *counts, **self.settings.train.stages["relations"].task
-    )
-    return self._update("relations", task, params)
+    return self._update("relations", params, Relations, frozen, *counts)
 
   def _recall(self) -> Traced:
     ranks = functools.partial(scoring.ranks_of_batch, self._parsing)
@@ -294,8 +219,12 @@ class _Parser:
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)
 
-  def _update(self, name: str, task: Task, params: Params) -> Traced:
-    stage = stages.make_stage(train := self.settings.train, name, task, self._images)
+  def _update(
+    self, name: str, params: Params, make_task: Callable[..., Task], *arguments: PyTree
+  ) -> Traced:
+    train = self.settings.train
+    task = make_task(self._parsing, *arguments, **train.stages[name].task)
+    stage = stages.make_stage(train, name, task, self._images)
     return _update(train, stage, params, self._one, self._parallel, self._images)
 
 
@@ -314,11 +243,5 @@ def _update(
   return update.trace(*shared, parallel.batch(one, train.batch_size))
 
 
-def _graph(objects: int, relations: int) -> PyTree:
-  encode = Vocabulary(_LABELS).encode
-  return graphs.stack([Graph.empty()], encode, encode, objects, relations)
-
-
 def _zeros(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-  shapes = jax.eval_shape(function, *arguments)
-  return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+  return zeros_like(jax.eval_shape(function, *arguments))

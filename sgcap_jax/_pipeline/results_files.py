@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from etils.epath import Path
 
@@ -80,15 +79,15 @@ def score(
 def compare(
   systems: Sequence[Mapping[str, str]],
   references: References,
-  options: Mapping[str, Any],
+  options: Scores,
   examples: int,
 ) -> Scores:
-  """The bootstrap of two systems, with so many images on which they differ most."""
-  a, b = (captions.by_reference_ids(own, references) for own in systems)
-  found = compare_captions(a, b, references, **options)
+  """Compares two systems by the bootstrap, and lists images where they differ most."""
+  a, b = (captions.by_reference_ids(system, references) for system in systems)
+  tests = compare_captions(a, b, references, **options)
   if not examples:
-    return found
-  of_a, of_b = (
+    return tests
+  scores_a, scores_b = (
     score_captions(
       x, references, "CIDEr", per_image=True, tokenizer=options["tokenizer"]
     )
@@ -99,14 +98,14 @@ def compare(
       "image_id": i,
       "a": a[i],
       "b": b[i],
-      "CIDEr": [x["per_image"][i]["CIDEr"] for x in (of_a, of_b)],
+      "CIDEr": [x["per_image"][i]["CIDEr"] for x in (scores_a, scores_b)],
       "references": list(references[i]),
     }
     for i in a
     if a[i] != b[i]
   ]
   rows.sort(key=lambda row: -abs(row["CIDEr"][0] - row["CIDEr"][1]))
-  return found | {"examples": rows[:examples]}
+  return tests | {"examples": rows[:examples]}
 
 
 def scoring_options(
@@ -114,8 +113,8 @@ def scoring_options(
   tokenizer: Tokenizer | str | None,
   vectors: File | None,
   spice_jars: File | None,
-) -> dict[str, Any]:
-  """The checked arguments of `metrics.score_captions`."""
+) -> Scores:
+  """Checks the options of a command, and returns them for `metrics.score_captions`."""
   names = metric_names(DEFAULT_METRICS if metrics is None else metrics)
   if vectors and not storage.absolute(vectors).is_file():
     raise UserError(f"--vectors is {vectors}, which is not a file.")

@@ -1,12 +1,11 @@
 """A trained run and prepared data, as the Python API hands them out."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -49,21 +48,18 @@ S = TypeVar("S", bound="_Lazy")
 
 
 class _Lazy:
-  """Reads files when it is asked, with the trust that it was opened with."""
+  """Remembers which modules were trusted when it was made, to read files later."""
 
   def __init__(self) -> None:
     self._trusting = trust.current()
 
-  @contextlib.contextmanager
-  def _reading(self) -> Iterator[None]:
-    with self._trusting(), terminal.root_logger_kept():
-      yield
-
 
 def _reads(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+  """Runs a method of a `_Lazy` with the trust that it remembers."""
+
   @functools.wraps(method)
   def reading(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-    with self._reading():
+    with self._trusting(), terminal.root_logger_kept():
       return method(self, *args, **kwargs)
 
   return reading
@@ -89,13 +85,11 @@ class _Stored(_Lazy):
 
   @_reads
   def _is_as_stored(self) -> bool:
-    """Whether its settings are the workdir's. Another path may lead to other data."""
-    job, found = (
-      self._config.job,
-      configs.differences(self._folder.config(), self._config),
-    )
-    inputs = set(schema.having(Effect.MOVABLE, found, job)) - {"data.dir"}
-    return not inputs and not schema.lacking(Effect.NEUTRAL, found, job)
+    """Tells whether its settings, and the paths of its data, are the workdir's own."""
+    job = self._config.job
+    changed = configs.differences(self._folder.config(), self._config)
+    inputs = set(schema.having(Effect.MOVABLE, changed, job)) - {"data.dir"}
+    return not inputs and not schema.lacking(Effect.NEUTRAL, changed, job)
 
   def history(self) -> list[history.Row]:
     """The logged steps: `stage`, `step`, `loss`, `validation_loss` and so on."""
@@ -211,15 +205,14 @@ class Run(_Stored):
 
   @_reads
   def _stored(self, split: str, name: str, read: Callable[[Path], T]) -> T | None:
-    """A stored file of results, if they are of these weights and settings."""
+    """Reads a stored file of results, if these weights and settings made it."""
     check_choice("The split", split, SPLITS)
     folder = self._folder.results(split)
     file = folder / outputs.SCORES
     if split in self._results or not (file.exists() and self._is_as_stored()):
       return None
     method = evaluate.scoring_method(self._trained)
-    with storage.parsing(file):
-      scores = storage.read_json(file)  # Those of 0.1.0 lack some of the keys.
+    with storage.parsing_json(file) as scores:  # Release 0.1.0 stored fewer keys.
       is_same = all(scores.get(key, value) == value for key, value in method.items())
     return read(folder / name) if is_same and (folder / name).exists() else None
 
@@ -273,7 +266,7 @@ class PreparedData(_Lazy):
     self._all, self._prepared = prepared, kept
     self._settings, self._sources = settings, settings.sources
 
-  def summary(self) -> dict[str, Any]:
+  def summary(self) -> Scores:
     """What `sgcap prepare` prints."""
     return summary.summarise(self._prepared, self._sources)
 
@@ -319,7 +312,7 @@ class PreparedGraphs:
     self._corpus = corpus
     self.classes, self.predicates = corpus.vocabulary
 
-  def summary(self) -> dict[str, Any]:
+  def summary(self) -> Scores:
     """What `sgcap prepare` prints."""
     return self._corpus.summary() | self._corpus.issues()
 

@@ -63,7 +63,10 @@ def _consensus(
   length_penalty: float,
   **rules: PyTree,
 ) -> Array:
-  """All images have the same key, so that a caption depends on its photograph alone."""
+  """Picks the beams that agree best with sampled captions.
+
+  All images get the same random key, so that a caption depends on its photograph alone.
+  """
   keys, size = jnp.broadcast_to(jax.random.key(0), keys.shape), max(beam_size, count)
   beams = dict(beam_size=size, length_penalty=length_penalty)
   candidates = _beam(decoder, encoding, keys, size, **beams, **rules)
@@ -75,19 +78,22 @@ def _consensus(
 
 class Method(NamedTuple):
   decode: Callable[..., Array]  # gives [B, count, T] captions
-  keys: tuple[str, ...]  # its own, under `decode`
-  ranks: bool  # whether they come best first
-  takes_cider: bool = False  # with the training captions' document frequencies
+  keys: tuple[str, ...]  # the keys of the `decode` section that it takes
+  ranks: bool  # whether its captions come best first
+  takes_cider: bool = False  # whether it needs the training captions' CIDEr-D
 
 
-_OF_BEAM = ("beam_size", "length_penalty")
+_BEAM_KEYS = ("beam_size", "length_penalty")
 METHODS = {
-  "beam": Method(_beam, _OF_BEAM, ranks=True),
+  "beam": Method(_beam, _BEAM_KEYS, ranks=True),
   "greedy": Method(_greedy, (), ranks=True),
   "sample": Method(_sample, ("temperature", "top_k", "top_p"), ranks=False),
-  "diverse": Method(_diverse, (*_OF_BEAM, "diversity"), ranks=True),
+  "diverse": Method(_diverse, (*_BEAM_KEYS, "diversity"), ranks=True),
   "consensus": Method(
-    _consensus, (*_OF_BEAM, "voters", "voter_temperature"), ranks=True, takes_cider=True
+    _consensus,
+    (*_BEAM_KEYS, "voters", "voter_temperature"),
+    ranks=True,
+    takes_cider=True,
   ),
 }
 
@@ -161,8 +167,8 @@ class Search:
   def _search(
     self, count: int, params: Params, constants: PyTree, batch: Batch
   ) -> Array:
-    (of_model, tables, scorers), key = constants
-    captioning = self._captioning.with_constants(of_model)
+    (model_constants, tables, scorers), key = constants
+    captioning = self._captioning.with_constants(model_constants)
     if batch.focus is not None and self._guidance and captioning.model.can_steer:
       guided = Guided(captioning.model, self._guidance)
       frozen = captioning.frozen and {"model": captioning.frozen}

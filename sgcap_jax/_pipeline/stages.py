@@ -1,22 +1,32 @@
-"""From the `train` section of a captioner's or a parser's config to the trainer."""
+"""Builds the stages and the trainer that a config's `train` section describes."""
 
 import logging
 import math
+from collections.abc import Callable, Sequence
 
-from sgcap_jax import training
+from sgcap_jax import _targets, training
 from sgcap_jax._pipeline.config.sections import TrainSettings
 from sgcap_jax._pipeline.runs import lease
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, STAGES, Workdir
-from sgcap_jax.tasks import Task
+from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
 _FEWEST_TO_CHOOSE = 10  # validation images
+References = Sequence[Sequence[Sequence[int]]]  # each image's captions, as word ids
 
 
 def checkpoint_to_keep(validation_images: int) -> str:
-  """`best` or `last`. On a few images, a score is 0 or mostly luck."""
+  """Chooses `best`, or `last` if too few images validate for a score to be trusted."""
   return "best" if validation_images >= _FEWEST_TO_CHOOSE else "last"
+
+
+def make_task(
+  train: TrainSettings, stage: str, captioning: Captioning, references: References
+) -> Task:
+  """Builds a captioner's task. `references` are the training captions' word ids."""
+  spec, key = train.stages[stage].task, f"train.{stage}.task"
+  return _targets.build(spec, key, captioning=captioning, references=references)
 
 
 def make_stage(
@@ -26,7 +36,7 @@ def make_stage(
   images: int,
   workdir: Workdir | None = None,
 ) -> training.Stage:
-  """A stage. `max_steps` cuts the learning rate's curve short, and does not fit it."""
+  """Builds a stage. `max_steps` stops it early, without shortening its schedule."""
   stage = train.stages[name]
   learning_rate = training.learning_rate_schedule(
     math.ceil(images / train.batch_size),
@@ -64,8 +74,9 @@ def make_trainer(
   seed: int,
   validation_batch_size: int,
   parallel: training.Parallel,
+  note_step: Callable[[int], object] = lambda step: None,
 ) -> training.Trainer:
-  """A trainer on the training and validation `splits`."""
+  """Builds a trainer on the training and validation `splits`."""
   if keeps_last := workdir.description().keeps == "last":
     _log.warning(
       "With %d validation images, a score cannot tell checkpoints apart. In its place "
@@ -73,9 +84,10 @@ def make_trainer(
       len(splits[1] or ()),
     )
 
-  def on_step(*_: object) -> None:
+  def on_step(step: int, metrics: object) -> None:
     lease.check(workdir.path)
     journal.note_step()
+    note_step(step)
 
   return training.Trainer(
     *splits,

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
-  """`job` says what this host is about to do, which all must agree on."""
+  """Runs the checks that come before a job. All hosts must name the same `job`."""
   hosts.check_joined()
   cache_compilations()
   _check_hosts_agree(job, config, workdir)
@@ -37,7 +37,7 @@ def advise_on_cards() -> None:
 
 
 def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
-  """Checks a new model's backbones. Trained weights are held to their own hashes."""
+  """Checks the backbones' files for a new run. A trained run checks their hashes."""
   if config.get("train.init_from") or (workdir and Workdir(workdir).is_started()):
     return
   keys = ["parser.regions.backbone"] if "parser" in config else []
@@ -48,7 +48,7 @@ def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
 
 
 def _check_hosts_agree(job: str, config: ConfigDict, workdir: Path | None) -> None:
-  """Paths may differ, as mount points do, if they lead to the same files."""
+  """Refuses hosts with different settings. Paths may differ if they share files."""
   from sgcap_jax.data._store import builders
 
   settings = configs.flatten(config.to_dict())

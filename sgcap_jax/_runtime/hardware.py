@@ -52,3 +52,13 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
       raise
     reason = str(error).partition("RESOURCE_EXHAUSTED")[2].strip(": \n").split("\n")[0]
     raise UserError(f"A device ran out of memory ({reason}). {advice}") from error
+
+
+def cpu_for(purpose: str) -> jax.Device:
+  """Returns this host's CPU, or raises an error that says what needs it."""
+  try:
+    return jax.local_devices(backend="cpu")[0]
+  except RuntimeError as error:
+    raise UserError(
+      f"{purpose} needs the CPU too. Add cpu to JAX_PLATFORMS."
+    ) from error

@@ -142,6 +142,13 @@ def parsing(file: Path, *kinds: type[Exception]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def parsing_json(file: Path) -> Iterator[Any]:
+  """Yields the contents of a run's JSON file to a block that is `parsing` them."""
+  with parsing(file):
+    yield read_json(file)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[pathlib.Path]:
   """Yields a local scratch file, which becomes `path` if the block succeeds."""
   in_bucket = is_remote(path)
@@ -173,8 +180,12 @@ def json_text(value: object, indent: int | None = 1) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+  write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
   with replacing(path) as scratch:
-    scratch.write_text(text, "utf-8")
+    scratch.write_bytes(contents)
 
 
 def _reason(error: OSError) -> str:

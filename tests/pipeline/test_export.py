@@ -11,9 +11,9 @@ from huggingface_hub import ModelCard
 from stand_ins import hub
 
 from sgcap_jax import UserError, experiment, inference, main
+from sgcap_jax._pipeline import export
 from sgcap_jax._pipeline.runs import ancestry, exports
 from sgcap_jax._pipeline.runs.workdir import GRAPH_INDEX
-from sgcap_jax._pipeline.sharing import card, export
 from sgcap_jax.data._graphs import retrieval
 
 SETTINGS = own_photos.CHEAP | {
@@ -88,7 +88,9 @@ def test_the_card_has_the_scores_and_accounts_for_each_file(trained, model):
 def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_path):
   settings = {"regions.backbone": tmp_path, "graphs.source": "spatial"}
   config = export._without_paths(experiment.load_config("coco.py", settings))
-  text = card.render(config, [], experiment.Checkpoint("self_critical", 1, 0), {}, None)
+  text = export.render(
+    config, [], experiment.Checkpoint("self_critical", 1, 0), {}, None
+  )
   assert f"`./{tmp_path.name}`" in text and "--config.regions.backbone=WEIGHTS" in text
   assert "`facebook/detr-resnet-50`" in text  # It runs that, and is no fine-tune of it.
   assert ModelCard(text).data.base_model is None

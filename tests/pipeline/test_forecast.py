@@ -11,7 +11,6 @@ import runs
 
 from sgcap_jax import UserError, experiment
 from sgcap_jax._pipeline import forecast
-from sgcap_jax._pipeline.captioning import costs
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.forecast import Part
 from sgcap_jax._pipeline.prepare import resolve
@@ -54,7 +53,7 @@ def test_the_time_left_is_that_of_the_steps_and_validations(tmp_path, clock, log
   config = runs.tiny_config(settings | {"train.cross_entropy.validate_every": 1})
   sizes = {"train": 1000, "val": 100, "test": 100}
   captions = {split: [["a b"]] * count for split, count in sizes.items()}
-  plan = costs.TrainingForecast(
+  plan = forecast.TrainingForecast(
     CaptionerSettings.read(config), Workdir(absolute(tmp_path)), Parallel(), captions
   )
   plan.note_size({"w": np.zeros((1000, 1000))})
@@ -103,7 +102,7 @@ def test_a_run_that_cannot_fit_is_refused_before_extraction(tmp_path, monkeypatc
 def test_training_is_timed_before_a_long_extraction(tmp_path, lengthy):
   config = resolve.for_devices(runs.tiny_config({"train.focus": 0.3}), 4, "cpu")
   captions = dict.fromkeys(("train", "val", "test"), [["a b c", "a b"]] * 50)
-  plan = costs.TrainingForecast(
+  plan = forecast.TrainingForecast(
     CaptionerSettings.read(config), Workdir(absolute(tmp_path)), Parallel(), captions
   )
   regions = {"count": 4, "width": 8}

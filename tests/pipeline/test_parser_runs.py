@@ -12,12 +12,12 @@ import tiny_detr
 from etils.epath import Path
 
 from sgcap_jax import main
+from sgcap_jax._pipeline import export
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import ParserSettings
 from sgcap_jax._pipeline.parsing import job, scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus, GivenGraphs
 from sgcap_jax._pipeline.runs.workdir import Workdir
-from sgcap_jax._pipeline.sharing import export
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._datasets import scenes

@@ -64,7 +64,7 @@ def test_launches_count_a_loops_body_for_each_trip():
 
 @pytest.mark.parametrize("name", ["demo", "coco"])
 @pytest.mark.usefixtures("lengthy")
-def test_every_program_lowers_for_32_tpus(name, tmp_path):
+def test_every_program_lowers_for_32_tpus(name, tmp_path, monkeypatch):
   """This needs no libtpu, and finds any operation that a TPU lacks."""
   settings = {"train.batch_size": 64, "parser.train.batch_size": 32}
   settings |= {
@@ -74,14 +74,9 @@ def test_every_program_lowers_for_32_tpus(name, tmp_path):
   }
   config = configs.override(configs.from_file(f"configs/{name}.py"), settings)
   mesh = AbstractMesh((32,), (AXIS,), (AxisType.Auto,))
-  found = programs.on_mesh(
-    config,
-    programs.Shapes(mesh, "tpu"),
-    (jax.devices("cpu")[0], 16 * 10**9),
-    99,
-    8,
-    [[[4, 5]]] * 64,
-  )
+  pod = programs.Shapes(mesh, "tpu")
+  monkeypatch.setattr(programs, "Shapes", lambda *_: pod)
+  found = programs.programs(config, jax.devices()[:1], memory=16e9, words=99, features=8)
   own = {"proposals", "regions"} if name == "demo" else {"detector", "regions"}
   assert found.keys() == own | {
     *("cross_entropy", "self_critical", "validation", "decoding"),

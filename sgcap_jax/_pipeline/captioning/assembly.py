@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgcap_jax import _targets
 from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
@@ -50,7 +50,7 @@ class Assembly:
     )
 
   def training_batches(self) -> Batches:
-    """Those that a trainer reads, which alone have focuses from their own captions."""
+    """Returns the training split, with focuses drawn from its captions if needed."""
     train, share = self.batches("train"), self.settings.train.focus
     if not (share and self.captioning.model.can_steer):
       return train
@@ -76,11 +76,8 @@ class Assembly:
     )
 
   def task(self, stage: str) -> Task:
-    return _targets.build(
-      self.settings.train.stages[stage].task,
-      f"train.{stage}.task",
-      captioning=self.captioning,
-      references=self._references,
+    return stages.make_task(
+      self.settings.train, stage, self.captioning, self._references
     )
 
   @functools.cached_property
@@ -89,7 +86,7 @@ class Assembly:
 
   @functools.cached_property
   def validation_cider(self) -> Callable[[np.ndarray], float]:
-    """CIDEr-D as `score` gives it, but on the device."""
+    """A function that scores the validation split's captions by CIDEr-D."""
     validation, known = self.batches("val").examples, self.lexicon.words.words
     seen = {word for e in validation for text in e.tokens for word in text.split()}
     every_word = Vocabulary([*known, *sorted(seen.difference(known))])

@@ -1,16 +1,17 @@
 """Decodes a split with a run's checkpoint, and scores the captions."""
 
+import collections
 import dataclasses
 import functools
+import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from etils.epath import Path
 
 from sgcap_jax import metrics
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import fit, search
-from sgcap_jax._pipeline.captioning import grounding
 from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
@@ -25,11 +26,21 @@ from sgcap_jax._pipeline.runs.outputs import CAPTIONS, PER_IMAGE, SCORES, Scores
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hosts, storage
 from sgcap_jax._runtime.parallel import Parallel, Predict, predict_all
+from sgcap_jax._text.tuples import Tuple
+from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.formats import coco
-from sgcap_jax.data._records import SPLITS
+from sgcap_jax.data._graphs import retrieval
+from sgcap_jax.data._io import names
+from sgcap_jax.data._records import SPLITS, Graph, Json
 from sgcap_jax.data._store import digests
+from sgcap_jax.metrics import _chair
 
 _log = logging.getLogger(__name__)
+_KINDS = {"objects": 1, "attributes": 2, "triples": 3}  # with their tuples' lengths
+_INSTANCE_KEYS = {
+  *("images", "annotations", "categories"),
+  *("id", "image_id", "category_id", "name", "file_name"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +64,7 @@ def check_settings(settings: CaptionerSettings) -> None:
   settings.sources.tokenizer()
   metrics.metric_names(settings.evaluate.metrics.split(","))
   if (file := settings.evaluate.vectors) and not Path(file).is_file():
-    raise UserError(f"evaluate.vectors is {file}, which is not a file.")
+    raise UserError(f"vectors is {file}, which is not a file.")
 
 
 def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
@@ -74,7 +85,7 @@ def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
 
 
 def check_words(data: DataSettings, prepared: Prepared, run: Workdir) -> None:
-  """Checks a run begun in format 1, which has no seal, against its data's words."""
+  """Refuses an edited vocabulary in a run of format 1, which has no checksums."""
   if run.description().seal:
     return
   if run.lexicon().words.words != lexicon.count_words(prepared.splits, data).words:
@@ -102,7 +113,7 @@ class Evaluation:
 
   @classmethod
   def load(cls, model: TrainedModel) -> "Evaluation":
-    """Prepares the data that the model's settings name, without any that it learned."""
+    """Prepares the data that a model's settings name, less any images it learned."""
     model, changes = checked(model)
     sources, run = model.settings.sources, model.folder
     prepared, data_changes = Binding(sources, run).prepare()
@@ -111,7 +122,9 @@ class Evaluation:
     run.check_same_features(prepared.fingerprints)
     prepared = leaks.with_note_on_ancestors(prepared, run, sources)
     learned = [
-      x for m in model.members for x in leaks.of_run(m.folder, sources, prepared)
+      x
+      for m in model.members
+      for x in leaks.learned_images(m.folder, sources, prepared)
     ]
     if data_changes and _is_benchmark(sources, run, prepared, learned):
       images = [x for examples in prepared.splits.values() for x in examples]
@@ -131,7 +144,7 @@ class Evaluation:
     return Assembly(self.prepared, self.model.lexicon, self.model.settings)
 
   def results(self, split: str, again: bool = False) -> Results:
-    """Writes `results/<split>/`, unless it holds these very results and not `again`."""
+    """Scores a split and saves the results, or reads them unless `again` is set."""
     prepared = self.prepared
     check_choice("--split", split, SPLITS)
     if split not in prepared.emptied:
@@ -210,7 +223,7 @@ class Evaluation:
       novel = sum(caption not in trained_on for caption in captions.values())
       scores["novel_captions"] = novel / len(captions)
     root = self.assembly.sources.data.root
-    scores |= grounding.scores(prepared.splits[split], captions, root) | method
+    scores |= _grounding_scores(prepared.splits[split], captions, root) | method
     if notes := prepared.notes + scores.pop("notes", []):
       scores["notes"] = notes
     return scores, rows
@@ -230,7 +243,7 @@ def scoring_method(model: TrainedModel) -> Scores:
 def _stored_results(
   folder: Path, method: Scores
 ) -> tuple[Scores, dict[str, str], list[Scores]] | None:
-  """Reads a folder's scores, captions and per-image scores, if this method made them."""
+  """Reads the scores, captions and per-image scores that this method stored."""
   if not all((folder / name).exists() for name in (SCORES, CAPTIONS, PER_IMAGE)):
     return None
   scores = storage.read_json(folder / SCORES)
@@ -243,9 +256,9 @@ def _stored_results(
 def _is_benchmark(
   sources: Sources, run: Workdir, prepared: Prepared, learned: Collection[str]
 ) -> bool:
-  """Tells whether these data are not the run's own, and only our hash has split them.
+  """Tells whether these data are new to the run, and no file splits them.
 
-  A user who changes the settings of that hash asks for its splits.
+  All their images are then scored, unless the user changed a setting of the split.
   """
   stored = run.sources()
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
@@ -257,3 +270,75 @@ def _is_benchmark(
   unsplit = dataclasses.replace(sources.data, val_fraction=0.0, test_fraction=0.0)
   images = Importer(dataclasses.replace(sources, data=unsplit)).images.values()
   return all(image["split"] == "train" for image in images)
+
+
+def _grounding_scores(
+  examples: Sequence[StoredExample], captions: Mapping[str, str], root: str | None
+) -> dict[str, Json]:
+  """Computes tuple precision, recall and CHAIR where possible. They need English."""
+  if not retrieval.is_english_enough([example.captions for example in examples]):
+    return {}
+  scores: dict[str, Json] = {}
+  if examples[0].graph is not None:
+    scores["graph_tuples"] = _tuple_scores(examples)
+  if root and (objects := _annotated(examples, Path(root))):
+    scores |= metrics.chair(
+      captions, {x.image_id: x.captions for x in examples}, objects
+    )
+  return scores
+
+
+def _tuple_scores(examples: Sequence[StoredExample]) -> dict[str, dict[str, float]]:
+  """Scores the graphs' objects, attributes and triples against the references'."""
+  both, held, stated = (collections.Counter[int]() for _ in range(3))
+  for example in examples:
+    ours = _tuples(example.graph or Graph.empty())
+    theirs = retrieval.stated(example.captions).keys()
+    for counter, tuples in ((both, ours & theirs), (held, ours), (stated, theirs)):
+      counter.update(map(len, tuples))
+  return {
+    kind: {"precision": both[n] / held[n], "recall": both[n] / max(1, stated[n])}
+    for kind, n in _KINDS.items()
+    if held[n]
+  }
+
+
+def _tuples(graph: Graph) -> set[Tuple]:
+  described = zip(graph.labels, graph.attributes, strict=True)
+  tuples: list[Tuple] = [
+    (label, x) for label, attributes in described for x in attributes
+  ]
+  tuples += [(s, retrieval.in_base_form(p), o) for s, p, o in graph.triples()]
+  return {*map(retrieval.in_singular, [*tuples, *zip(graph.labels)])}
+
+
+def _annotated(
+  examples: Sequence[StoredExample], root: Path
+) -> dict[str, set[str]] | None:
+  """Returns each image's classes, if COCO's instance files list every image."""
+  photos = {x.image_id: names.stem(x.file_name) for x in examples}
+  wanted, classes = set(photos.values()), dict[str, set[str]]()
+  # The validation files come first, as they are smaller and have Karpathy's images.
+  for file in sorted(storage.children(root / "annotations"), reverse=True):
+    if file.match("instances_*.json") and wanted - classes.keys():
+      try:
+        classes |= _read_instances(file)
+      except (ValueError, LookupError, TypeError, OSError) as error:
+        _log.warning("%s cannot be read for CHAIR: %r.", file, error)
+  return None if wanted - classes.keys() else {i: classes[photos[i]] for i in photos}
+
+
+def _read_instances(file: Path) -> dict[str, set[str]]:
+  """Reads the classes in each photograph, unless they are not COCO's 80 classes."""
+
+  def without_outlines(entry: dict[str, Json]) -> dict[str, Json]:
+    return {key: entry[key] for key in _INSTANCE_KEYS.intersection(entry)}
+
+  content = json.loads(file.read_bytes(), object_hook=without_outlines)
+  labels = {x["id"]: x["name"] for x in content["categories"]}
+  if set(labels.values()) != _chair.CLASSES:
+    return {}
+  classes = collections.defaultdict(set)
+  for x in content["annotations"]:
+    classes[x["image_id"]].add(labels[x["category_id"]])
+  return {names.stem(x["file_name"]): classes[x["id"]] for x in content["images"]}

@@ -1,6 +1,5 @@
-"""The whole job: prepare, cross-entropy, self-critical, evaluate."""
+"""Runs a captioner's whole job: prepares, trains both stages, and evaluates."""
 
-import dataclasses
 import logging
 
 import jax
@@ -11,16 +10,16 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import fit, stages
 from sgcap_jax._pipeline.captioning import evaluate, transfer
 from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
-from sgcap_jax._pipeline.captioning.costs import TrainingForecast
 from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
+from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import ancestry, inheriting, outputs, own_code
+from sgcap_jax._pipeline.runs import ancestry, outputs, own_code
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
@@ -70,13 +69,13 @@ def run(
 def _prepare(
   config: ConfigDict, workdir: Workdir, parallel: Parallel
 ) -> tuple[ConfigDict, Prepared]:
-  """Prepares the data, and returns them after the config with what they decide."""
+  """Prepares the data. Returns the config, completed from them, and the data."""
   settings = CaptionerSettings.read(config)
   sources = settings.sources
   binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
   _check_captions(config, workdir, binding)
-  ancestors = leaks.of_ancestors(sources, workdir)
+  ancestors = leaks.ancestors_images(sources, workdir)
   images, most = binding.files.subset()[0].values(), sources.data.max_images
   captions = {
     split: [x["tokens"] for x in images if x["split"] == split][:most]
@@ -94,7 +93,7 @@ def _prepare(
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
   texts = (text for example in prepared.splits["train"] for text in example.tokens)
   config = resolve.with_min_length(config, texts)
-  trained_on = TrainedOn(leaks.of_training(prepared), ancestors)
+  trained_on = TrainedOn(leaks.training_images(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
   _warn_of_cuts(prepared, sources.data.max_length)
   return config, prepared
@@ -116,6 +115,7 @@ def _train(
     seed=assembly.sources.seed,
     validation_batch_size=assembly.settings.evaluate.batch_size,
     parallel=parallel,
+    note_step=lambda step: plan.note_step(name, step),
   )
   names = [name for name in STAGES if settings.stages[name].epochs]
   _log.info(
@@ -123,14 +123,6 @@ def _train(
     "validation images. The final scores use decode.method=%s.",
     assembly.settings.decode.method,
   )
-  keep_alive = trainer.on_step
-
-  def on_step(step: int, metrics: dict[str, jax.Array]) -> None:
-    if keep_alive:
-      keep_alive(step, metrics)
-    plan.note_step(name, step)
-
-  trainer = dataclasses.replace(trainer, on_step=on_step)
   # All the tasks are built now, so that a mistake in a later one shows at once.
   for position, task in enumerate([*map(assembly.task, names)]):
     name, earlier = names[position], names[:position]
@@ -145,9 +137,9 @@ def _train(
 def _first_params(
   assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
 ) -> Params:
-  """What a stage starts from; only the shapes, if it will resume."""
+  """Returns the parameters that a stage starts from, or their shapes if it resumes."""
   stored = Checkpoints(workdir.checkpoints(stage))
-  if earlier:  # There is something whole to go back to.
+  if earlier:  # If all its checkpoints are damaged, this stage can start again.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
   if stored.steps():
     return jax.eval_shape(lambda: transfer.random_params(assembly))
@@ -157,7 +149,7 @@ def _first_params(
 
 
 def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
-  """Checks all that needs no data, since preparing can take hours."""
+  """Runs every check that needs no data, since preparing can take hours."""
   train, sources = config.train, Sources.of(config)
   configs.check_trainable(config)
   if not any(train[stage].epochs for stage in STAGES):
@@ -187,16 +179,16 @@ def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> N
   if workdir.is_started() and not binding.has_own_files:
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
     fit.check_same_data(config, workdir, workdir.data_changes(fingerprints))
-  found = [image["split"] for image in files.subset()[0].values()]
+  splits = [image["split"] for image in files.subset()[0].values()]
   for split in SPLITS:
-    check_has_images(split, found.count(split))
+    check_has_images(split, splits.count(split))
 
 
 def _warn_of_lost_checkpoint(workdir: Workdir) -> None:
   if not (file := workdir.results("test") / outputs.SCORES).exists():
     return
-  with storage.parsing(file):
-    scored = storage.read_json(file)["checkpoint"]
+  with storage.parsing_json(file) as scores:
+    scored = scores["checkpoint"]
     folder, step = workdir.checkpoints(scored["stage"]), scored["step"]
   if all(kept < step for kept in Checkpoints(folder).steps()):
     _log.warning(
@@ -219,15 +211,16 @@ def _warn_of_cuts(prepared: Prepared, max_length: int) -> None:
 def _open(
   workdir: Workdir, config: ConfigDict, prepared: Prepared, trained_on: TrainedOn
 ) -> None:
-  """Starts the workdir, or checks that it belongs to these data."""
-  config = inheriting.pinned(config, prepared.fingerprints)
+  """Writes a new run's files into the workdir, or updates those of a started run."""
+  config = ancestry.pinned(config, prepared.fingerprints)
 
   def count_ngrams(lexicon: Lexicon) -> DocumentFrequencies:
     return DocumentFrequencies.of(encoded(prepared.splits["train"], lexicon.words))
 
   if workdir.is_started():
     evaluate.check_words(Sources.of(config).data, prepared, workdir)
-    if (workdir.results("test") / outputs.SCORES).exists():  # They stay the run's own.
+    if (workdir.results("test") / outputs.SCORES).exists():
+      # Once the run is scored, it keeps the decoding settings that it was scored with.
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))

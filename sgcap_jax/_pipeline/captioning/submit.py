@@ -36,7 +36,7 @@ _TEST_LIST = "image_info_test2014.json"
 
 
 class _ServerImages(Importer):
-  """The server's images in place of the captioned ones."""
+  """Imports the images that COCO's server scores, in place of the captioned ones."""
 
   @functools.cached_property
   def parts(self) -> dict[str, dict[str, Record]]:

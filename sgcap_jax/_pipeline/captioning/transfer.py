@@ -1,4 +1,4 @@
-"""A run's first weights: random ones, or another run's with room for more words."""
+"""Makes a run's first weights: random ones, or a parent's with room for more words."""
 
 import dataclasses
 import logging
@@ -25,7 +25,7 @@ from sgcap_jax.tasks import Captioning
 
 _log = logging.getLogger(__name__)
 Shapes = dict[str, tuple[int, ...]]
-_NEW_WORDS_MARGIN = 3  # nats by which all new words start below one mean word
+_NEW_WORDS_MARGIN = 3  # Together, new words start so many nats below an average word.
 
 
 def first_params(assembly: Assembly) -> Params:
@@ -41,11 +41,7 @@ def random_params(assembly: Assembly) -> Params:
 
 def check_fits(model: ConfigDict, focus: float, parent: Workdir) -> None:
   """Refuses, without any data, model settings that the parent's weights do not fit."""
-  stored, lexicon, fingerprints = (
-    parent.config().model,
-    parent.lexicon(),
-    parent.fingerprints(),
-  )
+  stored, fingerprints = parent.config().model, parent.fingerprints()
   if bool(was := parent.config().train.focus) != bool(focus):
     raise UserError(
       f"train.init_from: the weights in {parent.path} take {'a' if was else 'no'} "
@@ -61,6 +57,7 @@ def check_fits(model: ConfigDict, focus: float, parent: Workdir) -> None:
     regions=batch.regions if "regions" in fingerprints else None,
     graph=batch.graph if "graphs" in fingerprints else None,
   )
+  lexicon = parent.lexicon()
   vectors = lexicon.label_vectors()
   old, new = (
     _shapes(
@@ -90,7 +87,7 @@ def _different(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
 
 
 def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
-  """The parent's best weights, grown so that they give the same captions.
+  """Grows the parent's best weights for new words, so that its captions stay.
 
   A new word starts as the mean word, whose logit is never the highest (Hewitt 2021).
   A new label starts as `<unk>`, which is what the parent took it for.

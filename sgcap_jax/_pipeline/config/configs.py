@@ -26,13 +26,13 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 
-# By the `data.version` of workdir formats 1 and 2.
+# Workdir formats 1 and 2 stored a `data.version`, which stood for these settings.
 _PIXELS: dict[object, dict[str, object]] = {
   1: {"data.deep_pixels": "full", "data.reduce_jpegs": False},
   2: {"data.deep_pixels": "extremes", "data.reduce_jpegs": True},
 }
 PIXEL_KEYS = tuple(_PIXELS[1])
-# Keys that a release lacked, with the values that act as it did.
+# A stored config that lacks one of these keys behaved as if it had this value.
 _LATER_PARSER_KEYS: dict[str, object] = {
   "data.fold": 0,
   "data.shuffle_photos": False,
@@ -53,15 +53,8 @@ _LATER_CAPTIONER_KEYS: dict[str, object] = {
 }
 
 
-def _migrated(stored: Mapping[str, object]) -> dict[str, object]:
-  """A whole stored config, in which a target and its arguments are one value."""
-  is_parser = stored["job"] == "parsing"
-  later = _LATER_PARSER_KEYS if is_parser else _LATER_CAPTIONER_KEYS
-  return _PIXELS[1] | later | with_renamed_keys(stored)
-
-
 def with_renamed_keys(stored: Mapping[str, object]) -> dict[str, object]:
-  """Any stored settings, with today's keys in place of those that are gone."""
+  """Returns stored settings with today's keys in place of those that are gone."""
   settings = dict(stored)
   if "data.version" in settings:
     settings |= _PIXELS[settings.pop("data.version")]
@@ -72,8 +65,9 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
   "captioning": defaults.captioning,
   "parsing": defaults.parsing,
 }
-Settings = Mapping[str, object]  # by dotted key. Text is read as a flag's would be.
-# Under these keys stand a target's own arguments, which we cannot know.
+# Settings are values by dotted key. Text is parsed as a command-line flag would be.
+Settings = Mapping[str, object]
+# Each of these keys holds a target with its arguments, which may have any names.
 _TARGETS = (
   *("model", "parser.model", "data.tokenizer", "regions.network", "graphs.maker"),
   *("train.cross_entropy.task", "train.self_critical.task"),
@@ -100,7 +94,7 @@ def from_file(name: str) -> ConfigDict:
     config = get_config(*arguments)
   except UserError:
     raise
-  except Exception as error:  # It is the user's own code.
+  except Exception as error:  # A config is the user's code, and may raise anything.
     raise UserError(f"{path} failed with {type(error).__name__}: {error}") from error
   if not isinstance(config, ConfigDict):
     raise UserError(f"get_config() in {path} should return a ConfigDict.")
@@ -108,10 +102,12 @@ def from_file(name: str) -> ConfigDict:
 
 
 def is_stored(name: str) -> bool:
+  """Tells whether a --config names a run's JSON file, and not a Python file."""
   return name.lower().endswith(".json") and ".py:" not in name
 
 
 def _find(path: pathlib.Path) -> pathlib.Path:
+  """Returns the config file at this path, or else the shipped config of that name."""
   if path.is_file():
     return path
   shipped = pathlib.Path(__file__).parents[3] / "configs"
@@ -124,7 +120,7 @@ def _find(path: pathlib.Path) -> pathlib.Path:
 
 
 def from_values(values: Mapping[str, Any]) -> ConfigDict:
-  """The defaults with these values over them, so that unset keys keep their types."""
+  """Puts these values over the defaults, so that unset keys keep their types."""
   check_choice("job", job := values.get("job", "captioning"), _DEFAULTS)
   config = _DEFAULTS[job]()
   known = flatten(config.to_dict(), stop_at=_TARGETS)
@@ -135,12 +131,13 @@ def from_values(values: Mapping[str, Any]) -> ConfigDict:
 
 
 def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDict:
-  """Stored settings, which are those of `file` in `folder`, if they are safe to use.
+  """Makes a config of the values in a `file` in a run's `folder`, if they are safe.
 
   A key that their release lacked takes that release's behaviour, and not the default.
   """
   with storage.parsing(file):
-    flat = _migrated(flatten(values, stop_at=_TARGETS))
+    later = _LATER_PARSER_KEYS if values["job"] == "parsing" else _LATER_CAPTIONER_KEYS
+    flat = _PIXELS[1] | later | with_renamed_keys(flatten(values, stop_at=_TARGETS))
     values = traverse_util.unflatten_dict(flat, sep=".")
     try:
       config = from_values(values)
@@ -151,9 +148,10 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   return config
 
 
-def of_parser(sources: Sources, photos: Path | None) -> ConfigDict:
-  """The config of the parser that a captioner trains. Its photographs are `photos`."""
-  data, place = sources.data, photos and str(photos)
+def for_parser(sources: Sources, photos: Path | None) -> ConfigDict:
+  """Returns the config of the parser that a captioner's run trains on `photos`."""
+  data = sources.data
+  place = photos and str(photos)
   values = copy.deepcopy({**sources.parser})
   values |= {"job": "parsing", "seed": sources.seed}
   values["data"] |= dict(root=sources.graphs.root or place, photos=place, dir=data.dir)
@@ -166,7 +164,10 @@ def of_parser(sources: Sources, photos: Path | None) -> ConfigDict:
 def with_keys_of(
   config: ConfigDict, other: ConfigDict, takes: Callable[[str], bool]
 ) -> ConfigDict:
-  """A copy, with the other's values for some keys. A target goes with its arguments."""
+  """Copies a config, with the other's value for each key that `takes` selects.
+
+  A target is taken together with all its arguments.
+  """
   values = flatten(config.to_dict(), stop_at=_TARGETS)
   for key, value in flatten(other.to_dict(), stop_at=_TARGETS).items():
     if takes(f"{key}.target" if key in _TARGETS else key):
@@ -175,10 +176,10 @@ def with_keys_of(
 
 
 def override(config: ConfigDict, settings: Settings) -> ConfigDict:
-  """A checked copy with these settings, and with its paths absolute."""
+  """Returns a checked copy of a config with these settings, and absolute paths."""
   config = copy.deepcopy(config)
   known = flatten(config.to_dict())
-  del known["job"]  # It decides which keys there are.
+  del known["job"]  # The job cannot change, since it decides which keys exist.
   texts = {}
   for key, value in settings.items():
     _check_known(key, known)
@@ -216,7 +217,7 @@ def _parse_into(config: ConfigDict, texts: Mapping[str, str]) -> None:
 
 
 def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str, Any]:
-  """Values by dotted key, with lists for tuples, as JSON will store them."""
+  """Returns nested values by dotted key, with tuples as lists, as JSON stores them."""
   flat = traverse_util.flatten_dict(
     values, is_leaf=lambda path, _: ".".join(path) in stop_at, sep="."
   )
@@ -224,7 +225,7 @@ def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str,
 
 
 def open_keys(config: ConfigDict) -> list[str]:
-  """The keys whose values are left to the data."""
+  """Lists the keys whose values are still to be chosen from the data."""
   values = flatten(config.to_dict())
   keys = [
     x for x in schema.having(Effect.FITTED, values, config.job) if values[x] is None
@@ -233,7 +234,7 @@ def open_keys(config: ConfigDict) -> list[str]:
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
-  """For each key that differs, how."""
+  """Describes how each key differs. Adding a commit to a hub name is no difference."""
   was, now = flatten(old.to_dict()), flatten(new.to_dict())
   return {
     key: change
@@ -255,7 +256,7 @@ def require_same(
 
 
 def pins(key: str, value: object, name: object) -> bool:
-  """Whether a network's `value` is that `name` on the hub, with a commit added."""
+  """Tells whether a network's `value` is the hub `name` followed by `@COMMIT`."""
   is_network = key.endswith(("regions.backbone", "detector.weights"))
   return is_network and bool(
     re.fullmatch(rf"{re.escape(str(name))}@[0-9a-f]{{40}}", str(value))
@@ -263,13 +264,13 @@ def pins(key: str, value: object, name: object) -> bool:
 
 
 def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:
-  """The `differences` in keys that lack that effect."""
-  found = differences(old, new)
-  return [found[key] for key in schema.lacking(harmless, found, new.job)]
+  """Describes the `differences`, leaving out keys that have the `harmless` effect."""
+  described = differences(old, new)
+  return [described[key] for key in schema.lacking(harmless, described, new.job)]
 
 
 def check_trainable(config: ConfigDict) -> None:
-  """Finds the mistakes in a captioner's or a parser's training that need no data."""
+  """Raises if a config's model cannot be imported, or it cannot be saved as JSON."""
   _targets.resolve(config.model.to_dict(), "model")
   try:
     json.dumps(config.to_dict())
@@ -280,11 +281,9 @@ def check_trainable(config: ConfigDict) -> None:
 
 
 def check_can_evaluate(trained: ConfigDict, new: ConfigDict) -> None:
+  was, now = (values_having(Effect.FIXED, config) for config in (trained, new))
   require_same(
-    values_having(Effect.FIXED, trained),
-    values_having(Effect.FIXED, new),
-    "These cannot change after training",
-    "Leave them as they were.",
+    was, now, "These cannot change after training", "Leave them as they were."
   )
 
 
@@ -295,7 +294,7 @@ def values_having(effect: Effect, config: ConfigDict) -> dict[str, object]:
 
 
 def sealed(config: ConfigDict) -> dict[str, object]:
-  """The settings that give weights their meaning. Classes and files may move."""
+  """Returns the settings that must not change once weights are trained with them."""
   return values_having(Effect.SEALED, config)
 
 

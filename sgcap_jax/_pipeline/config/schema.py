@@ -12,17 +12,19 @@ MAX_LENGTH = 256
 
 
 class Effect(enum.Flag):
+  """What is true of a key's value, or of a change to it."""
+
   NONE = 0
-  PATH = enum.auto()  # It is made absolute.
-  NETWORK = enum.auto()  # A published name, or a path if there is one.
-  MOVABLE = enum.auto()  # The contents that it names count, and not their place.
-  RESUMABLE = enum.auto()  # A started run may change it.
-  NEUTRAL = enum.auto()  # It changes no caption and no score.
-  CAPTION = enum.auto()  # It may change to caption photographs.
-  FITTED = enum.auto()  # None leaves it to the data.
-  SEALED = enum.auto()  # It gives the weights their meaning.
-  INHERITED = enum.auto()  # `train.init_from` passes it on.
-  FIXED = enum.auto()  # It cannot change to evaluate.
+  PATH = enum.auto()  # The value is a path, and is made absolute.
+  NETWORK = enum.auto()  # The value is a model's name on the hub, or a path to it.
+  MOVABLE = enum.auto()  # The files that it names may move if their contents stay.
+  RESUMABLE = enum.auto()  # It may change when a started run is resumed.
+  NEUTRAL = enum.auto()  # Changing it changes no caption and no score.
+  CAPTION = enum.auto()  # It may change when a trained model captions photographs.
+  FITTED = enum.auto()  # If it is None, its value is chosen from the data.
+  SEALED = enum.auto()  # Trained weights are refused if its stored value is edited.
+  INHERITED = enum.auto()  # A fine-tuned run takes it from `train.init_from`.
+  FIXED = enum.auto()  # It may not change when a trained run is evaluated.
 
 
 class Bound(NamedTuple):
@@ -38,8 +40,8 @@ def _most(limit: float) -> Bound:
   return Bound(f"at most {limit:g}", lambda x: x <= limit)
 
 
-Range = tuple[Bound, ...] | tuple[str, ...]  # of a number, or the choices
-_ANY: Range = ()  # But no number may be negative.
+Range = tuple[Bound, ...] | tuple[str, ...]  # a number's bounds, or a text's choices
+_ANY: Range = ()  # Negative numbers are refused in every range.
 _POSITIVE = (Bound("above 0", lambda x: x > 0),)
 _FRACTION = (Bound("below 1", lambda x: x < 1),)
 _SHARE, _EPOCHS, _PAIR = (_most(1),), (_most(1e6),), (_least(2),)
@@ -167,10 +169,10 @@ class Key(NamedTuple):
 
 @functools.cache
 def lookup(key: str, job: str = "captioning") -> Key:
-  """The row of a dotted key in a config of that job."""
-  if key.startswith("parser."):  # A captioner's copy is sealed with the parser itself.
-    own = lookup(key.removeprefix("parser."), "parsing")
-    return Key(own.range, own.effects & ~(_SEALED | _FIXED) | Effect.INHERITED)
+  """Returns the range and the effects of a dotted key in a config of that job."""
+  if key.startswith("parser."):  # The trained parser stores and checks these itself.
+    row = lookup(key.removeprefix("parser."), "parsing")
+    return Key(row.range, row.effects & ~(_SEALED | _FIXED) | Effect.INHERITED)
   name = f"model.{key.rpartition('.')[2]}" if key.startswith("model.") else key
   for spelling in (f"parser.{name}", name) if job == "parsing" else (name,):
     for patterns, values, effects in _KEYS:
@@ -180,7 +182,7 @@ def lookup(key: str, job: str = "captioning") -> Key:
 
 
 def having(effect: Effect, keys: Iterable[str], job: str = "captioning") -> list[str]:
-  """The keys that have the effect."""
+  """Selects the keys that have the effect."""
   return [key for key in keys if effect & lookup(key, job).effects]
 
 
@@ -227,7 +229,7 @@ def _check_value(key: str, value: object, allowed: Range) -> None:
 
 
 def _is_ours(key: str, values: Mapping[str, object]) -> bool:
-  """Whether the nearest target above it, if there is one, is in this package."""
+  """Tells whether a key is this package's, and not an argument of a user's target."""
   while key := key.rpartition(".")[0]:
     if (target := values.get(f"{key}.target")) is not None:
       return str(target).startswith("sgcap_jax.")

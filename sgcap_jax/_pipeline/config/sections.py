@@ -20,7 +20,7 @@ from sgcap_jax.data._records import Json
 
 STAGES = ("cross_entropy", "self_critical")
 PARSER_STAGES = ("proposals", "relations")
-PRETRAINED_BACKBONE = "sgcap_jax.vision:Backbone.load"  # as `regions.network.target`
+PRETRAINED_BACKBONE = "sgcap_jax.vision:Backbone.load"  # the default `regions.network`
 T = TypeVar("T")
 
 
@@ -179,7 +179,8 @@ class Sources:
   """The sections of a captioner's config that decide its data, and what they imply.
 
   Attributes:
-    data: that section, frozen, as are the next four.
+    data: that section of the config, frozen, as are `regions`, `detector`, `graphs`
+      and `vectors`.
     parser: the config of a parser to be trained for the run.
     seed: of the parser, the word vectors and `graphs.corrupt`.
     parent: `train.init_from`, whose parser and words are taken over.
@@ -243,12 +244,18 @@ class Sources:
 
   @property
   def needs_parser_boxes(self) -> bool:
+    """Whether it takes a parser that reads pixels."""
     has_parsers_objects = self.computes_graphs and self.graphs.objects == "parser"
     return self.regions.source in ("rpn", "parser") or has_parsers_objects
 
   @property
   def needs_parser(self) -> bool:
     return self.parses_relations or self.needs_parser_boxes
+
+  def detects_objects(self, parser_reads_pixels: bool) -> bool:
+    """Whether a computed graph's objects are DETR's, and not the parser's."""
+    is_detr = {"auto": not parser_reads_pixels, "detr": True, "parser": False}
+    return self.computes_graphs and is_detr[self.graphs.objects]
 
   def tokenizer(self) -> Tokenizer:
     return _targets.build_instance(self.data.tokenizer, "data.tokenizer", Tokenizer)

@@ -37,7 +37,7 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 class _Scope:
   modules: tuple[str, ...] = ()
   targets: tuple[str, ...] = ()
-  # The stored folders opened so far. One run's settings may lead to another's.
+  # These are all the runs' folders opened so far, since one run may name another.
   folders: list[Path] = dataclasses.field(default_factory=list)
 
 
@@ -61,13 +61,13 @@ def trusting(
 
 
 def current() -> Callable[[], contextlib.AbstractContextManager[None]]:
-  """Makes contexts that trust what this one does, for work that is done later."""
+  """Captures what is trusted now. Returns a maker of contexts that trust the same."""
   scope = _scope.get(_Scope())
   return functools.partial(trusting, scope.modules, scope.targets)
 
 
 def targets(config: ConfigDict) -> dict[str, str]:
-  """By the key that each stands under."""
+  """Returns every target that a config names, by its dotted key."""
   flat: Mapping[str, object] = traverse_util.flatten_dict(config.to_dict(), sep=".")
   return {
     key: str(value) for key, value in flat.items() if key.endswith(".target") and value
@@ -75,7 +75,7 @@ def targets(config: ConfigDict) -> dict[str, str]:
 
 
 def check(config: ConfigDict, file: Path, folder: Path) -> None:
-  """Refuses settings that would run code. They are those of `file`, in `folder`."""
+  """Refuses the config of a `file` in a run's `folder` if it would run unknown code."""
   if folder not in (folders := _scope.get(_Scope()).folders):
     folders.append(folder)
   for key, target in targets(config).items():
@@ -88,7 +88,7 @@ def check(config: ConfigDict, file: Path, folder: Path) -> None:
 
 
 def drop_unsafe_paths(config: ConfigDict, folder: Path) -> None:
-  """Unsets those that would run stored code, or upload the user's prepared data."""
+  """Unsets stored paths that would run a stranger's code, or upload data to them."""
   jars, data_dir = config.evaluate.get("spice_jars"), config.data.dir
   if jars:
     config.evaluate.spice_jars = None
@@ -103,7 +103,7 @@ def _bucket(path: str) -> str | None:
 
 
 def _is_inside(path: str, folder: Path) -> bool:
-  """Whether the path is in the folder, as spelled or by links."""
+  """Tells whether a path is in a folder, as spelled or with its links followed."""
   return not any(map(storage.is_remote, (path, folder))) and any(
     pathlib.Path(resolve(path)).is_relative_to(resolve(folder))
     for resolve in (os.path.abspath, os.path.realpath)
@@ -117,7 +117,10 @@ def _is_trusted(target: str) -> bool:
 
 
 def _objection(key: str, target: str, folders: list[Path]) -> str | None:
-  """Importing runs code too, so a module's place is checked before it is imported."""
+  """Says why a target may not be run, or returns None if it may.
+
+  Importing runs code too, so a module's location is checked before it is imported.
+  """
   parts = target.partition(":")[0].split(".")
   if parts[0] in sys.stdlib_module_names or any(x.startswith("__") for x in parts):
     return "that module holds no part of a model"
@@ -126,24 +129,25 @@ def _objection(key: str, target: str, folders: list[Path]) -> str | None:
       if parts[0] == "sgcap_jax" or not (spec := importlib.util.find_spec(name)):
         break
       places = spec.submodule_search_locations
-      own = places or filter(None, [spec.origin])
-      for place, folder in itertools.product(own, folders):
+      locations = places or filter(None, [spec.origin])
+      for place, folder in itertools.product(locations, folders):
         if _is_inside(place, folder):
           return f"its module lies in {folder}"
         if _is_inside(str(folder), Path(place)):
           return f"its package holds {folder}, and may have come with it"
       if places is None:
         break
-    found = pkgutil.resolve_name(target)
+    named = pkgutil.resolve_name(target)
   except (ImportError, AttributeError, ValueError):
-    return None  # It cannot be called either, and what needs it will say so.
+    return None  # A missing target runs nothing. Building it gives a clear error.
   kind, is_of_kind = _kind(key)
-  if is_of_kind in (_is_reward, _is_backbone) and inspect.ismethod(found):
-    found = found.__self__
-  return None if inspect.isclass(found) and is_of_kind(found) else f"it is not {kind}"
+  if is_of_kind in (_is_reward, _is_backbone) and inspect.ismethod(named):
+    named = named.__self__
+  return None if inspect.isclass(named) and is_of_kind(named) else f"it is not {kind}"
 
 
 def _kind(key: str) -> tuple[str, Callable[[type], bool]]:
+  """Describes the kind of class that a key may name, and returns a test for it."""
   if key.startswith("data.tokenizer."):
     return "a subclass of Tokenizer", lambda x: issubclass(x, Tokenizer)
   if key == "graphs.maker.target":

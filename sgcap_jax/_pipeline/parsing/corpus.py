@@ -1,41 +1,111 @@
-"""The annotated graphs of a parser's config: read, split and numbered."""
+"""Reads, splits and batches the annotated graphs that a parser learns from."""
 
 import dataclasses
 import functools
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
+import safetensors.numpy
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sections import ParserDataSettings, ParserSettings
-from sgcap_jax._pipeline.parsing.cached_maps import CachedMaps
 from sgcap_jax._pipeline.runs import image_hashes, networks
 from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
-from sgcap_jax._runtime import hosts
-from sgcap_jax.data._batches.batching import GraphBatches
+from sgcap_jax._runtime import hosts, storage
+from sgcap_jax.data._batches.batching import Batched, GraphBatches
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
 from sgcap_jax.data._graphs.formats import genome_subsets
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import AnnotatedImage, Annotations
+from sgcap_jax.data._records import AnnotatedImage, Annotations, Fields, Record
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.structs import GraphBatch
+from sgcap_jax.vision import _backbones
+from sgcap_jax.vision._per_image import PerImage
 
 _log = logging.getLogger(__name__)
+_LOG_EVERY = 500  # photographs
+
+
+def feature_map(backbone: _backbones.Backbone, pixels: jax.Array) -> jax.Array:
+  """Maps one image's [S, S, 3] pixels to the [rows, columns, D] map for a parser."""
+  return backbone(pixels[None]).fine[0]
+
+
+class CachedMaps(Batched[GraphBatch]):
+  """A parser's batches, with feature maps in place of pixels.
+
+  A map is a float16 file that is named after its photograph's hash, so that runs
+  share it whatever their splits.
+
+  Args:
+    photos: the batches with pixels.
+    hashes: of each image's photograph.
+    folder: for the maps of one backbone, at one size.
+  """
+
+  def __init__(self, photos: GraphBatches, hashes: Sequence[str], folder: Path) -> None:
+    self._photos, self._folder = photos, folder
+    self._names = [
+      f"{digest}{'-upright' * photos.photo(position)[1]}.safetensors"
+      for position, digest in enumerate(hashes)
+    ]
+
+  def __len__(self) -> int:
+    return len(self._names)
+
+  def complete(self, backbone: str) -> None:
+    """Computes the maps that are missing. Each host takes a share."""
+    positions = list({name: i for i, name in enumerate(self._names)}.values())
+    self._compute(hosts.share(positions), backbone)
+    hosts.wait()
+    self._compute(positions, backbone)  # The hosts may not share a disk.
+    hosts.wait()
+
+  def _compute(self, positions: Sequence[int], backbone: str) -> None:
+    files = self._folder.iterdir() if self._folder.exists() else ()
+    present = {file.name for file in files}
+    if not (missing := [i for i in positions if self._names[i] not in present]):
+      return
+    extract = PerImage(feature_map, _backbones.load(backbone).convolutions())
+    maps = extract(map(self._photos.pixels, missing))
+    for done, (position, features) in enumerate(zip(missing, maps, strict=True)):
+      if done % _LOG_EVERY == 0:
+        _log.info("Feature maps: %d of %d, in %s.", done, len(missing), self._folder)
+      storage.write_bytes(
+        self._folder / self._names[position],
+        safetensors.numpy.save({"map": features.astype(np.float16)}),
+      )
+
+  def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> GraphBatch:
+    maps = [_read(self._folder / self._names[position]) for position in index]
+    features: Fields = {"features": np.stack(maps, dtype=np.float32)}
+    return dataclasses.replace(self._photos.load_graphs(index), **features)
+
+
+def _read(file: Path) -> np.ndarray:
+  try:
+    return safetensors.numpy.load(file.read_bytes())["map"]
+  except (OSError, KeyError, safetensors.SafetensorError) as error:
+    raise UserError(
+      f"The feature map {file} cannot be read. Delete it, and it is computed again."
+    ) from error
 
 
 class _Contents(NamedTuple):
   splits: dict[str, list[AnnotatedImage]]
-  annotated: dict[str, int]  # relations of each split, whatever their labels
+  annotated: dict[str, int]  # the number of each split's relations, with any labels
   classes: list[str]
   predicates: list[str]
-  left_out: dict[str, int]  # images, by the reason
+  left_out: dict[str, int]  # the number of images, by the reason
 
 
 class GraphFiles:
@@ -158,16 +228,16 @@ class Corpus:
 
   @functools.cached_property
   def _photos(self) -> dict[str, Path]:
-    found = self._located
+    photos = self._located
     if self._issues.skips:
-      found = photo_files.readable(found, self._data_dir, self._issues)
-    if not found:
+      photos = photo_files.readable(photos, self._data_dir, self._issues)
+    if not photos:
       raise UserError(
-        f"This parser reads pixels, but no graph in {self._graphs.name} has a photograph "
-        "there, or one of COCO's by its coco_id. Add them, set data.photos to COCO's "
-        "folder, or use the parser's preset `labels`, which needs none."
+        f"This parser reads pixels, but no graph in {self._graphs.name} has a "
+        "photograph there, or one of COCO's by its coco_id. Add them, set data.photos "
+        "to COCO's folder, or use the parser's preset `labels`, which needs none."
       )
-    return found
+    return photos
 
   def _split(self, left_out: dict[str, int]) -> dict[str, list[AnnotatedImage]]:
     """Splits the usable images, and counts the others in `left_out` by the reason."""
@@ -232,11 +302,11 @@ class Corpus:
 
   @property
   def vocabulary(self) -> tuple[list[str], list[str]]:
-    """Classes and predicates."""
+    """The names of the classes and of the predicates."""
     return self._contents.classes, self._contents.predicates
 
   def is_split_by_ids_alone(self) -> bool:
-    """Whether neither GQA's files nor copies of a photograph decide any split."""
+    """Tells whether neither GQA's files nor copied photographs decide any split."""
     copies = list(self._photo_hashes.values())
     is_given = self._graphs.is_gqa and any(
       image.split for image in self._annotations.images
@@ -244,19 +314,19 @@ class Corpus:
     return not is_given and len(set(copies)) == len(copies)
 
   def coco_ids(self) -> list[str]:
-    """The COCO ids of the images that training and validation see."""
+    """Lists the COCO ids of the training and validation images."""
     seen = (self._contents.splits[name] for name in ("train", "val"))
     return sorted({x.coco_id for images in seen for x in images if x.coco_id})
 
   def other_identifiers(self) -> list[str]:
-    """The names of the same images, and the hashes of their photographs."""
+    """Lists the names and photographs' hashes of the training and validation images."""
     seen = (x for name in ("train", "val") for x in self._contents.splits[name])
     return sorted(
-      {mark for x in seen for mark in self._identifiers[x.image_id] - {x.coco_id}}
+      {name for x in seen for name in self._identifiers[x.image_id] - {x.coco_id}}
     )
 
   def batches(self, split: str) -> GraphBatches:
-    """A split, with photographs if the parser reads pixels."""
+    """Batches a split, with its photographs if the parser reads pixels."""
     if not self.reads_pixels:
       return self.graph_batches(split)
     photos = {i: self._photos[other] for i, other in self._shown(split).items()}
@@ -264,11 +334,11 @@ class Corpus:
     return GraphBatches(images, *self.vocabulary, photos, size, self._data.pixel_rules)
 
   def graph_batches(self, split: str) -> GraphBatches:
-    """A split without its photographs."""
+    """Batches a split without its photographs."""
     return GraphBatches(self._contents.splits[split], *self.vocabulary, None, 0)
 
   def inputs(self, split: str) -> GraphBatches | CachedMaps:
-    """A split as a run reads it: with `regions.cache`, maps in place of pixels."""
+    """Batches a split as a run reads it: as feature maps, with `regions.cache`."""
     if not self.reads_pixels or not self._regions.cache:
       return self.batches(split)
     photos, regions = self.fingerprints["photos"], self._regions
@@ -282,7 +352,7 @@ class Corpus:
     return maps
 
   def _shown(self, split: str) -> dict[str, str]:
-    """By image id, the id of the image whose photograph goes with its graph."""
+    """Maps each image to the one whose photograph it gets: itself, unless shuffled."""
     ids = [image.image_id for image in self._contents.splits[split]]
     if not self._data.shuffle_photos:
       return dict(zip(ids, ids, strict=True))
@@ -290,7 +360,7 @@ class Corpus:
     others = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
     return {i: others[i] for i in ids}
 
-  def summary(self) -> dict[str, Any]:
+  def summary(self) -> Record:
     counts = {
       name: {
         "images": len(xs),
@@ -303,8 +373,8 @@ class Corpus:
     left_out = self._contents.left_out
     return counts | dict(classes=classes, predicates=predicates, left_out=left_out)
 
-  def issues(self) -> dict[str, Any]:
-    """The issues that have been met so far."""
+  def issues(self) -> Record:
+    """Reports the problems that have been met in the files so far."""
     return self._issues.report(self._data_dir)
 
 

@@ -8,9 +8,9 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import fit, stages
 from sgcap_jax._pipeline.config import configs, schema, trust
 from sgcap_jax._pipeline.config.sections import ParserSettings
-from sgcap_jax._pipeline.parsing import cached_maps, scoring
-from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.runs import inheriting, networks, own_code
+from sgcap_jax._pipeline.parsing import scoring
+from sgcap_jax._pipeline.parsing.corpus import Corpus, feature_map
+from sgcap_jax._pipeline.runs import ancestry, networks, own_code
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Seal, Workdir
@@ -30,7 +30,7 @@ _MEASURED_IMAGES = 32
 
 
 def key_of(config: ConfigDict, corpus: Corpus) -> str:
-  """A hash of the settings and data that decide the weights."""
+  """Hashes the settings and the data that decide a parser's weights."""
   settings = configs.flatten(config.to_dict())
   keys = schema.lacking(schema.Effect.RESUMABLE, settings, "parsing")
   deciding = {key: settings[key] for key in keys}
@@ -39,16 +39,16 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
 
 
 def has_settings(parser: TrainedParser, config: ConfigDict) -> bool:
-  """Whether a parser was trained with those of these settings that decide weights."""
+  """Tells whether a parser was trained with these settings, where they matter."""
   return not configs.changes(parser.config, config, schema.Effect.RESUMABLE)
 
 
 def run(
   config: ConfigDict, corpus: Corpus, workdir: Workdir, parallel: Parallel | None = None
 ) -> TrainedParser:
-  """Does whatever is left to do."""
+  """Trains and scores a parser, or goes on from where its workdir stopped."""
   configs.check_trainable(config)
-  config = inheriting.pinned(config, corpus.fingerprints)
+  config = ancestry.pinned(config, corpus.fingerprints)
   settings = ParserSettings.read(config)
   parallel = parallel or Parallel(settings.train.parallel)
   for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
@@ -86,7 +86,7 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
     fit.check_same_settings(config, workdir, PARSER_STAGES)
     fit.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
-    if finished and has_settings(finished, config):  # Or it was lengthened.
+    if finished and has_settings(finished, config):  # If not, it trains for longer.
       return finished
     scoring.check_same_splits(corpus, workdir)
   images = corpus.summary()["val"]["images"]
@@ -110,7 +110,7 @@ def _train(
   parallel: Parallel,
   journal: Journal,
 ) -> tuple[dict[str, Params], dict[str, PyTree]]:
-  """The parameters to store, and `frozen` as `Parsing` takes it."""
+  """Trains both stages. Returns the parameters to store, and the frozen networks."""
   parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
   with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
@@ -140,7 +140,7 @@ def _train(
     fc_layers = backbone.fully_connected
     if not settings.regions.cache:
       frozen["backbone"] = backbone.convolutions()
-    # They enter the parser's hash, and each host would round them in its own way.
+    # Only the leader measures, as hosts might round differently and so hash apart.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
@@ -155,26 +155,22 @@ def _train(
   for graph in graphs():
     np.add.at(classes, graph.labels, 1)
     np.add.at(predicates, graph.predicates, 1)
-  fit(
-    "relations",
-    Relations(
-      parsing, frozen, classes, predicates, **settings.train.stages["relations"].task
-    ),
-    model.initial_params(first, graphs(), fc_layers),
-  )
+  options = settings.train.stages["relations"].task
+  relations = Relations(parsing, frozen, classes, predicates, **options)
+  fit("relations", relations, model.initial_params(first, graphs(), fc_layers))
   return params, frozen
 
 
 def _measure_channels(
   backbone: _backbones.Backbone, train: Batched[GraphBatch]
 ) -> np.ndarray:
-  """The [2, D] mean and deviation by which to standardise the feature maps.
+  """Measures the [2, D] mean and deviation by which feature maps are standardised.
 
   On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
   """
-  some = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
-  if (batch := train.load(some)).features is None:
-    extract = PerImage(cached_maps.feature_map, backbone.convolutions())
+  rows = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
+  if (batch := train.load(rows)).features is None:
+    extract = PerImage(feature_map, backbone.convolutions())
     maps = np.stack([*extract(np.asarray(batch.pixels))])
   else:
     maps = np.asarray(batch.features)

@@ -49,7 +49,7 @@ def check_has_parser(
   if graphs.parser:
     settings = named(graphs.parser).settings
   elif graphs.root or sources.data.source == "scenes":
-    settings = ParserSettings.read(configs.of_parser(sources, None))
+    settings = ParserSettings.read(configs.for_parser(sources, None))
     if graphs.root:
       annotations.find(Path(graphs.root), "graphs.root")
   elif sources.data.root or sources.data.captions or sources.data.download:
@@ -70,7 +70,7 @@ def obtain_parser(
   root: Path,
   held_out: Mapping[str, Record],
 ) -> tuple[TrainedParser | None, list[str]]:
-  """The parser, if one is needed, and notes on whether it saw the `held_out` images."""
+  """Returns any parser that is needed, and notes on whether it saw `held_out`."""
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
@@ -93,6 +93,7 @@ def obtain_parser(
 
 
 def named(name: str) -> TrainedParser:
+  """Loads the parser that `graphs.parser` names."""
   folder = Workdir(Path(name))
   if parser := TrainedParser.find(folder.parser) or TrainedParser.find(folder.path):
     return parser
@@ -109,7 +110,10 @@ def _carried(workdir: Workdir | None) -> TrainedParser | None:
 
 
 def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
-  """The parser that weights are used to: the run's own, or that of its parent."""
+  """Returns the parser that this captioner or its parent was trained with.
+
+  It returns None if the settings now name another parser.
+  """
   if not (workdir and workdir.is_started()):
     if not sources.parent:
       return None
@@ -125,9 +129,9 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
 def _has_moved(
   carried: TrainedParser, config: ConfigDict, workdir: Workdir | None
 ) -> bool:
-  """Whether `graphs.root` takes the place of the lost one of an earlier release's run.
+  """Tells whether `graphs.root` only moved since an earlier release trained a parser.
 
-  That release hashed other keys, so the parser's `key` cannot tell.
+  That release hashed other settings, so comparing the parser's `key` cannot tell.
   """
   if not workdir or workdir.has_todays_rules():
     return False
@@ -141,7 +145,7 @@ def _train(
 ) -> TrainedParser:
   """Trains the parser in a workdir among the prepared data, which runs share."""
   try:
-    config = configs.of_parser(sources, root)
+    config = configs.for_parser(sources, root)
     settings = ParserSettings.read(config)
     corpus = Corpus(settings, GraphFiles(settings.data, "graphs.root"), held_out)
     key, carried = job.key_of(config, corpus), _carried(workdir)

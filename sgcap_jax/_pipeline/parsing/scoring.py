@@ -1,4 +1,4 @@
-"""A trained parser's recalls on a split."""
+"""Scores a trained parser's recalls on a split."""
 
 import functools
 import logging
@@ -28,11 +28,11 @@ from sgcap_jax.vision import _backbones
 _log = logging.getLogger(__name__)
 _CUTOFF = 50
 _COMPARED = f"PredCls/R@{_CUTOFF}"
-_MOST_COUNTS = 10**8  # in the baseline's table, which then takes about a gigabyte
+_MOST_COUNTS = 10**8  # A baseline's table of so many counts takes about a gigabyte.
 
 
 def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
-  """Refuses graphs that release 0.1.0 split otherwise, and stored no list of."""
+  """Refuses a run of release 0.1.0 whose graphs would now be split differently."""
   if not workdir.description().seal and not corpus.is_split_by_ids_alone():
     raise UserError(
       f"{workdir.path} was begun by release 0.1.0, which split these graphs otherwise, "
@@ -42,7 +42,7 @@ def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
 
 
 def corpus_for(model: TrainedModel, split: str) -> Corpus:
-  """Returns graphs in a finished parser's labels, with none in `split` that it saw."""
+  """Returns graphs in a parser's labels, without images of `split` that it learned."""
   check_choice("--split", split, SPLITS)
   parser = model.parser
   assert parser is not None
@@ -107,7 +107,7 @@ def score(
 def _against_counting(
   scores: Scores, corpus: Corpus, parsing: Parsing, batch_size: int, parallel: Parallel
 ) -> Scores:
-  """The frequency baseline's validation recall, with a warning if it is the higher."""
+  """Scores the frequency baseline on validation, and warns if the parser is worse."""
   classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
   if classes**2 * predicates > _MOST_COUNTS:
     return {"frequency_baseline": None}
@@ -138,7 +138,7 @@ def _method(corpus: Corpus, workdir: Workdir, split: str) -> Scores:
 def ranks_of_batch(
   parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
 ) -> tuple[Array, Array, Array]:
-  """Where each true triple is found in each mode, and its predicate and mask."""
+  """Returns each true triple's rank in each mode, with its predicate and its mask."""
   ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
   places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
   return places, graph.predicates, graph.relation_mask
@@ -151,7 +151,7 @@ def _recalls(
   batch_size: int,
   parallel: Parallel,
 ) -> tuple[Scores, list[dict[str, float]]]:
-  """The recalls, and each image's R@50. Without the graph constraint they have `ng`."""
+  """Computes the recalls, and each image's R@50. `ng` means no graph constraint."""
   prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
   tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
 

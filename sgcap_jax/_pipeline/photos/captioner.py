@@ -24,6 +24,7 @@ from sgcap_jax._pipeline.photos.given import is_one, read_focus
 from sgcap_jax._pipeline.photos.parser import Given, Perceived, Perceiver
 from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.search import METHODS
+from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text.focus import FocusWords
 from sgcap_jax._text.vocabulary import EOS, PAD, Vocabulary
@@ -64,7 +65,7 @@ class Describer:
     return FocusWords(self.vocabulary)
 
   def with_graph(self, seen: Perceived, given: GivenGraph) -> Perceived:
-    """Puts a user's graph in place of the photograph's own, if the model can read it."""
+    """Replaces a photograph's graph by the user's, if the model can read that."""
     if not self._sources.uses_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
@@ -92,14 +93,12 @@ class Describer:
     """
     batch = self._batch(photos, start)
     if focus is not None:
-      rows: Fields = {
-        "focus": np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
-      }
-      batch = dataclasses.replace(batch, **rows)
+      focuses: PyTree = np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
+      batch = dataclasses.replace(batch, focus=focuses)
     search = self._search.captions(count or 1, seed)
     tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
     totals = np.zeros(tokens.shape[:2])
-    if count:  # A caption that was cut short gets its end, as in `log_probs`.
+    if count:  # A caption that was cut short is scored with an end token.
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
       totals = self._score(batch, np.concatenate([tokens, ends], axis=-1)).sum(-1)
     is_ranked = METHODS[self._model.settings.decode.method].ranks
@@ -143,8 +142,8 @@ class Describer:
       tokens = np.zeros(shape, np.int32)
       captions = [
         (image, slot, caption)
-        for image, of_image in enumerate(ids)
-        for slot, caption in enumerate(of_image[start : start + slots])
+        for image, image_ids in enumerate(ids)
+        for slot, caption in enumerate(image_ids[start : start + slots])
       ]
       for image, slot, caption in captions:
         tokens[image, slot, : len(caption)] = caption
@@ -169,9 +168,8 @@ class Describer:
     parts["index"] = (0 * rows if start is None else start + rows).astype(np.int32)
     return Batch(**parts)
 
-  def _score(self, batch: Batch, tokens: np.ndarray) -> np.ndarray:
-    captions: Fields = {"captions": tokens}
-    sharded = self._parallel.shard(dataclasses.replace(batch, **captions))
+  def _score(self, batch: Batch, tokens: PyTree) -> np.ndarray:
+    sharded = self._parallel.shard(dataclasses.replace(batch, captions=tokens))
     return np.concatenate(np.asarray(self._search.log_probs(sharded)))
 
 
@@ -223,7 +221,7 @@ class PhotoCaptioner:
   def perceive(self, photo: list[Given] | tuple[Given, ...]) -> list[Perceived]: ...
 
   def perceive(self, photo: Given | Iterable[Given]) -> Perceived | list[Perceived]:
-    """Runs the vision networks once, for any number of captions. A list gives a list."""
+    """Runs the vision networks once, for any number of captions of a photograph."""
     seen = list(itertools.chain.from_iterable(self._batches(photo)))
     return seen[0] if is_one(photo) else seen
 
@@ -302,6 +300,6 @@ class PhotoCaptioner:
       raise UserError(f"There are {len(photos)} photographs and {len(texts)} captions.")
     rows: list[list[np.ndarray]] = []
     for batch in self._batches(photos):
-      of_batch = texts[len(rows) : len(rows) + len(batch)]
-      rows += self._describer.log_probs(batch, [[text] for text in of_batch])
+      batch_texts = texts[len(rows) : len(rows) + len(batch)]
+      rows += self._describer.log_probs(batch, [[text] for text in batch_texts])
     return [row[0] for row in rows]

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +12,9 @@ from sgcap_jax.data._captions.formats import triples as typed_triples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments, boxes, fields
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import Graph, Json, checked_graph
+from sgcap_jax.data._records import Graph, Json, Record, checked_graph
 
-Entries = list[dict[str, Any]]
+Entries = list[Record]
 Size = tuple[int, int]  # width and height
 
 
@@ -49,16 +48,16 @@ class RankedDescription(Description):
 
 
 def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
-  """A `Description`'s objects and triples."""
+  """Converts a graph to a `Description`'s objects and triples."""
   pixels = (graph.boxes.astype(float) * (size + size)).round(1).tolist()
   objects = [
     {
       "label": label,
-      "attributes": list(own),
+      "attributes": list(attributes),
       "score": round(float(score), 4),
       "box": box if has_boxes else None,
     }
-    for label, own, score, box in zip(
+    for label, attributes, score, box in zip(
       graph.labels, graph.attributes, graph.object_scores, pixels, strict=True
     )
   ]
@@ -78,15 +77,15 @@ def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
 
 GivenGraph = Mapping[str, Json] | Description | Graph
 _LISTS = ("objects", "triples", "relations")
-# The commands write these beside a graph, and they say nothing about it.
-_BESIDE = ("image_id", "file_name", "file", "caption", "captions", "drawing")
-_OF_OBJECT = ("label", "attributes", "score", "box")
-_OF_RELATION = ("subject", "predicate", "object", "score", "pair")
-_DEPTH = 4  # of the lists in a graph, down to an object's box
+# The commands print these keys beside a graph, so a graph given back may have them.
+_IGNORED_KEYS = ("image_id", "file_name", "file", "caption", "captions", "drawing")
+_OBJECT_KEYS = ("label", "attributes", "score", "box")
+_RELATION_KEYS = ("subject", "predicate", "object", "score", "pair")
+_DEPTH = 4  # A graph's lists nest so deeply, down to an object's box.
 
 
 def read_graph(given: GivenGraph, size: Size) -> Graph:
-  """The graph of a photograph of this size, in the order of its lists.
+  """Reads a user's graph of a photograph of this size, keeping its order.
 
   Boxes are pixels beside `triples`, as the commands print them, and fractions beside
   `relations`, as `--export_graphs` writes them, unless `width` and `height` are given.
@@ -101,7 +100,7 @@ def read_graph(given: GivenGraph, size: Size) -> Graph:
       "graph should have `objects`, `triples` or `relations`, but is "
       f"{fields.shown(given)}."
     )
-  _check_keys(entry, (*_LISTS, "width", "height", *_BESIDE), "graph")
+  _check_keys(entry, (*_LISTS, "width", "height", *_IGNORED_KEYS), "graph")
   if "triples" in entry and "relations" in entry:
     raise UserError("graph has both `triples` and `relations`. Give only one of them.")
   key = "relations" if "relations" in entry else "triples"
@@ -114,7 +113,7 @@ def read_graph(given: GivenGraph, size: Size) -> Graph:
   for number, item in enumerate(fields.listed(entry, "objects", "boxes", "graph")):
     where = f"graph, objects[{number}]"
     item = {"label": item} if isinstance(item, str) else item
-    _check_keys(item, _OF_OBJECT, where)
+    _check_keys(item, _OBJECT_KEYS, where)
     labels.append(fields.label(item, "label", where))
     attributes.append(fields.attributes(item, where, issues := DataIssues()))
     if issues.handled:
@@ -124,7 +123,7 @@ def read_graph(given: GivenGraph, size: Size) -> Graph:
   relations, relation_scores = [], []
   for number, item in enumerate(fields.listed(entry, key, "relations", "graph")):
     where = f"graph, {key}[{number}]"
-    _check_keys(item, _OF_RELATION, where)
+    _check_keys(item, _RELATION_KEYS, where)
     relations.append(_relation(item, labels, where))
     relation_scores.append(_score(item, where))
   added = len(labels) - len(fractions)
@@ -155,14 +154,14 @@ def _check_keys(item: Json, known: Collection[str], where: str) -> None:
 
 
 def _box(item: Json, frame: list[float], where: str) -> np.ndarray:
-  """What has no box gets the whole image."""
+  """Reads an object's box as fractions. Without one, it is the whole image."""
   if item.get("box") is None:
     return boxes.whole(1)[0]
   return boxes.checked([boxes.corners(item, "box", where)], frame, where)[0]
 
 
 def _score(item: Json, where: str) -> float:
-  """What has no score is certain."""
+  """Reads an entry's score, which is 1 if it has none."""
   is_given = isinstance(item, dict) and item.get("score") is not None
   score = fields.number(item, "score", where) if is_given else 1
   if not 0 <= score <= 1:
@@ -171,9 +170,12 @@ def _score(item: Json, where: str) -> float:
 
 
 def _relation(item: Json, labels: list[str], where: str) -> tuple[int, str, int]:
-  """An end is a position or a label. Without a `pair`, a new label joins `labels`."""
+  """Reads a relation, whose subject and object are labels or positions.
+
+  A label that is not yet in `labels` is appended, unless the relation has a `pair`.
+  """
   if isinstance(item, list) and len(item) == 3:
-    item = dict(zip(_OF_RELATION, item, strict=False))
+    item = dict(zip(_RELATION_KEYS, item, strict=False))
   pair: Json = [None, None]
   if isinstance(item, dict):
     pair = pair if item.get("pair") is None else item["pair"]

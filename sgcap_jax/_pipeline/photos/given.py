@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def is_one(photo: object) -> bool:
-  """Whether this is one photograph, and not several."""
+  """Tells whether this is one photograph, and not several."""
   if isinstance(photo, np.ndarray | jax.Array):
     return photo.ndim != 4
   is_file = isinstance(photo, str | os.PathLike | Bytes) or hasattr(photo, "read")
@@ -49,7 +49,7 @@ def load_photo(photo: Photo, decode: Callable[[Path | Image.Image], T]) -> T:
     photo = photo.read()
   if not isinstance(photo, Bytes):
     return decode(photos.as_image(photo))
-  # A file's bytes must give the pixels that the file does, so they take the same way.
+  # Bytes are decoded from a temporary file, so that they give a file's very pixels.
   with tempfile.NamedTemporaryFile() as file:
     file.write(photo)
     file.flush()
@@ -64,7 +64,7 @@ _ADVICE = "Give one object, as in 'red car', or one triple, as in 'dog, on, sofa
 
 
 def read_focus(given: Json) -> tuple[str, ...]:
-  """An object's words, or a triple's three parts, as they are typed or printed."""
+  """Reads a focus as an object's words, or as a triple's three parts."""
   if isinstance(given, Mapping) and "label" in given:
     return (fields.label(given, "label", "focus"),)
   if not isinstance(given, str):
@@ -75,7 +75,7 @@ def read_focus(given: Json) -> tuple[str, ...]:
   refuse_denial(text)
   parts = [part for part in re.split(r"[,|;\t]|-+>|→", text) if part.strip()]
   if len(parts) == 1:
-    return _of_phrase(text)
+    return _split_phrase(text)
   if len(parts) != 3:
     raise UserError(
       f"The focus {fields.shown(given)} has {len(parts)} parts. {_ADVICE}"
@@ -83,7 +83,7 @@ def read_focus(given: Json) -> tuple[str, ...]:
   return tuple(parts)
 
 
-def _of_phrase(text: str) -> tuple[str, ...]:
+def _split_phrase(text: str) -> tuple[str, ...]:
   """Makes "two black dogs on a sofa" into "2 black dogs", "on" and "sofa"."""
   stated = caption_tuples(text)
   triples = [x for x in stated if len(x) == 3]
@@ -99,14 +99,14 @@ def _of_phrase(text: str) -> tuple[str, ...]:
     nouns.reverse()  # A passive names its subject last.
   first = next(x for x in nouns if x.text == subject)
   last = next(x for x in reversed(nouns) if x.text == target)
-  # The others stand apart from their noun, as in "the dog on the sofa is black".
+  # Other attributes stand apart from their noun, as in "the dog on the sofa is black".
   attached = {(x.text, attribute) for x in nouns for attribute in x.attributes}
   apart = [x for x in stated if len(x) == 2 and x not in attached]
   return _described(first, apart), predicate, _described(last, apart)
 
 
 def _described(noun: Phrase, apart: Sequence[tuple[str, ...]]) -> str:
-  """A noun after its count and its attributes: "several black and white dogs"."""
+  """Writes a noun after its count and attributes: "several black and white dogs"."""
   words = [noun.determiner] if noun.determiner in english.COUNTS else []
   attributes = [*noun.attributes, *(x for owner, x in apart if owner == noun.text)]
   for before, attribute in itertools.pairwise(["", *attributes]):

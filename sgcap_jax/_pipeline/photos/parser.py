@@ -70,7 +70,7 @@ class Perceiver:
       try:
         return self.perception.load(file)
       except UserError as error:
-        return UserError(str(error))  # Its traceback would keep the pixels.
+        return UserError(str(error))  # The original's traceback holds the pixels.
 
     size = _batch_size()
     source = grain.MapDataset.source(files).map(load)
@@ -118,7 +118,7 @@ def load_perceiver(place: Place, settings: configs.Settings) -> Perceiver:
 
 
 def _batch_size() -> int:
-  """A CPU gains little from a large batch, and its first lines would come later."""
+  """Chooses a batch size. On a CPU, a large batch only delays the first results."""
   return 16 if jax.default_backend() == "cpu" else 64
 
 
@@ -143,7 +143,7 @@ class PhotoParser:
   def __call__(
     self, photo: Given | Iterable[Given]
   ) -> dict[str, Entries] | list[dict[str, Entries]]:
-    """The graph of a photograph, given as to a captioner. A list gives a list."""
+    """Parses a photograph, given as to a captioner. A list gives a list."""
     seen = itertools.chain.from_iterable(self._perceiver.batches(photo))
     graphs = list(map(self._perceiver.printed, seen))
     return graphs[0] if is_one(photo) else graphs

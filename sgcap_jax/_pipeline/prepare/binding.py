@@ -9,7 +9,6 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import os
 import re
 import textwrap
 from collections.abc import Iterator
@@ -20,16 +19,17 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.forecast import Forecast
+from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.prepare import prepare as preparation
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import lexicon, outputs
 from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir, frequencies_hash
-from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._runtime import hosts
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._datasets import tfds_coco
+from sgcap_jax.data._io import listing
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
@@ -48,11 +48,11 @@ _NOT_STORED = (
   *("data.dir", "data.download", "data.genome", "data.min_count", "data.max_length"),
   *("data.count_val_words", "graphs.min_count", "graphs.corrupt."),
 )
-_OF_CAPTIONS = (
+_CAPTION_KEYS = (
   *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),
   *("data.split_seed", "data.val_fraction", "data.test_fraction"),
 )
-# The inputs of a fingerprint that are not files, but follow from them.
+# These names of a fingerprint's inputs stand for no file, but for facts about files.
 _DERIVED = re.compile(
   r"the (files'|photographs'|images).*|their copies|features|data\..*"
 )
@@ -64,8 +64,8 @@ class Binding:
 
   Attributes:
     files: reads the user's files, or has the run's stores in their place.
-    has_own_files: the run's stores stand for the captions, since their files are
-      unchanged or gone. If it is False, the fingerprints tell whether they changed.
+    has_own_files: the run's caption files are known to be unchanged, or are gone.
+      If it is False, only comparing fingerprints can tell.
   """
 
   def __init__(self, sources: Sources, run: Workdir | None) -> None:
@@ -79,7 +79,7 @@ class Binding:
     is_gone = hosts.on_leader(lambda: _files_are_gone(stored, sources))
     if run.has_todays_rules() and not is_gone:
       return
-    if any(key.startswith(_OF_CAPTIONS) for key in changed_keys):
+    if any(key.startswith(_CAPTION_KEYS) for key in changed_keys):
       return
     fingerprints = run.fingerprints()
     names = ["captions"] if changed_keys else [*_BUILDERS.keys() & fingerprints.keys()]
@@ -101,8 +101,8 @@ class Binding:
       is_whole = stores.keys() == _BUILDERS.keys() & fingerprints.keys()
       self.files.kept = Kept(stores, photos, is_whole and not changed_keys)
 
-  def prepare(self, plan: Forecast | None = None) -> tuple[Prepared, list[str]]:
-    """The data, and the ways in which they differ from a started run's."""
+  def prepare(self, plan: TrainingForecast | None = None) -> tuple[Prepared, list[str]]:
+    """Returns the data, and the ways in which they differ from a started run's."""
     run = self._run
     prepared = preparation.prepare(self._sources, run, self.files, plan)
     if not (run and run.is_started()):
@@ -118,7 +118,7 @@ class Binding:
 
 
 def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
-  """The settings that differ, of those that decide what a store holds."""
+  """Lists the changed settings that decide what a store holds."""
 
   def sections(x: Sources) -> ConfigDict:
     names = ("data", "regions", "detector", "graphs", "parser")
@@ -129,7 +129,7 @@ def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
 
 
 def _files_are_gone(stored: Sources, sources: Sources) -> bool:
-  """Whether the settings name the run's own files, and none of them is there."""
+  """Tells whether the settings name the run's own files, and none of them exists."""
   places = [sources[key] for key in _PLACES]
   if places != [stored[key] for key in _PLACES] or sources.data.download:
     return False
@@ -137,7 +137,7 @@ def _files_are_gone(stored: Sources, sources: Sources) -> bool:
 
 
 class _Search:
-  """Looks for the inputs of fingerprints by name and hash, which needs no reader.
+  """Looks on disk for the files that a fingerprint lists, by their names and hashes.
 
   Attributes:
     photos: the photographs that have been found so far, by image id.
@@ -148,14 +148,18 @@ class _Search:
     self.photos: dict[str, Path] = {}
     self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
     places = filter(None, [files.root, *(sources[key] for key in _PLACES)])
-    for path in sorted({x for top in set(map(Path, places)) for x in _under(top)}):
+    for path in sorted(
+      {x for top in set(map(Path, places)) for x in listing.files_under(top)}
+    ):
       self._by_name[path.name].append(path)
     for path in tfds_coco.photos(files.root) if files.root else ():
       self._by_name[path.name].append(path)
 
   def has_inputs(self, fingerprint: Fingerprint) -> bool:
     inputs = dict(fingerprint.inputs)
-    if (of_all := inputs.pop("the files", None)) and of_all not in self._joint_hashes():
+    if (
+      joint_hash := inputs.pop("the files", None)
+    ) and joint_hash not in self._joint_hashes():
       return False
     wanted = [
       (*leaks.photo_of_input(name), digest)
@@ -175,7 +179,7 @@ class _Search:
     return True
 
   def _joint_hashes(self) -> Iterator[str | None]:
-    """A fingerprint does not name many files, so today's rules must list them."""
+    """Hashes each set of input files as one, as a fingerprint of many files does."""
     files = self._files
     for find in (lambda: files.caption_files, files.find_regions, files.find_graphs):
       with contextlib.suppress(UserError):
@@ -183,26 +187,10 @@ class _Search:
           yield input_hashes(listed.paths(), files.data_dir).get("the files")
 
 
-def _under(top: Path) -> list[Path]:
-  if top.is_file():
-    return [top]
-  if storage.is_remote(top):
-    return list(storage.files_under(top))
-  paths: list[Path] = []
-  seen = set()
-  for folder, inner, names in os.walk(top, followlinks=True):
-    if (real := os.path.realpath(folder)) in seen:
-      inner.clear()
-      continue
-    seen.add(real)
-    paths += (Path(folder, name) for name in names)
-  return [path for path in paths if path.is_file()]
-
-
 def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator[str]:
   """Names the parts of these data that contradict what the run's workdir holds."""
   words, trained_on = run.lexicon().words, run.trained_on()
-  if trained_on and trained_on.own != leaks.of_training(prepared):
+  if trained_on and trained_on.own != leaks.training_images(prepared):
     yield "training images"
   elif (run.path / FREQUENCIES).exists():
     ngrams = DocumentFrequencies.of(lexicon.encoded(prepared.splits["train"], words))
@@ -212,7 +200,7 @@ def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator
     words.words != lexicon.count_words(prepared.splits, sources.data).words
   ):
     yield "training captions"
-  held_out = leaks.without(prepared, leaks.of_ancestors(sources, run)).splits
+  held_out = leaks.without(prepared, leaks.ancestors_images(sources, run)).splits
   for split in ("val", "test"):
     file = run.results(split) / outputs.CAPTIONS
     ids = {example.image_id for example in held_out[split]}

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from etils.epath import Path
 
@@ -15,7 +15,6 @@ from sgcap_jax._runtime import hosts
 from sgcap_jax.data._captions import caption_files, captions, given_splits, splits
 from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._captions.formats import triples
-from sgcap_jax.data._captions.splits import Images
 from sgcap_jax.data._datasets import scenes, subsets
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import visual_genome
@@ -29,13 +28,15 @@ from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
 
+_log = logging.getLogger(__name__)
+
 
 class _Survey(TypedDict):
-  """What later commands must know of the captions without reading them."""
+  """Facts about the captions that are cached, so that they need not be read again."""
 
   has_triples: bool
-  images: captions.Records  # none if all their splits are given
-  open: list[str]
+  images: captions.Records  # It is empty if the files give every split.
+  open: list[str]  # the ids of the images that no file puts in a split
   lists: list[int]  # the positions of the `candidates` that give splits
 
 
@@ -59,12 +60,12 @@ class _CaptionReader:
     settings |= {"rules": RULES, "as COCO": self.files.is_coco}
     settings["tokenizer"] = self._sources.tokenizer().version
     settings |= configs.flatten({"data.tokenizer": data.tokenizer})
-    found = {"the photographs' folders": photos.folders, "their copies": photos.copies}
-    hashes = {name: digests.of_value(value) for name, value in found.items() if value}
+    facts = {"the photographs' folders": photos.folders, "their copies": photos.copies}
+    hashes = {name: digests.of_value(value) for name, value in facts.items() if value}
     inputs = self._inputs | hashes
-    # A file that merely looks like a list, such as a log, may change under a run.
+    # Only lists that give splits are hashed. A look-alike, such as a log, may change.
     candidates = self.files.candidates
-    lists = [x.path for i, x in enumerate(candidates) if i in self._survey["lists"]]
+    lists = [x.path for i, x in enumerate(candidates) if i in self.survey["lists"]]
     for name, digest in input_hashes(lists, self._data_dir).items():
       inputs[name] = inputs.get(name, "") + digest
     return Fingerprint(settings, inputs)
@@ -75,33 +76,35 @@ class _CaptionReader:
       self.files, issues, tokenizer=tokenizer, photos=photos, **self._split
     )
 
-  def has_triples(self) -> bool:
-    return self._survey["has_triples"]
-
   def graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
-    """The graphs of the captions' own triples, if these are their files."""
-    if paths != self.files.captions:
+    """Makes graphs of the triples beside the captions, if `paths` are those files."""
+    if paths != self.files.captions or not self.survey["has_triples"]:
       return []
-    return _as_graphs(captions.read_files(self.files, self._new_issues()))
-
-  def _new_issues(self) -> DataIssues:
-    return DataIssues(self._sources.data.skip_bad)
+    images = captions.read_files(self.files, DataIssues(self._sources.data.skip_bad))
+    return [
+      AnnotatedImage.of_any_id(
+        x.image_id, x.file_name, triples.as_graph(x.triples), x.where
+      )
+      for x in images
+    ]
 
   @functools.cached_property
   def _inputs(self) -> dict[str, str]:
     inputs = input_hashes(self.files.paths(), self._data_dir)
-    own = [x for x in self.files.files if x.path.name not in caption_files.COCO_NAMES]
-    if any(file.photo or file.folders for file in own):
-      places = [[file.split, file.photo, file.folders] for file in own]
+    files = [x for x in self.files.files if x.path.name not in caption_files.COCO_NAMES]
+    if any(file.photo or file.folders for file in files):
+      places = [[file.split, file.photo, file.folders] for file in files]
       inputs["the files' places"] = digests.of_value(places)
     return inputs
 
   @functools.cached_property
-  def _survey(self) -> _Survey:
+  def survey(self) -> _Survey:
     candidates = [candidate.path for candidate in self.files.candidates]
 
-    def survey() -> _Survey:
-      given = captions.with_given_splits(self.files, self._new_issues())
+    def read() -> _Survey:
+      given = captions.with_given_splits(
+        self.files, DataIssues(self._sources.data.skip_bad)
+      )
       is_split = given.is_final or {"val", "test"} <= {x.split for x in given.images}
       images = [] if is_split else given.images
       return _Survey(
@@ -118,37 +121,23 @@ class _CaptionReader:
     hashes = digests.of_files(candidates, self._data_dir)
     others = [[x.name for x in candidates], [x.name for x in files.candidates], hashes]
     key = ["captions", rules, list(self._inputs.items()), others]
-    return digests.remembered(self._data_dir, key, survey)
+    return digests.remembered(self._data_dir, key, read)
 
   @functools.cached_property
   def _photographs(self) -> captions.Photographs:
     """The photographs' folders and copies, if a split is left to be chosen."""
     data, root = self._sources.data, self._root
-    if not root or data.source == "scenes" or not (images := self._survey["images"]):
+    if not root or data.source == "scenes" or not (images := self.survey["images"]):
       return captions.Photographs()
     fractions = {"val": data.val_fraction, "test": data.test_fraction}
     given = {image["split"] for image in images.values()}
-    if not self._survey["open"] and not splits.wanted(given, fractions):
+    if not self.survey["open"] and not splits.wanted(given, fractions):
       return captions.Photographs()
     paths, _ = photo_files.search(root, images, self._data_dir)
-    folders = given_splits.on_disk(self._survey["open"], paths, root)
+    folders = given_splits.on_disk(self.survey["open"], paths, root)
     if not splits.wanted(given | set(folders.values()), fractions):
       return captions.Photographs(folders)
     return captions.Photographs(folders, copies.find(paths, self._data_dir))
-
-
-def _as_graphs(images: Images) -> list[AnnotatedImage]:
-  if not any(image.triples for image in images):
-    return []
-  return [
-    AnnotatedImage.of_any_id(
-      x.image_id, x.file_name, triples.as_graph(x.triples), x.where
-    )
-    for x in images
-  ]
-
-
-_log = logging.getLogger(__name__)
 
 
 class Kept(NamedTuple):
@@ -193,7 +182,7 @@ class Importer:
     return DataIssues(self._sources.data.skip_bad)
 
   def has_triples(self) -> bool:
-    return self._reader.has_triples()
+    return self._reader.survey["has_triples"]
 
   def find_graphs(self) -> graph_files.GraphFiles | None:
     settings = self._sources.graphs
@@ -201,9 +190,11 @@ class Importer:
       if settings.files and self._sources.uses_graphs:
         raise UserError("graphs.files is read only with --config.graphs.source=files.")
       return None
-    own = self.caption_files.captions
-    if (not settings.files or Path(settings.files) in own) and self.has_triples():
-      return graph_files.GraphFiles("table", own)
+    caption_paths = self.caption_files.captions
+    if (
+      not settings.files or Path(settings.files) in caption_paths
+    ) and self.has_triples():
+      return graph_files.GraphFiles("table", caption_paths)
     return graph_files.find(self._place("graphs.files"), settings.attributes)
 
   def find_regions(self) -> RegionFiles | None:
@@ -218,13 +209,8 @@ class Importer:
   def captions(self) -> Store:
     if self.kept:
       return self.kept.stores["captions"]
-    fingerprint = self._reader.fingerprint()
-    return self._store(
-      builders.SgcapCaptions,
-      fingerprint.settings,
-      fingerprint.inputs,
-      self._reader.records,
-    )
+    reader = self._reader
+    return self._store(builders.SgcapCaptions, reader.fingerprint(), reader.records)
 
   @functools.cached_property
   def images(self) -> dict[str, Record]:
@@ -232,15 +218,14 @@ class Importer:
     return self.captions.read(self.captions.ids)
 
   def subset(self) -> tuple[dict[str, Record], dict[str, Fingerprint]]:
-    """The `images` in `data.subset`, and a fingerprint of the file that chose them."""
+    """Returns the images in `data.subset`, and the fingerprint of any file used."""
     data, in_genome, fingerprints = self._sources.data, set(), {}
     if data.subset in subsets.OF_GENOME:
       file = self._image_data()
       in_genome = {x["coco_id"] for x in visual_genome.read_image_data(file).values()}
-      fingerprints["subset"] = Fingerprint({}, self._inputs([file]))
-    return subsets.select(
-      self.images, data.subset, in_genome, data.split_seed
-    ), fingerprints
+      fingerprints["subset"] = Fingerprint({}, input_hashes([file], self.data_dir))
+    selected = subsets.select(self.images, data.subset, in_genome, data.split_seed)
+    return selected, fingerprints
 
   def _image_data(self) -> Path:
     data, graphs = self._sources.data, self._sources.graphs
@@ -257,14 +242,13 @@ class Importer:
     )
 
   def graphs(self, files: graph_files.GraphFiles) -> Store:
-    """The store of the files' graphs, under the ids of the captions."""
-    settings: dict[str, Any] = {"graphs.source": "files"}
+    """Imports the files' graphs into a store, under the ids of the captioned images."""
+    settings: Record = {"graphs.source": "files"}
     if self._sources.graphs.attributes:
       settings["graphs.attributes"] = True
     join_by = self._sources.graphs.join_by
-    inputs = self._inputs(files.paths()) | {
-      "the images' names": self._join.digest + join_by
-    }
+    inputs = input_hashes(files.paths(), self.data_dir)
+    inputs["the images' names"] = self._join.digest + join_by
     known: sizes.Sizes = {}
     if files.format == graph_files.BENCHMARK:
       known = sizes.known(self.images, self.root, self.data_dir)
@@ -287,9 +271,9 @@ class Importer:
         yield keys, image
 
     def read(issues: DataIssues) -> dict[str, Record]:
-      found = self._join.match(cleaned(issues), "graphs", join_by)
+      matches = self._join.match(cleaned(issues), "graphs", join_by)
       best = {
-        i: joining.richest(i, found[i], issues) for i in self.images if i in found
+        i: joining.richest(i, matches[i], issues) for i in self.images if i in matches
       }
       if not any(best.values()):
         raise DataIssues(None, skipped=issues.skipped).error(
@@ -299,7 +283,7 @@ class Importer:
         )
       return {i: graph_to_record(image.graph) for i, image in best.items() if image}
 
-    return self._store(builders.SgcapGraphs, settings, inputs, read)
+    return self._store(builders.SgcapGraphs, Fingerprint(settings, inputs), read)
 
   def _cleaned_graph(
     self, image: AnnotatedImage, format: str, issues: DataIssues
@@ -314,33 +298,32 @@ class Importer:
     return graph
 
   def regions(self, files: RegionFiles, images: Mapping[str, Record]) -> Store:
-    """The store of these images' regions. With `data.skip_bad`, it may lack some."""
+    """Imports these images' regions into a store. `data.skip_bad` may drop some."""
     known: sizes.Sizes = {}
     if files.has_boxes and not files.has_sizes:
       known = sizes.known(images, self.root, self.data_dir)
-    inputs = self._inputs(files.paths())
+    inputs = input_hashes(files.paths(), self.data_dir)
     join_by = self._sources.regions.join_by
     about = [self._join.digest, join_by, list(images), known]
     inputs["the images"] = digests.of_value(about)
 
-    def survey() -> dict[str, Any]:
+    def survey() -> Record:
       _log.info("Looking through %s.", some(files.paths(), 2))
       issues = self.new_issues()
-      found = region_files.survey(files, self._join, images, known, issues, join_by)
-      return found | {"flaws": vars(issues)}
+      layout = region_files.survey(files, self._join, images, known, issues, join_by)
+      return layout | {"flaws": vars(issues)}
 
     key = ["regions", list(inputs.items()), self._sources.data.skip_bad]
-    found = digests.remembered(self.data_dir, key, survey)
-    issues, places = DataIssues(**found["flaws"]), found["places"]
-    settings = {"regions.source": "files", **{x: found[x] for x in ("count", "width")}}
+    layout = digests.remembered(self.data_dir, key, survey)
+    issues, places = DataIssues(**layout["flaws"]), layout["places"]
+    settings = {"regions.source": "files", **{x: layout[x] for x in ("count", "width")}}
 
     def records(ids: Sequence[str]) -> Iterator[Record]:
       for image_id in ids:
         with DataIssues(skips=False).record():
           yield region_files.record(files, places[image_id], image_id, known)
 
-    fingerprint = Fingerprint(settings, inputs | self._skipping)
-    store = Store(builders.SgcapRegions, self.data_dir, fingerprint, self.origin)
+    store = self._open(builders.SgcapRegions, Fingerprint(settings, inputs))
     if not store.is_complete():
       store.write(list(places), records, issues=issues)
     return store
@@ -349,9 +332,10 @@ class Importer:
   def _join(self) -> joining.Join:
     return joining.Join(self.images)
 
-  @property
-  def _skipping(self) -> dict[str, str]:
-    return {"data.skip_bad": "on"} if self._sources.data.skip_bad else {}
+  def _open(self, builder: type[builders.Builder], fingerprint: Fingerprint) -> Store:
+    skipping = {"data.skip_bad": "on"} if self._sources.data.skip_bad else {}
+    fingerprint = Fingerprint(fingerprint.settings, fingerprint.inputs | skipping)
+    return Store(builder, self.data_dir, fingerprint, self.origin)
 
   def _place(self, key: str) -> Path:
     if not (name := self._sources[key] or self.root):
@@ -360,19 +344,14 @@ class Importer:
       raise UserError(f"{key} is {name}, which does not exist.")
     return Path(name)
 
-  def _inputs(self, paths: list[Path]) -> dict[str, str]:
-    return input_hashes(paths, self.data_dir)
-
   def _store(
     self,
     builder: type[builders.Builder],
-    settings: dict[str, Any],
-    inputs: dict[str, str],
+    fingerprint: Fingerprint,
     read: Callable[[DataIssues], dict[str, Record]],
   ) -> Store:
-    fingerprint = Fingerprint(settings, inputs | self._skipping)
-    store = Store(builder, self.data_dir, fingerprint, self.origin)
-    _log.info("%s: from %s.", builder.name, some(inputs))
+    store = self._open(builder, fingerprint)
+    _log.info("%s: from %s.", builder.name, some(fingerprint.inputs))
     if not store.is_complete():
       records = read(issues := self.new_issues())
       store.write(list(records), lambda ids: (records[i] for i in ids), issues=issues)

@@ -34,7 +34,7 @@ _PHOTO_INPUT = re.compile(r"(.*) \(image (.*)\)")
 def identify(prepared: Prepared, split: str) -> Identifiers:
   """Returns the identifiers of a split's images."""
   examples, hashes = prepared.splits[split], prepared.photo_hashes
-  # COCO's images have their ids, and are too many to decode for nothing.
+  # COCO's images are identified by their ids, so their pixels need not be hashed.
   ids = (x.image_id for x in examples if not names.coco_id(x.file_name))
   files = {hashes[i]: prepared.photos[i] for i in ids if i in hashes}
   pixels = {} if prepared.is_drawn else copies.pixel_hashes(files, prepared.data_dir)
@@ -47,43 +47,43 @@ def identify(prepared: Prepared, split: str) -> Identifiers:
   return identifiers
 
 
-def of_training(prepared: Prepared) -> list[str]:
+def training_images(prepared: Prepared) -> list[str]:
   """Returns the identifiers of all the training images, as a workdir stores them."""
   return joined(identify(prepared, "train"))
 
 
 def photo_of_input(name: str) -> tuple[str, str | None]:
-  """The file's name in a fingerprint's input and, of a photograph, its image's id."""
+  """Splits a fingerprint's `NAME (image ID)`. A plain file's name has no id."""
   match = _PHOTO_INPUT.fullmatch(name)
   return (match[1], match[2]) if match else (name, None)
 
 
-def of_ancestors(sources: Sources, workdir: Workdir | None) -> list[str]:
-  """The identifiers of what the weights that a run starts from have learned from."""
+def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
+  """Returns the identifiers of the images that a run's ancestors learned from."""
   if workdir and workdir.is_started():
-    return found.ancestors if (found := workdir.trained_on()) else []
+    return learned.ancestors if (learned := workdir.trained_on()) else []
   if not sources.parent:
     return []
-  found = trained_on(model_in(sources.parent), sources)
-  return sorted({*found.own, *found.ancestors})
+  learned = trained_on(model_in(sources.parent), sources)
+  return sorted({*learned.own, *learned.ancestors})
 
 
-def of_run(run: Workdir, sources: Sources, prepared: Prepared) -> list[str]:
-  """The identifiers that keep an image out of a trained run's scores on these data.
+def learned_images(run: Workdir, sources: Sources, prepared: Prepared) -> list[str]:
+  """Returns the identifiers of the images that a trained run must not be scored on.
 
-  On its own splits, those are its ancestors' alone: an owner's test image stays one,
-  with a note, even if it is a copy of a training image.
+  On its own data these are only its ancestors' images. An image that the data's owner
+  put in the test split stays there, with a note, even if it copies a training image.
   """
   old, new = run.fingerprints(), prepared.fingerprints
   is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
   if is_same and run.sources().data.subset == sources.data.subset:
-    return of_ancestors(sources, run)
-  found = trained_on(run, sources)
-  return found.own + found.ancestors
+    return ancestors_images(sources, run)
+  learned = trained_on(run, sources)
+  return learned.own + learned.ancestors
 
 
 def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
-  """Without the validation and test images that have one of these identifiers."""
+  """Drops the validation and test images that have one of the `learned` identifiers."""
   if not learned:
     return prepared
   splits, notes = dict(prepared.splits), list(prepared.notes)
@@ -91,8 +91,8 @@ def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
     if seen := shared(identify(prepared, split), learned):
       splits[split] = [x for x in splits[split] if x.image_id not in seen]
       notes.append(
-        f"{len(seen):,} of the {len(prepared.splits[split]):,} {split} images are left out, since these "
-        "weights have been trained on them."
+        f"{len(seen):,} of the {len(prepared.splits[split]):,} {split} images are left "
+        "out, since these weights have been trained on them."
       )
       _log.warning("%s", notes[-1])
   emptied = tuple(x for x in _HELD_OUT if prepared.splits[x] and not splits[x])
@@ -102,7 +102,7 @@ def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
 def with_note_on_ancestors(
   prepared: Prepared, run: Workdir, sources: Sources
 ) -> Prepared:
-  """A run begun in format 1 keeps its splits, even where its ancestors saw them."""
+  """Adds a note if a run of format 1 holds out images that its ancestors learned."""
   if run.trained_on() or not run.sources().parent:
     return prepared
   try:
@@ -120,9 +120,9 @@ def with_note_on_ancestors(
 
 
 def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
-  """What a run has learned from. Format version 1 kept no list, so it is worked out."""
-  if found := run.trained_on():
-    return found
+  """Returns the images that a run learned from. For format 1, it works them out."""
+  if stored := run.trained_on():
+    return stored
   data_dir = builders.data_dir(sources.data.dir)
   ancestors: set[str] = set()
   seen, parent = {run.path}, run.sources().parent
@@ -136,7 +136,7 @@ def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
 
 
 def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
-  """The identifiers of a run's images, but for those that it is known to have held out."""
+  """Identifies a run's images, except those that it is known to have held out."""
   fingerprints, identifiers, held_out = run.fingerprints(), {}, set()
   for fingerprint in fingerprints.values():
     for name, photo in fingerprint.inputs.items():
@@ -153,7 +153,7 @@ def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
       more = for_captioner(image["file_name"], image["captions"])
       identifiers[image_id] = identifiers.get(image_id, set()) | more
       held_out |= {image_id} if image["split"] in _HELD_OUT else set()
-  elif not identifiers:  # Today's splits may not be the run's, so they do not count.
+  elif not identifiers:  # Every image counts, as its split may have changed.
     try:
       images = Importer(run.sources()).images
     except UserError as error:

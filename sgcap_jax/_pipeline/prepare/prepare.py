@@ -1,80 +1,108 @@
-"""Prepares the three stores, and joins them by image id."""
+"""Fills the stores of captions, regions and graphs, and joins them by image id."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline import forecast
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.forecast import Forecast
+from sgcap_jax._pipeline.forecast import Part, TrainingForecast
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.prepare import extraction, retrieving
+from sgcap_jax._pipeline.prepare import retrieving
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.sources.parsed import RunningParser
 from sgcap_jax._pipeline.sources.perception import Perception
-from sgcap_jax._runtime import hosts
+from sgcap_jax._pipeline.sources.source import Inputs, Source
+from sgcap_jax._runtime import hardware, hosts, prefetching
+from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.retrieval import GraphIndex
-from sgcap_jax.data._images import photo_files
+from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, Graph, Record, graph_from_record
-from sgcap_jax.data._store import digests
+from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
 _NO_BOXES = "The {} came without boxes, so each has the whole image as its box."
 Images = dict[str, Record]
+_BUILDERS = {
+  "regions": builders.SgcapRegions,
+  "detections": builders.SgcapDetections,
+  "graphs": builders.SgcapGraphs,
+}
+_PHOTOS_AHEAD = 128
+_GRAPH_BYTES = 2000  # the rough size of a graph of 36 objects and 50 relations
+_SMALLER = (
+  "Lower detector.image_size, regions.image_size or graphs.max_objects, or stop other "
+  "programs that use the device."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
+  """A captioner's data, joined by image id.
+
+  Attributes:
+    stores: the captions, and the regions and graphs if they are used.
+    fingerprints: of the stores, and of the user's word vectors.
+    notes: what a reader of the scores should know.
+    photos: each image's photograph, if a source reads them.
+    is_drawn: the photographs are the demo's scenes, whose bytes are always the same.
+    index: the one that the graphs were retrieved from.
+    emptied: the splits that lost all their images, since weights had learned them.
+    is_benchmark: each split is the whole of another data set.
+  """
+
   splits: dict[str, list[StoredExample]]
-  stores: dict[str, Store]  # captions, and regions and graphs where they are used
-  fingerprints: dict[str, Fingerprint]  # of the stores, and of the user's word vectors
+  stores: dict[str, Store]
+  fingerprints: dict[str, Fingerprint]
   parser: TrainedParser | None
-  notes: list[str]  # what a reader of the scores should know
-  photos: dict[str, Path]  # where they are used
+  notes: list[str]
+  photos: dict[str, Path]
   photo_hashes: dict[str, str]
   issues: DataIssues
   data_dir: Path
-  is_drawn: bool  # The scenes are the same bytes wherever they are drawn.
-  index: GraphIndex | None  # that the graphs were retrieved from
-  emptied: tuple[str, ...] = ()  # splits whose images were all trained on
-  is_benchmark: bool = False  # Each split is the whole of another data set.
+  is_drawn: bool
+  index: GraphIndex | None
+  emptied: tuple[str, ...] = ()
+  is_benchmark: bool = False
 
 
 def prepare(
   sources: Sources,
   workdir: Workdir | None = None,
   files: Importer | None = None,
-  plan: Forecast | None = None,
+  plan: TrainingForecast | None = None,
 ) -> Prepared:
-  """Makes what is missing or stale. The cheap steps come first, to fail early.
+  """Fills each store that is missing or stale. The cheap steps come first.
 
-  A `workdir` may carry the parser, which then need not be trained again.
+  A `workdir` may hold the parser, which then need not be trained again.
   """
   files = files or Importer(sources)
-  fingerprints = _word_vectors(sources, files.data_dir)
-  is_stored = files.kept is not None and files.kept.is_whole
-  if not is_stored:
+  root, data_dir = files.root, files.data_dir
+  fingerprints = _word_vectors(sources, data_dir)
+  kept = files.kept if files.kept and files.kept.is_whole else None
+  if not kept:
     _check_can_prepare(sources, workdir, files)
-  images, of_subset = files.subset()
+  images, subset_fingerprints = files.subset()
   trained = {i for i, image in images.items() if image["split"] == "train"}
   held_out = {i: image for i, image in files.images.items() if i not in trained}
-  if files.kept and is_stored:
-    inputs = _stored_inputs(sources, files, files.kept, images)
-  else:
-    inputs = _imported_inputs(sources, files, images)
-  images, stores, paths, issues, notes = inputs
-  root, data_dir = files.root, files.data_dir
+  images, stores, paths, issues, notes = (
+    _stored_inputs(sources, files, kept, images)
+    if kept
+    else _imported_inputs(sources, files, images)
+  )
   issues.log(data_dir)
   used = {i: path for i, path in paths.items() if i in images}
   hashes = dict(zip(used, digests.of_many([*used.values()], data_dir), strict=True))
@@ -83,25 +111,23 @@ def prepare(
   parser = index = None
   features = stores.get("regions")
   if root and sources.reads_photos:
-    parser, about_parser = load_parser.obtain_parser(sources, workdir, root, held_out)
+    parser, parser_notes = load_parser.obtain_parser(sources, workdir, root, held_out)
     running = RunningParser.loaded(parser, sources, data_dir) if parser else None
     perception = Perception(sources, running, data_dir)
-    if not is_stored:
-      filled = extraction.fill_stores(
-        perception, paths, data_dir, files.origin, plan, features
-      )
+    if not kept:
+      filled = fill_stores(perception, paths, data_dir, files.origin, plan, features)
       outputs = {"regions": perception.regions, "graphs": perception.graphs}
       stores |= {name: filled[x] for name, x in outputs.items() if x and x in filled}
       if perception.graphs and perception.graphs.reads:
         features = filled[perception.graphs.reads]
-    notes += about_parser + [x for source in perception.steps for x in source.notes()]
-  if sources.retrieves_graphs and features is not None and not is_stored:
+    notes += parser_notes + [x for source in perception.steps for x in source.notes()]
+  if sources.retrieves_graphs and features is not None and not kept:
     stores["graphs"], index = retrieving.fill_store(
       sources.graphs, workdir, files, images, features
     )
   for note in notes:
     _log.info("%s", note)
-  fingerprints |= of_subset
+  fingerprints |= subset_fingerprints
   hosts.check_same({name: r.key for name, r in fingerprints.items()}, "their files")
   fingerprints |= {name: store.fingerprint for name, store in stores.items()}
   splits = _join(images, stores, sources)
@@ -122,7 +148,7 @@ def prepare(
 
 
 class _Inputs(NamedTuple):
-  """The images that have all that they need, and what is known before networks run."""
+  """The usable images and their stores, before any network has run."""
 
   images: Images
   stores: dict[str, Store]
@@ -134,7 +160,7 @@ class _Inputs(NamedTuple):
 def _check_can_prepare(
   sources: Sources, workdir: Workdir | None, files: Importer
 ) -> None:
-  files.find_graphs()  # These two refuse what is missing, before any file is read.
+  files.find_graphs()  # This and the next call raise if their files are missing.
   files.find_regions()
   parser = load_parser.check_has_parser(sources, workdir)
   if files.root is None and sources.reads_photos:
@@ -174,7 +200,7 @@ def _imported_inputs(sources: Sources, files: Importer, images: Images) -> _Inpu
 def _stored_inputs(
   sources: Sources, files: Importer, kept: Kept, images: Images
 ) -> _Inputs:
-  """The images that a started run's own stores hold."""
+  """Selects the images that a started run's own stores hold."""
   stores, issues = dict(kept.stores), files.new_issues()
   issues.add(stores["captions"].issues)
   given_graphs = stores["graphs"] if sources.graphs.source == "files" else None
@@ -188,12 +214,12 @@ def _stored_inputs(
 def _chosen(
   images: Images, given_graphs: Store | None, sources: Sources, issues: DataIssues
 ) -> Images:
-  """The images that `graphs.missing` and `data.max_images` leave."""
+  """Selects the images that `graphs.missing` and `data.max_images` leave."""
   most, missing = sources.data.max_images, sources.graphs.missing
   if given_graphs is None:
     return _select(images, most)
-  issues.add(of_graphs := given_graphs.issues)
-  bad = {record["image_id"] for record in of_graphs.skipped}
+  issues.add(graph_issues := given_graphs.issues)
+  bad = {record["image_id"] for record in graph_issues.skipped}
   images = {i: image for i, image in images.items() if i not in bad}
   if missing == "skip":
     images = _with_graphs(images, given_graphs, missing, issues)
@@ -211,7 +237,7 @@ def _word_vectors(sources: Sources, data_dir: Path) -> dict[str, Fingerprint]:
 
 
 def _notes_on_copies(images: Images, hashes: dict[str, str]) -> list[str]:
-  """A hashed split has none, but an owner's may."""
+  """Warns of held-out photographs that are copies of training photographs."""
   trained = {hashes[i] for i in hashes if images[i]["split"] == "train"}
   held_out = (i for i in hashes if images[i]["split"] != "train")
   if not (copies := [images[i]["file_name"] for i in held_out if hashes[i] in trained]):
@@ -229,7 +255,7 @@ def _only(images: Images, ids: Container[str], issues: DataIssues) -> Images:
 
 
 def _select(images: Images, most: int | None) -> Images:
-  """At most so many of each split, by a hash, so a larger sample holds a smaller."""
+  """Keeps at most so many images of each split. A larger sample holds a smaller."""
   kept: set[str] = set()
   for split in SPLITS:
     ids = [image_id for image_id, image in images.items() if image["split"] == split]
@@ -237,22 +263,24 @@ def _select(images: Images, most: int | None) -> Images:
   return {image_id: image for image_id, image in images.items() if image_id in kept}
 
 
-def _with_graphs(images: Images, store: Store, how: str, issues: DataIssues) -> Images:
-  """Treats the images without a graph as `graphs.missing`, which is `how`, says."""
-  found = set(store.ids)
-  missing = [image_id for image_id in images if image_id not in found]
-  if missing and how == "error" and not issues.skips:
+def _with_graphs(
+  images: Images, store: Store, policy: str, issues: DataIssues
+) -> Images:
+  """Refuses, skips or keeps images without a graph, as `graphs.missing` says."""
+  present = set(store.ids)
+  missing = [image_id for image_id in images if image_id not in present]
+  if missing and policy == "error" and not issues.skips:
     raise UserError(
       f"{len(missing):,} of {len(images):,} images have no scene graph: "
       f"{some(missing)}. Set --config.graphs.missing=skip to leave them out of every "
       "split, or =empty to give them empty graphs."
     )
   for image_id in missing:
-    if how == "empty":
+    if policy == "empty":
       issues.note("images without a graph: given an empty one", f"image {image_id}")
     else:
       issues.skip(f"Image {image_id} has no scene graph.", image_id)
-  return images if how == "empty" else _only(images, found, issues)
+  return images if policy == "empty" else _only(images, present, issues)
 
 
 def _join(
@@ -261,20 +289,13 @@ def _join(
   best_graphs = (
     _best_graphs(stores["graphs"], list(images), sources) if "graphs" in stores else {}
   )
-  rows = (
-    {i: row for row, i in enumerate(stores["regions"].ids)}
-    if "regions" in stores
-    else {}
-  )
+  region_ids = stores["regions"].ids if "regions" in stores else ()
+  rows = {i: row for row, i in enumerate(region_ids)}
   splits: dict[str, list[StoredExample]] = {split: [] for split in SPLITS}
   for i, image in images.items():
+    texts = image["captions"], image["tokens"]
     example = StoredExample(
-      i,
-      image["captions"],
-      image["tokens"],
-      best_graphs.get(i),
-      rows.get(i),
-      image["file_name"],
+      i, *texts, best_graphs.get(i), rows.get(i), image["file_name"]
     )
     splits[image["split"]].append(example)
   if best_graphs:
@@ -287,10 +308,90 @@ def _join(
 
 
 def _best_graphs(store: Store, ids: list[str], sources: Sources) -> dict[str, Graph]:
-  found = store.read(ids)
+  records = store.read(ids)
   limits = sources.graphs.limits
   empty = Graph.empty()
   return {
-    i: graphs.keep_best(graph_from_record(found[i]), *limits) if i in found else empty
+    i: graphs.keep_best(graph_from_record(records[i]), *limits)
+    if i in records
+    else empty
     for i in ids
   }
+
+
+def fill_stores(
+  perception: Perception,
+  paths: Mapping[str, Path],
+  data_dir: Path,
+  origin: str,
+  plan: TrainingForecast | None = None,
+  imported_regions: Store | None = None,
+) -> dict[Source, Store]:
+  """Fills the store of each source whose records follow from a photograph alone.
+
+  It first checks that the disk has room for them, and for the checkpoints of the
+  `plan`, whose size depends on the regions: those computed, or `imported_regions`.
+  """
+  names = [f"{path.name} (image {image_id})" for image_id, path in paths.items()]
+  hashes = photo_files.fingerprints(list(paths.values()), data_dir, perception.decoding)
+  inputs = dict(zip(names, hashes, strict=True))
+  stores = {
+    x: Store(_BUILDERS[x.kind], data_dir, Fingerprint(x.settings, inputs), origin)
+    for x in perception.steps
+    if x.is_per_photo
+  }
+  waiting = [source for source, store in stores.items() if not store.is_complete()]
+  if not waiting:
+    return stores
+  left = {source: stores[source].images_left(list(paths)) for source in waiting}
+  parts = [
+    Part(source.kind, None, left[source].to_write * _record_bytes(source), data_dir)
+    for source in waiting
+  ]
+  regions = imported_regions.fingerprint.settings if imported_regions else None
+  regions = perception.regions.settings if perception.regions else regions
+  forecast.check_disk(parts + (plan.later_parts(regions, 0) if plan else []))
+  if plan:  # Timing its steps takes a while, so the disk is checked first.
+    parts += plan.later_parts(regions, sum(x.to_compute for x in left.values()))
+  for position, source in enumerate(waiting):
+    report = functools.partial(_report, parts[position:], left[source].to_compute)
+    with hardware.if_out_of_memory(_SMALLER):
+      _fill(source, stores, paths, perception.decoding, forecast.ImageTimer(report))
+  return stores
+
+
+def _fill(
+  source: Source,
+  stores: Mapping[Source, Store],
+  paths: Mapping[str, Path],
+  decoding: photos.Decoding,
+  timer: forecast.ImageTimer,
+) -> None:
+  """Writes a source's store, while threads decode the photographs ahead of it."""
+  rows = {image_id: row for row, image_id in enumerate(paths)}
+
+  def read(image_id: str) -> Inputs:
+    pixels = decoding.read(paths[image_id], source.resize) if source.side else None
+    return Inputs(
+      pixels, stores[source.reads][rows[image_id]] if source.reads else None
+    )
+
+  def make_records(ids: Sequence[str]) -> Iterator[Record]:
+    images = grain.MapDataset.source(ids).map(read)
+    return timer.timed(source(prefetching.in_background(images, _PHOTOS_AHEAD)))
+
+  stores[source].write(list(paths), make_records, one_input_each=True)
+
+
+def _report(parts: Sequence[Part], images: int, seconds_each: float, done: int) -> None:
+  """Logs the forecast, once `done` of the first part's images have been timed."""
+  seconds = seconds_each * max(0, images / hosts.count() - done)
+  forecast.report([parts[0]._replace(seconds=seconds), *parts[1:]])
+
+
+def _record_bytes(source: Source) -> int:
+  """Estimates the size of an image's record: float16 features and float32 boxes."""
+  if source.kind == "graphs":
+    return _GRAPH_BYTES
+  count, width = source.settings["count"], source.settings["width"]
+  return 2 * (count + 1) * width + 16 * count

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
+from sgcap_jax import defaults
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
@@ -17,29 +18,29 @@ from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
 
 _log = logging.getLogger(__name__)
-FOCUS = 0.3  # of the training captions
+_FOCUS = 0.3  # the share of the training captions that get a focus
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
-_MOST_UNKNOWN = 0.02  # of the training words
+_MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
 _HIGHEST_MIN_COUNT = 5
-_FEW_CAPTIONS = 200  # Among so few, a single word may be all that sets one apart.
-_UNCUT = 0.99  # of the training captions
-_SPARE_WORDS = 4  # that decoding has beyond training
+_FEW_CAPTIONS = 200  # With fewer captions than this, every word is kept.
+_UNCUT = 0.99  # the share of the training captions that must fit data.max_length
+_SPARE_WORDS = 4  # Decoded captions may be so much longer than training captions.
 _EPOCHS = _VALIDATIONS = 15
-_MOST_NEW = 0.1  # of the training words, for gentle fine-tuning
-_CPU_PIECE = 16  # images. More at once take more memory, and gain a CPU little speed.
+_MOST_NEW = 0.1  # Fine-tuning is gentle if at most this share of the words is new.
+_CPU_PIECE = 16  # More images at once take more memory, and gain a CPU little speed.
 
 
 class _Schedule(NamedTuple):
   learning_rate: float
-  fewest_steps: int  # in which a small model learns a few images
+  fewest_steps: int  # A small model needs so many to learn a few images.
 
 
 _FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
-  """A config with a value for each key left to the data, but `decode.min_length`."""
+  """Chooses a value from the data for each open key except `decode.min_length`."""
   if not (open_keys := [x for x in configs.open_keys(config) if x != _MIN_LENGTH]):
     return config
   config, files = copy.deepcopy(config), Importer(Sources.of(config))
@@ -50,7 +51,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.graphs.source = _graph_source(config.graphs, files, is_english)
   if config.train.focus is None:
     reads_focus = config.train.cross_entropy.task.target == _CROSS_ENTROPY
-    config.train.focus = FOCUS if is_english and reads_focus else 0.0
+    config.train.focus = _FOCUS if is_english and reads_focus else 0.0
   if config.data.min_count is None:
     config.data.min_count = _min_count(captions)
   if config.data.max_length is None:
@@ -58,7 +59,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
   if config.decode.max_length is None:
     length = config.data.max_length + _SPARE_WORDS
-    if parent := config.train.init_from:  # Its own captions must still fit.
+    if parent := config.train.init_from:  # The parent's captions must still fit.
       length = max(length, model_in(parent).config().decode.max_length)
     config.decode.max_length = min(length, schema.MAX_LENGTH)
   _fit_schedule(config, len(images[: config.data.max_images]), captions)
@@ -67,7 +68,18 @@ def fitted(config: ConfigDict) -> ConfigDict:
   return config
 
 
-def named_graph_source(graphs: ConfigDict) -> str | None:
+def without_data(config: ConfigDict) -> ConfigDict:
+  """Gives the keys that are left to the data the values that COCO would give them."""
+  config = copy.deepcopy(config)
+  if config.graphs.source == "auto":
+    config.graphs.source = _named_graph_source(config.graphs) or "captions"
+  if config.train.focus is None:
+    config.train.focus = _FOCUS
+  open_keys = configs.open_keys(config)
+  return configs.with_keys_of(config, defaults.captioning(), open_keys.__contains__)
+
+
+def _named_graph_source(graphs: ConfigDict) -> str | None:
   """Returns the source that a user's code or parser in the `graphs` section implies."""
   if graphs.maker.target:
     return "own"
@@ -75,7 +87,7 @@ def named_graph_source(graphs: ConfigDict) -> str | None:
 
 
 def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
-  if named := named_graph_source(graphs):
+  if named := _named_graph_source(graphs):
     return named
   if graphs.files or files.has_triples():
     _log.info("A model that learns from given graphs cannot caption a bare photograph.")
@@ -90,7 +102,7 @@ def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:
-  """A model that knows the words is trained gently, or it would forget its captions."""
+  """Chooses epochs and a learning rate, which are low if a parent knows the words."""
   schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
   if parent := config.train.init_from:
     known = set(model_in(parent).lexicon().words.words)
@@ -107,7 +119,7 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
-  """A config with a `train.accumulate`, which changes no result."""
+  """Chooses `train.accumulate` to suit the devices. It changes no result."""
   config = copy.deepcopy(config)
   if config.train.accumulate is None:
     rows = math.ceil(config.train.batch_size / devices)
@@ -118,10 +130,10 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
 
 
 def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
-  """A config whose open `decode.min_length` is fitted to these tokenised captions.
+  """Chooses `decode.min_length`, if it is None, from these tokenised captions.
 
-  That is half the words of the shortest of them, but two if those have two. Every
-  config leaves it open, so it waits until the settings have been checked.
+  It is half the words of the shortest captions, but at least two if those have two.
+  Every config leaves it None, so it is chosen apart from `fitted`, after all checks.
   """
   if config.decode.min_length is not None:
     return config
@@ -133,7 +145,7 @@ def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
 
 
 def _min_count(captions: list[list[str]]) -> int:
-  """The highest that leaves few words unknown."""
+  """Returns the highest `data.min_count` that leaves few words unknown."""
   if len(captions) < _FEW_CAPTIONS:
     return 1
   counts = np.array([*collections.Counter(w for c in captions for w in c).values()])

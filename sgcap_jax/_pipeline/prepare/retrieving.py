@@ -60,10 +60,8 @@ def fill_store(
     entries = [(feature(i), retrieval.stated(x)) for i, x in captions.items()]
     index = GraphIndex.of(network, entries, _numbered(list(captions), families))
 
-  source, inputs = (
-    RetrievedGraphs(settings, index),
-    {"features": regions.fingerprint.key},
-  )
+  source = RetrievedGraphs(settings, index)
+  inputs = {"features": regions.fingerprint.key}
   if families:
     inputs["the images' groups and near copies"] = digests.of_value(families)
   fingerprint = Fingerprint(source.settings, inputs)
@@ -89,15 +87,10 @@ def _captions_to_index(images: Mapping[str, Record]) -> dict[str, list[str]]:
   if not ids:
     raise UserError("graphs.source=captions needs training images, and there are none.")
   _log.info("Finding the objects and relations in %d images' captions.", len(ids))
-  return _english_captions({i: images[i] for i in ids})
-
-
-def _english_captions(images: Mapping[str, Record]) -> dict[str, list[str]]:
-  """By image, where it has any. The others would count as votes for nothing."""
   kept: dict[str, list[str]] = collections.defaultdict(list)
   others: list[str] = []
-  for image_id, image in images.items():
-    for caption in image["captions"]:
+  for image_id in ids:
+    for caption in images[image_id]["captions"]:
       (kept[image_id] if english.is_english(caption) else others).append(caption)
   if others:
     _log.warning(
@@ -111,7 +104,7 @@ def _english_captions(images: Mapping[str, Record]) -> dict[str, list[str]]:
 
 
 def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
-  """The sets of images that groups and near copies join. None votes for another."""
+  """Gathers images that share a group or are near copies. None votes for another."""
   groups = collections.defaultdict(list)
   for image_id, image in images.items():
     for group in image.get("group", ()):
@@ -128,7 +121,7 @@ def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
 
 
 def _numbered(ids: Sequence[str], families: list[list[str]]) -> np.ndarray | None:
-  """The `families` of the index that has these images."""
+  """Gives the images of each family one number. Returns None if all are apart."""
   rows = {image_id: row for row, image_id in enumerate(ids)}
   numbers = np.arange(len(ids), dtype=np.int32)
   for members in families:

@@ -1,8 +1,7 @@
-"""What `prepare` gives out: a summary of the data, and their graphs."""
+"""Summarises prepared data, and exports their graphs."""
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 from etils.epath import Path
 
@@ -13,21 +12,20 @@ from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs.formats import graph_lines
-from sgcap_jax.data._records import graph_from_record
-from sgcap_jax.data._store import builders, digests
+from sgcap_jax.data._records import Record, graph_from_record
+from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.store import Store
 
 _EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
 
 
-def summarise(prepared: Prepared, sources: Sources) -> dict[str, Any]:
-  data_dir, train = builders.data_dir(sources.data.dir), prepared.splits["train"]
-  words, longest = (
-    lexicon.count_words(prepared.splits, sources.data),
-    sources.data.max_length,
-  )
+def summarise(prepared: Prepared, sources: Sources) -> Record:
+  data_dir, longest = prepared.data_dir, sources.data.max_length
+  words = lexicon.count_words(prepared.splits, sources.data)
   regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []
-  shown = sorted(train, key=lambda x: hashed_fraction(x.image_id, "example"))
+  shown = sorted(
+    prepared.splits["train"], key=lambda x: hashed_fraction(x.image_id, "example")
+  )
   return {
     **{
       split: _counts(examples, regions, words, longest)
@@ -63,7 +61,7 @@ def _region_counts(store: Store, data_dir: Path) -> list[int]:
 
 def _counts(
   examples: Sequence[StoredExample], regions: list[int], words: Vocabulary, longest: int
-) -> dict[str, Any]:
+) -> Record:
   captions = [words.encode(text.split()) for x in examples for text in x.tokens]
   graphs = [example.graph for example in examples if example.graph]
   unknown = sum(caption.count(UNK) for caption in captions)
@@ -80,8 +78,8 @@ def _counts(
   }
 
 
-def _duplicates(prepared: Prepared) -> dict[str, Any] | None:
-  """Files with the same bytes. None if no photograph is read."""
+def _duplicates(prepared: Prepared) -> Record | None:
+  """Counts the sets of photographs with the same bytes, if photographs are read."""
   if not (hashes := prepared.photo_hashes):
     return None
   copies = collections.defaultdict(list)
@@ -89,9 +87,9 @@ def _duplicates(prepared: Prepared) -> dict[str, Any] | None:
     for example in examples:
       if example.image_id in hashes:
         copies[hashes[example.image_id]].append((example.file_name, split))
-  sets = [dict(found) for found in copies.values() if len(found) > 1]
-  leaking = [found for found in sets if len(set(found.values())) > 1]
-  first = leaking + [found for found in sets if len(set(found.values())) == 1]
+  sets = [dict(files) for files in copies.values() if len(files) > 1]
+  leaking = [files for files in sets if len(set(files.values())) > 1]
+  first = leaking + [files for files in sets if len(set(files.values())) == 1]
   return {
     "sets": len(sets),
     "across_splits": len(leaking),
@@ -101,19 +99,19 @@ def _duplicates(prepared: Prepared) -> dict[str, Any] | None:
 
 def _decoded(
   example: StoredExample, regions: list[int], words: Vocabulary, sources: Sources
-) -> dict[str, Any]:
+) -> Record:
   ids = words.encode(example.tokens[0].split())[: sources.data.max_length]
-  found: dict[str, Any] = {
+  shown: Record = {
     "image_id": example.image_id,
     "file_name": example.file_name,
     "caption": example.captions[0],
     "as_learned": words.decode(ids, sources.tokenizer().join),
   }
   if example.regions_row is not None:
-    found["regions"] = regions[example.regions_row]
+    shown["regions"] = regions[example.regions_row]
   if graph := example.graph:
     best = zip(graph.pairs[:_TRIPLES], graph.predicates, strict=False)
-    found["triples"] = [
+    shown["triples"] = [
       f"{graph.labels[s]}, {p}, {graph.labels[o]}" for (s, o), p in best
     ]
-  return found
+  return shown

@@ -4,7 +4,6 @@ import base64
 import io
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,10 +20,13 @@ from sgcap_jax._runtime import history
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._images import photo_files, photos
+from sgcap_jax.data._records import Record
 from sgcap_jax.structs import Batch
 
-_BATCH, _SAME_BOX = 8, 0.7
-# What an attention is over, by its name in the captioner.
+_log = logging.getLogger(__name__)
+_BATCH, _SIDE = 8, 640
+_SAME_BOX = 0.7  # A region and an object with this IoU are shown as one.
+# These map an attention's name in a captioner to what it attends over.
 _ITEMS = {
   "attend_regions": "regions",
   "attend_objects": "regions",
@@ -42,14 +44,14 @@ def _attention(
   split: str,
   rows: np.ndarray,
   captions: Sequence[Sequence[str]],
-) -> list[dict[str, Any]]:
-  """For each image, its regions, its graph, and the weights on them for each word."""
+) -> list[Record]:
+  """Returns each image's regions and graph, with each word's weights on them."""
   assembly, model = evaluation.assembly, evaluation.model
   captioning, params = model.captioning(), model.params()
-  data, found = assembly.batches(split), []
+  data, images = assembly.batches(split), []
   tokens = np.zeros((len(rows), assembly.settings.decode.max_length), np.int32)
-  for own, words in zip(tokens, captions, strict=True):
-    own[: len(words)] = assembly.lexicon.words.encode(words)
+  for row, words in zip(tokens, captions, strict=True):
+    row[: len(words)] = assembly.lexicon.words.encode(words)
 
   @jax.jit
   def attend(
@@ -67,30 +69,33 @@ def _attention(
     for place, position in enumerate(part.tolist()):
       image, on = jax.tree.map(lambda x, i=place: np.asarray(x[i]), (batch, weights))
       example = data.examples[rows[position]]
-      found.append(
-        seen := _image_attention(example, image, on, len(captions[position]))
-      )
-      if seen["regions"]:  # DETR's have its best guess at a label.
+      seen = _image_attention(example, image, on, len(captions[position]))
+      images.append(seen)
+      if seen["regions"]:  # DETR's regions have labels too.
         record = assembly.prepared.stores["regions"][example.regions_row or 0]
         for region, label in zip(
           seen["regions"], record.get("labels", ()), strict=False
         ):
           region["label"] = label
-  return found
+  return images
 
 
 def _image_attention(
   example: StoredExample, batch: PyTree, weights: Mapping[str, np.ndarray], words: int
-) -> dict[str, Any]:
-  seen: dict[str, Any] = dict(regions=[], objects=[], relations=[], choice=None)
+) -> Record:
+  seen: Record = dict(regions=[], objects=[], relations=[], choice=None)
   over = {_ITEMS[name]: x[:words] for name, x in weights.items() if name in _ITEMS}
   attention, graph = {}, example.graph
   if graph:
     has_boxes = (graph.boxes != (0, 0, 1, 1)).any()
     parts = zip(graph.labels, graph.attributes, _rounded(graph.boxes), strict=True)
     seen["objects"] = [
-      {"label": label, "attributes": list(own), "box": box if has_boxes else None}
-      for label, own, box in parts
+      {
+        "label": label,
+        "attributes": list(attributes),
+        "box": box if has_boxes else None,
+      }
+      for label, attributes, box in parts
     ]
     seen["relations"] = [
       [s, predicate, o]
@@ -124,12 +129,8 @@ def _rounded(array: np.ndarray) -> list[list[float]]:
   return array.astype(float).round(4).tolist()
 
 
-_log = logging.getLogger(__name__)
-_SIDE = 640
-
-
-def gather(evaluation: Evaluation, results: Results, count: int) -> dict[str, Any]:
-  """The page's content, for images evenly spaced in rank from the best to the worst."""
+def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
+  """Gathers the page's content, for images spread evenly from best to worst."""
   assembly, workdir = evaluation.assembly, evaluation.model.folder
   split, sources = results.scores["split"], assembly.sources
   if not results.captions:
@@ -177,7 +178,7 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> dict[str, An
 
 
 def _first_stage_step(workdir: Workdir) -> int:
-  """The step of cross-entropy that self-critical training went on from."""
+  """Returns the cross-entropy step that self-critical training started from."""
   best = Checkpoints(workdir.checkpoints(STAGES[0])).best()
   return best[1] if best else 0
 
@@ -185,14 +186,14 @@ def _first_stage_step(workdir: Workdir) -> int:
 def _photo_paths(
   assembly: Assembly, examples: Sequence[StoredExample]
 ) -> dict[str, Path]:
-  """A run on given features may have photographs too."""
+  """Finds the images' photographs, even if the run itself read none."""
   if assembly.prepared.photos or not (root := Importer(assembly.sources).root):
     return assembly.prepared.photos
   images = {x.image_id: {"file_name": x.file_name, "split": ""} for x in examples}
   return photo_files.search(root, images)[0]
 
 
-def _embedded(path: Path | None, decoding: photos.Decoding) -> dict[str, Any] | None:
+def _embedded(path: Path | None, decoding: photos.Decoding) -> Record | None:
   if path is None:
     return None
   try:

@@ -1,16 +1,105 @@
-"""The runs whose weights a run was fine-tuned from, named without any local path."""
+"""What a run takes over: settings from its own workdir or its parent, and ancestors."""
 
+import copy
+import logging
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from etils.epath import Path
+from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config.schema import Effect
+from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE
+from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import ANCESTORS, Workdir
 from sgcap_jax._runtime import storage
+from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.vision import _weights
 
+_log = logging.getLogger(__name__)
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+
+
+def inherit_settings(
+  config: ConfigDict,
+  settings: configs.Settings,
+  workdir: Workdir | None,
+  has_inherited: bool,
+) -> ConfigDict:
+  """Applies to a config first the settings that it inherits, and then `settings`.
+
+  `has_inherited` says that it already holds its parent's, as a stored config does.
+  """
+  parent = None if has_inherited else config.get("train.init_from")
+  parent = settings.get("train.init_from", parent)
+  is_started = workdir and workdir.is_started()
+  name = settings.get("train.init_from", config.get("train.init_from"))
+  if exports.is_hub_name(name):
+    # A started run keeps the commit that it began with, and needs no network.
+    begun_with = workdir and is_started and workdir.config().get("train.init_from")
+    place = begun_with or str(exports.locate(str(name)))
+    settings, parent = {**settings, "train.init_from": place}, parent and place
+  if workdir and is_started:
+    stored = workdir.config()
+    if stored.job != config.job:
+      raise UserError(
+        f"{workdir.path} holds a {stored.job} job, and this is a {config.job} job. "
+        "Name another --workdir."
+      )
+    settled = [*configs.open_keys(config), *configs.PIXEL_KEYS]
+    if not workdir.description().seal:  # Format 1 had no choice of tokeniser.
+      settled.append("data.tokenizer.target")
+    config = configs.with_keys_of(config, stored, settled.__contains__)
+    if parent and stored.get("train.init_from"):  # The parent may be gone by now.
+      config = _inherited(config, workdir)
+  elif parent and config.job == "captioning":
+    run = model_in(storage.absolute(str(parent)))
+    if run.config().job != config.job:
+      raise UserError(f"train.init_from: {run.path} holds a parser, not a captioner.")
+    config = _inherited(config, run)
+    _log.info(
+      "The model, its features and its graphs are set as in %s, but for any flags.",
+      run.path,
+    )
+  config = configs.override(config, settings)
+  return _as_started(config, stored) if is_started else config
+
+
+def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:
+  """Returns a config that names the hub's commit of each network that made the data."""
+  config = copy.deepcopy(config)
+  used = {key for fingerprint in fingerprints.values() for key in fingerprint.settings}
+  if config.get("regions.network.target", PRETRAINED_BACKBONE) != PRETRAINED_BACKBONE:
+    used.discard("regions.backbone")  # The user's code reads that name in its own way.
+  for key in used & {"regions.backbone", "detector.weights"}:
+    config.update_from_flattened_dict({key: _weights.pinned(config[key])})
+  return config
+
+
+def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
+  """Takes over the hub commits and the rounded batch size that a run began with."""
+  values = configs.flatten(stored.to_dict())
+  networks = schema.having(Effect.NETWORK, values, stored.job)
+  keys = [key for key in networks if configs.pins(key, stored[key], config[key])]
+  if stored.get("train.round_batch_size"):
+    keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
+    _log.info("The run keeps its train.batch_size of %d.", stored.train.batch_size)
+  return configs.with_keys_of(config, stored, keys.__contains__)
+
+
+def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:
+  """Copies a run's model and inputs into a config."""
+  chose_tokenizer = bool(run.description().seal)  # Format 1 had no choice.
+
+  def takes(key: str) -> bool:
+    is_passed_on = chose_tokenizer or not key.startswith("data.tokenizer.")
+    return is_passed_on and Effect.INHERITED in schema.lookup(key).effects
+
+  return configs.with_keys_of(config, run.config(), takes)
 
 
 class Ancestor(NamedTuple):
@@ -41,11 +130,11 @@ def save(ancestors: list[Ancestor], workdir: Workdir) -> None:
     (workdir.path / ANCESTORS).unlink(missing_ok=True)
 
 
-def of(run: Workdir, visited: set[Path] | None = None) -> list[Ancestor]:
-  """The run's parent, then its grandparent, and so on."""
+def ancestors_of(run: Workdir, visited: set[Path] | None = None) -> list[Ancestor]:
+  """Lists the run's parent, then its grandparent, and so on."""
   if (file := run.path / ANCESTORS).exists():
-    with storage.parsing(file):
-      return [Ancestor(**fields) for fields in storage.read_json(file)]
+    with storage.parsing_json(file) as entries:
+      return [Ancestor(**fields) for fields in entries]
   # Earlier releases stored only the parent's path, and left even that out of an export.
   if parent := run.sources().parent:
     return _from_parent(parent, {run.path, *(visited or ())})
@@ -58,9 +147,12 @@ def _from_parent(folder: str, visited: set[Path]) -> list[Ancestor]:
   named = Ancestor(parent.path.name)
   if cached := _IN_HUB_CACHE.fullmatch(folder):
     named = Ancestor(f"{cached[1]}/{cached[2]}", cached[3])
-  if parent.path in visited:  # Its folder now holds one of its descendants.
+  if parent.path in visited:  # The parent's folder was reused by a later run.
     return [named]
   try:
-    return [named._replace(source=parent.sources().data.source), *of(parent, visited)]
+    return [
+      named._replace(source=parent.sources().data.source),
+      *ancestors_of(parent, visited),
+    ]
   except UserError:
     return [named]

@@ -32,6 +32,8 @@ from sgcap_jax.data._store import digests
 from sgcap_jax.vision import _weights
 from sgcap_jax.vision._weights import WEIGHTS
 
+_log = logging.getLogger(__name__)
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@(?P<revision>\S+))?")
 FORMAT_VERSION = 2
 FILES = (
   *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
@@ -46,34 +48,33 @@ class _Manifest(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Export(Workdir):
-  def files(self) -> list[str]:
-    """Those that it consists of, beside the manifest and the card."""
-    return self._manifest().files
-
-  def _manifest(self) -> _Manifest:
-    found = storage.read_json(file := self.path / MANIFEST)
-    with storage.parsing(file):
-      if found["format_version"] > FORMAT_VERSION:
+  def manifest(self) -> _Manifest:
+    with storage.parsing_json(file := self.path / MANIFEST) as manifest:
+      if manifest["format_version"] > FORMAT_VERSION:
         raise UserError(
-          f"{file} is of format {found['format_version']}, from a newer sgcap_jax. "
+          f"{file} is of format {manifest['format_version']}, from a newer sgcap_jax. "
           "Upgrade to read it."
         )
-      if not set(files := found["files"]) <= set(FILES):
+      if not set(files := manifest["files"]) <= set(FILES):
         raise KeyError("files")
-      return _Manifest(files, found["checkpoint"] and Checkpoint(**found["checkpoint"]))
+      return _Manifest(
+        files, manifest["checkpoint"] and Checkpoint(**manifest["checkpoint"])
+      )
 
   def description(self) -> Description:
-    if lost := [name for name in self.files() if not (self.path / name).is_file()]:
+    if lost := [
+      name for name in self.manifest().files if not (self.path / name).is_file()
+    ]:
       raise UserError(f"{self.path / lost[0]} is missing. Copy the whole export.")
-    if not (found := super().description()).seal:
-      raise UserError(f"{self.path / DATA} has lost its seal. Restore it from a copy.")
-    return found
+    if not (description := super().description()).seal:
+      raise UserError(f"{self.path / DATA} has no checksums. Restore it from a copy.")
+    return description
 
   def is_started(self) -> bool:
     return True
 
   def kept(self, stages: Sequence[str] = STAGES) -> list[Checkpoint]:
-    return [x for x in [self._manifest().checkpoint] if x and x.stage in stages]
+    return [x for x in [self.manifest().checkpoint] if x and x.stage in stages]
 
   def find_best(self, stages: Sequence[str] = STAGES) -> Checkpoint | None:
     return next(iter(self.kept(stages)), None)
@@ -90,19 +91,15 @@ class Export(Workdir):
 
 
 def model_in(folder: Path | str) -> Workdir:
-  """The export or the workdir that a folder holds."""
+  """Opens a folder as the export or the workdir that it holds."""
   folder = Path(folder)
   return Export(folder) if (folder / MANIFEST).exists() else Workdir(folder)
 
 
-_log = logging.getLogger(__name__)
-_HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@(?P<revision>\S+))?")
-
-
 def is_hub_name(place: object) -> bool:
-  """Whether it is `OWNER/MODEL[@REVISION]`, and no path.
+  """Tells whether a model is named as `OWNER/MODEL[@REVISION]`, and not by a path.
 
-  A missing path in `runs`, or in a folder that exists, is a slip and is not looked up.
+  A missing path in `runs`, or in a folder that exists, is taken for a typing mistake.
   """
   if not (match := isinstance(place, str) and _HUB_NAME.fullmatch(place)):
     return False
@@ -111,12 +108,12 @@ def is_hub_name(place: object) -> bool:
 
 
 def locate(place: str | os.PathLike[str]) -> Path:
-  """The folder that a user named, or the cached copy of the model of that name."""
+  """Returns the folder that a user named, after downloading it if it is on the hub."""
   if not is_hub_name(place):
     return storage.absolute(place)
   name, _, revision = str(place).partition("@")
   folder = _download(name, MANIFEST, revision or None).parent
-  for file in Export(folder).files():  # All of one commit, the folder's name.
+  for file in Export(folder).manifest().files:  # The folder is named by its commit.
     _download(name, file, folder.name)
   _log.info("%s is Hugging Face's %s@%s.", place, name, folder.name)
   return folder

@@ -1,9 +1,8 @@
 """Recognises an image across data sets, to keep it from being trained on and scored.
 
-An image has several *identifiers*, made of its COCO id, its name and the hashes of its
-photograph. The one rule is `shared`: two images with any identifier in common are the
-same. A captioner stores them as short hashes, so that an export names no file. A parser
-stores them as text, and its graphs have no captions to tell two like names apart.
+An image's *identifiers* are its COCO id, its name and the hashes of its photograph. Two
+images with any identifier in common are the same. A captioner stores identifiers as
+short hashes, so that an export names no file, and a parser stores them as text.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ from sgcap_jax.data._records import AnnotatedImage, Record
 from sgcap_jax.data._store import digests
 
 Identifiers = dict[str, set[str]]  # by image id
-PHOTO = "photo "  # It starts a parser's identifier of a photograph's bytes.
+PHOTO = "photo "  # A parser's identifier of a photograph is this, and then its hash.
 _HASH_LENGTH = 12
 
 
@@ -27,7 +26,7 @@ def shared(images: Identifiers, known: Iterable[str]) -> set[str]:
 
 
 def joined(images: Identifiers, ids: Collection[str] | None = None) -> list[str]:
-  """Returns all the identifiers of these images, or of every one, as they are stored."""
+  """Returns the sorted identifiers of the images with these ids, or of all."""
   return sorted({x for i in (images if ids is None else ids) for x in images[i]})
 
 
@@ -69,7 +68,7 @@ def _for_parser(
   photos: Mapping[str, Path],
   data_dir: Path,
 ) -> Identifiers:
-  """Spells the identifiers of images, each of which is a COCO id and a list of names."""
+  """Makes identifiers of each image's COCO id, its names, and its photograph."""
   identifiers = {
     i: {
       *filter(None, [coco_id]),

@@ -1,4 +1,4 @@
-"""What a workdir records of each start that trains: how it came about, and its log."""
+"""Records each command that trains in a workdir: its versions, timings and log."""
 
 import contextlib
 import datetime
@@ -9,7 +9,6 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from etils.epath import Path
@@ -17,6 +16,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, explain
 from sgcap_jax._runtime import hardware, hosts, storage, terminal
 from sgcap_jax._text.escaping import escaped
+from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
 _FOLDER, _PREFIX = "logs", "start-"
@@ -25,14 +25,14 @@ _PACKAGES = (
   *("sgcap_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"),
   *("tensorflow-datasets", "gensim", "pycocoevalcap", "ml-collections", "pillow"),
 )
-Start = dict[str, Any]
+Start = Record
 
 
 def read(workdir: Path) -> list[Start]:
-  """The records of a workdir's starts, the earliest first."""
+  """Loads the records of the commands that trained in a workdir, the earliest first."""
   files = storage.children(workdir / _FOLDER)
-  own = (x for x in files if x.name.startswith(_PREFIX) and x.suffix == ".json")
-  return [*map(storage.read_json, own)]
+  records = (x for x in files if x.name.startswith(_PREFIX) and x.suffix == ".json")
+  return [*map(storage.read_json, records)]
 
 
 class Journal(logging.Handler):
@@ -50,7 +50,7 @@ class Journal(logging.Handler):
     self._stem = workdir / _FOLDER / f"{_PREFIX}{now:%Y%m%d-%H%M%S-%f}"
     self._lines: list[str] = []
     self._saved: float | None = None
-    self._shown_from: int | None = None  # the level that the root logger was given
+    self._shown_from: int | None = None  # the least level passed to the root logger
     self._record: Start = {
       "started": now.isoformat(timespec="seconds"),
       "command": shlex.join(terminal.command() or sys.orig_argv),
@@ -63,7 +63,7 @@ class Journal(logging.Handler):
 
   @contextlib.contextmanager
   def kept(self) -> Iterator["Journal"]:
-    """Records the block. What the program's own logging shows stays as it was."""
+    """Records the block's log and outcome, without changing what the terminal shows."""
     log = logging.getLogger("sgcap_jax")
     level, propagates, effective = log.level, log.propagate, log.getEffectiveLevel()
     if hosts.is_leader():
@@ -112,8 +112,8 @@ class Journal(logging.Handler):
 
 
 def _versions() -> dict[str, str]:
-  found = {"python": platform.python_version()}
+  versions = {"python": platform.python_version()}
   for name in _PACKAGES:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-      found[name] = importlib.metadata.version(name)
-  return found
+      versions[name] = importlib.metadata.version(name)
+  return versions

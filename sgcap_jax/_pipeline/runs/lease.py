@@ -9,23 +9,23 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import hosts, storage, terminal
+from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
 FILE = "lease.json"
-_RENEWALS = 6  # within the time in which it would expire
+_RENEWALS = 6  # A lease is renewed so often within the time that it lasts.
 _SETTLE_SECONDS = 0.2  # Of two jobs that start together, the later writer wins.
-_LATEST = 1e15  # seconds: more than any clock shows
-_lost: dict[Path, str] = {}  # why, by the workdir
+_LATEST = 1e15  # A time beyond this many seconds shows that the file is damaged.
+_lost: dict[Path, str] = {}  # a message for each workdir that another job took over
 
 
 class _DamagedError(UserError):
-  """The file holds no lease."""
+  """The lease's file is damaged, or was not written by this package."""
 
 
 @contextlib.contextmanager
@@ -68,11 +68,11 @@ class _Lease:
     finally:
       is_over.set()
       renewer.join()
-      with contextlib.suppress(OSError, ValueError):  # Then it expires.
-        if not self._usurper():
+      with contextlib.suppress(OSError, ValueError):  # A lease that stays expires.
+        if not self._rival_unless_damaged():
           self._path.unlink()
         for folder in made:
-          os.rmdir(folder)  # Only if it is empty.
+          os.rmdir(folder)  # This fails unless the folder is empty.
 
   def _take(self, waits: bool) -> None:
     while True:
@@ -89,23 +89,24 @@ class _Lease:
       if not self._rival():
         return
 
-  def _rival(self) -> dict[str, Any] | None:
+  def _rival(self) -> Record | None:
+    """Returns the lease in the file, if another job wrote it."""
     try:
       lease = self._read()
     except UserError:
       if not self._path.exists():
         return None
-      lease = self._read()  # It may have been taken this instant.
+      lease = self._read()  # Another job may have written it just now.
     return None if lease["job"] == self._job else lease
 
-  def _usurper(self) -> dict[str, Any] | None:
-    """The rival of a job that holds the lease, and so may write over a damaged one."""
+  def _rival_unless_damaged(self) -> Record | None:
+    """Returns another job's lease. The holder may write over a damaged file."""
     try:
       return self._rival()
     except _DamagedError:
       return None
 
-  def _read(self) -> dict[str, Any]:
+  def _read(self) -> Record:
     try:
       if _is_lease(lease := storage.read_json(self._path)):
         return lease
@@ -117,8 +118,8 @@ class _Lease:
       "If no job is running there, delete it or move it away."
     )
 
-  def _is_alive(self, rival: dict[str, Any]) -> bool:
-    """Watches for a renewal until the lease expires, and no longer than one lasts."""
+  def _is_alive(self, rival: Record) -> bool:
+    """Tells whether another job still runs, by waiting for it to renew its lease."""
     left = rival["seconds"] - max(0, time.time() - rival["renewed"])
     if left <= 0 or _has_exited(rival):
       return False
@@ -139,14 +140,14 @@ class _Lease:
   def _renew(self, is_over: threading.Event) -> None:
     while not is_over.wait(self._seconds / _RENEWALS):
       try:
-        if rival := self._usurper():
+        if rival := self._rival_unless_damaged():
           return self._give_up(rival)
         self._write()
       except Exception as error:  # Storage clients raise many kinds.
         _log.warning("The lease was not renewed, and is tried again. %s", error)
 
-  def _give_up(self, rival: dict[str, Any]) -> None:
-    """A command ends at once, since tidying up could write to the workdir."""
+  def _give_up(self, rival: Record) -> None:
+    """Stops this job. A command exits at once, as tidying up could write files."""
     message = (
       f"{self._path.parent} was taken over by {_name(rival)} while this job was "
       "silent, so this one stops."
@@ -170,13 +171,13 @@ def _is_lease(content: object) -> bool:
   return False
 
 
-def _machine() -> list[Any]:
-  """Containers may share a name and not see each other's processes."""
+def _machine() -> list[str | int]:
+  """Identifies this machine. Containers may share a name, so a namespace is added."""
   namespace = "/proc/self/ns/pid"
   return [socket.gethostname(), os.path.exists(namespace) and os.stat(namespace).st_ino]
 
 
-def _has_exited(lease: dict[str, Any]) -> bool:
+def _has_exited(lease: Record) -> bool:
   try:
     if lease["machine"] == _machine():
       os.kill(lease["pid"], 0)
@@ -185,5 +186,5 @@ def _has_exited(lease: dict[str, Any]) -> bool:
   return False
 
 
-def _name(lease: dict[str, Any]) -> str:
+def _name(lease: Record) -> str:
   return f"process {lease['pid']} on {lease['machine'][0]}"

@@ -35,7 +35,7 @@ class Lexicon:
   def fit(
     cls, splits: Splits, sources: Sources, parent: "Lexicon | None" = None
   ) -> "Lexicon":
-    """Counts the training data. It keeps all that the `parent` run's lexicon has."""
+    """Counts the training data's words and labels, and keeps all of the `parent`'s."""
     words, examples = count_words(splits, sources.data), splits["train"]
     if parent:
       words = parent.words.extended(words)
@@ -59,7 +59,7 @@ class Lexicon:
     if sources.vectors.file:
       needed = (word for label in labels.words for word in label.split())
       vectors = word_vectors.read(Path(sources.vectors.file), needed)
-    elif parent and parent.vectors:  # New ones would mean nothing to its weights.
+    elif parent and parent.vectors:  # The parent's weights know only its own vectors.
       vectors = parent.vectors
     else:
       _log.info("Training word vectors on the captions and triples.")
@@ -83,17 +83,17 @@ class Lexicon:
         np.savez(scratch, **vars(self.vectors))
 
   def hashes(self) -> dict[str, str]:
-    """The hash of each of its files' contents, by name."""
-    found = {_VOCABULARY: digests.of_value([self.words.words, self.labels.words])}
+    """Hashes the contents of each of its files, by the file's name."""
+    hashes = {_VOCABULARY: digests.of_value([self.words.words, self.labels.words])}
     if vectors := self.vectors:
       numbers = hashlib.sha256(np.ascontiguousarray(vectors.vectors).data).hexdigest()
-      found[_VECTORS] = digests.of_value([vectors.words, numbers, vectors.mean_norm])
-    return found
+      hashes[_VECTORS] = digests.of_value([vectors.words, numbers, vectors.mean_norm])
+    return hashes
 
   @classmethod
   def load(cls, folder: Path) -> "Lexicon":
-    lists, vectors = storage.read_json(folder / _VOCABULARY), None
-    with storage.parsing(folder / _VOCABULARY):
+    vectors = None
+    with storage.parsing_json(folder / _VOCABULARY) as lists:
       words, labels = Vocabulary(lists["words"]), Vocabulary(lists["labels"])
     if labels.words:
       data = io.BytesIO((folder / _VECTORS).read_bytes())
@@ -116,8 +116,8 @@ def encoded(
 
 def count_words(splits: Splits, data: DataSettings) -> Vocabulary:
   examples = [*splits["train"], *(splits["val"] if data.count_val_words else ())]
-  found = (word for x in examples for text in x.tokens for word in text.split())
-  words = Vocabulary.count(found, data.min_count)
+  tokens = (word for x in examples for text in x.tokens for word in text.split())
+  words = Vocabulary.count(tokens, data.min_count)
   where = f"With data.min_count={data.min_count}"
   limits.check(len(words.words), "words in a vocabulary", where)
   return words

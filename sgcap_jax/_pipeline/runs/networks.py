@@ -25,7 +25,7 @@ def make_model(
   extra_words: int = 0,
   extra_labels: int = 0,
 ) -> Captioner:
-  """Builds a captioner. `focus` is `train.focus`, for which it may need weights."""
+  """Builds a captioner. With a `focus` (`train.focus`), it gets steering weights."""
   return _targets.build_instance(
     model,
     "model",

@@ -1,8 +1,8 @@
 """Writes a command's files, and never loses one that was there before.
 
 A file is replaced only by the same bytes, or if it is an unedited earlier output of the
-same `source`, which stands for the command's inputs. Each output that is written leaves
-the hash of its source and its contents in this machine's cache, so that it is known again.
+same `source`, which stands for the command's inputs. To recognise an output later, a
+hash of its source and contents is left in this machine's cache.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import os
 import pathlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from etils.epath import Path
 from PIL import Image
@@ -22,12 +21,13 @@ from PIL import Image
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._images import photo_files
+from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 SCORES, CAPTIONS, PER_IMAGE = "scores.json", "captions.json", "per_image.json"
-_SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial(\.\w+)?")  # `storage.replacing`'s
-Scores = dict[str, Any]  # as `scores.json` has them: each metric, and how it was taken
+_SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial(\.\w+)?")  # an unfinished file
+Scores = Record  # as in `scores.json`: each metric, and how it was computed
 
 
 def write_results(
@@ -40,7 +40,7 @@ def write_results(
   """
   try:
     _keep_earlier(folder, files[SCORES])
-    (folder / SCORES).unlink(missing_ok=True)  # They never stand beside other captions.
+    (folder / SCORES).unlink(missing_ok=True)  # A crash must not leave old scores.
     for name in sorted(files, key=SCORES.__eq__):
       storage.write_json(folder / name, files[name])
     _log.info("Wrote %s.", folder)
@@ -58,8 +58,7 @@ def _keep_earlier(folder: Path, scores: object) -> None:
   kept = folder.parent / "earlier" / f"{folder.name}-{digests.of_value(text)[:8]}"
   for name in (CAPTIONS, PER_IMAGE, SCORES):
     if (folder / name).exists():
-      with storage.replacing(kept / name) as scratch:
-        scratch.write_bytes((folder / name).read_bytes())
+      storage.write_bytes(kept / name, (folder / name).read_bytes())
   _log.info("The earlier results of %s are now in %s.", folder.name, kept)
 
 
@@ -76,7 +75,7 @@ def is_earlier_output(file: Path, source: object) -> bool:
 
 
 def may_write(file: Path, contents: bytes | None, source: object) -> bool:
-  """Tells whether nothing is lost by writing the file. `contents` may be unknown yet."""
+  """Tells whether writing the file loses nothing. `contents` is None if unknown."""
   is_same = file.is_file() and file.read_bytes() in (b"", contents)
   return not file.exists() or is_same or is_earlier_output(file, source)
 
@@ -90,10 +89,9 @@ def check_may_write(file: Path, contents: bytes | None, source: object) -> None:
 
 
 def write(file: Path, contents: bytes, source: object = None) -> None:
-  """Writes a file that the user named. Without a `source`, it is never replaced."""
+  """Writes a file that the user named, or raises if that would lose another."""
   check_may_write(file, contents, source)
-  with storage.replacing(file) as scratch:
-    scratch.write_bytes(contents)
+  storage.write_bytes(file, contents)
   if source is not None:
     receipt = _receipt(source, contents)
     with contextlib.suppress(OSError):  # The file then counts as the user's own.

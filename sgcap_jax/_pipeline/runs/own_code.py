@@ -34,7 +34,7 @@ def hashes(targets: Mapping[str, str]) -> Hashes:
 def edits(
   stored: Hashes, targets: Mapping[str, str], counts: Callable[[str], bool]
 ) -> list[str]:
-  """Names each target that `counts`, and whose code is not what it was."""
+  """Describes each target whose code has changed, among the keys that `counts`."""
   now = hashes({key: targets[key] for key in stored if key in targets and counts(key)})
   return [
     f"the code of {targets[key]} ({key.removesuffix('.target')}) was edited, and now "
@@ -56,7 +56,7 @@ def hash_of(target: object) -> str:
     seen.add(id(definition))
     for tree, scope in _sources(definition):
       if definition is root and isinstance(tree.body[0], _DEFINITIONS):
-        tree.body[0].name = "_"  # It may be renamed.
+        tree.body[0].name = "_"  # Renaming the target is not an edit.
       parts.add(ast.unparse(tree))
       for name, value in _used(tree, scope, package):
         if inspect.isclass(value) or inspect.isfunction(_unwrapped(value)):
@@ -74,7 +74,7 @@ def _unwrapped(value: object) -> object:
 
 
 def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, object]]]:
-  """Its source without docstrings, and the names that it sees.
+  """Yields a definition's syntax tree without docstrings, and its module's globals.
 
   A notebook keeps the source of a class's methods, but not that of the class.
   """
@@ -95,7 +95,7 @@ def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, obje
 def _used(
   tree: ast.Module, scope: Mapping[str, object], package: str
 ) -> Iterator[tuple[str, object]]:
-  """The globals that the source names, and what it takes from the user's modules."""
+  """Yields the globals that the source names, and the user's modules' attributes."""
 
   def value_of(node: ast.expr) -> object:
     if isinstance(node, ast.Name):
@@ -111,7 +111,7 @@ def _used(
 
 
 def _is_users(module: ModuleType | None, package: str) -> bool:
-  """Whether a module is of the target's package, or else is no installed library's."""
+  """Tells whether a module is the user's: in their `package`, or not installed."""
   if module is None or (top := module.__name__.partition(".")[0]) == "sgcap_jax":
     return False
   file = getattr(module, "__file__", None)
@@ -119,7 +119,7 @@ def _is_users(module: ModuleType | None, package: str) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-  """Whether it is a constant. Lists and dicts may be filled as the code runs."""
+  """Tells whether a value is a constant. Lists and dicts may change as code runs."""
   if isinstance(value, tuple):
     return all(map(_is_plain, value))
   return isinstance(value, int | float | str)

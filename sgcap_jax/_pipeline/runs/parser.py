@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +17,7 @@ from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.workdir import FORMAT_VERSION, Seal, Workdir, check_format
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
+from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
 from sgcap_jax.tasks._parsing import Parsing
 from sgcap_jax.vision import _weights
@@ -31,12 +31,12 @@ class TrainedParser:
   params: dict[str, Params]  # by stage, with the backbone's `channels`
   classes: list[str]
   predicates: list[str]
-  backbone: str | None  # the hash of the weights that it was trained on
+  backbone: str | None  # the hash of the backbone that it was trained on
   key: str  # the hash of all that decided its training
   coco_ids: list[str]  # of the images that it was trained and validated on
-  scores: dict[str, Any]  # on its test split
-  held_out: Sequence[str] = ()  # marks, as `holding_out` has them, kept out of both
-  seen: Sequence[str] = ()  # beside `coco_ids`, the marks of the images it saw
+  scores: Record  # on its test split
+  held_out: Sequence[str] = ()  # identifiers of the images that it was kept from
+  seen: Sequence[str] = ()  # identifiers, other than `coco_ids`, of the images it saw
 
   @functools.cached_property
   def settings(self) -> ParserSettings:
@@ -48,7 +48,7 @@ class TrainedParser:
 
   @property
   def frozen(self) -> dict[str, Params]:
-    """The frozen networks as `Parsing` takes them, but for the backbone."""
+    """The weights that `Parsing` takes as frozen, without the backbone's."""
     return {name: x for name, x in self.params.items() if name != "relations"}
 
   @functools.cached_property
@@ -65,10 +65,9 @@ class TrainedParser:
     return digests.of_value([self.digest, self.classes, self.predicates, self.backbone])
 
   def save(self, folder: Path) -> None:
-    """The description is written last, and marks the folder as whole."""
+    """Writes the weights and then `parser.json`, which marks the folder as whole."""
     (folder / _DESCRIPTION).unlink(missing_ok=True)
-    with storage.replacing(folder / _weights.WEIGHTS) as scratch:
-      scratch.write_bytes(_weights.to_bytes(self.params))
+    storage.write_bytes(folder / _weights.WEIGHTS, _weights.to_bytes(self.params))
     names = (field.name for field in dataclasses.fields(self) if field.name != "params")
     fields = {name: getattr(self, name) for name in names}
     fields |= {"format_version": FORMAT_VERSION, "config": self.config.to_dict()}
@@ -79,10 +78,9 @@ class TrainedParser:
   def find(cls, folder: Path) -> "TrainedParser | None":
     if not (folder / _DESCRIPTION).is_file():
       return None
-    fields = storage.read_json(file := folder / _DESCRIPTION)
-    with storage.parsing(file):
+    with storage.parsing_json(file := folder / _DESCRIPTION) as fields:
       check_format(version := fields.pop("format_version"), folder)
-      # The folder that came with it is the run's, if it stands in one.
+      # A parser inside a run's folder is trusted no more than that whole folder.
       stored = folder.parent if folder.name == "parser" else folder
       config = configs.from_stored(fields.pop("config"), file, stored)
       seal = Seal(**fields.pop("seal")) if version > 1 else None
@@ -97,7 +95,7 @@ class TrainedParser:
 
   @classmethod
   def of_captioner(cls, workdir: Workdir) -> "TrainedParser | None":
-    """The parser that a started run carries."""
+    """Loads the parser that is stored in a captioner's workdir, if there is one."""
     if parser := cls.find(workdir.parser):
       workdir.check_contents({workdir.parser.name: parser.checksum})
     return parser

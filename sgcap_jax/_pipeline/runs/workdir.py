@@ -29,8 +29,8 @@ from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
-# Raise it when the same files would give other records. New runs then prepare their
-# captions again, and started ones read their own stores.
+# RULES is the version of the caption readers. Raise it when the same files would give
+# other records. New runs then prepare again, and started runs keep their own stores.
 RULES = 3
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
@@ -61,7 +61,7 @@ class Seal:
 
   @property
   def key(self) -> str:
-    """Each checkpoint is saved with it."""
+    """A hash of the whole seal, which marks each checkpoint as this run's."""
     return digests.of_value([self.settings, self.files])
 
   def check_settings(self, now: Mapping[str, object], file: Path) -> None:
@@ -76,19 +76,11 @@ class Seal:
     )
 
   def check_files(self, hashes: Mapping[str, str], folder: Path) -> None:
-    for name, found in hashes.items():
-      if found != self.files.get(name):
+    for name, digest in hashes.items():
+      if digest != self.files.get(name):
         raise UserError(
           f"{folder / name} is not what the weights beside it were trained with: it "
           "was edited, or is another run's. Restore it from a copy."
-        )
-
-  def check_owners(self, owners: Mapping[int, str | None], folder: Path) -> None:
-    for step, owner in owners.items():
-      if owner != self.key:
-        raise UserError(
-          f"The checkpoint {folder / str(step)} was trained with other words, data or "
-          "settings than this run has. Move it back to its own workdir."
         )
 
 
@@ -106,10 +98,10 @@ class Checkpoint(NamedTuple):
 
 
 class TrainedOn(NamedTuple):
-  """The marks of images, as `leaks` makes them."""
+  """Short hashes that identify the images that a run's weights have learned from."""
 
   own: list[str]
-  ancestors: list[str]  # of the runs that it was started from
+  ancestors: list[str]  # the images of the runs that it was fine-tuned from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,11 +110,11 @@ class Description:
 
   Attributes:
     fingerprints: of the prepared data.
-    seal: of the files that belong together. A run begun in format 1 has none.
+    seal: the checksums of the run's files. A run begun in format 1 has none.
     keeps: which checkpoint is the run's: the `best` on validation, and the later of
       equals; the `last`; or, for a run begun in format 1, the `first_best`.
     code: the hashes of the user's own targets, as `own_code` makes them.
-    edits: those of that code that the user accepted while the run trained.
+    edits: the changes to that code that the user accepted while the run trained.
   """
 
   fingerprints: dict[str, Fingerprint]
@@ -140,7 +132,7 @@ class Workdir:
     return bool(Checkpoints(self.checkpoints(stage)).steps())
 
   def is_started(self) -> bool:
-    """Whether there is training to lose. Until there is, a run may start afresh."""
+    """Tells whether the run has a checkpoint. Without one, it may start afresh."""
     return any(map(self.has_checkpoints, (*STAGES, *PARSER_STAGES)))
 
   def check_is_no_export(self) -> None:
@@ -165,17 +157,19 @@ class Workdir:
         ) from error
 
   def describe(self, config: ConfigDict, description: Description) -> None:
+    """Writes the run's `config.json` and `data.json`."""
     data = {"format_version": FORMAT_VERSION} | dataclasses.asdict(description)
     data["recipes"] = data.pop("fingerprints")
     storage.write_json(self.path / DATA, data, indent=None)
     values = config.to_dict()
-    values["train"]["accept_edited_code"] = False  # Each edit is accepted anew.
+    values["train"]["accept_edited_code"] = False  # Consent is never stored.
     storage.write_json(self.path / CONFIG, values)
 
   def edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
     """Names the user's code that has been edited since the weights were trained.
 
-    A stage's task counts only `of_training`, and once that stage has begun.
+    The code of a stage's task is included only if `of_training` is set, and that stage
+    has begun.
     """
 
     def counts(key: str) -> bool:
@@ -185,7 +179,7 @@ class Workdir:
     return own_code.edits(self.description().code, trust.targets(config), counts)
 
   def accepted_edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
-    """The `edits`, which are refused unless the config accepts them."""
+    """Lists edits of the user's code, and raises unless the config accepts them."""
     edits = self.edits(config, of_training)
     if edits and not config.train.accept_edited_code:
       raise UserError(
@@ -200,14 +194,13 @@ class Workdir:
       _log.warning("Since %s was trained, %s.", self.path, edit)
 
   def with_todays_code(self, config: ConfigDict) -> Description:
-    """A started run's description, for training that goes on with this code."""
+    """Returns a started run's description, updated with the user's present code."""
     description, edits = self.description(), self.accepted_edits(config, True)
     code = own_code.hashes(trust.targets(config))
     return dataclasses.replace(description, code=code, edits=description.edits + edits)
 
   def description(self) -> Description:
-    data = storage.read_json(file := self.path / DATA)
-    with storage.parsing(file):
+    with storage.parsing_json(self.path / DATA) as data:
       check_format(data.pop("format_version"), self.path)
       fingerprints = {
         name: Fingerprint(**fingerprint)
@@ -219,7 +212,7 @@ class Workdir:
       return Description(**data | {"fingerprints": fingerprints, "seal": seal})
 
   def config(self) -> ConfigDict:
-    """Its settings, once they are known to be safe, and to be those of its weights."""
+    """Loads the run's config, and refuses one that is unsafe or has been edited."""
     if not (file := self.path / CONFIG).exists():
       raise UserError(f"{self.path} is not the workdir of a run: it has no {CONFIG}.")
     seal = self.description().seal
@@ -235,7 +228,7 @@ class Workdir:
     return self.description().fingerprints
 
   def has_todays_rules(self) -> bool:
-    """Whether a captioner's data were prepared as this release prepares them."""
+    """Tells whether the run's captions were read as this release reads them."""
     return self.fingerprints()["captions"].settings.get("rules") == RULES
 
   def check_contents(self, hashes: Mapping[str, str]) -> None:
@@ -244,11 +237,11 @@ class Workdir:
       seal.check_files(hashes, self.path)
 
   def data_changes(self, fingerprints: Mapping[str, Fingerprint]) -> list[str]:
-    """How these data differ from those that the run was trained on."""
+    """Describes how these data differ from those that the run was trained on."""
     old, none = self.fingerprints(), Fingerprint({}, {})
     was, now = old.get("captions"), fingerprints.get("captions")
     if was and now and was.settings.get("rules") != now.settings.get("rules"):
-      # Two releases name other settings, so only the files can be compared.
+      # Two releases stored different settings here, so only the files can be compared.
       files = Fingerprint({}, now.inputs).changes_since(Fingerprint({}, was.inputs))
       changes = [f"captions: {x}" for x in files or ["read by a later release's rules"]]
       return changes + self.data_changes({**fingerprints, "captions": was})
@@ -265,7 +258,7 @@ class Workdir:
       settings: dict[str, object] = {"regions.source": "none"}
       if "regions" in fingerprints:
         settings = fingerprints["regions"].settings
-      if settings["regions.source"] == "files":  # Its count is only the most it met.
+      if settings["regions.source"] == "files":  # Imported regions may vary in number.
         settings = settings | {"count": None}
       vectors = fingerprints["vectors"].inputs if "vectors" in fingerprints else {}
       return {**settings, **vectors, "use of graphs": "graphs" in fingerprints}
@@ -275,7 +268,7 @@ class Workdir:
   def require_inputs(
     self, was: Mapping[str, object], now: Mapping[str, object], advice: str = ""
   ) -> None:
-    """Refuses features or graphs that are made otherwise than the run's own were."""
+    """Refuses features or graphs that were made with other settings than the run's."""
     configs.require_same(
       was,
       now,
@@ -289,24 +282,23 @@ class Workdir:
     return self.path / "parser"
 
   def lexicon(self) -> Lexicon:
-    found = Lexicon.load(self.path)
-    self.check_contents(found.hashes())
-    return found
+    loaded = Lexicon.load(self.path)
+    self.check_contents(loaded.hashes())
+    return loaded
 
   def graph_index(self) -> GraphIndex | None:
-    """What its graphs are retrieved from, if they are."""
+    """Loads the index that the run's graphs are retrieved from, if it has one."""
     if not self.sources().retrieves_graphs:
       return None
     if not (file := self.path / GRAPH_INDEX).exists():
       raise UserError(f"{file} is missing. Copy the whole workdir.")
     with storage.parsing(file, safetensors.SafetensorError):
-      found = GraphIndex.from_bytes(file.read_bytes())
-    self.check_contents({GRAPH_INDEX: found.checksum})
-    return found
+      index = GraphIndex.from_bytes(file.read_bytes())
+    self.check_contents({GRAPH_INDEX: index.checksum})
+    return index
 
   def save_graph_index(self, index: GraphIndex) -> None:
-    with storage.replacing(self.path / GRAPH_INDEX) as scratch:
-      scratch.write_bytes(index.to_bytes())
+    storage.write_bytes(self.path / GRAPH_INDEX, index.to_bytes())
 
   def frequencies(self) -> DocumentFrequencies:
     """Loads the n-gram counts of the training captions, for consensus decoding."""
@@ -323,16 +315,14 @@ class Workdir:
 
   def save_frequencies(self, frequencies: DocumentFrequencies) -> None:
     arrays = {name: np.asarray(x) for name, x in frequencies._asdict().items()}
-    with storage.replacing(self.path / FREQUENCIES) as scratch:
-      scratch.write_bytes(safetensors.numpy.save(arrays))
+    storage.write_bytes(self.path / FREQUENCIES, safetensors.numpy.save(arrays))
 
   def trained_on(self) -> TrainedOn | None:
-    """The images that it learned from; None for a run begun in format 1."""
+    """Loads the hashes of the images that it learned from. Format 1 stored none."""
     if not self.description().seal:
       return None
-    lists = storage.read_json(file := self.path / TRAINED_ON)
-    self.check_contents({TRAINED_ON: digests.of_value(lists)})
-    with storage.parsing(file):
+    with storage.parsing_json(self.path / TRAINED_ON) as lists:
+      self.check_contents({TRAINED_ON: digests.of_value(lists)})
       return TrainedOn(**lists)
 
   def results(
@@ -341,7 +331,7 @@ class Workdir:
     changes: Sequence[str] = (),
     fingerprints: Sequence[Fingerprint] = (),
   ) -> Path:
-    """A split's folder. Other settings or data than the run's get their own."""
+    """Returns a split's folder of results. Other settings or data get their own."""
     if changes:
       _log.warning("This differs from the run: %s.", "; ".join(changes))
       split += f"-{digests.of_value([changes, [x.key for x in fingerprints]])[:8]}"
@@ -351,7 +341,7 @@ class Workdir:
     return self.path / "checkpoints" / stage
 
   def best(self, stages: Sequence[str] = STAGES) -> Checkpoint:
-    """The checkpoint that the run keeps."""
+    """Returns the run's best checkpoint of these stages."""
     if not (best := self.find_best(stages)):
       raise UserError(
         f"{self.path} has no validated checkpoint yet. Finish its training."
@@ -359,19 +349,20 @@ class Workdir:
     return best
 
   def find_best(self, stages: Sequence[str] = STAGES) -> Checkpoint | None:
-    """The `best`, or None before a validation. Refuses lost and foreign checkpoints."""
-    description, found = self.description(), []
+    """Returns the best checkpoint, or None if none has been validated yet.
+
+    It raises if that checkpoint is missing, or if any is another run's.
+    """
+    keeps, bests = self.description().keeps, []
     for stage in stages:
-      stored = Checkpoints(self.checkpoints(stage))
-      if description.seal:
-        description.seal.check_owners(stored.owners(), self.checkpoints(stage))
-      if best := stored.best():
-        found.append(Checkpoint(stage, best[1], best[0]))
-    if not found:
+      self._checked_steps(stage)
+      if best := Checkpoints(self.checkpoints(stage)).best():
+        bests.append(Checkpoint(stage, best[1], best[0]))
+    if not bests:
       return None
-    order = found if description.keeps == "first_best" else found[::-1]
+    order = bests if keeps == "first_best" else bests[::-1]
     kept = order[0]
-    if description.keeps != "last":
+    if keeps != "last":
       kept = max(order, key=lambda checkpoint: checkpoint.validation_score or 0)
     folder = self.checkpoints(kept.stage)
     if kept.step not in Checkpoints(folder).steps():
@@ -382,18 +373,28 @@ class Workdir:
     return kept
 
   def kept(self, stages: Sequence[str] = STAGES) -> list[Checkpoint]:
-    """All the checkpoints that open, in the order of training."""
-    rows, seal, found = history.read(self.path), self.description().seal, []
+    """Lists the checkpoints that can be opened, in the order of training."""
+    rows = history.read(self.path)
     scores = {(x["stage"], x["step"]): x.get("validation_score") for x in rows}
-    for stage in stages:
-      owners = Checkpoints(self.checkpoints(stage)).owners()
-      if seal:
-        seal.check_owners(owners, self.checkpoints(stage))
-      found += [Checkpoint(stage, x, scores.get((stage, x))) for x in sorted(owners)]
-    return found
+    places = ((stage, step) for stage in stages for step in self._checked_steps(stage))
+    return [Checkpoint(*place, scores.get(place)) for place in places]
+
+  def _checked_steps(self, stage: str) -> list[int]:
+    """Lists a stage's saved steps, and refuses any that another run saved."""
+    seal, owners = (
+      self.description().seal,
+      Checkpoints(self.checkpoints(stage)).owners(),
+    )
+    for step, owner in owners.items():
+      if seal and owner != seal.key:
+        raise UserError(
+          f"The checkpoint {self.checkpoints(stage) / str(step)} was trained with "
+          "other words, data or settings than this run. Move it back to its workdir."
+        )
+    return sorted(owners)
 
   def choose(self, name: str | None) -> Checkpoint:
-    """The checkpoint `STAGE[:best|last|STEP]`, `last`, or by default `best`."""
+    """Finds the checkpoint named `STAGE[:best|last|STEP]`, `last`, or `best`."""
     stage, _, which = (name or "best").partition(":")
     stages: Sequence[str] = [stage]
     if stage in ("best", "last") and not which:
@@ -403,13 +404,13 @@ class Workdir:
     if which in ("", "best"):
       if stages is STAGES:
         return self.best()
-      found = [x for x in [self.find_best(stages)] if x]
+      matches = [x for x in [self.find_best(stages)] if x]
     else:
-      found = [x for x in self.kept(stages) if which in ("last", str(x.step))]
-    if not found:
+      matches = [x for x in self.kept(stages) if which in ("last", str(x.step))]
+    if not matches:
       kept = ", ".join(f"{x.stage}:{x.step}" for x in self.kept()) or "none"
       raise UserError(f"{self.path} has no checkpoint {name!r}. It keeps: {kept}.")
-    return found[-1]
+    return matches[-1]
 
   def checksum(self, checkpoint: Checkpoint) -> int:
     return Checkpoints(self.checkpoints(checkpoint.stage)).checksum(checkpoint.step)

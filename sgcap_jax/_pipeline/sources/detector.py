@@ -19,7 +19,7 @@ from sgcap_jax.vision import _detr, _weights
 from sgcap_jax.vision._per_image import PerImage
 
 _KEY = "detector.weights"
-_ASPECTS = (2 / 3, 1, 3 / 2)  # Each costs one compilation.
+_ASPECTS = (2 / 3, 1, 3 / 2)  # DETR is compiled once for each shape.
 
 
 def detector_hash(settings: DetectorSettings, cache_dir: Path | None) -> str:
@@ -30,7 +30,7 @@ def detector_hash(settings: DetectorSettings, cache_dir: Path | None) -> str:
 
 
 class Detector(Source):
-  """The `count` best of DETR's boxes, however unsure, without near-duplicates."""
+  """Finds DETR's `count` best boxes, however unsure, without near-duplicates."""
 
   kind = "detections"
   program = "detector"
@@ -74,7 +74,7 @@ class Detector(Source):
     _detr.class_names(self._name, _KEY)
 
   def resize(self, image: Image.Image) -> np.ndarray:
-    """About `image_size` squared pixels: upright, square or wide, as is nearest."""
+    """Squashes an image to about `image_size` squared pixels, in the nearest shape."""
     aspect = min(_ASPECTS, key=lambda a: abs(math.log(a * image.height / image.width)))
     return photos.squash(image, *self._shape(aspect))
 
@@ -89,7 +89,7 @@ class Detector(Source):
       yield record | {"labels": names, "scores": scores[:count]}
 
 
-# For COCO's names: what VRD and Visual Genome call the same thing, nearest first.
+# These are the names that VRD and Visual Genome have for COCO's classes, best first.
 _OTHER_NAMES = {
   "airplane": ("plane",),
   "backpack": ("bag",),
@@ -119,26 +119,29 @@ _OTHER_NAMES = {
 
 
 def match_labels(
-  names: Iterable[str], classes: Collection[str], own: str = ""
+  names: Iterable[str], classes: Collection[str], label_map: str = ""
 ) -> dict[str, str | None]:
-  """The class of each name, or None. `own` is the user's `name=class,name=class`."""
-  found: dict[str, str | None] = {}
+  """Maps each of the detector's names to a parser's class, or to None.
+
+  `label_map` holds the user's own choices, as `name=class,name=class`.
+  """
+  matches: dict[str, str | None] = {}
   for name in names:
     options = (name, *_OTHER_NAMES.get(name, ()))
-    found[name] = next((option for option in options if option in classes), None)
-  for name, target in parse_label_map(own).items():
+    matches[name] = next((option for option in options if option in classes), None)
+  for name, target in parse_label_map(label_map).items():
     problem = f"graphs.label_map has '{name}={target}'"
-    if name not in found:
-      raise UserError(f"{problem}, but the detector's labels are {some(found, 100)}.")
+    if name not in matches:
+      raise UserError(f"{problem}, but the detector's labels are {some(matches, 100)}.")
     if target not in classes:
       raise UserError(f"{problem}, but the parser's classes are {some(classes, 200)}.")
-    found[name] = target
-  return found
+    matches[name] = target
+  return matches
 
 
-def parse_label_map(own: str) -> dict[str, str]:
+def parse_label_map(label_map: str) -> dict[str, str]:
   pairs: dict[str, str] = {}
-  for entry in filter(str.strip, own.split(",")):
+  for entry in filter(str.strip, label_map.split(",")):
     name, has_sign, target = map(fields.clean_label, entry.partition("="))
     problem = f"graphs.label_map has {entry.strip()!r}"
     if not has_sign or "=" in target:

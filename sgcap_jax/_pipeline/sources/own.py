@@ -1,6 +1,5 @@
 """Scene graphs from the user's own `data.GraphSource`, which `graphs.maker` names."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
@@ -10,18 +9,23 @@ from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import GraphSettings
 from sgcap_jax._pipeline.runs import own_code
-from sgcap_jax._pipeline.sources.source import Inputs, Source
+from sgcap_jax._pipeline.sources.source import (
+  Inputs,
+  Source,
+  graph_record,
+  graph_settings,
+)
 from sgcap_jax.data._graph_source import GraphSource
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import Graph, Record, checked_graph, graph_to_record
+from sgcap_jax.data._records import Graph, Record, checked_graph
 from sgcap_jax.data._store import digests
 
 _KEY = "graphs.maker"
 
 
 def maker_hash(settings: GraphSettings) -> str:
-  """Hashes the code and the arguments of `graphs.maker`. Its class may move."""
+  """Hashes the code and the arguments of `graphs.maker`, but not its module's name."""
   code = own_code.hash_of(_targets.resolve(settings.maker, _KEY))
   return digests.of_value([code, {**settings.maker, "target": None}])
 
@@ -43,9 +47,7 @@ class OwnGraphs(Source):
 
   @functools.cached_property
   def settings(self) -> Record:
-    keys = ("source", "max_objects", "max_relations", "attributes")
-    settings = {f"graphs.{key}": getattr(self._graphs, key) for key in keys}
-    return settings | {_KEY: maker_hash(self._graphs)}
+    return graph_settings(self._graphs) | {_KEY: maker_hash(self._graphs)}
 
   def resize(self, image: Image.Image) -> Image.Image:
     image = image.copy()  # Other sources read the same image.
@@ -59,6 +61,4 @@ class OwnGraphs(Source):
         raise UserError(f"{name} should return a data.Graph, not {graph!r:.80}.")
       graph = checked_graph(graph, f"In a graph from {name}, ")
       graph = graphs.without_repeats(graph, str(name), DataIssues())
-      if not self._graphs.attributes:
-        graph = dataclasses.replace(graph, attributes=())
-      yield graph_to_record(graphs.keep_best(graph, *self._graphs.limits))
+      yield graph_record(graph, self._graphs)

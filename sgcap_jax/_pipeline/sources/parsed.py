@@ -30,6 +30,8 @@ from sgcap_jax.vision import _backbones
 from sgcap_jax.vision._per_image import PerImage
 
 _KEY = "parser.regions.backbone"
+_INSIDE_SHARE, _OVERLAP_IOU = 0.9, 0.5
+_DIRECTIONS = np.array([["left of", "right of"], ["above", "below"]])
 
 
 def backbone_files_hash(
@@ -89,7 +91,7 @@ class RunningParser:
     return jax.device_put(weights)
 
   def backbone_name(self) -> str:
-    """Returns where the backbone is now, and refuses any but the one it learned on."""
+    """Returns where the parser's backbone is now, and refuses changed weights."""
     moved, learned_on = self._moved_backbone, self.trained.backbone
     is_local = Path(moved).is_absolute() and Path(moved).exists()
     if is_local and backbone_files_hash(moved, self._cache_dir) == learned_on:
@@ -121,10 +123,6 @@ class RunningParser:
     return self.parsing.parse(
       weights["parser"], self._features(weights, pixels), objects
     )
-
-
-_INSIDE_SHARE, _OVERLAP_IOU = 0.9, 0.5
-_DIRECTIONS = np.array([["left of", "right of"], ["above", "below"]])
 
 
 def relate(objects: Graph) -> Graph:
@@ -159,7 +157,7 @@ def relate(objects: Graph) -> Graph:
 
 
 def sure_objects(detections: Record, threshold: float, most: int) -> Graph:
-  """A detector's best objects, as a graph without relations."""
+  """Makes a graph without relations of the detections that reach the threshold."""
   count = min(most, int((detections["scores"] >= threshold).sum()))
   graph = Graph.certain(detections["labels"][:count], detections["boxes"][:count], [])
   return dataclasses.replace(graph, object_scores=detections["scores"][:count])
@@ -238,13 +236,10 @@ class ParsedGraphs(Source):
     return self.network.trace((pixels, objects), device, memory)
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
-    detected = (
-      (
-        pixels,
-        sure_objects(record, self._threshold, self._limits[0]) if record else None,
-      )
-      for pixels, record in images
+    keep = functools.partial(
+      sure_objects, threshold=self._threshold, most=self._limits[0]
     )
+    detected = ((pixels, keep(record) if record else None) for pixels, record in images)
     made: Iterator[Graph] = (objects for _, objects in detected if objects)
     if self.parser:
       for_network, for_labels = itertools.tee(detected)
@@ -268,22 +263,24 @@ class ParsedGraphs(Source):
   def _ranked(self, weights: PyTree, inputs: PyTree) -> Ranked:
     assert self.parser is not None
     (pixels, objects), (most_objects, most_relations) = inputs, self._limits
-    is_own = objects is None
-    if is_own:
+    parser_detects = objects is None
+    if parser_detects:
       objects, parse = self.parser.detect(weights, pixels)
       places = jnp.argsort(jnp.where(objects.mask, -objects.scores, 1)).argsort()
       objects = objects._replace(mask=objects.mask & (places < most_objects))
     else:
       parse = self.parser.parse(weights, pixels, objects)
-    return self.parser.parsing.rank(objects, parse, most_relations, distinct=is_own)
+    return self.parser.parsing.rank(
+      objects, parse, most_relations, distinct=parser_detects
+    )
 
-  def _as_graph(self, ranked: PyTree, given: Graph | None) -> Graph:
-    """Objects keep the detector's names."""
+  def _as_graph(self, ranked: PyTree, detected: Graph | None) -> Graph:
+    """Names a ranked graph's parts. Detected objects keep the detector's names."""
     assert self.parser is not None
     trained, graph = self.parser.trained, ranked.graph
     labels = [trained.classes[i - 1] for i in graph.labels]
-    if given:
-      labels[: len(given.labels)] = given.labels
+    if detected:
+      labels[: len(detected.labels)] = detected.labels
     padded = Graph(
       labels,
       graph.boxes,

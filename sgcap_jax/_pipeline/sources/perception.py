@@ -1,4 +1,4 @@
-"""The tables of sources, and the way of a photograph through those that a run uses."""
+"""Lists the sources of regions and graphs, and runs a photograph through a run's."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from sgcap_jax.data._records import Graph, Record, graph_from_record
 
 
 class Resized(NamedTuple):
-  """A photograph as each source reads it, which is small however large it was."""
+  """A photograph, reduced to the pixels that each source reads."""
 
   size: tuple[int, int]  # its full upright width and height
   pixels: dict[Source, PyTree]
@@ -106,8 +106,7 @@ def _in_parsers_boxes(run: Perception) -> Source:
 
 def _parsed(run: Perception) -> Source:
   settings, parser = run.settings, run.parser
-  objects = settings.graphs.objects
-  if objects == "parser" or (objects == "auto" and parser and parser.side):
+  if not settings.detects_objects(bool(parser and parser.side)):
     return ParsedGraphs(settings, None, parser)
   parser = parser if settings.parses_relations else None
   return ParsedGraphs(settings, run.detector, parser)

@@ -11,17 +11,17 @@ from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax import _targets
-from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import RegionSettings
 from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
 from sgcap_jax._pipeline.sources.source import Inputs, Source, region_record
 from sgcap_jax._pytrees import PyTree
+from sgcap_jax._runtime import hardware
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
 from sgcap_jax.vision import Backbone, grid_regions
 from sgcap_jax.vision._per_image import PerImage
 
-_NETWORK_KEY = "regions.network"
+_KEY, _NETWORK_KEY = "regions.backbone", "regions.network"
 _PROJECTIONS, _DECIMALS = 2, 2
 _BOXES = np.array([[0.1, 0.2, 0.6, 0.9], [0.5, 0, 1, 0.4]], np.float32)
 
@@ -35,27 +35,21 @@ def backbone_hash(regions: RegionSettings, cache_dir: Path | None) -> str:
   """Hashes a pretrained network by its files, and a user's own by what it computes."""
   if not regions.has_own_backbone:
     return backbone_files_hash(regions.backbone, cache_dir)
-  # On the CPU, so that a run's hash is the same on a machine with an accelerator.
-  try:
-    cpu = jax.local_devices(backend="cpu")[0]
-  except RuntimeError as error:
-    raise UserError(
-      f"{_NETWORK_KEY} needs the CPU too. Add cpu to JAX_PLATFORMS."
-    ) from error
-  with jax.default_device(cpu):
+  # The CPU computes it, so that it is the same on a machine with an accelerator.
+  with jax.default_device(hardware.cpu_for(_NETWORK_KEY)):
     backbone, weights = load_backbone(regions), hashlib.sha256()
     for array in jax.tree.leaves(backbone):
       weights.update(np.asarray(array).tobytes())
     outputs = _probe(backbone, regions.image_size)
-  arguments = {**regions.network, "target": None}  # A class may move.
+  arguments = {**regions.network, "target": None}  # Moving a class is no change.
   return digests.of_value([arguments, weights.hexdigest(), outputs])
 
 
 @jax.jit
 def _features(backbone: Backbone, pixels: np.ndarray) -> list[jax.Array]:
   maps = backbone.image_maps(pixels)
-  of_boxes = backbone.describe(maps, _BOXES)
-  return [backbone.describe_cells(maps), backbone.describe_whole(maps), of_boxes]
+  in_boxes = backbone.describe(maps, _BOXES)
+  return [backbone.describe_cells(maps), backbone.describe_whole(maps), in_boxes]
 
 
 def _probe(backbone: Backbone, side: int) -> list[list[float]]:
@@ -73,9 +67,6 @@ def _probe(backbone: Backbone, side: int) -> list[list[float]]:
     numbers = [np.log(norm), *rng.randn(_PROJECTIONS, len(x)) @ x / norm]
     summaries.append((np.round(numbers, _DECIMALS) + 0).tolist())
   return summaries
-
-
-_KEY = "regions.backbone"
 
 
 class Grid(Source):
@@ -96,9 +87,6 @@ class Grid(Source):
 
   @functools.cached_property
   def settings(self) -> Record:
-    return self._grid_settings()
-
-  def _grid_settings(self) -> Record:
     side = self._regions.image_size
     pixels = self._backbone.resize(Image.new("RGB", (side, side)), side)
     count, width = jax.eval_shape(grid_regions, self._backbone, pixels)[0].shape
@@ -114,13 +102,10 @@ class Grid(Source):
     return {} if self._regions.has_own_backbone else {_KEY: self._regions.backbone}
 
   def check(self) -> None:
-    self.resize_for_backbone(Image.new("RGB", (self.side, self.side)))
-
-  def resize_for_backbone(self, image: Image.Image) -> PyTree:
-    return self._backbone.resize(image, self._regions.image_size)
+    self.resize(Image.new("RGB", (self.side, self.side)))
 
   def resize(self, image: Image.Image) -> PyTree:
-    return self.resize_for_backbone(image)
+    return self._backbone.resize(image, self._regions.image_size)
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
     outputs = self.network(image.pixels for image in images)
@@ -142,7 +127,7 @@ class InBoxes(Grid):
 
   @functools.cached_property
   def settings(self) -> Record:
-    return self._grid_settings() | {
+    return super().settings | {
       "regions.source": self._regions.source,
       "count": self._regions.count,
       "parser": self._parser.trained.digest,
@@ -152,7 +137,7 @@ class InBoxes(Grid):
     return self._parser.pretrained() | super().pretrained()
 
   def resize(self, image: Image.Image) -> PyTree:
-    return self.resize_for_backbone(image), self._parser.resize(image)
+    return super().resize(image), self._parser.resize(image)
 
   def _describe(self, constants: PyTree, pixels: PyTree) -> PyTree:
     backbone, parser_weights = constants

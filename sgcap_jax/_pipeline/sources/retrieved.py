@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sgcap_jax._pipeline.config.sections import GraphSettings
-from sgcap_jax._pipeline.sources.source import Inputs, Source
-from sgcap_jax.data._graphs import graphs
+from sgcap_jax._pipeline.sources.source import (
+  Inputs,
+  Source,
+  graph_record,
+  graph_settings,
+)
 from sgcap_jax.data._graphs.retrieval import GraphIndex
-from sgcap_jax.data._records import Record, graph_to_record
+from sgcap_jax.data._records import Record
 
 
 def network_settings(regions: Record) -> Record:
@@ -34,9 +38,7 @@ class RetrievedGraphs(Source):
   @property
   def settings(self) -> Record:
     assert self.index is not None
-    keys = ("source", "max_objects", "max_relations", "attributes")
-    settings = {f"graphs.{key}": getattr(self.graphs, key) for key in keys}
-    return settings | {"index": self.index.checksum}
+    return graph_settings(self.graphs) | {"index": self.index.checksum}
 
   def __call__(
     self, images: Iterable[Inputs], barred: Sequence[np.ndarray] = ()
@@ -44,7 +46,4 @@ class RetrievedGraphs(Source):
     """Yields the graphs. `barred` has each image's index rows that may not vote."""
     assert self.index is not None
     features = np.array([regions["whole"] for _, regions in images if regions])
-    for graph in self.index.graphs(features, barred):
-      if not self.graphs.attributes:
-        graph = dataclasses.replace(graph, attributes=())
-      yield graph_to_record(graphs.keep_best(graph, *self.graphs.limits))
+    return (graph_record(x, self.graphs) for x in self.index.graphs(features, barred))

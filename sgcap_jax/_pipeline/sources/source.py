@@ -1,6 +1,7 @@
 """The interface of whatever makes the regions or the graph of a photograph."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,16 +11,18 @@ import numpy as np
 from PIL import Image
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import GraphSettings
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax.data._records import Record
+from sgcap_jax.data._graphs import graphs
+from sgcap_jax.data._records import Graph, Record, graph_to_record
 from sgcap_jax.vision import PerImage
 
 
 class Inputs(NamedTuple):
   """What a source is given of one image."""
 
-  pixels: PyTree  # from its `resize`; None if it reads no pixels
-  record: Record | None  # made by the source that it `reads`
+  pixels: PyTree  # the result of the source's `resize`
+  record: Record | None  # the image's record from the source that this one `reads`
 
 
 class Source(abc.ABC):
@@ -29,7 +32,7 @@ class Source(abc.ABC):
 
   Attributes:
     kind: of its records: `regions`, `detections` or `graphs`.
-    side: no side of the image that it reads is longer. It is 0 if it reads no pixels.
+    side: the longest side, in pixels, of the image that it reads; 0 if it reads none.
     reads: another source, whose record of the same photograph it is given.
     program: the name of its compiled `network` in `experiment.programs`, if it has one.
     has_boxes: whether the objects of its graphs have real boxes.
@@ -47,7 +50,7 @@ class Source(abc.ABC):
   @property
   @abc.abstractmethod
   def settings(self) -> Record:
-    """All that decides a record beside the photograph. It names the source's store."""
+    """The settings and weights that decide its records. Their hash names its store."""
 
   @abc.abstractmethod
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
@@ -89,3 +92,16 @@ def region_record(
     "boxes": boxes[mask],
     "whole": whole.astype(np.float16),
   }
+
+
+def graph_settings(settings: GraphSettings) -> Record:
+  """Returns the settings by which `graph_record` trims graphs, with their source."""
+  keys = ("source", "max_objects", "max_relations", "attributes")
+  return {f"graphs.{key}": getattr(settings, key) for key in keys}
+
+
+def graph_record(graph: Graph, settings: GraphSettings) -> Record:
+  """Returns a graph as it is stored: within the limits, and with attributes if used."""
+  if not settings.attributes:
+    graph = dataclasses.replace(graph, attributes=())
+  return graph_to_record(graphs.keep_best(graph, *settings.limits))

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from sgcap_jax import UserError, vision
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.parsing import cached_maps, scoring
+from sgcap_jax._pipeline.parsing import corpus, scoring
 from sgcap_jax.data._batches.batching import GraphBatches
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations

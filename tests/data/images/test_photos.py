@@ -14,7 +14,7 @@ from sgcap_jax._pipeline.config.sources import Sources
 from sgcap_jax._pipeline.prepare.vision.perception import Perception
 
 from sgcap_jax import UserError
-from sgcap_jax._pipeline.prepare import extraction
+from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._store import digests
@@ -268,7 +268,7 @@ def test_only_photographs_that_decode_otherwise_get_new_records(tmp_path, large,
   Image.fromarray(GREYS).save(paths["plain"])
   config = runs.tiny_config({f"data.{k}": v for k, v in rules._asdict().items()})
   extractor = Perception(Sources.of(config), None, None)
-  store = extraction.fill_stores(extractor, paths, Path(tmp_path), "")["regions"]
+  store = prepare.fill_stores(extractor, paths, Path(tmp_path), "")["regions"]
   hashes = digests.of_files(list(paths.values()), None)
   is_same = [
     a == b for a, b in zip(store.fingerprint.inputs.values(), hashes, strict=True)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
+import math
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax._pipeline.captioning import layout
 from sgcap_jax._pipeline.photos import descriptions
 from sgcap_jax._pipeline.photos.descriptions import (
   Description,
@@ -55,6 +56,11 @@ _FONTS = (
   *("DejaVu Sans", "Noto Sans CJK JP", "Hiragino Sans GB", "Microsoft YaHei"),
   *("Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS"),
 )
+_COLUMNS, _ROWS = 5, 5
+_CELLS = np.array([(x, y) for y in range(_ROWS) for x in range(_COLUMNS)], float)
+_STEPS_PER_NODE = 400
+# A layout costs the squared lengths of its edges, plus these penalties.
+_CROSSING, _THROUGH_NODE, _OFF_CENTRE = 4.0, 12.0, 0.05
 
 
 class _Shown(NamedTuple):
@@ -137,8 +143,8 @@ def compose(
     for node, (s, _, o) in enumerate(shown.triples, count)
     for edge in ((s, node), (node, o))
   ]
-  cells = layout.cells(count + len(shown.triples), edges)
-  cells -= cells.min(axis=0, initial=layout.COLUMNS)
+  cells = _lay_out(count + len(shown.triples), edges)
+  cells -= cells.min(axis=0, initial=_COLUMNS)
   panel = (cells.max(axis=0, initial=-1) + 1) * _CELL
   left = max(width, _SIDE // 2)  # The graph's panel starts here.
   bottom = max(height, int(panel[1]))
@@ -254,7 +260,12 @@ class _Canvas:
     return file.getvalue().replace("</svg>", "".join([*elements, "</svg>"]))
 
   def text(
-    self, words: str, place: tuple[float, float], size: float, room: int, **style: Any
+    self,
+    words: str,
+    place: tuple[float, float],
+    size: float,
+    room: int,
+    **style: object,
   ) -> Text:
     """Adds centred text, which is shrunk and then cut short to a width of `room`."""
     words = escaped(" ".join(words.split()))[:300]
@@ -342,3 +353,47 @@ class _Canvas:
     patch = FancyBboxPatch(corners[0], width, height, "round,pad=7", fc=fill, ec=edge)
     patch.set_zorder(2)
     return self.axes.add_patch(patch)
+
+
+def _lay_out(nodes: int, edges: Sequence[tuple[int, int]]) -> np.ndarray:
+  """Finds each node's [column, row] by seeded annealing. Edges tend to point right."""
+  lengths, passes, crosses = _tables()
+  starts, ends = np.array(edges, int).reshape(-1, 2).T
+  off_centre = _OFF_CENTRE * np.square(_CELLS - _CELLS.mean(axis=0)).sum(axis=1)
+
+  def cost(places: np.ndarray) -> float:
+    used = places[:nodes]
+    lines = places[starts] * len(_CELLS) + places[ends]
+    blocked = _THROUGH_NODE * passes[lines[:, None], used].sum()
+    crossed = _CROSSING / 2 * crosses[lines[:, None], lines].sum()
+    return lengths[lines].sum() + blocked + crossed + off_centre[used].sum()
+
+  rng = np.random.default_rng(0)
+  places = rng.permutation(len(_CELLS))
+  current = cost(places)
+  for heat in np.geomspace(4, 0.02, _STEPS_PER_NODE * nodes):
+    swap = np.array([rng.integers(nodes), rng.integers(len(_CELLS))])
+    places[swap] = places[swap[::-1]]
+    if (new := cost(places)) < current - heat * math.log(1 - rng.random()):
+      current = new
+    else:
+      places[swap] = places[swap[::-1]]
+  return _CELLS[places[:nodes]]
+
+
+@functools.cache
+def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+  """Tabulates the L lines from any cell to any cell.
+
+  Returns each line's cost [L], whether it passes through a cell [L, cells], and whether
+  it crosses another line [L, L].
+  """
+  a, b = np.repeat(_CELLS, len(_CELLS), axis=0), np.tile(_CELLS, (len(_CELLS), 1))
+  step = b - a
+  squared = np.square(step).sum(axis=1)
+  x, y = np.moveaxis(_CELLS - a[:, None], -1, 0)  # Each cell, from a line's start.
+  along = (x * step[:, :1] + y * step[:, 1:]) / np.maximum(squared, 1)[:, None]
+  side = x * step[:, 1:] - y * step[:, :1]
+  passes = (along > 0) & (along < 1) & (side**2 < 0.22 * squared[:, None])
+  separates = (side[:, :, None] * side[:, None, :] < 0).reshape(len(a), -1)
+  return squared + 0.3 * (step[:, 0] < 0), passes, separates & separates.T

@@ -1,1 +1,0 @@
-"""Exports a run, with its model card."""

@@ -1,0 +1,108 @@
+"""A captioner with made-up words and images, to compile, check or time without data."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from sgcap_jax._pipeline import stages
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
+from sgcap_jax._pipeline.runs import networks
+from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._pytrees import Params, PyTree
+from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text import focus
+from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
+from sgcap_jax._text.word_vectors import WordVectors
+from sgcap_jax.data._batches.random_batches import random_batch
+from sgcap_jax.data._graphs.graphs import MOST_ATTRIBUTES
+from sgcap_jax.structs import Batch
+from sgcap_jax.tasks import Captioning
+from sgcap_jax.training import TrainState
+
+_LABELS = [str(number) for number in range(200)]
+
+
+class Trial:
+  """The captioner of these settings, and a random batch with the shapes of a run's.
+
+  Args:
+    settings: the run's.
+    words: the size of the vocabulary.
+    regions: the number of an image's regions.
+    width: of a region's features.
+    images: in the batch.
+  """
+
+  def __init__(
+    self,
+    settings: CaptionerSettings,
+    words: int,
+    regions: int,
+    width: int,
+    images: int = 1,
+  ) -> None:
+    self._settings, sources = settings, settings.sources
+    shape = len(_LABELS), sources.vectors.width
+    vectors = np.random.default_rng(0).standard_normal(shape, np.float32)
+    self._lexicon = Lexicon(
+      Vocabulary(map(str, range(words - NUM_SPECIAL))),
+      Vocabulary(_LABELS),
+      WordVectors(_LABELS, vectors, 1.0) if sources.uses_graphs else None,
+    )
+    objects, relations = sources.graphs.limits
+    sizes = dict(words=words, labels=len(_LABELS), length=sources.data.max_length)
+    batch: PyTree = random_batch(
+      images,
+      regions=regions,
+      width=width,
+      objects=objects,
+      relations=relations,
+      **sizes,
+    )
+    attributes = np.zeros((images, objects, MOST_ATTRIBUTES), np.int32)
+    graph = batch.graph.replace(
+      scores=np.ones((images, objects + relations), np.float32),
+      attributes=attributes if sources.graphs.attributes else None,
+    )
+    self.batch: Batch = batch.replace(
+      regions=batch.regions if sources.uses_regions else None,
+      graph=graph if sources.uses_graphs else None,
+    )
+
+  def captioning(self, platform: str | None = None) -> Captioning:
+    """Builds the captioner as a run on that platform, or on this machine, would."""
+    return networks.make_captioning(self._settings, self._lexicon, platform=platform)
+
+  def for_training(self, batch: Batch) -> Batch:
+    """Gives a batch's captions empty focuses, if the run trains with focuses."""
+    if not (self._settings.train.focus and self.captioning().model.can_steer):
+      return batch
+    empty: PyTree = np.zeros((*batch.captions.shape[:2], *focus.SHAPE), np.int32)
+    return dataclasses.replace(batch, focus=empty)
+
+  def steps(
+    self, parallel: Parallel, captioning: Captioning, params: Params, batch: Batch
+  ) -> Iterator[TrainState]:
+    """Yields the state after each of endless cross-entropy steps on one batch."""
+    train, name, size = self._settings.train, "cross_entropy", len(batch.index)
+    task = stages.make_task(train, name, captioning, [[[NUM_SPECIAL]]])
+    stage = stages.make_stage(train, name, task, images=10**6)
+    update = stage.compile_update(parallel, 10**6, train.accumulate or 1, size)
+    state = parallel.replicate(TrainState.create(params, stage.optimizer))
+    constants = parallel.replicate((jax.random.key(0), task.constants))
+    sharded = shard(parallel, self.for_training(batch))
+    while True:
+      state, _ = update(state, constants, sharded)
+      yield state
+
+
+def shard(parallel: Parallel, batch: Batch) -> Batch:
+  """Puts a batch, of which every host has a whole copy, on the devices."""
+  rows = parallel.own_rows(size := len(batch.index))
+  return parallel.shard(jax.tree.map(lambda x: x[rows], batch), size)
+
+
+def zeros_like(shapes: PyTree) -> PyTree:
+  return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
