@@ -44,15 +44,20 @@ def test_a_run_has_chair_where_cocos_instances_cover_its_images(real_data):
   captions = {x.image_id: "a man" for x in examples}
   share = pytest.approx(1 - len(people) / len(examples))
   assert 0 < len(people) < len(examples)
-  assert evaluate.scores(examples, captions, root) == dict(CHAIRs=share, CHAIRi=share)
-  assert evaluate.scores([*examples, stored("new.jpg", "it is")], captions, root) == {}
+  assert evaluate._grounding_scores(examples, captions, root) == dict(
+    CHAIRs=share, CHAIRi=share
+  )
+  assert (
+    evaluate._grounding_scores([*examples, stored("new.jpg", "it is")], captions, root)
+    == {}
+  )
 
 
 def test_a_graphs_tuples_are_matched_in_their_base_forms():
   relations = [("dogs", "sitting on", "sofa"), ("lamp", "near", "sofa")]
   graph = data.Graph.from_relations(["dogs", "sofa", "lamp"], relations)
   example = stored("a", "a dog sits on a sofa in a room with a door", graph)
-  assert evaluate.scores([example], {}, None)["graph_tuples"] == {
+  assert evaluate._grounding_scores([example], {}, None)["graph_tuples"] == {
     "objects": {"precision": 2 / 3, "recall": 2 / 4},
     "triples": {"precision": 1 / 2, "recall": 1 / 3},
   }

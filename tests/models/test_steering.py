@@ -12,7 +12,6 @@ import pytest
 import samples
 import steering
 from flax import struct
-from sgcap_jax._pipeline.captioning.given_focus import read_focus
 
 from sgcap_jax import (
   UserError,
@@ -25,6 +24,7 @@ from sgcap_jax import (
   models,
   tasks,
 )
+from sgcap_jax._pipeline.photos.given import read_focus
 from sgcap_jax.data._batches.focuses import Focuses, Stated
 from sgcap_jax.decoding import _rules
 from sgcap_jax.models._captioners.guided import Guided

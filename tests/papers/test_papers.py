@@ -6,10 +6,11 @@ import little_coco
 import pytest
 import runs
 import tables
-from sgcap_jax._pipeline.config.sources import Sources
 
 from sgcap_jax import UserError, _targets, defaults, main, models, papers
-from sgcap_jax._pipeline.config import configs, resolve
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax.data._batches.batching import StoredExample

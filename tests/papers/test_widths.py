@@ -10,7 +10,8 @@ import runs
 from PIL import Image
 
 from sgcap_jax import data, decoding, defaults, experiment, tasks, training, vision
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline import stages
+from sgcap_jax._pipeline.config.sections import TrainSettings
 
 IMAGES, BATCH, MOST_STEPS, CHECK_EVERY = 32, 8, 300, 20
 LI = ("nic", "obj", "rel", "obj+rel-c", "obj+rel-a")
@@ -56,7 +57,8 @@ def progress(config, dataset):
   captioning = tasks.Captioning(experiment.build(config.model, **sizes))
   task = experiment.build(config.train.cross_entropy.task, captioning=captioning)
   config.train.batch_size = BATCH
-  optimizer = stages.make_stage(config.train, "cross_entropy", task, IMAGES).optimizer
+  train = TrainSettings.read(config.train)
+  optimizer = stages.make_stage(train, "cross_entropy", task, IMAGES).optimizer
 
   def inputs(batch):
     regions = None if config.regions.source == "none" else batch.regions

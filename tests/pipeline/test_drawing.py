@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from etils.epath import Path
 from PIL import Image
-from sgcap_jax._pipeline.captioning.album import Album
 
 from sgcap_jax import data, inference
 from sgcap_jax._pipeline.photos import drawing
+from sgcap_jax._pipeline.runs.outputs import Album
 from sgcap_jax.data._images import photo_files
 
 PHOTO = Image.new("RGB", (640, 480), "grey")
@@ -47,7 +47,7 @@ def test_no_text_covers_another_or_leaves_the_picture(seed):
 
 
 def test_a_chain_is_laid_out_in_short_steps():
-  places = drawing.cells(9, list(itertools.pairwise(range(9))))
+  places = drawing._lay_out(9, list(itertools.pairwise(range(9))))
   assert len({*map(tuple, places)}) == 9
   assert np.abs(np.diff(places, axis=0)).max() == 1
 

@@ -88,7 +88,7 @@ def test_the_card_has_the_scores_and_accounts_for_each_file(trained, model):
 def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_path):
   settings = {"regions.backbone": tmp_path, "graphs.source": "spatial"}
   config = export._without_paths(experiment.load_config("coco.py", settings))
-  text = export.render(
+  text = export._card(
     config, [], experiment.Checkpoint("self_critical", 1, 0), {}, None
   )
   assert f"`./{tmp_path.name}`" in text and "--config.regions.backbone=WEIGHTS" in text

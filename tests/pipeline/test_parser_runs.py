@@ -15,7 +15,8 @@ from sgcap_jax import main
 from sgcap_jax._pipeline import export
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import ParserSettings
-from sgcap_jax._pipeline.parsing import job, scoring
+from sgcap_jax._pipeline.model import TrainedModel
+from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing.corpus import Corpus, GivenGraphs
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.checkpoints import Checkpoints
@@ -82,7 +83,7 @@ def test_the_card_of_its_export_has_its_recalls(sgcap, finished, tmp_path):
 
 
 def test_a_fine_tuned_runs_export_lists_no_file_name_of_a_parser(finished):
-  parser = scoring.finished(Workdir(Path(finished)))
+  parser = TrainedModel.load(Workdir(Path(finished))).parser
   listing = dataclasses.replace(
     parser, seen=["name ward 3/smith", "photo 1f"], held_out=["name ward 4/jones"]
   )

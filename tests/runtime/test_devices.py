@@ -11,7 +11,8 @@ import runs
 
 from sgcap_jax import experiment
 from sgcap_jax._pipeline.captioning import job
-from sgcap_jax._pipeline.config import configs, resolve
+from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel, predict_all
 from sgcap_jax._text.vocabulary import Vocabulary

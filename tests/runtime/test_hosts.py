@@ -8,10 +8,10 @@ import jobs
 import numpy as np
 import pytest
 import runs
-from sgcap_jax._pipeline.config.sources import Sources
 
 from sgcap_jax import experiment, training
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._runtime import hosts as this_job
 from sgcap_jax._runtime.checkpoints import Checkpoints

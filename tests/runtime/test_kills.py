@@ -40,9 +40,9 @@ MOMENTS = [
   (jobs.STEP, 5, 0.01),
   (VALIDATE, 1, 0.5),
   (jobs.SAVE, 2, 0.1),
-  ("_pipeline.captioning.search:Search.captions", 1, 0.01),
+  ("_pipeline.search:Search.captions", 1, 0.01),
   ("metrics:score_captions", 1, 0.1),
-  ("*_pipeline.runs.results:write", 2, 0.002),
+  ("*_pipeline.runs.outputs:write_results", 2, 0.002),
 ]
 
 

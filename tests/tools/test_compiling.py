@@ -76,7 +76,9 @@ def test_every_program_lowers_for_32_tpus(name, tmp_path, monkeypatch):
   mesh = AbstractMesh((32,), (AXIS,), (AxisType.Auto,))
   pod = programs.Shapes(mesh, "tpu")
   monkeypatch.setattr(programs, "Shapes", lambda *_: pod)
-  found = programs.programs(config, jax.devices()[:1], memory=16e9, words=99, features=8)
+  found = programs.programs(
+    config, jax.devices()[:1], memory=16e9, words=99, features=8
+  )
   own = {"proposals", "regions"} if name == "demo" else {"detector", "regions"}
   assert found.keys() == own | {
     *("cross_entropy", "self_critical", "validation", "decoding"),

@@ -18,7 +18,8 @@ import pytest
 from tensorboardX.proto import event_pb2
 
 from sgcap_jax import UserError, defaults, training
-from sgcap_jax._pipeline.runs import stages
+from sgcap_jax._pipeline import stages
+from sgcap_jax._pipeline.config.sections import TrainSettings
 from sgcap_jax._runtime import checkpoints, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import AXIS, Parallel
@@ -87,7 +88,8 @@ def stage_of(task=None, optimizer=(), max_steps=None, **stage):
   settings = defaults.captioning().train
   settings.update(batch_size=8, max_steps=max_steps, optimizer=dict(optimizer))
   settings.cross_entropy.update(STAGE | stage)
-  made = stages.make_stage(settings, "cross_entropy", task or Regression(), images=16)
+  train = TrainSettings.read(settings)
+  made = stages.make_stage(train, "cross_entropy", task or Regression(), images=16)
   return dataclasses.replace(made, name="fit")
 
 

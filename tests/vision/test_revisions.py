@@ -7,12 +7,12 @@ import pytest
 import random_networks as networks
 import runs
 from PIL import Image
-from sgcap_jax._pipeline.prepare.vision.backbone import digest_of_files
 from stand_ins import hub
 
 from sgcap_jax import experiment, inference, vision
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import resolve
+from sgcap_jax._pipeline.runs import ancestry
+from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
 from sgcap_jax.data._store.digests import Fingerprint
 
 NAME, OLD, NEW = "lab/eyes", "a" * 40, "b" * 40
@@ -47,9 +47,9 @@ def test_a_revision_is_downloaded_once_and_hashed_by_its_contents(
 ):
   assert vision.load_backbone(NAME + suffix).resample == FILTERS[commit]
   served.requests.clear()
-  on_disk = digest_of_files(str(served.commits[commit]), None)
+  on_disk = backbone_files_hash(str(served.commits[commit]), None)
   for name in (NAME + suffix, f"{NAME}@{commit}"):
-    assert digest_of_files(name, None) == on_disk
+    assert backbone_files_hash(name, None) == on_disk
   assert not served.requests
 
 
@@ -64,7 +64,7 @@ def test_only_the_networks_in_use_are_pinned(served):
   names = {"regions.backbone": NAME, "detector.weights": NAME}
   config = experiment.load_config("demo.py", names)
   used = {"regions": Fingerprint({"regions.backbone": "its hash"}, {})}
-  pinned = resolve.pinned(config, used)
+  pinned = ancestry.pinned(config, used)
   assert (pinned.regions.backbone, pinned.detector.weights) == (f"{NAME}@{OLD}", NAME)
   served.move()
   assert vision.load_backbone(pinned.regions.backbone).resample == FILTERS[OLD]

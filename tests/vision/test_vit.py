@@ -13,9 +13,11 @@ import pytest
 import random_networks as networks
 import safetensors.numpy
 from PIL import Image
-from sgcap_jax._pipeline.prepare.vision import backbone as backbones
 
 from sgcap_jax import UserError, defaults, experiment, vision
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
+from sgcap_jax._pipeline.sources.regions import backbone_hash
 
 
 def edit(file, **changes):
@@ -45,13 +47,13 @@ def test_cells_and_boxes_are_means_of_the_patches(tmp_path):
 def test_the_preprocessor_is_followed_and_is_part_of_the_hash(tmp_path):
   image = Image.fromarray(networks.pixels(50, 90)[0])
   networks.write_vit(tmp_path, "clip")
-  before = backbones.digest_of_files(str(tmp_path), None)
+  before = backbone_files_hash(str(tmp_path), None)
   edit(tmp_path / "preprocessor_config.json", resample=2, do_normalize=False)
   backbone = vision.load_backbone(tmp_path / "model.safetensors")
   expected = image.resize((64, 64), Image.Resampling.BILINEAR)
   np.testing.assert_array_equal(backbone.resize(image, 70), expected)
   assert (backbone.module.mean, backbone.module.std) == ((0, 0, 0), (1, 1, 1))
-  assert backbones.digest_of_files(str(tmp_path), None) != before
+  assert backbone_files_hash(str(tmp_path), None) != before
 
 
 def test_weights_in_bfloat16_are_read(tmp_path):
@@ -89,11 +91,11 @@ def test_a_subclass_cannot_pass_for_the_stock_backbone():
 
 
 def test_weights_given_as_an_argument_are_the_ones_that_are_hashed(tmp_path):
-  regions = defaults.captioning().regions
-  regions.update(backbone="tiny", image_size=32)
-  plain = backbones.digest(regions, None)
-  regions.network.weights = str(networks.write_vit(tmp_path, "clip"))
-  assert backbones.digest(regions, None) != plain
+  config = defaults.captioning()
+  config.regions.update(backbone="tiny", image_size=32)
+  plain = backbone_hash(Sources.of(config).regions, None)
+  config.regions.network.weights = str(networks.write_vit(tmp_path, "clip"))
+  assert backbone_hash(Sources.of(config).regions, None) != plain
 
 
 def test_wrong_weights_stop_a_run_before_any_features(tmp_path, sgcap):

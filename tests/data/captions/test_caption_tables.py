@@ -13,7 +13,7 @@ from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax import UserError
-from sgcap_jax._pipeline.config import resolve
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax.data._captions import caption_files, captions
 from sgcap_jax.data._captions.formats import triples
 from sgcap_jax.data._images import photo_files

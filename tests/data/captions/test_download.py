@@ -18,9 +18,9 @@ import zipfile
 import pytest
 import writers
 from etils.epath import Path
-from sgcap_jax._pipeline.config.sources import Sources
 
 from sgcap_jax import UserError
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._runtime import signals
 from sgcap_jax.data._datasets import download

@@ -12,7 +12,8 @@ from PIL import ExifTags, Image
 
 from sgcap_jax import UserError, vision
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.parsing import corpus, scoring
+from sgcap_jax._pipeline.config.sections import ParserSettings
+from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax.data._batches.batching import GraphBatches
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
@@ -185,9 +186,8 @@ def test_a_file_that_is_not_hdf5_is_named(tmp_path):
 def corpus(root, preset="labels", held_out=(), **data):
   settings = {f"data.{k}": v for k, v in {"root": root, **data}.items()}
   settings["regions.backbone"] = "tiny"
-  return scoring.corpus_of(
-    configs.override(configs.from_file(f"parser.py:{preset}"), settings), held_out
-  )
+  config = configs.override(configs.from_file(f"parser.py:{preset}"), settings)
+  return Corpus(ParserSettings.read(config), held_out=held_out)
 
 
 def ids(corpus, split):
@@ -230,7 +230,7 @@ def test_cached_maps_are_the_backbones_and_are_computed_once(tmp_path, monkeypat
   root, index = scenes.write(tmp_path, 20, 0), np.arange(3)
   corpus(root, "small", dir=tmp_path).inputs("train")
   backbone = vision.load_backbone("tiny")
-  monkeypatch.delattr(cached_maps, "PerImage")
+  monkeypatch.delattr("sgcap_jax._pipeline.parsing.corpus.PerImage")
   again = corpus(root, "small", dir=tmp_path, shuffle_photos=True)
   cached, pixels = again.inputs("train"), again.batches("train").load(index).pixels
   np.testing.assert_allclose(

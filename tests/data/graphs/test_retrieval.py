@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from sgcap_jax import UserError, experiment, inference, main
-from sgcap_jax._pipeline.config import resolve
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._records import graph_to_record

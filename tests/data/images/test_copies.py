@@ -9,9 +9,9 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from etils.epath import Path
 from PIL import Image, ImageDraw
-from sgcap_jax._pipeline.config.sources import Sources
 
 from sgcap_jax import experiment
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs.retrieval import GraphIndex

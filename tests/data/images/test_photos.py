@@ -10,11 +10,11 @@ import pytest
 import runs
 from etils.epath import Path
 from PIL import ExifTags, Image, ImageOps
-from sgcap_jax._pipeline.config.sources import Sources
-from sgcap_jax._pipeline.prepare.vision.perception import Perception
 
 from sgcap_jax import UserError
+from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._store import digests
@@ -268,14 +268,14 @@ def test_only_photographs_that_decode_otherwise_get_new_records(tmp_path, large,
   Image.fromarray(GREYS).save(paths["plain"])
   config = runs.tiny_config({f"data.{k}": v for k, v in rules._asdict().items()})
   extractor = Perception(Sources.of(config), None, None)
-  store = prepare.fill_stores(extractor, paths, Path(tmp_path), "")["regions"]
+  store = prepare.fill_stores(extractor, paths, Path(tmp_path), "")[extractor.regions]
   hashes = digests.of_files(list(paths.values()), None)
   is_same = [
     a == b for a, b in zip(store.fingerprint.inputs.values(), hashes, strict=True)
   ]
   assert is_same == [rules == FIRST_RELEASE, rules == FIRST_RELEASE, True]
   for row, path in enumerate(paths.values()):
-    (regions,), _ = extractor.extract([extractor.load(path)])
+    ((regions, _),) = extractor.extract([extractor.load(path)])
     np.testing.assert_allclose(regions["features"], store[row]["features"], atol=2e-3)
   assert extractor.load(large).size == (2100, 2500)
 
