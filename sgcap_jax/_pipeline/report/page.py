@@ -55,11 +55,11 @@ _STYLE = {
 def render(content: Record) -> str:
   """Returns the page's HTML."""
   files = importlib.resources.files(__package__)
-  script = (files / "js").read_text("utf-8")
+  script = (files / "page.js").read_text("utf-8")
   shown = {key: value for key, value in content.items() if key != "log"}
   return _PAGE.format(
     digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    style=(files / "css").read_text("utf-8"),
+    style=(files / "page.css").read_text("utf-8"),
     curves="".join(_curves(content)),
     content=json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c"),
     script=script,
