@@ -1,6 +1,8 @@
 """The layout and the docs stay true."""
 
 import ast
+import functools
+import graphlib
 import importlib
 import re
 import subprocess
@@ -8,6 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 import write_reference
 
 from sgcap_jax import _targets, defaults, models
@@ -24,45 +27,76 @@ def examples(name):
   return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
 
 
-def test_imports_run_in_the_documented_direction():
-  table = page("development.md").split("## Layout")[1].split("##")[0]
-  rows = [
-    re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?)\|", table, re.M)
-  ]
-  level = {name: number for number, row in enumerate(rows) for name in row}
-  level |= {"__init__": 0, "UserError": 0}
-  for file in (ROOT / "sgcap_jax").rglob("*.py"):
-    own = file.relative_to(ROOT).parts[1].removesuffix(".py")
+@functools.cache
+def import_graph():
+  """Maps each module to those that it imports, in functions and for types too."""
+  files = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(
+      ".__init__"
+    ): file
+    for file in (ROOT / "sgcap_jax").rglob("*.py")
+  }
+  graph = {name: set() for name in files}
+  for name, file in files.items():
     for node in ast.walk(ast.parse(file.read_bytes())):
-      if isinstance(node, ast.ImportFrom) and node.module.startswith("sgcap_jax"):
-        for alias in node.names:
-          other = f"{node.module}.{alias.name}".split(".")[1]
-          assert other == own or level[other] < max(1, level[own]), (file, other)
+      if isinstance(node, ast.Import):
+        graph[name] |= {alias.name for alias in node.names}
+      elif isinstance(node, ast.ImportFrom):
+        inner = (f"{node.module}.{alias.name}" for alias in node.names)
+        graph[name] |= {x if x in files else node.module for x in inner}
+  return graph
 
 
-def test_only_the_top_of_the_pipeline_sees_a_whole_config():
-  starts_a_job = (
-    "job",
-    "evaluate",
-    "scoring",
-    "caption",
-    "parse",
-    "submit",
-    "check",
-    "programs",
+def levels(heading):
+  """Numbers the names in the first column of a table in the architecture."""
+  table = page("architecture.md").split(f"## {heading}\n")[1].split("\n#")[0]
+  rows = re.findall(r"^\| (`.*?)\|", table, re.M)
+  return {x: n for n, row in enumerate(rows) for x in re.findall(r"`(\w+)/?`", row)}
+
+
+@pytest.mark.parametrize(
+  "package, heading",
+  [("sgcap_jax", "The layers"), ("sgcap_jax._pipeline", "The pipeline")],
+)
+def test_imports_run_only_downward(package, heading):
+  level, depth = levels(heading), package.count(".") + 1
+  bottom = max(level.values())
+  for module, imported in import_graph().items():
+    for other in imported:
+      if module.startswith(f"{package}.") and other.startswith(f"{package}."):
+        a, b = module.split(".")[depth], other.split(".")[depth]
+        assert a == b or level[b] > level[a] or level[b] == bottom, (module, other)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+  graphlib.TopologicalSorter(import_graph()).prepare()  # It raises at a circle.
+
+
+def test_each_step_of_a_photograph_is_reached_from_an_earlier_one():
+  table = (
+    page("architecture.md").split("## The way of one photograph")[1].split("\n#")[0]
   )
-  top = {*starts_a_job, "startup", "run", "networks", "workdir", "trained"}
-  top |= {"export", "card", "costs"}
-  package = ROOT / "sgcap_jax"
-  for file in package.rglob("*.py"):
-    folders = file.relative_to(package).parts
-    if folders[0] in ("experiment.py", "_commands.py", "defaults", "papers") or (
-      folders[0] == "_pipeline" and (folders[1] == "config" or file.stem in top)
-    ):
-      continue
-    for node in ast.walk(ast.parse(file.read_bytes())):
-      name = getattr(node, "arg", None) or getattr(node, "id", None)
-      assert name != "config" or "_store" in folders, (file, node.lineno)  # TFDS's own
+  paths = re.findall(r"^\| \d+ \| `(\S+)\.py:", table, re.M)
+  steps = [f"sgcap_jax.{path.replace('/', '.')}" for path in paths]
+
+  @functools.cache
+  def below(module):
+    direct = import_graph().get(module, set())
+    return direct.union(*map(below, direct))
+
+  assert len(steps) > 5
+  for number, step in enumerate(steps[1:], 1):
+    assert any(step in below(earlier) | {earlier} for earlier in steps[:number]), step
+    assert not below(step) & set(steps[:number]), step
+
+
+def test_only_the_edge_of_the_package_knows_the_type_of_a_whole_config():
+  """Every function is annotated, so one that took a config would have to name it."""
+  lower = {"data", "models", "metrics", "decoding", "vision", "tasks", "training"}
+  lower |= {"_runtime", "_text", "sources", "photos", "report"}
+  for module, imported in import_graph().items():
+    if lower & set(module.split(".")):
+      assert "ml_collections" not in imported, module
 
 
 def test_tools_and_configs_use_no_private_name():
@@ -77,9 +111,20 @@ def test_tools_and_configs_use_no_private_name():
         assert ast.unparse(node.value) == "self", (file, node.lineno)
 
 
-def test_shipped_code_patches_nothing():
+def test_shipped_code_patches_no_module_but_for_one_hook():
+  patched = set()
   for file in (ROOT / "sgcap_jax").rglob("*.py"):
-    assert not re.search(r"\bunittest\b", file.read_text("utf-8")), file
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    aliases = (x for x in nodes if isinstance(x, ast.alias))
+    imported = {x.asname or x.name.partition(".")[0] for x in aliases}
+    patched |= {
+      ast.unparse(x)
+      for x in nodes
+      if isinstance(x, ast.Attribute)
+      and isinstance(x.ctx, ast.Store)
+      and ast.unparse(x).partition(".")[0] in imported
+    }
+  assert patched == {"sys.unraisablehook"}  # A command restores it when it ends.
 
 
 def test_inference_imports_neither_the_trainer_nor_tfds():

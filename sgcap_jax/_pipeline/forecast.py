@@ -39,6 +39,8 @@ _TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps touch new memory
 # These are the costs of a sample, of validation and of a beam, each for one image, in
 # units of cross-entropy on its five captions. They were timed on a CPU.
 _PER_SAMPLE, _VALIDATION, _PER_BEAM = 0.24, 0.5, 0.1
+_SECOND_COMPILATION = 2  # The second stage compiles so many times as long as the first.
+_LONGEST_PERIOD = 2000  # An accelerator is timed over at most so many steps.
 _SCORING_SECONDS = 60  # to compile the search, and to start Java
 _KEPT_CHECKPOINTS = 3  # of a stage: the two latest and the best
 _FEWEST_TO_REHEARSE = 2000  # With fewer photographs, real steps follow soon enough.
@@ -152,6 +154,25 @@ class StepTimer:
     return statistics.median(b - a for a, b in itertools.pairwise(self._ends))
 
 
+class CycleTimer:
+  """Measures an accelerator's mean time for a step, over the second `period` steps.
+
+  Its steps are queued, so single ones cannot be timed. And a short epoch can take less
+  time than its validation and checkpoint, so the period should include one of each.
+  """
+
+  def __init__(self, period: int) -> None:
+    self._period, self._steps, self._start = period, 0, 0.0
+
+  def tick(self) -> float | None:
+    """Notes that a step was queued. Once, after the period, it returns the mean."""
+    self._steps += 1
+    if self._steps == self._period + 1:
+      self._start = time.monotonic()
+    is_over = self._steps == 2 * self._period + 1
+    return (time.monotonic() - self._start) / self._period if is_over else None
+
+
 class TrainingForecast:
   """The forecast of a captioner's whole run.
 
@@ -172,7 +193,12 @@ class TrainingForecast:
     self._settings, self._workdir, self._parallel = settings, workdir, parallel
     self._captions, self._train = captions, settings.train
     self._epoch = math.ceil(len(captions["train"]) / settings.train.batch_size)
-    self._timers = collections.defaultdict[str, StepTimer](StepTimer)
+    self._on_cpu = parallel.platform == "cpu"
+    self._timers = {
+      name: StepTimer() if self._on_cpu else CycleTimer(self._period(name))
+      for name in STAGES
+    }
+    self._began, self._seconds_to_start = time.monotonic(), 0.0
     self._checkpoint_bytes = 0
     self._rehearsed: float | None = None
 
@@ -187,7 +213,7 @@ class TrainingForecast:
     trial = Trial(self._settings, self._vocabulary_size, count, width)
     params = jax.eval_shape(trial.captioning().init, jax.random.key(0), trial.batch)
     self.note_size(params)
-    is_one_cpu = self._parallel.platform == "cpu" and not self._parallel.spans_hosts
+    is_one_cpu = self._on_cpu and not self._parallel.spans_hosts
     if is_one_cpu and images_left >= _FEWEST_TO_REHEARSE and self._rehearsed is None:
       _log.info("Timing a few training steps, to tell what this run will cost.")
       self._rehearsed = self._rehearse(trial, zeros_like(params))
@@ -206,8 +232,13 @@ class TrainingForecast:
 
   def note_step(self, stage: str, step: int) -> None:
     """Logs the forecast once the first steps of a stage are timed."""
+    self._seconds_to_start = self._seconds_to_start or time.monotonic() - self._began
     if (seconds := self._timers[stage].tick()) and hosts.is_leader():
       report(self._parts(seconds / self._step_cost(stage), stage, step))
+
+  def _period(self, stage: str) -> int:
+    steps = self._train.stages[stage].validate_every * self._epoch
+    return max(1, min(math.ceil(steps), _LONGEST_PERIOD))
 
   def _step_cost(self, stage: str) -> float:
     """Estimates the time of a stage's step, in units of a cross-entropy step."""
@@ -225,11 +256,16 @@ class TrainingForecast:
         continue
       between_validations = train.stages[name].validate_every * self._epoch
       validations = math.ceil(steps / between_validations - 1e-6)
-      work = steps * self._step_cost(name) + validations * _VALIDATION * batches["val"]
+      work, compiling = steps * self._step_cost(name), 0.0
+      if self._on_cpu:
+        work += validations * _VALIDATION * batches["val"]
+      elif name != stage:
+        compiling = _SECOND_COMPILATION * self._seconds_to_start
       saves = validations + steps // train.checkpoint_every
       stored = len(Checkpoints(self._workdir.checkpoints(name)).steps())
       disk = max(0, min(saves, _KEPT_CHECKPOINTS - stored)) * self._checkpoint_bytes
-      parts.append(Part(name, seconds and seconds * work, disk, self._workdir.path))
+      time_left = seconds and seconds * work + compiling
+      parts.append(Part(name, time_left, disk, self._workdir.path))
     decode = self._settings.decode
     beams = 1 if decode.method in ("greedy", "sample") else decode.beam_size
     beams += decode.voters if decode.method == "consensus" else 0

@@ -67,6 +67,21 @@ def test_the_time_left_is_that_of_the_steps_and_validations(tmp_path, clock, log
   assert log.text.count("in all") == 1 and ":small" not in log.text
 
 
+def test_an_accelerator_is_timed_over_a_whole_epoch(tmp_path, clock, log):
+  settings = {"train.batch_size": 10, "train.cross_entropy.epochs": 10}
+  settings |= {"train.self_critical.epochs": 5, "train.cross_entropy.validate_every": 1}
+  captions = dict.fromkeys(("train", "val", "test"), [["a b"]] * 100)
+  gpu = types.SimpleNamespace(platform="gpu")
+  config = CaptionerSettings.read(runs.tiny_config(settings))
+  plan = forecast.TrainingForecast(config, Workdir(absolute(tmp_path)), gpu, captions)
+  for step in range(1, 40):  # Steps queue at once, and each validation waits for them.
+    clock.seconds += {1: 15, 11: 500}.get(step, 10 if step % 10 == 1 else 0)
+    plan.note_step("cross_entropy", step)
+  # 79 steps of 1 s; then 50 of 1.2 s, after twice the first 15 s of compiling.
+  assert re.search(r"cross_entropy +79 s\n.*self_critical +90 s", log.text)
+  assert log.text.count("in all") == 1
+
+
 def test_days_on_a_cpu_name_the_small_config(log):
   forecast.report([Part("regions", 3600), Part("cross_entropy", 9 * 86400)])
   assert re.search(r"9\.0 days on this CPU. configs/coco.py:small", log.text)
