@@ -5,7 +5,6 @@ Each imports only what it needs, to start quickly.
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 import shlex
@@ -23,7 +22,7 @@ from sgcap_jax._text.escaping import escaped
 if TYPE_CHECKING:
   from ml_collections import ConfigDict
 
-  from sgcap_jax._pipeline.photos.parser import Perceived, Perceiver
+  from sgcap_jax._pipeline.sources.perception import Perceived, Perception
 
 Line = dict[str, Any]  # the JSON that is printed for one photograph
 _EXAMPLES = 5  # `compare` shows so many images on a terminal.
@@ -136,23 +135,27 @@ def caption(flags: Namespace) -> None:
     described = describer.describe(photos, flags.count, describer.seed, None, focus)
     return list(map(dataclasses.asdict, described))
 
-  _print_each_photograph(flags, describer.perceiver, describe, "caption")
+  _print_each_photograph(flags, describer.perception, describe, "caption")
 
 
 def parse(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
-  from sgcap_jax._pipeline.photos.parser import load_perceiver
+  from sgcap_jax._pipeline.model import TrainedModel
+  from sgcap_jax._pipeline.photos.descriptions import printed
 
   startup.cache_compilations()
-  perceiver = load_perceiver(flags.workdir, flags.settings)
-  _print_each_photograph(
-    flags, perceiver, functools.partial(map, perceiver.printed), "graph"
-  )
+  model = TrainedModel.load_for_photos(flags.workdir, flags.settings)
+  perception = model.graph_perception(flags.settings)
+
+  def describe(photos: "list[Perceived]") -> list[Line]:
+    return [printed(x.graph, x.size, perception.has_boxes) for x in photos]
+
+  _print_each_photograph(flags, perception, describe, "graph")
 
 
 def _print_each_photograph(
   flags: Namespace,
-  perceiver: "Perceiver",
+  perception: "Perception",
   describe: Callable[["list[Perceived]"], Iterable[Line]],
   what: str,
 ) -> None:
@@ -176,12 +179,12 @@ def _print_each_photograph(
     if not album:
       return result
     try:  # The batch kept only a small copy, and the file may have changed since.
-      image, size = perceiver.perception.decoding.load(file)
+      image, size = perception.decoding.load(file)
     except UserError as error:
       return {"error": str(error)}
     return result | {"drawing": str(album.add(file, draw(image, result, size)))}
 
-  failed, results = 0, perceiver.stream(files, describe)
+  failed, results = 0, perception.stream(files, describe)
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
     for file, result in zip(files, results, strict=True):
       line = line_of(file, result)

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import export as exporting
+from sgcap_jax._pipeline import report as reporting
 from sgcap_jax._pipeline import results_files, startup
 from sgcap_jax._pipeline.captioning import job as captioning_job
 from sgcap_jax._pipeline.captioning import submit as submission
@@ -28,14 +29,13 @@ from sgcap_jax._pipeline.config.sections import (
   Sources,
 )
 from sgcap_jax._pipeline.model import TrainedModel
+from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing import job as parsing_job
-from sgcap_jax._pipeline.parsing import scoring
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.prepare import leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.programs import programs
-from sgcap_jax._pipeline.report import content, page
-from sgcap_jax._pipeline.report.page import plot
+from sgcap_jax._pipeline.report import plot
 from sgcap_jax._pipeline.results_files import score
 from sgcap_jax._pipeline.run import ParserRun, PreparedData, PreparedGraphs, Run
 from sgcap_jax._pipeline.runs import ancestry, lease, outputs
@@ -281,10 +281,10 @@ def report(
   with _opened("report", workdir, settings, trust, checkpoint) as model:
     history.read(model.folder.path)  # A damaged log is refused before the work.
     evaluation = Evaluation.load(model)
-    gathered = content.gather(evaluation, evaluation.results(split), count)
+    gathered = reporting.gather(evaluation, evaluation.results(split), count)
   shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
   source = [str(model.folder.path), split, shown, checkpoint]
-  outputs.write(path, page.render(gathered).encode(), source)
+  outputs.write(path, reporting.render(gathered).encode(), source)
   return {"file": str(path), "images": len(gathered["images"])}
 
 
@@ -371,7 +371,7 @@ _JOBS = {
     lambda config, _: PreparedGraphs(Corpus(ParserSettings.read(config))),
     _train_parser,
     ParserRun,
-    scoring.evaluate,
+    job.evaluate,
   ),
 }
 

@@ -1,14 +1,22 @@
 """Captions photographs with a trained run. It imports neither the trainer nor TFDS."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import overload
 
 from sgcap_jax._pipeline.config.trust import trusting
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner, load_describer
-from sgcap_jax._pipeline.photos.descriptions import Description, RankedDescription
+from sgcap_jax._pipeline.photos.descriptions import (
+  Description,
+  Entries,
+  RankedDescription,
+  printed,
+)
 from sgcap_jax._pipeline.photos.drawing import draw, draw_svg
-from sgcap_jax._pipeline.photos.parser import Perceived, PhotoParser, load_perceiver
 from sgcap_jax._pipeline.search import Search
+from sgcap_jax._pipeline.sources.perception import Given, Perceived, Perception, is_one
 from sgcap_jax._runtime import terminal
 
 __all__ = [
@@ -23,6 +31,33 @@ __all__ = [
   "load",
   "load_parser",
 ]
+
+
+class PhotoParser:
+  """Gives photographs their scene graphs. `inference.load_parser` makes one.
+
+  A graph is a dict with the `objects` and `triples` of a `Description`. A captioner
+  takes it, perhaps edited, as `graph=`.
+  """
+
+  def __init__(self, perception: Perception) -> None:
+    self._perception = perception
+
+  @overload
+  def __call__(self, photo: Given) -> dict[str, Entries]: ...
+
+  @overload
+  def __call__(
+    self, photo: list[Given] | tuple[Given, ...]
+  ) -> list[dict[str, Entries]]: ...
+
+  def __call__(
+    self, photo: Given | Iterable[Given]
+  ) -> dict[str, Entries] | list[dict[str, Entries]]:
+    """Parses a photograph, given as to a captioner. A list gives a list."""
+    seen = itertools.chain.from_iterable(self._perception.batches(photo))
+    graphs = [printed(x.graph, x.size, self._perception.has_boxes) for x in seen]
+    return graphs[0] if is_one(photo) else graphs
 
 
 def load(
@@ -67,4 +102,5 @@ def load_parser(
   keys for it, such as `{"graphs.max_relations": 10}`.
   """
   with trusting(trust), terminal.root_logger_kept():
-    return PhotoParser(load_perceiver(workdir, settings or {}))
+    model = TrainedModel.load_for_photos(workdir, settings or {})
+    return PhotoParser(model.graph_perception(settings or {}))

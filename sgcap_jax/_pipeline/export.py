@@ -22,7 +22,7 @@ from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs
 from sgcap_jax._pipeline.runs.ancestry import Ancestor
 from sgcap_jax._pipeline.runs.outputs import Scores
-from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import (
   FREQUENCIES,
   GRAPH_INDEX,
@@ -34,7 +34,6 @@ from sgcap_jax._pipeline.runs.workdir import (
   Workdir,
   frequencies_hash,
 )
-from sgcap_jax._pipeline.sources.parsed import RunningParser
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.retrieval import GraphIndex

@@ -15,12 +15,11 @@ from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.runs import exports, networks
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
-from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
 from sgcap_jax._pipeline.search import Search
-from sgcap_jax._pipeline.sources.parsed import RunningParser
 from sgcap_jax._pipeline.sources.perception import Perception
-from sgcap_jax._pipeline.sources.retrieved import network_settings
+from sgcap_jax._pipeline.sources.scene_graphs import network_settings
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import Parallel
@@ -77,7 +76,7 @@ class TrainedModel:
     """Opens a folder or a model on the hub, with no checkpoint chosen yet."""
     folder = exports.model_in(exports.locate(place))
     folder.warn_of_edits(config := folder.config())
-    if config.job == "parsing":  # `parser_perception` applies a parser's settings.
+    if config.job == "parsing":  # `graph_perception` applies a parser's settings.
       return cls(folder, config)
     config = configs.override(config, settings)
     for key in schema.lacking(schema.Effect.CAPTION, settings):
@@ -202,8 +201,14 @@ class TrainedModel:
       parser.backbone_name()
     return perception
 
-  def parser_perception(self, settings: configs.Settings) -> Perception:
-    """Builds the sources by which a parser alone makes a photograph's graph."""
+  def graph_perception(self, settings: configs.Settings) -> Perception:
+    """Builds the sources of a captioner's graphs, or of a parser's with `settings`."""
+    if not self.is_parser:
+      if not self.settings.sources.uses_graphs:
+        raise UserError(
+          f"{self.folder.path} was trained with graphs.source=none: it has none."
+        )
+      return self.perception()
     assert self.parser is not None
     keys = ("detector.", "graphs.max_", "graphs.objects", "graphs.label_map")
     for key in settings:

@@ -16,13 +16,16 @@ from sgcap_jax._pipeline.config.sections import (
   ParserSettings,
   TrainSettings,
 )
-from sgcap_jax._pipeline.parsing import load_parser, scoring
+from sgcap_jax._pipeline.parsing import job, load_parser
 from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs import networks
-from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.parser import (
+  RunningParser,
+  TrainedParser,
+  backbone_files_hash,
+)
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pipeline.search import Search
-from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._pipeline.trial import Trial, zeros_like
 from sgcap_jax._pytrees import Params, PyTree
@@ -214,7 +217,7 @@ class _Parser:
     return self._update("relations", params, Relations, frozen, *counts)
 
   def _recall(self) -> Traced:
-    ranks = functools.partial(scoring.ranks_of_batch, self._parsing)
+    ranks = functools.partial(job.ranks_of_batch, self._parsing)
     parallel, size = self._parallel, self.settings.validation_batch_size
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)

@@ -21,9 +21,9 @@ from sgcap_jax._pipeline.config import configs, schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.model import TrainedModel
-from sgcap_jax._pipeline.parsing import scoring
+from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.prepare import summary
+from sgcap_jax._pipeline.prepare import prepare
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import journal, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
@@ -248,12 +248,12 @@ class ParserRun(_Stored):
     """A split's recalls."""
     if split == "test" and self._is_as_stored():
       return self._parser.scores
-    return scoring.evaluate(self._trained, split)
+    return job.evaluate(self._trained, split)
 
   @_reads
   def dataset(self, split: str) -> Data:
     """A split, as `structs.GraphBatch`es."""
-    return scoring.corpus_for(self._trained, split).batches(split)
+    return job.corpus_for(self._trained, split).batches(split)
 
 
 class PreparedData(_Lazy):
@@ -268,7 +268,7 @@ class PreparedData(_Lazy):
 
   def summary(self) -> Scores:
     """What `sgcap prepare` prints."""
-    return summary.summarise(self._prepared, self._sources)
+    return prepare.summarise(self._prepared, self._sources)
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
@@ -295,7 +295,7 @@ class PreparedData(_Lazy):
     if not self._sources.uses_graphs:
       raise UserError("These data have no graphs to export.")
     if hosts.is_leader():
-      summary.export_graphs(self._all, path)
+      prepare.export_graphs(self._all, path)
 
   @functools.cached_property
   @_reads

@@ -1,19 +1,78 @@
-"""Builds the stages and the trainer that a config's `train` section describes."""
+"""Begins or resumes a run, and builds the stages and the trainer that train it."""
 
 import logging
 import math
+import shlex
 from collections.abc import Callable, Sequence
 
+from ml_collections import ConfigDict
+
 from sgcap_jax import _targets, training
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import TrainSettings
 from sgcap_jax._pipeline.runs import lease
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, STAGES, Workdir
+from sgcap_jax._pipeline.runs.workdir import CONFIG, PARSER_STAGES, STAGES, Workdir
 from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
 _FEWEST_TO_CHOOSE = 10  # validation images
 References = Sequence[Sequence[Sequence[int]]]  # each image's captions, as word ids
+
+
+def check_same_settings(
+  config: ConfigDict, workdir: Workdir, stages: Sequence[str]
+) -> None:
+  """Refuses to resume a run with other settings.
+
+  Only resumable keys and stages not yet begun may change, or a stage's length.
+  """
+  begun = [stage for stage in stages if workdir.has_checkpoints(stage)]
+  later = stages[stages.index(begun[-1]) + 1 :] if begun else ()
+  free = tuple(f"train.{stage}." for stage in later)
+  lengths = [f"train.{s}.{key}" for s in begun[-1:] for key in ("epochs", "patience")]
+  lengths += ["train.max_steps"] if len(begun) == 1 else []
+  old = workdir.config()
+
+  def is_longer(key: str) -> bool:
+    was, now = (x[key] or (0 if "epochs" in key else math.inf) for x in (old, config))
+    return now > was
+
+  differences = configs.differences(old, config)
+  if refused := [
+    differences[key]
+    for key in schema.lacking(schema.Effect.RESUMABLE, differences, config.job)
+    if not key.startswith(free) and not (key in lengths and is_longer(key))
+  ]:
+    raise _start_again(config, workdir, "settings", refused)
+  workdir.accepted_edits(config, of_training=True)
+
+
+def check_same_data(config: ConfigDict, workdir: Workdir, changes: list[str]) -> None:
+  if changes:
+    raise _start_again(config, workdir, "data", changes)
+
+
+def _start_again(
+  config: ConfigDict, workdir: Workdir, what: str, changes: list[str]
+) -> UserError:
+  """Makes the error for resuming a run with other settings or data."""
+  stored = shlex.quote(f"--config={workdir.path / CONFIG}")
+  advice = (
+    f"To go on with its own settings, give {stored}. " if what == "settings" else ""
+  )
+  advice += "To start again, name a new --workdir"
+  if "init_from" in config.train and not any(x.startswith("model.") for x in changes):
+    flag = shlex.quote(f"--config.train.init_from={workdir.path}")
+    advice += f"; {flag} starts it from these weights"
+  if what == "data":
+    advice += (
+      ". `sgcap evaluate` scores the run on these data, in a folder of their own"
+    )
+  return UserError(
+    f"{workdir.path} was trained with other {what}: {'; '.join(changes)}. {advice}."
+  )
 
 
 def checkpoint_to_keep(validation_images: int) -> str:

@@ -7,8 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.defaults._captioning import captioning
-from sgcap_jax.defaults._parsing import parsing
+from sgcap_jax.defaults._jobs import captioning, parsing
 
 _VGG, _RESNET = "timm/vgg16.tv_in1k", "timm/resnet101.tv_in1k"
 # The model's variant, and the arguments of its triple encoder.

@@ -24,7 +24,7 @@ from sgcap_jax import (
   models,
   tasks,
 )
-from sgcap_jax._pipeline.photos.given import read_focus
+from sgcap_jax._pipeline.photos.descriptions import read_focus
 from sgcap_jax.data._batches.focuses import Focuses, Stated
 from sgcap_jax.decoding import _rules
 from sgcap_jax.models._captioners.guided import Guided

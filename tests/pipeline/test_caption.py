@@ -16,10 +16,13 @@ from sgcap_jax import UserError, inference, main
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.prepare.prepare import prepare
-from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs.parser import (
+  RunningParser,
+  TrainedParser,
+  backbone_files_hash,
+)
 from sgcap_jax._pipeline.runs.workdir import Workdir
-from sgcap_jax._pipeline.sources.detector import Detector
-from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
+from sgcap_jax._pipeline.sources.regions import Detector
 from sgcap_jax.data._datasets import scenes
 
 CHAIN = runs.TINY | {

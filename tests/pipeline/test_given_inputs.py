@@ -10,7 +10,7 @@ from PIL import Image
 
 from sgcap_jax import UserError, data, inference
 from sgcap_jax._pipeline.photos import descriptions
-from sgcap_jax._pipeline.photos.given import is_one, load_photo
+from sgcap_jax._pipeline.sources.perception import is_one, load_photo
 from sgcap_jax.data._graphs.formats import graph_lines
 from sgcap_jax.data._images import photos
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 from sgcap_jax import UserError
 from sgcap_jax._pipeline.config.sections import DetectorSettings
-from sgcap_jax._pipeline.sources import parsed
-from sgcap_jax._pipeline.sources.detector import Detector, match_labels
-from sgcap_jax._pipeline.sources.parsed import sure_objects
+from sgcap_jax._pipeline.sources import scene_graphs
+from sgcap_jax._pipeline.sources.regions import Detector
+from sgcap_jax._pipeline.sources.scene_graphs import match_labels, sure_objects
 from sgcap_jax._pipeline.sources.source import Inputs
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import graphs
@@ -51,7 +51,9 @@ def test_spatial_relations_are_those_that_the_scenes_were_drawn_with():
   converse = {"above": "below", "left of": "right of", "inside": "around"}
   converse |= {b: a for a, b in converse.items()}
   for scene in (scenes.invent(0, i) for i in range(100)):
-    graph = parsed.relate(Graph.certain(scene.labels, np.divide(scene.boxes, 96), []))
+    graph = scene_graphs.relate(
+      Graph.certain(scene.labels, np.divide(scene.boxes, 96), [])
+    )
     rows = zip(graph.pairs.tolist(), graph.predicates, strict=True)
     found = {(s, p, o) for (s, o), p in rows}
     assert len(found) == 6
@@ -60,11 +62,14 @@ def test_spatial_relations_are_those_that_the_scenes_were_drawn_with():
 
 def test_like_boxes_overlap_and_near_ones_come_first():
   boxes = [[0.8, 0, 0.9, 0.1], [0, 0, 0.3, 0.3], [0, 0, 0.3, 0.4]]
-  graph = graphs.keep_best(parsed.relate(Graph.certain([*"abc"], boxes, [])), 3, 2)
+  graph = graphs.keep_best(
+    scene_graphs.relate(Graph.certain([*"abc"], boxes, [])), 3, 2
+  )
   assert graph.predicates == ["overlapping", "right of"]
   for count in (0, 1):
     assert (
-      parsed.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates == []
+      scene_graphs.relate(Graph.certain(["a"] * count, boxes[:count], [])).predicates
+      == []
     )
 
 

@@ -16,8 +16,8 @@ import runs
 import samples
 
 from sgcap_jax import decoding, experiment, main
+from sgcap_jax._pipeline import report as report_page
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.report import page as report_page
 
 HOSTILE = (
   '</script><script>window.hacked = 1</script><img src=x onerror="hacked=1"><!--'

@@ -9,7 +9,6 @@ import runs
 from runs import command
 
 from sgcap_jax import decoding, main
-from sgcap_jax._pipeline.captioning import transfer
 from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
@@ -220,7 +219,7 @@ def test_init_from_adds_words_and_labels_and_changes_no_logit(finished, root):
 
   vectors = old.label_vectors()
   before = logits(old, parent.params(parent.best()), vectors)
-  grown = transfer.first_params(Assembly(prepared, new, CaptionerSettings.read(config)))
+  grown = Assembly(prepared, new, CaptionerSettings.read(config)).first_params()
   after = logits(new, grown, np.vstack([vectors, vectors[decoding.UNK]]))
   np.testing.assert_allclose(after[..., :-2], before, atol=1e-5)
   np.testing.assert_allclose(after[..., -1], before.mean(-1) - np.log(2) - 3, atol=1e-5)

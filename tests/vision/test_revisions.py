@@ -12,7 +12,7 @@ from stand_ins import hub
 from sgcap_jax import experiment, inference, vision
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.runs import ancestry
-from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
+from sgcap_jax._pipeline.runs.parser import backbone_files_hash
 from sgcap_jax.data._store.digests import Fingerprint
 
 NAME, OLD, NEW = "lab/eyes", "a" * 40, "b" * 40

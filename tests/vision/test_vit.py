@@ -16,7 +16,7 @@ from PIL import Image
 
 from sgcap_jax import UserError, defaults, experiment, vision
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
+from sgcap_jax._pipeline.runs.parser import backbone_files_hash
 from sgcap_jax._pipeline.sources.regions import backbone_hash
 
 

@@ -11,13 +11,13 @@ from etils.epath import Path
 
 from sgcap_jax import metrics
 from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pipeline import fit, search
+from sgcap_jax._pipeline import search
 from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, DataSettings, Sources
 from sgcap_jax._pipeline.model import TrainedModel
-from sgcap_jax._pipeline.prepare import leaks, resolve
+from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import Prepared
@@ -76,7 +76,7 @@ def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
   config, stored = resolve.fitted(model.config), model.folder.config()
   model = dataclasses.replace(model, config=config)
   configs.check_can_evaluate(stored, config)
-  fit.check_features(model.settings.sources, model.folder)
+  binding.check_features(model.settings.sources, model.folder)
   changes = configs.changes(stored, config, Effect.NEUTRAL) + model.ensemble_changes()
   for member in model.members:
     member.config.train.accept_edited_code = config.train.accept_edited_code

@@ -7,16 +7,20 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline import fit, stages
-from sgcap_jax._pipeline.captioning import evaluate, transfer
-from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
+from sgcap_jax._pipeline import stages
+from sgcap_jax._pipeline.captioning import evaluate
+from sgcap_jax._pipeline.captioning.assembly import (
+  Assembly,
+  check_fits_parent,
+  check_has_images,
+)
 from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.prepare import leaks, resolve
+from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import ancestry, outputs, own_code
@@ -83,7 +87,7 @@ def _prepare(
   }
   plan = TrainingForecast(settings, workdir, parallel, captions)
   prepared, changes = binding.prepare(plan)
-  fit.check_same_data(config, workdir, changes)
+  stages.check_same_data(config, workdir, changes)
   for split in SPLITS:
     check_has_images(split, len(prepared.splits[split]))
   prepared = leaks.without(prepared, ancestors)
@@ -142,10 +146,10 @@ def _first_params(
   if earlier:  # If all its checkpoints are damaged, this stage can start again.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
   if stored.steps():
-    return jax.eval_shape(lambda: transfer.random_params(assembly))
+    return jax.eval_shape(assembly.random_params)
   if earlier:
     return workdir.params(workdir.best(earlier))
-  return transfer.first_params(assembly)
+  return assembly.first_params()
 
 
 def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
@@ -160,8 +164,8 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
 
   _warn_of_lost_checkpoint(workdir)
   if workdir.is_started():
-    fit.check_same_settings(config, workdir, STAGES)
-    fit.check_features(sources, workdir, graphs_too=True)
+    stages.check_same_settings(config, workdir, STAGES)
+    binding.check_features(sources, workdir, graphs_too=True)
     workdir.lexicon()
     workdir.find_best()
     history.read(workdir.path)
@@ -169,8 +173,8 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
     parent = model_in(train.init_from)
     parent.best()
     parent.warn_of_edits(config)
-    fit.check_features(sources, parent)
-    transfer.check_fits(config.model, train.focus, parent)
+    binding.check_features(sources, parent)
+    check_fits_parent(config.model, train.focus, parent)
 
 
 def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> None:
@@ -178,7 +182,7 @@ def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> N
   files = binding.files
   if workdir.is_started() and not binding.has_own_files:
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
-    fit.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+    stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
   splits = [image["split"] for image in files.subset()[0].values()]
   for split in SPLITS:
     check_has_images(split, splits.count(split))

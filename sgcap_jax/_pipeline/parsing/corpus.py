@@ -15,7 +15,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sections import ParserDataSettings, ParserSettings
 from sgcap_jax._pipeline.runs import image_hashes, networks
-from sgcap_jax._pipeline.sources.parsed import backbone_files_hash
+from sgcap_jax._pipeline.runs.parser import backbone_files_hash
 from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._batches.batching import Batched, GraphBatches
 from sgcap_jax.data._captions.splits import hashed_fraction

@@ -20,10 +20,9 @@ from sgcap_jax._pipeline.photos.descriptions import (
   GivenGraph,
   RankedDescription,
 )
-from sgcap_jax._pipeline.photos.given import is_one, read_focus
-from sgcap_jax._pipeline.photos.parser import Given, Perceived, Perceiver
 from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.search import METHODS
+from sgcap_jax._pipeline.sources.perception import Given, Perceived, is_one
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text.focus import FocusWords
@@ -43,7 +42,7 @@ class Describer:
   def __init__(self, model: TrainedModel) -> None:
     self._model, self._sources = model, model.settings.sources
     self.seed = self._sources.seed
-    self.perceiver = Perceiver(model.perception())
+    self.perception = model.perception()
     self.vocabulary = Vocabulary(model.lexicon.words.words, self._sources.tokenizer())
     self._parallel = Parallel(devices=jax.local_devices())
     self._search = model.search(self._parallel)
@@ -58,7 +57,7 @@ class Describer:
         f"{subject} was not trained to take a focus. That needs English captions, "
         "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
       )
-    return self._focus_words.encode(read_focus(focus))
+    return self._focus_words.encode(descriptions.read_focus(focus))
 
   @functools.cached_property
   def _focus_words(self) -> FocusWords:
@@ -116,7 +115,7 @@ class Describer:
         if captions[i, 0] != PAD  # A small vocabulary may have no more captions.
       ]
       best = self.vocabulary.decode(captions[order[0]])
-      graph = self.perceiver.printed(seen)
+      graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
       described.append(
         RankedDescription(best, **graph, captions=ranked)
         if count
@@ -158,7 +157,7 @@ class Describer:
     size = devices * _power_of_two(-(-len(photos) // devices))
     rows = np.minimum(np.arange(size), len(photos) - 1)
     parts: Fields = dict(regions=None, graph=None, captions=None)
-    if source := self.perceiver.perception.regions:
+    if source := self.perception.regions:
       records = (photos[i].regions or {} for i in rows)
       parts["regions"] = batching.stack_regions(records, size, source.settings)
     if self._sources.uses_graphs:
@@ -211,7 +210,7 @@ class PhotoCaptioner:
 
   def __init__(self, describer: Describer, seed: int | None = None) -> None:
     self._describer, self._seed = describer, seed
-    self._batches = describer.perceiver.batches
+    self._batches = describer.perception.batches
     self.vocabulary = describer.vocabulary
 
   @overload

@@ -1,13 +1,20 @@
-"""Graphs and captions as the commands print them, and as a program gives them back."""
+"""Prints graphs and captions, and reads the graphs and focuses that users give."""
 
 import dataclasses
 import difflib
-from collections.abc import Collection, Mapping
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._text import english, phrases
+from sgcap_jax._text.focus import refuse_denial
+from sgcap_jax._text.phrases import Phrase
+from sgcap_jax._text.tuples import caption_tuples
 from sgcap_jax.data._captions.formats import triples as typed_triples
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import arguments, boxes, fields
@@ -16,6 +23,8 @@ from sgcap_jax.data._records import Graph, Json, Record, checked_graph
 
 Entries = list[Record]
 Size = tuple[int, int]  # width and height
+_LONGEST_FOCUS = 200  # characters
+_ADVICE = "Give one object, as in 'red car', or one triple, as in 'dog, on, sofa'."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,3 +236,54 @@ def check_fits(graph: Graph, known: Collection[str], limits: tuple[int, int]) ->
         f"graph has {label!r}, which this run does not know. The nearest labels are "
         f"{some(nearest, 5)}."
       )
+
+
+def read_focus(given: Json) -> tuple[str, ...]:
+  """Reads a focus as an object's words, or as a triple's three parts."""
+  if isinstance(given, Mapping) and "label" in given:
+    return (fields.label(given, "label", "focus"),)
+  if not isinstance(given, str):
+    return typed_triples.parse([given], "focus")[0]
+  if len(given) > _LONGEST_FOCUS:
+    raise UserError(f"A focus has at most {_LONGEST_FOCUS} characters.")
+  text = unicodedata.normalize("NFKC", given).strip().strip("()[]<>")
+  refuse_denial(text)
+  parts = [part for part in re.split(r"[,|;\t]|-+>|→", text) if part.strip()]
+  if len(parts) == 1:
+    return _split_phrase(text)
+  if len(parts) != 3:
+    raise UserError(
+      f"The focus {fields.shown(given)} has {len(parts)} parts. {_ADVICE}"
+    )
+  return tuple(parts)
+
+
+def _split_phrase(text: str) -> tuple[str, ...]:
+  """Makes "two black dogs on a sofa" into "2 black dogs", "on" and "sofa"."""
+  stated = caption_tuples(text)
+  triples = [x for x in stated if len(x) == 3]
+  if len(triples) > 1:
+    raise UserError(
+      f"The focus {fields.shown(text)} states {len(triples)} triples. {_ADVICE}"
+    )
+  if not triples:
+    return (text,)
+  subject, predicate, target = triples[0]
+  nouns = phrases.split(text)
+  if any(x.text == "by" for x in nouns) and not predicate.endswith("by"):
+    nouns.reverse()  # A passive names its subject last.
+  first = next(x for x in nouns if x.text == subject)
+  last = next(x for x in reversed(nouns) if x.text == target)
+  # Other attributes stand apart from their noun, as in "the dog on the sofa is black".
+  attached = {(x.text, attribute) for x in nouns for attribute in x.attributes}
+  apart = [x for x in stated if len(x) == 2 and x not in attached]
+  return _described(first, apart), predicate, _described(last, apart)
+
+
+def _described(noun: Phrase, apart: Sequence[tuple[str, ...]]) -> str:
+  """Writes a noun after its count and attributes: "several black and white dogs"."""
+  words = [noun.determiner] if noun.determiner in english.COUNTS else []
+  attributes = [*noun.attributes, *(x for owner, x in apart if owner == noun.text)]
+  for before, attribute in itertools.pairwise(["", *attributes]):
+    words += ["and"] * ({before, attribute} <= english.COLOURS) + [attribute]
+  return " ".join([*words, noun.text])

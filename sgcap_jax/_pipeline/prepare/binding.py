@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import logging
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator
 
@@ -26,6 +27,7 @@ from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import lexicon, outputs
 from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir, frequencies_hash
+from sgcap_jax._pipeline.sources.perception import HASHED_KEYS
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._datasets import tfds_coco
@@ -206,3 +208,48 @@ def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator
     ids = {example.image_id for example in held_out[split]}
     if file.exists() and ids != set(coco.read_results(file)):
       yield f"{split} images"
+
+
+def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> None:
+  """Refuses settings that give other regions than a run's, before any is computed.
+
+  The message names the flags that restore the run's own. Graphs may come from another
+  source, unless `graphs_too` is set.
+  """
+  stored, fingerprints = run.sources(), run.fingerprints()
+  was: dict[str, object] = {"regions.source": stored.regions.source}
+  if sources.regions.source == stored.regions.source:
+    for kind in ("regions", "graphs") if graphs_too else ("regions",):
+      settings = fingerprints[kind].settings if kind in fingerprints else {}
+      was |= {key: value for key, value in settings.items() if "." in key}
+    was.pop("graphs.label_map", None)  # It is stored as applied, not as typed.
+    if stored.regions.source in ("detr", "rpn", "parser"):
+      was["regions.count"] = stored.regions.count
+  if sources.uses_graphs != stored.uses_graphs:
+    was["graphs.source"] = stored.graphs.source
+  data_dir = builders.data_dir(sources.data.dir)
+  changed = [
+    key
+    for key, value in was.items()
+    if value
+    != (HASHED_KEYS[key](sources, data_dir) if key in HASHED_KEYS else sources[key])
+  ]
+  has_own_code = any(x.regions.has_own_backbone for x in (sources, stored))
+  if "graphs.maker" in changed or ("regions.backbone" in changed and has_own_code):
+    what = "source of graphs" if "graphs.maker" in changed else "backbone"
+    spec = stored.graphs.maker if "graphs.maker" in changed else stored.regions.network
+    raise UserError(
+      f"The weights in {run.path} were trained on another {what}, {spec}, or its code "
+      "or weights have changed since. Put that one back, or train in a new --workdir."
+    )
+  if rewritten := [key for key in changed if sources[key] == stored[key]]:
+    raise UserError(
+      f"The weights in {sources[rewritten[0]]} have changed since {run.path} was "
+      f"trained on them. Name the earlier ones with --config.{rewritten[0]}=FILE."
+    )
+  flags = shlex.join(f"--config.{key}={stored[key]}" for key in changed)
+  run.require_inputs(
+    {key: stored[key] for key in changed},
+    {key: sources[key] for key in changed},
+    f"To use them, give {flags}",
+  )

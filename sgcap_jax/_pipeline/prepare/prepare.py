@@ -1,52 +1,41 @@
-"""Fills the stores of captions, regions and graphs, and joins them by image id."""
+"""Prepares a captioner's data, joined by image id, and summarises them."""
 
+import collections
 import dataclasses
-import functools
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._pipeline import forecast
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.forecast import Part, TrainingForecast
+from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.prepare import retrieving
+from sgcap_jax._pipeline.prepare import filling
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
-from sgcap_jax._pipeline.runs.parser import TrainedParser
+from sgcap_jax._pipeline.runs import lexicon, outputs
+from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
-from sgcap_jax._pipeline.sources.parsed import RunningParser
 from sgcap_jax._pipeline.sources.perception import Perception
-from sgcap_jax._pipeline.sources.source import Inputs, Source
-from sgcap_jax._runtime import hardware, hosts, prefetching
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime import hosts
+from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
+from sgcap_jax.data._graphs.formats import graph_lines
 from sgcap_jax.data._graphs.retrieval import GraphIndex
-from sgcap_jax.data._images import photo_files, photos
+from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, Graph, Record, graph_from_record
-from sgcap_jax.data._store import builders, digests
+from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
 _NO_BOXES = "The {} came without boxes, so each has the whole image as its box."
 Images = dict[str, Record]
-_BUILDERS = {
-  "regions": builders.SgcapRegions,
-  "detections": builders.SgcapDetections,
-  "graphs": builders.SgcapGraphs,
-}
-_PHOTOS_AHEAD = 128
-_GRAPH_BYTES = 2000  # the rough size of a graph of 36 objects and 50 relations
-_SMALLER = (
-  "Lower detector.image_size, regions.image_size or graphs.max_objects, or stop other "
-  "programs that use the device."
-)
+_EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,14 +104,16 @@ def prepare(
     running = RunningParser.loaded(parser, sources, data_dir) if parser else None
     perception = Perception(sources, running, data_dir)
     if not kept:
-      filled = fill_stores(perception, paths, data_dir, files.origin, plan, features)
+      filled = filling.fill_stores(
+        perception, paths, data_dir, files.origin, plan, features
+      )
       outputs = {"regions": perception.regions, "graphs": perception.graphs}
       stores |= {name: filled[x] for name, x in outputs.items() if x and x in filled}
       if perception.graphs and perception.graphs.reads:
         features = filled[perception.graphs.reads]
     notes += parser_notes + [x for source in perception.steps for x in source.notes()]
   if sources.retrieves_graphs and features is not None and not kept:
-    stores["graphs"], index = retrieving.fill_store(
+    stores["graphs"], index = filling.fill_retrieved(
       sources.graphs, workdir, files, images, features
     )
   for note in notes:
@@ -176,7 +167,7 @@ def _imported_inputs(sources: Sources, files: Importer, images: Images) -> _Inpu
   issues.add(files.captions.issues)
   notes: list[str] = []
   if sources.retrieves_graphs:
-    retrieving.check_is_english(x for x in images.values() if x["split"] == "train")
+    filling.check_is_english(x for x in images.values() if x["split"] == "train")
   if given_graphs:
     stores["graphs"] = files.graphs(given_graphs)
     if given_graphs.format in graph_files.WITHOUT_BOXES:
@@ -319,79 +310,99 @@ def _best_graphs(store: Store, ids: list[str], sources: Sources) -> dict[str, Gr
   }
 
 
-def fill_stores(
-  perception: Perception,
-  paths: Mapping[str, Path],
-  data_dir: Path,
-  origin: str,
-  plan: TrainingForecast | None = None,
-  imported_regions: Store | None = None,
-) -> dict[Source, Store]:
-  """Fills the store of each source whose records follow from a photograph alone.
-
-  It first checks that the disk has room for them, and for the checkpoints of the
-  `plan`, whose size depends on the regions: those computed, or `imported_regions`.
-  """
-  names = [f"{path.name} (image {image_id})" for image_id, path in paths.items()]
-  hashes = photo_files.fingerprints(list(paths.values()), data_dir, perception.decoding)
-  inputs = dict(zip(names, hashes, strict=True))
-  stores = {
-    x: Store(_BUILDERS[x.kind], data_dir, Fingerprint(x.settings, inputs), origin)
-    for x in perception.steps
-    if x.is_per_photo
+def summarise(prepared: Prepared, sources: Sources) -> Record:
+  data_dir, longest = prepared.data_dir, sources.data.max_length
+  words = lexicon.count_words(prepared.splits, sources.data)
+  regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []
+  shown = sorted(
+    prepared.splits["train"], key=lambda x: hashed_fraction(x.image_id, "example")
+  )
+  return {
+    **{
+      split: _counts(examples, regions, words, longest)
+      for split, examples in prepared.splits.items()
+    },
+    "vocabulary": {
+      "words": len(words.words),
+      "min_count": sources.data.min_count,
+      "max_length": longest,
+    },
+    "duplicate_photographs": _duplicates(prepared),
+    **prepared.issues.report(data_dir),
+    "examples": [_decoded(x, regions, words, sources) for x in shown[:_EXAMPLES]],
+    "stores": {name: str(store.path) for name, store in prepared.stores.items()},
+    "notes": prepared.notes,
   }
-  waiting = [source for source, store in stores.items() if not store.is_complete()]
-  if not waiting:
-    return stores
-  left = {source: stores[source].images_left(list(paths)) for source in waiting}
-  parts = [
-    Part(source.kind, None, left[source].to_write * _record_bytes(source), data_dir)
-    for source in waiting
-  ]
-  regions = imported_regions.fingerprint.settings if imported_regions else None
-  regions = perception.regions.settings if perception.regions else regions
-  forecast.check_disk(parts + (plan.later_parts(regions, 0) if plan else []))
-  if plan:  # Timing its steps takes a while, so the disk is checked first.
-    parts += plan.later_parts(regions, sum(x.to_compute for x in left.values()))
-  for position, source in enumerate(waiting):
-    report = functools.partial(_report, parts[position:], left[source].to_compute)
-    with hardware.if_out_of_memory(_SMALLER):
-      _fill(source, stores, paths, perception.decoding, forecast.ImageTimer(report))
-  return stores
 
 
-def _fill(
-  source: Source,
-  stores: Mapping[Source, Store],
-  paths: Mapping[str, Path],
-  decoding: photos.Decoding,
-  timer: forecast.ImageTimer,
-) -> None:
-  """Writes a source's store, while threads decode the photographs ahead of it."""
-  rows = {image_id: row for row, image_id in enumerate(paths)}
-
-  def read(image_id: str) -> Inputs:
-    pixels = decoding.read(paths[image_id], source.resize) if source.side else None
-    return Inputs(
-      pixels, stores[source.reads][rows[image_id]] if source.reads else None
-    )
-
-  def make_records(ids: Sequence[str]) -> Iterator[Record]:
-    images = grain.MapDataset.source(ids).map(read)
-    return timer.timed(source(prefetching.in_background(images, _PHOTOS_AHEAD)))
-
-  stores[source].write(list(paths), make_records, one_input_each=True)
+def export_graphs(prepared: Prepared, path: Path) -> None:
+  """Writes the prepared images' graphs as stored, and never over another file."""
+  ids = [example.image_id for split in prepared.splits.values() for example in split]
+  records = prepared.stores["graphs"].read(ids)
+  lines = graph_lines.lines((i, graph_from_record(x)) for i, x in records.items())
+  outputs.write(path, "".join(lines).encode())
 
 
-def _report(parts: Sequence[Part], images: int, seconds_each: float, done: int) -> None:
-  """Logs the forecast, once `done` of the first part's images have been timed."""
-  seconds = seconds_each * max(0, images / hosts.count() - done)
-  forecast.report([parts[0]._replace(seconds=seconds), *parts[1:]])
+def _region_counts(store: Store, data_dir: Path) -> list[int]:
+  def count() -> list[int]:
+    return [len(store[row]["boxes"]) for row in range(len(store))]
+
+  return digests.remembered(data_dir, ["region counts", store.fingerprint.key], count)
 
 
-def _record_bytes(source: Source) -> int:
-  """Estimates the size of an image's record: float16 features and float32 boxes."""
-  if source.kind == "graphs":
-    return _GRAPH_BYTES
-  count, width = source.settings["count"], source.settings["width"]
-  return 2 * (count + 1) * width + 16 * count
+def _counts(
+  examples: Sequence[StoredExample], regions: list[int], words: Vocabulary, longest: int
+) -> Record:
+  captions = [words.encode(text.split()) for x in examples for text in x.tokens]
+  graphs = [example.graph for example in examples if example.graph]
+  unknown = sum(caption.count(UNK) for caption in captions)
+  return {
+    "images": len(examples),
+    "captions": len(captions),
+    "regions": sum(
+      regions[x.regions_row] for x in examples if x.regions_row is not None
+    ),
+    "triples": sum(len(graph.predicates) for graph in graphs),
+    "empty_graphs": sum(not graph.predicates for graph in graphs),
+    "captions_cut_short": sum(len(caption) > longest for caption in captions),
+    "unknown_word_rate": round(unknown / max(1, sum(map(len, captions))), 4),
+  }
+
+
+def _duplicates(prepared: Prepared) -> Record | None:
+  """Counts the sets of photographs with the same bytes, if photographs are read."""
+  if not (hashes := prepared.photo_hashes):
+    return None
+  copies = collections.defaultdict(list)
+  for split, examples in prepared.splits.items():
+    for example in examples:
+      if example.image_id in hashes:
+        copies[hashes[example.image_id]].append((example.file_name, split))
+  sets = [dict(files) for files in copies.values() if len(files) > 1]
+  leaking = [files for files in sets if len(set(files.values())) > 1]
+  first = leaking + [files for files in sets if len(set(files.values())) == 1]
+  return {
+    "sets": len(sets),
+    "across_splits": len(leaking),
+    "first": first[:_DUPLICATES],
+  }
+
+
+def _decoded(
+  example: StoredExample, regions: list[int], words: Vocabulary, sources: Sources
+) -> Record:
+  ids = words.encode(example.tokens[0].split())[: sources.data.max_length]
+  shown: Record = {
+    "image_id": example.image_id,
+    "file_name": example.file_name,
+    "caption": example.captions[0],
+    "as_learned": words.decode(ids, sources.tokenizer().join),
+  }
+  if example.regions_row is not None:
+    shown["regions"] = regions[example.regions_row]
+  if graph := example.graph:
+    best = zip(graph.pairs[:_TRIPLES], graph.predicates, strict=False)
+    shown["triples"] = [
+      f"{graph.labels[s]}, {p}, {graph.labels[o]}" for (s, o), p in best
+    ]
+  return shown

@@ -1,28 +1,33 @@
-"""A finished parser, and the small folder that holds it."""
+"""A trained parser: the small folder that holds it, and running it on an image."""
 
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict
+from PIL import Image
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sections import ParserSettings
+from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
 from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.workdir import FORMAT_VERSION, Seal, Workdir, check_format
-from sgcap_jax._pytrees import Params
+from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import storage
+from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
-from sgcap_jax.tasks._parsing import Parsing
-from sgcap_jax.vision import _weights
+from sgcap_jax.structs import Parse
+from sgcap_jax.tasks._parsing import Objects, Parsing
+from sgcap_jax.vision import _backbones, _weights
 
 _DESCRIPTION = "parser.json"
+_BACKBONE_KEY = "parser.regions.backbone"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +104,98 @@ class TrainedParser:
     if parser := cls.find(workdir.parser):
       workdir.check_contents({workdir.parser.name: parser.checksum})
     return parser
+
+
+def backbone_files_hash(
+  name: str, cache_dir: Path | None, key: str = "regions.backbone"
+) -> str:
+  """Hashes a pretrained backbone's files. One that has no files is known by name."""
+  files = _backbones.locate(name, key)
+  return digests.joined(files, cache_dir) if files else name
+
+
+class RunningParser:
+  """A parser with its backbone, for one image at a time.
+
+  Its methods take `weights` as an argument, so that they are not compiled in.
+
+  Args:
+    settings: the parser's.
+    load: returns the trained parser. It is called at the first need of the weights.
+      Without it, sources can be built and checked, but not run.
+    moved_backbone: a folder that stands in for its backbone, if the weights match.
+    cache_dir: where the hashes of files are remembered, if anywhere.
+  """
+
+  def __init__(
+    self,
+    settings: ParserSettings,
+    load: Callable[[], TrainedParser] | None = None,
+    moved_backbone: str = "",
+    cache_dir: Path | None = None,
+  ) -> None:
+    self._backbone, self._load = settings.regions.backbone, load
+    self._moved_backbone, self._cache_dir = moved_backbone, cache_dir
+    self.side = settings.regions.image_size if networks.reads_pixels(settings) else 0
+
+  @classmethod
+  def loaded(
+    cls, trained: TrainedParser, sources: Sources, cache_dir: Path | None = None
+  ) -> "RunningParser":
+    """Wraps a finished parser for a captioner with these sources."""
+    moved_backbone = sources.parser["regions"]["backbone"]
+    return cls(trained.settings, lambda: trained, moved_backbone, cache_dir)
+
+  @functools.cached_property
+  def trained(self) -> TrainedParser:
+    assert self._load is not None
+    return self._load()
+
+  @property
+  def parsing(self) -> Parsing:
+    return self.trained.parsing
+
+  @functools.cached_property
+  def weights(self) -> PyTree:
+    weights = {"parser": self.trained.params["relations"], **self.trained.frozen}
+    if self.side:
+      weights["backbone"] = _backbones.load(
+        self.backbone_name(), _BACKBONE_KEY
+      ).convolutions()
+    return jax.device_put(weights)
+
+  def backbone_name(self) -> str:
+    """Returns where the parser's backbone is now, and refuses changed weights."""
+    moved, learned_on = self._moved_backbone, self.trained.backbone
+    is_local = Path(moved).is_absolute() and Path(moved).exists()
+    if is_local and backbone_files_hash(moved, self._cache_dir) == learned_on:
+      return moved
+    if (
+      backbone_files_hash(self._backbone, self._cache_dir, _BACKBONE_KEY) != learned_on
+    ):
+      raise UserError(
+        f"{self._backbone} is not the backbone that the parser learned on: its weights "
+        f"have changed. Set {_BACKBONE_KEY} to where the earlier ones are now."
+      )
+    return self._backbone
+
+  def pretrained(self) -> dict[str, str]:
+    return {_BACKBONE_KEY: self._backbone} if self.side else {}
+
+  def resize(self, image: Image.Image) -> np.ndarray | None:
+    return photos.squash(image, self.side, self.side) if self.side else None
+
+  def _features(self, weights: PyTree, pixels: PyTree) -> PyTree:
+    return None if pixels is None else self.parsing.features(weights, pixels[None])[0]
+
+  def propose(self, weights: PyTree, pixels: PyTree, count: int) -> Objects:
+    return self.parsing.candidates(weights, self._features(weights, pixels), count)
+
+  def detect(self, weights: PyTree, pixels: PyTree) -> tuple[Objects, Parse]:
+    features = self._features(weights, pixels)
+    return self.parsing.detect(weights["parser"], weights, features)
+
+  def parse(self, weights: PyTree, pixels: PyTree, objects: Objects) -> Parse:
+    return self.parsing.parse(
+      weights["parser"], self._features(weights, pixels), objects
+    )

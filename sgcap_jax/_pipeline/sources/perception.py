@@ -1,22 +1,42 @@
 """Lists the sources of regions and graphs, and runs a photograph through a run's."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import io
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple, TypeVar, cast
 
+import jax
+import numpy as np
 from etils.epath import Path
 from PIL import Image
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.sources import own, regions
-from sgcap_jax._pipeline.sources.detector import Detector, detector_hash
-from sgcap_jax._pipeline.sources.parsed import ParsedGraphs, RunningParser, sure_objects
-from sgcap_jax._pipeline.sources.retrieved import RetrievedGraphs
+from sgcap_jax._pipeline.runs.parser import RunningParser
+from sgcap_jax._pipeline.sources import scene_graphs
+from sgcap_jax._pipeline.sources.regions import (
+  Detector,
+  Grid,
+  InBoxes,
+  backbone_hash,
+  detector_hash,
+)
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
+from sgcap_jax._runtime import prefetching
+from sgcap_jax._runtime.quiet_imports import grain
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record, graph_from_record
+from sgcap_jax.data._store import digests
+
+Bytes = bytes | bytearray | memoryview
+Photo = str | os.PathLike[str] | Bytes | BinaryIO | Image.Image | np.ndarray | jax.Array
+T = TypeVar("T")
 
 
 class Resized(NamedTuple):
@@ -24,6 +44,33 @@ class Resized(NamedTuple):
 
   size: tuple[int, int]  # its full upright width and height
   pixels: dict[Source, PyTree]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Perceived:
+  """What the vision networks found in a photograph. `captioner.perceive` makes it.
+
+  A captioner takes it in place of the photograph, and then runs no vision network.
+
+  Attributes:
+    size: the width and height of the upright photograph.
+    graph: its scene graph, as a `data.Graph`.
+    regions: the arrays `features`, `boxes` and `whole`; None if the model reads none.
+    made_by: a hash of the networks and settings that found them.
+  """
+
+  size: tuple[int, int]
+  graph: Graph
+  regions: Record | None = dataclasses.field(repr=False)
+  made_by: str
+
+
+Given = Photo | Perceived
+
+
+def _batch_size() -> int:
+  """Chooses a batch size. On a CPU, a large batch only delays the first results."""
+  return 16 if jax.default_backend() == "cpu" else 64
 
 
 class Perception:
@@ -39,6 +86,7 @@ class Perception:
     regions: the source of the regions; None if they are imported or unused.
     graphs: likewise, the source of the graphs.
     steps: these two and the sources that they read, in the order in which they run.
+    has_boxes: whether the objects of its graphs have real boxes.
   """
 
   def __init__(
@@ -56,14 +104,60 @@ class Perception:
     self.graphs: Source | None = make_graphs(self) if make_graphs else None
     steps = [self.graphs and self.graphs.reads, self.regions, self.graphs]
     self.steps = [*dict.fromkeys(filter(None, steps))]
-    self.side = max((source.side for source in self.steps), default=0)
-    self.decoding = photos.Decoding(self.side, settings.data.pixel_rules)
+    self.has_boxes = self.graphs.has_boxes if self.graphs else True
+    side = max((source.side for source in self.steps), default=0)
+    self.decoding = photos.Decoding(side, settings.data.pixel_rules)
 
   @functools.cached_property
   def detector(self) -> Detector:
     """The one detector that the regions and the graphs share."""
     settings = self.settings
     return Detector(settings.detector, settings.regions.count, self.cache_dir)
+
+  @functools.cached_property
+  def _key(self) -> str:
+    return digests.of_value([[x.settings for x in self.steps], self.decoding.rules])
+
+  def batches(self, photo: Given | Iterable[Given]) -> Iterator[list[Perceived]]:
+    """Yields what is seen in one photograph or in several, in batches."""
+    loaded = map(
+      self._accept, cast(Iterable[Given], [photo] if is_one(photo) else photo)
+    )
+    while batch := list(itertools.islice(loaded, _batch_size())):
+      seen = iter(self.extract([x for x in batch if isinstance(x, Resized)]))
+      yield [next(seen) if isinstance(x, Resized) else x for x in batch]
+
+  def stream(
+    self, files: Sequence[Path], describe: Callable[[list[Perceived]], Iterable[T]]
+  ) -> Iterator[T | UserError]:
+    """Yields each file's description or error, in order. Threads decode ahead."""
+
+    def load(file: Path) -> Resized | UserError:
+      if file.is_dir():
+        return UserError(f"The folder {file} has no photographs, or cannot be read.")
+      try:
+        return self.load(file)
+      except UserError as error:
+        return UserError(str(error))  # The original's traceback holds the pixels.
+
+    size = _batch_size()
+    source = grain.MapDataset.source(files).map(load)
+    loaded: Iterator[Resized | UserError] = prefetching.in_background(source, size)
+    while batch := list(itertools.islice(loaded, size)):
+      readable = [x for x in batch if isinstance(x, Resized)]
+      results = iter(describe(self.extract(readable)) if readable else ())
+      yield from (next(results) if isinstance(x, Resized) else x for x in batch)
+
+  def _accept(self, photo: Given) -> Resized | Perceived:
+    """Loads a user's photograph, or checks that these sources have perceived it."""
+    if not isinstance(photo, Perceived):
+      return load_photo(photo, self.load)
+    if photo.made_by != self._key:
+      raise UserError(
+        "This photograph was perceived by a model with other vision networks or "
+        "settings. Give this model the photograph itself."
+      )
+    return photo
 
   def load(self, photo: Path | Image.Image) -> Resized:
     """Decodes a photograph for `extract`, exactly as for the stores."""
@@ -75,11 +169,13 @@ class Perception:
   def _resized(self, photo: photos.Photo) -> Resized:
     return Resized(photo.size, {x: x.resize(photo.image) for x in self.steps})
 
-  def extract(self, images: Sequence[Resized]) -> list[tuple[Record | None, Graph]]:
-    """Returns each image's regions and its graph.
+  def extract(self, images: Sequence[Resized]) -> list[Perceived]:
+    """Runs the sources, to find each image's regions and its graph.
 
     For a run that uses no graphs, the graph has DETR's objects, or is empty.
     """
+    if not images:
+      return []
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
@@ -89,36 +185,37 @@ class Perception:
       graphs = [graph_from_record(x) for x in records[self.graphs] if x]
     elif isinstance(self.regions, Detector):
       limits = self.settings.detector.threshold, self.settings.graphs.max_objects
-      graphs = [sure_objects(x, *limits) for x in regions if x]
+      graphs = [scene_graphs.sure_objects(x, *limits) for x in regions if x]
     else:
       graphs = [Graph.empty()] * len(images)
-    return list(zip(regions, graphs, strict=True))
+    parts = zip(images, graphs, regions, strict=True)
+    return [Perceived(image.size, graph, x, self._key) for image, graph, x in parts]
 
 
 def _grid(run: Perception) -> Source:
-  return regions.Grid(run.settings.regions, run.cache_dir)
+  return Grid(run.settings.regions, run.cache_dir)
 
 
 def _in_parsers_boxes(run: Perception) -> Source:
   assert run.parser is not None
-  return regions.InBoxes(run.settings.regions, run.cache_dir, run.parser)
+  return InBoxes(run.settings.regions, run.cache_dir, run.parser)
 
 
 def _parsed(run: Perception) -> Source:
   settings, parser = run.settings, run.parser
   if not settings.detects_objects(bool(parser and parser.side)):
-    return ParsedGraphs(settings, None, parser)
+    return scene_graphs.ParsedGraphs(settings, None, parser)
   parser = parser if settings.parses_relations else None
-  return ParsedGraphs(settings, run.detector, parser)
+  return scene_graphs.ParsedGraphs(settings, run.detector, parser)
 
 
 def _retrieved(run: Perception) -> Source:
   features = run.regions if run.settings.uses_regions else _grid(run)
-  return RetrievedGraphs(run.settings.graphs, run.index, features)
+  return scene_graphs.RetrievedGraphs(run.settings.graphs, run.index, features)
 
 
 # These are by `regions.source` and `graphs.source`, where `files` and `none` compute
-# nothing. A new source is a module beside this one, and an entry here.
+# nothing. A new source is a subclass of `Source`, and an entry here.
 REGION_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "grid": _grid,
   "detr": lambda run: run.detector,
@@ -129,11 +226,41 @@ GRAPH_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "parser": _parsed,
   "spatial": _parsed,
   "captions": _retrieved,
-  "own": lambda run: own.OwnGraphs(run.settings.graphs),
+  "own": lambda run: scene_graphs.OwnGraphs(run.settings.graphs),
 }
 # A source's settings hold these keys as a hash of the weights or code that they name.
 HASHED_KEYS: dict[str, Callable[[Sources, Path], str]] = {
-  "regions.backbone": lambda x, cache_dir: regions.backbone_hash(x.regions, cache_dir),
+  "regions.backbone": lambda x, cache_dir: backbone_hash(x.regions, cache_dir),
   "detector.weights": lambda x, cache_dir: detector_hash(x.detector, cache_dir),
-  "graphs.maker": lambda x, _: own.maker_hash(x.graphs),
+  "graphs.maker": lambda x, _: scene_graphs.maker_hash(x.graphs),
 }
+
+
+def is_one(photo: object) -> bool:
+  """Tells whether this is one photograph, and not several."""
+  if isinstance(photo, np.ndarray | jax.Array):
+    return photo.ndim != 4
+  is_file = isinstance(photo, str | os.PathLike | Bytes) or hasattr(photo, "read")
+  return is_file or not isinstance(photo, Iterable)
+
+
+def load_photo(photo: Photo, decode: Callable[[Path | Image.Image], T]) -> T:
+  """Gives `decode` a photograph as a path or as a Pillow image."""
+  if isinstance(photo, str | os.PathLike):
+    return decode(Path(photo).expanduser())
+  if isinstance(photo, io.TextIOBase):
+    raise UserError("The photograph's file is open as text. Open it with 'rb'.")
+  if hasattr(photo, "read"):
+    if isinstance(photo, io.IOBase) and photo.seekable():
+      photo.seek(0)  # A buffer that was just written is at its end.
+    photo = photo.read()
+  if not isinstance(photo, Bytes):
+    return decode(photos.as_image(photo))
+  # Bytes are decoded from a temporary file, so that they give a file's very pixels.
+  with tempfile.NamedTemporaryFile() as file:
+    file.write(photo)
+    file.flush()
+    try:
+      return decode(Path(file.name))
+    except UserError as error:
+      raise UserError(str(error).replace(file.name, "in these bytes")) from error

@@ -1,7 +1,8 @@
-"""Regions whose features come from the backbone that the `regions` section names."""
+"""The sources of regions: a backbone's grid, a parser's boxes, or DETR's objects."""
 
 import functools
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -11,19 +12,22 @@ from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax import _targets
-from sgcap_jax._pipeline.config.sections import RegionSettings
-from sgcap_jax._pipeline.sources.parsed import RunningParser, backbone_files_hash
-from sgcap_jax._pipeline.sources.source import Inputs, Source, region_record
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config.sections import DetectorSettings, RegionSettings
+from sgcap_jax._pipeline.runs.parser import RunningParser, backbone_files_hash
+from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hardware
+from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
-from sgcap_jax.vision import Backbone, grid_regions
-from sgcap_jax.vision._per_image import PerImage
+from sgcap_jax.vision import Backbone, PerImage, _detr, _weights, grid_regions
 
-_KEY, _NETWORK_KEY = "regions.backbone", "regions.network"
+_BACKBONE_KEY, _NETWORK_KEY = "regions.backbone", "regions.network"
 _PROJECTIONS, _DECIMALS = 2, 2
 _BOXES = np.array([[0.1, 0.2, 0.6, 0.9], [0.5, 0, 1, 0.4]], np.float32)
+_DETECTOR_KEY = "detector.weights"
+_ASPECTS = (2 / 3, 1, 3 / 2)  # DETR is compiled once for each shape.
 
 
 def load_backbone(regions: RegionSettings) -> Backbone:
@@ -93,13 +97,15 @@ class Grid(Source):
     return {
       "regions.source": "grid",
       "regions.image_size": side,
-      _KEY: backbone_hash(self._regions, self._cache_dir),
+      _BACKBONE_KEY: backbone_hash(self._regions, self._cache_dir),
       "count": count,
       "width": width,
     }
 
   def pretrained(self) -> dict[str, str]:
-    return {} if self._regions.has_own_backbone else {_KEY: self._regions.backbone}
+    return (
+      {} if self._regions.has_own_backbone else {_BACKBONE_KEY: self._regions.backbone}
+    )
 
   def check(self) -> None:
     self.resize(Image.new("RGB", (self.side, self.side)))
@@ -109,7 +115,7 @@ class Grid(Source):
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
     outputs = self.network(image.pixels for image in images)
-    return (region_record(_KEY, *output) for output in outputs)
+    return (_region_record(_BACKBONE_KEY, *output) for output in outputs)
 
 
 class InBoxes(Grid):
@@ -151,3 +157,88 @@ class InBoxes(Grid):
     maps, boxes = backbone.image_maps(backbone_pixels), objects.boxes[best]
     features = backbone.describe(maps, boxes)
     return features, boxes, objects.mask[best], backbone.describe_whole(maps)
+
+
+def detector_hash(settings: DetectorSettings, cache_dir: Path | None) -> str:
+  """Hashes the files of the weights that `detector.weights` names."""
+  name = settings.weights
+  files = [
+    _weights.find(name, _DETECTOR_KEY),
+    _weights.find(name, _DETECTOR_KEY, _detr.CONFIG),
+  ]
+  return digests.joined(files, cache_dir)
+
+
+class Detector(Source):
+  """Finds DETR's `count` best boxes, however unsure, without near-duplicates."""
+
+  kind = "detections"
+  program = "detector"
+
+  def __init__(
+    self, settings: DetectorSettings, count: int, cache_dir: Path | None
+  ) -> None:
+    self._name, self._size, self._count = settings.weights, settings.image_size, count
+    self._hash = functools.partial(detector_hash, settings, cache_dir)
+    self.side = max(self._shape(max(_ASPECTS)))
+
+  @functools.cached_property
+  def names(self) -> list[str]:
+    return _detr.class_names(self._name, _DETECTOR_KEY)
+
+  @functools.cached_property
+  def settings(self) -> Record:
+    return {
+      "regions.source": "detr",
+      _DETECTOR_KEY: self._hash(),
+      "detector.image_size": self._size,
+      "count": self._count,
+      "width": _detr.feature_width(
+        _weights.find(self._name, _DETECTOR_KEY), _DETECTOR_KEY
+      ),
+    }
+
+  @functools.cached_property
+  def network(self) -> PerImage:
+    module, params = _detr.load(self._name, _DETECTOR_KEY)
+    return PerImage(functools.partial(_detr.detect, module, self._count), params)
+
+  def pretrained(self) -> dict[str, str]:
+    return {_DETECTOR_KEY: self._name}
+
+  def notes(self) -> list[str]:
+    return [
+      "DETR's published weights were trained on the boxes of COCO's train2017, which "
+      "has most of Karpathy's validation and test images, but not on their captions."
+    ]
+
+  def check(self) -> None:
+    _detr.class_names(self._name, _DETECTOR_KEY)
+
+  def resize(self, image: Image.Image) -> np.ndarray:
+    """Squashes an image to about `image_size` squared pixels, in the nearest shape."""
+    aspect = min(_ASPECTS, key=lambda a: abs(math.log(a * image.height / image.width)))
+    return photos.squash(image, *self._shape(aspect))
+
+  def _shape(self, aspect: float) -> list[int]:
+    return [32 * round(self._size * aspect**power / 32) for power in (-0.5, 0.5)]
+
+  def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
+    for regions, labels, scores in self.network(image.pixels for image in images):
+      record = _region_record(_DETECTOR_KEY, *regions)
+      count = len(record["boxes"])
+      names = [self.names[label] for label in labels[:count]]
+      yield record | {"labels": names, "scores": scores[:count]}
+
+
+def _region_record(
+  key: str, features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray
+) -> Record:
+  """Returns regions as they are stored. `key` is the setting that names the network."""
+  if not all(np.all(np.abs(x) < np.finfo(np.float16).max) for x in (features, whole)):
+    raise UserError(f"The network in {key} gives features that are not finite.")
+  return {
+    "features": features[mask].astype(np.float16),
+    "boxes": boxes[mask],
+    "whole": whole.astype(np.float16),
+  }

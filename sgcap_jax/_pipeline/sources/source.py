@@ -1,20 +1,15 @@
 """The interface of whatever makes the regions or the graph of a photograph."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from PIL import Image
 
-from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sections import GraphSettings
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._records import Graph, Record, graph_to_record
+from sgcap_jax.data._records import Record
 from sgcap_jax.vision import PerImage
 
 
@@ -79,29 +74,3 @@ class Source(abc.ABC):
   def trace(self, device: jax.Device, memory: int | None) -> jax.stages.Traced:
     """Traces its `network` for a device with so many bytes of memory."""
     return self.network.trace(self.resize(Image.new("RGB", (640, 480))), device, memory)
-
-
-def region_record(
-  key: str, features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray
-) -> Record:
-  """Returns regions as they are stored. `key` is the setting that names the network."""
-  if not all(np.all(np.abs(x) < np.finfo(np.float16).max) for x in (features, whole)):
-    raise UserError(f"The network in {key} gives features that are not finite.")
-  return {
-    "features": features[mask].astype(np.float16),
-    "boxes": boxes[mask],
-    "whole": whole.astype(np.float16),
-  }
-
-
-def graph_settings(settings: GraphSettings) -> Record:
-  """Returns the settings by which `graph_record` trims graphs, with their source."""
-  keys = ("source", "max_objects", "max_relations", "attributes")
-  return {f"graphs.{key}": getattr(settings, key) for key in keys}
-
-
-def graph_record(graph: Graph, settings: GraphSettings) -> Record:
-  """Returns a graph as it is stored: within the limits, and with attributes if used."""
-  if not settings.attributes:
-    graph = dataclasses.replace(graph, attributes=())
-  return graph_to_record(graphs.keep_best(graph, *settings.limits))

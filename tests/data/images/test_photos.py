@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from sgcap_jax import UserError
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.prepare import prepare
+from sgcap_jax._pipeline.prepare import filling
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io.issues import DataIssues
@@ -268,7 +268,7 @@ def test_only_photographs_that_decode_otherwise_get_new_records(tmp_path, large,
   Image.fromarray(GREYS).save(paths["plain"])
   config = runs.tiny_config({f"data.{k}": v for k, v in rules._asdict().items()})
   extractor = Perception(Sources.of(config), None, None)
-  store = prepare.fill_stores(extractor, paths, Path(tmp_path), "")[extractor.regions]
+  store = filling.fill_stores(extractor, paths, Path(tmp_path), "")[extractor.regions]
   hashes = digests.of_files(list(paths.values()), None)
   is_same = [
     a == b for a, b in zip(store.fingerprint.inputs.values(), hashes, strict=True)

@@ -1,128 +1,64 @@
-"""Scene graphs of detected objects, related by a parser or by their boxes' geometry."""
+"""The sources of scene graphs: detected objects, similar images, or a user's code."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax import _boxes
-from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
-from sgcap_jax._pipeline.runs import networks
-from sgcap_jax._pipeline.runs.parser import TrainedParser
-from sgcap_jax._pipeline.sources.detector import Detector, match_labels, parse_label_map
+from sgcap_jax import _boxes, _targets
+from sgcap_jax._errors import UserError, some
+from sgcap_jax._pipeline.config.sections import GraphSettings, Sources
+from sgcap_jax._pipeline.runs import own_code
+from sgcap_jax._pipeline.runs.parser import RunningParser
+from sgcap_jax._pipeline.sources.regions import Detector
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax.data._batches.batching import numbering
+from sgcap_jax.data._graph_source import GraphSource
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._images import photos
-from sgcap_jax.data._records import Graph, Record, graph_to_record
+from sgcap_jax.data._graphs.retrieval import GraphIndex
+from sgcap_jax.data._io import fields
+from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._records import Graph, Record, checked_graph, graph_to_record
 from sgcap_jax.data._store import digests
-from sgcap_jax.structs import Parse
-from sgcap_jax.tasks._parsing import Objects, Parsing, Ranked
-from sgcap_jax.vision import _backbones
-from sgcap_jax.vision._per_image import PerImage
+from sgcap_jax.tasks._parsing import Objects, Ranked
+from sgcap_jax.vision import PerImage
 
-_KEY = "parser.regions.backbone"
 _INSIDE_SHARE, _OVERLAP_IOU = 0.9, 0.5
 _DIRECTIONS = np.array([["left of", "right of"], ["above", "below"]])
-
-
-def backbone_files_hash(
-  name: str, cache_dir: Path | None, key: str = "regions.backbone"
-) -> str:
-  """Hashes a pretrained backbone's files. One that has no files is known by name."""
-  files = _backbones.locate(name, key)
-  return digests.joined(files, cache_dir) if files else name
-
-
-class RunningParser:
-  """A parser with its backbone, for one image at a time.
-
-  Its methods take `weights` as an argument, so that they are not compiled in.
-
-  Args:
-    settings: the parser's.
-    load: returns the trained parser. It is called at the first need of the weights.
-      Without it, sources can be built and checked, but not run.
-    moved_backbone: a folder that stands in for its backbone, if the weights match.
-    cache_dir: where the hashes of files are remembered, if anywhere.
-  """
-
-  def __init__(
-    self,
-    settings: ParserSettings,
-    load: Callable[[], TrainedParser] | None = None,
-    moved_backbone: str = "",
-    cache_dir: Path | None = None,
-  ) -> None:
-    self._backbone, self._load = settings.regions.backbone, load
-    self._moved_backbone, self._cache_dir = moved_backbone, cache_dir
-    self.side = settings.regions.image_size if networks.reads_pixels(settings) else 0
-
-  @classmethod
-  def loaded(
-    cls, trained: TrainedParser, sources: Sources, cache_dir: Path | None = None
-  ) -> "RunningParser":
-    """Wraps a finished parser for a captioner with these sources."""
-    moved_backbone = sources.parser["regions"]["backbone"]
-    return cls(trained.settings, lambda: trained, moved_backbone, cache_dir)
-
-  @functools.cached_property
-  def trained(self) -> TrainedParser:
-    assert self._load is not None
-    return self._load()
-
-  @property
-  def parsing(self) -> Parsing:
-    return self.trained.parsing
-
-  @functools.cached_property
-  def weights(self) -> PyTree:
-    weights = {"parser": self.trained.params["relations"], **self.trained.frozen}
-    if self.side:
-      weights["backbone"] = _backbones.load(self.backbone_name(), _KEY).convolutions()
-    return jax.device_put(weights)
-
-  def backbone_name(self) -> str:
-    """Returns where the parser's backbone is now, and refuses changed weights."""
-    moved, learned_on = self._moved_backbone, self.trained.backbone
-    is_local = Path(moved).is_absolute() and Path(moved).exists()
-    if is_local and backbone_files_hash(moved, self._cache_dir) == learned_on:
-      return moved
-    if backbone_files_hash(self._backbone, self._cache_dir, _KEY) != learned_on:
-      raise UserError(
-        f"{self._backbone} is not the backbone that the parser learned on: its weights "
-        f"have changed. Set {_KEY} to where the earlier ones are now."
-      )
-    return self._backbone
-
-  def pretrained(self) -> dict[str, str]:
-    return {_KEY: self._backbone} if self.side else {}
-
-  def resize(self, image: Image.Image) -> np.ndarray | None:
-    return photos.squash(image, self.side, self.side) if self.side else None
-
-  def _features(self, weights: PyTree, pixels: PyTree) -> PyTree:
-    return None if pixels is None else self.parsing.features(weights, pixels[None])[0]
-
-  def propose(self, weights: PyTree, pixels: PyTree, count: int) -> Objects:
-    return self.parsing.candidates(weights, self._features(weights, pixels), count)
-
-  def detect(self, weights: PyTree, pixels: PyTree) -> tuple[Objects, Parse]:
-    features = self._features(weights, pixels)
-    return self.parsing.detect(weights["parser"], weights, features)
-
-  def parse(self, weights: PyTree, pixels: PyTree, objects: Objects) -> Parse:
-    return self.parsing.parse(
-      weights["parser"], self._features(weights, pixels), objects
-    )
+# These are the names that VRD and Visual Genome have for COCO's classes, best first.
+_OTHER_NAMES = {
+  "airplane": ("plane",),
+  "backpack": ("bag",),
+  "baseball bat": ("bat",),
+  "baseball glove": ("glove",),
+  "bicycle": ("bike",),
+  "cell phone": ("phone",),
+  "couch": ("sofa",),
+  "dining table": ("table",),
+  "eye glasses": ("glasses",),
+  "fire hydrant": ("hydrant",),
+  "handbag": ("purse", "bag"),
+  "person": ("man", "people"),
+  "potted plant": ("plant",),
+  "refrigerator": ("fridge",),
+  "skis": ("ski",),
+  "sports ball": ("ball",),
+  "stop sign": ("sign",),
+  "street sign": ("sign",),
+  "suitcase": ("luggage", "bag"),
+  "teddy bear": ("bear",),
+  "tennis racket": ("racket",),
+  "traffic light": ("light",),
+  "tv": ("television", "monitor", "screen"),
+  "wine glass": ("glass", "cup"),
+}
+_MAKER_KEY = "graphs.maker"
 
 
 def relate(objects: Graph) -> Graph:
@@ -161,6 +97,39 @@ def sure_objects(detections: Record, threshold: float, most: int) -> Graph:
   count = min(most, int((detections["scores"] >= threshold).sum()))
   graph = Graph.certain(detections["labels"][:count], detections["boxes"][:count], [])
   return dataclasses.replace(graph, object_scores=detections["scores"][:count])
+
+
+def match_labels(
+  names: Iterable[str], classes: Collection[str], label_map: str = ""
+) -> dict[str, str | None]:
+  """Maps each of the detector's names to a parser's class, or to None.
+
+  `label_map` holds the user's own choices, as `name=class,name=class`.
+  """
+  matches: dict[str, str | None] = {}
+  for name in names:
+    options = (name, *_OTHER_NAMES.get(name, ()))
+    matches[name] = next((option for option in options if option in classes), None)
+  for name, target in parse_label_map(label_map).items():
+    problem = f"graphs.label_map has '{name}={target}'"
+    if name not in matches:
+      raise UserError(f"{problem}, but the detector's labels are {some(matches, 100)}.")
+    if target not in classes:
+      raise UserError(f"{problem}, but the parser's classes are {some(classes, 200)}.")
+    matches[name] = target
+  return matches
+
+
+def parse_label_map(label_map: str) -> dict[str, str]:
+  pairs: dict[str, str] = {}
+  for entry in filter(str.strip, label_map.split(",")):
+    name, has_sign, target = map(fields.clean_label, entry.partition("="))
+    problem = f"graphs.label_map has {entry.strip()!r}"
+    if not has_sign or "=" in target:
+      raise UserError(f"{problem}. Write it as 'person=man,cell phone=phone'.")
+    if pairs.setdefault(name, target) != target:
+      raise UserError(f"{problem} and '{name}={pairs[name]}'. Keep one.")
+  return pairs
 
 
 class ParsedGraphs(Source):
@@ -292,3 +261,89 @@ class ParsedGraphs(Source):
     return graphs.select(
       padded, np.flatnonzero(graph.object_mask), np.flatnonzero(graph.relation_mask)
     )
+
+
+def network_settings(regions: Record) -> Record:
+  """Returns those settings of regions that decide the feature of a whole image."""
+  return {key: x for key, x in regions.items() if key not in ("count", "parser")}
+
+
+@dataclasses.dataclass(eq=False)
+class RetrievedGraphs(Source):
+  """Looks each image's whole-image feature up in an index of the training images.
+
+  The index is None until the training images' features have been computed.
+  """
+
+  graphs: GraphSettings
+  index: GraphIndex | None
+  reads: Source | None = None
+  kind = "graphs"
+  has_boxes = False
+  is_per_photo = False
+
+  @property
+  def settings(self) -> Record:
+    assert self.index is not None
+    return _graph_settings(self.graphs) | {"index": self.index.checksum}
+
+  def __call__(
+    self, images: Iterable[Inputs], barred: Sequence[np.ndarray] = ()
+  ) -> Iterator[Record]:
+    """Yields the graphs. `barred` has each image's index rows that may not vote."""
+    assert self.index is not None
+    features = np.array([regions["whole"] for _, regions in images if regions])
+    return (_graph_record(x, self.graphs) for x in self.index.graphs(features, barred))
+
+
+def maker_hash(settings: GraphSettings) -> str:
+  """Hashes the code and the arguments of `graphs.maker`, but not its module's name."""
+  code = own_code.hash_of(_targets.resolve(settings.maker, _MAKER_KEY))
+  return digests.of_value([code, {**settings.maker, "target": None}])
+
+
+class OwnGraphs(Source):
+  """Calls the user's source on each photograph, and checks what it returns."""
+
+  kind = "graphs"
+
+  def __init__(self, settings: GraphSettings) -> None:
+    self._graphs, kind = settings, _targets.resolve(settings.maker, _MAKER_KEY)
+    if not (isinstance(kind, type) and issubclass(kind, GraphSource)):
+      raise UserError(f"{_MAKER_KEY}.target should be a subclass of data.GraphSource.")
+    self.side, self.has_boxes = kind.side, kind.has_boxes
+
+  @functools.cached_property
+  def _maker(self) -> GraphSource:
+    return _targets.build_instance(self._graphs.maker, _MAKER_KEY, GraphSource)
+
+  @functools.cached_property
+  def settings(self) -> Record:
+    return _graph_settings(self._graphs) | {_MAKER_KEY: maker_hash(self._graphs)}
+
+  def resize(self, image: Image.Image) -> Image.Image:
+    image = image.copy()  # Other sources read the same image.
+    image.thumbnail((self.side, self.side))
+    return image
+
+  def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
+    name = self._graphs.maker["target"]
+    for photo, _ in images:
+      if not isinstance(graph := self._maker(photo), Graph):
+        raise UserError(f"{name} should return a data.Graph, not {graph!r:.80}.")
+      graph = checked_graph(graph, f"In a graph from {name}, ")
+      graph = graphs.without_repeats(graph, str(name), DataIssues())
+      yield _graph_record(graph, self._graphs)
+
+
+def _graph_settings(settings: GraphSettings) -> Record:
+  """Returns the settings by which `_graph_record` trims graphs, with their source."""
+  keys = ("source", "max_objects", "max_relations", "attributes")
+  return {f"graphs.{key}": getattr(settings, key) for key in keys}
+
+
+def _graph_record(graph: Graph, settings: GraphSettings) -> Record:
+  """Returns a graph as it is stored: within the limits, and with attributes if used."""
+  if not settings.attributes:
+    graph = dataclasses.replace(graph, attributes=())
+  return graph_to_record(graphs.keep_best(graph, *settings.limits))
