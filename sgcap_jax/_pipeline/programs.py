@@ -36,8 +36,7 @@ from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
-from sgcap_jax.tasks._proposals import Proposals
-from sgcap_jax.tasks._relations import Relations
+from sgcap_jax.tasks._parser_tasks import Proposals, Relations
 from sgcap_jax.training import Stage, TrainState
 from sgcap_jax.vision import _backbones
 

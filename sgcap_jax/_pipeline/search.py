@@ -17,7 +17,7 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import Mapped, Parallel
 from sgcap_jax.decoding import Decoder, Encoding
 from sgcap_jax.metrics import CiderD, DocumentFrequencies
-from sgcap_jax.models._captioners.guided import Guided
+from sgcap_jax.models._ensemble import Guided
 from sgcap_jax.structs import Batch
 
 

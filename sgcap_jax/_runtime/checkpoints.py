@@ -72,9 +72,8 @@ class Checkpoints:
   def steps(self) -> list[int]:
     """Returns the steps whose checkpoints were saved completely, latest first."""
     numbered = (x for x in storage.children(self._directory) if _STEP.fullmatch(x.name))
-    finished = (
-      x for x in numbered if x.is_dir() and ocp.utils.is_checkpoint_finalized(x)
-    )
+    folders = (path for path in numbered if path.is_dir())
+    finished = filter(ocp.utils.is_checkpoint_finalized, folders)
     return sorted((int(path.name) for path in finished), reverse=True)
 
   def owners(self) -> dict[int, str | None]:
@@ -89,10 +88,9 @@ class Checkpoints:
     """Renames every checkpoint as damaged, so that the stage starts again."""
     for step in self.steps():
       path = self._directory / str(step)
-      path.rename(aside := self._directory / f"{step}.damaged-{uuid.uuid4().hex[:6]}")
-      _log.warning(
-        "The checkpoint %s is damaged, and was renamed %s.", path, aside.name
-      )
+      name = f"{step}.damaged-{uuid.uuid4().hex[:6]}"
+      path.rename(self._directory / name)
+      _log.warning("The checkpoint %s is damaged, and was renamed %s.", path, name)
 
   def resume(self, like: State) -> State | None:
     """Restores the latest undamaged state, with the structure and shapes of `like`."""

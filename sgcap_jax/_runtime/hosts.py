@@ -129,9 +129,8 @@ def blind_to(folder: Path, patience: float = 0) -> list[int]:
 
 def _appears(file: Path, seconds: float) -> bool:
   if seconds and not file.exists():
-    _log.warning(
-      "Waiting up to %d s to see host 0's files in %s.", seconds, file.parent
-    )
+    folder = file.parent
+    _log.warning("Waiting up to %d s to see host 0's files in %s.", seconds, folder)
   deadline = time.monotonic() + seconds
   while not file.exists() and time.monotonic() < deadline:
     time.sleep(1)
@@ -157,7 +156,7 @@ def joined(
 
   If the block fails, the process exits, since JAX's shutdown would wait for the others.
   """
-  jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
+  jax.config.update("jax_enable_preemption_service", False)  # It would hide SIGTERM.
   is_loopback = (coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
   try:
     jax.distributed.initialize(
@@ -190,7 +189,7 @@ def joined(
 
 
 def _claim_idle_gpus() -> None:
-  """Gives a machine's only Slurm or Open MPI task all its GPUs, where JAX gives one."""
+  """Lets a machine's only Slurm or MPI task use all its GPUs, and not just one."""
   is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == str(_state().num_processes)
   if local_tasks := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
     is_alone = local_tasks == "1"

@@ -48,8 +48,8 @@ def _add_to_each_compilation(option: str, value: str) -> None:
   @functools.wraps(get_options)
   def with_option(*args: Any, **kwargs: Any) -> Any:
     options = get_options(*args, **kwargs)
-    given = dict(options.env_option_overrides)
-    options.env_option_overrides = list(({option: value} | given).items())
+    overrides = dict(options.env_option_overrides)
+    options.env_option_overrides = list(({option: value} | overrides).items())
     return options
 
   compiler.get_compile_options = with_option

@@ -224,21 +224,19 @@ def verb(word: str) -> str | None:
 
 def has_function_words(words: Sequence[str]) -> bool:
   """Tells whether a fifth of these lower-case words are English ones such as "the"."""
-  return sum(word in _ONLY_ENGLISH for word in words) >= _LEAST_FUNCTION_WORDS * len(
-    words
-  )
+  count = sum(word in _ONLY_ENGLISH for word in words)
+  return count >= _LEAST_FUNCTION_WORDS * len(words)
 
 
 def may_be_english(words: Sequence[str]) -> bool:
   """Tells whether a caption's words may be English, perhaps with a foreign one."""
   foreign = sum(not x.isascii() and any(map(str.isalpha, x)) for x in words)
-  return not foreign or (
-    3 * foreign <= len(words) and not _ONLY_ENGLISH.isdisjoint(words)
-  )
+  has_english_word = not _ONLY_ENGLISH.isdisjoint(words)
+  return not foreign or (3 * foreign <= len(words) and has_english_word)
 
 
 def is_english(caption: str) -> bool:
-  """Tells whether a caption's words speak more for English than against it.
+  """Tells whether a caption is English, by summing a score for each of its words.
 
   It needs no function word, so that "Brown dog running across grass" is English.
   """
@@ -256,7 +254,7 @@ def without_other_scripts(text: str) -> str:
 
 @functools.lru_cache(maxsize=2**16)
 def _english_score(word: str) -> int:
-  """Scores how much a lower-case word speaks for English. Below 0 is against it."""
+  """Scores a lower-case word: above 0 if it suggests English, below 0 if not."""
   if word in _FOREIGN:
     return _FOREIGN_SCORE
   if not word.isascii():

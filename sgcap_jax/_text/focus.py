@@ -1,4 +1,4 @@
-"""Turns a focus into the word ids that a captioner reads."""
+"""Encodes a focus, the object or triple that a caption should name, as word ids."""
 
 import collections
 import difflib

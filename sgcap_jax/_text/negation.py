@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from sgcap_jax._text import english
 from sgcap_jax._text.phrases import Kind, Phrase, split
 
-# This stands in for a denied noun, so that its relations do not pass to another one.
+# This replaces a denied noun, so that its relations do not attach to another noun.
 DENIED = "<denied>"
 _NOMINAL = (Kind.NOUN, Kind.ADJECTIVES, Kind.PRONOUN, Kind.POSSESSIVE)
 _VERBAL = (Kind.VERB, Kind.COPULA)
@@ -65,7 +65,7 @@ def _clause_without_denied(clause: Phrases) -> Phrases:
 
 
 def _cut_at_denials(clause: Phrases) -> Iterator[tuple[Phrase | None, Phrases]]:
-  """Yields each word of denial with the phrases after it. The first word is None."""
+  """Cuts a clause at negations. Yields (negation or None, the phrases after it)."""
   denial: Phrase | None = None
   following: Phrases = []
   for phrase in clause:
@@ -266,9 +266,8 @@ def _without_subject(phrases: Phrases) -> Phrases:
     if phrase.text == "with" and (not copulas or "that" in copulas):
       break
     if phrase.kind is Kind.CONJUNCTION:
-      is_list |= phrase.text in _ALTERNATIVES or (
-        phrase.text != "," and not is_singular
-      )
+      joins_plural = phrase.text != "," and not is_singular
+      is_list |= phrase.text in _ALTERNATIVES or joins_plural
       if not is_list and (is_singular or not copulas):
         break
     start -= 1

@@ -136,11 +136,10 @@ def read_graphs(
       which = "usable" if examples is None else "of one of the examples' images"
       why = f"No graph in {some(files.graphs, 2)} is {which}."
       raise DataIssues(skipped=issues.skipped).error(why)
-  result = {
-    i: graphs.without_repeats(x.graph, x.where, issues) for i, x in images.items()
-  }
+  for image in images.values():
+    image.graph = graphs.without_repeats(image.graph, image.where, issues)
   issues.log()
-  return result
+  return {image_id: image.graph for image_id, image in images.items()}
 
 
 def _match_to_examples(
@@ -149,7 +148,7 @@ def _match_to_examples(
   join_by: str,
   issues: DataIssues,
 ) -> dict[str, AnnotatedImage]:
-  """Reads the graphs, and keeps the richest one for each of the examples' ids."""
+  """Reads the graphs, and keeps the one with the most relations for each example."""
   if not all(isinstance(x, Example) and x.image_id is not None for x in examples):
     raise UserError("examples should be a list of data.Example, each with an image_id.")
   by_id = {str(example.image_id): example for example in examples}
@@ -161,7 +160,7 @@ def _match_to_examples(
       return None
     example = by_id[image_id]
     photos = {image_id: Path(example.path)} if example.path else {}
-    return example.size or sizes.of_image(sizes.measured(photos), image_id, where)
+    return example.size or sizes.look_up(sizes.measured(photos), image_id, where)
 
   read = graph_files.read(files, issues, size_of).images
   matches = join.match(((joining.keys_of(x), x) for x in read), "graphs", join_by)

@@ -158,13 +158,13 @@ def graph_from_record(record: Record) -> Graph:
 
 
 def _checked_attributes(
-  whose: str, given: Sequence[Sequence[str]], objects: int
+  whose: str, lists: Sequence[Sequence[str]], objects: int
 ) -> list[list[str]]:
-  if len(given) not in (0, objects):
+  if len(lists) not in (0, objects):
     raise UserError(
       f"{whose}attributes should have a list for each of {objects} objects."
     )
-  return [arguments.strings(f"{whose}attributes[{i}]", x) for i, x in enumerate(given)]
+  return [arguments.strings(f"{whose}attributes[{i}]", x) for i, x in enumerate(lists)]
 
 
 def _checked_relation(relation: object, labels: list[str]) -> tuple[int, str, int]:
@@ -215,7 +215,7 @@ class AnnotatedImage:
   unstated_weight: float = 1.0
 
   @classmethod
-  def of_any_id(
+  def with_any_id(
     cls, image_id: str, stem: str, graph: Graph | None, where: str
   ) -> "AnnotatedImage":
     return cls(image_id, stem, graph, where=where, has_any_id=True)
@@ -281,8 +281,8 @@ class Example:
   size: Sequence[float] | None = None
 
   def __post_init__(self) -> None:
-    given = [self.captions] if isinstance(self.captions, str) else self.captions
-    checked: Record = {"captions": arguments.strings("captions", given)}
+    texts = [self.captions] if isinstance(self.captions, str) else self.captions
+    checked: Record = {"captions": arguments.strings("captions", texts)}
     if self.features is not None:
       features = checked["features"] = arguments.floats(
         "features", self.features, "regions", "width"

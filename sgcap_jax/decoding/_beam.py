@@ -71,7 +71,7 @@ def beam_search(
   if count is not None and count < 1:
     raise UserError(f"The count of captions must be 1 or more, not {count}.")
   batch_size = _bound.batch_size(encoding)
-  images = jnp.arange(batch_size)
+  images = jnp.arange(batch_size)[:, None]
   step = decoder.stepper(encoding, beams=True)
   ban = _rules.Rules(no_repeat_ngram, min_length, encoding.focus)
 
@@ -88,10 +88,8 @@ def beam_search(
     state, words, scores = _continuations(step, ban, beams, can_win(beams))
     log_probs, chosen = jax.lax.top_k(scores.reshape(batch_size, -1), beam_size)
     parents, ranks = jnp.divmod(chosen, scores.shape[-1])
-    words = words[images[:, None], parents, ranks]
-    state, tokens = jax.tree.map(
-      lambda x: x[images[:, None], parents], (state, beams.tokens)
-    )
+    words = words[images, parents, ranks]
+    state, tokens = jax.tree.map(lambda x: x[images, parents], (state, beams.tokens))
     tokens = tokens.at[:, :, t].set(words)
     ends = (words == EOS) | (t + 1 == max_length)
     finished = jnp.where(ends, _normalised(log_probs, t + 1, length_penalty), -jnp.inf)

@@ -55,8 +55,8 @@ class Traced:
   result_shapes: PyTree
 
   def __call__(self, rule: Rule, *args: PyTree) -> PyTree:
-    jaxpr, given = self.jaxpr, [*self.consts, *jax.tree.leaves(args)]
-    inputs = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    jaxpr, values = self.jaxpr, [*self.consts, *jax.tree.leaves(args)]
+    inputs = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
     outputs = evaluate(jaxpr.eqns, inputs, jaxpr.outvars, rule)
     return jax.tree.unflatten(jax.tree.structure(self.result_shapes), outputs)
 
@@ -103,21 +103,21 @@ def autocast(
     ):
       return bind(equation, operands)
 
-    def matmul(x: Array, y: Array, given: DTypeLike, result: DTypeLike) -> Array:
+    def matmul(x: Array, y: Array, inputs: DTypeLike, result: DTypeLike) -> Array:
       params = equation.params | {"preferred_element_type": jnp.dtype(result)}
-      if given == jnp.float32:
+      if inputs == jnp.float32:
         params["precision"] = (jax.lax.Precision.HIGH,) * 2
-      cast = jnp.asarray(x, given), jnp.asarray(y, given)
+      cast = jnp.asarray(x, inputs), jnp.asarray(y, inputs)
       return bind(equation.replace(params=params), cast).astype(jnp.float32)
 
-    rounded = functools.partial(matmul, given=dtype, result=dtype)
+    rounded = functools.partial(matmul, inputs=dtype, result=dtype)
     if forward == "rounded":
       return rounded(*operands)
-    given = jnp.float32 if forward == "finer_operands" else dtype
+    inputs = jnp.float32 if forward == "finer_operands" else dtype
     if forward == "exact_results":
-      # Outside the custom derivative, so that a loop can lift the cast.
+      # The cast is outside the custom derivative, so `_time_loop` can hoist it.
       operands = [jnp.asarray(x, dtype) for x in operands]
-    finer = functools.partial(matmul, given=given, result=jnp.float32)
+    finer = functools.partial(matmul, inputs=inputs, result=jnp.float32)
     return _with_derivatives_of(rounded, finer, *operands)
 
   with jax.default_matmul_precision(None):

@@ -13,7 +13,7 @@ from sgcap_jax.decoding._decoder import Decoder
 from sgcap_jax.decoding._rules import Rules
 from sgcap_jax.decoding._stepper import Choose, Forward
 
-_BLOCK = 128  # words whose weights are summed first, to find where a draw falls
+_BLOCK = 128  # Sampling first picks a block of this many words, then one within it.
 
 
 def greedy(

@@ -26,11 +26,11 @@ from sgcap_jax.decoding import _bound, _jaxprs, _time_loop
 from sgcap_jax.decoding._bound import BoundModel, Encoding
 from sgcap_jax.decoding._stepper import Choose, Forward, Stepper, at_time, words_before
 
-# Each row count takes time to compile, so a matrix gets one per this many weights.
+# Compiling takes time, so a matrix gets one compiled row count per this many weights.
 _WEIGHTS_PER_COUNT = 2**18
 _MOST_COUNTS = 16
 _ROW_BLOCK = 8  # floats in a vector register
-_FEW_ROWS = 64  # Up to here, XLA is faster on a CPU with the weights on the left.
+_FEW_ROWS = 64  # For this many rows or fewer, a CPU computes (W @ x.T).T faster.
 
 LayerPath = tuple[str, ...]
 # A tape has each dense layer's x and x @ kernel, for each time that a method calls it.
@@ -352,7 +352,7 @@ def _multiply_live(
       a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
       for a, is_batched in zip(args, batched, strict=True)
     )
-    if batched[1]:  # An ensemble: each member has its positions weights.
+    if batched[1]:  # In a mapped ensemble, each member has its own matrix.
       return jax.lax.map(lambda xs: multiply_rows(*xs), (x, matrix, alive)), True
     return multiply_rows(x, args[1], alive), True
 

@@ -222,11 +222,8 @@ class Stepper:
       logits, _ = self._detached_model.method("readout", 2)(keys, detached)
       logits = logits.astype(jnp.float32)
       words, tokens = _extend(choose, logits, _is_alive(words), tokens, t)
-      return (state, words, tokens), (
-        words,
-        output,
-        _bound.add_losses([embed_losses, losses]),
-      )
+      sown = _bound.add_losses([embed_losses, losses])
+      return (state, words, tokens), (words, output, sown)
 
     state = model.first_states(self._encoding, slots, length)
     start = state, *empty_captions(self._encoding, slots, length)

@@ -72,10 +72,7 @@ def chair(
     raise UserError(f"objects has no entry for images {some(missing)}.")
   absent = []
   for image_id, caption in captions.items():
-    present = {
-      *objects[image_id],
-      *(x for y in truths[image_id] for x in classes_named(y)),
-    }
+    present = set(objects[image_id]).union(*map(classes_named, truths[image_id]))
     absent.append([name not in present for name in classes_named(caption)])
   return {
     "CHAIRs": sum(map(any, absent)) / max(1, len(absent)),

@@ -136,9 +136,9 @@ def measure(
 ) -> list[SystemScores]:
   """Computes the metrics of each system's captions, which are of the same images."""
   names = metric_names(metrics)
-  given = _inputs.references_of(references, systems[0])
+  written = _inputs.references_of(references, systems[0])
   tokenizer = _inputs.tokenizer_or_default(tokenizer)
-  words = _inputs.tokenize(systems, given, tokenizer)
+  words = _inputs.tokenize(systems, written, tokenizer)
   candidates, truths = words.systems, words.references
   if wordless := [image_id for image_id in truths if not any(truths[image_id])]:
     raise UserError(f"The references of images {some(wordless)} hold no words.")
@@ -167,7 +167,7 @@ def measure(
   notes = [
     f"The {side} hold start or end markers, which are scored as words: {some(seen)}. "
     "Remove them for scores that compare with others'."
-    for side, groups in (("results", texts), ("references", given.values()))
+    for side, groups in (("results", texts), ("references", written.values()))
     if (seen := markers.find(itertools.chain(*groups)))
   ]
   if words.is_english is None:

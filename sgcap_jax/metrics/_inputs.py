@@ -40,15 +40,15 @@ class TokenizedCaptions(NamedTuple):
   is_english: bool | None  # whether the references are English, or None if in doubt
 
 
-def caption_lists(given: object) -> CaptionLists:
+def caption_lists(results: object) -> CaptionLists:
   """Checks that there is at least one image, and lists each one's captions."""
-  if not (by_image := _mapping(given, "results")):
+  if not (by_image := _mapping(results, "results")):
     raise UserError("There are no captions to score.")
   return {i: _texts(x, f"The result for image {i}") for i, x in by_image.items()}
 
 
-def one_caption_each(given: Captions) -> dict[Hashable, str]:
-  captions = caption_lists(given)
+def one_caption_each(results: Captions) -> dict[Hashable, str]:
+  captions = caption_lists(results)
   for image_id, texts in captions.items():
     if len(texts) != 1:
       raise UserError(
@@ -58,32 +58,32 @@ def one_caption_each(given: Captions) -> dict[Hashable, str]:
   return {image_id: text for image_id, (text,) in captions.items()}
 
 
-def references_of(given: Captions, ids: Collection[Hashable]) -> CaptionLists:
+def references_of(references: Captions, ids: Collection[Hashable]) -> CaptionLists:
   """Lists the references of these images, and checks that each has some."""
-  given = _mapping(given, "references")
-  by_image = {i: _texts(given.get(i, ()), f"The references of image {i}") for i in ids}
+  known = _mapping(references, "references")
+  by_image = {i: _texts(known.get(i, ()), f"The references of image {i}") for i in ids}
   if unknown := [image_id for image_id in ids if not by_image[image_id]]:
     raise UserError(f"There are no references for images {some(unknown)}.")
   return by_image
 
 
-def tokenizer_or_default(given: object) -> Tokenizer:
-  if given is None:
+def tokenizer_or_default(value: object) -> Tokenizer:
+  if value is None:
     return UnicodeTokenizer()
-  if not isinstance(given, Tokenizer):
+  if not isinstance(value, Tokenizer):
     raise UserError(
-      f"The tokeniser is {given!r:.80}, and should be an instance of a subclass of "
+      f"The tokeniser is {value!r:.80}, and should be an instance of a subclass of "
       "sgcap_jax.tokenizers.Tokenizer."
     )
-  return given
+  return value
 
 
-def _mapping(given: object, name: str) -> Captions:
-  if not isinstance(given, Mapping):
+def _mapping(value: object, name: str) -> Captions:
+  if not isinstance(value, Mapping):
     raise UserError(
-      f"The {name} should map image ids to captions, and are a {type(given).__name__}."
+      f"The {name} should map image ids to captions, and are a {type(value).__name__}."
     )
-  return given
+  return value
 
 
 def _texts(value: object, name: str) -> list[str]:

@@ -214,10 +214,10 @@ def spice(references: Tokenized, results: Tokenized, jars: Path | None) -> Measu
     for row, (image_id, (caption,)) in enumerate(results.items())
   ]
   with tempfile.TemporaryDirectory() as scratch:
-    given, output = (pathlib.Path(scratch, name) for name in ("in.json", "out.json"))
-    given.write_text(json.dumps(entries))
+    source, output = (pathlib.Path(scratch, name) for name in ("in.json", "out.json"))
+    source.write_text(json.dumps(entries))
     # Without -cache, SPICE needs neither LMDB's native library nor Java's internals.
-    arguments = [str(given), "-out", str(output), "-silent"]
+    arguments = [str(source), "-out", str(output), "-silent"]
     _run_java(["-Xmx8G", "-cp", classes, "edu.anu.spice.SpiceScorer", *arguments])
     rows = json.loads(output.read_bytes())
   scores = {int(row["image_id"]): row["scores"]["All"]["f"] for row in rows}
@@ -284,7 +284,7 @@ def _run_java(arguments: Sequence[str], text: str = "") -> str:
 
 
 def official_tokens(captions: Sequence[str]) -> list[str]:
-  """Pipes captions to Stanford's tokeniser, whose wrapper writes into site-packages."""
+  """Runs Stanford's tokeniser directly, as its wrapper writes into site-packages."""
   from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
 
   jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)

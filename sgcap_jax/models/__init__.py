@@ -12,20 +12,20 @@ from sgcap_jax.models._attention import (
   MultiHeadAttention,
 )
 from sgcap_jax.models._captioner import Captioner
-from sgcap_jax.models._captioners.ensemble import Ensemble
-from sgcap_jax.models._cascade import CascadeCaptioner
-from sgcap_jax.models._combined import CombinedCaptioner
+from sgcap_jax.models._ensemble import Ensemble
 from sgcap_jax.models._factorizable import FactorizableNet
-from sgcap_jax.models._frequency import FrequencyBaseline
-from sgcap_jax.models._fusion import Fusion
-from sgcap_jax.models._gcn import GatedGCN
+from sgcap_jax.models._frequency import FrequencyBaseline, Fusion
+from sgcap_jax.models._graph_encoders import GatedGCN, TripleEncoder
 from sgcap_jax.models._hierarchical import HierarchicalCaptioner
 from sgcap_jax.models._layers import Dropout, Projection
 from sgcap_jax.models._message_passing import MessagePassing
 from sgcap_jax.models._parser import Parser
 from sgcap_jax.models._transformer import TransformerCaptioner
-from sgcap_jax.models._triples import TripleEncoder
-from sgcap_jax.models._two_layer import TwoLayerCaptioner
+from sgcap_jax.models._two_layer import (
+  CascadeCaptioner,
+  CombinedCaptioner,
+  TwoLayerCaptioner,
+)
 
 __all__ = [
   "Attention",

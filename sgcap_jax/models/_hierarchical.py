@@ -9,14 +9,14 @@ from jax import Array
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
 from sgcap_jax.models._captioner import Captioner
+from sgcap_jax.models._graph_encoders import TripleEncoder
 from sgcap_jax.models._layers import (
   Dropout,
   LSTMState,
   Projection,
-  word_embedding,
-  word_logits,
+  unit_embedding,
+  zipf_bias,
 )
-from sgcap_jax.models._triples import TripleEncoder
 from sgcap_jax.structs import Regions, SceneGraph
 
 _VARIANTS = ("nic", "obj", "rel", "obj+rel-c", "obj+rel-a")
@@ -57,11 +57,11 @@ class HierarchicalCaptioner(Captioner):
     self.attend_objects = Attention(self.hidden)
     self.attend_triples = Attention(self.hidden)
     self.attend_modalities = Attention(self.hidden)
-    self.embedding = word_embedding(self.vocab_size, self.hidden)
+    self.embedding = unit_embedding(self.vocab_size, self.hidden)
     self.word_gates = nn.Dense(4 * self.hidden)
     self.recurrent_gates = nn.Dense(4 * self.hidden, use_bias=False)
     self.drop = Dropout(self.dropout)
-    self.logits = word_logits(self.vocab_size)
+    self.logits = nn.Dense(self.vocab_size, bias_init=zipf_bias)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None

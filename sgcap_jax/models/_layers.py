@@ -11,7 +11,6 @@ from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 from sgcap_jax.models._attention import Items
-from sgcap_jax.structs import SceneGraph
 
 
 class Dropout(nn.Module):
@@ -57,21 +56,9 @@ def drop_items(module: nn.Module, items: Items, rate: float) -> Items:
   return Items(items.values, items.mask & is_kept)
 
 
-def mean_of_attributes(vectors: Array, graph: SceneGraph) -> Array:
-  """Averages each object's [N, A, W] attribute vectors; zero if it has none."""
-  assert graph.attributes is not None
-  mask = graph.attributes[..., None] != 0
-  return jnp.where(mask, vectors, 0).sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
-
-
-def word_embedding(vocab_size: int, width: int) -> nn.Embed:
-  """Makes the [V, H] table of word embeddings, which start at unit variance."""
-  return nn.Embed(vocab_size, width, embedding_init=nn.initializers.normal(1.0))
-
-
-def word_logits(vocab_size: int) -> nn.Dense:
-  """Makes the output layer, [H] to [V]."""
-  return nn.Dense(vocab_size, bias_init=zipf_bias)
+def unit_embedding(count: int, width: int, name: str | None = None) -> nn.Embed:
+  """Makes a table of word or label embeddings, which start at unit variance."""
+  return nn.Embed(count, width, embedding_init=nn.initializers.normal(1.0), name=name)
 
 
 def zipf_bias(

@@ -12,10 +12,9 @@ from sgcap_jax import _boxes
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.models import _parser
-from sgcap_jax.models._layers import Dropout
+from sgcap_jax.models._layers import Dropout, unit_embedding
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
-_INPUTS = ("pixels", "labels", "geometry")
 _POOLINGS = ("gated", "gated_mean", "mean", "max")
 
 
@@ -73,11 +72,11 @@ class MessagePassing(_parser.Parser):
 
   @property
   def reads_pixels(self) -> bool:
-    return "pixels" in _parser.input_names(self.inputs, _INPUTS)
+    return "pixels" in _parser.input_names(self.inputs)
 
   @property
   def learns_from_labels(self) -> bool:
-    return "labels" in _parser.input_names(self.inputs, _INPUTS)
+    return "labels" in _parser.input_names(self.inputs)
 
   @nn.compact
   def __call__(self, candidates: Candidates) -> Parse:
@@ -103,10 +102,8 @@ class MessagePassing(_parser.Parser):
     predicates = nn.Dense(self.num_predicates, name="predicates")(e)
     if not self.reads_pixels:
       return Parse(predicates)
-    classes = self.num_classes
-    return Parse(
-      predicates, _parser.class_logits(h, classes), _parser.box_deltas(h, classes)
-    )
+    logits = _parser.class_logits(h, self.num_classes)
+    return Parse(predicates, logits, _parser.box_deltas(h, self.num_classes))
 
   @nn.nowrap
   def _inputs(self, candidates: Candidates) -> tuple[Array, Array]:
@@ -114,13 +111,10 @@ class MessagePassing(_parser.Parser):
     boxes, (i, j) = candidates.boxes, candidates.pairs.T
     nodes, edges = [], []
     if self.learns_from_labels:
-      unit = nn.initializers.normal(1.0)
-      table = nn.Embed(
-        self.num_classes, self.hidden // 2, embedding_init=unit, name="labels"
-      )
+      table = unit_embedding(self.num_classes, self.hidden // 2, name="labels")
       labels = table(candidates.labels)
       nodes, edges = [labels], [labels[i], labels[j]]
-    if "geometry" in _parser.input_names(self.inputs, _INPUTS):
+    if "geometry" in _parser.input_names(self.inputs):
       nodes.append(_parser.box_geometry(boxes))
       edges.append(_parser.pair_geometry(boxes[i], boxes[j]))
 

@@ -13,6 +13,8 @@ from sgcap_jax._pytrees import Params
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
+_INPUTS = ("pixels", "labels", "geometry")
+
 
 class Parser(nn.Module):
   """The base class of scene-graph parsers, which map `Candidates` to a `Parse`.
@@ -49,7 +51,7 @@ class Parser(nn.Module):
     return params
 
 
-def input_names(inputs: str, known: Collection[str]) -> set[str]:
+def input_names(inputs: str, known: Collection[str] = _INPUTS) -> set[str]:
   """Splits a parser's `inputs` at its commas, and checks each name."""
   names = {name.strip() for name in inputs.split(",")}
   for name in sorted(names):

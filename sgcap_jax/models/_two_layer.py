@@ -1,14 +1,26 @@
-"""The two-LSTM decoder under both Wang et al.'s captioner and the combined one."""
+"""The captioners with two LSTMs: Wang et al.'s cascade, and the default captioner."""
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from sgcap_jax.models._attention import KeyedItems
-from sgcap_jax.models._captioner import Captioner
-from sgcap_jax.models._layers import Dropout, LSTMState, word_embedding, word_logits
+from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax.models._attention import Attention, Items, KeyedItems
+from sgcap_jax.models._captioner import Captioner, Embedded, Output, State
+from sgcap_jax.models._graph_encoders import TripleEncoder
+from sgcap_jax.models._layers import (
+  Dropout,
+  LSTMState,
+  Projection,
+  drop_items,
+  unit_embedding,
+  zipf_bias,
+)
+from sgcap_jax.models._steering import Steering, steered_step
+from sgcap_jax.structs import Regions, SceneGraph
 
 TwoLayerState: TypeAlias = tuple[LSTMState, LSTMState]
 
@@ -41,13 +53,13 @@ class TwoLayerCaptioner(Captioner):
   dropout: float = 0.5
 
   def setup(self) -> None:
-    self.embedding = word_embedding(self.vocab_size, self.hidden)
+    self.embedding = unit_embedding(self.vocab_size, self.hidden)
     self.word_gates = nn.Dense(4 * self.hidden)
     self.image_gates = nn.Dense(4 * self.hidden, use_bias=False)
     self.first_gates = nn.Dense(4 * self.hidden, use_bias=False)
     self.second_gates = nn.Dense(4 * self.hidden)
     self.drop = Dropout(self.dropout)
-    self.logits = word_logits(self.vocab_size)
+    self.logits = nn.Dense(self.vocab_size, bias_init=zipf_bias)
 
   def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
     """Attends to the image, and returns the vectors that the second LSTM reads.
@@ -90,3 +102,180 @@ class TwoLayerCaptioner(Captioner):
   def readout(self, output: Array) -> Array:
     """Maps [H] h2_t to the [V] logits of p(y_t)."""
     return self.logits(self.drop(output))
+
+
+class CascadeCaptioner(TwoLayerCaptioner):
+  """The cascaded-attention captioner of Wang et al. 2019 (section 2.3).
+
+  It attends to the graph's [N + E, H + 4] nodes f_j, and with the result to the
+  [R, D + 4] regions v_i. Both end in their boxes.
+
+    h1_t = LSTM_1([h2_{t-1}; mean(v); mean(f); e(y_{t-1})])
+    f_t  = Att({f_j}, h1_t)
+    v_t  = Att({v_i}, [h1_t; f_t])
+    h2_t = LSTM_2([h1_t; f_t; v_t])
+
+  Attributes:
+    vocab_size: V.
+    hidden: width of the word embedding, both LSTMs and attention.
+    dropout: the rate on the h2_t that is read out.
+    variant: `i+g` is as above; `i` deletes the f terms and `g` the v terms.
+    encoder: maps a graph to nodes; the paper's is `GatedGCN`.
+  """
+
+  variant: str = "i+g"
+  encoder: nn.Module | None = None
+
+  def setup(self) -> None:
+    check_choice("model.variant", self.variant, ("i", "g", "i+g"))
+    super().setup()
+    self.attend_nodes = Attention(self.hidden, nn.relu)
+    self.attend_regions = Attention(self.hidden, nn.relu)
+
+  def encode(
+    self, regions: Regions | None, graph: SceneGraph | None
+  ) -> tuple[TwoLayerMemory, TwoLayerState]:
+    means, items = [], {}
+    if self.variant != "g":
+      if regions is None:
+        raise UserError(f"model.variant={self.variant} needs a regions.source.")
+      with_boxes = jnp.concatenate([regions.features, regions.boxes], -1)  # [R, D + 4]
+      v = Items(with_boxes, regions.mask)
+      means.append(v.mean())
+      items["regions"] = self.attend_regions.prepare(v)
+    if self.variant != "i":
+      if graph is None or self.encoder is None:
+        raise UserError(
+          f"model.variant={self.variant} needs a graphs.source and a model.encoder."
+        )
+      f = self.encoder(graph)
+      means.append(f.mean())
+      items["nodes"] = self.attend_nodes.prepare(f)
+    return self.start(means, items)
+
+  def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
+    """Returns f_t [H + 4] and v_t [D + 4], or the one that the variant has."""
+    contexts = []
+    if "nodes" in items:
+      contexts.append(self.attend_nodes(items["nodes"], h1))
+    if "regions" in items:
+      query = jnp.concatenate([h1, *contexts])
+      contexts.append(self.attend_regions(items["regions"], query))
+    return contexts
+
+
+class CombinedCaptioner(TwoLayerCaptioner):
+  """The default captioner, which attends to regions and to two views of a graph.
+
+  It is the cascade of Wang et al. 2019 (section 2.3), with the second-level attention
+  of Li and Jiang 2019 choosing between [N + E, H] nodes and [count, H] triples.
+
+    h1_t = LSTM_1([h2_{t-1}; mean(v); mean(f); e(y_{t-1})])
+    f_t  = Att({f_j}, h1_t)           nodes
+    s_t  = Att({r_j}, h1_t)           triples
+    g_t  = Att({f_t, s_t}, h1_t)
+    v_t  = Att({v_i}, [h1_t; g_t])    regions
+    h2_t = LSTM_2([h1_t; g_t; v_t])
+
+  An absent input deletes its terms. Without a graph this is Up-Down (Anderson et al.
+  2018).
+
+  Attributes:
+    vocab_size: V.
+    hidden: width of the word embedding, both LSTMs, and the projected v_i, f_j and r_j.
+    dropout: the rate on those projections, the embedding and the h2_t that is read out.
+    attention: width of the four attentions.
+    encoder: maps a graph to nodes; usually `GatedGCN`.
+    triple_encoder: maps a graph to triples.
+    normalize: each region's features get mean 0 and variance 1 before their projection.
+    whole: the first LSTM also reads the whole image's feature, beside mean(v). It pays
+      where the backbone has a pooled vector of its own, as a ViT does.
+    token_dropout: the share of regions that training hides.
+    steerable: whether it has the weights to take a focus. `train.focus` sets it.
+
+  Example:
+    num_labels = 1 + int(max(graph.labels.max(), graph.predicates.max()))
+    gcn = models.GatedGCN(num_labels, hidden=16)
+    model = models.CombinedCaptioner(100, hidden=16, attention=8, encoder=gcn)
+    word = jnp.int32(decoding.BOS)
+    variables = jax.jit(model.init)(jax.random.key(0), regions, graph, word)
+    assert jax.jit(model.apply)(variables, regions, graph, word).shape == (100,)
+  """
+
+  attention: int = 512
+  encoder: nn.Module | None = None
+  triple_encoder: nn.Module = TripleEncoder()
+  normalize: bool = False
+  whole: bool = False
+  token_dropout: float = 0.0
+  steerable: bool = False
+
+  def setup(self) -> None:
+    super().setup()
+    self.standardize = nn.LayerNorm(use_bias=False, use_scale=False)
+    self.project_regions = Projection(self.hidden, self.dropout)
+    self.project_whole = Projection(self.hidden, self.dropout)
+    self.project_nodes = Projection(self.hidden, self.dropout)
+    self.project_triples = Projection(self.hidden, self.dropout)
+    self.attend_regions = Attention(self.attention)
+    self.attend_nodes = Attention(self.attention)
+    self.attend_triples = Attention(self.attention)
+    self.attend_views = Attention(self.attention)
+    self.steering = Steering(self.hidden, 4 * self.hidden)
+
+  def encode(
+    self, regions: Regions | None, graph: SceneGraph | None
+  ) -> tuple[TwoLayerMemory, TwoLayerState]:
+    means, items = [], {}
+    if regions is not None:
+      x, whole = regions.features, regions.whole[None]
+      if self.normalize:
+        x, whole = self.standardize(x), self.standardize(whole)
+      v = self.project_regions(Items(x, regions.mask))
+      v = drop_items(self, v, self.token_dropout)
+      means.append(v.mean())
+      if self.whole:
+        means.append(self.project_whole(Items(whole, jnp.ones(1, bool))).values[0])
+      items["regions"] = self.attend_regions.prepare(v)
+    if graph is not None:
+      if self.encoder is None or self.triple_encoder is None:
+        raise UserError(
+          "To read graphs, the combined captioner needs a model.encoder and a "
+          "model.triple_encoder."
+        )
+      f = self.project_nodes(self.encoder(graph))
+      r = self.project_triples(self.triple_encoder(graph))
+      means.append(f.mean())
+      items["nodes"] = self.attend_nodes.prepare(f)
+      items["triples"] = self.attend_triples.prepare(r)
+    return self.start(means, items)
+
+  def steer(self, state: TwoLayerState, focus: Array) -> State:
+    return self.steering.start(state, focus, self.embedding(focus))
+
+  def embed(self, word: Array) -> Embedded:
+    gates = self.word_gates(self.drop(self.embedding(word)))
+    return (gates, word) if self.can_steer else gates
+
+  def step(
+    self, memory: TwoLayerMemory, state: State, embedded: Embedded
+  ) -> tuple[State, Output]:
+    plain = functools.partial(super().step, memory)
+    if self.can_steer:
+      return steered_step(plain, state, *embedded)
+    return plain(state, embedded)
+
+  def readout(self, output: Output) -> Array:
+    return self.steering.readout(super().readout, output)
+
+  def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
+    """Returns g_t and v_t, each [H]. The context of an absent input is left out."""
+    contexts = []
+    if "nodes" in items:
+      f = self.attend_nodes(items["nodes"], h1)
+      s = self.attend_triples(items["triples"], h1)
+      contexts.append(self.attend_views.choose([f, s], h1))
+    if "regions" in items:
+      query = jnp.concatenate([h1, *contexts])
+      contexts.append(self.attend_regions(items["regions"], query))
+    return contexts

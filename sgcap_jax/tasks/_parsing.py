@@ -58,7 +58,7 @@ class Parsing:
     model: the parser.
     proposals: the proposal network, if the parser reads pixels.
     proposal_count: how many proposals are kept.
-    max_objects: how many boxes the parser is candidates about.
+    max_objects: the most boxes that the parser relates in one image.
     object_nms: the IoU above which NMS merges detections of one class; 1 for never.
     triple_nms: likewise for equal triples, if both their boxes overlap so.
   """
@@ -176,9 +176,8 @@ class Parsing:
 
       kept, mask = _boxes.take_greedily(scores, repeats, min(count, pool))
       pairs, predicates, scores = pairs[kept], predicates[kept], scores[kept]
-    graph = SceneGraph(
-      objects.labels, objects.boxes, objects.mask, pairs, predicates, mask
-    )
+    nodes = objects.labels, objects.boxes, objects.mask
+    graph = SceneGraph(*nodes, pairs, predicates, mask)
     return Ranked(graph, objects.scores, jnp.exp(scores))
 
   def ranks(
@@ -191,8 +190,8 @@ class Parsing:
 
     def image_ranks(features: Array | None, truth: SceneGraph) -> dict[str, Array]:
       sure = jnp.ones(len(truth.labels))
-      given = (truth.boxes, truth.labels, sure, truth.object_mask)
-      objects = Objects(*(x[: self.max_objects] for x in given))
+      known = (truth.boxes, truth.labels, sure, truth.object_mask)
+      objects = Objects(*(x[: self.max_objects] for x in known))
       answers = {"PredCls": (objects, self.parse(params, features, objects))}
       if self.proposals:
         assert features is not None
@@ -212,7 +211,7 @@ class Parsing:
 
 
 def _classified(objects: Objects, parse: Parse) -> Objects:
-  """Gives each box its likeliest class but the background, and that probability."""
+  """Labels each box with its likeliest foreground class, and that probability."""
   assert parse.class_logits is not None
   probs = jax.nn.softmax(parse.class_logits)[:, 1:]
   return objects._replace(labels=probs.argmax(axis=1) + 1, scores=probs.max(axis=1))

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax._runtime import hosts
+from sgcap_jax._runtime import hardware, hosts
 from sgcap_jax._runtime.parallel import AXIS, Data, Parallel
 
 _log = logging.getLogger(__name__)
-_MEMORY_SHARE = 0.4  # of a device's memory, which cached features may take
+_MEMORY_SHARE = 0.4  # Cached features may take this share of a device's memory.
 
 
 @runtime_checkable
 class WithRegions(Protocol):
   """Data whose `regions` come from a store, and so are the same in every epoch.
 
-  A `data.Dataset` is not, since its examples may be augmented whenever they are read.
+  A `data.Dataset` does not qualify: its examples may be augmented on every read.
   """
 
   has_stored_regions: bool
@@ -56,9 +56,8 @@ class Feeder:
     one = data.load_regions(np.zeros(1, int)) if isinstance(data, WithRegions) else None
     size = len(data) * sum(x.nbytes for x in jax.tree.leaves(one))
     if resident is None:
-      memory = parallel.own_devices[0].memory_stats() or {}
-      fits = size <= _MEMORY_SHARE * memory.get("bytes_limit", 0)
-      resident = all(hosts.gather(fits))
+      memory = hardware.memory_limit(parallel.own_devices[0]) or 0
+      resident = all(hosts.gather(size <= _MEMORY_SHARE * memory))
     if resident and size:
       _log.info("Keeping %.1f GB of features on each device.", size / 1e9)
 

@@ -1,6 +1,8 @@
-"""Records a stage's progress in `metrics.jsonl`, TensorBoard, a bar and XProf."""
+"""Logs metrics and speed to `metrics.jsonl`, TensorBoard, a bar and XProf."""
 
 import collections
+import contextlib
+import dataclasses
 import json
 import logging
 import math
@@ -8,6 +10,8 @@ import pathlib
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import jax
 from etils.epath import Path
@@ -18,8 +22,12 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import history, hosts, storage, terminal
 
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
 _EVENTS = "events.out.tfevents."
 _FLUSH_SECONDS = 60
+_SKIPPED = 5  # A trace starts after this many steps, which compile and fill the queues.
+_TRACED = 10  # A trace covers this many steps.
 Speed = dict[str, float]  # `images_per_second` and `input_wait`, or empty
 Metrics = dict[str, PyTree]  # scalars, on the device or not
 
@@ -121,11 +129,6 @@ class Logs:
         file.unlink()
 
 
-_log = logging.getLogger(__name__)
-_SKIPPED = 5  # steps before a trace, which compile and fill the queues
-_TRACED = 10  # steps in a trace
-
-
 class Profiler:
   """Traces a few of the first host's steps for XProf, unless `folder` is None.
 
@@ -157,3 +160,56 @@ class Profiler:
           shutil.copyfile(file, copy)
       shutil.rmtree(scratch)
       _log.info("Wrote a trace. Open it with: xprof --logdir=%s", self._folder)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+  """The images, seconds and seconds of waiting for input since a stage started."""
+
+  images: int = 0
+  seconds: float = 0.0
+  waited: float = 0.0
+
+  def since(self, earlier: "Reading") -> Speed:
+    """Returns the speed since an earlier reading; empty if no step was timed since."""
+    images, seconds = self.images - earlier.images, self.seconds - earlier.seconds
+    if not images or seconds <= 0:
+      return {}
+    waited = self.waited - earlier.waited
+    return {"images_per_second": images / seconds, "input_wait": waited / seconds}
+
+
+class Throughput:
+  """Measures training's speed, from the end of the first step, which compiles."""
+
+  def __init__(
+    self, batch_size: int, clock: Callable[[], float] = time.perf_counter
+  ) -> None:
+    self._batch_size = batch_size
+    self._clock = clock
+    self._images = 0
+    self._waited = 0.0
+    self._origin: float | None = None
+
+  def timed(self, batches: Iterable[T]) -> Iterator[T]:
+    """Yields the batches, counting their images and the time spent waiting for each."""
+    asked = None
+    for batch in batches:
+      if asked is not None:
+        self._images += self._batch_size
+        self._waited += self._clock() - asked
+      yield batch
+      asked = self._clock()
+      self._origin = asked if self._origin is None else self._origin
+
+  @contextlib.contextmanager
+  def paused(self) -> Iterator[None]:
+    """Stops the clock for a block, such as a validation."""
+    start = self._clock()
+    yield
+    if self._origin is not None:
+      self._origin += self._clock() - start
+
+  def read(self) -> Reading:
+    seconds = 0.0 if self._origin is None else self._clock() - self._origin
+    return Reading(self._images, seconds, self._waited)

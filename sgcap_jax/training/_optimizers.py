@@ -152,9 +152,8 @@ def learning_rate_schedule(
   The arguments are a stage's keys. A `plateau` is constant here, as the trainer makes
   its cuts. The warm-up is the longer of `warmup_epochs` and `warmup_steps`.
   """
-  check_choice(
-    "A stage's schedule", schedule, ("constant", "step", "cosine", "plateau")
-  )
+  choices = "constant", "step", "cosine", "plateau"
+  check_choice("A stage's schedule", schedule, choices)
   warmup = max(warmup_steps, steps_in(warmup_epochs, steps_per_epoch))
   shape = optax.constant_schedule(learning_rate)
   if schedule == "step":

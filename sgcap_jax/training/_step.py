@@ -224,9 +224,8 @@ def _gradients(
   if not pieces.is_whole:
     names = jax.eval_shape(loss_terms, params, batch)
     if sum(map(_is_loss, names)) > 1:
-      all_counts = reduced(
-        pieces.sum(lambda x: counts_in(loss_terms(params, x)), batch)
-      )
+      device_counts = pieces.sum(lambda x: counts_in(loss_terms(params, x)), batch)
+      all_counts = reduced(device_counts)
   gradient = jax.grad(loss, has_aux=True)
   grads, terms = reduced(pieces.sum(lambda x: gradient(params, x), batch))
   share = 1 / jnp.maximum(terms["loss"].count, 1)

@@ -20,22 +20,15 @@ from sgcap_jax._errors import Stopped, UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import hardware, hosts, signals, storage, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
-from sgcap_jax._runtime.parallel import (
-  AXIS,
-  Data,
-  Mapped,
-  Parallel,
-  Predict,
-  predict_all,
-)
+from sgcap_jax._runtime.parallel import Data, Mapped, Parallel, Predict, predict_all
 from sgcap_jax.tasks import Task
 from sgcap_jax.training._feeding import Feeder, WithRegions
-from sgcap_jax.training._logs import Logs, Profiler, Speed
+from sgcap_jax.training._logs import Logs, Profiler, Reading, Speed, Throughput
 from sgcap_jax.training._optimizers import Schedule, is_over, rate_cut, validates_at
 from sgcap_jax.training._step import TrainState, make_step
-from sgcap_jax.training._throughput import Reading, Throughput
 
 _log = logging.getLogger(__name__)
+_VOTE_LAG = 2  # A vote to stop is read this many steps later, so that no device waits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +64,7 @@ class Stage:
       self.optimizer,
       accumulate=accumulate,
       steps_per_epoch=steps_per_epoch,
-      axis=AXIS,
+      axis=parallel.axis,
       batch_size=batch_size,
     )
     return parallel.map(
@@ -288,7 +281,7 @@ class Trainer:
   def _note_validation(
     self, stage: Stage, state: TrainState, validated: dict[str, PyTree], speed: Speed
   ) -> TrainState:
-    """Logs a validation. Notes it in the state if it is the best, or else as stale."""
+    """Logs a validation, and updates the state's best score or its count of misses."""
     score = validated.get("validation_score", np.float32(0))
     best = float(state.best_score)
     text = f"validation score {score:.4f}" if validated else "no validation"
@@ -313,9 +306,6 @@ class Trainer:
       scale = state.rate_scale * rate_cut(stage.schedule, stale)
       state = state.replace(stale=np.int32(stale), rate_scale=scale)
     return self.parallel.replicate(state)
-
-
-_VOTE_LAG = 2  # steps from a vote to stop until it is read, so that no device waits
 
 
 @contextlib.contextmanager

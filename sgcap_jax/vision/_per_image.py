@@ -15,9 +15,9 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hardware
 from sgcap_jax._runtime.parallel import AXIS, mesh_of
 
-_MEMORY_SHARE = 0.4  # of a device's memory, which a batch may take
+_MEMORY_SHARE = 0.4  # A batch may take this share of a device's memory.
 _LIVE_ARRAYS = 4  # An image's scratch space is about this many times its largest array.
-_MOST_IMAGES = 64  # in a batch. A larger one would waste more when it is padded.
+_MOST_IMAGES = 64  # A batch has no more, since a larger one needs more padding.
 _Numbered = list[tuple[int, PyTree]]  # inputs of one shape, with their positions
 
 

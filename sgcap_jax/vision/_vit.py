@@ -165,7 +165,7 @@ def _bicubic_weights(old: int, new: int) -> np.ndarray:
 
 Settings = Mapping[str, Any]  # the contents of a JSON file
 FILES = ("config.json", "preprocessor_config.json")
-_PREFIXES = ("vision_model.", "vit.", "dinov2.", "")  # start the image tower's names
+_PREFIXES = ("vision_model.", "vit.", "dinov2.", "")  # of the image tower's tensors
 
 
 class _ModelType(NamedTuple):
@@ -245,7 +245,7 @@ def from_torch(
     depth += 1
   if "token" not in params:
     params |= _head(tower.within("head."))
-  if has_clip_norms := tower.has("pre_layrnorm.weight"):  # The typo is `transformers`'.
+  if has_clip_norms := tower.has("pre_layrnorm.weight"):  # The typo is upstream.
     params["first_norm"] = tower.norm("pre_layrnorm")
 
   width, mlp_width = params["block0.fc1"]["kernel"].shape
@@ -274,10 +274,10 @@ def _preprocessing(
   """Returns the mean and std for pixels in [0, 1], and the filter that resizes them."""
   scale = settings.get("rescale_factor", 1 / 255) * 255
   scale = scale if settings.get("do_rescale", True) else 255
-  given = settings["image_mean"], settings["image_std"]
+  statistics = settings["image_mean"], settings["image_std"]
   mean, std = (
     tuple((np.broadcast_to(x, 3) / scale).tolist())
-    for x in (given if settings.get("do_normalize", True) else (0, 1))
+    for x in (statistics if settings.get("do_normalize", True) else (0, 1))
   )
   return mean, std, Image.Resampling(settings["resample"])
 

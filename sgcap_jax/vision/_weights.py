@@ -1,5 +1,6 @@
 """Finds and reads published weights: on disk, in `gs://`, or on Hugging Face."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -88,26 +89,17 @@ def beside(name: str, key: str, file: str) -> Path | None:
   return find(name, key, file)
 
 
-class _Tensors(StateDict):
+class _Tensors(collections.UserDict[str, np.ndarray]):
   """An open file's tensors in float32, each read when it is asked for."""
 
   def __init__(self, file: safetensors.safe_open) -> None:
+    super().__init__(dict.fromkeys(file.keys(), np.empty(0)))
     self._file = file
-    self._names = dict.fromkeys(file.keys())
 
   def __getitem__(self, name: str) -> np.ndarray:
     if name not in self:
       raise KeyError(name)
     return self._file.get_tensor(name).astype(np.float32, copy=False)
-
-  def __contains__(self, name: object) -> bool:
-    return name in self._names
-
-  def __iter__(self) -> Iterator[str]:
-    return iter(self._names)
-
-  def __len__(self) -> int:
-    return len(self._names)
 
 
 @contextlib.contextmanager

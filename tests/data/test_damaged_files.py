@@ -11,12 +11,12 @@ import writers
 from etils.epath import Path
 
 from sgcap_jax import UserError
+from sgcap_jax.data import _regions
 from sgcap_jax.data._captions import caption_files, captions
 from sgcap_jax.data._graphs import graph_files
 from sgcap_jax.data._images import joining
 from sgcap_jax.data._io import limits, streams
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._regions import region_files
 from sgcap_jax.tokenizers import UnicodeTokenizer
 
 IMAGES = writers.invent(0)
@@ -107,10 +107,10 @@ def test_regions(tmp_path, write):
   join = joining.Join({i: dict(file_name=i, coco_id=i, imgid="") for i in sizes})
 
   def read(issues):
-    files = region_files.find(place)
-    found = region_files.survey(files, join, sizes, sizes, issues)
+    files = _regions.find(place)
+    found = _regions.survey(files, join, sizes, sizes, issues)
     for image_id, at in found["places"].items():
-      record = region_files.record(files, at, image_id, sizes)
+      record = _regions.record(files, at, image_id, sizes)
       check_boxes(record["boxes"])
       assert record["features"].shape == (len(record["boxes"]), found["width"])
       assert np.isfinite(record["features"]).all()

@@ -246,14 +246,12 @@ def test_a_draw_finds_its_word_among_many():
 
 def test_teacher_forcing_replays_the_dropout_of_sampling():
   """Else the self-critical update would be for a policy that drew no sample."""
-  model, inputs = samples.MODELS["combined"], samples.inputs("", 0)
+  model, inputs = samples.MODELS["combined"], samples.inputs("no-graph", 0)
 
   @jax.jit
   def draw_and_replay(params):
-    decoder, keys = (
-      decoding.Decoder(model, params),
-      jax.random.split(jax.random.key(0), 3),
-    )
+    decoder = decoding.Decoder(model, params)
+    keys = jax.random.split(jax.random.key(0), 3)
     encoding = decoder.encode(*inputs, keys)
     drawn = decoding.sample(decoder, encoding, keys, max_length=6, count=4, top_k=1)
     return drawn, decoding.teacher_forced_logits(decoder, encoding, drawn)

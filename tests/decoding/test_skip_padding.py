@@ -104,7 +104,7 @@ def test_loss_and_gradients_are_those_of_the_plain_loop(name):
   assert quick._cache_size() == 1, "the token count must not set a compiled shape"
 
 
-@pytest.mark.parametrize("name", ["i", "hooked"])
+@pytest.mark.parametrize("name", ["obj", "hooked"])
 def test_the_trace_of_sampling_gives_the_gradients_of_teacher_forcing(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
   params = samples.params(model, *inputs)
@@ -128,7 +128,8 @@ def test_the_trace_of_sampling_gives_the_gradients_of_teacher_forcing(name):
     assert totals["loss"].total != 0
 
 
-@pytest.mark.parametrize("name", ["obj+rel-a", "i", "unusual"])
+# `test_steering` searches with two LSTMs.
+@pytest.mark.parametrize("name", ["obj+rel-a", "unusual"])
 def test_searches_find_the_same_captions(name):
   model, inputs = MODELS[name], samples.inputs(name, 0)
 

@@ -88,15 +88,15 @@ def test_unrolling_changes_no_caption_loss_or_gradient(name):
   model = samples.Unusual() if name == "unusual" else samples.MODELS[name]
   inputs = samples.inputs(name, 0)
   params = samples.params(model, *inputs)
-  batch = Batch(np.arange(3), *inputs, samples.captions(0, [[4, 2], [3, 0], [1, 4]], 4))
+  batch = Batch(np.arange(3), *inputs, samples.captions(0, [[3, 2], [2, 0], [1, 3]], 3))
   reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 6]], [[7, 8], [9]]])
 
   @functools.partial(jax.jit, static_argnums=0)
   def results(unroll, params):
-    captioning = tasks.Captioning(model, None, 4, unroll=unroll)
+    captioning = tasks.Captioning(model, None, 3, unroll=unroll)
     both = (
       tasks.CrossEntropy(captioning, scheduled_sampling=0.5),
-      tasks.SelfCritical(captioning, reward, baseline="greedy"),
+      tasks.SelfCritical(captioning, reward),
     )
 
     def loss(params):
@@ -105,7 +105,7 @@ def test_unrolling_changes_no_caption_loss_or_gradient(name):
       )
 
     encoded = captioning.encode(params, None, batch, KEYS[0])
-    drawn = decoding.sample(*encoded, KEYS, max_length=4, count=4, no_repeat_ngram=1)
+    drawn = decoding.sample(*encoded, KEYS, max_length=3, count=4, no_repeat_ngram=1)
     return jax.value_and_grad(loss)(params), drawn
 
   assert_close(results(True, params), results(False, params))

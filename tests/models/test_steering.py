@@ -25,9 +25,9 @@ from sgcap_jax import (
   tasks,
 )
 from sgcap_jax._pipeline.photos.descriptions import read_focus
-from sgcap_jax.data._batches.focuses import Focuses, Stated
+from sgcap_jax.data._batches.focuses import CaptionTuples, Focuses
 from sgcap_jax.decoding import _rules
-from sgcap_jax.models._captioners.guided import Guided
+from sgcap_jax.models._ensemble import Guided
 from sgcap_jax.models._steering import Steering
 from sgcap_jax.structs import Batch
 
@@ -178,8 +178,10 @@ def test_a_counted_noun_agrees_with_its_count(typed, forms):
 
 def test_a_caption_draws_only_what_it_states(tmp_path):
   captions = ["A red dog on a sofa.", "", "a zebra", "two cats in a zoo"]
-  stated = Stated.cached(captions, tmp_path)
-  np.testing.assert_equal(Stated.cached(captions, tmp_path), Stated.of(captions))
+  stated = CaptionTuples.cached(captions, tmp_path)
+  np.testing.assert_equal(
+    CaptionTuples.cached(captions, tmp_path), CaptionTuples.parse(captions)
+  )
   positions, epochs = np.tile([0, 1, 2, 3, -1], (1400, 1)), np.arange(1400)
   drawn = Focuses(stated, 4, WORDS, 0.5, seed=1).load(positions, epochs)
 
@@ -311,22 +313,16 @@ def test_guidance_extrapolates_from_the_plain_log_probabilities():
   np.testing.assert_allclose(found, 1.5 * focused - 0.5 * plain, atol=1e-4)
 
 
-@pytest.mark.parametrize("is_guided", [False, True])
-def test_an_ensemble_of_one_model_twice_gives_its_focused_captions(is_guided):
+def test_an_ensemble_of_one_model_twice_gives_its_focused_captions():
+  """Guidance runs each model both with its focus and without."""
   model = MODELS["lstm"]
   params = samples.params(model, *INPUTS)
 
+  @functools.partial(jax.jit, static_argnums=0)
   def search(model, params):
-    if is_guided:
-      model, params = Guided(model, 0.5), {"model": params}
-
-    @jax.jit
-    def run(params):
-      decoder = decoding.Decoder(model, params)
-      encoding = decoder.encode(*INPUTS).focused(random_focus(1))
-      return decoding.beam_search(decoder, encoding, max_length=6, beam_size=2)
-
-    return run(params)
+    decoder = decoding.Decoder(Guided(model, 0.5), {"model": params})
+    encoding = decoder.encode(*INPUTS).focused(random_focus(1))
+    return decoding.beam_search(decoder, encoding, max_length=6, beam_size=2)
 
   tokens, scores = search(model, params)
   twice = models.Ensemble((model, model))

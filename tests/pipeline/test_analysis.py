@@ -17,7 +17,7 @@ import samples
 
 from sgcap_jax import decoding, main
 from sgcap_jax._pipeline.runs.workdir import Workdir
-from sgcap_jax.models._captioners.ensemble import Ensemble
+from sgcap_jax.models._ensemble import Ensemble
 
 SETTINGS = {
   "data.source": "coco",

@@ -14,7 +14,7 @@ import runs
 from sgcap_jax._pipeline import check
 from sgcap_jax._runtime import hardware, hosts, parallel, prefetching, tuning
 from sgcap_jax.training import _feeding
-from sgcap_jax.training._throughput import Reading, Throughput
+from sgcap_jax.training._logs import Reading, Throughput
 
 ON_CPU = jax.default_backend() == "cpu"
 

@@ -24,7 +24,7 @@ def captioning(model, **options):
   return tasks.Captioning(model, score=None, max_length=LENGTH, **options)
 
 
-def real_setting(name="combined"):
+def real_setting(name="obj"):
   model, inputs = samples.MODELS[name].clone(dropout=0.0), samples.inputs(name, 0)
   captions = samples.captions(0, [[5, 2], [3, 0], [1, 4]], 5)
   return model, samples.params(model, *inputs), Batch(np.arange(3), *inputs, captions)
@@ -61,7 +61,7 @@ def test_the_validation_loss_is_the_unsmoothed_loss(unroll):
 
 
 def test_scheduled_sampling_starts_at_its_epoch_and_stops_rising():
-  model, params, batch = real_setting("obj")
+  model, params, batch = real_setting()
   plain = totals(tasks.CrossEntropy(captioning(model)), params, batch)["loss"].total
   task = tasks.CrossEntropy(captioning(model), 0.0, 0.8, 0.4, sampling_every=2)
   at = functools.partial(jax.jit(task.loss), params, task.constants, batch, KEY)
@@ -160,7 +160,7 @@ def test_the_sampled_eos_receives_gradient(skip_padding):
 
 
 def test_dropout_can_be_off_in_the_self_critical_stage():
-  model, params, batch = real_setting("obj")
+  model, params, batch = real_setting()
   reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 6]], [[7]]])
 
   def loss(rate, **options):
@@ -171,15 +171,14 @@ def test_dropout_can_be_off_in_the_self_critical_stage():
 
 
 def test_a_self_critical_step_stays_on_the_device():
-  model, params, batch = real_setting()
+  model, params, batch = real_setting("combined")
   reward = metrics.CiderD.from_references([[[4, 5, 6]], [[5, 6]], [[7]]])
   task = tasks.SelfCritical(captioning(model, unroll=True), reward, baseline="greedy")
-  program = jax.jit(task.loss).lower(params, task.constants, batch, KEY, 0).as_text()
+  traced = jax.jit(task.loss).trace(params, task.constants, batch, KEY, 0)
+  program = traced.lower().as_text()
   assert "dot_general" in program
   assert "callback" not in program
-  assert "while[" not in str(
-    jax.make_jaxpr(task.loss)(params, task.constants, batch, KEY, 0)
-  )
+  assert "while[" not in str(traced.jaxpr)
 
 
 @pytest.mark.parametrize("options", [{"samples": 1}, {"baseline": "mean"}])

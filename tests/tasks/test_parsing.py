@@ -11,8 +11,8 @@ from parsing_samples import CLASSES, PREDICATES, iou, random_boxes, truth_of
 from sgcap_jax import _boxes, defaults, models
 from sgcap_jax.metrics import _recall
 from sgcap_jax.structs import GraphBatch, Parse
+from sgcap_jax.tasks._parser_tasks import Relations
 from sgcap_jax.tasks._parsing import DELTA_SCALE, Objects, Parsing
-from sgcap_jax.tasks._relations import Relations
 
 PARSING = Parsing(models.MessagePassing(CLASSES, PREDICATES), triple_nms=0.4)
 N = 13

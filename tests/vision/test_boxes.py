@@ -10,7 +10,7 @@ import pytest
 from parsing_samples import iou, random_boxes, truth_of
 
 from sgcap_jax import _boxes
-from sgcap_jax.tasks import _proposals, _subsampling
+from sgcap_jax.tasks import _parser_tasks
 from sgcap_jax.vision._proposals import AnchorScores, ProposalNetwork
 
 
@@ -66,7 +66,7 @@ def test_a_draw_is_at_most_half_positive_and_filled_with_negatives(
 ):
   kinds = np.repeat([0, 1, 2], [positives, negatives, 30 - positives - negatives])
   first = np.arange(30) == 1
-  draw = jax.jit(_subsampling.subsample, static_argnums=3)
+  draw = jax.jit(_parser_tasks.subsample, static_argnums=3)
   chosen, mask = jax.device_get(
     draw(jax.random.key(0), kinds == 0, kinds == 1, 8, first)
   )
@@ -98,13 +98,13 @@ def test_the_anchors_loss_is_faster_rcnns():
       errors = np.abs(deltas[i] - _boxes.encode(truth.boxes[box], anchors[i]))
       total += np.where(errors < 1 / 9, 4.5 * errors**2, errors - 1 / 18).sum()
   scored = AnchorScores(anchors, jnp.asarray(logits), jnp.asarray(deltas))
-  found = jax.jit(lambda key: _proposals.anchor_loss(scored, truth, key, 256))(
+  found = jax.jit(lambda key: _parser_tasks.anchor_loss(scored, truth, key, 256))(
     jax.random.key(0)
   )
   assert found == pytest.approx(total / 4, rel=1e-5)
 
   # With the border's anchors, the last is the second box's best, and the third is not.
-  positive, negative, _ = jax.jit(_proposals.label_anchors)(
+  positive, negative, _ = jax.jit(_parser_tasks.label_anchors)(
     anchors, truth, border_anchors=True
   )
   assert np.flatnonzero(positive).tolist() == [0, 1, 5]

@@ -26,7 +26,7 @@ from sgcap_jax._pytrees import Params
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import Batches
-from sgcap_jax.data._batches.focuses import Focuses, Stated
+from sgcap_jax.data._batches.focuses import CaptionTuples, Focuses
 from sgcap_jax.data._batches.random_batches import random_batch
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import CiderD
@@ -69,7 +69,7 @@ class Assembly:
     if not (share and self.captioning.model.can_steer):
       return train
     captions = [text for example in train.examples for text in example.captions]
-    stated = Stated.cached(captions, self.prepared.data_dir)
+    stated = CaptionTuples.cached(captions, self.prepared.data_dir)
     return train.with_focuses(
       Focuses(stated, len(captions), self.lexicon.words, share, self.sources.seed)
     )

@@ -31,9 +31,8 @@ from sgcap_jax.metrics import _recall
 from sgcap_jax.models import FrequencyBaseline
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
+from sgcap_jax.tasks._parser_tasks import Proposals, Relations
 from sgcap_jax.tasks._parsing import Parsing
-from sgcap_jax.tasks._proposals import Proposals
-from sgcap_jax.tasks._relations import Relations
 from sgcap_jax.vision import _backbones
 from sgcap_jax.vision._per_image import PerImage
 

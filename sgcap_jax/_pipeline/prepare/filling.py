@@ -154,7 +154,7 @@ def fill_retrieved(
   else:
     captions = _captions_to_index(images)
     entries = [(feature(i), retrieval.stated(x)) for i, x in captions.items()]
-    index = GraphIndex.of(network, entries, _numbered(list(captions), families))
+    index = GraphIndex.build(network, entries, _numbered(list(captions), families))
 
   source = RetrievedGraphs(settings, index)
   inputs = {"features": regions.fingerprint.key}

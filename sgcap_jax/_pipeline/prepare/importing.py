@@ -12,6 +12,7 @@ from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.workdir import RULES
 from sgcap_jax._runtime import hosts
+from sgcap_jax.data import _regions
 from sgcap_jax.data._captions import caption_files, captions, given_splits, splits
 from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._captions.formats import triples
@@ -22,8 +23,7 @@ from sgcap_jax.data._images import copies, joining, photo_files, sizes
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Graph, Record, graph_to_record
-from sgcap_jax.data._regions import region_files
-from sgcap_jax.data._regions.region_formats import RegionFiles
+from sgcap_jax.data._regions import RegionFiles
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
@@ -82,7 +82,7 @@ class _CaptionReader:
       return []
     images = captions.read_files(self.files, DataIssues(self._sources.data.skip_bad))
     return [
-      AnnotatedImage.of_any_id(
+      AnnotatedImage.with_any_id(
         x.image_id, x.file_name, triples.as_graph(x.triples), x.where
       )
       for x in images
@@ -200,7 +200,7 @@ class Importer:
   def find_regions(self) -> RegionFiles | None:
     settings = self._sources.regions
     if settings.source == "files":
-      return region_files.find(self._place("regions.files"), self.caption_files.paths())
+      return _regions.find(self._place("regions.files"), self.caption_files.paths())
     if settings.files and self._sources.uses_regions:
       raise UserError("regions.files is read only with --config.regions.source=files.")
     return None
@@ -259,7 +259,7 @@ class Importer:
     def size_of(name: str, where: str) -> list[float] | None:
       keys = {"coco_id": names.coco_id(name), "file_name": name}
       image_id = next(iter(self._join.lookup(keys).values()), None)
-      return sizes.of_image(known, image_id, where) if image_id else None
+      return sizes.look_up(known, image_id, where) if image_id else None
 
     def cleaned(issues: DataIssues) -> Iterator[tuple[joining.Keys, AnnotatedImage]]:
       triples = self._reader.graphs(files.graphs) if files.format == "table" else None
@@ -310,7 +310,7 @@ class Importer:
     def survey() -> Record:
       _log.info("Looking through %s.", some(files.paths(), 2))
       issues = self.new_issues()
-      layout = region_files.survey(files, self._join, images, known, issues, join_by)
+      layout = _regions.survey(files, self._join, images, known, issues, join_by)
       return layout | {"flaws": vars(issues)}
 
     key = ["regions", list(inputs.items()), self._sources.data.skip_bad]
@@ -321,7 +321,7 @@ class Importer:
     def records(ids: Sequence[str]) -> Iterator[Record]:
       for image_id in ids:
         with DataIssues(skips=False).record():
-          yield region_files.record(files, places[image_id], image_id, known)
+          yield _regions.record(files, places[image_id], image_id, known)
 
     store = self._open(builders.SgcapRegions, Fingerprint(settings, inputs))
     if not store.is_complete():

@@ -1,4 +1,4 @@
-"""Draws a focus for each training caption, from the caption's objects and triples."""
+"""Draws each training caption's focus: an object or triple that it mentions."""
 
 import array
 import base64
@@ -20,14 +20,14 @@ _CACHE_VERSION = 3  # Raise it when `caption_tuples` changes.
 _TRIPLE_WEIGHT = 4  # An object weighs 1, so about two focuses in three are triples.
 
 
-class Stated(NamedTuple):
+class CaptionTuples(NamedTuple):
   """The objects and triples that a list of captions state, as numbers."""
 
   names: list[str]  # the distinct nouns and predicates, after an empty name at 0
   rows: np.ndarray  # [M, 4] a caption's position, then three positions in `names`
 
   @classmethod
-  def of(cls, captions: Sequence[str]) -> "Stated":
+  def parse(cls, captions: Sequence[str]) -> "CaptionTuples":
     """Parses the captions. An attribute is put before its object, as in "red car"."""
     names, rows = {"": 0}, array.array("i")
     for position, caption in enumerate(captions):
@@ -40,10 +40,10 @@ class Stated(NamedTuple):
     return cls(list(names), np.array(rows, "<i4").reshape(-1, 4))
 
   @classmethod
-  def cached(cls, captions: Sequence[str], data_dir: Path) -> "Stated":
+  def cached(cls, captions: Sequence[str], data_dir: Path) -> "CaptionTuples":
     def compute() -> tuple[list[str], str]:
       _log.info("Finding the objects and triples of %d captions.", len(captions))
-      names, rows = cls.of(captions)
+      names, rows = cls.parse(captions)
       return names, base64.b64encode(rows.tobytes()).decode()
 
     key = "stated", _CACHE_VERSION, digests.of_value(captions)
@@ -55,29 +55,29 @@ class Focuses:
   """Gives some of the captions a focus, which is drawn anew in each epoch.
 
   Args:
-    stated: the captions' tuples. Those whose nouns are not in `words` are left out.
-    captions: the number of captions.
+    tuples: the captions' tuples. Those whose nouns are not in `words` are left out.
+    count: the number of captions.
     words: the vocabulary.
     share: the chance that a caption gets a focus, if it states anything.
     seed: decides the draw, together with the epoch and the caption's position.
   """
 
   def __init__(
-    self, stated: Stated, captions: int, words: Vocabulary, share: float, seed: int
+    self, tuples: CaptionTuples, count: int, words: Vocabulary, share: float, seed: int
   ) -> None:
     forms = WordForms(words)
     nouns, predicates = (
-      np.stack([forms.encode_part(x.split(), is_predicate) for x in stated.names])
+      np.stack([forms.encode_part(x.split(), is_predicate) for x in tuples.names])
       for is_predicate in (False, True)
     )
     self._parts = np.stack([nouns, predicates, nouns])  # [3, names, L, F]
     is_usable = nouns[:, -1, 0] != 0
     is_usable[0] = True
-    rows = stated.rows[is_usable[stated.rows[:, 1::2]].all(axis=1)]
+    rows = tuples.rows[is_usable[tuples.rows[:, 1::2]].all(axis=1)]
     self._tuples = np.vstack([rows[:, 1:], np.zeros(3, np.int32)])  # Row -1 is empty.
     weights = np.where(rows[:, 2] == 0, 1, _TRIPLE_WEIGHT)
     self._cumulative_weights = np.cumsum(weights)
-    self._caption_weights = np.bincount(rows[:, 0], weights, captions + 1)
+    self._caption_weights = np.bincount(rows[:, 0], weights, count + 1)
     self._share, self._seed = share, seed
     self._drawn = functools.lru_cache(4)(self._draw)
 

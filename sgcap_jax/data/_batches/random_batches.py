@@ -1,9 +1,11 @@
 """Made-up batches, to test and time a captioner without data."""
 
+# The structs' fields are typed as JAX arrays, and here they get NumPy's.
+# mypy: disable-error-code="arg-type"
+
 import numpy as np
 
 from sgcap_jax._text.vocabulary import EOS, NUM_SPECIAL
-from sgcap_jax.data._records import Fields
 from sgcap_jax.structs import Batch, Regions, SceneGraph
 
 _CAPTIONS = 5
@@ -59,10 +61,8 @@ def random_batch(
   captions = np.where(time == ends, EOS, zipf(words, _CAPTIONS, length) * (time < ends))
   features = rng.random((images, regions, width), np.float32).astype(np.float16)
   real_objects = object_mask.sum(axis=1).reshape(images, 1, 1)
-  region_fields: Fields = dict(
-    features=features, boxes=boxes(regions), mask=mask(regions), whole=features[:, 0]
-  )
-  graph_fields: Fields = dict(
+  grid = Regions(features, boxes(regions), mask(regions), whole=features[:, 0])
+  graph = SceneGraph(
     labels=zipf(labels, objects),
     boxes=boxes(objects),
     object_mask=object_mask,
@@ -70,6 +70,4 @@ def random_batch(
     predicates=zipf(labels, relations),
     relation_mask=mask(relations),
   )
-  batch: Fields = dict(index=np.arange(images, dtype=np.int32), captions=captions)
-  graph = SceneGraph(**graph_fields)
-  return Batch(regions=Regions(**region_fields), graph=graph, **batch)
+  return Batch(np.arange(images, dtype=np.int32), grid, graph, captions)

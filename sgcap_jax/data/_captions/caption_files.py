@@ -1,8 +1,8 @@
 """Finds a data set's files of captions and of splits, in one listing of its folder.
 
-Each kind of layout claims files as the captions, and the strongest claim is followed.
-If that claim holds rival sets of files, they are refused by name. The files that are
-left then go to `split_lists`, where the lists of splits claim theirs.
+The known layouts are tried in order, and the first that matches any files is used. If
+it matches several unrelated sets of files, an error names them. `split_lists` then
+looks among the remaining files for lists of each split's images.
 """
 
 import collections
@@ -74,11 +74,12 @@ class CaptionFiles:
   Attributes:
     files: the files of captions.
     is_coco: whether the ids in these files are COCO's, and not the user's own numbers.
-    is_named: whether the user named the captions, so that lists may be of other ones.
+    is_named: whether the user named the captions' file. Nearby lists may then be
+      meant for other captions.
     karpathy_file: `dataset_coco.json`, if it is read for its splits alone.
     karpathy_lists: Karpathy's lists of held-out images, each with its split.
     named_lists: the other lists whose names tell their splits.
-    candidates: the files whose contents suggest a list. The images will decide.
+    candidates: files that look like lists. They count only if they name the images.
     shards: the files of TFDS's data set, if the captions are in those.
   """
 
@@ -102,7 +103,7 @@ class CaptionFiles:
     return bool(self.karpathy_lists or (self.is_coco and has_file))
 
   def paths(self) -> list[Path]:
-    """Lists every file that is sure to be read, which no candidate is."""
+    """Lists the files that are certain to be read, and so not the `candidates`."""
     lists = filter(None, [self.karpathy_file, *self.karpathy_lists, *self.named_lists])
     return [*self.captions, *self.shards, *lists]
 
@@ -115,14 +116,14 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     raise UserError(f"data.captions is {captions}, which is not a file.")
   if not (folder := root or (captions and captions.parent)):
     raise nothing_found(root, source)
-  claims = _CaptionClaims(listing.Listing(folder), source)
-  if not (files := claims.with_other_splits(captions) if captions else claims.best()):
+  finder = _CaptionSearch(listing.Listing(folder), source)
+  if not (files := finder.with_other_splits(captions) if captions else finder.best()):
     raise nothing_found(root, source)
   first, paths = files[0].path, [file.path for file in files]
   if tfds_coco.is_info(first):
     shards = [part.shard.path for part in tfds_coco.parts(first)]
     return CaptionFiles([CaptionFile(first)], shards=shards)
-  lists = split_lists.ListSearch(claims.listing, paths)
+  lists = split_lists.ListSearch(finder.listing, paths)
   if first.name == _KARPATHY_FILE:
     return CaptionFiles(files, candidates=lists.by_contents(taken=(), depth=0))
 
@@ -166,22 +167,21 @@ def search(root: Path | None, *file_names: str) -> list[Path]:
 def _all_or_none(root: Path | None, list_names: Sequence[str]) -> list[Path]:
   """Finds a published set of split lists, and refuses a set that is incomplete."""
   if 0 < len(lists := search(root, *list_names)) < len(list_names):
-    raise UserError(
-      f"Found {some(lists)} alone. Splits need all of {some(list_names)}."
-    )
+    needed = some(list_names)
+    raise UserError(f"Found {some(lists)} alone. Splits need all of {needed}.")
   return lists
 
 
-class _CaptionClaims:
-  """The claims that each kind of layout makes on the files of one folder."""
+class _CaptionSearch:
+  """Finds the caption files in one folder, with a method for each known layout."""
 
   def __init__(self, files: listing.Listing, source: str) -> None:
     self.listing, self._root, self._split_of = files, files.root, files.split_of
     self._source = source
 
   def best(self) -> list[CaptionFile]:
-    """Asks the layouts in order of strength, and takes the first that claims files."""
-    claims = (
+    """Tries the layouts in order of priority, and returns the first one's files."""
+    layouts = (
       self._near_root,
       lambda: self._describe(self._published),
       lambda: self._one_set(_with_captions(self._below_root)),
@@ -189,17 +189,17 @@ class _CaptionClaims:
       lambda: self._one_set(self._doubtful),
       self._unreadable,
     )
-    return next(filter(None, (claim() for claim in claims)), [])
+    return next(filter(None, (layout() for layout in layouts)), [])
 
   def with_other_splits(self, path: Path) -> list[CaptionFile]:
-    """Claims the file that the user named, and its siblings if it is for training."""
+    """Returns the user's file and, if it is for training, the other splits' files."""
     is_cocos = self._source == "coco" and path.name in COCO_NAMES
     is_training = self._split_of(path) == "train" and not is_cocos
     siblings = self._siblings(path) if is_training else []
     return self._describe([path, *filter(caption_formats.probe, siblings)])
 
   def _near_root(self) -> list[CaptionFile]:
-    """Claims captions near the root. Only a user's table outranks published files."""
+    """Finds captions near the root. Beside COCO or Flickr, only a table counts."""
     if self._published and self._source != "custom":
       return []
     paths = [path for path in self._near if path not in self._published]
@@ -234,7 +234,7 @@ class _CaptionClaims:
     return self._only_one(rivals)
 
   def _test_captions_beside(self, paths: list[Path]) -> list[Path]:
-    """Finds files like `captions_test2017.json`, which others in COCO's layout have."""
+    """Finds files like `captions_test2017.json`, as in data sets laid out like COCO."""
     known = {None, "train", *(names.parse_split_name(x.stem).split for x in paths)}
     return [
       path
@@ -246,7 +246,7 @@ class _CaptionClaims:
     ]
 
   def _beside_photographs(self) -> list[CaptionFile]:
-    """Claims text files named after photographs, unless they are few and have rivals."""
+    """Finds a text file for each photograph, unless few have one and a table exists."""
     texts = self._sidecars
     photos = sum(map(names.has_suffix, self.listing.walk(self._root)))
     if not texts or (2 * len(texts) < photos and self._doubtful):
@@ -254,18 +254,16 @@ class _CaptionClaims:
     first_text = "".join(streams.top_lines(self._root / next(iter(texts))))
     if first_text and not any(map(str.isalpha, first_text)):
       return []  # These are a detector's labels, which are numbers.
-    return [
-      CaptionFile(self._root / text, photo=photo) for text, photo in texts.items()
-    ]
+    return [CaptionFile(self._root / x, photo=photo) for x, photo in texts.items()]
 
   @functools.cached_property
   def _doubtful(self) -> list[Path]:
-    """The files near the root that have a format, but may hold outputs or labels."""
+    """The readable files near the root, which may also hold results or labels."""
     near = (path for path in self._below_root if path in self._near)
     return list(filter(caption_formats.probe, near))
 
   def _unreadable(self) -> list[CaptionFile]:
-    """Claims the file most like captions, so that its reader can say what is wrong."""
+    """Picks the file most like captions, so that its reader can say what is wrong."""
     called = list(filter(caption_formats.is_called_captions, self._near))
     likely = [
       x for x in self._near if x.suffix != ".txt" or "caption" in x.name.lower()
@@ -292,10 +290,10 @@ class _CaptionClaims:
     return text_lines.match_sidecars(in_order)
 
   def _one_set(self, paths: list[Path]) -> list[CaptionFile]:
-    """Chooses the files that together are one data set's captions, or refuses rivals.
+    """Chooses the files of one data set's captions, and raises if that is unclear.
 
-    A set called `captions` wins. Otherwise a set that names no split and a set with a
-    training file are rivals, unless the second is only the first's images by split.
+    A file called `captions` is preferred. Otherwise a file without a split and a set of
+    files by split are in conflict, unless the set only repeats that file's images.
     """
     if not (paths := self._without_copies(paths)):
       return []
@@ -309,9 +307,8 @@ class _CaptionClaims:
     self._only_one([files[0] for files in rivals])
     chosen = rivals[0]
     splits = set(map(self._split_of, chosen))
-    chosen += [
-      x for x in self._parts_of(chosen[0], paths) if self._split_of(x) not in splits
-    ]
+    parts = self._parts_of(chosen[0], paths)
+    chosen += [path for path in parts if self._split_of(path) not in splits]
     siblings = [] if None in splits else self._siblings(chosen[0])
     if empty := [path for path in siblings if path not in chosen]:
       _log.warning("Found no captions in %s.", some(empty))
@@ -320,7 +317,7 @@ class _CaptionClaims:
     return self._describe(chosen)
 
   def _only_one(self, paths: list[Path]) -> list[Path]:
-    """Refuses a choice between files that are not copies of each other."""
+    """Drops copies of a file, and raises if more than one file is then left."""
     if len(paths := self._without_copies(paths)) > 1:
       raise UserError(
         f"The captions in {self._root} could be any of {some(paths)}. Name one with "
@@ -383,7 +380,7 @@ class _CaptionClaims:
     return list(sets.values())
 
   def _set_key(self, path: Path) -> Hashable:
-    """Gives what the paths of all the files in one set of captions have in common."""
+    """Returns a key that is equal for the train, val and test files of one set."""
     folders = listing.folders_between(self._root, path)
     if not self._split_of(path):  # Each folder of photographs may have such a file.
       return path.name, len(folders)
@@ -405,8 +402,8 @@ class _CaptionClaims:
 
 
 def _worth_opening(paths: Iterable[Path]) -> list[Path]:
-  """Keeps the files whose suffix a format has, unless there is one for each image."""
-  suffixes = caption_formats.suffixes()
+  """Keeps files with a known suffix, except where each image has its own such file."""
+  suffixes = {x for kind in caption_formats.FORMATS.values() for x in kind.suffixes}
   files = [x for x in paths if x.suffix.lower() in suffixes and x.name[0] not in ".~"]
   uncrowded = set(listing.without_crowds(files))
   kept = (x for x in files if x in uncrowded or names.parse_split_name(x.stem).split)

@@ -10,6 +10,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions.formats import coco, table, text_lines
 from sgcap_jax.data._captions.formats.columns import WORKBOOKS, CaptionSource
+from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
@@ -26,9 +27,7 @@ class Format(NamedTuple):
 
   detect: Callable[[CaptionSource], bool]
   read: Callable[[CaptionSource, DataIssues], list[CaptionedImage]]
-  suffixes: tuple[
-    str, ...
-  ] = ()  # A search of a folder opens the files that have these.
+  suffixes: tuple[str, ...] = ()  # A search opens only files with these suffixes.
 
 
 # The first format that detects a file reads it. The last three take a file with any
@@ -36,7 +35,7 @@ class Format(NamedTuple):
 FORMATS = {
   "sidecar": Format(lambda source: source.photo is not None, text_lines.read_sidecar),
   "workbook": Format(table.is_workbook, table.read_workbook, WORKBOOKS),
-  "TFDS": Format(coco.is_tfds, coco.read_tfds),
+  "TFDS": Format(lambda source: tfds_coco.is_info(source.path), coco.read_tfds),
   "Karpathy": Format(coco.is_karpathy, coco.read_karpathy, (".json",)),
   "COCO": Format(coco.is_annotations, coco.read_annotations, (".json",)),
   "JSON rows": Format(table.is_json, table.read_json, (".json",)),
@@ -46,16 +45,12 @@ FORMATS = {
 }
 
 
-def suffixes() -> set[str]:
-  return {suffix for kind in FORMATS.values() for suffix in kind.suffixes}
-
-
 def read(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   return FORMATS[_detect(source) or _nearest_format(source)].read(source, issues)
 
 
 def probe(path: Path) -> str | None:
-  """Names a file's format. A broken table counts as a table, so that it is refused."""
+  """Detects a file's format. A damaged table counts, so that reading it raises."""
   suffix = path.suffix.lower()
   if suffix == ".json" and (length := path.stat().length) > _LARGE_JSON_BYTES:
     ends = (storage.read_range(path, at, _END_BYTES) for at in (0, length - _END_BYTES))

@@ -1,7 +1,8 @@
-"""Reads captions: a data set's into the records of its store, and a file's to score."""
+"""Reads a data set's captions for its store, and results and references to score."""
 
 import collections
 import dataclasses
+import itertools
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -51,7 +52,7 @@ def read(
   test_fraction: float,
   photos: Photographs | None = None,
 ) -> Records:
-  """Reads, tokenises and splits the captions. A split that nothing gives is hashed."""
+  """Reads and tokenises the captions. Missing val or test splits are drawn by hash."""
   photos = photos or Photographs()
   given = with_given_splits(files, issues)
   images = tokenize(given.images, tokenizer, issues)
@@ -176,10 +177,8 @@ def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Imag
   """Reads a file's images, and makes their file names relative to the root."""
   images = caption_formats.read(CaptionSource(file.path, photo=file.photo), issues)
   sample = [x.file_name for x in images[:20] if not names.coco_id(x.file_name)]
-  folders = (
-    x for x in file.folders for y in sample if root and (root / x / y).is_file()
-  )
-  folder = next(folders, None)
+  places = itertools.product(file.folders, sample)
+  folder = next((x for x, name in places if root and (root / x / name).is_file()), None)
   for image in images:
     image.file_split = file.split
     if folder:
@@ -272,9 +271,8 @@ def by_reference_ids(
   matched = {}
   for key, caption in results.items():
     ids = [key, names.id_of_photo(key), by_coco_id.get(key), names.coco_id(key)]
-    if (
-      key not in known and not key.isdecimal() and len(alike := by_path.named(key)) == 1
-    ):
+    may_be_path = key not in known and not key.isdecimal()
+    if may_be_path and len(alike := by_path.named(key)) == 1:
       ids.insert(1, alike[0])
     if (image_id := next((i for i in ids if i and i in known), key)) in matched:
       raise UserError(f"There is a second caption for image {image_id}. Keep one.")
@@ -285,7 +283,7 @@ def by_reference_ids(
 
 
 def _are_coco_entries(value: object) -> bool:
-  """Tells whether a list is of COCO's entries, with no rival column for the caption."""
+  """Tells whether a value is a list of COCO's {image_id, caption} entries."""
   first = value[0] if isinstance(value, list) and value else None
   if not isinstance(first, dict) or not first.keys() >= {"image_id", "caption"}:
     return False
@@ -294,16 +292,13 @@ def _are_coco_entries(value: object) -> bool:
   return is_text and columns.RESULTS.roles(keys)["caption"] == [keys.index("caption")]
 
 
-def _coco_references(
-  content: dict[str, object], path: Path, issues: DataIssues
-) -> Images:
+def _coco_references(content: Record, path: Path, issues: DataIssues) -> Images:
   """Reads COCO's references. Scoring needs no list of images, so none is checked."""
   file_names, entries = {}, content.get("images")
   for entry in entries if isinstance(entries, list) else ():
     with DataIssues(skips=True).record():
-      file_names[fields.identifier(entry, "id", "")] = fields.name(
-        entry, "file_name", ""
-      )
+      image_id = fields.identifier(entry, "id", "")
+      file_names[image_id] = fields.name(entry, "file_name", "")
   return [
     CaptionedImage(i, file_names.get(i, ""), texts, f"{path}, image {i}")
     for i, texts in coco.parse_annotations(content, path, issues).items()

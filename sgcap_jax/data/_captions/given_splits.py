@@ -29,12 +29,12 @@ class Given:
   images: Images
   # The ids of the images that are in `train` only because nothing gave them a split.
   open: set[str] = dataclasses.field(default_factory=set)
-  is_final: bool = False  # No missing split may be hashed, as these are Karpathy's.
+  is_final: bool = False  # These are Karpathy's splits, so no others are drawn.
   lists: Sequence[Path] = ()  # the candidates that turned out to give splits
 
 
 def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
-  """Gives the images their owner's splits, and refuses a list that nothing explains."""
+  """Applies the owner's splits. Raises if a list of images has no clear split."""
   taken = [None] if files.has_karpathys_splits else list(files.named_lists.values())
   claimed, unclaimed = split_lists.claim(files.candidates, images, taken, issues)
   lists = {**files.named_lists, **claimed}
@@ -51,12 +51,11 @@ def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
 def on_disk(
   ids: Sequence[str], paths: Mapping[str, Path], root: Path
 ) -> dict[str, str]:
-  """Gives the held-out splits that the folders of these images' photographs name."""
+  """Maps image ids to val or test, where their photograph's folder is named so."""
   folders = {i: listing.folders_between(root, paths[i]) for i in ids if i in paths}
   by_folder = names.splits_of_paths({i: "/".join([*x, ""]) for i, x in folders.items()})
-  return {
-    i: split for i, split in _if_informative(by_folder).items() if split != "train"
-  }
+  informative = _if_informative(by_folder)
+  return {i: split for i, split in informative.items() if split != "train"}
 
 
 def _follow_owner(
@@ -71,10 +70,8 @@ def _follow_owner(
     by_folder = _splits_of_photo_names(images)
   kept = []
   for image in images:
-    file_split, folder_split = (
-      by_file.get(image.image_id),
-      by_folder.get(image.image_id),
-    )
+    file_split = by_file.get(image.image_id)
+    folder_split = by_folder.get(image.image_id)
     if (image.split, file_split) == ("train", "test"):
       why = f"{image.where}: {image.file_name} is in a test file, and given as train."
       issues.refuse(f"{why} Move it, or change its split.", image.image_id)
@@ -90,9 +87,8 @@ def _follow_owner(
   groups = splits.groups(kept).values()
   rest = [x for members in groups if not any(y.split for y in members) for x in members]
   open_ids = {image.image_id for image in rest}
-  kept = splits.spread_over_groups(
-    [x for x in kept if x.image_id not in open_ids], issues
-  )
+  assigned = [image for image in kept if image.image_id not in open_ids]
+  kept = splits.spread_over_groups(assigned, issues)
   if "train" in listed_splits or "train" in by_file.values():
     for image in rest:
       issues.note("images in no split list: left out", image.where)
@@ -105,7 +101,7 @@ def _follow_owner(
 
 
 def _if_informative(by_image: Mapping[str, str | None]) -> dict[str, str]:
-  """Keeps the images' splits, unless they divide nothing, as when all are in `val/`."""
+  """Returns the images' splits, or {} if they divide nothing, as when all are val."""
   kinds = set(by_image.values())
   if len(kinds) < 2 or kinds <= {"train", None}:
     return {}
@@ -152,10 +148,9 @@ def _follow_lists(
       image.split = split
       kept.append(image)
     else:
-      why = (
-        f"{image.file_name} is {image.split} in {image.where}, but {split} in {where}"
-      )
-      issues.refuse(f"{why}. Make them agree.", image.image_id)
+      first = f"{image.file_name} is {image.split} in {image.where}"
+      why = f"{first}, but {split} in {where}. Make them agree."
+      issues.refuse(why, image.image_id)
   return kept, {split for split, _ in listed.values()}
 
 

@@ -17,14 +17,12 @@ from sgcap_jax.data._captions.formats import columns, table
 from sgcap_jax.data._io import arrays, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
-# These files are looked into only so that a list in one is refused, and not missed.
+# These files are opened only to raise an error if they seem to list a split.
 BINARY_SUFFIXES = (".npy", ".pkl", ".pickle", ".p")
 _NAME_AND_LABEL = re.compile(rf"(.+{names.PHOTO_SUFFIX})(?:#\d+|(\s.*))", re.IGNORECASE)
 _REMARK = re.compile("split|set|type|mode|name|version|info")  # as in "type": "train"
 _TITLE_LINES = 6  # A header is among this many first lines.
-_PICKLE_CODES = (
-  100_000  # Only this many of a pickle's first instructions are looked at.
-)
+_PICKLE_CODES = 100_000  # Only this many of a pickle's instructions are read.
 _LONGEST_LINE = 100_000
 
 
@@ -52,9 +50,8 @@ def read(path: Path, issues: DataIssues) -> Iterator[Entry]:
   if suffix == ".json":
     return _read_json(path)
   if suffix in columns.JSON_LINES:
-    return (
-      _parse_json_entry(x, where) for where, x in streams.json_lines(path, issues)
-    )
+    lines = streams.json_lines(path, issues)
+    return (_parse_json_entry(value, where) for where, value in lines)
   if suffix in BINARY_SUFFIXES:
     return _read_binary(path)
   return _read_workbook(path) if suffix in columns.WORKBOOKS else _read_text(path)
@@ -108,8 +105,8 @@ def _parse_json_entry(value: object, where: str) -> Entry:
 def _read_binary(path: Path) -> Iterator[Entry]:
   """Yields what could be images' names in an array or a pickle, which is never run.
 
-  An array with repeats holds labels, and not names. So many files hold numbers that
-  these count only in a file that names a split and has no other text.
+  An array with repeated values holds labels, and not names. Numbers are taken for image
+  ids only if the file names a split and has no other text.
   """
   file = io.BytesIO(path.read_bytes())
   with arrays.decoding(str(path), "an array or a pickle"):

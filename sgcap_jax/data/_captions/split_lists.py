@@ -1,8 +1,8 @@
-"""Accounts for every file that lists images' names, whatever the file is called.
+"""Finds the files that list the images of a split, whatever those files are called.
 
-Lists near the captions claim a split by their names. Any other list claims one by its
-name or its entries, if that split is still free. Rival claims are refused by name, and
-so is a list that claims nothing, unless it could change no image's split.
+A list near the captions gets its split from its name. Any other list gets one from its
+name or its entries, if that split has no list yet. Two lists for one split are an
+error. So is a list without a split, unless it could change no image's split.
 """
 
 import collections
@@ -22,7 +22,6 @@ from sgcap_jax.data._captions.list_entries import BINARY_SUFFIXES, Entry
 from sgcap_jax.data._io import listing, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
-from sgcap_jax.data._regions import region_formats
 
 Lists = Mapping[Path, str | None]  # each list's split; None if each entry gives its own
 _TEXT_SUFFIXES = (".txt", ".lst", ".list", ".csv", "")
@@ -32,6 +31,8 @@ _LARGEST_BYTES_READ_WHOLE = 2**23  # This is room for the names of all COCO's im
 _ENTRIES_SAMPLED, _BYTES_SAMPLED = 50, 2**12
 _ALL_SPLITS = re.compile(r"(?:.*[-_ .])?(?:split|partition)s?", re.IGNORECASE)
 _BOX = re.compile(r"\d+(?: +[01]?\.\d+){4}")  # as in a detector's `labels/train_1.txt`
+# A row of region features has an id, the image's two sizes, and then base64.
+_FEATURES = re.compile(rb"^[^\t\n]+\t\d+\t\d+\t(?:\d+\t)?[\w+/=']{12}", re.M)
 _TRAINVAL = re.compile(r"train\W?_?val", re.IGNORECASE)
 
 
@@ -82,7 +83,7 @@ class ListSearch:
     )
 
   def by_contents(self, taken: Collection[Path], depth: int) -> list[Candidate]:
-    """Finds the files that may be lists, down to `depth` folders, but for `taken`."""
+    """Finds the possible lists down to `depth` folders, other than those `taken`."""
     root = self._listing.root
     parts = {
       file: posixpath.splitext(posixpath.basename(file).casefold())
@@ -156,7 +157,7 @@ def claim(
   taken_splits: Collection[str | None],
   issues: DataIssues,
 ) -> tuple[Lists, dict[Path, set[str]]]:
-  """Lets each candidate that lists these images claim a split that has no list yet.
+  """Gives each candidate that lists these images its split, unless that is taken.
 
   None among `taken_splits` stands for a list that gives every split.
 
@@ -193,14 +194,13 @@ def claim(
     if is_list and is_plain and divides_images:
       unclaimed.setdefault(path, ids)
   lists = _without_unions({path: name.split for path, name in claims.items()})
-  _refuse_rivals(
-    {x: (lists[x], (x.parent, claims[x].subject)) for x in lists if lists[x]}
-  )
+  named = (path for path in lists if lists[path])
+  _refuse_rivals({x: (lists[x], (x.parent, claims[x].subject)) for x in named})
   return lists, unclaimed
 
 
 def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> None:
-  """Refuses the unused lists that name an image whose split no other file settles."""
+  """Raises if an unused list names an image that gets its split from no other file."""
   paths = [path for path, ids in unclaimed.items() if ids - settled]
   if binary := [path for path in paths if path.suffix.lower() in BINARY_SUFFIXES]:
     raise UserError(
@@ -241,7 +241,7 @@ def _is_called_only_splits(path: Path) -> bool:
 
 
 def _is_binary_split(path: Path) -> bool:
-  """Tells whether a NumPy file or a pickle is called as the list of a split is."""
+  """Tells whether a NumPy file or a pickle is named after a split, like `val.npy`."""
   is_array = path.suffix.lower() == ".npy" and names.split_of_file(path.name).split
   is_binary = path.suffix.lower() in BINARY_SUFFIXES
   return is_binary and (bool(is_array) or _is_called_only_splits(path))
@@ -251,8 +251,9 @@ def _may_be_a_list(path: Path) -> bool:
   """Tells whether a file is visible, and holds neither features nor boxes."""
   if path.name[0] in ".~" or not path.is_file() or path.stat().length > _LARGEST_BYTES:
     return False
-  has_boxes = any(map(_BOX.match, _top_lines(path)[:1]))
-  return not has_boxes and not region_formats.holds_features(path)
+  if names.is_tsv(path) and _FEATURES.search(storage.read_range(path, 0, 1000)):
+    return False
+  return not any(map(_BOX.match, _top_lines(path)[:1]))
 
 
 def _is_text(path: Path) -> bool:
@@ -292,7 +293,7 @@ def _first_entries(path: Path) -> list[Entry]:
 
 
 def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
-  """Reads all the entries. Damage raises in a plain list, and cuts a table short."""
+  """Reads all entries. If the file is damaged, only a plain list raises an error."""
   entries: list[Entry] = []
   try:
     entries.extend(list_entries.read(path, DataIssues(skips=True)))
@@ -303,7 +304,7 @@ def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
 
 
 def _count_labels(entry: Entry, photo_stems: Collection[str]) -> int:
-  """Counts an entry's words beside its name. Only a photograph's name has spaces."""
+  """Counts an entry's words other than the image's name, which may contain spaces."""
   is_one_name = names.stem(entry.name.casefold()) in photo_stems
   return len(entry.labels) + (0 if is_one_name else len(entry.name.split()[1:]))
 

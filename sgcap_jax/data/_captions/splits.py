@@ -14,9 +14,7 @@ from sgcap_jax.data._records import CaptionedImage
 
 Images = list[CaptionedImage]
 _log = logging.getLogger(__name__)
-_LEEWAY = (
-  0.1  # A hashed split may be larger or smaller than its share by this fraction.
-)
+_LEEWAY = 0.1  # A drawn split may miss its wanted size by this fraction.
 
 
 def hashed_fraction(image_id: str, salt: str) -> float:
@@ -49,13 +47,14 @@ def spread_over_groups(images: Images, issues: DataIssues) -> Images:
   """Gives a whole group its members' split, and refuses a group with none or two."""
   kept = []
   for members in groups(images).values():
-    given = {image.split: image for image in members if image.split}
-    if len(given) == 1:
-      kept += [dataclasses.replace(image, split=next(iter(given))) for image in members]
+    by_split = {image.split: image for image in members if image.split}
+    if len(by_split) == 1:
+      (split,) = by_split
+      kept += [dataclasses.replace(image, split=split) for image in members]
       continue
     why = "has no split, though other images do. Give it train, val or test."
-    if given:
-      places = " and ".join(f"{split} ({x.where})" for split, x in given.items())
+    if by_split:
+      places = " and ".join(f"{x.split} ({x.where})" for x in by_split.values())
       why = f"is in the group {members[0].group!r}, which is in {places}. Choose one."
     for image in members:
       issues.refuse(f"{image.where}: {image.file_name} {why}", image.image_id)
@@ -109,7 +108,7 @@ def hold_out(
 
 
 def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, Images]:
-  """Gathers the images that must share a split, under the name that is hashed."""
+  """Groups the images that must share a split, by the name that decides the draw."""
   stable_names = _stable_names(images)
   merged_into: dict[str, str] = {}
 

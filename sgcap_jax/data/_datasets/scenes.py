@@ -118,9 +118,8 @@ def _write(root: Path, count: int, seed: int) -> None:
     graphs.append({"image_id": image_id, **_as_visual_genome(scene)})
   storage.write_json(root / visual_genome.GRAPHS, graphs, indent=None)
   storage.write_json(root / visual_genome.IMAGE_DATA, image_data, indent=None)
-  storage.write_json(
-    captions_file, {"images": images, "annotations": annotations}, None
-  )
+  content = {"images": images, "annotations": annotations}
+  storage.write_json(captions_file, content, indent=None)
 
 
 def _as_visual_genome(scene: Scene) -> dict[str, object]:

@@ -13,10 +13,11 @@ from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import relation_datasets
-from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, Place
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles
 from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations, PlacedImage
 
 _FORMATS = [kind for kind in graph_files.FORMATS.values() if kind.files_for_parsers]

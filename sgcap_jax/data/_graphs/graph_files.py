@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._graphs.formats import graph_format
 from sgcap_jax.data._graphs.formats.genome_subsets import Gqa, Msdn, Vg150
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat, SizeOf
 from sgcap_jax.data._graphs.formats.graph_lines import GraphLines, TriplesTable
 from sgcap_jax.data._graphs.formats.predictions import SceneGraphBenchmark, Sgae
 from sgcap_jax.data._graphs.formats.relation_datasets import CocoRelations, Vrd
 from sgcap_jax.data._graphs.formats.visual_genome import VisualGenome
+from sgcap_jax.data._io import listing, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 
@@ -27,14 +27,14 @@ BENCHMARK = SceneGraphBenchmark.name
 
 def find(path: Path, with_attributes: bool = False) -> GraphFiles:
   """Finds the graphs in a file, or in a folder that holds one set of them."""
-  place = graph_format.Place(path)
+  place = listing.Place(path)
   if place.suffix == ".npy":
     raise UserError(f"{path} is one of SGAE's files. Name the folder of its graphs.")
   detected = (GraphFiles(x.name, paths) for x in _ORDER if (paths := x.detect(place)))
   if (first := next(detected, None)) is None:
     raise UserError(
       f"{path} is in none of the formats of graphs in docs/features.md: its first "
-      f"entry has the keys {some(graph_format.first_keys(path)) or 'none'}."
+      f"entry has the keys {some(streams.first_keys(path)) or 'none'}."
       if place.is_file
       else f"Found no scene graphs in {path}. Point graphs.files at their file or "
       "folder (docs/features.md lists the formats), or choose another graphs.source."

@@ -85,7 +85,7 @@ class GraphIndex:
   families: np.ndarray | None = None
 
   @classmethod
-  def of(
+  def build(
     cls,
     settings: Record,
     images: Sequence[tuple[np.ndarray, Shares]],

@@ -35,11 +35,11 @@ _SIGNATURE_WIDTH = 20
 _AT_ONCE = 256
 _FLAT = 6  # Pixels that differ by this many levels of 255 count as one colour.
 _MOST_STRETCH, _MOST_SHIFT = 0.4, 0.4
-_DAMPING = 100  # This stops a picture from sliding along an axis without edges.
+_DAMPING = 100  # This keeps the fit stable along an axis that has no edges.
 _MOST_ROUGH_ERROR = 0.35  # as a share of the thumbnail's standard deviation
 # Copies may differ by `_NOISE` levels of 255, plus what a shift of `_SLIP` pixels does.
 _NOISE, _SLIP = 5.0, 0.3
-_MARGIN = 1 / 16  # Blurring falsifies a picture's edges, so they are not compared.
+_MARGIN = 1 / 16  # Blurring distorts a picture's edges, so they are not compared.
 _MOST_GAIN = 0.1  # A copy may be brighter or darker by this share.
 Picture = np.ndarray | None  # a photograph after `shrink`, or None if it is unreadable
 Load = Callable[[int], Picture]
@@ -140,8 +140,8 @@ def _merge_near_copies(
         if not sets.connected(a, b) and _agree(load(a), load(b), warp):
           sets.merge(a, b)
           grown.add(a)
-    # The members of a large set are each other's only candidates. So each set shrinks
-    # to one delegate, and the sets that have grown search again.
+    # In a large set of copies, the nearest neighbours are all in that same set. So the
+    # search is repeated with one picture from each set, for the sets that have grown.
     delegates = {sets[x]: x for x in searched.tolist()}
     searched = np.array([*delegates.values()])
     asking = np.unique([delegates[sets[x]] for x in grown])

@@ -17,8 +17,8 @@ from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-Keys = dict[str, str | None]  # what a record calls its image, by the way of naming
-# A way of naming is a rival of the best if it finds over this share as many images.
+Keys = dict[str, str | None]  # a record's names for its image, by the kind of key
+# A second kind of key is checked too, if it matches over this share as many images.
 _RIVAL_SHARE = 0.5
 _JOIN_BY = {"stem": "file_name"}  # Users choose stems with join_by=file_name.
 
@@ -44,7 +44,7 @@ def keys_of(image: AnnotatedImage) -> Keys:
 
 
 class Join:
-  """An index of the captioned images, under each way of naming an image."""
+  """Looks up captioned images by any kind of key: id, COCO id, file name or imgid."""
 
   def __init__(self, images: Mapping[str, Record]) -> None:
     self._ids: dict[str, dict[str, str | None]] = {}
@@ -89,9 +89,9 @@ class Join:
   def match(
     self, records: Iterable[tuple[Keys, T]], what: str, join_by: str = "auto"
   ) -> dict[str, list[T]]:
-    """Groups records by image, under one way of naming for all of them.
+    """Groups records by the image that they match, using one kind of key for all.
 
-    That way is `join_by`, or with "auto" the one that finds the most images.
+    That kind is `join_by`, or with "auto" the one that matches the most images.
     """
     ways: dict[str, dict[str, list[T]]] = {}
     has_other_imgids = False
@@ -140,7 +140,7 @@ def richest(
 def _check_agree(
   ways: Mapping[str, Mapping[str, list[T]]], best: str, what: str
 ) -> None:
-  """Refuses the `best` way of naming if a rival pairs the records differently."""
+  """Raises if two kinds of key, such as id and file name, pair records differently."""
   owners = {id(record): i for i, records in ways[best].items() for record in records}
   for way in (way for way in ways if len(ways[way]) > _RIVAL_SHARE * len(ways[best])):
     for image_id, records in ways[way].items():

@@ -21,7 +21,7 @@ from sgcap_jax.data._store import digests
 
 T = TypeVar("T")
 DRAWING = (".graph.png", ".graph.svg")  # The graphs that we draw have these endings.
-# A name in the captions never finds these formats, which often lie beside a JPEG.
+# These formats often lie beside a JPEG, so they are never matched to a caption.
 _OTHER_PICTURES = names.RAW_SUFFIXES | {
   *(".hif", ".pnm", ".pbm", ".tga", ".psd", ".j2k", ".dcm", ".exr", ".hdr", ".svg"),
 }
@@ -103,7 +103,7 @@ def search(
     if files := list(filter(is_file, (x / image["file_name"] for x in folders))):
       matches[image_id] = files
   paths = {image_id: files[0] for image_id, files in matches.items()}
-  # If the captions list both a.jpg and images/a.jpg, neither is a rival of the other.
+  # If the captions list both a.jpg and images/a.jpg, those are two separate images.
   taken = set(paths.values())
   for files in matches.values():
     files[1:] = [file for file in files[1:] if file not in taken]
@@ -207,7 +207,7 @@ def locate(
 def readable(
   paths: Mapping[str, Path], data_dir: Path, issues: DataIssues
 ) -> dict[str, Path]:
-  """Decodes each photograph to find the bad ones, before a store lists its images."""
+  """Decodes each photograph, and returns those that are not damaged."""
 
   def problem(path: Path) -> str | None:
     try:

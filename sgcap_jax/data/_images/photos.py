@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from etils.epath import Path
-from ml_collections import ConfigDict
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from sgcap_jax._errors import UserError
@@ -39,7 +38,7 @@ _TURNS = {
   8: Image.Transpose.ROTATE_90,
 }
 _ON_ITS_SIDE = (5, 6, 7, 8)
-_LEAST_SIDE = 1024  # No JPEG is reduced below this, so small ones suit every network.
+_LEAST_SIDE = 1024  # No JPEG is reduced below this size, whatever the network.
 # Photographs of over this many pixels are decoded by these few threads, to bound the
 # memory. A lock would not do, since the allocator keeps freed memory for each thread.
 _DECODERS = {
@@ -74,10 +73,6 @@ class PixelRules(NamedTuple):
   deep_pixels: str = "robust"
   reduce_jpegs: bool = True
 
-  @classmethod
-  def of(cls, data: ConfigDict) -> "PixelRules":
-    return cls(data.deep_pixels, data.reduce_jpegs)
-
 
 DEFAULT_RULES = PixelRules()
 
@@ -105,7 +100,7 @@ class Decoding:
     return self.decode(path, lambda photo: shrink(photo.image))
 
   def describe(self, path: Path) -> str:
-    """Tells from the header how a file will be scaled or reduced, or returns ""."""
+    """Describes how decoding will scale or reduce a file, for its fingerprint."""
     with contextlib.suppress(UserError), _opened(path) as stored:
       if _is_deep(stored):
         return DEEP_PIXEL_RULES[self.rules.deep_pixels]

@@ -28,7 +28,7 @@ def known(images: photo_files.Images, root: Path | None, data_dir: Path) -> Size
   return sizes
 
 
-def of_image(sizes: Sizes, image_id: str, where: str) -> list[float]:
+def look_up(sizes: Sizes, image_id: str, where: str) -> list[float]:
   if image_id not in sizes:
     raise UserError(
       f"{where} has boxes in pixels, but the size of image {image_id} is not known. "

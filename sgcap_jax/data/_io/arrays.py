@@ -42,7 +42,7 @@ def decoding(where: str, kind: str) -> Iterator[None]:
 
 
 def open_hdf5(local_path: os.PathLike[str] | str) -> "h5py.File":
-  import h5py  # It is imported late, so that the benchmark can run without it.
+  import h5py  # The import is late so that the benchmark runs without h5py.
 
   return h5py.File(local_path)
 
@@ -142,7 +142,7 @@ def load_dict(path: Path) -> dict[Any, Any]:
     npy_header(file)
     data = file.read()
     for code, argument, _ in pickletools.genops(data):
-      # The unpickler would make room for whatever position a damaged file names.
+      # A huge memo index in a damaged file would make the unpickler exhaust memory.
       if code.name.endswith("PUT") and int(argument or 0) > length:
         raise ValueError("it names a position past its end")
     (content,) = _Unpickler(io.BytesIO(data), encoding="latin-1").load().state[-1]

@@ -4,8 +4,10 @@ import functools
 import re
 import reprlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
+
+from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._io import limits, names
@@ -35,7 +37,7 @@ def get(record: Json, key: str, where: str) -> Json:
 
 
 def first_key(record: Json, *keys: str) -> str:
-  """Chooses the first of a field's spellings that a record has, or else the first."""
+  """Returns the first of `keys` that the record has, or `keys[0]` if it has none."""
   return next((x for x in keys if isinstance(record, dict) and x in record), keys[0])
 
 
@@ -53,6 +55,12 @@ def listed(record: Json, key: str, what: str, where: str) -> list[Json]:
   values = field(record, key, list, where)
   limits.check(len(values), what, where)
   return values
+
+
+def rows(content: Json, key: str, path: Path) -> Iterator[tuple[str, Json]]:
+  """Yields (location for error messages, item) for the list `key` of a JSON file."""
+  for position, row in enumerate(field(content, key, list, file := str(path))):
+    yield f"{file}, {key}[{position}]", row
 
 
 def number(record: Json, key: str, where: str) -> float:
@@ -95,19 +103,17 @@ def clean_label(text: str) -> str:
 
 
 def label_list(values: list[Json], where: str) -> list[str]:
-  return [
-    label({"name": value}, "name", f"{where}[{i}]") for i, value in enumerate(values)
-  ]
+  return [label({"name": x}, "name", f"{where}[{i}]") for i, x in enumerate(values)]
 
 
 def attributes(record: Json, where: str, issues: DataIssues) -> Sequence[str]:
   """Reads an object's distinct attributes from a text, a list or a JSON object."""
-  if not (given := record.get("attributes")):
+  if not (values := record.get("attributes")):
     return ()
-  if not isinstance(given, list):
-    given = list(given.values()) if isinstance(given, dict) else [given]
+  if not isinstance(values, list):
+    values = list(values.values()) if isinstance(values, dict) else [values]
   labels = []
-  for value in given:
+  for value in values:
     try:
       text = str(value) if type(value) is int else value
       labels.append(label({"attributes": text}, "attributes", where))

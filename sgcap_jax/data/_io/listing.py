@@ -1,17 +1,19 @@
-"""Lists a data set's folder once, for all the searches for captions and splits."""
+"""Lists each folder once, for the searches for captions, graphs and regions."""
 
 import collections
+import contextlib
 import functools
 import math
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from etils.epath import Path
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import names
+from sgcap_jax.data._io import names, streams
 
 DEEPEST = 3  # Captions and lists are looked for this many folders below the root.
 _CROWD = 100  # This many files with one suffix are taken to be a file for each image.
@@ -30,7 +32,7 @@ _RUN_FILES = {"config.json", "data.json", "metrics.jsonl", "export.json"}
 
 
 class _Contents(NamedTuple):
-  """The names in one folder. Paths for 100,000 photographs would take seconds."""
+  """The names in one folder, as strings, since making 100,000 paths takes seconds."""
 
   folders: set[str]
   files: list[str]
@@ -42,6 +44,42 @@ def files_under(top: Path) -> list[Path]:
     return [top]
   paths = [top / name for name in Listing(top).walk(top, with_hidden=True)]
   return [path for path in paths if storage.is_remote(top) or path.is_file()]
+
+
+class Place:
+  """A file or folder that a user named, in which each format looks for its files."""
+
+  def __init__(self, path: Path, ignored: Collection[Path] = ()) -> None:
+    self.path, self.is_file, self._ignored = path, path.is_file(), ignored
+    self.suffix = path.suffix.lower() if self.is_file else ""
+
+  @functools.cached_property
+  def children(self) -> list[Path]:
+    paths = storage.children(self.path)
+    return [x for x in paths if x.name[0] != "." and x not in self._ignored]
+
+  @functools.cached_property
+  def subfolders(self) -> list["Place"]:
+    return [Place(x, self._ignored) for x in self.children if not x.suffix]
+
+  def itself_or_children(self) -> list[Path]:
+    return [self.path] if self.is_file else self.children
+
+  def named(self, *names: str) -> list[Path]:
+    return [x for name in names for x in self.children if x.name == name]
+
+  def ending(self, end: str) -> list[Path]:
+    return [x for x in self.children if x.name.lower().endswith(end)]
+
+  def with_keys(self, *keys: str) -> list[Path]:
+    """Returns [path] if it is a JSON file whose first entry has these keys, or []."""
+    return [self.path] if self._keys.issuperset(keys) else []
+
+  @functools.cached_property
+  def _keys(self) -> set[str]:
+    with contextlib.suppress(UserError):  # Bad JSON is reported if no format matches.
+      return set(streams.first_keys(self.path) if self.suffix == ".json" else ())
+    return set()
 
 
 class Listing:
@@ -75,7 +113,7 @@ class Listing:
         pending += [f"{prefix}{name}/" for name in reversed(inner)]
 
   def files_in(self, folder: Path) -> list[Path]:
-    """Lists a folder's visible files, but for photographs and the text beside each."""
+    """Lists a folder's visible files, except photographs and their own .txt files."""
     files = filter(_is_visible, self._read(os.fspath(folder)).files)
     parts = [os.path.splitext(name) for name in files]
     photos = {stem for stem, suffix in parts if suffix.lower() in names.PHOTO_SUFFIXES}
@@ -148,7 +186,7 @@ def _read_bucket(top: str) -> dict[str, _Contents]:
 def without_crowds(
   paths: Iterable[Path], place: Callable[[Path], Hashable] = lambda path: path.parent
 ) -> list[Path]:
-  """Leaves out files that share their suffix with very many others in one place."""
+  """Drops files if their folder, or `place`, has 100 or more with the same suffix."""
   kinds = {path: (place(path), path.suffix) for path in paths}
   counts = collections.Counter(kinds.values())
   return [path for path, kind in kinds.items() if counts[kind] < _CROWD]

@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+from etils.epath import Path
+
 T = TypeVar("T")
 # Suffixes that Pillow may not open are here too, so that such a file gets an error.
 PHOTO_SUFFIXES = {
@@ -20,6 +22,7 @@ RAW_SUFFIXES = {
   *(".orf", ".rw2", ".rwl", ".raw", ".pef", ".srw", ".x3f", ".3fr", ".fff", ".iiq"),
   *(".erf", ".kdc", ".dcr", ".mef", ".mos", ".mrw", ".gpr"),
 }
+_TSV_NAME = re.compile(r"[^.].*\.tsv(\.\d+)?", re.IGNORECASE)
 _NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 _COCO_STEM = re.compile(r"(?:coco_\w+_)?([0-9]{12})", re.IGNORECASE)
 
@@ -44,6 +47,11 @@ def without_suffix(name: str) -> str:
 def has_suffix(name: str) -> bool:
   """Tells whether a name ends with a photograph's suffix."""
   return without_suffix(name) != clean_path(name)
+
+
+def is_tsv(path: Path) -> bool:
+  """Tells whether a file is a TSV, or a numbered part of one such as `a.tsv.0`."""
+  return bool(_TSV_NAME.fullmatch(path.name))
 
 
 def stem(name: str) -> str:
@@ -108,7 +116,7 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class SplitName(NamedTuple):
-  """A name's split and its other words: `birds_devImages` is val, `birds images`."""
+  """The split in a name, and its other words: `birds_dev` is "val" and ("birds",)."""
 
   split: str | None
   rest: tuple[str, ...]
@@ -152,7 +160,7 @@ def split_of_file(name: str) -> SplitName:
 
 
 def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
-  """Maps folders to splits. `birds_val` is a split only beside, say, `birds_train`."""
+  """Maps folders to splits. `birds_val` counts only beside one like `birds_train`."""
   named = {
     folder: name for folder in folders if (name := parse_split_name(folder)).split
   }
@@ -165,7 +173,7 @@ def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
 
 
 def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
-  """Finds splits inside words: `birdstest` is one beside `birdsval`, but not alone."""
+  """Finds splits glued to a word, as in `birdstest` beside `birdsval`."""
   by_rest: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
   for stem in sorted(x for x in stems if not parse_split_name(x).split):
     for split, spellings in _SPELLINGS.items():

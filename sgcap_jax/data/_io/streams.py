@@ -1,6 +1,7 @@
 """Reads text and JSON files one record at a time."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import json
@@ -27,7 +28,7 @@ def top_lines(path: Path, count: int = 50) -> list[str]:
 
 
 def lines(path: Path) -> Iterator[str]:
-  """Yields the lines, with their endings, of UTF-8 or of UTF-16 that has its mark."""
+  """Yields a file's lines with their endings. It is UTF-8, or UTF-16 with a BOM."""
   with storage.open_binary(path) as raw:
     is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     raw.seek(0)
@@ -51,13 +52,13 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def placed_lines(path: Path) -> Iterator[tuple[str, str]]:
-  """Yields each line that is not blank, after its place for use in messages."""
+  """Yields (location for error messages, line) for each line that is not blank."""
   numbered = enumerate(lines(path), 1)
   return ((f"{path}, line {number}", line) for number, line in numbered if line.strip())
 
 
 def json_lines(path: Path, issues: DataIssues) -> Iterator[tuple[str, Json]]:
-  """Yields the place and the JSON value of each line."""
+  """Yields (location for error messages, JSON value) for each line."""
   for where, line in placed_lines(path):
     try:
       yield where, json.loads(line)
@@ -85,6 +86,13 @@ def json_items(path: Path, kind: type | None = None) -> Generator[Json, None, No
       f"{path}, entry {count}: {why}. The file should be one whole, non-empty JSON "
       f"{shape}. If it was cut short, get it again."
     ) from error
+
+
+def first_keys(path: Path) -> list[str]:
+  """Reads the keys of the first entry of a JSON list or object."""
+  with contextlib.closing(json_items(path)) as items:
+    _, entry = next(items)
+  return list(entry) if isinstance(entry, dict) else []
 
 
 def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Json]]:

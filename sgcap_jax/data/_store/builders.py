@@ -51,7 +51,7 @@ class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=Tru
   """Describes a store to TFDS. The fingerprint's `key` names its TFDS config."""
 
   VERSION = tfds.core.Version("1.0.0")
-  SHARD_SIZE = 8192  # Hosts share out whole shards, and a kill loses one at most.
+  SHARD_SIZE = 8192  # Each host writes whole shards, and a crash loses one.
 
   def __init__(self, data_dir: Path, key: str, settings: Record) -> None:
     self.settings = settings
@@ -162,7 +162,7 @@ class RecordReader:
     self, shards: Sequence[Path], shard_size: int, features: tfds.features.FeaturesDict
   ) -> None:
     self._shards, self._shard_size = shards, shard_size
-    self._local = functools.cache(storage.local)  # Each call would ask the bucket.
+    self._local = functools.cache(storage.local)  # Uncached, each read asks the bucket.
     self._identity = object()
     weakref.finalize(self, _open_and_keep.cache_clear)
     self._decoders = {name: _decoder(feature) for name, feature in features.items()}
@@ -178,9 +178,8 @@ class RecordReader:
         "be prepared again."
       ) from error
     fields = tf_example_pb2.Example.FromString(record).features.feature
-    return {
-      k: decode(fields[k].bytes_list.value) for k, decode in self._decoders.items()
-    }
+    decoders = self._decoders.items()
+    return {name: decode(fields[name].bytes_list.value) for name, decode in decoders}
 
 
 def open_shard(path: Path) -> ArrayRecordReader:

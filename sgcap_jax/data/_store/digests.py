@@ -110,9 +110,8 @@ def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
   key = of_value([hosts.index(), names])  # Each host may see other inode numbers.
   cache = cache_dir and cache_dir / "sgcap_digests" / f"{key}.json"
-  entries = (
-    {k: v for k, v in read_cache(cache).items() if _is_entry(v)} if cache else {}
-  )
+  stored = read_cache(cache) if cache else {}
+  entries = {name: entry for name, entry in stored.items() if _is_entry(entry)}
   began = time.time_ns()
   versions = _file_versions(names)
   changed = [x for x in versions if entries.get(x, [None])[0] != versions[x]]

@@ -41,7 +41,7 @@ class ImagesLeft(NamedTuple):
   to_compute: int  # The rest of `to_write` are copied from an earlier store.
 
 
-class _StoreManifest(NamedTuple):
+class _Manifest(NamedTuple):
   """What a store was made from, and the images that it holds."""
 
   fingerprint: Fingerprint
@@ -57,7 +57,7 @@ class _StoreManifest(NamedTuple):
     storage.write_json(folder / _MANIFEST, content, indent=None)
 
   @classmethod
-  def read(cls, folder: Path) -> "_StoreManifest | None":
+  def read(cls, folder: Path) -> "_Manifest | None":
     """Returns None if the file is missing or damaged. Older ones have no digest."""
     content = digests.read_cache(folder / _MANIFEST)
     if "digest" in content and content.pop("digest") != digests.of_value(content):
@@ -144,8 +144,8 @@ class Store:
     self.path = Path(self._builder.data_dir)
 
   @functools.cached_property
-  def _manifest(self) -> _StoreManifest:
-    if not (manifest := _StoreManifest.read(self.path)):
+  def _manifest(self) -> _Manifest:
+    if not (manifest := _Manifest.read(self.path)):
       file = self.path / _MANIFEST
       raise UserError(f"{file} is missing or damaged. `sgcap prepare` writes it again.")
     return manifest
@@ -179,9 +179,8 @@ class Store:
   def is_complete(self) -> bool:
     def check() -> bool:
       is_described = all(digests.read_cache(self.path / name) for name in _TFDS_FILES)
-      return (
-        is_described and bool(_StoreManifest.read(self.path)) and not self._missing()
-      )
+      has_manifest = bool(_Manifest.read(self.path))
+      return is_described and has_manifest and not self._missing()
 
     hosts.check_same({self._builder.name: self.fingerprint.key}, "the inputs of")
     return hosts.on_leader(check)
@@ -212,15 +211,13 @@ class Store:
       make_records: yields the records of the ids that it is given.
       one_input_each: whether the fingerprint's n-th input alone decides the n-th
         record. If so, an earlier store with the same settings may supply the record.
-      issues: are stored, so that later commands can report them without the files.
+      issues: the flaws in the input files, stored for later commands to report.
     """
     name = self._builder.name
     if earlier := self._earlier_stores():
       changes = "; ".join(_plain_changes(earlier[0].fingerprint, self.fingerprint))
       _log.info("%s: making a new store, because %s.", name, changes)
-    manifest = _StoreManifest(
-      self.fingerprint, self._origin, ids, issues or DataIssues()
-    )
+    manifest = _Manifest(self.fingerprint, self._origin, ids, issues or DataIssues())
     hosts.on_leader(lambda: manifest.write(self.path))
     self._manifest, self.ids = manifest, list(ids)
     reusable = self._reusable_records(earlier) if one_input_each else {}
@@ -230,9 +227,8 @@ class Store:
       reused = {i: data for i in ids if i in reusable and (data := reusable[i]())}
       fresh = make_records([i for i in ids if i not in reused])
       for i in ids:
-        yield reused.get(i) or builders.serialize(
-          {"image_id": i, **next(fresh)}, features
-        )
+        record = {} if i in reused else {"image_id": i, **next(fresh)}
+        yield reused.get(i) or builders.serialize(record, features)
         on_each()
 
     shards = self._shards()
@@ -288,7 +284,7 @@ class Store:
     stores = []
     for folder in storage.children(self.path.parent.parent):
       path = folder / self.path.name
-      manifest = _StoreManifest.read(path) if path != self.path else None
+      manifest = _Manifest.read(path) if path != self.path else None
       if manifest and manifest.origin == self._origin:
         stores.append(Store(type(self._builder), self._data_dir, manifest.fingerprint))
     return sorted(stores, key=lambda x: -storage.modified(x.path / _MANIFEST))

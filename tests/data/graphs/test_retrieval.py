@@ -33,7 +33,7 @@ def invent(seed, count):
 
 
 def index_of(features, captions):
-  return GraphIndex.of(
+  return GraphIndex.build(
     {}, [*zip(features, map(retrieval.stated, captions), strict=True)]
   )
 

@@ -35,11 +35,9 @@ def read_annotations(source: CaptionSource, issues: DataIssues) -> list[Captione
   """Reads a file like `captions_val2014.json`, whose images may each have a `split`."""
   path, images = source.path, []
   captions = parse_annotations(source.json, path, issues)
-  for position, entry in enumerate(
-    fields.field(source.json, "images", list, str(path))
-  ):
+  for where, entry in fields.rows(source.json, "images", path):
     with issues.record():
-      image = _parse_image(entry, f"{path}, images[{position}]")
+      image = _parse_image(entry, where)
       image.captions = captions.pop(image.image_id, [])
       with issues.record(image.image_id):
         if entry.get("split") not in (None, ""):
@@ -56,14 +54,10 @@ def parse_annotations(
 ) -> dict[str, list[str]]:
   """Gathers the captions of each image id, without those that are flagged."""
   captions: dict[str, list[str]] = {}
-  annotations = fields.field(content, "annotations", list, file := str(path))
-  for position, annotation in enumerate(annotations):
-    where = f"{file}, annotations[{position}]"
+  for where, annotation in fields.rows(content, "annotations", path):
     with issues.record():
       image_id = fields.identifier(annotation, "image_id", where)
-      if any(
-        fields.is_true(annotation[x], x, where) for x in _FLAGS if x in annotation
-      ):
+      if any(fields.is_true(annotation.get(x), x, where) for x in _FLAGS):
         issues.note(rows.FLAGGED, where)
         captions.setdefault(image_id, [])
       else:
@@ -100,22 +94,18 @@ def is_karpathy(source: CaptionSource) -> bool:
 
 def read_karpathy(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   """Reads a file like `dataset_coco.json`. Without COCO's ids, names serve as ids."""
-  entries, images = fields.field(source.json, "images", list, str(source.path)), []
-  is_coco = any(isinstance(entry, dict) and "cocoid" in entry for entry in entries)
-  for position, entry in enumerate(entries):
+  entries, images = list(fields.rows(source.json, "images", source.path)), []
+  is_coco = any(isinstance(entry, dict) and "cocoid" in entry for _, entry in entries)
+  for where, entry in entries:
     with issues.record():
-      split = fields.split(
-        entry, "split", where := f"{source.path}, images[{position}]"
-      )
+      split = fields.split(entry, "split", where)
       file_name = fields.name(entry, "filename", where)
       image = CaptionedImage(names.id_of_photo(file_name), file_name, [], where, split)
       if entry.get("filepath"):
         image.file_name = f"{fields.name(entry, 'filepath', where)}/{file_name}"
       sentences = fields.field(entry, "sentences", list, where)
       image.captions = [fields.caption(x, "raw", where) for x in sentences]
-      if (
-        is_coco
-      ):  # No other file knows COCO's images by their imgid, so it is not kept.
+      if is_coco:  # No other file refers to COCO's images by imgid, so it is dropped.
         image.image_id = image.coco_id = fields.identifier(entry, "cocoid", where)
         image.has_own_id = True
       elif "imgid" in entry:
@@ -140,20 +130,15 @@ def read_karpathy_list(path: Path) -> list[str]:
   return ids
 
 
-def is_tfds(source: CaptionSource) -> bool:
-  return tfds_coco.is_info(source.path)
-
-
 def read_tfds(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   """Reads TFDS's `coco_captions` into the same images as `dataset_coco.json`."""
   images = []
   for example in tfds_coco.images(source.path):
     with issues.record(image_id := str(example.coco_id)):
       where, row = example.where, example._asdict()
-      name = fields.name(row, "name", where)
-      file_name = (
-        f"{match[1]}/{name}" if (match := _FOLDER_IN_NAME.match(name)) else name
-      )
+      file_name = fields.name(row, "name", where)
+      if match := _FOLDER_IN_NAME.match(file_name):
+        file_name = f"{match[1]}/{file_name}"
       texts = [fields.caption({"text": x}, "text", where) for x in example.captions]
       image = CaptionedImage(image_id, file_name, texts, where, has_own_id=True)
       image.split, image.coco_id = fields.split(row, "split", where), image_id
@@ -178,11 +163,6 @@ def parse_results(content: object, path: Path) -> dict[str, str]:
 
 def result_entries(results: Mapping[str, str]) -> list[dict[str, int | str]]:
   return [{"image_id": json_id(i), "caption": text} for i, text in results.items()]
-
-
-def write_per_image(path: Path, scores: Mapping[str, Mapping[str, float]]) -> None:
-  """Writes each image's scores in the form of the COCO evaluation's `evalImgs`."""
-  storage.write_json(path, [{"image_id": json_id(i), **x} for i, x in scores.items()])
 
 
 def json_id(image_id: str) -> int | str:

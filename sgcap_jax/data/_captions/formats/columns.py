@@ -1,4 +1,4 @@
-"""A file of captions as its readers are given it, and the names of its columns."""
+"""Recognises a table's columns by their names, and wraps a caption file to read."""
 
 import dataclasses
 import functools
@@ -30,8 +30,18 @@ class Naming:
 
   patterns: Mapping[str, tuple[str, ...]]
 
+  @functools.lru_cache(256)  # noqa: B019 (Every `Naming` is a constant.)
   def roles(self, header: tuple[str, ...]) -> Roles:
-    return _roles(self, header)
+    plain = [re.sub(r"\([^()]*\)|[\W_]", "", name[:100].lower()) for name in header]
+    roles = {}
+    for role, patterns in self.patterns.items():
+      for pattern in patterns:
+        if positions := [i for i, x in enumerate(plain) if re.fullmatch(pattern, x)]:
+          roles[role] = positions
+          break
+    if roles.get("image_id") == roles.get("file_name"):
+      roles.pop("image_id", None)
+    return roles
 
   def fits(self, header: tuple[str, ...]) -> bool:
     return self.roles(header).keys() >= NEEDED
@@ -39,31 +49,15 @@ class Naming:
   def check_distinct(self, header: tuple[str, ...], where: str) -> None:
     """Refuses a header in which two unlike columns could have the same role."""
     for role, positions in self.roles(header).items():
-      given = [header[i].strip() for i in positions]
-      if role == "file_name" and sorted("path" in x.lower() for x in given) == [0, 1]:
+      titles = [header[i].strip() for i in positions]
+      if role == "file_name" and sorted("path" in x.lower() for x in titles) == [0, 1]:
         continue  # A path beside a name is checked in each row instead.
-      kinds = {re.sub(r"[\W\d_]|s\b", "", name.lower()) for name in given}
-      if role != "flag" and len(kinds if role in _MAY_REPEAT else given) > 1:
+      kinds = {re.sub(r"[\W\d_]|s\b", "", name.lower()) for name in titles}
+      if role != "flag" and len(kinds if role in _MAY_REPEAT else titles) > 1:
         raise UserError(
-          f"{where}: the columns {' and '.join(map(repr, given))} could each be the "
+          f"{where}: the columns {' and '.join(map(repr, titles))} could each be the "
           f"{role}. Keep one, and rename the other."
         )
-
-
-@functools.lru_cache(256)
-def _roles(naming: Naming, header: tuple[str, ...]) -> Roles:
-  plain = [re.sub(r"\([^()]*\)|[\W_]", "", name[:100].lower()) for name in header]
-  roles = {}
-  for role, patterns in naming.patterns.items():
-    for pattern in patterns:
-      if positions := [
-        i for i, name in enumerate(plain) if re.fullmatch(pattern, name)
-      ]:
-        roles[role] = positions
-        break
-  if roles.get("image_id") == roles.get("file_name"):
-    roles.pop("image_id", None)
-  return roles
 
 
 _REFERENCE = r"(?:reference|ref|groundtruth|gt|gold|target)(?:caption|text)?s?\d*"

@@ -15,7 +15,7 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, CaptionedImage, Json
 
 Cells = dict[str, list[Json]]  # a row's values, by the role of their columns
-Row = tuple[str, Cells]  # a row's place, for messages, and its cells
+Row = tuple[str, Cells]  # a row's location for error messages, and its cells
 FAILED = "results that are an error and no caption: left out"
 FLAGGED = "captions flagged as precanned or rejected: left out"
 _PYTHON_LITERAL = re.compile(
@@ -30,7 +30,7 @@ def from_cells(
   naming: columns.Naming,
   issues: DataIssues,
 ) -> Iterator[Row]:
-  """Makes rows of the lines below a header, each of which comes with its place."""
+  """Sorts each (location, cells) line's cells by the roles of the header's columns."""
   roles = _checked_roles(header, where, naming, issues)
   for place, cells in lines:
     yield place, {role: [cells[i] for i in at] for role, at in roles.items()}
@@ -39,7 +39,7 @@ def from_cells(
 def from_objects(
   records: Iterable[tuple[str, object]], naming: columns.Naming, issues: DataIssues
 ) -> Iterator[Row]:
-  """Makes rows of JSON objects, each of which comes with its place."""
+  """Sorts each (location, JSON object) pair's values by the roles of their keys."""
   roles: dict[tuple[str, ...], columns.Roles] = {}
   for where, record in records:
     with issues.record():
@@ -122,7 +122,7 @@ def _checked_roles(
 
 
 def _with_unnamed_splits(rows: Iterator[Row], issues: DataIssues) -> Iterator[Row]:
-  """Takes an unknown column for the split, if all its cells name splits, and differ."""
+  """Reads splits from a column of any name, if it holds only train, val and test."""
   seen, splits = [], []
   for where, cells in rows:
     seen.append((where, cells))
@@ -140,24 +140,24 @@ def _with_unnamed_splits(rows: Iterator[Row], issues: DataIssues) -> Iterator[Ro
 
 
 def _parse_row(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
-  given = {
+  filled = {
     role: [_parse_literal(value) for value in values if not _is_empty(value)]
     for role, values in cells.items()
     if role != "unused"
   }
-  first = {role: values[0] for role, values in given.items() if values}
-  image = new_image(_file_name(given["file_name"], where, issues), where)
+  first = {role: values[0] for role, values in filled.items() if values}
+  image = new_image(_file_name(filled["file_name"], where, issues), where)
   if "image_id" in first:
     image.image_id, image.has_own_id = fields.identifier(first, "image_id", where), True
   if "error" in first and "caption" not in first:
     issues.note(FAILED, where)
   else:
-    image.captions = _captions(given.get("caption") or [""], where, issues)
-  if any(_is_flagged(flag, where, issues) for flag in given.get("flag", ())):
+    image.captions = _captions(filled.get("caption") or [""], where, issues)
+  if any(_is_flagged(flag, where, issues) for flag in filled.get("flag", ())):
     image.captions = []
-  for value in given.get("triples", ()):
+  for value in filled.get("triples", ()):
     image.triples += triples.parse(value, where)
-  image.split = _split(given, where)
+  image.split = _split(filled, where)
   if "group" in first:
     image.group = " ".join(fields.identifier(first, "group", where).casefold().split())
   if "width" in first and "height" in first:
@@ -223,17 +223,17 @@ def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
   return posixpath.join(other, name)
 
 
-def _split(given: Cells, where: str) -> str | None:
+def _split(filled: Cells, where: str) -> str | None:
   """Reads a row's split from its column of splits, its flags, or its key or sheet."""
-  stated = {fields.split({"split": x}, "split", where) for x in given.get("split", ())}
+  stated = {fields.split({"split": x}, "split", where) for x in filled.get("split", ())}
   flags = {
-    split: any(fields.is_true(x, f"is_{split}", where) for x in given[f"is_{split}"])
+    split: any(fields.is_true(x, f"is_{split}", where) for x in filled[f"is_{split}"])
     for split in SPLITS
-    if f"is_{split}" in given and "split" not in given
+    if f"is_{split}" in filled and "split" not in filled
   }
   stated |= {split for split, is_set in flags.items() if is_set}
   # A row in the training section may be marked for validation, and the mark counts.
-  if (section := set(given.get("section", ()))) != {"train"} or not stated:
+  if (section := set(filled.get("section", ()))) != {"train"} or not stated:
     stated |= section
   if len(stated) > 1:
     raise UserError(f"{where} is in both {' and '.join(sorted(stated))}. Choose one.")
@@ -249,11 +249,10 @@ def _is_empty(value: object) -> bool:
 
 def _parse_literal(value: object) -> object:
   """Parses a list or a dictionary that a data frame wrote into a cell as text."""
-  if (
-    isinstance(value, str) and len(value) < 100_000 and _PYTHON_LITERAL.fullmatch(value)
-  ):
-    try:  # NumPy prints its lists without commas.
-      return ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", value))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-      return value
-  return value
+  text = value if isinstance(value, str) and len(value) < 100_000 else ""
+  if not _PYTHON_LITERAL.fullmatch(text):
+    return value
+  try:  # NumPy prints its lists without commas.
+    return ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", text))
+  except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    return value

@@ -33,10 +33,6 @@ class _Header(NamedTuple):
   roles: columns.Roles
 
 
-def is_json_lines(path: Path) -> bool:
-  return path.suffix.lower() in columns.JSON_LINES
-
-
 def is_text(source: CaptionSource) -> bool:
   is_lines = source.suffix in columns.JSON_SUFFIXES and source.json is None
   return (is_lines or source.is_text) and has_columns(source.path, source.naming)
@@ -71,7 +67,7 @@ def read_text(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]
 
 
 def _has_json_lines(path: Path) -> bool:
-  """Judges by the suffix, or by the first line, as output may be saved to `out.txt`."""
+  """Tells whether a file is JSON Lines, by its suffix or else by its first line."""
   if path.suffix.lower() in columns.JSON_SUFFIXES:
     return True
   return "".join(streams.top_lines(path)[:1]).startswith('{"')
@@ -101,7 +97,7 @@ def _find_header(path: Path, naming: Naming) -> _Header:
 def _delimited_rows(
   path: Path, header: _Header, issues: DataIssues
 ) -> Iterator[tuple[str, list[str]]]:
-  """Yields the place of each row below the header, and a cell for each column."""
+  """Yields the location and the cells of each row below the header."""
   start = header.line + 1
   row_lines: list[str] = []  # A quoted line break spreads one row over several lines.
 
@@ -144,9 +140,8 @@ def _split_despite_quotes(
 ) -> list[str]:
   """Splits a row that is not valid CSV, if its quotes can only be part of its text."""
   if "field limit" in str(error) and len(lines) == 1:
-    raise UserError(
-      f"{where} has a cell of over {csv.field_size_limit():,} characters."
-    )
+    limit = csv.field_size_limit()
+    raise UserError(f"{where} has a cell of over {limit:,} characters.")
   # Tabs and bars need no quoting, so people type quotes between them as they are.
   if mark in ",;" or len(lines) > 1 or lines[0].count('"') % 2:
     advice = _QUOTING.format(mark)
@@ -228,12 +223,9 @@ def read_json(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]
     )
   parts = []
   for key, section in sections.items():
-    objects = _json_objects(
-      section, f"{source.path}, {key}" if key else str(source.path)
-    )
-    parts.append(
-      rows.in_section(key, rows.from_objects(objects, source.naming, issues))
-    )
+    where = f"{source.path}, {key}" if key else str(source.path)
+    part = rows.from_objects(_json_objects(section, where), source.naming, issues)
+    parts.append(rows.in_section(key, part))
   return rows.read(itertools.chain(*parts), issues)
 
 
@@ -262,7 +254,7 @@ def _is_json_table(content: object, naming: Naming) -> bool:
 
 
 def _json_objects(content: object, where: str) -> Iterator[tuple[str, object]]:
-  """Yields each entry's place, and the entry as an object with named columns."""
+  """Yields each JSON entry's location, and the entry as an object with named keys."""
   if not isinstance(content, dict):
     for position, entry in enumerate(fields.entries(content, where)):
       if isinstance(entry, list) and len(entry) == 2 and _is_photo_name(entry[0]):
@@ -316,7 +308,7 @@ def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedIm
 def _caption_sheets(
   source: CaptionSource, most_rows: int | None = None
 ) -> dict[str, tuple[int, _SheetCells]]:
-  """For each sheet with a header, gives its row number and the rows from it on."""
+  """Maps each sheet with a header to that row's number, and the rows from there on."""
   sheets = {}
   for title, lines in cells_by_sheet(source.path, most_rows).items():
     if at := [i for i, x in enumerate(lines[:_TOP_ROWS]) if source.naming.fits(x)]:
@@ -340,9 +332,7 @@ def cells_by_sheet(path: Path, most_rows: int | None = None) -> dict[str, _Sheet
           tuple("" if value is None else str(value).strip() for value in values)
           for values in itertools.islice(sheet.iter_rows(values_only=True), most_rows)
         ]
-  except (
-    Exception
-  ) as error:  # zipfile, the XML parser and openpyxl each have their own.
+  except Exception as error:  # zipfile, XML and openpyxl raise many kinds of error.
     why = f"Cannot read the workbook {path}: {error}. Save it again as .xlsx."
     raise UserError(why) from error
   return sheets

@@ -157,12 +157,11 @@ def _cells(line: str, mark: str) -> list[str]:
   elif mark.endswith(" "):
     cells = line.split(mark, 1)
   else:
+    reader = csv.reader([line], delimiter=mark, skipinitialspace=True, strict=True)
     try:
-      cells = next(
-        csv.reader([line], delimiter=mark, skipinitialspace=True, strict=True)
-      )
+      cells = next(reader)
     except csv.Error:
-      # Between tabs and bars a stray quote is text. Elsewhere, three cells are refused.
+      # With tabs or bars, a stray quote is text. Else three cells force an error.
       cells = line.split(mark) if mark in "\t|" else [line] * 3
   cells = [cell.strip() for cell in cells]
   if len(cells) > 2:

@@ -10,12 +10,12 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.formats.graph_format import (
   GraphFiles,
   GraphFormat,
-  Place,
   items_of,
 )
 from sgcap_jax.data._graphs.formats.relation_datasets import CocoRelations
 from sgcap_jax.data._graphs.formats.visual_genome import IMAGE_DATA, read_image_data
 from sgcap_jax.data._io import arguments, arrays, boxes, fields, limits, names, streams
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import AnnotatedImage, Graph, Json, Record
 
 _IMAGES_WITHOUT_A_ROW = ("1592", "1722", "4616", "4617")  # Their photos are corrupt.

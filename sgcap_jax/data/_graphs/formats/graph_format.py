@@ -1,23 +1,21 @@
 """The base class of the formats of scene graphs, and the helpers that they share."""
 
 import abc
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import fields, streams
+from sgcap_jax.data._io import fields
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._io.names import parse_split_name, split_of_word
 from sgcap_jax.data._records import AnnotatedImage, Json
 
-# A function of a photograph's name, and of a place to name in messages. It returns the
-# photograph's width and height, or None if the run does not need that image.
+# This maps a photograph's name, and a location for error messages, to the photograph's
+# width and height, or to None if the run does not need that image.
 SizeOf = Callable[[str, str], Sequence[float] | None]
 
 
@@ -58,34 +56,6 @@ class GraphFiles:
     if missing := [name for name in needed if name not in beside]:
       raise UserError(f"{places[0]} has {self.format} graphs but no {some(missing)}.")
     return dataclasses.replace(self, beside=self.beside | beside)
-
-
-class Place:
-  """The file or folder that a user has named, in which each format looks for graphs."""
-
-  def __init__(self, path: Path) -> None:
-    self.path, self.is_file = path, path.is_file()
-    self.suffix = path.suffix.lower() if self.is_file else ""
-
-  @functools.cached_property
-  def children(self) -> list[Path]:
-    return [x for x in storage.children(self.path) if not x.name.startswith(".")]
-
-  def named(self, *names: str) -> list[Path]:
-    return [x for name in names for x in self.children if x.name == name]
-
-  def ending(self, end: str) -> list[Path]:
-    return [x for x in self.children if x.name.lower().endswith(end)]
-
-  def with_keys(self, *keys: str) -> list[Path]:
-    """Returns [path] if it is a JSON file whose first entry has these keys, or []."""
-    return [self.path] if self._keys.issuperset(keys) else []
-
-  @functools.cached_property
-  def _keys(self) -> set[str]:
-    with contextlib.suppress(UserError):  # Bad JSON is reported if no format matches.
-      return set(first_keys(self.path) if self.suffix == ".json" else ())
-    return set()
 
 
 @dataclasses.dataclass
@@ -131,16 +101,9 @@ class GraphFormat(abc.ABC):
     """Reads the graphs, lazily where the format allows."""
 
 
-def first_keys(path: Path) -> list[str]:
-  """Reads the keys of the first entry of a JSON list or object."""
-  with contextlib.closing(streams.json_items(path)) as items:
-    _, entry = next(items)
-  return list(entry) if isinstance(entry, dict) else []
-
-
 def items_of(
   entry: Json, key: str, limit: str, where: str
 ) -> Iterator[tuple[Json, str]]:
-  """Yields each item of the list `entry[key]`, with its place for messages."""
+  """Yields each item of the list `entry[key]`, and its location for error messages."""
   for number, item in enumerate(fields.listed(entry, key, limit, where)):
     yield item, f"{where}, {key}[{number}]"

@@ -1,4 +1,4 @@
-"""Graphs that users write themselves: our JSON Lines, and triples beside captions."""
+"""Reads graphs that users make: our JSON Lines, and triples beside captions."""
 
 import collections
 import contextlib
@@ -11,10 +11,11 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import captions
-from sgcap_jax.data._captions.formats import coco, table, triples
-from sgcap_jax.data._graphs.formats.graph_format import GraphFormat, Place, items_of
+from sgcap_jax.data._captions.formats import coco, columns, table, triples
+from sgcap_jax.data._graphs.formats.graph_format import GraphFormat, items_of
 from sgcap_jax.data._io import boxes, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 
@@ -27,7 +28,8 @@ class GraphLines(GraphFormat):
   def detect(place: Place) -> list[Path]:
     """Finds the JSON Lines files that are not tables of captions."""
     paths = [place.path] if place.is_file else place.ending(".jsonl")
-    return [x for x in paths if table.is_json_lines(x) and not table.has_columns(x)]
+    paths = [path for path in paths if path.suffix.lower() in columns.JSON_LINES]
+    return [path for path in paths if not table.has_columns(path)]
 
   def images(self) -> Iterator[AnnotatedImage]:
     for path in self.files.graphs:
@@ -40,7 +42,7 @@ class GraphLines(GraphFormat):
           photo = fields.identifier(entry, photo_key, where)
           graph = self._parse_graph(entry, where)
         if name:
-          image = AnnotatedImage.of_any_id(name, names.stem(name), graph, where)
+          image = AnnotatedImage.with_any_id(name, names.stem(name), graph, where)
           yield dataclasses.replace(image, file_name=photo)
 
   def _parse_graph(self, entry: Json, where: str) -> Graph:
@@ -131,4 +133,4 @@ class TriplesTable(GraphFormat):
     for (image_id, name), rows in rows_by_image.items():
       graph = triples.as_graph([triple for row in rows for triple in row.triples])
       key = image_id if has_distinct_ids else name
-      yield AnnotatedImage.of_any_id(key, name, graph, rows[0].where)
+      yield AnnotatedImage.with_any_id(key, name, graph, rows[0].where)

@@ -7,8 +7,9 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat, Place
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat
 from sgcap_jax.data._io import arrays, boxes, fields, limits, names, streams
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 _BENCHMARK_INFO = "custom_data_info.json"
@@ -109,7 +110,7 @@ class Sgae(GraphFormat):
       image_id, where, graph = names.canonical_id(path.stem), str(path), None
       with self.issues.record():
         graph = _parse_sgae_graph(arrays.load_dict(path), words, where)
-      yield AnnotatedImage.of_any_id(image_id, path.stem, graph, where)
+      yield AnnotatedImage.with_any_id(image_id, path.stem, graph, where)
 
 
 def _holds_features(path: Path) -> bool:

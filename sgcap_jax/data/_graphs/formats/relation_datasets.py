@@ -1,4 +1,4 @@
-"""Other data sets of drawn graphs: VRD, and any in COCO's JSON with relations."""
+"""Reads VRD's scene graphs, and those of data sets in COCO's JSON with relations."""
 
 import collections
 import dataclasses
@@ -13,9 +13,10 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.formats import visual_genome
-from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat, Place
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io import arguments, boxes, fields, limits, names
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import AnnotatedImage, Graph, Json, PlacedImage
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _RELATIONS = "rel_annotations"
 # This matches the start of a JSON object whose first key is not an image's number.
 _NAMED_KEYS = re.compile(r'\s*\{\s*"(?![0-9])')
 _CHUNK = 2**22
-_Rows = list[tuple[str, object]]  # Each row follows its place for messages.
+_Rows = list[tuple[str, object]]  # (location for error messages, row) pairs
 
 
 class Vrd(GraphFormat):
@@ -189,7 +190,7 @@ class CocoRelations(GraphFormat):
     self, content: object, key: str, id_key: str, path: Path
   ) -> collections.defaultdict[str, _Rows]:
     by_image = collections.defaultdict(list)
-    for where, row in _rows(content, key, path):
+    for where, row in fields.rows(content, key, path):
       with self.issues.record():
         by_image[fields.identifier(row, id_key, where)].append((where, row))
     return by_image
@@ -240,15 +241,10 @@ def _is_in_split_folder(path: Path) -> bool:
   return bool(names.split_of_word(path.parent.name))
 
 
-def _rows(content: object, key: str, path: Path) -> Iterator[tuple[str, object]]:
-  for number, row in enumerate(fields.field(content, key, list, file := str(path))):
-    yield f"{file}, {key}[{number}]", row
-
-
 def _names_by_id(content: object, key: str, path: Path) -> dict[str, str]:
   """Reads a list of categories. One without an id has its position, from 1."""
   by_id: dict[str, str] = {}
-  for number, (where, row) in enumerate(_rows(content, key, path), 1):
+  for number, (where, row) in enumerate(fields.rows(content, key, path), 1):
     row = {"id": number} | (row if isinstance(row, dict) else {"name": row})
     if (label_id := fields.identifier(row, "id", where)) in by_id:
       raise UserError(f"{where} repeats the id {label_id}. Give each name its own.")

@@ -7,10 +7,14 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._graphs.formats import graph_format
-from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat, Place
+from sgcap_jax.data._graphs.formats.graph_format import (
+  GraphFiles,
+  GraphFormat,
+  items_of,
+)
 from sgcap_jax.data._io import boxes, fields, limits, names, streams
 from sgcap_jax.data._io.issues import DataIssues
+from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import AnnotatedImage, Graph, Json, Record
 
 GRAPHS, RELATIONSHIPS = "scene_graphs.json", "relationships.json"
@@ -37,7 +41,7 @@ def read_image_data(path: Path | None) -> dict[str, Record]:
 
 
 def _id(record: Json, key: str, where: str) -> str:
-  """Reads the id under `key`, or under "id", where the first release has every id."""
+  """Reads the id under `key`, or under "id" as in Visual Genome's first release."""
   return fields.identifier(record, fields.first_key(record, key, "id"), where)
 
 
@@ -91,7 +95,7 @@ class _Objects:
     return rows
 
   def pack(self) -> Callable[[], "_Objects"]:
-    """Shrinks the objects to a tenth of their memory. The result unpacks them."""
+    """Packs the objects into arrays to save memory. Returns a function to unpack."""
     issues, labels, attributes = self.issues, self.labels, self.attributes
     pixels = np.array(self.pixels)
     ids = np.array([x.encode() for x in self.positions])
@@ -119,7 +123,7 @@ class VisualGenome(GraphFormat):
 
   @classmethod
   def with_side_files(cls, files: GraphFiles) -> GraphFiles:
-    has_objects = "objects" in graph_format.first_keys(files.graphs[0])
+    has_objects = "objects" in streams.first_keys(files.graphs[0])
     return files.with_beside([IMAGE_DATA], () if has_objects else [OBJECTS])
 
   def images(self) -> Iterator[AnnotatedImage]:
@@ -168,7 +172,7 @@ class VisualGenome(GraphFormat):
     return packed
 
   def _entries(self, path: Path | None) -> Iterator[tuple[str, Json, str]]:
-    """Yields each image's id, its entry in the file, and its place for messages."""
+    """Yields each image's id, its entry in the file, and that entry's location."""
     seen, file = set(), str(path)
     for position, entry in streams.json_items(path, list) if path else ():
       with self.issues.record():
@@ -192,7 +196,7 @@ class VisualGenome(GraphFormat):
       return objects.positions.get(object_id)
 
     relations = []
-    for item, at in graph_format.items_of(entry, "relationships", "relations", where):
+    for item, at in items_of(entry, "relationships", "relations", where):
       predicate = fields.label(item, "predicate", at, may_be_empty=True)
       subject, target = position(item, "subject", at), position(item, "object", at)
       if subject is None or target is None:

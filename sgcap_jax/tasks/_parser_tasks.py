@@ -1,7 +1,7 @@
-"""Trains a parser on boxes and pairs that are drawn from each image."""
+"""The tasks that train a parser: first its proposal network, and then the rest."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,102 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.decoding import _bound
 from sgcap_jax.structs import Candidates, GraphBatch, Parse, SceneGraph, Totals
 from sgcap_jax.tasks._parsing import DELTA_SCALE, Objects, Parsing, all_pairs
-from sgcap_jax.tasks._subsampling import masked_mean, subsample
 from sgcap_jax.tasks._task import example_keys
+from sgcap_jax.vision._proposals import AnchorScores
 
+_POSITIVE_IOU, _NEGATIVE_IOU, _RECALL_IOU = 0.7, 0.3, 0.5
+_SMOOTH_BELOW = 1 / 9  # The anchors' box loss is quadratic below this error.
 _FOREGROUND_IOU = 0.5
 _VALIDATION_CUTOFF = 50
+
+
+def label_anchors(
+  anchors: np.ndarray, truth: SceneGraph, border_anchors: bool = False
+) -> tuple[Array, Array, Array]:
+  """Returns [A] masks of positive and negative anchors, and their nearest true boxes.
+
+  An anchor that crosses the border is neither, unless `border_anchors` is set.
+  """
+  inside: PyTree = ((anchors >= -1e-6) & (anchors <= 1 + 1e-6)).all(1) | border_anchors
+  overlap = _boxes.iou(anchors[:, None], truth.boxes)
+  overlap *= inside[:, None] & truth.object_mask
+  is_best = (overlap >= overlap.max(axis=0) - 1e-6) & (overlap > 0)
+  positive = is_best.any(axis=1) | (overlap.max(axis=1) >= _POSITIVE_IOU)
+  negative = inside & ~positive & (overlap.max(axis=1) < _NEGATIVE_IOU)
+  return positive, negative, truth.boxes[overlap.argmax(axis=1)]
+
+
+def anchor_loss(
+  scored: AnchorScores,
+  truth: SceneGraph,
+  key: Array,
+  count: int,
+  border_anchors: bool = False,
+) -> Array:
+  """Averages over sampled anchors the cross-entropy plus, if positive, smooth L1."""
+  positive, negative, nearest = label_anchors(scored.anchors, truth, border_anchors)
+  drawn, mask = subsample(key, positive, negative, count)
+  positive, anchors = positive[drawn], jnp.asarray(scored.anchors)[drawn]
+  class_loss = optax.softmax_cross_entropy_with_integer_labels(
+    scored.logits[drawn], positive.astype(jnp.int32)
+  )
+  errors = scored.deltas[drawn] - _boxes.encode(nearest[drawn], anchors)
+  box_loss = optax.huber_loss(errors, delta=_SMOOTH_BELOW).sum(axis=1) / _SMOOTH_BELOW
+  return _masked_mean(class_loss + positive * box_loss, mask)
+
+
+class Proposals:
+  """The task that trains a parser's region proposal network (Ren et al. 2015).
+
+  The loss is the mean over sampled anchors of the cross-entropy of object against
+  background plus, on positive anchors, the smooth L1 loss of the box. It is validated
+  on recall: the share of true boxes that a candidate overlaps with an IoU of 0.5.
+
+  Args:
+    parsing: has the proposal network, whose parameters are trained.
+    frozen: the `backbone` and its `channels`, as `Parsing` describes them.
+    anchors: how many are sampled from each image, at most half of them positive.
+    border_anchors: whether to learn from those that cross the image's border too.
+  """
+
+  score_name = "recall of the true boxes"
+
+  def __init__(
+    self, parsing: Parsing, frozen: PyTree, anchors: int, border_anchors: bool = False
+  ) -> None:
+    self._parsing = parsing
+    self._anchors, self._border_anchors = anchors, border_anchors
+    self.constants = frozen
+
+  def loss(
+    self, params: Params, constants: PyTree, batch: GraphBatch, key: Array, epoch: Array
+  ) -> dict[str, Totals]:
+    """Returns `loss`, counted in images."""
+    network = self._parsing.proposals
+    assert network is not None
+
+    def image_loss(features: Array, truth: SceneGraph, key: Array) -> Array:
+      scored = cast(AnchorScores, network.apply({"params": params}, features))
+      return anchor_loss(scored, truth, key, self._anchors, self._border_anchors)
+
+    features = self._parsing.batch_features(constants, batch)
+    losses = jax.vmap(image_loss)(features, batch.graph, example_keys(key, batch.index))
+    return {"loss": Totals(losses.sum(), jnp.int32(losses.shape[0]))}
+
+  def predict(self, params: Params, constants: PyTree, batch: GraphBatch) -> Array:
+    """Returns the [B] recall of each image's true boxes."""
+    parsing = self._parsing
+
+    def recall(features: Array, truth: SceneGraph) -> Array:
+      objects = parsing.candidates({"proposals": params}, features, parsing.max_objects)
+      overlap = _boxes.iou(truth.boxes[:, None], objects.boxes) * objects.mask
+      return _masked_mean(overlap.max(1) >= _RECALL_IOU, truth.object_mask)
+
+    return jax.vmap(recall)(parsing.batch_features(constants, batch), batch.graph)
+
+  def score(self, predictions: np.ndarray) -> float:
+    """Returns the mean recall over the images."""
+    return float(predictions.mean())
 
 
 class RelationTargets(NamedTuple):
@@ -163,7 +254,7 @@ class Relations:
   ) -> tuple[Candidates, Array | bool]:
     """Hides some of the labels, or all, from a parser that reads them.
 
-    It also returns whether the parser can read none, as the class loss requires.
+    It also returns whether all were hidden, since only then is there a class loss.
     """
     model = self.parsing.model
     if not model.learns_from_labels:
@@ -185,7 +276,7 @@ class Relations:
     pair_nll = optax.softmax_cross_entropy(parse.predicate_logits, weighted)
     if targets.pair_weights is not None:
       pair_nll *= targets.pair_weights
-    predicate_loss = masked_mean(pair_nll, asked.pair_mask)
+    predicate_loss = _masked_mean(pair_nll, asked.pair_mask)
     if parse.class_logits is None or parse.deltas is None:
       return {"loss": self.predicate_weight * predicate_loss}
 
@@ -194,8 +285,8 @@ class Relations:
     class_nll *= self._weights(self.class_counts)[classes]
     errors = parse.deltas[jnp.arange(len(classes)), classes] - targets.deltas
     l1 = (optax.huber_loss(errors) if self.smooth_boxes else jnp.abs(errors)).sum(1)
-    class_loss = masked_mean(class_nll, asked.object_mask & labels_hidden)
-    box_loss = masked_mean(l1 * (classes > 0), asked.object_mask)
+    class_loss = _masked_mean(class_nll, asked.object_mask & labels_hidden)
+    box_loss = _masked_mean(l1 * (classes > 0), asked.object_mask)
     loss = class_loss + self.predicate_weight * predicate_loss
     return {
       "loss": loss + self.box_weight * box_loss,
@@ -214,8 +305,35 @@ class Relations:
     """Returns each image's graph-constrained R@50, as a [B] mean over the modes."""
     places = jnp.stack(list(self.parsing.ranks(params, constants, batch).values()))
     hits = (places[:, :, 0] < _VALIDATION_CUTOFF).mean(axis=0)
-    return jax.vmap(masked_mean)(hits, batch.graph.relation_mask)
+    return jax.vmap(_masked_mean)(hits, batch.graph.relation_mask)
 
   def score(self, predictions: np.ndarray) -> float:
     """Returns the mean recall over the images."""
     return float(predictions.mean())
+
+
+def subsample(
+  key: Array, positive: Array, negative: Array, count: int, first: Array | bool = False
+) -> tuple[Array, Array]:
+  """Samples up to `count` entries, at most half positive. Returns positions and a mask.
+
+  Args:
+    key: the random key.
+    positive: [N] mask of the positive entries.
+    negative: [N] mask of the entries that fill the remaining places.
+    count: the length of the result, unless N is less.
+    first: [N] mask of entries that go before the others of their kind.
+  """
+  priority = jax.random.uniform(key, positive.shape) / 2 + first
+  half = min(-(-count // 2), len(positive))
+  best = jax.lax.top_k(jnp.where(positive, priority, -1), half)[1]
+  taken = jnp.zeros_like(positive).at[best].set(True) & positive
+  priority = jnp.where(taken, 2, jnp.where(negative & ~positive, priority, -1))
+  priority, chosen = jax.lax.top_k(priority, min(count, len(positive)))
+  return chosen, priority >= 0
+
+
+def _masked_mean(values: Array, weights: Array) -> Array:
+  """Returns the weighted mean of the values, or zero if all the weights are zero."""
+  total = jnp.where(weights > 0, values * weights, 0).sum()
+  return total / jnp.maximum(weights.sum(), 1e-9)

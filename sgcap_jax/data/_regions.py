@@ -1,4 +1,4 @@
-"""Readers of region features: TSV files, folders of arrays, and HDF5 files."""
+"""Finds and reads region features: TSV files, folders of arrays, and HDF5 files."""
 
 import abc
 import collections
@@ -7,7 +7,6 @@ import enum
 import functools
 import itertools
 import math
-import re
 import zipfile
 from collections.abc import Collection, Iterator
 from typing import IO, TYPE_CHECKING, ClassVar, NamedTuple
@@ -16,17 +15,17 @@ import numpy as np
 import pybase64
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
+from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import arrays, fields, limits, names
+from sgcap_jax.data._images import joining, sizes
+from sgcap_jax.data._io import arrays, boxes, fields, limits, names
 from sgcap_jax.data._io.issues import DataIssues
-from sgcap_jax.data._records import Json
+from sgcap_jax.data._io.listing import Place
+from sgcap_jax.data._records import Json, Record
 
 if TYPE_CHECKING:
   import h5py
 
-_TSV_NAME = re.compile(r"[^.].*\.tsv(\.\d+)?", re.IGNORECASE)
-_TSV_ROW = re.compile(rb"^[^\t\n]+\t\d+\t\d+\t(?:\d+\t)?[\w+/=']{12}", re.MULTILINE)
 _TSV_COLUMNS = ("image_id", "width", "height", "num_boxes", "boxes", "features")
 # The names of a row's columns, by how many it has. A column named "" is not read.
 _TSV_LAYOUTS = {
@@ -49,7 +48,7 @@ class RawRegions(NamedTuple):
 
 
 class Nearness(enum.IntEnum):
-  """Where a set of features lies, seen from the named path. The nearest set is read."""
+  """How close a set of features is to the user's path. The closest set is read."""
 
   ITSELF, INSIDE, IN_SUBFOLDER, LAST_RESORT = range(4)
 
@@ -57,30 +56,8 @@ class Nearness(enum.IntEnum):
 FeatureSets = list[tuple[Nearness, list[Path]]]
 
 
-class FeatureFolder:
-  """The path in which each format looks for features, without the `ignored` files."""
-
-  def __init__(self, path: Path, ignored: Collection[Path] = ()) -> None:
-    self.path, self._ignored = path, ignored
-
-  @functools.cached_property
-  def children(self) -> list[Path]:
-    paths = storage.children(self.path)
-    return [x for x in paths if x.name[0] != "." and x not in self._ignored]
-
-  @functools.cached_property
-  def subfolders(self) -> list["FeatureFolder"]:
-    return [FeatureFolder(x, self._ignored) for x in self.children if not x.suffix]
-
-  def itself_or_children(self) -> list[Path]:
-    return [self.path] if self.path.is_file() else self.children
-
-  def with_suffix(self, suffix: str) -> list[Path]:
-    return [path for path in self.children if path.suffix == suffix]
-
-
 class RegionFiles(abc.ABC):
-  """One set of features in one format. Subclasses are in `region_files.FORMATS`.
+  """One set of features in one format. Subclasses are in `FORMATS`.
 
   A `place` is a JSON value from which the format can find one image in its files.
   """
@@ -100,16 +77,16 @@ class RegionFiles(abc.ABC):
 
   @classmethod
   @abc.abstractmethod
-  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+  def detect(cls, folder: Place) -> FeatureSets:
     """Finds each set of features in this format, as the paths to construct it from."""
 
   @abc.abstractmethod
   def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
-    """Yields what the files call each image, and that image's place."""
+    """Yields each image's name in the files, and the `place` of its features."""
 
   @abc.abstractmethod
   def where(self, place: Json) -> str:
-    """Describes a place for a message."""
+    """Names the file and position of an image's features, for error messages."""
 
   @abc.abstractmethod
   def shape(self, place: Json) -> tuple[int, int]:
@@ -133,12 +110,12 @@ class BottomUpTsv(RegionFiles):
     self._local = functools.cache(lambda number: storage.local(paths[number]))
 
   @classmethod
-  def detect(cls, folder: FeatureFolder) -> FeatureSets:
-    if paths := [x for x in folder.itself_or_children() if _TSV_NAME.fullmatch(x.name)]:
+  def detect(cls, folder: Place) -> FeatureSets:
+    if paths := list(filter(names.is_tsv, folder.itself_or_children())):
       return [(Nearness.INSIDE, paths)]
     # The releases unpack into trainval/, test2014/ and so on.
     below = (path for subfolder in folder.subfolders for path in subfolder.children)
-    paths = [path for path in below if _TSV_NAME.fullmatch(path.name)]
+    paths = list(filter(names.is_tsv, below))
     return [(Nearness.IN_SUBFOLDER, paths)] if paths else []
 
   def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
@@ -181,14 +158,6 @@ class BottomUpTsv(RegionFiles):
     with contextlib.suppress(UserError):
       return bool(self.load(place))
     return False
-
-
-def holds_features(path: Path) -> bool:
-  """Tells whether a file is a TSV whose rows have an id, two sizes, and then base64."""
-  if not _TSV_NAME.fullmatch(path.name):
-    return False
-  with storage.open_binary(path) as file:
-    return bool(_TSV_ROW.search(file.read(1000)))
 
 
 def _cell_text(cell: bytes) -> str:
@@ -236,19 +205,19 @@ class _ArrayFolder(RegionFiles):
 
   def __init__(self, paths: list[Path]) -> None:
     (folder,) = paths
-    files = self._list_files(FeatureFolder(folder))
+    files = self._list_files(Place(folder))
     uses = collections.Counter(path.stem for path in files)
     self._features = {
       x.stem if uses[x.stem] == 1 else f"{x.parent.name}/{x.stem}": x for x in files
     }
     self._box_folder = folder.with_name(folder.name.removesuffix("att") + "box")
-    box_files = FeatureFolder(self._box_folder).with_suffix(".npy")
+    box_files = Place(self._box_folder).ending(".npy")
     self._boxes = {path.stem: path for path in box_files}
     super().__init__([*files, *box_files])
 
   @staticmethod
   @abc.abstractmethod
-  def _list_files(folder: FeatureFolder) -> list[Path]: ...
+  def _list_files(folder: Place) -> list[Path]: ...
 
   def _open(self, path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     return _open_npy(path)
@@ -294,15 +263,15 @@ class NpzFolder(_ArrayFolder):
   description = "a cocobu_att folder"
 
   @classmethod
-  def detect(cls, folder: FeatureFolder) -> FeatureSets:
-    if folder.with_suffix(".npz"):
+  def detect(cls, folder: Place) -> FeatureSets:
+    if folder.ending(".npz"):
       return [(Nearness.ITSELF, [folder.path])]
-    inner = (FeatureFolder(x) for x in folder.children if x.name.endswith("_att"))
-    return [(Nearness.INSIDE, [x.path]) for x in inner if x.with_suffix(".npz")]
+    inner = (Place(x) for x in folder.children if x.name.endswith("_att"))
+    return [(Nearness.INSIDE, [x.path]) for x in inner if x.ending(".npz")]
 
   @staticmethod
-  def _list_files(folder: FeatureFolder) -> list[Path]:
-    return folder.with_suffix(".npz")
+  def _list_files(folder: Place) -> list[Path]:
+    return folder.ending(".npz")
 
   @contextlib.contextmanager
   def _open(self, path: Path) -> Iterator[IO[bytes]]:
@@ -319,21 +288,21 @@ class NpyFolder(_ArrayFolder):
   description = "a folder with an .npy file for each image"
 
   @classmethod
-  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+  def detect(cls, folder: Place) -> FeatureSets:
     """Finds .npy files as a last resort, since other formats have such files too."""
     if folder.path.name.endswith("_box"):
       return []
     if cls._list_files(folder):
       return [(Nearness.LAST_RESORT, [folder.path])]
-    inner = (x.path for x in folder.subfolders if x.with_suffix(".npy"))
+    inner = (x.path for x in folder.subfolders if x.ending(".npy"))
     return [(Nearness.LAST_RESORT, [x]) for x in inner if not x.name.endswith("_box")]
 
   @staticmethod
-  def _list_files(folder: FeatureFolder) -> list[Path]:
-    if files := folder.with_suffix(".npy"):
+  def _list_files(folder: Place) -> list[Path]:
+    if files := folder.ending(".npy"):
       return files
     splits = (x for x in folder.subfolders if names.split_of_word(x.path.name))
-    return [path for split in splits for path in split.with_suffix(".npy")]
+    return [path for split in splits for path in split.ending(".npy")]
 
   def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
     """Accepts the shapes [D], [N, D] and [H, W, D], each perhaps in a batch of one."""
@@ -368,7 +337,7 @@ class MeshedMemoryHdf5(RegionFiles):
   description = "M2's .hdf5 file"
 
   @classmethod
-  def detect(cls, folder: FeatureFolder) -> FeatureSets:
+  def detect(cls, folder: Place) -> FeatureSets:
     return [
       (Nearness.INSIDE, [path])
       for path in folder.itself_or_children()
@@ -412,3 +381,103 @@ class MeshedMemoryHdf5(RegionFiles):
         return self._file[f"{place}_{kind}"][()].reshape(shape)
 
     return RawRegions(read("features"), read("boxes") if self.has_boxes else None)
+
+
+FORMATS: list[type[RegionFiles]] = [BottomUpTsv, NpzFolder, MeshedMemoryHdf5, NpyFolder]
+
+
+def find(place: Path, captions: Collection[Path] = ()) -> RegionFiles:
+  """Finds features in a file, a folder or its subfolders, ignoring `captions` files."""
+  folder = Place(place, frozenset(captions))
+  sets = [(*detected, kind) for kind in FORMATS for detected in kind.detect(folder)]
+  if not sets:
+    raise UserError(
+      f"Found no region features in {place}. Set regions.files to one of these, "
+      f"unpacked: {'; '.join(kind.description for kind in FORMATS)}."
+    )
+  least = min(nearness for nearness, _, _ in sets)
+  nearest = [(paths, kind) for nearness, paths, kind in sets if nearness == least]
+  if len(nearest) > 1:
+    raise UserError(
+      f"{place} has several sets of features: {some([x[0].name for x, _ in nearest])}. "
+      "Name one with --config.regions.files."
+    )
+  paths, kind = nearest[0]
+  return kind(paths)
+
+
+def survey(
+  files: RegionFiles,
+  join: joining.Join,
+  wanted: Collection[str],
+  known_sizes: sizes.Sizes,
+  issues: DataIssues,
+  join_by: str = "auto",
+) -> Record:
+  """Finds the `wanted` images in the files, and checks their features' shapes.
+
+  Returns:
+    The `places` of the usable images by id, the largest `count` of regions that one
+    has, and the features' `width`.
+  """
+  named = [(joining.keys_of_name(name), x) for name, x in files.places(issues)]
+  places = join.match(named, "regions", join_by)
+  source = some(files.paths(), 2)
+  missing = [image_id for image_id in wanted if image_id not in places]
+  if missing and not (issues.skips and places):
+    examples = some([str(keys["id"]) for keys, _ in named], 3) or "none"
+    raise issues.error(
+      f"{len(missing):,} of {len(wanted):,} images have no features in {source}: "
+      f"{some(missing)}. The images there are {examples}."
+    )
+  shapes = {}
+  for image_id in wanted:
+    with issues.record(image_id):
+      if image_id not in places:
+        raise UserError(f"Image {image_id} has no features in {source}.")
+      place, *repeats = places[image_id]
+      # A store's list of images is fixed first, so bad images must be found now.
+      if repeats or issues.skips:
+        first = record(files, place, image_id, known_sizes)
+      for other in repeats:
+        second = record(files, other, image_id, known_sizes)
+        if not all(np.array_equal(first[key], second[key]) for key in first):
+          raise UserError(
+            f"{files.where(place)} and {files.where(other)} give image {image_id} "
+            "different regions. Keep one, and do not mix fixed and adaptive files."
+          )
+        issues.note("repeats of an image's regions: left out", files.where(other))
+      shapes[image_id] = files.shape(place)
+  if not shapes:
+    raise issues.error(f"No image has usable features in {source}.")
+  usual = collections.Counter(d for _, d in shapes.values()).most_common(1)[0][0]
+  for image_id, (_, width) in list(shapes.items()):
+    if width != usual:
+      where = files.where(places[image_id][0])
+      why = f"{where} has features {width:,} wide, not {usual:,}. Is it cut short?"
+      issues.refuse(why, image_id)
+      del shapes[image_id]
+  usable = {image_id: places[image_id][0] for image_id in shapes}
+  return dict(places=usable, count=max(n for n, _ in shapes.values()), width=usual)
+
+
+def record(
+  files: RegionFiles, place: Json, image_id: str, known_sizes: sizes.Sizes
+) -> dict[str, np.ndarray]:
+  """Reads all of an image's regions: the files do not say which are the best."""
+  features, pixels, size = files.load(place)
+  where = f"{files.where(place)} (image {image_id})"
+  most = np.finfo(np.float16).max
+  if not (features.min() >= -most and features.max() <= most):
+    raise UserError(f"{where} has a feature that is NaN, or beyond ±{most:,.0f}.")
+  if pixels is None:
+    fractions = boxes.whole(len(features))
+  else:
+    pixels = arrays.numbers(pixels, (len(features), 4), f"{where}: the array of boxes")
+    size = size or sizes.look_up(known_sizes, image_id, where)
+    fractions = boxes.checked(pixels, size, where)
+  return {
+    "features": features.astype(np.float16),
+    "boxes": fractions,
+    "whole": features.mean(axis=0, dtype=np.float32).astype(np.float16),
+  }

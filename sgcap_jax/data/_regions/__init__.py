@@ -1,1 +1,0 @@
-"""Finds and reads region features."""

@@ -1,1 +1,0 @@
-"""Captioners that wrap other captioners."""
