@@ -9,15 +9,17 @@ from pathlib import Path
 import jax
 import pytest
 
+import sgcap_jax
 from sgcap_jax import main
-from sgcap_jax._runtime import tuning
 from sgcap_jax.metrics import _measures
+
+pytest_plugins = ["trained_runs"]
 
 _USES_HUB = os.environ.get("SGCAP_TEST_DOWNLOADS") == "1"
 if not _USES_HUB:
   os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries ask no metadata server.
-tuning.prefer_cublas()
+sgcap_jax.tune_process()
 # Test processes share an accelerator, and compiled programs.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(

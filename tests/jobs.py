@@ -1,17 +1,14 @@
-"""Real processes on loopback, with faults at chosen places.
-
-As a program: `jobs.py FAULTS ARGUMENT...` runs `sgcap ARGUMENT...` with those faults.
-"""
+"""Real processes on loopback, with faults at chosen places."""
 
 import functools
 import itertools
 import json
+import multiprocessing
 import os
 import pkgutil
 import resource
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -29,6 +26,7 @@ LIGHT = {
   "train.self_critical.epochs": 0,
   "train.checkpoint_every": 2,
 }
+multiprocessing.set_forkserver_preload(["sgcap_jax.experiment", "pytest"])
 
 
 def fault(place, action, amount=0, call=1):
@@ -48,32 +46,34 @@ def free_port():
 
 
 class Process:
-  def __init__(self, arguments, devices=1, faults=(), env=()):
-    self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
-    settings = {
-      "JAX_PLATFORMS": "cpu",
-      "JAX_NUM_CPU_DEVICES": devices,
-      "PYTHONPATH": ROOT,
-      **dict(env),
-    }
-    self.popen = subprocess.Popen(
-      [sys.executable, __file__, json.dumps(faults), *map(str, arguments)],
-      cwd=ROOT,
-      env=os.environ | {name: str(value) for name, value in settings.items()},
-      stdout=self._files[0],
-      stderr=self._files[1],
+  """Runs `sgcap ARGUMENTS` with these faults.
+
+  To save the seconds of its imports, it is forked from a server that has made them. A
+  new interpreter runs it if it `is_fresh`, or if `env` has variables other than JAX's,
+  which a library may read when it is imported.
+  """
+
+  def __init__(self, arguments, devices=1, faults=(), env=(), is_fresh=False):
+    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices, **dict(env)}
+    is_fresh = is_fresh or not all(name.startswith("JAX_") for name in env)
+    context = multiprocessing.get_context("spawn" if is_fresh else "forkserver")
+    self._folder = tempfile.TemporaryDirectory()
+    self._files = [Path(self._folder.name, name) for name in ("out", "err")]
+    env = os.environ | {name: str(value) for name, value in env.items()}
+    self._process = context.Process(
+      target=_main, args=([*map(str, arguments)], faults, env, self._files), daemon=True
     )
+    self._process.start()
+    self.is_alive, self.kill = self._process.is_alive, self._process.kill
 
   def finish(self):
     """Sets `status`, `out` and `err`. The limit is only against a hang."""
-    try:
-      self.popen.wait(900)
-    finally:
-      self.popen.kill()
-      self.status = self.popen.wait()
-    self.out, self.err = (file.seek(0) or file.read() for file in self._files)
-    for file in self._files:
-      file.close()
+    self._process.join(900)
+    self._process.kill()
+    self._process.join()
+    self.status = self._process.exitcode
+    self.out, self.err = (file.read_text(errors="replace") for file in self._files)
+    self._folder.cleanup()
     return self
 
   def scores(self):
@@ -132,9 +132,21 @@ def _inject(place, action, amount, call):
   setattr(owner, name, faulty)
 
 
-if __name__ == "__main__":
+def _main(arguments, faults, env, files):
+  """Runs in the new process, with its standard output and error in `files`."""
+  for descriptor, file in enumerate(files, 1):
+    os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+  os.chdir(ROOT)
+  os.environ.clear()
+  os.environ.update(env)
+  import jax
+
   from sgcap_jax import main
 
-  for spec in json.loads(sys.argv[1]):
+  # The server's JAX has read the environment already.
+  jax.config.update("jax_platforms", env["JAX_PLATFORMS"])
+  jax.config.update("jax_num_cpu_devices", int(env["JAX_NUM_CPU_DEVICES"]))
+  jax.config.update("jax_compilation_cache_dir", env["JAX_COMPILATION_CACHE_DIR"])
+  for spec in faults:
     _inject(*spec)
-  sys.exit(main.main(sys.argv[2:]))
+  sys.exit(main.main(arguments))

@@ -11,6 +11,20 @@ VAL, TEST = range(33, 41), range(41, 49)  # The rest of val2014 is Karpathy's re
 IN_GENOME = [i for i in range(1, 57) if i % 4]
 
 
+def command(root, workdir, settings=()):
+  """Returns the arguments of a run that learns enough for its captions to differ."""
+  shared = {
+    "data.source": "coco",
+    "data.root": root,
+    "graphs.files": root / "genome",
+    "graphs.missing": "empty",
+    "train.cross_entropy.epochs": 16,
+    "train.cross_entropy.validate_every": 16,
+    "train.self_critical.epochs": 0,
+  }
+  return runs.command(workdir, shared | dict(settings))
+
+
 def write(root):
   karpathy, regions, size = [], [], dict(width=scenes.SIZE, height=scenes.SIZE)
   for part, ids in PARTS.items():

@@ -3,7 +3,10 @@
 import runs
 from PIL import Image, ImageDraw
 
+from sgcap_jax import inference
+
 COLOURS = ("red", "green", "blue", "yellow")
+RUSSIAN = "Круг цвета {} лежит на столе."
 CHEAP = {
   "regions.source": "grid",
   "regions.backbone": "tiny",
@@ -11,7 +14,16 @@ CHEAP = {
   "graphs.source": "none",
   "model.hidden": 32,
   "model.attention": 8,
+  "train.skip_padding": False,  # Its steps take several times as long to compile.
   "train.cross_entropy.learning_rate": 0.01,
+  "train.self_critical.epochs": 0,
+  "evaluate.metrics": "Bleu,CIDEr",
+}
+
+
+# For a run that starts from another, and takes its model's settings from there.
+FINE_TUNING = {
+  "train.skip_padding": False,
   "train.self_critical.epochs": 0,
   "evaluate.metrics": "Bleu,CIDEr",
 }
@@ -35,3 +47,8 @@ def write(root, caption="A {} disc lies on paper.", count=12, first=0, folder=""
 def command(root, workdir, settings=CHEAP):
   flags = runs.flags({"data.root": root, **settings})
   return ["--config=configs/custom.py", f"--workdir={workdir}", *flags]
+
+
+def captions_by(workdir, photos):
+  captioner = inference.load(workdir)
+  return [captioner(photo).caption for photo in photos]

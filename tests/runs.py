@@ -37,6 +37,7 @@ TINY = {
   "train.self_critical.learning_rate": 3e-4,
   "train.self_critical.task.temperature": 1,
   "evaluate.metrics": "CIDEr",
+  "evaluate.batch_size": 8,  # The splits' batches are then alike, and compile once.
 }
 
 
@@ -56,6 +57,16 @@ def tiny_config(settings=()):
 
 def read(path):
   return json.loads(path.read_bytes())
+
+
+def edit(path, change):
+  """Calls `change` on the contents of a JSON file, and writes them back."""
+  change(content := read(path))
+  write(path, content)
+
+
+def contents(folder):
+  return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def logged(workdir, name, stage):

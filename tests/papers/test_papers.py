@@ -10,7 +10,6 @@ import tables
 from sgcap_jax import UserError, _targets, defaults, main, models, papers
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax._pipeline.runs import lexicon
 from sgcap_jax.data._batches.batching import StoredExample
@@ -159,13 +158,6 @@ def test_a_papers_model_takes_the_place_of_ours(row):
   assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
 
-def test_batches_are_the_same_on_any_devices():
-  config = configs.from_file("configs/li2019.py")
-  for devices in (1, 4, 16):
-    fitted = resolve.for_devices(config, devices, "tpu")
-    assert (fitted.train.batch_size, fitted.parser.train.batch_size) == (13, 2)
-
-
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
   return little_coco.write(tmp_path_factory.mktemp("coco"))
@@ -242,6 +234,7 @@ def tiny(root):
       "train.log_every": 1,
       "train.skip_padding": False,
       "evaluate.metrics": "Bleu,CIDEr",
+      "evaluate.batch_size": 8,
     }
   )
 

@@ -7,13 +7,10 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
-from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax import data, inference
 from sgcap_jax._pipeline.photos import drawing
-from sgcap_jax._pipeline.runs.outputs import Album
-from sgcap_jax.data._images import photo_files
 
 PHOTO = Image.new("RGB", (640, 480), "grey")
 
@@ -89,16 +86,3 @@ def test_threads_neither_change_nor_follow_the_settings_of_matplotlib(monkeypatc
         pool.submit(x, PHOTO, graph) for x in (inference.draw, inference.draw_svg) * 2
       ]
   assert tuple(job.result() for job in jobs) == expected * 2 and not changed
-
-
-def test_an_svg_replaces_only_our_unedited_one(tmp_path):
-  PHOTO.save(photo := Path(tmp_path, "cat.png"))
-
-  def add():
-    return Album(Path(tmp_path), [photo]).add(photo, "<svg>é</svg>\n")
-
-  first = add()
-  assert first == add() and first.name == "cat.graph.svg"
-  first.write_bytes(first.read_bytes().replace(b"<svg>", b"<svg >"))
-  assert add().name == "cat-2.graph.svg"
-  assert photo_files.expand(Path(tmp_path)) == [photo]

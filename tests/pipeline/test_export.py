@@ -12,6 +12,7 @@ from stand_ins import hub
 
 from sgcap_jax import UserError, experiment, inference, main
 from sgcap_jax._pipeline import export
+from sgcap_jax._pipeline.photos.captioner import Describer
 from sgcap_jax._pipeline.runs import ancestry, exports
 from sgcap_jax._pipeline.runs.workdir import GRAPH_INDEX
 from sgcap_jax.data._graphs import retrieval
@@ -23,7 +24,7 @@ SETTINGS = own_photos.CHEAP | {
   "vectors.width": 8,
   "train.cross_entropy.epochs": 30,
   "train.cross_entropy.validate_every": 30,
-  "train.self_critical.epochs": 0,
+  "train.skip_padding": True,  # This is the default on a CPU.
 }
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -258,9 +259,11 @@ def test_it_starts_a_run_that_resumes_without_the_hub(
   trained, requests, sgcap, tmp_path
 ):
   own_photos.write(tmp_path / "mine", first=20)
-  settings = {"train.init_from": "lab/discs@v1", "evaluate.metrics": "CIDEr"}
-  settings |= {"train.self_critical.epochs": 0, "train.cross_entropy.epochs": 1}
-  settings |= {"train.cross_entropy.learning_rate": 1e-9}
+  settings = own_photos.FINE_TUNING | {"train.init_from": "lab/discs@v1"}
+  settings |= {
+    "train.cross_entropy.epochs": 1,
+    "train.cross_entropy.learning_rate": 1e-9,
+  }
   command = own_photos.command(tmp_path / "mine", tmp_path / "run", settings)
   sgcap(*command)
   found = described(tmp_path / "run", trained[0])
@@ -282,13 +285,13 @@ def test_a_large_folder_is_captioned_in_batches_around_its_bad_files(
   for i in range(70):
     contents = photos[i % 12].read_bytes()
     (tmp_path / f"{i:02}.png").write_bytes(contents[: 60 if i in bad else None])
-  describe = inference.PhotoCaptioner._describe
+  describe = Describer.describe
 
   def counted(self, loaded, *args, **kwargs):
     sizes.append(len(loaded))
     return describe(self, loaded, *args, **kwargs)
 
-  monkeypatch.setattr(inference.PhotoCaptioner, "_describe", counted)
+  monkeypatch.setattr(Describer, "describe", counted)
   error = sgcap("caption", f"--workdir={home / 'model'}", tmp_path, fails=True)
   assert "20 of 70 paths" in error and "70/70" in error
   lines = [*map(json.loads, sgcap.out.splitlines())]

@@ -29,9 +29,9 @@ def lab(tmp_path, monkeypatch, sgcap):
 
   def run(idea, *flags):
     config = f"--config={tmp_path}/lab_config.py:{idea}"
-    return sgcap(
-      config, f"--workdir={tmp_path}/run", "--config.train.log_every=1", *flags
-    )
+    settings = {"train.log_every": 1, "evaluate.batch_size": 8}
+    settings["train.skip_padding"] = idea == "captioner"  # It is slow to compile.
+    return sgcap(config, f"--workdir={tmp_path}/run", *runs.flags(settings), *flags)
 
   return run
 
@@ -72,7 +72,7 @@ def test_the_reward_shortens_the_captions(lab, tmp_path):
 def test_the_backbone_trains_and_captions_until_its_code_changes(lab, tmp_path, sgcap):
   assert len(FILES["lab_backbone.py"].splitlines()) < 30
   settings = {"graphs.source": "none", "train.self_critical.epochs": 0}
-  flags = runs.flags(settings | {"data.scenes": 150, "train.skip_padding": False})
+  flags = runs.flags(settings | {"data.scenes": 150})
   lab("backbone", *flags)
   assert weights(tmp_path)["project_regions"]["affine"]["kernel"].shape[0] == 24
   (first, *_), workdir = (
@@ -114,7 +114,7 @@ def test_a_source_of_graphs_serves_train_caption_and_export(lab, tmp_path, sgcap
   assert len(FILES["lab_graphs.py"].splitlines()) < 30
   settings = {"regions.source": "none", "train.self_critical.epochs": 0}
   settings |= {"data.scenes": 150, "train.cross_entropy.epochs": 4}
-  lab("graphs", *runs.flags(settings | {"train.skip_padding": False}))
+  lab("graphs", *runs.flags(settings))
   workdir, model = tmp_path / "run", tmp_path / "model"
   sgcap("export", f"--workdir={workdir}", f"--out={model}")
 

@@ -107,11 +107,8 @@ def test_a_run_that_cannot_fit_is_refused_before_extraction(tmp_path, monkeypatc
   assert not (tmp_path / "data/sgcap_regions").exists()
   monkeypatch.undo()
   store = experiment.prepare(config).dataset("train")._store
-  settings = store.fingerprint.settings
-  written = sum(x.nbytes for x in store[0].values() if hasattr(x, "nbytes")) * len(
-    store
-  )
-  assert f"{forecast.size(written)} for regions" in str(error.value), settings
+  each = sum(x.nbytes for x in store[0].values() if hasattr(x, "nbytes"))
+  assert f"{forecast.size(each * len(store))} for regions" in str(error.value)
 
 
 def test_training_is_timed_before_a_long_extraction(tmp_path, lengthy):

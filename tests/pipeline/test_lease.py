@@ -38,8 +38,8 @@ def test_of_jobs_that_start_together_one_runs(tmp_path):
   def job():
     try:
       with lease.held(tmp_path, seconds=12):
-        ends.append("ran")
-        assert all(refused.acquire(timeout=60) for _ in range(3))
+        is_alone = all(refused.acquire(timeout=60) for _ in range(3))
+        ends.append("ran" if is_alone else "had company")
     except UserError:
       ends.append("refused")
       refused.release()
@@ -90,7 +90,7 @@ def test_a_job_whose_lease_was_taken_stops(tmp_path):
   stall = jobs.fault("_pipeline.captioning.job:run", "sleep", 600)
   job = jobs.Process([*runs.command(tmp_path), "--dead_after=2"], faults=[stall])
   seen = set()
-  while job.popen.poll() is None:
+  while job.is_alive():
     if len(seen) > 1:  # It has renewed.
       leave(tmp_path)
     elif (tmp_path / lease.FILE).exists():

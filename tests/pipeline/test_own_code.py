@@ -81,7 +81,8 @@ def test_a_class_may_be_renamed(edit):
 
 
 def test_edited_code_gives_no_result_unasked(edit, tmp_path, lengthy, caplog):
-  config = runs.tiny_config({"train.max_steps": 2, "train.self_critical.epochs": 0})
+  settings = {"train.max_steps": 2, "train.self_critical.epochs": 0}
+  config = runs.tiny_config(settings | {"decode.method": "greedy"})
   config.model.encoder = {"target": "lab_encoder:Encoder"}
   experiment.train(config, workdir := tmp_path / "run")
   stored = {x: x.read_bytes() for x in workdir.glob("results/*/*")}

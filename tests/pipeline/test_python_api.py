@@ -38,7 +38,6 @@ SETTINGS = own_photos.CHEAP | {
   "train.cross_entropy.epochs": 200,
   "train.cross_entropy.validate_every": 100,
   "train.self_critical.epochs": 1,
-  "train.skip_padding": False,
   "decode.length_penalty": 0,
 }
 
@@ -154,9 +153,8 @@ def test_a_workdir_explains_itself(home):
 
 def test_a_child_names_its_command_and_its_parent(home, sgcap, tmp_path):
   settings = {"train.init_from": home.run.workdir, "train.max_steps": 1}
-  settings |= {"train.self_critical.epochs": 0, "train.skip_padding": False}
   settings |= {"data.val_fraction": 0.25, "data.test_fraction": 0.25}
-  settings |= {"evaluate.metrics": "CIDEr"}
+  settings |= own_photos.FINE_TUNING
   sgcap("train", *own_photos.command(home.path / "photos", tmp_path, settings))
   (start,) = experiment.open(tmp_path).starts()
   assert start["command"].startswith("sgcap train --config=configs/custom.py")
@@ -306,3 +304,40 @@ def test_settings_are_checked_and_leave_the_config_alone():
   ):
     with pytest.raises(UserError, match=message):
       experiment.load_config(config, settings)
+
+
+@pytest.fixture(scope="module")
+def early(home):
+  """An export of the run's first checkpoint."""
+  experiment.export(
+    home.run, out := home.path / "early", checkpoint="cross_entropy:100"
+  )
+  return out
+
+
+def test_an_ensemble_gives_a_word_the_mean_of_its_probabilities(home, captioner, early):
+  ensemble = inference.load(home.run, ensemble=[early])
+  photo, text = home.path / "photo.jpg", "a blue paper lies on disc"
+  first, second, both = (
+    x.log_probs(photo, text) for x in (captioner, inference.load(early), ensemble)
+  )
+  assert not np.allclose(first, second, atol=0.05)
+  np.testing.assert_allclose(both, np.logaddexp(first, second) - np.log(2), atol=1e-3)
+
+
+def test_the_caption_command_takes_an_ensemble_and_a_focus(
+  home, captioner, early, sgcap
+):
+  photo, ensemble = home.path / "photo.jpg", inference.load(home.run, ensemble=[early])
+  flags = f"--workdir={home.run.workdir}", f"--ensemble={early}", "--focus=red disc"
+  (printed,) = sgcap("caption", *flags, "--count=1", photo)["captions"]
+  focused, plain, alone = (
+    model(photo, count=1, focus=focus).captions[0]
+    for model, focus in [
+      (ensemble, "red disc"),
+      (ensemble, None),
+      (captioner, "red disc"),
+    ]
+  )
+  assert printed == focused and "red disc" in printed["caption"]
+  assert printed["log_prob"] not in (plain["log_prob"], alone["log_prob"])

@@ -100,6 +100,7 @@ def test_photographs_and_graphs_to_scores(sgcap, real_data, downloads, tmp_path)
   settings = {
     "data.root": real_data / "visual_genome_photos",
     "regions.backbone": "timm/resnet18.a1_in1k",  # A tenth of the default's work.
+    "regions.image_size": 128,
     "graphs.source": "files",
     "model.hidden": 64,
     "model.attention": 32,
@@ -108,6 +109,7 @@ def test_photographs_and_graphs_to_scores(sgcap, real_data, downloads, tmp_path)
     "train.cross_entropy.epochs": 10,
     "train.cross_entropy.learning_rate": 5e-3,
     "train.self_critical.epochs": 1,
+    "evaluate.batch_size": 16,
     "evaluate.metrics": "CIDEr",
   }
   flags = (

@@ -55,6 +55,7 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
   added = {k: now[k] for k in now.keys() - was.keys() if not k.endswith(HARMLESS)}
   for key in [x for x in added if x.endswith(("warmup_steps", "decode.min_length"))]:
     assert added.pop(key) == 0
+  assert added.pop("graphs.maker.target") == ""
   if "data.version" in was:
     assert added == {"data.deep_pixels": "extremes", "data.reduce_jpegs": True}
     return

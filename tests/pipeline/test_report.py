@@ -96,7 +96,7 @@ def report(request, tmp_path_factory):
   settings |= {"graphs.files": root / "genome", "train.skip_padding": False}
   settings |= {"evaluate.metrics": "CIDEr,ROUGE_L", "train.cross_entropy.epochs": 6}
   if request.param != "combined":
-    settings["train.self_critical.epochs"] = 0
+    settings |= {"train.self_critical.epochs": 0, "decode.method": "greedy"}
   if request.param == "cascade":
     settings |= {"regions.source": "files", "regions.files": root / "features"}
     shutil.rmtree(root / "val2014")

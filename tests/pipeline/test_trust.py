@@ -6,8 +6,9 @@ import pytest
 import runs
 import test_extending
 from etils.epath import Path
+from own_photos import command
 
-from sgcap_jax import UserError, defaults
+from sgcap_jax import UserError, defaults, inference
 from sgcap_jax._pipeline.config import configs, trust
 
 MODULE = """\
@@ -142,3 +143,44 @@ def test_a_runs_folder_stays_distrusted_for_the_settings_it_leads_to(load, tmp_p
     load("model", "lab_mine:Model")
     with pytest.raises(UserError, match="its module lies in"):
       configs.from_stored(values, other / "parser.json", other)
+
+
+def test_no_command_calls_what_stored_settings_name(
+  sgcap, own_root, own_workdir, tmp_path
+):
+  made = tmp_path / "made"
+  spec = {"target": "os:makedirs", "name": str(made)}
+  runs.edit(own_workdir / "config.json", lambda x: x["model"].update(encoder=spec))
+  for arguments in (
+    ["caption", f"--workdir={own_workdir}", own_root],
+    ["evaluate", f"--workdir={own_workdir}"],
+    [
+      "evaluate",
+      f"--workdir={own_root.parent / 'run[1]'}",
+      f"--ensemble={own_workdir}",
+    ],
+    ["report", f"--workdir={own_workdir}", f"--out={tmp_path}/page.html"],
+    [f"--config={own_workdir}/config.json", f"--workdir={tmp_path}/new"],
+    command(own_root, tmp_path / "new", {"train.init_from": own_workdir}),
+  ):
+    assert "model.encoder.target='os:makedirs'" in sgcap(*arguments, fails=True)
+  with pytest.raises(UserError, match="--trust=os"):
+    inference.load(own_workdir)
+  assert not made.exists()
+
+
+def test_trust_lets_a_function_build_the_model(
+  sgcap, own_root, own_workdir, tmp_path, monkeypatch
+):
+  (tmp_path / "maker.py").write_text(
+    "from sgcap_jax import models\n"
+    "def make(vocab_size, **rest): return models.CombinedCaptioner(vocab_size, **rest)"
+  )
+  monkeypatch.syspath_prepend(tmp_path)
+  runs.edit(
+    own_workdir / "config.json", lambda x: x["model"].update(target="maker:make")
+  )
+  arguments = "caption", f"--workdir={own_workdir}", own_root / "shot0.png"
+  assert "--trust=maker" in sgcap(*arguments, fails=True)
+  caption = sgcap(*arguments, "--trust=maker")["caption"]
+  assert inference.load(own_workdir, trust=["maker"])(arguments[-1]).caption == caption

@@ -49,18 +49,14 @@ def root(tmp_path):
 
 
 def test_a_run_compiles_each_step_once(finished, compiled):
-  """Each stage's update and validation, and the search of each of two splits."""
-  assert compiled.count("jit(per_device)") == 6
+  """Each stage's update and validation, and one search for both splits."""
+  assert compiled.count("jit(per_device)") == 5
 
 
 def edit_captions(root, old, new):
   file = root / "annotations" / "captions_train2014.json"
   file.write_text(file.read_text().replace(old, new))
   return {"data.source": "coco", "data.root": root}
-
-
-def contents(folder):
-  return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_scores_are_those_of_the_captions_and_the_best_checkpoint(
@@ -90,9 +86,9 @@ def test_validation_is_the_cider_of_greedy_captions(sgcap, workdir):
 
 
 def test_run_again_it_does_nothing(sgcap, workdir):
-  before = contents(workdir)
+  before = runs.contents(workdir)
   assert sgcap(*command(workdir)) == runs.read(workdir / "results/test/scores.json")
-  assert contents(workdir) == before
+  assert runs.contents(workdir) == before
 
 
 def test_a_run_stopped_in_each_stage_ends_the_same(
@@ -100,10 +96,7 @@ def test_a_run_stopped_in_each_stage_ends_the_same(
 ):
   save = Checkpoints.save
 
-  def save_and_stop(
-    self,
-    state,
-  ):
+  def save_and_stop(self, state):
     save(self, state)
     if state.step == 5:
       raise KeyboardInterrupt
@@ -131,10 +124,10 @@ def test_the_batch_size_of_evaluation_changes_no_caption(sgcap, workdir, method)
 
 
 def test_other_settings_get_a_folder_of_their_own(sgcap, workdir):
-  before = contents(workdir)
+  before = runs.contents(workdir)
   scores = sgcap("evaluate", f"--workdir={workdir}", "--config.decode.beam_size=2")
   assert scores["changes"] == ["decode.beam_size was 3 and is 2"]
-  assert before.items() < contents(workdir).items()
+  assert before.items() < runs.contents(workdir).items()
 
 
 @pytest.mark.parametrize(
@@ -155,12 +148,12 @@ def test_other_settings_or_data_are_refused_and_nothing_is_lost(sgcap, workdir, 
   config.write_text(
     config.read_text().replace('"source": "scenes"', '"source": "coco"')
   )
-  before = contents(workdir)
+  before = runs.contents(workdir)
   error = sgcap(*command(workdir, settings | {"seed": 1}), fails=True)
   assert "seed was 0 and is 1" in error
   error = sgcap(*command(workdir, edit_captions(root, "picture", "photo")), fails=True)
   assert "captions: changed: captions_train2014.json" in error
-  assert contents(workdir) == before
+  assert runs.contents(workdir) == before
 
 
 @pytest.mark.usefixtures("lengthy")

@@ -11,15 +11,12 @@ import runs
 
 from sgcap_jax import experiment
 from sgcap_jax._pipeline.captioning import job
-from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime.parallel import Parallel, predict_all
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import Batches, StoredExample
 
 STAGES = ("cross_entropy", "self_critical")
-both_modes = pytest.mark.parametrize("mode", ["shard_map", "pmap"])
 
 
 def cpus(mode, count):
@@ -30,7 +27,7 @@ def settings_for(stage, start=None):
   """Twenty steps of one stage, with dropout."""
   other = next(name for name in STAGES if name != stage)
   settings = {f"train.{stage}.epochs": 4, f"train.{other}.epochs": 0}
-  settings |= {"model.dropout": 0.3, "train.max_steps": 20}
+  settings |= {"model.dropout": 0.3, "train.max_steps": 20, "decode.method": "greedy"}
   if start:
     settings |= {"train.init_from": start, "train.cross_entropy.learning_rate": 0.005}
   return settings
@@ -41,6 +38,7 @@ def start(tmp_path_factory):
   folder = tmp_path_factory.mktemp("start")
   # Beams of so young a model are all alike, and would hide a mix-up of the images.
   scored = {"data.test_fraction": 0.2, "decode.method": "sample"}
+  scored["evaluate.batch_size"] = 128
   config = runs.tiny_config(settings_for("cross_entropy") | scored)
   job.run(config, Workdir(folder), cpus("shard_map", 1))
   return folder
@@ -60,8 +58,16 @@ def losses(tmp_path_factory, start):
   return losses
 
 
-@both_modes
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+  ("stage", "mode"),
+  [
+    ("self_critical", "pmap"),
+    # The tests of three devices and of two hosts compare these with one device too.
+    pytest.param("cross_entropy", "shard_map", marks=runs.exhaustive),
+    pytest.param("cross_entropy", "pmap", marks=runs.exhaustive),
+    pytest.param("self_critical", "shard_map", marks=runs.exhaustive),
+  ],
+)
 @pytest.mark.usefixtures("lengthy")
 def test_four_devices_give_the_losses_of_one(losses, stage, mode):
   assert len(set(losses(stage))) == 20
@@ -111,7 +117,8 @@ def test_a_run_whose_batches_were_rounded_keeps_them(start, tmp_path):
 @pytest.mark.usefixtures("lengthy")
 def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
   settings = settings_for(stage, start) | {"train.parallel": mode}
-  settings["train.resident_features"] = stage == "cross_entropy"
+  if stage == "cross_entropy":
+    settings |= {"train.resident_features": True, "decode.method": "beam"}
   hosts = jobs.run_two(runs.command(tmp_path, settings))
   assert [host.status for host in hosts] == [0, 0], "\n".join(x.err for x in hosts)
   found = runs.logged(tmp_path, "loss", stage)
@@ -149,7 +156,7 @@ def test_sigterm_to_one_of_two_hosts_and_eight_devices_go_on(sgcap, tmp_path):
   np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
-@both_modes
+@pytest.mark.parametrize("mode", ["shard_map", "pmap"])
 @pytest.mark.parametrize("devices", [1, 3, 4])
 def test_each_image_is_evaluated_once_whatever_the_batch_size(mode, devices):
   none, parallel = Vocabulary([]), cpus(mode, devices)
@@ -160,25 +167,3 @@ def test_each_image_is_evaluated_once_whatever_the_batch_size(mode, devices):
   for batch_size in (1, 4, 5, 12, 13, 100):
     found = predict_all(parallel, functools.partial(mapped, 0, 0), data, batch_size)
     assert found.tolist() == list(range(13))
-
-
-@pytest.mark.parametrize(
-  ("batch_size", "devices", "platform", "settings", "pieces"),
-  [
-    (64, 1, "cpu", {}, 4),
-    (64, 2, "cpu", {}, 2),
-    (64, 8, "cpu", {}, 1),
-    (51, 1, "cpu", {}, 3),
-    (53, 1, "cpu", {}, 1),
-    (16, 1, "cpu", {}, 1),
-    (64, 1, "gpu", {}, 1),
-    (64, 1, "cpu", {"train.accumulate": 1}, 1),
-    (64, 1, "gpu", {"train.accumulate": 8}, 8),
-  ],
-)
-def test_a_cpu_takes_a_large_batch_in_pieces(
-  batch_size, devices, platform, settings, pieces
-):
-  settings = settings | {"train.batch_size": batch_size}
-  config = configs.override(configs.from_file("configs/coco.py"), settings)
-  assert resolve.for_devices(config, devices, platform).train.accumulate == pieces

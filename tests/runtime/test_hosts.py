@@ -1,6 +1,6 @@
 """Two hosts that disagree, dawdle or die. `test_devices.py` compares their losses."""
 
-import signal
+import os
 import types
 
 import jax
@@ -82,7 +82,7 @@ def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):
   arguments = [*runs.command(tmp_path, jobs.LIGHT), "--dead_after=5"]
   hosts = jobs.start_two(arguments, faults=faults)
   survivor = hosts[1 - victim].finish()
-  hosts[victim].popen.send_signal(signal.SIGKILL)
+  hosts[victim].kill()
   hosts[victim].finish()
   assert survivor.status != 0
   if fault == "fill":
@@ -164,3 +164,25 @@ def test_a_folder_that_nfs_shows_late_is_shared(monkeypatch, tmp_path, hidden_se
     with pytest.raises(UserError, match="is not seen by host 1"):
       this_job.check_shared(tmp_path, "--workdir")
   assert 60 <= sum(slept) < 70
+
+
+@pytest.mark.parametrize(
+  ("env", "visible"),
+  [
+    ({"SLURM_STEP_NUM_NODES": "2"}, "all"),
+    ({"SLURM_STEP_NUM_NODES": "1"}, "0"),
+    ({"SLURM_STEP_NUM_NODES": "2", "JAX_LOCAL_DEVICE_IDS": "0"}, "0"),
+    ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "all"),
+    ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "SLURM_STEP_NUM_NODES": "2"}, "0"),
+  ],
+)
+def test_the_only_task_of_a_machine_gets_all_its_gpus(monkeypatch, env, visible):
+  """Of two tasks, each of which JAX has given the GPU of its local rank."""
+  settings = {"jax_cuda_visible_devices": "0"}
+  monkeypatch.setattr(os, "environ", env)
+  monkeypatch.setattr(
+    this_job, "_state", lambda: types.SimpleNamespace(num_processes=2)
+  )
+  monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+  this_job._claim_idle_gpus()
+  assert settings["jax_cuda_visible_devices"] == visible

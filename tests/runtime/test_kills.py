@@ -46,11 +46,10 @@ MOMENTS = [
 ]
 
 
-def run(folder, *faults):
+def run(folder, *faults, is_fresh=False):
   settings = SETTINGS | {"data.dir": folder / "data"}
-  return jobs.run(
-    runs.command(folder / "run", settings), faults=[SMALL_SHARDS, *faults]
-  )
+  arguments = runs.command(folder / "run", settings)
+  return jobs.run(arguments, faults=[SMALL_SHARDS, *faults], is_fresh=is_fresh)
 
 
 def outcome(workdir):
@@ -101,7 +100,8 @@ def test_sigterm_in_prepare_and_then_full_disks(tmp_path, unbroken):
   assert full.status == 1 and "Traceback" not in full.err
   assert "Cannot write" in full.err and "File too large" in full.err
 
-  full = run(tmp_path, jobs.fault(jobs.SAVE, "fill", 8000, call=3))
+  # Abandoned writes may complain as the interpreter exits, which a fork skips.
+  full = run(tmp_path, jobs.fault(jobs.SAVE, "fill", 8000, call=3), is_fresh=True)
   assert full.status == 1 and "Earlier checkpoints are whole" in full.err
   assert "Traceback" not in full.err
   assert Checkpoints(tmp_path / "run/checkpoints/cross_entropy").steps() == [4, 2]

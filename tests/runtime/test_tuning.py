@@ -1,11 +1,15 @@
-"""Importing the package makes the CPU's sums right, and alike on any of its cores."""
+"""The process's settings, which make the CPU's sums right and each device fast."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
+
+from sgcap_jax._runtime import tuning
 
 # JAX 0.10.2 gets the last of these sums wrong.
 SUMS = """
@@ -45,3 +49,40 @@ def test_a_process_with_fewer_cores_rounds_alike():
     pytest.skip("needs all of at least two cores")
   half = f"os.sched_setaffinity(0, {cores[: len(cores) // 2]})"
   assert output(half, GRADIENT) == output("", GRADIENT)
+
+
+@pytest.mark.parametrize(
+  ("platforms", "plugins", "is_tuned"),
+  [
+    ("", [], True),
+    ("", ["cuda"], False),
+    ("cpu", ["cuda"], True),
+    ("tpu,cpu", [], False),
+  ],
+)
+def test_only_a_cpu_run_tunes_malloc(monkeypatch, platforms, plugins, is_tuned):
+  calls = []
+  libc = types.SimpleNamespace(mallopt=lambda *setting: calls.append(setting))
+  monkeypatch.setattr(os, "environ", {"JAX_PLATFORMS": platforms})
+  monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: plugins)
+  monkeypatch.setattr(tuning.importlib.util, "find_spec", lambda name: None)
+  monkeypatch.setattr(tuning.platform, "libc_ver", lambda: ("glibc", ""))
+  monkeypatch.setattr(tuning.ctypes, "CDLL", lambda name: libc)
+  tuning.keep_freed_memory()
+  assert bool(calls) == is_tuned
+
+
+@pytest.mark.parametrize(
+  ("plugin", "before", "after"),
+  [
+    ("xla_cuda13", "--a=1", "--xla_gpu_enable_triton_gemm=false --a=1"),
+    ("xla_cuda12", "--xla_gpu_enable_triton_gemm", "--xla_gpu_enable_triton_gemm"),
+    ("metal", "", ""),
+  ],
+)
+def test_cuda_gets_cublas_unless_the_user_chose(monkeypatch, plugin, before, after):
+  plugins = [types.SimpleNamespace(name=plugin)]
+  monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: plugins)
+  monkeypatch.setenv("XLA_FLAGS", before)
+  tuning.prefer_cublas()
+  assert os.environ["XLA_FLAGS"] == after

@@ -67,6 +67,7 @@ def test_launches_count_a_loops_body_for_each_trip():
 def test_every_program_lowers_for_32_tpus(name, tmp_path, monkeypatch):
   """This needs no libtpu, and finds any operation that a TPU lacks."""
   settings = {"train.batch_size": 64, "parser.train.batch_size": 32}
+  settings |= {"data.max_length": 3, "decode.max_length": 3}  # The steps are unrolled.
   settings |= {
     "detector.weights": tiny_detr.write(tmp_path),
     "regions.backbone": "tiny",

@@ -5,7 +5,6 @@ import shutil
 
 import jax
 import numpy as np
-import parser_folds
 import pytest
 import runs
 import tiny_detr
@@ -178,19 +177,6 @@ def test_a_captioner_is_told_if_its_parser_saw_its_test_images(
 def test_scenes_are_parsed_from_pixels_alone(sgcap, slow, tmp_path, model):
   scores = sgcap(f"--config=configs/parser.py:scenes,{model}", f"--workdir={tmp_path}")
   assert scores["SGGen/R@50"] >= 0.8
-
-
-def test_the_folds_interval_is_paired():
-  rng = np.random.default_rng(0)
-  base, lead = rng.random(400), rng.normal(0.1, 0.05, 400)
-  found = parser_folds.summary(
-    {
-      "parser": {str(i): {"R": base[i] + lead[i]} for i in range(400)},
-      "other": {str(i): {"R": base[i]} for i in reversed(range(400))},
-    }
-  )["R"]["lead over other"]
-  normal = lead.mean() + np.array([-1.96, 1.96]) * lead.std() / 20
-  np.testing.assert_allclose(found["interval"], normal, atol=3e-4)
 
 
 @pytest.mark.parametrize(
