@@ -23,17 +23,10 @@ from sgcap_jax._pipeline.check import check
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config import trust as trusted
 from sgcap_jax._pipeline.config.configs import Settings
-from sgcap_jax._pipeline.config.sections import (
-  CaptionerSettings,
-  ParserSettings,
-  Sources,
-)
+from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
 from sgcap_jax._pipeline.model import TrainedModel
-from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing import job as parsing_job
 from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.prepare import leaks, resolve
-from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.programs import programs
 from sgcap_jax._pipeline.report import plot
 from sgcap_jax._pipeline.results_files import score
@@ -232,8 +225,8 @@ def compare(
     stages = [experiment.open("run", checkpoint=x) for x in ("cross_entropy", "last")]
     print(experiment.compare(*stages)["CIDEr"]["interval"])
   """
-  given = [x if isinstance(x, Run) else _run_or_file(x, trust) for x in (a, b)]
-  if runs := [x for x in given if isinstance(x, Run)]:
+  compared = [x if isinstance(x, Run) else _run_or_file(x, trust) for x in (a, b)]
+  if runs := [x for x in compared if isinstance(x, Run)]:
     section = runs[0].config.evaluate
     metrics = metrics or section.metrics.split(",")
     spice_jars = spice_jars or section.spice_jars
@@ -251,11 +244,10 @@ def compare(
     truths = {**truths, **stated}
   systems = [
     x.captions(split) if isinstance(x, Run) else results_files.read_results(x)
-    for x in given
+    for x in compared
   ]
-  with results_files.naming(
-    [getattr(x, "workdir", x) for x in given], references or "their references"
-  ):
+  names = [x.workdir if isinstance(x, Run) else x for x in compared]
+  with results_files.naming(names, references or "their references"):
     return results_files.compare(systems, truths, options, examples)
 
 
@@ -320,9 +312,8 @@ def export(
   """
   folder = _workdir(workdir)
   with trusted.trusting(trust), terminal.root_logger_kept():
-    return exporting.write(
-      TrainedModel.load(folder, None, checkpoint), storage.absolute(out)
-    )
+    model = TrainedModel.load(folder, None, checkpoint)
+    return exporting.write(model, storage.absolute(out))
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
@@ -348,13 +339,6 @@ class _Job(NamedTuple):
   evaluate: Callable[[TrainedModel, str], Scores]
 
 
-def _prepare_captions(config: ConfigDict, workdir: Workdir | None) -> PreparedData:
-  settings = CaptionerSettings.read(resolve.fitted(config))
-  ancestors = leaks.ancestors_images(settings.sources, workdir)
-  prepared, _ = Binding(settings.sources, workdir).prepare()
-  return PreparedData(prepared, leaks.without(prepared, ancestors), settings)
-
-
 def _train_parser(config: ConfigDict, workdir: Workdir) -> ParserRun:
   parsing_job.run(config, Corpus(ParserSettings.read(config)), workdir)
   return ParserRun(TrainedModel.load(workdir, config))
@@ -362,16 +346,16 @@ def _train_parser(config: ConfigDict, workdir: Workdir) -> ParserRun:
 
 _JOBS = {
   "captioning": _Job(
-    _prepare_captions,
+    PreparedData,
     lambda config, workdir: Run(*captioning_job.run(config, workdir)),
     Run,
     lambda model, split: Evaluation.load(model).results(split, again=True).scores,
   ),
   "parsing": _Job(
-    lambda config, _: PreparedGraphs(Corpus(ParserSettings.read(config))),
+    lambda config, _: PreparedGraphs(config),
     _train_parser,
     ParserRun,
-    job.evaluate,
+    parsing_job.evaluate,
   ),
 }
 
@@ -413,9 +397,8 @@ def _opened(
   with trusted.trusting(trust), terminal.root_logger_kept():
     config = configs.override(folder.config(), settings or {})
     startup.start(job, config, folder.path)
-    yield TrainedModel.load(
-      folder, config, checkpoint, [_workdir(x) for x in others if x]
-    )
+    members = [_workdir(x) for x in others if x]
+    yield TrainedModel.load(folder, config, checkpoint, members)
 
 
 def _workdir(name: File) -> Workdir:

@@ -19,21 +19,11 @@ from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import leaks
-from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs
+from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs, workdir
 from sgcap_jax._pipeline.runs.ancestry import Ancestor
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
-from sgcap_jax._pipeline.runs.workdir import (
-  FREQUENCIES,
-  GRAPH_INDEX,
-  MANIFEST,
-  TRAINED_ON,
-  Checkpoint,
-  Description,
-  Seal,
-  Workdir,
-  frequencies_hash,
-)
+from sgcap_jax._pipeline.runs.workdir import Checkpoint, Description, Seal, Workdir
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.retrieval import GraphIndex
@@ -99,50 +89,35 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
   ancestors, hashes, scores = [], {}, {}
   if chosen:
     ancestors = ancestry.ancestors_of(run)
-    hashes, scores = _write_captioner(run, chosen, target), _scores(run, chosen)
-    if stored_index := run.graph_index():
-      index = _without_ancestors_rows(stored_index, run) if ancestors else stored_index
-      target.save_graph_index(index)
-      hashes[GRAPH_INDEX] = index.checksum
-      if index is not stored_index:
-        settings = fingerprints["graphs"].settings | {"index": index.checksum}
-        fingerprints["graphs"], scores = Fingerprint(settings, {}), {}
+    scores, index = _scores(run, chosen), run.graph_index()
+    if (
+      index and ancestors and (kept := _without_ancestors_rows(index, run)) is not index
+    ):
+      settings = fingerprints["graphs"].settings | {"index": kept.checksum}
+      fingerprints["graphs"], scores, index = Fingerprint(settings, {}), {}, kept
+    trained_on = leaks.trained_on(run, run.sources())
+    ngrams = run.frequencies() if (run.path / workdir.FREQUENCIES).exists() else None
+    beside = workdir.CaptionerFiles(run.lexicon(), trained_on, ngrams, index)
+    beside.save(target)
+    storage.write_bytes(
+      file := out / _weights.WEIGHTS, _weights.to_bytes(model.params())
+    )
+    hashes = beside.hashes() | {file.name: digests.joined([file], None)}
   if parser:
     parser = _without_names(parser) if ancestors else parser
     parser = dataclasses.replace(parser, config=_without_paths(parser.config))
     parser.save(target.parser)
     hashes[target.parser.name] = parser.checksum
-  seal = Seal(configs.sealed(config), hashes)
-  target.describe(
-    config, Description(fingerprints, seal, "last", run.description().code)
-  )
+  seal, code = Seal(configs.sealed(config), hashes), run.description().code
+  target.describe(config, Description(fingerprints, seal, "last", code))
   ancestry.save(ancestors, target)
   files = [name for name in exports.FILES if (out / name).exists()]
   text = _card(config, files, chosen, scores, parser, ancestors)
   storage.write_text(out / _CARD, text)
   manifest = dict(format_version=exports.FORMAT_VERSION, files=files)
-  storage.write_json(
-    out / MANIFEST, manifest | {"checkpoint": chosen and chosen._asdict()}
-  )
-  return [*files, _CARD, MANIFEST]
-
-
-def _write_captioner(
-  run: Workdir, chosen: Checkpoint, target: Workdir
-) -> dict[str, str]:
-  """Writes a captioner's weights and words, and returns the files' hashes."""
-  out, lexicon = target.path, run.lexicon()
-  contents = _weights.to_bytes(run.params(chosen))
-  storage.write_bytes(file := out / _weights.WEIGHTS, contents)
-  hashes = lexicon.hashes() | {file.name: digests.joined([file], None)}
-  lexicon.save(out)
-  trained_on = leaks.trained_on(run, run.sources())._asdict()
-  storage.write_json(out / TRAINED_ON, trained_on, indent=None)
-  hashes[TRAINED_ON] = digests.of_value(trained_on)
-  if (run.path / FREQUENCIES).exists():
-    target.save_frequencies(ngrams := run.frequencies())
-    hashes[FREQUENCIES] = frequencies_hash(ngrams)
-  return hashes
+  manifest["checkpoint"] = chosen and chosen._asdict()
+  storage.write_json(out / workdir.MANIFEST, manifest)
+  return [*files, _CARD, workdir.MANIFEST]
 
 
 def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
@@ -188,7 +163,7 @@ def _is_path(value: object) -> bool:
   )
 
 
-def _scores(run: Workdir, chosen: Checkpoint) -> dict[str, outputs.Scores]:
+def _scores(run: Workdir, chosen: Checkpoint) -> dict[str, Scores]:
   """Reads, by split, the scores that the run has stored for this checkpoint."""
   by_split = {}
   for split in ("val", "test"):

@@ -217,7 +217,7 @@ class _Parser:
 
   def _recall(self) -> Traced:
     ranks = functools.partial(job.ranks_of_batch, self._parsing)
-    parallel, size = self._parallel, self.settings.validation_batch_size
+    parallel, size = self._parallel, self.settings.evaluate.batch_size
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)
 

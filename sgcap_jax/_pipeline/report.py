@@ -18,10 +18,9 @@ from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.captioning.evaluate import Evaluation, Results
 from sgcap_jax._pipeline.photos import drawing
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.runs.workdir import STAGES, Workdir
+from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import history
-from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._text.escaping import escaped
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._images import photo_files, photos
@@ -174,7 +173,7 @@ def _rounded(array: np.ndarray) -> list[list[float]]:
 def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
   """Gathers the page's content, for images spread evenly from best to worst."""
   assembly, workdir = evaluation.assembly, evaluation.model.folder
-  split, sources = results.scores["split"], assembly.sources
+  split, sources = results.scores["split"], assembly.settings.sources
   if not results.captions:
     raise UserError(f"The weights have been trained on every {split} image.")
   if not (names := [name for name in metrics.SCORES if name in results.scores]):
@@ -207,6 +206,7 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
     }
     for rank, example, words, look in zip(ranks, chosen, captions, seen, strict=True)
   ]
+  first_stage = workdir.saved(STAGES[0]).best()  # The second stage began from this.
   return {
     "title": workdir.path.name,
     "model": assembly.settings.model["target"].rpartition(":")[2],
@@ -214,22 +214,16 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
     "metrics": names,
     "rankedBy": ranked_by,
     "log": history.read(workdir.path),
-    "firstStageStep": _first_stage_step(workdir),
+    "firstStageStep": first_stage[1] if first_stage else 0,
     "images": images,
   }
-
-
-def _first_stage_step(workdir: Workdir) -> int:
-  """Returns the cross-entropy step that self-critical training started from."""
-  best = Checkpoints(workdir.checkpoints(STAGES[0])).best()
-  return best[1] if best else 0
 
 
 def _photo_paths(
   assembly: Assembly, examples: Sequence[StoredExample]
 ) -> dict[str, Path]:
   """Finds the images' photographs, even if the run itself read none."""
-  if assembly.prepared.photos or not (root := Importer(assembly.sources).root):
+  if assembly.prepared.photos or not (root := Importer(assembly.settings.sources).root):
     return assembly.prepared.photos
   images = {x.image_id: {"file_name": x.file_name, "split": ""} for x in examples}
   return photo_files.search(root, images)[0]

@@ -1,11 +1,12 @@
 """A trained run and prepared data, as the Python API hands them out."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +20,17 @@ from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.captioning.evaluate import Results
 from sgcap_jax._pipeline.config import configs, schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import CaptionerSettings
+from sgcap_jax._pipeline.config.sections import CaptionerSettings, ParserSettings
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing.corpus import Corpus
-from sgcap_jax._pipeline.prepare import prepare
-from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.prepare import leaks, prepare, resolve
+from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.runs import journal, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
-from sgcap_jax._pipeline.runs.workdir import Checkpoint
+from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage, terminal
 from sgcap_jax._runtime.parallel import Data
@@ -42,33 +43,25 @@ from sgcap_jax.models import Captioner, Parser
 from sgcap_jax.structs import Batch
 from sgcap_jax.tasks import Captioning
 
-P = ParamSpec("P")
 T = TypeVar("T")
-S = TypeVar("S", bound="_Lazy")
 
 
-class _Lazy:
+class _ReadsLater:
   """Remembers which modules were trusted when it was made, to read files later."""
 
   def __init__(self) -> None:
     self._trusting = trust.current()
 
-
-def _reads(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-  """Runs a method of a `_Lazy` with the trust that it remembers."""
-
-  @functools.wraps(method)
-  def reading(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+  @contextlib.contextmanager
+  def _reading(self) -> Iterator[None]:
     with self._trusting(), terminal.root_logger_kept():
-      return method(self, *args, **kwargs)
-
-  return reading
+      yield
 
 
-class _Stored(_Lazy):
+class _Stored(_ReadsLater):
   def __init__(self, trained: TrainedModel) -> None:
     super().__init__()
-    self._trained, self._folder, self._config = trained, trained.folder, trained.config
+    self._trained = trained
     self.workdir: Path = trained.folder.path
     self.config: ConfigDict = copy.deepcopy(trained.config)
 
@@ -83,13 +76,13 @@ class _Stored(_Lazy):
       )
     return os.fspath(self.workdir)
 
-  @_reads
   def _is_as_stored(self) -> bool:
     """Tells whether its settings, and the paths of its data, are the workdir's own."""
-    job = self._config.job
-    changed = configs.differences(self._folder.config(), self._config)
-    inputs = set(schema.having(Effect.MOVABLE, changed, job)) - {"data.dir"}
-    return not inputs and not schema.lacking(Effect.NEUTRAL, changed, job)
+    config = self._trained.config
+    with self._reading():
+      changed = configs.differences(self._trained.folder.config(), config)
+    inputs = set(schema.having(Effect.MOVABLE, changed, config.job)) - {"data.dir"}
+    return not inputs and not schema.lacking(Effect.NEUTRAL, changed, config.job)
 
   def history(self) -> list[history.Row]:
     """The logged steps: `stage`, `step`, `loss`, `validation_loss` and so on."""
@@ -131,17 +124,16 @@ class Run(_Stored):
     return self.captioning.model
 
   @functools.cached_property
-  @_reads
   def params(self) -> Params:
     """The checkpoint's parameters, as NumPy arrays."""
-    return self._trained.params()
+    with self._reading():
+      return self._trained.params()
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
     """Its words, with its tokeniser."""
-    return Vocabulary(
-      self._trained.lexicon.words.words, self._trained.settings.sources.tokenizer()
-    )
+    tokenizer = self._trained.settings.sources.tokenizer()
+    return Vocabulary(self._trained.lexicon.words.words, tokenizer)
 
   @property
   def labels(self) -> Vocabulary:
@@ -161,20 +153,18 @@ class Run(_Stored):
     plain = dataclasses.replace(self.captioning.for_inference(), skip_padding=False)
     return plain.decoder(jax.tree.map(jnp.asarray, self.params))
 
-  @_reads
   def checkpoints(self) -> list[Checkpoint]:
     """All that the workdir keeps."""
-    return self._folder.kept()
+    with self._reading():
+      return self._trained.folder.kept()
 
   def dataset(self, split: str) -> Batches:
     """A split, for `training.Trainer`. Its `examples` are in the order of `index`.
 
     The training split has the batches that the run trained on, with their focuses.
     """
-    assembled = self._evaluation.assembly
-    return (
-      assembled.training_batches() if split == "train" else assembled.batches(split)
-    )
+    assembly = self._evaluation.assembly
+    return assembly.training_batches() if split == "train" else assembly.batches(split)
 
   def batches(
     self, split: str, batch_size: int, *, shuffle: bool = False, seed: int = 0
@@ -186,32 +176,30 @@ class Run(_Stored):
 
   def scores(self, split: str = "test") -> Scores:
     """A split's scores: those stored, or else computed and stored."""
-    return (
-      self._stored(split, outputs.SCORES, storage.read_json)
-      or self.results(split).scores
-    )
+    stored = self._stored(split, outputs.SCORES, storage.read_json)
+    return stored or self.results(split).scores
 
   def captions(self, split: str = "test") -> dict[str, str]:
     """The captions that were scored, by image id."""
     stored = self._stored(split, outputs.CAPTIONS, coco.read_results)
     return stored or self.results(split).captions
 
-  @_reads
   def results(self, split: str = "test") -> Results:
     """A split's scores, captions and references."""
-    if split not in self._results:
-      self._results[split] = self._evaluation.results(split)
-    return self._results[split]
+    with self._reading():
+      if split not in self._results:
+        self._results[split] = self._evaluation.results(split)
+      return self._results[split]
 
-  @_reads
   def _stored(self, split: str, name: str, read: Callable[[Path], T]) -> T | None:
     """Reads a stored file of results, if these weights and settings made it."""
     check_choice("The split", split, SPLITS)
-    folder = self._folder.results(split)
+    folder = self._trained.folder.results(split)
     file = folder / outputs.SCORES
     if split in self._results or not (file.exists() and self._is_as_stored()):
       return None
-    method = evaluate.scoring_method(self._trained)
+    with self._reading():
+      method = evaluate.scoring_method(self._trained)
     with storage.parsing_json(file) as scores:  # Release 0.1.0 stored fewer keys.
       is_same = all(scores.get(key, value) == value for key, value in method.items())
     return read(folder / name) if is_same and (folder / name).exists() else None
@@ -220,9 +208,9 @@ class Run(_Stored):
     return super()._is_as_stored() and not self._trained.checkpoint_changes()
 
   @functools.cached_property
-  @_reads
   def _evaluation(self) -> evaluate.Evaluation:
-    return evaluate.Evaluation.load(self._trained)
+    with self._reading():
+      return evaluate.Evaluation.load(self._trained)
 
 
 class ParserRun(_Stored):
@@ -243,32 +231,33 @@ class ParserRun(_Stored):
     self.params: Params = parser.params["relations"]
     self.classes, self.predicates = parser.classes, parser.predicates
 
-  @_reads
   def scores(self, split: str = "test") -> Scores:
     """A split's recalls."""
-    if split == "test" and self._is_as_stored():
-      return self._parser.scores
-    return job.evaluate(self._trained, split)
+    with self._reading():
+      if split == "test" and self._is_as_stored():
+        return self._parser.scores
+      return job.evaluate(self._trained, split)
 
-  @_reads
   def dataset(self, split: str) -> Data:
     """A split, as `structs.GraphBatch`es."""
-    return job.corpus_for(self._trained, split).batches(split)
+    with self._reading():
+      return job.corpus_for(self._trained, split).batches(split)
 
 
-class PreparedData(_Lazy):
+class PreparedData(_ReadsLater):
   """A captioner's data, ready to train on. `experiment.prepare` makes it."""
 
-  def __init__(
-    self, prepared: Prepared, kept: Prepared, settings: CaptionerSettings
-  ) -> None:
+  def __init__(self, config: ConfigDict, workdir: Workdir | None) -> None:
     super().__init__()
-    self._all, self._prepared = prepared, kept
-    self._settings, self._sources = settings, settings.sources
+    self._settings = CaptionerSettings.read(resolve.fitted(config))
+    self._sources = self._settings.sources
+    ancestors = leaks.ancestors_images(self._sources, workdir)
+    self._all, _ = Binding(self._sources, workdir).prepare()
+    self._prepared = leaks.without(self._all, ancestors)
 
   def summary(self) -> Scores:
     """What `sgcap prepare` prints."""
-    return prepare.summarise(self._prepared, self._sources)
+    return prepare.summarise(self._prepared)
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
@@ -298,19 +287,19 @@ class PreparedData(_Lazy):
       prepare.export_graphs(self._all, path)
 
   @functools.cached_property
-  @_reads
   def _lexicon(self) -> Lexicon:
-    parent = self._sources.parent
-    inherited = model_in(parent).lexicon() if parent else None
-    return Lexicon.fit(self._prepared.splits, self._sources, inherited)
+    with self._reading():
+      parent = self._sources.parent
+      inherited = model_in(parent).lexicon() if parent else None
+      return Lexicon.fit(self._prepared.splits, self._sources, inherited)
 
 
 class PreparedGraphs:
   """A parser's data. `experiment.prepare` makes it of a parser's config."""
 
-  def __init__(self, corpus: Corpus) -> None:
-    self._corpus = corpus
-    self.classes, self.predicates = corpus.vocabulary
+  def __init__(self, config: ConfigDict) -> None:
+    self._corpus = Corpus(ParserSettings.read(config))
+    self.classes, self.predicates = self._corpus.vocabulary
 
   def summary(self) -> Scores:
     """What `sgcap prepare` prints."""

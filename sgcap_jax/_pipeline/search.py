@@ -38,12 +38,6 @@ def _greedy(
   return decoding.greedy(decoder, encoding, **options)[:, None]
 
 
-def _sample(
-  decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
-) -> Array:
-  return decoding.sample(decoder, encoding, keys, count=count, **options)
-
-
 def _diverse(
   decoder: Decoder, encoding: Encoding, keys: Array, count: int, **options: PyTree
 ) -> Array:
@@ -79,22 +73,18 @@ def _consensus(
 class Method(NamedTuple):
   decode: Callable[..., Array]  # gives [B, count, T] captions
   keys: tuple[str, ...]  # the keys of the `decode` section that it takes
-  ranks: bool  # whether its captions come best first
+  ranks: bool = True  # whether its captions come best first
   takes_cider: bool = False  # whether it needs the training captions' CIDEr-D
 
 
 _BEAM_KEYS = ("beam_size", "length_penalty")
+_CONSENSUS_KEYS = (*_BEAM_KEYS, "voters", "voter_temperature")
 METHODS = {
-  "beam": Method(_beam, _BEAM_KEYS, ranks=True),
-  "greedy": Method(_greedy, (), ranks=True),
-  "sample": Method(_sample, ("temperature", "top_k", "top_p"), ranks=False),
-  "diverse": Method(_diverse, (*_BEAM_KEYS, "diversity"), ranks=True),
-  "consensus": Method(
-    _consensus,
-    (*_BEAM_KEYS, "voters", "voter_temperature"),
-    ranks=True,
-    takes_cider=True,
-  ),
+  "beam": Method(_beam, _BEAM_KEYS),
+  "greedy": Method(_greedy, ()),
+  "sample": Method(decoding.sample, ("temperature", "top_k", "top_p"), ranks=False),
+  "diverse": Method(_diverse, (*_BEAM_KEYS, "diversity")),
+  "consensus": Method(_consensus, _CONSENSUS_KEYS, takes_cider=True),
 }
 
 
@@ -178,7 +168,7 @@ class Search:
     decoder = dataclasses.replace(decoder, precomputed=tables)
     keys = tasks.example_keys(key, batch.index)
     encoded = decoder, encoding.focused(batch.focus)
-    return self._method(*encoded, keys, count, **scorers, **self._options)
+    return self._method(*encoded, keys, count=count, **scorers, **self._options)
 
   def _score(self, params: Params, constants: PyTree, batch: Batch) -> Array:
     plain = dataclasses.replace(self._captioning, skip_padding=False)

@@ -10,14 +10,13 @@ from ml_collections import ConfigDict
 from sgcap_jax import _targets, training
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import TrainSettings
+from sgcap_jax._pipeline.config.sections import JobSettings, TrainSettings
 from sgcap_jax._pipeline.runs import lease
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.workdir import CONFIG, PARSER_STAGES, STAGES, Workdir
 from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
-_FEWEST_TO_CHOOSE = 10  # validation images
 References = Sequence[Sequence[Sequence[int]]]  # each image's captions, as word ids
 
 
@@ -26,7 +25,7 @@ def check_same_settings(
 ) -> None:
   """Refuses to resume a run with other settings.
 
-  Only resumable keys and stages not yet begun may change, or a stage's length.
+  Resumable keys and later stages may change, and the present stage may get longer.
   """
   begun = [stage for stage in stages if workdir.has_checkpoints(stage)]
   later = stages[stages.index(begun[-1]) + 1 :] if begun else ()
@@ -75,11 +74,6 @@ def _start_again(
   )
 
 
-def checkpoint_to_keep(validation_images: int) -> str:
-  """Chooses `best`, or `last` if too few images validate for a score to be trusted."""
-  return "best" if validation_images >= _FEWEST_TO_CHOOSE else "last"
-
-
 def make_task(
   train: TrainSettings, stage: str, captioning: Captioning, references: References
 ) -> Task:
@@ -125,17 +119,15 @@ def make_stage(
 
 
 def make_trainer(
-  train: TrainSettings,
+  settings: JobSettings,
   splits: tuple[training.Data, training.Data | None],
   workdir: Workdir,
   journal: Journal,
-  *,
-  seed: int,
-  validation_batch_size: int,
   parallel: training.Parallel,
   note_step: Callable[[int], object] = lambda step: None,
 ) -> training.Trainer:
   """Builds a trainer on the training and validation `splits`."""
+  train = settings.train
   if keeps_last := workdir.description().keeps == "last":
     _log.warning(
       "With %d validation images, a score cannot tell checkpoints apart. In its place "
@@ -152,9 +144,9 @@ def make_trainer(
     *splits,
     workdir=workdir.path,
     parallel=parallel,
-    seed=seed,
+    seed=settings.seed,
     batch_size=train.batch_size,
-    validation_batch_size=validation_batch_size,
+    validation_batch_size=settings.evaluate.batch_size,
     accumulate=train.accumulate,
     log_every=train.log_every,
     checkpoint_every=train.checkpoint_every,

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
@@ -46,21 +46,18 @@ class Assembly:
   lexicon: Lexicon
   settings: CaptionerSettings
 
-  @property
-  def sources(self) -> Sources:
-    return self.settings.sources
-
   def batches(self, split: str, most: int | None = None) -> Batches:
     check_choice("The split", split, SPLITS)
     check_has_images(split, len(self.prepared.splits[split]))
+    sources = self.settings.sources
     return Batches(
       self.prepared.splits[split][:most],
       self.prepared.stores.get("regions"),
       words=Vocabulary(self.lexicon.words.words, self.tokenizer),
       labels=self.lexicon.labels,
-      max_length=self.sources.data.max_length,
-      max_objects=self.sources.graphs.max_objects,
-      max_relations=self.sources.graphs.max_relations,
+      max_length=sources.data.max_length,
+      max_objects=sources.graphs.max_objects,
+      max_relations=sources.graphs.max_relations,
     )
 
   def training_batches(self) -> Batches:
@@ -71,7 +68,7 @@ class Assembly:
     captions = [text for example in train.examples for text in example.captions]
     stated = CaptionTuples.cached(captions, self.prepared.data_dir)
     return train.with_focuses(
-      Focuses(stated, len(captions), self.lexicon.words, share, self.sources.seed)
+      Focuses(stated, len(captions), self.lexicon.words, share, self.settings.seed)
     )
 
   @functools.cached_property
@@ -80,7 +77,7 @@ class Assembly:
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer:
-    return self.sources.tokenizer()
+    return self.settings.sources.tokenizer()
 
   @functools.cached_property
   def captioning(self) -> Captioning:
@@ -91,12 +88,12 @@ class Assembly:
 
   def first_params(self) -> Params:
     """Returns the parent's weights, grown for new words, or else random weights."""
-    if parent := self.sources.parent:
+    if parent := self.settings.sources.parent:
       return _inherited_params(self, model_in(parent))
     return self.random_params()
 
   def random_params(self) -> Params:
-    key = jax.random.key(self.sources.seed)
+    key = jax.random.key(self.settings.seed)
     return jax.jit(self.captioning.init)(key, self.first_image)
 
   def task(self, stage: str) -> Task:

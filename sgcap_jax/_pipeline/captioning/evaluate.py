@@ -15,7 +15,7 @@ from sgcap_jax._pipeline import search
 from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import CaptionerSettings, DataSettings, Sources
+from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
@@ -84,11 +84,12 @@ def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
   return model, changes
 
 
-def check_words(data: DataSettings, prepared: Prepared, run: Workdir) -> None:
+def check_words(prepared: Prepared, run: Workdir) -> None:
   """Refuses an edited vocabulary in a run of format 1, which has no checksums."""
   if run.description().seal:
     return
-  if run.lexicon().words.words != lexicon.count_words(prepared.splits, data).words:
+  counted = lexicon.count_words(prepared.splits, prepared.sources.data)
+  if run.lexicon().words.words != counted.words:
     raise UserError(
       f"{run.path / lexicon.FILES[0]} does not hold the words of the run's data: it "
       "was edited, or is another run's. Restore it from a copy."
@@ -118,24 +119,18 @@ class Evaluation:
     sources, run = model.settings.sources, model.folder
     prepared, data_changes = Binding(sources, run).prepare()
     if not (changes := changes + data_changes):
-      check_words(sources.data, prepared, run)
+      check_words(prepared, run)
     run.check_same_features(prepared.fingerprints)
-    prepared = leaks.with_note_on_ancestors(prepared, run, sources)
+    prepared = leaks.with_note_on_ancestors(prepared, run)
     learned = [
-      x
-      for m in model.members
-      for x in leaks.learned_images(m.folder, sources, prepared)
+      x for m in model.members for x in leaks.learned_images(m.folder, prepared)
     ]
-    if data_changes and _is_benchmark(sources, run, prepared, learned):
+    if data_changes and _is_benchmark(run, prepared, learned):
       images = [x for examples in prepared.splits.values() for x in examples]
       note = f"No file splits these {len(images):,} images, so all of them are scored."
       _log.info("%s", note)
-      prepared = dataclasses.replace(
-        prepared,
-        splits=dict.fromkeys(SPLITS, images),
-        notes=[*prepared.notes, note],
-        is_benchmark=True,
-      )
+      prepared.notes.append(note)
+      prepared.splits, prepared.is_benchmark = dict.fromkeys(SPLITS, images), True
     parallel = Parallel(model.settings.train.parallel)
     return cls(model, leaks.without(prepared, learned), changes, parallel, True)
 
@@ -151,15 +146,13 @@ class Evaluation:
       check_has_images(split, len(prepared.splits[split]))
     changes = self.changes + self.model.checkpoint_changes()
     method = self._method(split) | ({"changes": changes} if changes else {})
-    folder = self.model.folder.results(
-      split, changes, [*prepared.fingerprints.values()]
-    )
+    fingerprints = list(prepared.fingerprints.values())
+    folder = self.model.folder.results(split, changes, fingerprints)
     references = {e.image_id: e.captions for e in prepared.splits[split]}
     if not references:  # The weights have been trained on every image of the split.
       return Results({"images": 0, **method, "notes": prepared.notes}, {}, {}, [])
-    if not again and (
-      stored := hosts.on_leader(lambda: _stored_results(folder, method))
-    ):
+    stored = None if again else hosts.on_leader(lambda: _stored_results(folder, method))
+    if stored:
       return Results(stored[0], stored[1], references, stored[2])
     captions = self.decode(split)
 
@@ -182,18 +175,17 @@ class Evaluation:
 
   @functools.cached_property
   def _search(self) -> Predict:
-    return self.model.search(self.parallel).captions(seed=self.assembly.sources.seed)
+    return self.model.search(self.parallel).captions(seed=self.model.settings.seed)
 
-  @property
   def _vectors(self) -> str | None:
-    return self.model.settings.evaluate.vectors or self.assembly.sources.vectors.file
+    return self.model.settings.evaluate.vectors or self.prepared.sources.vectors.file
 
   def _method(self, split: str) -> Scores:
     """Returns the `scoring_method`, with the splits' sizes and any word vectors."""
     sizes = {name: len(images) for name, images in self.prepared.splits.items()}
     method = {"split": split, "splits": sizes} | scoring_method(self.model)
-    if self._vectors and "WMD" in method["metrics"]:
-      file, data_dir = Path(self._vectors), self.prepared.data_dir
+    if (vectors := self._vectors()) and "WMD" in method["metrics"]:
+      file, data_dir = Path(vectors), self.prepared.data_dir
       method |= {"vectors": file.name, "vectors_hash": digests.joined([file], data_dir)}
     return method
 
@@ -210,7 +202,7 @@ class Evaluation:
       captions,
       references,
       method["metrics"],
-      vectors=self._vectors,
+      vectors=self._vectors(),
       spice_jars=self.model.settings.evaluate.spice_jars,
       per_image=True,
       tokenizer=tokenizer,
@@ -222,7 +214,7 @@ class Evaluation:
       trained_on = {tokenizer.join(text.split()) for text in texts}
       novel = sum(caption not in trained_on for caption in captions.values())
       scores["novel_captions"] = novel / len(captions)
-    root = self.assembly.sources.data.root
+    root = prepared.sources.data.root
     scores |= _grounding_scores(prepared.splits[split], captions, root) | method
     if notes := prepared.notes + scores.pop("notes", []):
       scores["notes"] = notes
@@ -253,14 +245,12 @@ def _stored_results(
   return scores, captions, storage.read_json(folder / PER_IMAGE)
 
 
-def _is_benchmark(
-  sources: Sources, run: Workdir, prepared: Prepared, learned: Collection[str]
-) -> bool:
+def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) -> bool:
   """Tells whether these data are new to the run, and no file splits them.
 
   All their images are then scored, unless the user changed a setting of the split.
   """
-  stored = run.sources()
+  stored, sources = run.sources(), prepared.sources
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
   if any(stored[key] != sources[key] for key in keys):
     return False
@@ -282,9 +272,8 @@ def _grounding_scores(
   if examples[0].graph is not None:
     scores["graph_tuples"] = _tuple_scores(examples)
   if root and (objects := _annotated(examples, Path(root))):
-    scores |= metrics.chair(
-      captions, {x.image_id: x.captions for x in examples}, objects
-    )
+    references = {x.image_id: x.captions for x in examples}
+    scores |= metrics.chair(captions, references, objects)
   return scores
 
 

@@ -14,7 +14,7 @@ from sgcap_jax._pipeline.captioning.assembly import (
   check_fits_parent,
   check_has_images,
 )
-from sgcap_jax._pipeline.config import configs, trust
+from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
 from sgcap_jax._pipeline.forecast import TrainingForecast
@@ -23,27 +23,22 @@ from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import ancestry, outputs, own_code
+from sgcap_jax._pipeline.runs import ancestry, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
 from sgcap_jax._pipeline.runs.workdir import (
   FREQUENCIES,
-  GRAPH_INDEX,
   STAGES,
-  TRAINED_ON,
-  Description,
-  Seal,
+  CaptionerFiles,
   TrainedOn,
   Workdir,
-  frequencies_hash,
 )
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax.data._records import SPLITS
-from sgcap_jax.data._store import digests
 from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
@@ -78,13 +73,17 @@ def _prepare(
   sources = settings.sources
   binding = Binding(sources, workdir)
   load_parser.check_has_parser(sources, workdir)
-  _check_captions(config, workdir, binding)
+  # The captions are quick to read, so they are checked before any feature is computed.
+  files = binding.files
+  if workdir.is_started() and not binding.has_own_files:
+    fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
+    stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+  images, captions = files.subset()[0].values(), {}
+  for split in SPLITS:
+    tokens = [x["tokens"] for x in images if x["split"] == split]
+    check_has_images(split, len(tokens))
+    captions[split] = tokens[: sources.data.max_images]
   ancestors = leaks.ancestors_images(sources, workdir)
-  images, most = binding.files.subset()[0].values(), sources.data.max_images
-  captions = {
-    split: [x["tokens"] for x in images if x["split"] == split][:most]
-    for split in SPLITS
-  }
   plan = TrainingForecast(settings, workdir, parallel, captions)
   prepared, changes = binding.prepare(plan)
   stages.check_same_data(config, workdir, changes)
@@ -92,45 +91,41 @@ def _prepare(
     check_has_images(split, len(prepared.splits[split]))
   prepared = leaks.without(prepared, ancestors)
   if workdir.is_started():
-    prepared = leaks.with_note_on_ancestors(prepared, workdir, sources)
+    prepared = leaks.with_note_on_ancestors(prepared, workdir)
   sizes = [len(prepared.splits[split]) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
-  texts = (text for example in prepared.splits["train"] for text in example.tokens)
+  texts = [text for example in prepared.splits["train"] for text in example.tokens]
   config = resolve.with_min_length(config, texts)
   trained_on = TrainedOn(leaks.training_images(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
-  _warn_of_cuts(prepared, sources.data.max_length)
+  _warn_of_cuts(texts, sources.data.max_length)
   return config, prepared
 
 
 def _train(
   assembly: Assembly, workdir: Workdir, parallel: Parallel, journal: Journal
 ) -> None:
-  splits = assembly.prepared.splits
+  settings, splits = assembly.settings, assembly.prepared.splits
   captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
-  plan = TrainingForecast(assembly.settings, workdir, parallel, captions)
-  settings, train = assembly.settings.train, assembly.training_batches()
-  validation = assembly.batches("val") if assembly.prepared.splits["val"] else None
-  trainer = stages.make_trainer(
-    settings,
-    (train, validation),
-    workdir,
-    journal,
-    seed=assembly.sources.seed,
-    validation_batch_size=assembly.settings.evaluate.batch_size,
-    parallel=parallel,
-    note_step=lambda step: plan.note_step(name, step),
-  )
-  names = [name for name in STAGES if settings.stages[name].epochs]
+  plan = TrainingForecast(settings, workdir, parallel, captions)
+  train = assembly.training_batches()
+  validation = assembly.batches("val") if splits["val"] else None
+
+  def note_step(step: int) -> None:
+    plan.note_step(name, step)
+
+  data = train, validation
+  trainer = stages.make_trainer(settings, data, workdir, journal, parallel, note_step)
+  names = [name for name in STAGES if settings.train.stages[name].epochs]
   _log.info(
     "During training, the validation score is the CIDEr of greedy captions of the "
     "validation images. The final scores use decode.method=%s.",
-    assembly.settings.decode.method,
+    settings.decode.method,
   )
   # All the tasks are built now, so that a mistake in a later one shows at once.
   for position, task in enumerate([*map(assembly.task, names)]):
     name, earlier = names[position], names[:position]
-    stage = stages.make_stage(settings, name, task, len(train), workdir)
+    stage = stages.make_stage(settings.train, name, task, len(train), workdir)
     with journal.timing(name):
       plan.note_size(params := _first_params(assembly, workdir, name, earlier))
       if not workdir.is_started():
@@ -142,7 +137,7 @@ def _first_params(
   assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
 ) -> Params:
   """Returns the parameters that a stage starts from, or their shapes if it resumes."""
-  stored = Checkpoints(workdir.checkpoints(stage))
+  stored = workdir.saved(stage)
   if earlier:  # If all its checkpoints are damaged, this stage can start again.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
   if stored.steps():
@@ -177,17 +172,6 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
     check_fits_parent(config.model, train.focus, parent)
 
 
-def _check_captions(config: ConfigDict, workdir: Workdir, binding: Binding) -> None:
-  """Checks the captions, which are quick to read, before any feature is computed."""
-  files = binding.files
-  if workdir.is_started() and not binding.has_own_files:
-    fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
-    stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
-  splits = [image["split"] for image in files.subset()[0].values()]
-  for split in SPLITS:
-    check_has_images(split, splits.count(split))
-
-
 def _warn_of_lost_checkpoint(workdir: Workdir) -> None:
   if not (file := workdir.results("test") / outputs.SCORES).exists():
     return
@@ -202,8 +186,8 @@ def _warn_of_lost_checkpoint(workdir: Workdir) -> None:
     )
 
 
-def _warn_of_cuts(prepared: Prepared, max_length: int) -> None:
-  lengths = [len(text.split()) for x in prepared.splits["train"] for text in x.tokens]
+def _warn_of_cuts(captions: list[str], max_length: int) -> None:
+  lengths = [len(text.split()) for text in captions]
   if cut := sum(length > max_length for length in lengths):
     _log.warning(
       "%d of the %d training captions are cut at data.max_length=%d. The longest has "
@@ -217,41 +201,34 @@ def _open(
 ) -> None:
   """Writes a new run's files into the workdir, or updates those of a started run."""
   config = ancestry.pinned(config, prepared.fingerprints)
-
-  def count_ngrams(lexicon: Lexicon) -> DocumentFrequencies:
-    return DocumentFrequencies.of(encoded(prepared.splits["train"], lexicon.words))
-
+  train = prepared.splits["train"]
   if workdir.is_started():
-    evaluate.check_words(Sources.of(config).data, prepared, workdir)
+    evaluate.check_words(prepared, workdir)
     if (workdir.results("test") / outputs.SCORES).exists():
       # Once the run is scored, it keeps the decoding settings that it was scored with.
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
-    workdir.describe(config, workdir.with_todays_code(config))
+    workdir.resume(config)
     if not (workdir.path / FREQUENCIES).exists():  # A run begun in format 1 has none.
-      workdir.save_frequencies(count_ngrams(workdir.lexicon()))
+      workdir.save_frequencies(
+        DocumentFrequencies.of(encoded(train, workdir.lexicon().words))
+      )
     return
   inherited = None
   if config.train.init_from:
     parent = model_in(config.train.init_from)
     parent.check_same_features(prepared.fingerprints)
     inherited = parent.lexicon()
-  lexicon = Lexicon.fit(prepared.splits, Sources.of(config), inherited)
-  files = lexicon.hashes() | {TRAINED_ON: digests.of_value(trained_on._asdict())}
-  files[FREQUENCIES] = frequencies_hash(ngrams := count_ngrams(lexicon))
-  files |= {workdir.parser.name: prepared.parser.checksum} if prepared.parser else {}
-  files |= {GRAPH_INDEX: prepared.index.checksum} if prepared.index else {}
-  seal = Seal(configs.sealed(config), files)
-  keeps = stages.checkpoint_to_keep(len(prepared.splits["val"]))
-  code = own_code.hashes(trust.targets(config))
-  workdir.describe(config, Description(prepared.fingerprints, seal, keeps, code))
-  lexicon.save(workdir.path)
+  lexicon = Lexicon.fit(prepared.splits, prepared.sources, inherited)
+  ngrams, parser = (
+    DocumentFrequencies.of(encoded(train, lexicon.words)),
+    prepared.parser,
+  )
+  files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index)
+  hashes = files.hashes() | ({workdir.parser.name: parser.checksum} if parser else {})
+  workdir.begin(config, prepared.fingerprints, hashes, len(prepared.splits["val"]))
+  files.save(workdir)
   ancestry.record(workdir, config.train.init_from)
-  workdir.save_frequencies(ngrams)
-  storage.write_json(workdir.path / TRAINED_ON, trained_on._asdict(), indent=None)
-  if prepared.parser:
-    prepared.parser.save(workdir.parser)
-  if prepared.index:
-    workdir.save_graph_index(prepared.index)
-  (workdir.path / history.FILE).unlink(missing_ok=True)
+  if parser:
+    parser.save(workdir.parser)

@@ -168,10 +168,12 @@ class DecodeSettings:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings:
+  """The `evaluate` section. A parser's has only the batch size."""
+
   batch_size: int
-  metrics: str
-  vectors: str | None
-  spice_jars: str | None
+  metrics: str = ""
+  vectors: str | None = None
+  spice_jars: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -262,19 +264,26 @@ class Sources:
 
 
 @dataclasses.dataclass(frozen=True)
-class CaptionerSettings:
-  """A captioner's whole config."""
+class JobSettings:
+  """The parts of a config that captioners and parsers both have."""
 
-  sources: Sources
   model: Spec
   train: TrainSettings
-  decode: DecodeSettings
   evaluate: EvaluateSettings
+  seed: int
 
   @classmethod
   def read(cls, config: ConfigDict) -> Self:
-    parts = {"sources": Sources.of(config), "train": TrainSettings.read(config.train)}
+    parts: dict[str, object] = {"train": TrainSettings.read(config.train)}
+    if config.job == "captioning":
+      parts["sources"] = Sources.of(config)
     return _read(cls, config.to_dict() | parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class CaptionerSettings(JobSettings):
+  sources: Sources
+  decode: DecodeSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -304,22 +313,11 @@ class ProposalSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class ParserSettings:
-  """A parser's whole config. `validation_batch_size` is `evaluate.batch_size`."""
-
+class ParserSettings(JobSettings):
   data: ParserDataSettings
   regions: ParserRegionSettings
   proposals: ProposalSettings
-  model: Spec
   inference: Mapping[str, Json]
-  train: TrainSettings
-  validation_batch_size: int
-  seed: int
-
-  @classmethod
-  def read(cls, config: ConfigDict) -> Self:
-    train, size = TrainSettings.read(config.train), config.evaluate.batch_size
-    return _read(cls, config.to_dict() | dict(train=train, validation_batch_size=size))
 
 
 def _read(section: type[T], values: Mapping[str, Json]) -> T:

@@ -1,5 +1,6 @@
 """Trains a parser's proposals and then its relations, and scores its recalls."""
 
+import dataclasses
 import functools
 import logging
 
@@ -20,9 +21,9 @@ from sgcap_jax._pipeline.runs import ancestry, networks, outputs, own_code
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.parser import TrainedParser
-from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Description, Seal, Workdir
+from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Workdir
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import history, hosts
+from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import Data, Parallel, predictions
 from sgcap_jax.data._batches.batching import Batched
 from sgcap_jax.data._records import SPLITS
@@ -73,10 +74,10 @@ def run(
       if finished := _open(config, corpus, workdir):
         return finished
     params, frozen = _train(settings, corpus, workdir, parallel, journal)
-    weights = params["relations"], frozen
+    scorer = _Scorer(settings, corpus, (params["relations"], frozen), parallel)
     with journal.timing("evaluate"):
       for split in ("val", "test"):
-        scores = score(settings, corpus, workdir, split, weights, parallel)
+        scores = scorer.score(split, workdir, [], may_be_read_only=False)
   photos = corpus.fingerprints.get("photos")
   parser = TrainedParser(
     config,
@@ -96,25 +97,17 @@ def run(
 def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser | None:
   """Starts the workdir or checks it. Returns its parser, if that is finished."""
   fingerprints = corpus.fingerprints
-  if is_started := workdir.is_started():
+  if workdir.is_started():
     stages.check_same_settings(config, workdir, PARSER_STAGES)
     stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
     if finished and has_settings(finished, config):  # If not, it trains for longer.
       return finished
     check_same_splits(corpus, workdir)
+    corpus.summary()  # The graphs are read and checked before anything is written.
+    return hosts.on_leader(lambda: workdir.resume(config))
   images = corpus.summary()["val"]["images"]
-  keeps = stages.checkpoint_to_keep(images)
-
-  def start() -> None:
-    if is_started:
-      return workdir.describe(config, workdir.with_todays_code(config))
-    (workdir.path / history.FILE).unlink(missing_ok=True)
-    seal = Seal(configs.sealed(config), {})
-    code = own_code.hashes(trust.targets(config))
-    workdir.describe(config, Description(fingerprints, seal, keeps, code))
-
-  return hosts.on_leader(start)
+  return hosts.on_leader(lambda: workdir.begin(config, fingerprints, {}, images))
 
 
 def _train(
@@ -129,15 +122,7 @@ def _train(
   with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
   graphs = corpus.graph_batches("train").graphs
-  trainer = stages.make_trainer(
-    settings.train,
-    (train, val),
-    workdir,
-    journal,
-    seed=settings.seed,
-    validation_batch_size=settings.validation_batch_size,
-    parallel=parallel,
-  )
+  trainer = stages.make_trainer(settings, (train, val), workdir, journal, parallel)
   key = jax.random.key(settings.seed)
   params: dict[str, Params] = {}
   frozen: dict[str, PyTree] = {}
@@ -223,6 +208,7 @@ def corpus_for(model: TrainedModel, split: str) -> Corpus:
 
 
 def evaluate(model: TrainedModel, split: str) -> Scores:
+  """Scores a finished parser on a split of the graphs that its settings name."""
   parser, workdir, config = model.parser, model.folder, model.config
   assert parser is not None
   configs.check_can_evaluate(workdir.config(), config)
@@ -237,65 +223,83 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
   changes = configs.changes(workdir.config(), config, Effect.RESUMABLE)
   changes += workdir.accepted_edits(config)
   changes += workdir.data_changes(corpus.fingerprints)
-  weights = parser.params["relations"], frozen
   parallel = Parallel(settings.train.parallel)
-  return score(settings, corpus, workdir, split, weights, parallel, changes, True)
+  scorer = _Scorer(settings, corpus, (parser.params["relations"], frozen), parallel)
+  return scorer.score(split, workdir, changes, may_be_read_only=True)
 
 
-def score(
-  settings: ParserSettings,
-  corpus: Corpus,
-  workdir: Workdir,
-  split: str,
-  weights: tuple[Params, PyTree],
-  parallel: Parallel,
-  changes: list[str] | None = None,
-  may_be_read_only: bool = False,
-) -> Scores:
-  """Scores the parameters and the frozen networks, and writes to `results/` too."""
-  parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
-  data, size = corpus.inputs(split), settings.validation_batch_size
-  scores, rows = _recalls(parsing, weights, data, size, parallel)
-  if split == "val":
-    scores |= _against_counting(scores, corpus, parsing, size, parallel)
-  images = zip(corpus.graph_batches(split).images, rows, strict=True)
-  per_image = [{"image_id": image.image_id, **row} for image, row in images]
-  scores |= _method(corpus, workdir, split) | ({"changes": changes} if changes else {})
-  folder = workdir.results(split, changes or [], list(corpus.fingerprints.values()))
-  files = {outputs.SCORES: scores, outputs.PER_IMAGE: per_image}
-  hosts.on_leader(lambda: outputs.write_results(folder, files, may_be_read_only))
-  return scores
+@dataclasses.dataclass(frozen=True)
+class _Scorer:
+  """Scores a parser's `weights`, which are its parameters and its frozen networks."""
 
+  settings: ParserSettings
+  corpus: Corpus
+  weights: tuple[Params, PyTree]
+  parallel: Parallel
 
-def _against_counting(
-  scores: Scores, corpus: Corpus, parsing: Parsing, batch_size: int, parallel: Parallel
-) -> Scores:
-  """Scores the frequency baseline on validation, and warns if the parser is worse."""
-  classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
-  if classes**2 * predicates > _MOST_COUNTS:
-    return {"frequency_baseline": None}
-  model = FrequencyBaseline(classes, predicates)
-  counts = model.initial_params({}, corpus.graph_batches("train").graphs(), None)
-  baseline = Parsing(model, max_objects=parsing.max_objects)
-  data = corpus.graph_batches("val")
-  theirs = _recalls(baseline, (counts, {}), data, batch_size, parallel)[0][_COMPARED]
-  if scores[_COMPARED] < theirs:
-    _log.warning(
-      "This parser loses to the frequency baseline on validation: %s is %.3f against "
-      "%.3f. Train it longer or on more graphs, or use a model with a frequency prior, "
-      "as in configs/parser.py:small,fusion or labels,fusion.",
-      *(_COMPARED, scores[_COMPARED], theirs),
-    )
-  return {"frequency_baseline": {_COMPARED: theirs}}
+  def score(
+    self, split: str, workdir: Workdir, changes: list[str], may_be_read_only: bool
+  ) -> Scores:
+    """Returns a split's scores, and writes them into the workdir's `results/`."""
+    corpus, summary = self.corpus, self.corpus.summary()
+    parsing = networks.make_parsing(self.settings, *map(len, corpus.vocabulary))
+    scores, rows = self._recalls(parsing, self.weights, corpus.inputs(split))
+    if split == "val":
+      scores["frequency_baseline"] = self._baseline(parsing, scores[_COMPARED])
+    scores |= {"split": split, **summary[split], "left_out": summary["left_out"]}
+    scores["checkpoint"] = workdir.best(["relations"])._asdict()
+    if not corpus.reads_pixels:
+      scores["unavailable"] = dict.fromkeys(("SGCls", "SGGen"), "no pixels are read")
+    if changes:
+      scores["changes"] = changes
+    images = zip(corpus.graph_batches(split).images, rows, strict=True)
+    per_image = [{"image_id": image.image_id, **row} for image, row in images]
+    folder = workdir.results(split, changes, list(corpus.fingerprints.values()))
+    files = {outputs.SCORES: scores, outputs.PER_IMAGE: per_image}
+    hosts.on_leader(lambda: outputs.write_results(folder, files, may_be_read_only))
+    return scores
 
+  def _baseline(self, parsing: Parsing, recall: float) -> Scores | None:
+    """Scores the frequency baseline on validation, and warns if it beats `recall`."""
+    classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
+    if classes**2 * predicates > _MOST_COUNTS:
+      return None
+    model, batches = FrequencyBaseline(classes, predicates), self.corpus.graph_batches
+    counts = model.initial_params({}, batches("train").graphs(), None)
+    baseline = Parsing(model, max_objects=parsing.max_objects)
+    theirs = self._recalls(baseline, (counts, {}), batches("val"))[0][_COMPARED]
+    if recall < theirs:
+      _log.warning(
+        "This parser loses to the frequency baseline on validation: %s is %.3f against "
+        "%.3f. Train it longer or on more graphs, or use a model with a frequency "
+        "prior, as in configs/parser.py:small,fusion or labels,fusion.",
+        *(_COMPARED, recall, theirs),
+      )
+    return {_COMPARED: theirs}
 
-def _method(corpus: Corpus, workdir: Workdir, split: str) -> Scores:
-  summary = corpus.summary()
-  method = {"split": split, **summary[split], "left_out": summary["left_out"]}
-  method["checkpoint"] = workdir.best(["relations"])._asdict()
-  if not corpus.reads_pixels:
-    method["unavailable"] = dict.fromkeys(("SGCls", "SGGen"), "no pixels are read")
-  return method
+  def _recalls(
+    self, parsing: Parsing, weights: tuple[Params, PyTree], data: Data
+  ) -> tuple[Scores, list[dict[str, float]]]:
+    """Computes the recalls, and each image's R@50. `ng` means no graph constraint."""
+    parallel = self.parallel
+    prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
+    tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
+    per_image = []
+    mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
+    ranks = functools.partial(mapped, *parallel.replicate(weights))
+    for rows in predictions(parallel, ranks, data, self.settings.evaluate.batch_size):
+      for places, predicates, mask in zip(*rows, strict=True):
+        for tally, row in zip(tallies, places, strict=True):
+          tally.add(row[mask], predicates[mask])
+        hits = (places[::2, mask] < _CUTOFF).mean(axis=1).tolist()
+        names = (f"{mode}/R@{_CUTOFF}" for mode in parsing.modes)
+        per_image.append(dict(zip(names, hits, strict=True)))
+    scores = {
+      prefix + name: value
+      for prefix, tally in zip(prefixes, tallies, strict=True)
+      for name, value in tally.scores().items()
+    }
+    return scores, per_image
 
 
 def ranks_of_batch(
@@ -305,32 +309,3 @@ def ranks_of_batch(
   ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
   places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
   return places, graph.predicates, graph.relation_mask
-
-
-def _recalls(
-  parsing: Parsing,
-  weights: tuple[Params, PyTree],
-  data: Data,
-  batch_size: int,
-  parallel: Parallel,
-) -> tuple[Scores, list[dict[str, float]]]:
-  """Computes the recalls, and each image's R@50. `ng` means no graph constraint."""
-  prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
-  tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
-
-  per_image = []
-  mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
-  ranks = functools.partial(mapped, *parallel.replicate(weights))
-  for rows in predictions(parallel, ranks, data, batch_size):
-    for places, predicates, mask in zip(*rows, strict=True):
-      for tally, row in zip(tallies, places, strict=True):
-        tally.add(row[mask], predicates[mask])
-      hits = (places[::2, mask] < _CUTOFF).mean(axis=1).tolist()
-      names = (f"{mode}/R@{_CUTOFF}" for mode in parsing.modes)
-      per_image.append(dict(zip(names, hits, strict=True)))
-  scores = {
-    prefix + name: value
-    for prefix, tally in zip(prefixes, tallies, strict=True)
-    for name, value in tally.scores().items()
-  }
-  return scores, per_image

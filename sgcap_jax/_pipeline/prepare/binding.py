@@ -23,7 +23,7 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.prepare import prepare as preparation
-from sgcap_jax._pipeline.prepare.importing import Importer, Kept
+from sgcap_jax._pipeline.prepare.importing import BUILDERS, Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import lexicon, outputs
 from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir, frequencies_hash
@@ -38,11 +38,6 @@ from sgcap_jax.data._store.store import Store
 from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
-_BUILDERS = {
-  "captions": builders.SgcapCaptions,
-  "regions": builders.SgcapRegions,
-  "graphs": builders.SgcapGraphs,
-}
 _PLACES = ("data.root", "data.captions", "regions.files", "graphs.files")
 # These keys say where files lie, or act on records after they have been stored.
 _NOT_STORED = (
@@ -84,7 +79,7 @@ class Binding:
     if any(key.startswith(_CAPTION_KEYS) for key in changed_keys):
       return
     fingerprints = run.fingerprints()
-    names = ["captions"] if changed_keys else [*_BUILDERS.keys() & fingerprints.keys()]
+    names = ["captions"] if changed_keys else [*BUILDERS.keys() & fingerprints.keys()]
     photos: dict[str, Path] = {}
     if not is_gone:
       search = _Search(self.files, sources)
@@ -94,13 +89,13 @@ class Binding:
       photos = search.photos
     self.has_own_files = True
     stores = {
-      name: Store(_BUILDERS[name], self.files.data_dir, fingerprints[name])
+      name: Store(BUILDERS[name], self.files.data_dir, fingerprints[name])
       for name in sorted(names)
     }
     stores = {name: store for name, store in stores.items() if store.is_complete()}
     if "captions" in stores:
       _log.info("The run reads the data that it stored in %s.", self.files.data_dir)
-      is_whole = stores.keys() == _BUILDERS.keys() & fingerprints.keys()
+      is_whole = stores.keys() == BUILDERS.keys() & fingerprints.keys()
       self.files.kept = Kept(stores, photos, is_whole and not changed_keys)
 
   def prepare(self, plan: TrainingForecast | None = None) -> tuple[Prepared, list[str]]:
@@ -110,12 +105,10 @@ class Binding:
     if not (run and run.is_started()):
       return prepared, []
     if self.has_own_files and not self.files.kept:
-      if differences := list(_differences(prepared, run, self._sources)):
+      if differences := list(_differences(prepared, run)):
         why = f"its stored captions are not in {prepared.data_dir}, and today's rules"
         return prepared, [f"{why} give other {' and '.join(differences)}"]
-      captions = {"captions": run.fingerprints()["captions"]}
-      fingerprints = prepared.fingerprints | captions
-      prepared = dataclasses.replace(prepared, fingerprints=fingerprints)
+      prepared.fingerprints["captions"] = run.fingerprints()["captions"]
     return prepared, run.data_changes(prepared.fingerprints)
 
 
@@ -149,19 +142,16 @@ class _Search:
     self._files = files
     self.photos: dict[str, Path] = {}
     self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
-    places = filter(None, [files.root, *(sources[key] for key in _PLACES)])
-    for path in sorted(
-      {x for top in set(map(Path, places)) for x in listing.files_under(top)}
-    ):
-      self._by_name[path.name].append(path)
-    for path in tfds_coco.photos(files.root) if files.root else ():
+    places = set(map(Path, filter(None, [files.root, *(sources[x] for x in _PLACES)])))
+    paths = sorted({path for top in places for path in listing.files_under(top)})
+    for path in [*paths, *(tfds_coco.photos(files.root) if files.root else ())]:
       self._by_name[path.name].append(path)
 
   def has_inputs(self, fingerprint: Fingerprint) -> bool:
+    """Tells whether every file that the fingerprint lists is there, unchanged."""
     inputs = dict(fingerprint.inputs)
-    if (
-      joint_hash := inputs.pop("the files", None)
-    ) and joint_hash not in self._joint_hashes():
+    joint_hash = inputs.pop("the files", None)
+    if joint_hash and joint_hash not in self._joint_hashes():
       return False
     wanted = [
       (*leaks.photo_of_input(name), digest)
@@ -189,9 +179,9 @@ class _Search:
           yield input_hashes(listed.paths(), files.data_dir).get("the files")
 
 
-def _differences(prepared: Prepared, run: Workdir, sources: Sources) -> Iterator[str]:
+def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
   """Names the parts of these data that contradict what the run's workdir holds."""
-  words, trained_on = run.lexicon().words, run.trained_on()
+  sources, words, trained_on = prepared.sources, run.lexicon().words, run.trained_on()
   if trained_on and trained_on.own != leaks.training_images(prepared):
     yield "training images"
   elif (run.path / FREQUENCIES).exists():

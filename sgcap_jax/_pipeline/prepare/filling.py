@@ -13,7 +13,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import forecast
 from sgcap_jax._pipeline.config.sections import GraphSettings
 from sgcap_jax._pipeline.forecast import Part, TrainingForecast
-from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.prepare.importing import BUILDERS, Importer
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._pipeline.sources.scene_graphs import RetrievedGraphs, network_settings
@@ -32,11 +32,7 @@ from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
-_BUILDERS = {
-  "regions": builders.SgcapRegions,
-  "detections": builders.SgcapDetections,
-  "graphs": builders.SgcapGraphs,
-}
+_BUILDERS = BUILDERS | {"detections": builders.SgcapDetections}
 _PHOTOS_AHEAD = 128
 _GRAPH_BYTES = 2000  # the rough size of a graph of 36 objects and 50 relations
 _SMALLER = (

@@ -29,6 +29,12 @@ from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
+BUILDERS = {
+  "captions": builders.SgcapCaptions,
+  "regions": builders.SgcapRegions,
+  "graphs": builders.SgcapGraphs,
+}
+_SPLIT_KEYS = ("split_seed", "val_fraction", "test_fraction")
 
 
 class _Survey(TypedDict):
@@ -38,106 +44,6 @@ class _Survey(TypedDict):
   images: captions.Records  # It is empty if the files give every split.
   open: list[str]  # the ids of the images that no file puts in a split
   lists: list[int]  # the positions of the `candidates` that give splits
-
-
-class _CaptionReader:
-  """Finds a config's captions, and reads them."""
-
-  def __init__(self, sources: Sources, root: Path | None, data_dir: Path) -> None:
-    self._sources, data = sources, sources.data
-    self._root, self._data_dir = root, data_dir
-    self._split = {
-      x: getattr(data, x) for x in ("split_seed", "val_fraction", "test_fraction")
-    }
-    named = Path(data.captions) if data.captions else None
-    self.files = caption_files.find(
-      root, named, "coco" if data.source == "scenes" else data.source
-    )
-
-  def fingerprint(self) -> Fingerprint:
-    data, photos = self._sources.data, self._photographs
-    settings = {f"data.{key}": value for key, value in self._split.items()}
-    settings |= {"rules": RULES, "as COCO": self.files.is_coco}
-    settings["tokenizer"] = self._sources.tokenizer().version
-    settings |= configs.flatten({"data.tokenizer": data.tokenizer})
-    facts = {"the photographs' folders": photos.folders, "their copies": photos.copies}
-    hashes = {name: digests.of_value(value) for name, value in facts.items() if value}
-    inputs = self._inputs | hashes
-    # Only lists that give splits are hashed. A look-alike, such as a log, may change.
-    candidates = self.files.candidates
-    lists = [x.path for i, x in enumerate(candidates) if i in self.survey["lists"]]
-    for name, digest in input_hashes(lists, self._data_dir).items():
-      inputs[name] = inputs.get(name, "") + digest
-    return Fingerprint(settings, inputs)
-
-  def records(self, issues: DataIssues) -> captions.Records:
-    tokenizer, photos = self._sources.tokenizer(), self._photographs
-    return captions.read(
-      self.files, issues, tokenizer=tokenizer, photos=photos, **self._split
-    )
-
-  def graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
-    """Makes graphs of the triples beside the captions, if `paths` are those files."""
-    if paths != self.files.captions or not self.survey["has_triples"]:
-      return []
-    images = captions.read_files(self.files, DataIssues(self._sources.data.skip_bad))
-    return [
-      AnnotatedImage.with_any_id(
-        x.image_id, x.file_name, triples.as_graph(x.triples), x.where
-      )
-      for x in images
-    ]
-
-  @functools.cached_property
-  def _inputs(self) -> dict[str, str]:
-    inputs = input_hashes(self.files.paths(), self._data_dir)
-    files = [x for x in self.files.files if x.path.name not in caption_files.COCO_NAMES]
-    if any(file.photo or file.folders for file in files):
-      places = [[file.split, file.photo, file.folders] for file in files]
-      inputs["the files' places"] = digests.of_value(places)
-    return inputs
-
-  @functools.cached_property
-  def survey(self) -> _Survey:
-    candidates = [candidate.path for candidate in self.files.candidates]
-
-    def read() -> _Survey:
-      given = captions.with_given_splits(
-        self.files, DataIssues(self._sources.data.skip_bad)
-      )
-      is_split = given.is_final or {"val", "test"} <= {x.split for x in given.images}
-      images = [] if is_split else given.images
-      return _Survey(
-        has_triples=any(image.triples for image in given.images),
-        images={
-          x.image_id: {"file_name": x.file_name, "split": x.split} for x in images
-        },
-        open=[x.image_id for x in images if x.image_id in given.open],
-        lists=[i for i, path in enumerate(candidates) if path in given.lists],
-      )
-
-    data, files = self._sources.data, self.files
-    rules = [RULES, data.skip_bad, files.is_coco, files.is_named]
-    hashes = digests.of_files(candidates, self._data_dir)
-    others = [[x.name for x in candidates], [x.name for x in files.candidates], hashes]
-    key = ["captions", rules, list(self._inputs.items()), others]
-    return digests.remembered(self._data_dir, key, read)
-
-  @functools.cached_property
-  def _photographs(self) -> captions.Photographs:
-    """The photographs' folders and copies, if a split is left to be chosen."""
-    data, root = self._sources.data, self._root
-    if not root or data.source == "scenes" or not (images := self.survey["images"]):
-      return captions.Photographs()
-    fractions = {"val": data.val_fraction, "test": data.test_fraction}
-    given = {image["split"] for image in images.values()}
-    if not self.survey["open"] and not splits.wanted(given, fractions):
-      return captions.Photographs()
-    paths, _ = photo_files.search(root, images, self._data_dir)
-    folders = given_splits.on_disk(self.survey["open"], paths, root)
-    if not splits.wanted(given | set(folders.values()), fractions):
-      return captions.Photographs(folders)
-    return captions.Photographs(folders, copies.find(paths, self._data_dir))
 
 
 class Kept(NamedTuple):
@@ -154,8 +60,8 @@ class Kept(NamedTuple):
   is_whole: bool
 
 
-class Importer:
-  """Imports a captioner's files into stores, which keep the issues that were found."""
+class _CaptionReader:
+  """Finds a config's data folder and its caption files, and reads them."""
 
   def __init__(self, sources: Sources) -> None:
     self._sources, data = sources, sources.data
@@ -169,20 +75,106 @@ class Importer:
       self.root = Path(hosts.on_leader(lambda: str(download.coco(self.data_dir, root))))
     self.origin = str(self.root or data.captions)
     self.kept: Kept | None = None
-
-  @functools.cached_property
-  def _reader(self) -> _CaptionReader:
-    return _CaptionReader(self._sources, self.root, self.data_dir)
-
-  @property
-  def caption_files(self) -> CaptionFiles:
-    return self._reader.files
+    self._split = {key: getattr(data, key) for key in _SPLIT_KEYS}
 
   def new_issues(self) -> DataIssues:
     return DataIssues(self._sources.data.skip_bad)
 
-  def has_triples(self) -> bool:
-    return self._reader.survey["has_triples"]
+  @functools.cached_property
+  def caption_files(self) -> CaptionFiles:
+    data = self._sources.data
+    named = Path(data.captions) if data.captions else None
+    layout = "coco" if data.source == "scenes" else data.source
+    return caption_files.find(self.root, named, layout)
+
+  def _fingerprint(self) -> Fingerprint:
+    data, photos = self._sources.data, self._photographs
+    settings = {f"data.{key}": value for key, value in self._split.items()}
+    settings |= {"rules": RULES, "as COCO": self.caption_files.is_coco}
+    settings["tokenizer"] = self._sources.tokenizer().version
+    settings |= configs.flatten({"data.tokenizer": data.tokenizer})
+    facts = {"the photographs' folders": photos.folders, "their copies": photos.copies}
+    hashes = {name: digests.of_value(value) for name, value in facts.items() if value}
+    inputs = self._inputs | hashes
+    # Only lists that give splits are hashed. A look-alike, such as a log, may change.
+    candidates = self.caption_files.candidates
+    lists = [x.path for i, x in enumerate(candidates) if i in self.survey["lists"]]
+    for name, digest in input_hashes(lists, self.data_dir).items():
+      inputs[name] = inputs.get(name, "") + digest
+    return Fingerprint(settings, inputs)
+
+  def _records(self, issues: DataIssues) -> captions.Records:
+    tokenizer, photos = self._sources.tokenizer(), self._photographs
+    return captions.read(
+      self.caption_files, issues, tokenizer=tokenizer, photos=photos, **self._split
+    )
+
+  def _triples_as_graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
+    """Makes graphs of the triples beside the captions, if `paths` are those files."""
+    if paths != self.caption_files.captions or not self.survey["has_triples"]:
+      return []
+    images = captions.read_files(self.caption_files, self.new_issues())
+    return [
+      AnnotatedImage.with_any_id(
+        x.image_id, x.file_name, triples.as_graph(x.triples), x.where
+      )
+      for x in images
+    ]
+
+  @functools.cached_property
+  def _inputs(self) -> dict[str, str]:
+    inputs = input_hashes(self.caption_files.paths(), self.data_dir)
+    files = [
+      x for x in self.caption_files.files if x.path.name not in caption_files.COCO_NAMES
+    ]
+    if any(file.photo or file.folders for file in files):
+      places = [[file.split, file.photo, file.folders] for file in files]
+      inputs["the files' places"] = digests.of_value(places)
+    return inputs
+
+  @functools.cached_property
+  def survey(self) -> _Survey:
+    candidates = [candidate.path for candidate in self.caption_files.candidates]
+
+    def read() -> _Survey:
+      given = captions.with_given_splits(self.caption_files, self.new_issues())
+      is_split = given.is_final or {"val", "test"} <= {x.split for x in given.images}
+      images = [] if is_split else given.images
+      return _Survey(
+        has_triples=any(image.triples for image in given.images),
+        images={
+          x.image_id: {"file_name": x.file_name, "split": x.split} for x in images
+        },
+        open=[x.image_id for x in images if x.image_id in given.open],
+        lists=[i for i, path in enumerate(candidates) if path in given.lists],
+      )
+
+    data, files = self._sources.data, self.caption_files
+    rules = [RULES, data.skip_bad, files.is_coco, files.is_named]
+    hashes = digests.of_files(candidates, self.data_dir)
+    others = [[x.name for x in candidates], [x.name for x in files.candidates], hashes]
+    key = ["captions", rules, list(self._inputs.items()), others]
+    return digests.remembered(self.data_dir, key, read)
+
+  @functools.cached_property
+  def _photographs(self) -> captions.Photographs:
+    """The photographs' folders and copies, if a split is left to be chosen."""
+    data, root = self._sources.data, self.root
+    if not root or data.source == "scenes" or not (images := self.survey["images"]):
+      return captions.Photographs()
+    fractions = {"val": data.val_fraction, "test": data.test_fraction}
+    given = {image["split"] for image in images.values()}
+    if not self.survey["open"] and not splits.wanted(given, fractions):
+      return captions.Photographs()
+    paths, _ = photo_files.search(root, images, self.data_dir)
+    folders = given_splits.on_disk(self.survey["open"], paths, root)
+    if not splits.wanted(given | set(folders.values()), fractions):
+      return captions.Photographs(folders)
+    return captions.Photographs(folders, copies.find(paths, self.data_dir))
+
+
+class Importer(_CaptionReader):
+  """Imports a captioner's files into stores, which keep the issues that were found."""
 
   def find_graphs(self) -> graph_files.GraphFiles | None:
     settings = self._sources.graphs
@@ -191,9 +183,8 @@ class Importer:
         raise UserError("graphs.files is read only with --config.graphs.source=files.")
       return None
     caption_paths = self.caption_files.captions
-    if (
-      not settings.files or Path(settings.files) in caption_paths
-    ) and self.has_triples():
+    may_hold_graphs = not settings.files or Path(settings.files) in caption_paths
+    if may_hold_graphs and self.survey["has_triples"]:
       return graph_files.GraphFiles("table", caption_paths)
     return graph_files.find(self._place("graphs.files"), settings.attributes)
 
@@ -209,8 +200,7 @@ class Importer:
   def captions(self) -> Store:
     if self.kept:
       return self.kept.stores["captions"]
-    reader = self._reader
-    return self._store(builders.SgcapCaptions, reader.fingerprint(), reader.records)
+    return self._store(builders.SgcapCaptions, self._fingerprint(), self._records)
 
   @functools.cached_property
   def images(self) -> dict[str, Record]:
@@ -262,7 +252,9 @@ class Importer:
       return sizes.look_up(known, image_id, where) if image_id else None
 
     def cleaned(issues: DataIssues) -> Iterator[tuple[joining.Keys, AnnotatedImage]]:
-      triples = self._reader.graphs(files.graphs) if files.format == "table" else None
+      triples = (
+        self._triples_as_graphs(files.graphs) if files.format == "table" else None
+      )
       for image in triples or graph_files.read(files, issues, size_of).images:
         if not self._join.lookup(keys := joining.keys_of(image)):
           issues.note("graphs of images without captions: left out", image.where)

@@ -11,14 +11,9 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.prepare.prepare import Prepared
-from sgcap_jax._pipeline.runs import outputs
+from sgcap_jax._pipeline.runs import image_hashes, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
-from sgcap_jax._pipeline.runs.image_hashes import (
-  Identifiers,
-  for_captioner,
-  joined,
-  shared,
-)
+from sgcap_jax._pipeline.runs.image_hashes import for_captioner, joined, shared
 from sgcap_jax._pipeline.runs.workdir import TrainedOn, Workdir
 from sgcap_jax.data._captions.formats import coco
 from sgcap_jax.data._images import copies
@@ -31,13 +26,14 @@ _HELD_OUT = ("val", "test")
 _PHOTO_INPUT = re.compile(r"(.*) \(image (.*)\)")
 
 
-def identify(prepared: Prepared, split: str) -> Identifiers:
+def identify(prepared: Prepared, split: str) -> image_hashes.Identifiers:
   """Returns the identifiers of a split's images."""
   examples, hashes = prepared.splits[split], prepared.photo_hashes
   # COCO's images are identified by their ids, so their pixels need not be hashed.
   ids = (x.image_id for x in examples if not names.coco_id(x.file_name))
   files = {hashes[i]: prepared.photos[i] for i in ids if i in hashes}
-  pixels = {} if prepared.is_drawn else copies.pixel_hashes(files, prepared.data_dir)
+  is_drawn = prepared.sources.data.source == "scenes"  # Their bytes never vary.
+  pixels = {} if is_drawn else copies.pixel_hashes(files, prepared.data_dir)
   identifiers = {}
   for x in examples:
     photo = hashes.get(x.image_id, "")
@@ -68,13 +64,13 @@ def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
   return sorted({*learned.own, *learned.ancestors})
 
 
-def learned_images(run: Workdir, sources: Sources, prepared: Prepared) -> list[str]:
+def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
   """Returns the identifiers of the images that a trained run must not be scored on.
 
   On its own data these are only its ancestors' images. An image that the data's owner
   put in the test split stays there, with a note, even if it copies a training image.
   """
-  old, new = run.fingerprints(), prepared.fingerprints
+  sources, old, new = prepared.sources, run.fingerprints(), prepared.fingerprints
   is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
   if is_same and run.sources().data.subset == sources.data.subset:
     return ancestors_images(sources, run)
@@ -99,14 +95,12 @@ def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
   return dataclasses.replace(prepared, splits=splits, notes=notes, emptied=emptied)
 
 
-def with_note_on_ancestors(
-  prepared: Prepared, run: Workdir, sources: Sources
-) -> Prepared:
+def with_note_on_ancestors(prepared: Prepared, run: Workdir) -> Prepared:
   """Adds a note if a run of format 1 holds out images that its ancestors learned."""
   if run.trained_on() or not run.sources().parent:
     return prepared
   try:
-    learned = trained_on(run, sources).ancestors
+    learned = trained_on(run, prepared.sources).ancestors
   except UserError:  # The run must open whatever has become of its ancestors.
     return prepared
   if not (count := sum(len(shared(identify(prepared, x), learned)) for x in _HELD_OUT)):
@@ -146,9 +140,8 @@ def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
   used = set(identifiers)
   folders = data_dir, builders.data_dir(run.sources().data.dir)
   stores = (Store(builders.SgcapCaptions, x, fingerprints["captions"]) for x in folders)
-  if store := next(
-    (x for x in stores if (x.path / "dataset_info.json").exists()), None
-  ):
+  written = (x for x in stores if (x.path / "dataset_info.json").exists())
+  if store := next(written, None):
     for image_id, image in store.read(list(used) or store.ids).items():
       more = for_captioner(image["file_name"], image["captions"])
       identifiers[image_id] = identifiers.get(image_id, set()) | more

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Container, Sequence
-from typing import NamedTuple
 
 from etils.epath import Path
 
@@ -38,32 +37,31 @@ Images = dict[str, Record]
 _EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Prepared:
-  """A captioner's data, joined by image id.
+  """A captioner's data, joined by image id. `prepare` fills them in, step by step.
 
   Attributes:
     stores: the captions, and the regions and graphs if they are used.
-    fingerprints: of the stores, and of the user's word vectors.
+    fingerprints: those of the stores, and of the user's word vectors.
     notes: what a reader of the scores should know.
     photos: each image's photograph, if a source reads them.
-    is_drawn: the photographs are the demo's scenes, whose bytes are always the same.
-    index: the one that the graphs were retrieved from.
+    index: the index that the graphs were retrieved from.
     emptied: the splits that lost all their images, since weights had learned them.
     is_benchmark: each split is the whole of another data set.
   """
 
-  splits: dict[str, list[StoredExample]]
-  stores: dict[str, Store]
-  fingerprints: dict[str, Fingerprint]
-  parser: TrainedParser | None
-  notes: list[str]
-  photos: dict[str, Path]
-  photo_hashes: dict[str, str]
-  issues: DataIssues
+  sources: Sources
   data_dir: Path
-  is_drawn: bool
-  index: GraphIndex | None
+  issues: DataIssues
+  fingerprints: dict[str, Fingerprint]
+  splits: dict[str, list[StoredExample]] = dataclasses.field(default_factory=dict)
+  stores: dict[str, Store] = dataclasses.field(default_factory=dict)
+  notes: list[str] = dataclasses.field(default_factory=list)
+  photos: dict[str, Path] = dataclasses.field(default_factory=dict)
+  photo_hashes: dict[str, str] = dataclasses.field(default_factory=dict)
+  parser: TrainedParser | None = None
+  index: GraphIndex | None = None
   emptied: tuple[str, ...] = ()
   is_benchmark: bool = False
 
@@ -80,32 +78,32 @@ def prepare(
   """
   files = files or Importer(sources)
   root, data_dir = files.root, files.data_dir
-  fingerprints = _word_vectors(sources, data_dir)
+  data = Prepared(
+    sources, data_dir, files.new_issues(), _word_vectors(sources, data_dir)
+  )
+  stores, notes = data.stores, data.notes
   kept = files.kept if files.kept and files.kept.is_whole else None
   if not kept:
     _check_can_prepare(sources, workdir, files)
   images, subset_fingerprints = files.subset()
   trained = {i for i, image in images.items() if image["split"] == "train"}
   held_out = {i: image for i, image in files.images.items() if i not in trained}
-  images, stores, paths, issues, notes = (
-    _stored_inputs(sources, files, kept, images)
-    if kept
-    else _imported_inputs(sources, files, images)
+  images = _take_stores(data, kept, images) if kept else _import(data, files, images)
+  data.issues.log(data_dir)
+  used = {i: path for i, path in data.photos.items() if i in images}
+  data.photo_hashes.update(
+    zip(used, digests.of_many([*used.values()], data_dir), strict=True)
   )
-  issues.log(data_dir)
-  used = {i: path for i, path in paths.items() if i in images}
-  hashes = dict(zip(used, digests.of_many([*used.values()], data_dir), strict=True))
-  notes += _notes_on_copies(images, hashes)
+  notes += _notes_on_copies(images, data.photo_hashes)
 
-  parser = index = None
   features = stores.get("regions")
   if root and sources.reads_photos:
     parser, parser_notes = load_parser.obtain_parser(sources, workdir, root, held_out)
     running = RunningParser.loaded(parser, sources, data_dir) if parser else None
-    perception = Perception(sources, running, data_dir)
+    data.parser, perception = parser, Perception(sources, running, data_dir)
     if not kept:
       filled = filling.fill_stores(
-        perception, paths, data_dir, files.origin, plan, features
+        perception, data.photos, data_dir, files.origin, plan, features
       )
       outputs = {"regions": perception.regions, "graphs": perception.graphs}
       stores |= {name: filled[x] for name, x in outputs.items() if x and x in filled}
@@ -113,39 +111,18 @@ def prepare(
         features = filled[perception.graphs.reads]
     notes += parser_notes + [x for source in perception.steps for x in source.notes()]
   if sources.retrieves_graphs and features is not None and not kept:
-    stores["graphs"], index = filling.fill_retrieved(
+    stores["graphs"], data.index = filling.fill_retrieved(
       sources.graphs, workdir, files, images, features
     )
   for note in notes:
     _log.info("%s", note)
-  fingerprints |= subset_fingerprints
-  hosts.check_same({name: r.key for name, r in fingerprints.items()}, "their files")
-  fingerprints |= {name: store.fingerprint for name, store in stores.items()}
-  splits = _join(images, stores, sources)
-  is_drawn = sources.data.source == "scenes"
-  return Prepared(
-    splits,
-    stores,
-    fingerprints,
-    parser,
-    notes,
-    paths,
-    hashes,
-    issues,
-    data_dir,
-    is_drawn,
-    index,
+  data.fingerprints |= subset_fingerprints
+  hosts.check_same(
+    {name: x.key for name, x in data.fingerprints.items()}, "their files"
   )
-
-
-class _Inputs(NamedTuple):
-  """The usable images and their stores, before any network has run."""
-
-  images: Images
-  stores: dict[str, Store]
-  photos: dict[str, Path]
-  issues: DataIssues
-  notes: list[str]
+  data.fingerprints |= {name: store.fingerprint for name, store in stores.items()}
+  data.splits = _join(images, stores, sources)
+  return data
 
 
 def _check_can_prepare(
@@ -160,46 +137,46 @@ def _check_can_prepare(
     source.check()
 
 
-def _imported_inputs(sources: Sources, files: Importer, images: Images) -> _Inputs:
-  root, data_dir, issues = files.root, files.data_dir, files.new_issues()
+def _import(data: Prepared, files: Importer, images: Images) -> Images:
+  """Imports the user's files, finds the photographs, and returns the usable images."""
+  sources, stores, issues = data.sources, data.stores, data.issues
   given_graphs, given_regions = files.find_graphs(), files.find_regions()
-  stores = {"captions": files.captions}
+  stores["captions"] = files.captions
   issues.add(files.captions.issues)
-  notes: list[str] = []
   if sources.retrieves_graphs:
     filling.check_is_english(x for x in images.values() if x["split"] == "train")
   if given_graphs:
     stores["graphs"] = files.graphs(given_graphs)
     if given_graphs.format in graph_files.WITHOUT_BOXES:
-      notes.append(_NO_BOXES.format("graphs' objects"))
+      data.notes.append(_NO_BOXES.format("graphs' objects"))
   images = _chosen(images, stores.get("graphs"), sources, issues)
-  paths: dict[str, Path] = {}
-  if root and sources.reads_photos:
+  if files.root and sources.reads_photos:
     source = some(files.caption_files.captions)
-    paths = photo_files.locate(root, images, source, issues, data_dir)
+    data.photos = photo_files.locate(files.root, images, source, issues, data.data_dir)
     if issues.skips:
-      paths = photo_files.readable(paths, data_dir, issues)
-    images = _only(images, paths, issues)
+      data.photos = photo_files.readable(data.photos, data.data_dir, issues)
+    images = _only(images, data.photos, issues)
   if given_regions:
     stores["regions"] = files.regions(given_regions, images)
     issues.add(stores["regions"].issues)
     images = _only(images, set(stores["regions"].ids), issues)
-    notes += [] if given_regions.has_boxes else [_NO_BOXES.format("regions")]
-  return _Inputs(images, stores, paths, issues, notes)
+    data.notes += [] if given_regions.has_boxes else [_NO_BOXES.format("regions")]
+  return images
 
 
-def _stored_inputs(
-  sources: Sources, files: Importer, kept: Kept, images: Images
-) -> _Inputs:
-  """Selects the images that a started run's own stores hold."""
-  stores, issues = dict(kept.stores), files.new_issues()
-  issues.add(stores["captions"].issues)
-  given_graphs = stores["graphs"] if sources.graphs.source == "files" else None
-  images = _chosen(images, given_graphs, sources, issues)
-  for store in stores.values():
+def _take_stores(data: Prepared, kept: Kept, images: Images) -> Images:
+  """Takes over a started run's own stores, and returns the images that they hold."""
+  data.stores.update(kept.stores)
+  data.photos.update(kept.photos)
+  data.issues.add(kept.stores["captions"].issues)
+  given_graphs = (
+    kept.stores["graphs"] if data.sources.graphs.source == "files" else None
+  )
+  images = _chosen(images, given_graphs, data.sources, data.issues)
+  for store in kept.stores.values():
     if store is not given_graphs:
-      images = _only(images, set(store.ids), issues)
-  return _Inputs(images, stores, kept.photos, issues, [])
+      images = _only(images, set(store.ids), data.issues)
+  return images
 
 
 def _chosen(
@@ -275,42 +252,34 @@ def _with_graphs(
 
 
 def _join(
-  images: dict[str, Record], stores: dict[str, Store], sources: Sources
+  images: Images, stores: dict[str, Store], sources: Sources
 ) -> dict[str, list[StoredExample]]:
-  best_graphs = (
-    _best_graphs(stores["graphs"], list(images), sources) if "graphs" in stores else {}
-  )
+  """Makes each split's examples, with their graphs trimmed and perhaps corrupted."""
+  records = stores["graphs"].read(list(images)) if "graphs" in stores else None
   region_ids = stores["regions"].ids if "regions" in stores else ()
   rows = {i: row for row, i in enumerate(region_ids)}
+  limits, empty = sources.graphs.limits, Graph.empty()
   splits: dict[str, list[StoredExample]] = {split: [] for split in SPLITS}
   for i, image in images.items():
     texts = image["captions"], image["tokens"]
-    example = StoredExample(
-      i, *texts, best_graphs.get(i), rows.get(i), image["file_name"]
-    )
+    example = StoredExample(i, *texts, None, rows.get(i), image["file_name"])
     splits[image["split"]].append(example)
-  if best_graphs:
-    for examples in splits.values():
-      true = [best_graphs[example.image_id] for example in examples]
-      damaged = graphs.corrupt(true, sources.graphs.corrupt, sources.seed)
-      for example, graph in zip(examples, damaged, strict=True):
-        example.graph = graph
+  if records is None:
+    return splits
+  for examples in splits.values():
+    stored = (records.get(example.image_id) for example in examples)
+    true = [
+      graphs.keep_best(graph_from_record(x), *limits) if x else empty for x in stored
+    ]
+    damaged = graphs.corrupt(true, sources.graphs.corrupt, sources.seed)
+    for example, graph in zip(examples, damaged, strict=True):
+      example.graph = graph
   return splits
 
 
-def _best_graphs(store: Store, ids: list[str], sources: Sources) -> dict[str, Graph]:
-  records = store.read(ids)
-  limits = sources.graphs.limits
-  empty = Graph.empty()
-  return {
-    i: graphs.keep_best(graph_from_record(records[i]), *limits)
-    if i in records
-    else empty
-    for i in ids
-  }
-
-
-def summarise(prepared: Prepared, sources: Sources) -> Record:
+def summarise(prepared: Prepared) -> Record:
+  """Returns what `sgcap prepare` prints: counts, issues and a few examples."""
+  sources = prepared.sources
   data_dir, longest = prepared.data_dir, sources.data.max_length
   words = lexicon.count_words(prepared.splits, sources.data)
   regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []

@@ -89,7 +89,7 @@ def _named_graph_source(graphs: ConfigDict) -> str | None:
 def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
   if named := _named_graph_source(graphs):
     return named
-  if graphs.files or files.has_triples():
+  if graphs.files or files.survey["has_triples"]:
     _log.info("A model that learns from given graphs cannot caption a bare photograph.")
     return "files"
   if is_english:

@@ -12,20 +12,8 @@ from etils.epath import Path
 from flax import traverse_util
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.runs import lexicon
-from sgcap_jax._pipeline.runs.workdir import (
-  ANCESTORS,
-  CONFIG,
-  DATA,
-  FREQUENCIES,
-  GRAPH_INDEX,
-  MANIFEST,
-  STAGES,
-  TRAINED_ON,
-  Checkpoint,
-  Description,
-  Workdir,
-)
+from sgcap_jax._pipeline.runs import workdir
+from sgcap_jax._pipeline.runs.workdir import MANIFEST, STAGES, Checkpoint, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
@@ -35,10 +23,8 @@ from sgcap_jax.vision._weights import WEIGHTS
 _log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(?P<owner>\w[\w-]*)/\w[\w.-]*(@(?P<revision>\S+))?")
 FORMAT_VERSION = 2
-FILES = (
-  *(CONFIG, DATA, WEIGHTS, *lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON),
-  *(ANCESTORS, "parser/parser.json", f"parser/{WEIGHTS}"),
-)
+_PARSER_FILES = ("parser/parser.json", f"parser/{WEIGHTS}")
+FILES = (workdir.CONFIG, workdir.DATA, WEIGHTS, *workdir.MODEL_FILES, *_PARSER_FILES)
 
 
 class _Manifest(NamedTuple):
@@ -61,13 +47,13 @@ class Export(Workdir):
         files, manifest["checkpoint"] and Checkpoint(**manifest["checkpoint"])
       )
 
-  def description(self) -> Description:
-    if lost := [
-      name for name in self.manifest().files if not (self.path / name).is_file()
-    ]:
-      raise UserError(f"{self.path / lost[0]} is missing. Copy the whole export.")
+  def description(self) -> workdir.Description:
+    for file in (self.path / name for name in self.manifest().files):
+      if not file.is_file():
+        raise UserError(f"{file} is missing. Copy the whole export.")
     if not (description := super().description()).seal:
-      raise UserError(f"{self.path / DATA} has no checksums. Restore it from a copy.")
+      file = self.path / workdir.DATA
+      raise UserError(f"{file} has no checksums. Restore it from a copy.")
     return description
 
   def is_started(self) -> bool:

@@ -10,7 +10,7 @@ import pkgutil
 import site
 import sysconfig
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 from sgcap_jax.data._store import digests
@@ -29,19 +29,6 @@ def hashes(targets: Mapping[str, str]) -> Hashes:
     for key, name in targets.items()
     if not name.startswith("sgcap_jax.") and not key.startswith(_IN_FINGERPRINTS)
   }
-
-
-def edits(
-  stored: Hashes, targets: Mapping[str, str], counts: Callable[[str], bool]
-) -> list[str]:
-  """Describes each target whose code has changed, among the keys that `counts`."""
-  now = hashes({key: targets[key] for key in stored if key in targets and counts(key)})
-  return [
-    f"the code of {targets[key]} ({key.removesuffix('.target')}) was edited, and now "
-    f"has the hash {now[key][:8]}"
-    for key in now
-    if now[key] != stored[key]
-  ]
 
 
 def hash_of(target: object) -> str:

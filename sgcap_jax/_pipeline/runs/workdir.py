@@ -37,10 +37,17 @@ FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
 ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 MANIFEST = "export.json"  # Only an export has it.
-_CONTENTS = (
-  *(CONFIG, DATA, TRAINED_ON, FREQUENCIES, GRAPH_INDEX, *lexicon.FILES, history.FILE),
-  *(ANCESTORS, "checkpoints", "results", "parser"),
+MODEL_FILES = (*lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON, ANCESTORS)
+_WRITTEN = (
+  CONFIG,
+  DATA,
+  *MODEL_FILES,
+  history.FILE,
+  "checkpoints",
+  "results",
+  "parser",
 )
+_FEWEST_TO_CHOOSE = 10  # With fewer validation images, the last checkpoint is kept.
 
 
 def check_format(version: int, folder: Path) -> None:
@@ -104,6 +111,33 @@ class TrainedOn(NamedTuple):
   ancestors: list[str]  # the images of the runs that it was fine-tuned from
 
 
+class CaptionerFiles(NamedTuple):
+  """What a workdir or an export stores beside a captioner's weights."""
+
+  lexicon: Lexicon
+  trained_on: TrainedOn
+  frequencies: DocumentFrequencies | None
+  graph_index: GraphIndex | None
+
+  def hashes(self) -> dict[str, str]:
+    """Hashes the contents of each file, for the `Seal`."""
+    hashes = self.lexicon.hashes()
+    hashes[TRAINED_ON] = digests.of_value(self.trained_on._asdict())
+    if self.frequencies:
+      hashes[FREQUENCIES] = frequencies_hash(self.frequencies)
+    if self.graph_index:
+      hashes[GRAPH_INDEX] = self.graph_index.checksum
+    return hashes
+
+  def save(self, workdir: "Workdir") -> None:
+    self.lexicon.save(folder := workdir.path)
+    storage.write_json(folder / TRAINED_ON, self.trained_on._asdict(), indent=None)
+    if self.frequencies:
+      workdir.save_frequencies(self.frequencies)
+    if self.graph_index:
+      storage.write_bytes(folder / GRAPH_INDEX, self.graph_index.to_bytes())
+
+
 @dataclasses.dataclass(frozen=True)
 class Description:
   """What `data.json` holds.
@@ -128,8 +162,11 @@ class Description:
 class Workdir:
   path: Path
 
+  def saved(self, stage: str) -> Checkpoints:
+    return Checkpoints(self.checkpoints(stage))
+
   def has_checkpoints(self, stage: str) -> bool:
-    return bool(Checkpoints(self.checkpoints(stage)).steps())
+    return bool(self.saved(stage).steps())
 
   def is_started(self) -> bool:
     """Tells whether the run has a checkpoint. Without one, it may start afresh."""
@@ -150,11 +187,31 @@ class Workdir:
     except UserError as error:
       if self.is_started():
         raise
-      if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+      if taken := [name for name in _WRITTEN if (self.path / name).exists()]:
         raise UserError(
           f"{self.path} is not the workdir of a run, and a run would write over its "
           f"{some(taken)}. Name another --workdir."
         ) from error
+
+  def begin(
+    self,
+    config: ConfigDict,
+    fingerprints: dict[str, Fingerprint],
+    hashes: dict[str, str],
+    validation_images: int,
+  ) -> None:
+    """Describes a new run, whose other files will have these `hashes`."""
+    seal = Seal(configs.sealed(config), hashes)
+    keeps = "best" if validation_images >= _FEWEST_TO_CHOOSE else "last"
+    code = own_code.hashes(trust.targets(config))
+    self.describe(config, Description(fingerprints, seal, keeps, code))
+    (self.path / history.FILE).unlink(missing_ok=True)
+
+  def resume(self, config: ConfigDict) -> None:
+    """Stores a started run's new settings, and the user's code as it is now."""
+    old, code = self.description(), own_code.hashes(trust.targets(config))
+    edits = old.edits + self.accepted_edits(config, of_training=True)
+    self.describe(config, dataclasses.replace(old, code=code, edits=edits))
 
   def describe(self, config: ConfigDict, description: Description) -> None:
     """Writes the run's `config.json` and `data.json`."""
@@ -171,12 +228,15 @@ class Workdir:
     The code of a stage's task is included only if `of_training` is set, and that stage
     has begun.
     """
-
-    def counts(key: str) -> bool:
+    stored, targets, edits = self.description().code, trust.targets(config), []
+    for key in filter(targets.__contains__, stored):
       section, stage, *_ = key.split(".")
-      return section != "train" or (of_training and self.has_checkpoints(stage))
-
-    return own_code.edits(self.description().code, trust.targets(config), counts)
+      if section != "train" or (of_training and self.has_checkpoints(stage)):
+        digest = own_code.hashes({key: targets[key]}).get(key, stored[key])
+        if digest != stored[key]:
+          code = f"the code of {targets[key]} ({key.removesuffix('.target')})"
+          edits.append(f"{code} was edited, and now has the hash {digest[:8]}")
+    return edits
 
   def accepted_edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
     """Lists edits of the user's code, and raises unless the config accepts them."""
@@ -192,12 +252,6 @@ class Workdir:
   def warn_of_edits(self, config: ConfigDict) -> None:
     for edit in self.edits(config):
       _log.warning("Since %s was trained, %s.", self.path, edit)
-
-  def with_todays_code(self, config: ConfigDict) -> Description:
-    """Returns a started run's description, updated with the user's present code."""
-    description, edits = self.description(), self.accepted_edits(config, True)
-    code = own_code.hashes(trust.targets(config))
-    return dataclasses.replace(description, code=code, edits=description.edits + edits)
 
   def description(self) -> Description:
     with storage.parsing_json(self.path / DATA) as data:
@@ -297,9 +351,6 @@ class Workdir:
     self.check_contents({GRAPH_INDEX: index.checksum})
     return index
 
-  def save_graph_index(self, index: GraphIndex) -> None:
-    storage.write_bytes(self.path / GRAPH_INDEX, index.to_bytes())
-
   def frequencies(self) -> DocumentFrequencies:
     """Loads the n-gram counts of the training captions, for consensus decoding."""
     if not (file := self.path / FREQUENCIES).exists():
@@ -356,7 +407,7 @@ class Workdir:
     keeps, bests = self.description().keeps, []
     for stage in stages:
       self._checked_steps(stage)
-      if best := Checkpoints(self.checkpoints(stage)).best():
+      if best := self.saved(stage).best():
         bests.append(Checkpoint(stage, best[1], best[0]))
     if not bests:
       return None
@@ -381,10 +432,7 @@ class Workdir:
 
   def _checked_steps(self, stage: str) -> list[int]:
     """Lists a stage's saved steps, and refuses any that another run saved."""
-    seal, owners = (
-      self.description().seal,
-      Checkpoints(self.checkpoints(stage)).owners(),
-    )
+    seal, owners = self.description().seal, self.saved(stage).owners()
     for step, owner in owners.items():
       if seal and owner != seal.key:
         raise UserError(
@@ -413,7 +461,7 @@ class Workdir:
     return matches[-1]
 
   def checksum(self, checkpoint: Checkpoint) -> int:
-    return Checkpoints(self.checkpoints(checkpoint.stage)).checksum(checkpoint.step)
+    return self.saved(checkpoint.stage).checksum(checkpoint.step)
 
   def params(self, checkpoint: Checkpoint) -> Params:
-    return Checkpoints(self.checkpoints(checkpoint.stage)).params(checkpoint.step)
+    return self.saved(checkpoint.stage).params(checkpoint.step)
