@@ -1,4 +1,4 @@
-"""Builds what a config names by `target`, ours exactly as a user's."""
+"""Builds what a config names by `target`, whether it is our code or a user's."""
 
 import inspect
 import pkgutil

@@ -37,6 +37,7 @@ from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
 from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
+from sgcap_jax.data._captions import captions
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import metric_names
 
@@ -79,9 +80,9 @@ def load_config(
 ) -> ConfigDict:
   """Loads and checks `FILE.py[:ARGUMENT]` or a run's `config.json`, or copies a config.
 
-  The shipped configs' names work from any folder. With `train.init_from` in the file or
-  the `settings`, the model and its inputs are that run's, but for the `settings`. A
-  started `workdir` supplies what was chosen for its data.
+  The shipped configs' names work from any folder. If `train.init_from` names a run,
+  the model and its inputs are set as in that run, and then the `settings` are applied.
+  With a started `workdir`, keys that are left to the data get that run's values.
 
   Example:
     config = experiment.load_config("configs/coco.py:small", {"seed": 1})
@@ -106,12 +107,12 @@ def train(
     config: a name as for `load_config`, or a config, which is run as it stands: set
       `train.init_from` in `settings` to take over the parent's model and inputs.
     workdir: the run's folder. For a named config, by default `runs/<name>`.
-    settings: in place of the config's.
-    trust: modules.
+    settings: values by dotted key, in place of the config's.
+    trust: modules in which stored settings may name any target.
     dead_after: the seconds after which a silent job loses the workdir.
 
   Returns:
-    A `Run` or, of a parser's config, a `ParserRun`.
+    A `Run` or, for a parser's config, a `ParserRun`.
 
   Example:
     run = experiment.train("run/config.json", "run")
@@ -133,10 +134,10 @@ def prepare(
 ) -> PreparedData | PreparedGraphs:
   """Prepares a config's data, and trains the parser if the graphs need one.
 
-  With a started `workdir`, they are that run's data.
+  With the `workdir` of a started run, it gives that run's own data.
 
   Returns:
-    `PreparedData` or, of a parser's config, `PreparedGraphs`.
+    `PreparedData` or, for a parser's config, `PreparedGraphs`.
 
   Example:
     prepared = experiment.prepare("run/config.json")
@@ -158,13 +159,13 @@ def open(
   """Opens a trained run.
 
   Args:
-    workdir: its folder.
-    settings: in place of its own, such as another `decode.beam_size` or `data.root`.
+    workdir: the run's folder.
+    settings: values in place of the run's, such as `decode.beam_size` or `data.root`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
-    trust: modules.
+    trust: modules in which stored settings may name any target.
 
   Returns:
-    A `Run` or, of a parser's workdir, a `ParserRun`.
+    A `Run` or, for a parser's workdir, a `ParserRun`.
 
   Example:
     first_stage = experiment.open("run", checkpoint="cross_entropy:last")
@@ -213,13 +214,13 @@ def compare(
   """Tests whether two systems differ, by `metrics.compare_captions`.
 
   Args:
-    a: a `Run`, a workdir or a results file, and so is `b`.
-    b: on the same images.
-    split: of the runs.
-    references: a file. By default, the references are the runs' own.
+    a: the first system, as a `Run`, a workdir or a results file.
+    b: the second system, in any of those forms, with captions of the same images.
+    split: the split on which runs are compared.
+    references: a file of true captions. By default, the runs' own are used.
     metrics: by default the first run's, as are `tokenizer`, `vectors` and `spice_jars`.
     examples: how many images on which CIDEr differs most to list, under `examples`.
-    trust: modules.
+    trust: modules in which stored settings may name any target.
 
   Example:
     stages = [experiment.open("run", checkpoint=x) for x in ("cross_entropy", "last")]
@@ -236,14 +237,16 @@ def compare(
   elif not references:
     raise UserError("Two results files need --references.")
   options = results_files.scoring_options(metrics, tokenizer, vectors, spice_jars)
-  truths = results_files.read_references(references) if references else {}
+  truths = captions.read_references(storage.absolute(references)) if references else {}
   for run in () if references else runs:
     stated = run.results(split).references
     if other := [i for i in stated if truths.get(i, stated[i]) != stated[i]]:
       raise UserError(f"The two runs have other references for image {other[0]}.")
     truths = {**truths, **stated}
   systems = [
-    x.captions(split) if isinstance(x, Run) else results_files.read_results(x)
+    x.captions(split)
+    if isinstance(x, Run)
+    else captions.read_results(storage.absolute(x))
     for x in compared
   ]
   names = [x.workdir if isinstance(x, Run) else x for x in compared]
@@ -317,7 +320,7 @@ def export(
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
-  """The keys that differ between two configs, of those that can change the weights.
+  """Lists the keys that differ between two configs and can change the weights.
 
   Paths of data are left out, since only their contents count.
 

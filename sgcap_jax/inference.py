@@ -73,7 +73,7 @@ def load(
   Args:
     workdir: the run's folder, an export, or the name of one on Hugging Face, as
       `OWNER/MODEL[@REVISION]`.
-    settings: in place of its own, such as `{"decode.beam_size": 3}`.
+    settings: values in place of the run's, such as `{"decode.beam_size": 3}`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
     ensemble: other runs or exports to decode with. They need the same features and
       words.
@@ -85,9 +85,8 @@ def load(
   """
   with trusting(trust), terminal.root_logger_kept():
     describer = load_describer(workdir, settings or {}, checkpoint, ensemble)
-  return PhotoCaptioner(
-    describer, describer.seed if "seed" in (settings or {}) else None
-  )
+  seed = describer.seed if "seed" in (settings or {}) else None
+  return PhotoCaptioner(describer, seed)
 
 
 def load_parser(
@@ -96,7 +95,7 @@ def load_parser(
   *,
   trust: str | Iterable[str] = (),
 ) -> PhotoParser:
-  """Loads what gives photographs their graphs, from a parser's or a captioner's run.
+  """Loads a parser of photographs from a parser's or a captioner's run.
 
   It takes the arguments of `load`. With a parser's run, `settings` are a captioner's
   keys for it, such as `{"graphs.max_relations": 10}`.

@@ -142,8 +142,8 @@ def table(
     name: `li-vg-coco`, `li-triples`, `li-coco`, `wang-coco` or `wang-coco-gt`.
     out: a folder for `NAME.md`, `NAME.tex` and the workdirs, `NAME/ROW/seedN`.
     settings: config values by dotted key. Each goes to the rows that have a use for it.
-    seeds: over which a cell has its mean and standard deviation.
-    rows: only these, as the table spells them. Text is split at its commas.
+    seeds: the seeds to train each row with. A cell has their mean and deviation.
+    rows: the rows to train, as a list or separated by commas; by default all.
 
   Returns:
     The table in Markdown.

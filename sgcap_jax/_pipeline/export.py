@@ -96,7 +96,7 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
       settings = fingerprints["graphs"].settings | {"index": kept.checksum}
       fingerprints["graphs"], scores, index = Fingerprint(settings, {}), {}, kept
     trained_on = leaks.trained_on(run, run.sources())
-    ngrams = run.frequencies() if (run.path / workdir.FREQUENCIES).exists() else None
+    ngrams = run.frequencies() if run.has_frequencies() else None
     beside = workdir.CaptionerFiles(run.lexicon(), trained_on, ngrams, index)
     beside.save(target)
     storage.write_bytes(

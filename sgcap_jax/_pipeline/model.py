@@ -102,9 +102,8 @@ class TrainedModel:
   @property
   def members(self) -> tuple["TrainedModel", ...]:
     """The single captioners of an ensemble, or just this one."""
-    return (
-      (dataclasses.replace(self, others=()), *self.others) if self.others else (self,)
-    )
+    first = dataclasses.replace(self, others=()) if self.others else self
+    return first, *self.others
 
   @property
   def checkpoint(self) -> Checkpoint:
@@ -126,18 +125,24 @@ class TrainedModel:
     return dataclasses.replace(lexicons[0], labels=Vocabulary(labels))
 
   @functools.cached_property
+  def vocabulary(self) -> Vocabulary:
+    """The words, with the tokeniser that splits and joins them."""
+    return Vocabulary(self.lexicon.words.words, self.settings.sources.tokenizer())
+
+  @functools.cached_property
   def parser(self) -> TrainedParser | None:
     """The parser that this model is, or that made its inputs, if there is one."""
+    folder = self.folder
     if self.is_parser:
-      if not (parser := TrainedParser.find(self.folder.parser)):
+      if not (parser := TrainedParser.find(folder.parser)):
         raise UserError(
-          f"{self.folder.path} has no finished parser yet. Finish its training."
+          f"{folder.path} has no finished parser yet. Finish its training."
         )
       return parser
     if not self.settings.sources.needs_parser:
       return None
-    if not (parser := TrainedParser.of_captioner(self.folder)):
-      raise UserError(f"{self.folder.parser} is missing. Copy the whole workdir.")
+    if not (parser := TrainedParser.in_captioner(folder)):
+      raise UserError(f"{folder.parser} is missing. Copy the whole workdir.")
     return parser
 
   def params(self) -> Params:

@@ -13,8 +13,8 @@ from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import (
   CaptionerSettings,
+  JobSettings,
   ParserSettings,
-  TrainSettings,
 )
 from sgcap_jax._pipeline.parsing import job, load_parser
 from sgcap_jax._pipeline.prepare import resolve
@@ -27,6 +27,7 @@ from sgcap_jax._pipeline.runs.parser import (
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pipeline.search import Search
 from sgcap_jax._pipeline.sources.perception import Perception
+from sgcap_jax._pipeline.sources.source import Source
 from sgcap_jax._pipeline.trial import Trial, zeros_like
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import AXIS, Parallel, mesh_of
@@ -70,6 +71,16 @@ class Shapes(Parallel):
       one,
     )
 
+  def trace_update(
+    self, settings: JobSettings, stage: Stage, params: Params, one: PyTree, images: int
+  ) -> Traced:
+    """Traces a stage's update, for a training split of so many `images` like `one`."""
+    size, accumulate = settings.train.batch_size, settings.train.accumulate
+    state = jax.eval_shape(lambda x: TrainState.create(x, stage.optimizer), params)
+    shared = self.replicate((state, (jax.random.key(0), stage.task.constants)))
+    update = stage.compile_update(self, math.ceil(images / size), accumulate, size)
+    return update.trace(*shared, self.batch(one, size))
+
 
 def programs(
   config: ConfigDict,
@@ -83,10 +94,10 @@ def programs(
   """Builds a config's programs as a run does, to lower or to compile without data.
 
   Args:
-    config: a captioner's or a parser's.
-    devices: they may be absent, as those of a topology are.
-    memory: the bytes of each, which size extraction's batches; None for a CPU.
-    words: in the vocabulary.
+    config: a captioner's or a parser's config.
+    devices: the devices to compile for. They may be absent, as a topology's are.
+    memory: each device's bytes, which size extraction's batches; None for a CPU.
+    words: the size of the vocabulary.
     features: the width of a region.
     references: each training image's captions as ids, which size the reward's tables.
 
@@ -112,9 +123,13 @@ def programs(
     untrained = _Parser(configs.for_parser(sources, None), parallel, len(references))
     parser = RunningParser(untrained.settings, untrained.trained)
     traced |= untrained.programs()
+
+  def trace(source: Source) -> Traced:
+    return source.network.trace(source.example_input(), devices[0], memory)
+
   for source in Perception(sources, parser).steps:
     if source.program:  # Tracing it loads a pretrained network, for its shapes.
-      traced[source.program] = functools.partial(source.trace, devices[0], memory)
+      traced[source.program] = functools.partial(trace, source)
   return traced
 
 
@@ -126,9 +141,8 @@ def _captioner(
   references: stages.References,
 ) -> Programs:
   regions, train = settings.sources.regions, settings.train
-  count = (
-    (regions.image_size // _CELL) ** 2 if regions.source == "grid" else regions.count
-  )
+  cells = (regions.image_size // _CELL) ** 2
+  count = cells if regions.source == "grid" else regions.count
   trial, size = Trial(settings, words, count, features), settings.evaluate.batch_size
   captioning, one = trial.captioning(parallel.platform), trial.batch
   params = _zeros(captioning.init, jax.random.key(0), one)
@@ -139,7 +153,7 @@ def _captioner(
 
   def update(name: str) -> Traced:
     batch = trial.for_training(one)
-    return _update(train, stage(name), params, batch, parallel, len(references))
+    return parallel.trace_update(settings, stage(name), params, batch, len(references))
 
   def validation() -> Traced:
     first = stage(STAGES[0])
@@ -227,22 +241,9 @@ class _Parser:
     train = self.settings.train
     task = make_task(self._parsing, *arguments, **train.stages[name].task)
     stage = stages.make_stage(train, name, task, self._images)
-    return _update(train, stage, params, self._one, self._parallel, self._images)
-
-
-def _update(
-  train: TrainSettings,
-  stage: Stage,
-  params: Params,
-  one: PyTree,
-  parallel: Shapes,
-  images: int,
-) -> Traced:
-  state = jax.eval_shape(lambda x: TrainState.create(x, stage.optimizer), params)
-  shared = parallel.replicate((state, (jax.random.key(0), stage.task.constants)))
-  steps = math.ceil(images / train.batch_size)
-  update = stage.compile_update(parallel, steps, train.accumulate, train.batch_size)
-  return update.trace(*shared, parallel.batch(one, train.batch_size))
+    return self._parallel.trace_update(
+      self.settings, stage, params, self._one, self._images
+    )
 
 
 def _zeros(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:

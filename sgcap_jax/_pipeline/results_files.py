@@ -1,6 +1,7 @@
 """Scores results files, and compares two systems' captions."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -49,7 +50,7 @@ def score(
     references: the true captions, in any format that training reads.
     metrics: by default BLEU, METEOR, ROUGE-L and CIDEr.
     per_image: a `.json` file for each image's scores.
-    tokenizer: one, or its `module:Class`, in place of the default.
+    tokenizer: a tokeniser, or its `module:Class`, in place of the default one.
     vectors: a word2vec or GloVe file, for WMD.
     spice_jars: the folder of SPICE's extra jars.
 
@@ -60,7 +61,8 @@ def score(
   out = outputs.named_file("--per_image", per_image, ".json") if per_image else None
   if out in map(storage.absolute, (results, references)):
     raise UserError(f"--per_image would write over {out}, which is being scored.")
-  candidates, truths = read_results(results), read_references(references)
+  candidates = captions.read_results(storage.absolute(results))
+  truths = captions.read_references(storage.absolute(references))
   with naming([results], references):
     candidates = captions.by_reference_ids(candidates, truths)
     scores = score_captions(candidates, truths, per_image=bool(out), **options)
@@ -87,18 +89,16 @@ def compare(
   tests = compare_captions(a, b, references, **options)
   if not examples:
     return tests
-  scores_a, scores_b = (
-    score_captions(
-      x, references, "CIDEr", per_image=True, tokenizer=options["tokenizer"]
-    )
-    for x in (a, b)
+  cider = functools.partial(
+    score_captions, metrics="CIDEr", per_image=True, tokenizer=options["tokenizer"]
   )
+  per_image = [cider(x, references)["per_image"] for x in (a, b)]
   rows = [
     {
       "image_id": i,
       "a": a[i],
       "b": b[i],
-      "CIDEr": [x["per_image"][i]["CIDEr"] for x in (scores_a, scores_b)],
+      "CIDEr": [scores[i]["CIDEr"] for scores in per_image],
       "references": list(references[i]),
     }
     for i in a
@@ -125,24 +125,14 @@ def scoring_options(
   )
 
 
-def read_results(file: File) -> dict[str, str]:
-  return captions.read_results(storage.absolute(file))
-
-
-def read_references(file: File) -> References:
-  return captions.read_references(storage.absolute(file))
-
-
 @contextlib.contextmanager
 def naming(results: Sequence[File], references: File) -> Iterator[None]:
   """Adds the files' names to the block's errors."""
   try:
     yield
   except UserError as error:
-    files = " and ".join(os.fspath(name) for name in results)
-    raise UserError(
-      f"Scoring {files} against {os.fspath(references)}: {error}"
-    ) from error
+    files = " and ".join(map(str, results))
+    raise UserError(f"Scoring {files} against {references}: {error}") from error
 
 
 def _build_tokenizer(target: str) -> Tokenizer:

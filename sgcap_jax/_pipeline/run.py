@@ -27,7 +27,6 @@ from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.prepare import leaks, prepare, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.runs import journal, outputs
-from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
@@ -129,11 +128,10 @@ class Run(_Stored):
     with self._reading():
       return self._trained.params()
 
-  @functools.cached_property
+  @property
   def vocabulary(self) -> Vocabulary:
     """Its words, with its tokeniser."""
-    tokenizer = self._trained.settings.sources.tokenizer()
-    return Vocabulary(self._trained.lexicon.words.words, tokenizer)
+    return self._trained.vocabulary
 
   @property
   def labels(self) -> Vocabulary:
@@ -154,7 +152,7 @@ class Run(_Stored):
     return plain.decoder(jax.tree.map(jnp.asarray, self.params))
 
   def checkpoints(self) -> list[Checkpoint]:
-    """All that the workdir keeps."""
+    """The checkpoints that the workdir keeps."""
     with self._reading():
       return self._trained.folder.kept()
 
@@ -214,7 +212,7 @@ class Run(_Stored):
 
 
 class ParserRun(_Stored):
-  """A trained parser. `experiment.train` and `open` make one of a parser's config.
+  """A trained parser. `experiment.train` and `open` make one from a parser's config.
 
   Attributes:
     workdir: its folder.
@@ -289,13 +287,11 @@ class PreparedData(_ReadsLater):
   @functools.cached_property
   def _lexicon(self) -> Lexicon:
     with self._reading():
-      parent = self._sources.parent
-      inherited = model_in(parent).lexicon() if parent else None
-      return Lexicon.fit(self._prepared.splits, self._sources, inherited)
+      return self._prepared.fit_lexicon()
 
 
 class PreparedGraphs:
-  """A parser's data. `experiment.prepare` makes it of a parser's config."""
+  """A parser's data. `experiment.prepare` makes it from a parser's config."""
 
   def __init__(self, config: ConfigDict) -> None:
     self._corpus = Corpus(ParserSettings.read(config))

@@ -102,10 +102,10 @@ class Search:
   Args:
     captioning: the model and how it is run.
     params: its parameters.
-    vocab_size: with the special tokens.
+    vocab_size: the number of words, with the special tokens.
     decode: that section of a config.
     parallel: the devices.
-    frequencies: gives those of the training captions. Only consensus calls it.
+    frequencies: returns the training captions' n-gram counts, for consensus decoding.
 
   Example:
     parallel, decode = training.Parallel(), defaults.captioning().decode

@@ -8,7 +8,7 @@ from ml_collections.config_dict import FieldReference, placeholder
 
 from sgcap_jax._errors import UserError, check_choice
 
-# A captioner's config holds a parser's without these keys, for which its own stand in.
+# `config.parser.data` lacks these keys, since the captioner's own values are used.
 _FROM_CAPTIONER = (
   *("source", "root", "photos", "dir", "scenes", "skip_bad"),
   *("deep_pixels", "reduce_jpegs"),

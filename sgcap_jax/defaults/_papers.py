@@ -111,7 +111,7 @@ def wang2019(row: str = "i+g", data: str = "") -> ConfigDict:
   config.train.cross_entropy.update(
     epochs=100, learning_rate=1e-3, schedule="plateau", decay_every=5, patience=10
   )
-  config.train.cross_entropy.warmup_steps = 100  # Or the ungated rows hardly learn.
+  config.train.cross_entropy.warmup_steps = 100  # The ungated rows need a warm-up.
   config.train.self_critical.epochs = 0
   config.evaluate.metrics += ",SPICE"
   return config

@@ -49,7 +49,7 @@ def test_a_held_out_image_is_known_by_any_mark(root, tmp_path, shown_by):
     shutil.copy(photo(root, stem), own / name)
   image = {"file_name": name, "coco_id": "", "split": "test"}
   images = {image_id if shown_by == "id" else "mine": image}
-  (marks,) = image_hashes.of_captioned(images, Path(own), Path(tmp_path)).values()
+  (marks,) = image_hashes.identify_captioned(images, Path(own), Path(tmp_path)).values()
   lost = whole["train"].keys() - splits(root, marks)["train"].keys()
   assert lost == (set() if shown_by == "nothing" else {image_id})
 

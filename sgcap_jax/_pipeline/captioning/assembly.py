@@ -17,7 +17,7 @@ from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
-from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
 from sgcap_jax._pipeline.runs.networks import make_captioning, make_model
@@ -123,14 +123,6 @@ def _mean_score(cider: CiderD, captions: jax.Array) -> jax.Array:
 
   rows = (captions, jnp.arange(len(captions)))
   return jax.lax.map(score, rows, batch_size=256).mean()
-
-
-def check_has_images(split: str, count: int) -> None:
-  if not count:
-    raise UserError(
-      f"The {split} split has no images. Add images, or check the split files, or "
-      "without those, data.val_fraction and data.test_fraction."
-    )
 
 
 def check_fits_parent(model: ConfigDict, focus: float, parent: Workdir) -> None:

@@ -12,7 +12,7 @@ from etils.epath import Path
 from sgcap_jax import metrics
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import search
-from sgcap_jax._pipeline.captioning.assembly import Assembly, check_has_images
+from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
@@ -20,7 +20,7 @@ from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs import image_hashes, lexicon, outputs
 from sgcap_jax._pipeline.runs.outputs import CAPTIONS, PER_IMAGE, SCORES, Scores
 from sgcap_jax._pipeline.runs.workdir import Workdir

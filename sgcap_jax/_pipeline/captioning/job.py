@@ -9,31 +9,21 @@ from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.captioning import evaluate
-from sgcap_jax._pipeline.captioning.assembly import (
-  Assembly,
-  check_fits_parent,
-  check_has_images,
-)
+from sgcap_jax._pipeline.captioning.assembly import Assembly, check_fits_parent
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
+from sgcap_jax._pipeline.config.sections import STAGES, CaptionerSettings
 from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
-from sgcap_jax._pipeline.prepare.prepare import Prepared
+from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs import ancestry, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
-from sgcap_jax._pipeline.runs.workdir import (
-  FREQUENCIES,
-  STAGES,
-  CaptionerFiles,
-  TrainedOn,
-  Workdir,
-)
+from sgcap_jax._pipeline.runs.lexicon import encoded
+from sgcap_jax._pipeline.runs.workdir import CaptionerFiles, TrainedOn, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
@@ -149,13 +139,14 @@ def _first_params(
 
 def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   """Runs every check that needs no data, since preparing can take hours."""
-  train, sources = config.train, Sources.of(config)
   configs.check_trainable(config)
-  if not any(train[stage].epochs for stage in STAGES):
+  settings = CaptionerSettings.read(config)
+  train, sources = settings.train, settings.sources
+  if not any(stage.epochs for stage in train.stages.values()):
     raise UserError("Both stages have 0 epochs. Give one of them some.")
-  evaluate.check_settings(CaptionerSettings.read(config))
-  for stage in STAGES:
-    _targets.resolve(train[stage].task.to_dict(), f"train.{stage}.task")
+  evaluate.check_settings(settings)
+  for name, stage in train.stages.items():
+    _targets.resolve(stage.task, f"train.{name}.task")
 
   _warn_of_lost_checkpoint(workdir)
   if workdir.is_started():
@@ -164,8 +155,8 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
     workdir.lexicon()
     workdir.find_best()
     history.read(workdir.path)
-  elif train.init_from:
-    parent = model_in(train.init_from)
+  elif sources.parent:
+    parent = model_in(sources.parent)
     parent.best()
     parent.warn_of_edits(config)
     binding.check_features(sources, parent)
@@ -210,25 +201,18 @@ def _open(
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
     workdir.resume(config)
-    if not (workdir.path / FREQUENCIES).exists():  # A run begun in format 1 has none.
-      workdir.save_frequencies(
-        DocumentFrequencies.of(encoded(train, workdir.lexicon().words))
-      )
+    if not workdir.has_frequencies():  # A run begun in format 1 has none.
+      ngrams = DocumentFrequencies.of(encoded(train, workdir.lexicon().words))
+      workdir.save_frequencies(ngrams)
     return
-  inherited = None
-  if config.train.init_from:
-    parent = model_in(config.train.init_from)
-    parent.check_same_features(prepared.fingerprints)
-    inherited = parent.lexicon()
-  lexicon = Lexicon.fit(prepared.splits, prepared.sources, inherited)
-  ngrams, parser = (
-    DocumentFrequencies.of(encoded(train, lexicon.words)),
-    prepared.parser,
-  )
+  if parent := config.train.init_from:
+    model_in(parent).check_same_features(prepared.fingerprints)
+  lexicon, parser = prepared.fit_lexicon(), prepared.parser
+  ngrams = DocumentFrequencies.of(encoded(train, lexicon.words))
   files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index)
   hashes = files.hashes() | ({workdir.parser.name: parser.checksum} if parser else {})
   workdir.begin(config, prepared.fingerprints, hashes, len(prepared.splits["val"]))
   files.save(workdir)
-  ancestry.record(workdir, config.train.init_from)
+  ancestry.record(workdir, parent)
   if parser:
     parser.save(workdir.parser)

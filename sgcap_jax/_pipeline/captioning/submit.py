@@ -76,6 +76,7 @@ def _listed(path: Path) -> dict[str, Record]:
 
 
 def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
+  """Writes the zip file of both splits' captions, and returns a report of it."""
   _log.warning("%s", SERVER_IS_CLOSED)
   model, changes = evaluate.checked(model)
   changes += model.checkpoint_changes()
@@ -88,7 +89,8 @@ def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
   files = _ServerImages(sources := dataclasses.replace(sources, data=all_images))
   warnings = []
   for name, part in files.parts.items():
-    _check_integers(part, name)
+    if bad := [repr(i) for i in part if not isinstance(coco.json_id(i), int)]:
+      raise UserError(f"The server takes only integer ids, and {name} has {some(bad)}.")
     if len(part) != IMAGE_COUNTS[name]:
       warnings.append(
         f"The server expects {IMAGE_COUNTS[name]:,} images of {name}, and data.root "
@@ -117,11 +119,6 @@ def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
     "warnings": warnings,
     "note": SERVER_IS_CLOSED,
   }
-
-
-def _check_integers(ids: Mapping[str, Record], name: str) -> None:
-  if bad := [repr(i) for i in ids if not isinstance(coco.json_id(i), int)]:
-    raise UserError(f"The server takes only integer ids, and {name} has {some(bad)}.")
 
 
 def _zipped(results: Mapping[str, Mapping[str, str]]) -> bytes:

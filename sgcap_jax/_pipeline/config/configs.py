@@ -155,9 +155,7 @@ def for_parser(sources: Sources, photos: Path | None) -> ConfigDict:
   values = copy.deepcopy({**sources.parser})
   values |= {"job": "parsing", "seed": sources.seed}
   values["data"] |= dict(root=sources.graphs.root or place, photos=place, dir=data.dir)
-  values["data"] |= {
-    x: getattr(data, x) for x in ("skip_bad", "deep_pixels", "reduce_jpegs")
-  }
+  values["data"] |= data.pixel_rules._asdict() | {"skip_bad": data.skip_bad}
   return from_values(values)
 
 
@@ -226,11 +224,8 @@ def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str,
 
 def open_keys(config: ConfigDict) -> list[str]:
   """Lists the keys whose values are still to be chosen from the data."""
-  values = flatten(config.to_dict())
-  keys = [
-    x for x in schema.having(Effect.FITTED, values, config.job) if values[x] is None
-  ]
-  return [*keys, "graphs.source"] if values.get("graphs.source") == "auto" else keys
+  keys = [key for key, x in values_having(Effect.FITTED, config).items() if x is None]
+  return [*keys, "graphs.source"] if config.get("graphs.source") == "auto" else keys
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
@@ -282,9 +277,8 @@ def check_trainable(config: ConfigDict) -> None:
 
 def check_can_evaluate(trained: ConfigDict, new: ConfigDict) -> None:
   was, now = (values_having(Effect.FIXED, config) for config in (trained, new))
-  require_same(
-    was, now, "These cannot change after training", "Leave them as they were."
-  )
+  subject = "These cannot change after training"
+  require_same(was, now, subject, "Leave them as they were.")
 
 
 def values_having(effect: Effect, config: ConfigDict) -> dict[str, object]:

@@ -184,7 +184,7 @@ class Sources:
     data: that section of the config, frozen, as are `regions`, `detector`, `graphs`
       and `vectors`.
     parser: the config of a parser to be trained for the run.
-    seed: of the parser, the word vectors and `graphs.corrupt`.
+    seed: the seed of the parser, the word vectors and `graphs.corrupt`.
     parent: `train.init_from`, whose parser and words are taken over.
   """
 
@@ -246,7 +246,7 @@ class Sources:
 
   @property
   def needs_parser_boxes(self) -> bool:
-    """Whether it takes a parser that reads pixels."""
+    """Whether the regions or objects need a parser that reads pixels."""
     has_parsers_objects = self.computes_graphs and self.graphs.objects == "parser"
     return self.regions.source in ("rpn", "parser") or has_parsers_objects
 

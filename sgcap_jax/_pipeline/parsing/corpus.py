@@ -48,8 +48,8 @@ class CachedMaps(Batched[GraphBatch]):
 
   Args:
     photos: the batches with pixels.
-    hashes: of each image's photograph.
-    folder: for the maps of one backbone, at one size.
+    hashes: the hash of each image's photograph.
+    folder: the folder for the maps of one backbone, at one size.
   """
 
   def __init__(self, photos: GraphBatches, hashes: Sequence[str], folder: Path) -> None:
@@ -123,10 +123,8 @@ class GraphFiles:
     else:
       raise UserError(f"Set {key} to a folder with one of:\n{annotations.CHOICES}")
     self._files = annotations.find(self._root, key)
-    self.name, self.is_gqa = (
-      str(self._root),
-      self._files.format == genome_subsets.Gqa.name,
-    )
+    self.name = str(self._root)
+    self.is_gqa = self._files.format == genome_subsets.Gqa.name
     if data.photos and not Path(data.photos).is_dir():
       raise UserError(f"data.photos is {data.photos}, which is no folder.")
 
@@ -167,7 +165,7 @@ class Corpus:
   """A parser's graphs, read lazily: a finished parser needs only the `fingerprints`.
 
   Args:
-    settings: the parser's.
+    settings: the parser's settings.
     graphs: by default, the files that its `data` section names.
     held_out: the identifiers of images that may only be tested on.
     vocabulary: a finished parser's classes and predicates.
@@ -215,7 +213,7 @@ class Corpus:
   @functools.cached_property
   def _identifiers(self) -> image_hashes.Identifiers:
     images = self._annotations.images
-    return image_hashes.of_annotated(images, self._located, self._data_dir)
+    return image_hashes.identify_annotated(images, self._located, self._data_dir)
 
   @functools.cached_property
   def _photo_hashes(self) -> dict[str, str]:
@@ -287,16 +285,13 @@ class Corpus:
       images = [annotations.restrict(image, *known) for image in images]
       emptied = {x.image_id for x in images if not x.graph.predicates}
       splits[name] = _leave_out(images, emptied, "with no known triple", left_out)
-    counts = [f"{count:,} {why}" for why, count in left_out.items() if count]
-    _log.info(
-      "Graphs from %s; left out: %s.", self._graphs.name, some(counts) or "none"
-    )
+    reasons = some([f"{n:,} {why}" for why, n in left_out.items() if n]) or "none"
+    _log.info("Graphs from %s; left out: %s.", self._graphs.name, reasons)
     self._issues.log(self._data_dir)
     if empty := [name for name in splits if not splits[name]]:
       raise UserError(
         f"{self._graphs.name} leaves the {some(empty)} split without graphs (left out: "
-        f"{some(counts) or 'none'}). Add graphs, or raise data.val_fraction or "
-        "data.test_fraction."
+        f"{reasons}). Add graphs, or raise data.val_fraction or data.test_fraction."
       )
     return _Contents(splits, annotated, classes, predicates, left_out)
 
@@ -308,22 +303,14 @@ class Corpus:
   def is_split_by_ids_alone(self) -> bool:
     """Tells whether neither GQA's files nor copied photographs decide any split."""
     copies = list(self._photo_hashes.values())
-    is_given = self._graphs.is_gqa and any(
-      image.split for image in self._annotations.images
-    )
+    is_given = self._graphs.is_gqa and any(x.split for x in self._annotations.images)
     return not is_given and len(set(copies)) == len(copies)
 
-  def coco_ids(self) -> list[str]:
-    """Lists the COCO ids of the training and validation images."""
-    seen = (self._contents.splits[name] for name in ("train", "val"))
-    return sorted({x.coco_id for images in seen for x in images if x.coco_id})
-
-  def other_identifiers(self) -> list[str]:
-    """Lists the names and photographs' hashes of the training and validation images."""
-    seen = (x for name in ("train", "val") for x in self._contents.splits[name])
-    return sorted(
-      {name for x in seen for name in self._identifiers[x.image_id] - {x.coco_id}}
-    )
+  def seen_images(self) -> tuple[list[str], list[str]]:
+    """Lists the COCO ids of the training and validation images, and their other ids."""
+    images = [x for name in ("train", "val") for x in self._contents.splits[name]]
+    others = {i for x in images for i in self._identifiers[x.image_id] - {x.coco_id}}
+    return sorted({x.coco_id for x in images if x.coco_id}), sorted(others)
 
   def batches(self, split: str) -> GraphBatches:
     """Batches a split, with its photographs if the parser reads pixels."""

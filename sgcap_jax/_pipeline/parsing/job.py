@@ -53,11 +53,6 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
   return digests.of_value([deciding, [r.key for r in corpus.fingerprints.values()]])
 
 
-def has_settings(parser: TrainedParser, config: ConfigDict) -> bool:
-  """Tells whether a parser was trained with these settings, where they matter."""
-  return not configs.changes(parser.config, config, schema.Effect.RESUMABLE)
-
-
 def run(
   config: ConfigDict, corpus: Corpus, workdir: Workdir, parallel: Parallel | None = None
 ) -> TrainedParser:
@@ -79,16 +74,17 @@ def run(
       for split in ("val", "test"):
         scores = scorer.score(split, workdir, [], may_be_read_only=False)
   photos = corpus.fingerprints.get("photos")
+  coco_ids, other_ids = corpus.seen_images()
   parser = TrainedParser(
     config,
     jax.device_get(params),
     *corpus.vocabulary,
     backbone=photos.settings["regions.backbone"] if photos else None,
     key=key_of(config, corpus),
-    coco_ids=corpus.coco_ids(),
+    coco_ids=coco_ids,
     scores=scores,
     held_out=sorted(corpus.held_out),
-    seen=corpus.other_identifiers(),
+    seen=other_ids,
   )
   hosts.on_leader(lambda: parser.save(workdir.parser))
   return parser
@@ -101,7 +97,7 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
     stages.check_same_settings(config, workdir, PARSER_STAGES)
     stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
-    if finished and has_settings(finished, config):  # If not, it trains for longer.
+    if finished and finished.has_settings(config):  # If not, it trains for longer.
       return finished
     check_same_splits(corpus, workdir)
     corpus.summary()  # The graphs are read and checked before anything is written.

@@ -54,7 +54,7 @@ def check_has_parser(
       annotations.find(Path(graphs.root), "graphs.root")
   elif sources.data.root or sources.data.captions or sources.data.download:
     raise UserError(_CHOICES)
-  else:  # The captions are what a first run lacks first.
+  else:  # With no data at all, the missing captions are the more useful error.
     raise caption_files.nothing_found(None, sources.data.source)
   if sources.needs_parser_boxes and not networks.reads_pixels(settings):
     raise UserError(
@@ -74,7 +74,7 @@ def obtain_parser(
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
-  identifiers = image_hashes.of_captioned(held_out, root, data_dir)
+  identifiers = image_hashes.identify_captioned(held_out, root, data_dir)
   every_identifier = image_hashes.joined(identifiers)
   parser = _kept(sources, workdir)
   if parser is None and sources.graphs.parser:
@@ -105,7 +105,7 @@ def named(name: str) -> TrainedParser:
 
 def _carried(workdir: Workdir | None) -> TrainedParser | None:
   if workdir and workdir.is_started():
-    return TrainedParser.of_captioner(workdir)
+    return TrainedParser.in_captioner(workdir)
   return None
 
 
@@ -137,7 +137,7 @@ def _has_moved(
     return False
   root = workdir.sources().graphs.root
   is_lost = hosts.on_leader(lambda: bool(root) and not Path(root).exists())
-  return is_lost and job.has_settings(carried, config)
+  return is_lost and carried.has_settings(config)
 
 
 def _train(

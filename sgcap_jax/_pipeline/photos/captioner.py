@@ -26,7 +26,7 @@ from sgcap_jax._pipeline.sources.perception import Given, Perceived, is_one
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text.focus import FocusWords
-from sgcap_jax._text.vocabulary import EOS, PAD, Vocabulary
+from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._records import Fields, Json
@@ -41,9 +41,9 @@ class Describer:
 
   def __init__(self, model: TrainedModel) -> None:
     self._model, self._sources = model, model.settings.sources
-    self.seed = self._sources.seed
+    self.seed = model.settings.seed
     self.perception = model.perception()
-    self.vocabulary = Vocabulary(model.lexicon.words.words, self._sources.tokenizer())
+    self.vocabulary = model.vocabulary
     self._parallel = Parallel(devices=jax.local_devices())
     self._search = model.search(self._parallel)
 
@@ -103,24 +103,20 @@ class Describer:
     is_ranked = METHODS[self._model.settings.decode.method].ranks
     described: list[Description] = []
     for seen, captions, log_probs in zip(photos, tokens, totals, strict=False):
-      order = (
-        range(len(captions)) if is_ranked else np.argsort(-log_probs, kind="stable")
+      order = np.argsort(
+        np.arange(len(captions)) if is_ranked else -log_probs, kind="stable"
       )
+      texts = [self.vocabulary.decode(caption) for caption in captions]
       ranked = [
-        {
-          "caption": self.vocabulary.decode(captions[i]),
-          "log_prob": float(log_probs[i]),
-        }
+        {"caption": texts[i], "log_prob": float(log_probs[i])}
         for i in order
         if captions[i, 0] != PAD  # A small vocabulary may have no more captions.
       ]
-      best = self.vocabulary.decode(captions[order[0]])
       graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
-      described.append(
-        RankedDescription(best, **graph, captions=ranked)
-        if count
-        else Description(best, **graph)
-      )
+      if count:
+        described.append(RankedDescription(texts[order[0]], **graph, captions=ranked))
+      else:
+        described.append(Description(texts[order[0]], **graph))
     return described
 
   def log_probs(
@@ -134,22 +130,20 @@ class Describer:
       raise UserError(
         f"A caption has {longest:,} tokens; the most is {schema.MAX_LENGTH}."
       )
-    scores: list[list[np.ndarray]] = [[] for _ in ids]
-    slots = min(_power_of_two(len(ids[0])), _MOST_SENTENCES)
-    for start in range(0, len(ids[0]), slots):
-      shape = len(batch.index), slots, max(16, _power_of_two(longest))
-      tokens = np.zeros(shape, np.int32)
-      captions = [
-        (image, slot, caption)
-        for image, image_ids in enumerate(ids)
-        for slot, caption in enumerate(image_ids[start : start + slots])
-      ]
-      for image, slot, caption in captions:
-        tokens[image, slot, : len(caption)] = caption
-      log_probs = self._score(batch, tokens)
-      for image, slot, caption in captions:
-        scores[image].append(log_probs[image, slot, : len(caption)])
-    return scores
+    count = len(ids[0])
+    slots = min(_power_of_two(count), _MOST_SENTENCES)
+    shape = len(batch.index), count + slots, max(16, _power_of_two(longest))
+    tokens, scores = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    for row, captions in enumerate(ids):
+      for slot, caption in enumerate(captions):
+        tokens[row, slot, : len(caption)] = caption
+    for start in range(0, count, slots):
+      part = np.s_[:, start : start + slots]
+      scores[part] = self._score(batch, tokens[part])
+    return [
+      [scores[row, slot, : len(caption)] for slot, caption in enumerate(captions)]
+      for row, captions in enumerate(ids)
+    ]
 
   def _batch(self, photos: Sequence[Perceived], start: int | None) -> Batch:
     """Pads a batch to a power of two on each device, so that few sizes are compiled."""
@@ -258,9 +252,9 @@ class PhotoCaptioner:
     """Describes a photograph. A list gives a list, and is decoded in batches.
 
     Args:
-      photo: one, or several.
-      count: gives a `RankedDescription` of so many. The beam widens to hold them, and
-        diverse beam search has a group for each.
+      photo: a photograph, or a list of them.
+      count: asks for a `RankedDescription` with this many captions. The beam widens to
+        hold them, and diverse beam search has a group for each.
       seed: for `decode.method=sample`, which otherwise draws anew on each call.
       graph: read in place of each photograph's own: a `Description`, a `data.Graph`, a
         line of `--export_graphs`, or `objects` and `triples` as they are printed. An

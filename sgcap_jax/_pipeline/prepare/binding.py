@@ -26,7 +26,7 @@ from sgcap_jax._pipeline.prepare import prepare as preparation
 from sgcap_jax._pipeline.prepare.importing import BUILDERS, Importer, Kept
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import lexicon, outputs
-from sgcap_jax._pipeline.runs.workdir import FREQUENCIES, Workdir, frequencies_hash
+from sgcap_jax._pipeline.runs.workdir import Workdir, frequencies_hash
 from sgcap_jax._pipeline.sources.perception import HASHED_KEYS
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data._captions.formats import coco
@@ -49,7 +49,7 @@ _CAPTION_KEYS = (
   *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),
   *("data.split_seed", "data.val_fraction", "data.test_fraction"),
 )
-# These names of a fingerprint's inputs stand for no file, but for facts about files.
+# A fingerprint's inputs with these names are facts about files, and not files.
 _DERIVED = re.compile(
   r"the (files'|photographs'|images).*|their copies|features|data\..*"
 )
@@ -184,7 +184,7 @@ def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
   sources, words, trained_on = prepared.sources, run.lexicon().words, run.trained_on()
   if trained_on and trained_on.own != leaks.training_images(prepared):
     yield "training images"
-  elif (run.path / FREQUENCIES).exists():
+  elif run.has_frequencies():
     ngrams = DocumentFrequencies.of(lexicon.encoded(prepared.splits["train"], words))
     if frequencies_hash(ngrams) != frequencies_hash(run.frequencies()):
       yield "training captions"

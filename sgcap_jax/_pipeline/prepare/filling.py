@@ -196,7 +196,10 @@ def _captions_to_index(images: Mapping[str, Record]) -> dict[str, list[str]]:
 
 
 def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
-  """Gathers images that share a group or are near copies. None votes for another."""
+  """Gathers related images, so that none gets its graph from another's captions.
+
+  Images are related if they share a group, or if their photographs are near copies.
+  """
   groups = collections.defaultdict(list)
   for image_id, image in images.items():
     for group in image.get("group", ()):

@@ -50,7 +50,7 @@ class Kept(NamedTuple):
   """A started run's own stores, which take the place of its files.
 
   Attributes:
-    stores: its captions, and any of its regions and graphs.
+    stores: the store of its captions, and any of its regions and graphs.
     photos: those of its photographs that are still there, by image id.
     is_whole: these are all the stores that are needed, so no file is read.
   """

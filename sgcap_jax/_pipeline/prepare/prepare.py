@@ -14,6 +14,8 @@ from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import filling
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.runs import lexicon, outputs
+from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.sources.perception import Perception
@@ -64,6 +66,13 @@ class Prepared:
   index: GraphIndex | None = None
   emptied: tuple[str, ...] = ()
   is_benchmark: bool = False
+
+  def fit_lexicon(self) -> Lexicon:
+    """Counts the words and labels that a new run on these data has."""
+    parent = self.sources.parent
+    return Lexicon.fit(
+      self.splits, self.sources, model_in(parent).lexicon() if parent else None
+    )
 
 
 def prepare(
@@ -123,6 +132,14 @@ def prepare(
   data.fingerprints |= {name: store.fingerprint for name, store in stores.items()}
   data.splits = _join(images, stores, sources)
   return data
+
+
+def check_has_images(split: str, count: int) -> None:
+  if not count:
+    raise UserError(
+      f"The {split} split has no images. Add images, or check the split files, or "
+      "without those, data.val_fraction and data.test_fraction."
+    )
 
 
 def _check_can_prepare(

@@ -32,7 +32,8 @@ def inherit_settings(
 ) -> ConfigDict:
   """Applies to a config first the settings that it inherits, and then `settings`.
 
-  `has_inherited` says that it already holds its parent's, as a stored config does.
+  `has_inherited` says that the config already holds its parent's settings, as a
+  stored config does.
   """
   parent = None if has_inherited else config.get("train.init_from")
   parent = settings.get("train.init_from", parent)
@@ -82,8 +83,7 @@ def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> Confi
 
 def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
   """Takes over the hub commits and the rounded batch size that a run began with."""
-  values = configs.flatten(stored.to_dict())
-  networks = schema.having(Effect.NETWORK, values, stored.job)
+  networks = configs.values_having(Effect.NETWORK, stored)
   keys = [key for key in networks if configs.pins(key, stored[key], config[key])]
   if stored.get("train.round_batch_size"):
     keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
@@ -106,9 +106,9 @@ class Ancestor(NamedTuple):
   """A run that another run descends from.
 
   Attributes:
-    name: of its folder, or its `OWNER/MODEL` on Hugging Face. None stands for earlier
+    name: its folder's name, or `OWNER/MODEL` on Hugging Face. None stands for earlier
       runs that are known to exist, but whose names were never recorded.
-    commit: on Hugging Face, if it came from there.
+    commit: its commit on Hugging Face, if it came from there.
     source: its `data.source`. None if it could no longer be read, in which case its own
       ancestors are unknown too.
   """
@@ -150,9 +150,7 @@ def _from_parent(folder: str, visited: set[Path]) -> list[Ancestor]:
   if parent.path in visited:  # The parent's folder was reused by a later run.
     return [named]
   try:
-    return [
-      named._replace(source=parent.sources().data.source),
-      *ancestors_of(parent, visited),
-    ]
+    source = parent.sources().data.source
+    return [named._replace(source=source), *ancestors_of(parent, visited)]
   except UserError:
     return [named]

@@ -43,7 +43,7 @@ def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[
   return {x[:_HASH_LENGTH] for x in (*hashes, *map(digests.of_value, keys)) if x}
 
 
-def of_captioned(
+def identify_captioned(
   images: Mapping[str, Record], root: Path, data_dir: Path
 ) -> Identifiers:
   """Identifies a captioner's images, for its parser."""
@@ -55,7 +55,7 @@ def of_captioned(
   return _for_parser(named, photo_files.search(root, images, data_dir)[0], data_dir)
 
 
-def of_annotated(
+def identify_annotated(
   images: Iterable[AnnotatedImage], photos: Mapping[str, Path], data_dir: Path
 ) -> Identifiers:
   """Identifies the images whose graphs a parser learns from."""

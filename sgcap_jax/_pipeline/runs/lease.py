@@ -18,7 +18,7 @@ from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)
 FILE = "lease.json"
-_RENEWALS = 6  # A lease is renewed so often within the time that it lasts.
+_RENEWALS = 6  # A lease is renewed this many times within its duration.
 _SETTLE_SECONDS = 0.2  # Of two jobs that start together, the later writer wins.
 _LATEST = 1e15  # A time beyond this many seconds shows that the file is damaged.
 _lost: dict[Path, str] = {}  # a message for each workdir that another job took over
@@ -34,7 +34,7 @@ def held(folder: Path, seconds: float, waits: bool = False) -> Iterator[None]:
 
   Args:
     folder: the workdir.
-    seconds: after which a lease that is not renewed has expired.
+    seconds: how long a lease lasts unless it is renewed.
     waits: whether to wait for a live job to end, and not refuse.
   """
   with contextlib.ExitStack() as stack:

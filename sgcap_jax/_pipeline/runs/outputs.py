@@ -108,8 +108,8 @@ class Album:
   """A folder of drawings. Where a name is taken, a drawing gets the next number.
 
   Args:
-    folder: for the drawings.
-    photographs: all that will be drawn.
+    folder: the folder to write the drawings to.
+    photographs: all the photographs that will be drawn.
     maker: names the model and the command, which are part of each drawing's source.
   """
 

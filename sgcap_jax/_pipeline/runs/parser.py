@@ -14,6 +14,7 @@ from PIL import Image
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
 from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.workdir import FORMAT_VERSION, Seal, Workdir, check_format
@@ -69,6 +70,10 @@ class TrainedParser:
     """A hash of its weights, and of the labels that they stand for."""
     return digests.of_value([self.digest, self.classes, self.predicates, self.backbone])
 
+  def has_settings(self, config: ConfigDict) -> bool:
+    """Tells whether it was trained with these settings, where they matter."""
+    return not configs.changes(self.config, config, Effect.RESUMABLE)
+
   def save(self, folder: Path) -> None:
     """Writes the weights and then `parser.json`, which marks the folder as whole."""
     (folder / _DESCRIPTION).unlink(missing_ok=True)
@@ -99,7 +104,7 @@ class TrainedParser:
     return parser
 
   @classmethod
-  def of_captioner(cls, workdir: Workdir) -> "TrainedParser | None":
+  def in_captioner(cls, workdir: Workdir) -> "TrainedParser | None":
     """Loads the parser that is stored in a captioner's workdir, if there is one."""
     if parser := cls.find(workdir.parser):
       workdir.check_contents({workdir.parser.name: parser.checksum})
@@ -120,7 +125,7 @@ class RunningParser:
   Its methods take `weights` as an argument, so that they are not compiled in.
 
   Args:
-    settings: the parser's.
+    settings: the parser's settings.
     load: returns the trained parser. It is called at the first need of the weights.
       Without it, sources can be built and checked, but not run.
     moved_backbone: a folder that stands in for its backbone, if the weights match.
@@ -150,10 +155,6 @@ class RunningParser:
   def trained(self) -> TrainedParser:
     assert self._load is not None
     return self._load()
-
-  @property
-  def parsing(self) -> Parsing:
-    return self.trained.parsing
 
   @functools.cached_property
   def weights(self) -> PyTree:
@@ -186,16 +187,22 @@ class RunningParser:
     return photos.squash(image, self.side, self.side) if self.side else None
 
   def _features(self, weights: PyTree, pixels: PyTree) -> PyTree:
-    return None if pixels is None else self.parsing.features(weights, pixels[None])[0]
+    return (
+      None
+      if pixels is None
+      else self.trained.parsing.features(weights, pixels[None])[0]
+    )
 
   def propose(self, weights: PyTree, pixels: PyTree, count: int) -> Objects:
-    return self.parsing.candidates(weights, self._features(weights, pixels), count)
+    return self.trained.parsing.candidates(
+      weights, self._features(weights, pixels), count
+    )
 
   def detect(self, weights: PyTree, pixels: PyTree) -> tuple[Objects, Parse]:
     features = self._features(weights, pixels)
-    return self.parsing.detect(weights["parser"], weights, features)
+    return self.trained.parsing.detect(weights["parser"], weights, features)
 
   def parse(self, weights: PyTree, pixels: PyTree, objects: Objects) -> Parse:
-    return self.parsing.parse(
+    return self.trained.parsing.parse(
       weights["parser"], self._features(weights, pixels), objects
     )

@@ -143,7 +143,7 @@ class Description:
   """What `data.json` holds.
 
   Attributes:
-    fingerprints: of the prepared data.
+    fingerprints: those of the prepared data, by store.
     seal: the checksums of the run's files. A run begun in format 1 has none.
     keeps: which checkpoint is the run's: the `best` on validation, and the later of
       equals; the `last`; or, for a run begun in format 1, the `first_best`.
@@ -350,6 +350,9 @@ class Workdir:
       index = GraphIndex.from_bytes(file.read_bytes())
     self.check_contents({GRAPH_INDEX: index.checksum})
     return index
+
+  def has_frequencies(self) -> bool:
+    return (self.path / FREQUENCIES).exists()
 
   def frequencies(self) -> DocumentFrequencies:
     """Loads the n-gram counts of the training captions, for consensus decoding."""

@@ -1,4 +1,4 @@
-"""Lists the sources of regions and graphs, and runs a photograph through a run's."""
+"""Runs photographs through a model's sources of regions and graphs."""
 
 import dataclasses
 import functools
@@ -17,14 +17,7 @@ from PIL import Image
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.parser import RunningParser
-from sgcap_jax._pipeline.sources import scene_graphs
-from sgcap_jax._pipeline.sources.regions import (
-  Detector,
-  Grid,
-  InBoxes,
-  backbone_hash,
-  detector_hash,
-)
+from sgcap_jax._pipeline.sources import regions, scene_graphs
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import prefetching
@@ -77,10 +70,10 @@ class Perception:
   """The sources that a captioner's settings name, shared by `prepare` and `caption`.
 
   Args:
-    settings: the captioner's.
-    parser: None if the settings need none.
+    settings: the sections of the captioner's config that choose its inputs.
+    parser: the scene-graph parser; None if the settings need none.
     cache_dir: where the hashes of weights' files are remembered, if anywhere.
-    index: that of `graphs.source=captions`, once it exists.
+    index: the training images for `graphs.source=captions`, once they are indexed.
 
   Attributes:
     regions: the source of the regions; None if they are imported or unused.
@@ -109,10 +102,10 @@ class Perception:
     self.decoding = photos.Decoding(side, settings.data.pixel_rules)
 
   @functools.cached_property
-  def detector(self) -> Detector:
+  def detector(self) -> regions.Detector:
     """The one detector that the regions and the graphs share."""
     settings = self.settings
-    return Detector(settings.detector, settings.regions.count, self.cache_dir)
+    return regions.Detector(settings.detector, settings.regions.count, self.cache_dir)
 
   @functools.cached_property
   def _key(self) -> str:
@@ -180,25 +173,25 @@ class Perception:
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
       records[source] = list(source(map(Inputs, pixels, records[source.reads])))
-    regions = records[self.regions]
+    features = records[self.regions]
     if self.graphs:
       graphs = [graph_from_record(x) for x in records[self.graphs] if x]
-    elif isinstance(self.regions, Detector):
+    elif isinstance(self.regions, regions.Detector):
       limits = self.settings.detector.threshold, self.settings.graphs.max_objects
-      graphs = [scene_graphs.sure_objects(x, *limits) for x in regions if x]
+      graphs = [scene_graphs.sure_objects(x, *limits) for x in features if x]
     else:
       graphs = [Graph.empty()] * len(images)
-    parts = zip(images, graphs, regions, strict=True)
+    parts = zip(images, graphs, features, strict=True)
     return [Perceived(image.size, graph, x, self._key) for image, graph, x in parts]
 
 
 def _grid(run: Perception) -> Source:
-  return Grid(run.settings.regions, run.cache_dir)
+  return regions.Grid(run.settings.regions, run.cache_dir)
 
 
 def _in_parsers_boxes(run: Perception) -> Source:
   assert run.parser is not None
-  return InBoxes(run.settings.regions, run.cache_dir, run.parser)
+  return regions.InBoxes(run.settings.regions, run.cache_dir, run.parser)
 
 
 def _parsed(run: Perception) -> Source:
@@ -214,8 +207,8 @@ def _retrieved(run: Perception) -> Source:
   return scene_graphs.RetrievedGraphs(run.settings.graphs, run.index, features)
 
 
-# These are by `regions.source` and `graphs.source`, where `files` and `none` compute
-# nothing. A new source is a subclass of `Source`, and an entry here.
+# These tables build the source that `regions.source` or `graphs.source` names. `files`
+# and `none` compute nothing. A new source is a `Source` and an entry here.
 REGION_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "grid": _grid,
   "detr": lambda run: run.detector,
@@ -230,8 +223,8 @@ GRAPH_SOURCES: dict[str, Callable[[Perception], Source]] = {
 }
 # A source's settings hold these keys as a hash of the weights or code that they name.
 HASHED_KEYS: dict[str, Callable[[Sources, Path], str]] = {
-  "regions.backbone": lambda x, cache_dir: backbone_hash(x.regions, cache_dir),
-  "detector.weights": lambda x, cache_dir: detector_hash(x.detector, cache_dir),
+  "regions.backbone": lambda x, cache_dir: regions.backbone_hash(x.regions, cache_dir),
+  "detector.weights": lambda x, cache_dir: regions.detector_hash(x.detector, cache_dir),
   "graphs.maker": lambda x, _: scene_graphs.maker_hash(x.graphs),
 }
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
@@ -136,7 +135,7 @@ class ParsedGraphs(Source):
   """Relates the objects that a detector or a parser finds in a photograph.
 
   Args:
-    sources: the captioner's.
+    sources: the captioner's settings.
     detector: the source of the objects; None if they are the parser's own.
     parser: None if the objects are the detector's and the relations are spatial.
   """
@@ -199,10 +198,9 @@ class ParsedGraphs(Source):
   def resize(self, image: Image.Image) -> PyTree:
     return self.parser.resize(image) if self.parser else None
 
-  def trace(self, device: jax.Device, memory: int | None) -> jax.stages.Traced:
-    objects = self.as_objects(Graph.empty()) if self._detector else None
-    pixels = self.resize(Image.new("RGB", (640, 480)))
-    return self.network.trace((pixels, objects), device, memory)
+  def example_input(self) -> PyTree:
+    objects = self._as_objects(Graph.empty()) if self._detector else None
+    return super().example_input(), objects
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
     keep = functools.partial(
@@ -213,7 +211,7 @@ class ParsedGraphs(Source):
     if self.parser:
       for_network, for_labels = itertools.tee(detected)
       answers = self.network(
-        (pixels, objects and self.as_objects(objects))
+        (pixels, objects and self._as_objects(objects))
         for pixels, objects in for_network
       )
       made = map(self._as_graph, answers, (objects for _, objects in for_labels))
@@ -221,7 +219,7 @@ class ParsedGraphs(Source):
       made = map(relate, made)
     return (graph_to_record(graphs.keep_best(graph, *self._limits)) for graph in made)
 
-  def as_objects(self, graph: Graph) -> Objects:
+  def _as_objects(self, graph: Graph) -> Objects:
     assert self.parser is not None
     classes = [self.classes[name] or "" for name in graph.labels]
     labels = np.array(numbering(self.parser.trained.classes)(classes), np.int32)
@@ -239,7 +237,7 @@ class ParsedGraphs(Source):
       objects = objects._replace(mask=objects.mask & (places < most_objects))
     else:
       parse = self.parser.parse(weights, pixels, objects)
-    return self.parser.parsing.rank(
+    return self.parser.trained.parsing.rank(
       objects, parse, most_relations, distinct=parser_detects
     )
 

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import jax
 from PIL import Image
 
 from sgcap_jax._pytrees import PyTree
@@ -26,7 +25,7 @@ class Source(abc.ABC):
   Building a source loads no weights, so that a model card can ask it what it runs.
 
   Attributes:
-    kind: of its records: `regions`, `detections` or `graphs`.
+    kind: what its records hold: `regions`, `detections` or `graphs`.
     side: the longest side, in pixels, of the image that it reads; 0 if it reads none.
     reads: another source, whose record of the same photograph it is given.
     program: the name of its compiled `network` in `experiment.programs`, if it has one.
@@ -71,6 +70,6 @@ class Source(abc.ABC):
   def check(self) -> None:  # noqa: B027
     """Raises for mistakes in the settings that can be found without a parser."""
 
-  def trace(self, device: jax.Device, memory: int | None) -> jax.stages.Traced:
-    """Traces its `network` for a device with so many bytes of memory."""
-    return self.network.trace(self.resize(Image.new("RGB", (640, 480))), device, memory)
+  def example_input(self) -> PyTree:
+    """Returns an input with the shapes that its `network` takes, to trace that with."""
+    return self.resize(Image.new("RGB", (640, 480)))
