@@ -37,7 +37,6 @@ def train(flags: Namespace) -> None:
   run = experiment.train(
     flags.config, flags.workdir, flags.settings, dead_after=dead_after
   )
-  is_captioner = isinstance(run, experiment.Run)
   if not sys.stdout.isatty():
     _print_json(run.scores("test"))
   if isinstance(run, experiment.Run):
@@ -46,7 +45,9 @@ def train(flags: Namespace) -> None:
       caption = {"caption": results.captions[image_id]}
       _print_lines(_image_lines(image_id, caption, results.references[image_id]))
   if sys.stdout.isatty():
-    scores = {"Validation": run.scores("val")} if is_captioner else {}
+    scores = (
+      {"Validation": run.scores("val")} if isinstance(run, experiment.Run) else {}
+    )
     scores["Test"] = run.scores("test")
     _print_lines([*_score_table(scores), *_next_steps(run.workdir, run.config)])
 
@@ -166,9 +167,8 @@ def _print_each_photograph(
   from sgcap_jax.data._images import photo_files
 
   startup.advise_on_cards()
-  files = [
-    file for path in flags.paths for file in photo_files.expand(Path(path).expanduser())
-  ]
+  paths = (Path(path).expanduser() for path in flags.paths)
+  files = [file for path in paths for file in photo_files.expand(path)]
   by = str(storage.absolute(flags.workdir)) + ("" if what == "caption" else f" {what}")
   album = Album(storage.absolute(flags.draw), files, by) if flags.draw else None
   draw = inference.draw_svg if flags.svg else inference.draw
@@ -186,12 +186,13 @@ def _print_each_photograph(
 
   failed, results = 0, perception.stream(files, describe)
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:
+    above_bar = (
+      bar.external_write_mode if sys.stdout.isatty() else contextlib.nullcontext
+    )
     for file, result in zip(files, results, strict=True):
       line = line_of(file, result)
       failed += "error" in line
-      with (
-        bar.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext()
-      ):
+      with above_bar():
         _print_json({"file": str(file), **line}, indent=None)
       bar.update()
   if failed:
@@ -225,10 +226,14 @@ def _score_table(by_split: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
   for name in names:
     cells = (f"{x[name]:12.3f}" if name in x else f"{'':12}" for x in by_split.values())
     yield f"{name:14}{''.join(cells)}"
-  yield from (
-    f"{x} did not run: {why}." for x, why in test.get("unavailable", {}).items()
-  )
-  yield from test.get("notes", ())
+  yield from _remarks(test)
+
+
+def _remarks(scores: Mapping[str, Any]) -> Iterator[str]:
+  """Yields why any metric did not run, and then the notes on the scores."""
+  for name, why in scores.get("unavailable", {}).items():
+    yield f"{name} did not run: {why}."
+  yield from scores.get("notes", ())
 
 
 def _next_steps(workdir: Path, config: "ConfigDict") -> Iterator[str]:
@@ -255,10 +260,7 @@ def _comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
       )
   images = comparison["images"]
   yield f"\nThe intervals cover the choice of {images:,} images, not of seeds."
-  yield from (
-    f"{name} did not run: {why}." for name, why in comparison["unavailable"].items()
-  )
-  yield from comparison.get("notes", ())
+  yield from _remarks(comparison)
   for row in comparison["examples"]:
     captions = {
       f"{x.upper()} ({cider:.2f})": row[x]

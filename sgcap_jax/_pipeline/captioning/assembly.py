@@ -20,14 +20,14 @@ from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
-from sgcap_jax._pipeline.runs.networks import make_captioning, make_model
+from sgcap_jax._pipeline.runs.networks import make_captioning
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.trial import Trial
 from sgcap_jax._pytrees import Params
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import Batches
 from sgcap_jax.data._batches.focuses import CaptionTuples, Focuses
-from sgcap_jax.data._batches.random_batches import random_batch
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import CiderD
 from sgcap_jax.structs import Batch
@@ -125,34 +125,22 @@ def _mean_score(cider: CiderD, captions: jax.Array) -> jax.Array:
   return jax.lax.map(score, rows, batch_size=256).mean()
 
 
-def check_fits_parent(model: ConfigDict, focus: float, parent: Workdir) -> None:
+def check_fits_parent(settings: CaptionerSettings, parent: Workdir) -> None:
   """Refuses, without any data, model settings that the parent's weights do not fit."""
-  stored, fingerprints = parent.config().model, parent.fingerprints()
-  if bool(was := parent.config().train.focus) != bool(focus):
+  stored = CaptionerSettings.read(config := parent.config())
+  if bool(was := stored.train.focus) != bool(settings.train.focus):
     raise UserError(
       f"train.init_from: the weights in {parent.path} take {'a' if was else 'no'} "
       f"focus. To use them, give --config.train.focus={was}"
     )
-  if not (changed := configs.differences(stored, model)):
+  if not (changed := configs.differences(config.model, ConfigDict(settings.model))):
     return
-  width = fingerprints["regions"].settings["width"] if "regions" in fingerprints else 1
-  sizes = dict(words=5, labels=5, length=2, regions=2, objects=2, relations=2)
-  batch = random_batch(1, width=width, **sizes)
-  batch = dataclasses.replace(
-    batch,
-    regions=batch.regions if "regions" in fingerprints else None,
-    graph=batch.graph if "graphs" in fingerprints else None,
-  )
-  lexicon = parent.lexicon()
-  vectors = lexicon.label_vectors()
-  old, new = (
-    _shapes(
-      Captioning(make_model(x.to_dict(), lexicon, focus), label_vectors=vectors), batch
-    )
-    for x in (stored, model)
-  )
-  if different := _different(old, new):
-    flags = shlex.join(f"--config.model.{key}={stored.get(key)}" for key in changed)
+  regions = parent.fingerprints().get("regions")
+  width = regions.settings["width"] if regions else 1
+  both = stored, dataclasses.replace(stored, model=settings.model)
+  trials = (Trial(x, words=5, regions=2, width=width) for x in both)
+  if different := _different(*(_shapes(x.captioning(), x.batch) for x in trials)):
+    flags = shlex.join(f"--config.model.{x}={config.model.get(x)}" for x in changed)
     raise UserError(
       f"train.init_from: the weights in {parent.path} do not fit this model, in "
       f"{some(different, 3)}. To use them, give {flags}"
@@ -179,9 +167,8 @@ def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
   A new label starts as `<unk>`, which is what the parent took it for.
   """
 
-  def shapes(**extra: int) -> Shapes:
-    settings = assembly.settings
-    model = make_model(settings.model, assembly.lexicon, settings.train.focus, **extra)
+  def shapes(lexicon: Lexicon) -> Shapes:
+    model = make_captioning(assembly.settings, lexicon).model
     captioning = dataclasses.replace(assembly.captioning, model=model)
     return _shapes(captioning, assembly.first_image)
 
@@ -190,8 +177,8 @@ def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
   labels = len(ours.labels) - len(theirs.labels)
   params = _flat(parent.params(parent.best()))
   # An axis belongs to a vocabulary if it grows with it, whatever the model calls it.
-  wanted, old_words = shapes(), shapes(extra_words=-words)
-  old = shapes(extra_words=-words, extra_labels=-labels)
+  wanted, old = shapes(ours), shapes(theirs)
+  old_words = shapes(dataclasses.replace(ours, words=theirs.words))
   if different := _different({name: x.shape for name, x in params.items()}, old):
     raise UserError(
       f"train.init_from: the weights in {parent.path} do not fit this model, in "

@@ -160,7 +160,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
     parent.best()
     parent.warn_of_edits(config)
     binding.check_features(sources, parent)
-    check_fits_parent(config.model, train.focus, parent)
+    check_fits_parent(settings, parent)
 
 
 def _warn_of_lost_checkpoint(workdir: Workdir) -> None:

@@ -11,29 +11,10 @@ from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, ParserSettings
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
-from sgcap_jax._targets import Spec
 from sgcap_jax.models import Captioner, Parser
 from sgcap_jax.tasks import Captioning
 from sgcap_jax.tasks._parsing import Parsing
 from sgcap_jax.vision._proposals import ProposalNetwork
-
-
-def make_model(
-  model: Spec,
-  lexicon: Lexicon,
-  focus: float | None,
-  extra_words: int = 0,
-  extra_labels: int = 0,
-) -> Captioner:
-  """Builds a captioner. With a `focus` (`train.focus`), it gets steering weights."""
-  return _targets.build_instance(
-    model,
-    "model",
-    Captioner,
-    vocab_size=len(lexicon.words) + extra_words,
-    num_labels=len(lexicon.labels) + extra_labels,
-    steerable=bool(focus),
-  )
 
 
 def make_captioning(
@@ -44,8 +25,12 @@ def make_captioning(
 ) -> Captioning:
   """Builds a captioner with the options that suit the `platform`, or this machine."""
   train, on_cpu = settings.train, (platform or jax.default_backend()) == "cpu"
+  sizes = dict(vocab_size=len(lexicon.words), num_labels=len(lexicon.labels))
+  model = _targets.build_instance(
+    settings.model, "model", Captioner, **sizes, steerable=bool(train.focus)
+  )
   return Captioning(
-    model=make_model(settings.model, lexicon, train.focus),
+    model=model,
     score=score,
     max_length=settings.decode.max_length,
     label_vectors=lexicon.label_vectors(),
