@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import runs
 import samples
+from charts import vertices
 
 from sgcap_jax import decoding, experiment, main
 from sgcap_jax._pipeline import report as report_page
@@ -211,12 +212,6 @@ def test_uniform_attention_is_not_painted(page):
     "[[0.25, 0.25, 0.25, 0.25], [0, 0, 1, 0]].map(x => strength(x))"
   )
   assert found == [[0, 0, 0, 0], [0, 0, 1, 0]]
-
-
-def vertices(svg, name):
-  """Returns the [N, 2] places in the picture of a chart's line."""
-  path = ElementTree.fromstring(svg).find(f".//*[@id='{name}']/{{*}}path")
-  return np.array(re.findall(r"[ML] (\S+) (\S+)", path.get("d")), float)
 
 
 def test_a_chart_has_its_points_and_shows_any_text_as_it_is():

@@ -1,12 +1,12 @@
 """The tool that scores a run on ever more corrupted graphs."""
 
 import json
-from xml.etree import ElementTree
 
 import corruption
 import numpy as np
 import pytest
 import runs
+from charts import vertices
 
 
 def test_the_corruption_curve(sgcap, coco_run, tmp_path, capsys, no_java):
@@ -19,7 +19,6 @@ def test_the_corruption_curve(sgcap, coco_run, tmp_path, capsys, no_java):
   half = sgcap("evaluate", *flags[::2], "--config.graphs.corrupt.shuffle=0.5")
   assert half["CIDEr"] == scores[1]
   assert curves["drop"][0] == curves["shuffle"][0]
-  line, _ = ElementTree.parse(tmp_path / "curve.svg").findall("{*}polyline")
-  heights = [float(point.split(",")[1]) for point in line.get("points").split()]
+  heights = vertices((tmp_path / "curve.svg").read_bytes(), "line-0")[:, 1]
   assert np.corrcoef(heights, scores)[0, 1] == pytest.approx(-1, abs=1e-3)
   assert runs.contents(coco_run / "results/test") == before
