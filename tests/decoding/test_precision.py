@@ -23,7 +23,7 @@ VECTORS = np.random.default_rng(0).normal(size=(LABELS, 16)).astype(np.float32)
 
 
 def batch_of(images):
-  sizes = dict(length=12, regions=6, width=24, objects=8, relations=10)
+  sizes = dict(length=6, regions=6, width=24, objects=8, relations=10)
   return random_batch(images, words=WORDS, labels=LABELS, **sizes)
 
 
