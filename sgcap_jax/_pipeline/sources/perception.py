@@ -117,7 +117,8 @@ class Perception:
       self._accept, cast(Iterable[Given], [photo] if is_one(photo) else photo)
     )
     while batch := list(itertools.islice(loaded, _batch_size())):
-      seen = iter(self.extract([x for x in batch if isinstance(x, Resized)]))
+      unseen = [x for x in batch if isinstance(x, Resized)]
+      seen = iter(self.extract(unseen) if unseen else ())
       yield [next(seen) if isinstance(x, Resized) else x for x in batch]
 
   def stream(
@@ -167,8 +168,6 @@ class Perception:
 
     For a run that uses no graphs, the graph has DETR's objects, or is empty.
     """
-    if not images:
-      return []
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
