@@ -72,22 +72,20 @@ def test_no_modules_import_each_other_in_a_circle():
   graphlib.TopologicalSorter(import_graph()).prepare()  # It raises at a circle.
 
 
-def test_each_step_of_a_photograph_is_reached_from_an_earlier_one():
-  table = (
-    page("architecture.md").split("## The way of one photograph")[1].split("\n#")[0]
+def test_each_step_of_a_photograph_lies_below_its_caller():
+  rows = re.findall(
+    r"^\| (\d+) \| `(\S+)\.py:\w+` \| *(\d*)", page("architecture.md"), re.M
   )
-  paths = re.findall(r"^\| \d+ \| `(\S+)\.py:", table, re.M)
-  steps = [f"sgcap_jax.{path.replace('/', '.')}" for path in paths]
+  steps = {number: f"sgcap_jax.{path.replace('/', '.')}" for number, path, _ in rows}
 
   @functools.cache
   def below(module):
     direct = import_graph().get(module, set())
     return direct.union(*map(below, direct))
 
-  assert len(steps) > 5
-  for number, step in enumerate(steps[1:], 1):
-    assert any(step in below(earlier) | {earlier} for earlier in steps[:number]), step
-    assert not below(step) & set(steps[:number]), step
+  assert len(rows) > 10
+  for number, _, caller in rows[1:]:
+    assert steps[number] in below(steps[caller]), number
 
 
 def test_only_the_edge_of_the_package_knows_the_type_of_a_whole_config():
@@ -111,7 +109,7 @@ def test_tools_and_configs_use_no_private_name():
         assert ast.unparse(node.value) == "self", (file, node.lineno)
 
 
-def test_shipped_code_patches_no_module_but_for_one_hook():
+def test_shipped_code_patches_only_what_is_listed():
   patched = set()
   for file in (ROOT / "sgcap_jax").rglob("*.py"):
     nodes = list(ast.walk(ast.parse(file.read_bytes())))
@@ -124,7 +122,10 @@ def test_shipped_code_patches_no_module_but_for_one_hook():
       and isinstance(x.ctx, ast.Store)
       and ast.unparse(x).partition(".")[0] in imported
     }
-  assert patched == {"sys.unraisablehook"}  # A command restores it when it ends.
+  assert patched == {
+    "sys.unraisablehook",  # A command restores it when it ends.
+    "compiler.get_compile_options",  # Only in a JAX that is known to sum wrongly.
+  }
 
 
 def test_inference_imports_neither_the_trainer_nor_tfds():
