@@ -214,7 +214,7 @@ def test_meteor_gets_a_note_where_the_language_is_in_doubt(monkeypatch, no_java)
 @pytest.mark.parametrize("text", ["notes", "[]", '[{"image_id": 1, "caption": "a"}]'])
 def test_per_image_keeps_a_users_file(score, sgcap, tmp_path, text):
   (file := tmp_path / "mine.json").write_text(text)
-  assert "not ours" in score(RESULTS, f"--per_image={file}", fails=True)
+  assert "Name another file" in score(RESULTS, f"--per_image={file}", fails=True)
   assert file.read_text() == text and not sgcap.out
 
 

@@ -109,7 +109,7 @@ def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_pa
     ("vocabulary.json", b"disc", b"disk", "it was edited"),
     ("config.json", b'"hidden": 32', b'"hidden": 16', "model.hidden was 32"),
     ("config.json", b"sgcap_jax.models:CombinedCaptioner", b"os:system", "not run"),
-    ("data.json", b'"seal": {', b'"seal": null, "keeps": {', "lost its seal"),
+    ("data.json", b'"seal": {', b'"seal": null, "keeps": {', "has no checksums"),
     ("word_vectors.npz", None, None, "is missing"),
   ],
 )
@@ -208,12 +208,12 @@ def test_a_parents_rows_in_a_stored_index_are_not_exported(home, tmp_path, monke
   assert len(index.features) == child.frequencies().images
   secret = retrieval.stated(["An aardvark under a turbine."])
   rows = [(x, retrieval.stated(["A disc."])) for x in index.features]
-  mixed = index.of(index.settings, [*rows, (np.ones_like(rows[0][0]), secret)])
+  mixed = index.build(index.settings, [*rows, (np.ones_like(rows[0][0]), secret)])
   with monkeypatch.context() as patched:
     patched.setattr(type(child), "graph_index", lambda self: mixed)
     found = exported_card(child, tmp_path / "out")
   assert (tmp_path / "out" / GRAPH_INDEX).read_bytes() == (
-    index.of(index.settings, rows).to_bytes()
+    index.build(index.settings, rows).to_bytes()
   )
   graph = inference.load_parser(tmp_path / "out")(home / "owner/shot0.png")
   assert [x["label"] for x in graph["objects"]] == ["disc"]
@@ -240,8 +240,8 @@ def test_it_loads_by_name_and_revision(trained, requests, sgcap):
   assert first.endswith("v1/export.json") and all(FIRST in x for x in rest)
   for name, message in {
     "lab/discs": "a newer sgcap_jax",
-    "lab/discs@v9": "not to be had from Hugging Face",
-    "lab/disks": "not to be had from Hugging Face",
+    "lab/discs@v9": "not available on Hugging Face",
+    "lab/disks": "not available on Hugging Face",
   }.items():
     with pytest.raises(UserError, match=message):
       inference.load(name)
