@@ -17,7 +17,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import hosts, storage, terminal
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._runtime.terminal import escaped
 
 if TYPE_CHECKING:
   from ml_collections import ConfigDict

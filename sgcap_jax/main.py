@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 
 import sgcap_jax
 from sgcap_jax._errors import UserError, check_choice, explain
-from sgcap_jax._runtime import signals, terminal
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._runtime import terminal
+from sgcap_jax._runtime.terminal import escaped
 
 __all__ = ["main"]
 
@@ -177,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
   when_stopped = "Stopped."
   try:
-    with signals.stopping_at_once():
+    with terminal.stopping_on_signals():
       if arguments[0] == "help" or {"-h", "-help", "--help"} & set(arguments):
         name = next((x for x in arguments if x in COMMANDS), None)
         print(_parser(name).format_help().rstrip() if name else _OVERVIEW)

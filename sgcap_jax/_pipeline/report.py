@@ -21,7 +21,7 @@ from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import history
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._runtime.terminal import escaped
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._records import Record

@@ -15,7 +15,7 @@ from sgcap_jax import _precision
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hardware, hosts, prefetching, terminal
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime.prefetching import grain
 
 AXIS = "images"
 # The host may run this many calls ahead of an accelerator. On CPUs it waits for each

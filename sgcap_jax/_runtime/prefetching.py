@@ -1,10 +1,14 @@
-"""Reads input in background threads, one for each core."""
+"""Reads Grain's datasets in background threads, one for each core."""
 
 import os
 from collections.abc import Iterator
 from typing import TypeVar
 
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime import terminal
+
+# Other modules import Grain from here, so that it leaves the root logger alone.
+with terminal.root_logger_kept():
+  import grain as grain
 
 T = TypeVar("T")
 _MOST_THREADS = 16  # More threads would only queue for Python's global lock.

@@ -1,4 +1,4 @@
-"""Logging and progress bars, for the command line and for programs that import us.
+"""The terminal: logging, progress bars, and the handling of Ctrl-C and SIGTERM.
 
 A command takes over the terminal and the signals. Under the Python API, as in a
 notebook, they are left as the program set them.
@@ -6,17 +6,24 @@ notebook, they are left as the program set them.
 
 import contextlib
 import functools
+import json
 import logging
+import os
+import signal
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING
 
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._errors import Stopped
 
 if TYPE_CHECKING:
   import tqdm
 
 _command: list[str] = []
+_EXIT_SECONDS = 20  # After a signal, the process has this long to stop by itself.
+_JOINERS = "\u200c\u200d"  # These invisible joiners are part of some words.
 
 
 def command() -> list[str]:
@@ -105,4 +112,62 @@ def _hide_orbax_tracebacks() -> None:
   # asyncio's message about a failed task names the file of its coroutine.
   logging.getLogger("asyncio").addFilter(
     lambda record: "/orbax/checkpoint/" not in record.getMessage()
+  )
+
+
+@contextlib.contextmanager
+def stopping_on_signals() -> Iterator[None]:
+  """Makes SIGTERM and Ctrl-C raise `Stopped`. Files are safe, as writes are atomic."""
+  timers = []
+
+  def stop(number: int, _: FrameType | None) -> None:
+    # Python drops an exception that lands in a finaliser or a collector's callback,
+    # so a timer ends the process if it is still running later.
+    timers.append(timer := threading.Timer(_EXIT_SECONDS, os._exit, [128 + number]))
+    timer.daemon = True
+    timer.start()
+    raise Stopped(number)
+
+  try:
+    with _handled_by(stop):
+      yield
+  finally:
+    for timer in timers:
+      timer.cancel()
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+  """Yields a list that collects SIGTERM and Ctrl-C. Only a second Ctrl-C raises.
+
+  Under the Python API the list stays empty, since the program keeps its own handlers.
+  """
+  received: list[int] = []
+
+  def note(number: int, _: FrameType | None) -> None:
+    if number == signal.SIGINT and number in received:
+      raise Stopped(number)
+    received.append(number)
+
+  with _handled_by(note) if command() else contextlib.nullcontext():
+    yield received
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+  is_main = threading.current_thread() is threading.main_thread()
+  numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+  before = {number: signal.signal(number, handler) for number in numbers}
+  try:
+    yield
+  finally:
+    for number, old in before.items():
+      signal.signal(number, old)
+
+
+def escaped(text: str) -> str:
+  """Escapes control characters except line feeds, so that no terminal obeys them."""
+  return "".join(
+    x if x.isprintable() or x in _JOINERS or x == "\n" else json.dumps(x)[1:-1]
+    for x in text
   )

@@ -189,7 +189,7 @@ def _text_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
     # A few of GloVe's words have spaces (". . ."), but no number follows one.
     pieces, numbers = fields[:-width], fields[-width:]
     word = " ".join(pieces)
-    count = count + 1
+    count += 1
     is_needed = count <= first or word in words
     if (
       not pieces

@@ -96,7 +96,7 @@ class BoundModel:
     """
 
     def call(key: Array | None, *args: PyTree) -> tuple[PyTree, Sown]:
-      # The salt counts down, to differ from the caption numbers that are folded in too.
+      # Each method folds in a large number, since small ones derive captions' keys.
       salt = 2**31 - 1 - _METHODS.index(name)
       rngs = None if key is None else {"dropout": jax.random.fold_in(key, salt)}
       result, variables = self.apply(name, *args, rngs=rngs, mutable=LOSSES)

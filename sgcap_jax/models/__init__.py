@@ -13,19 +13,18 @@ from sgcap_jax.models._attention import (
 )
 from sgcap_jax.models._captioner import Captioner
 from sgcap_jax.models._ensemble import Ensemble
-from sgcap_jax.models._factorizable import FactorizableNet
 from sgcap_jax.models._frequency import FrequencyBaseline, Fusion
 from sgcap_jax.models._graph_encoders import GatedGCN, TripleEncoder
-from sgcap_jax.models._hierarchical import HierarchicalCaptioner
 from sgcap_jax.models._layers import Dropout, Projection
-from sgcap_jax.models._message_passing import MessagePassing
-from sgcap_jax.models._parser import Parser
-from sgcap_jax.models._transformer import TransformerCaptioner
-from sgcap_jax.models._two_layer import (
+from sgcap_jax.models._lstm import (
   CascadeCaptioner,
   CombinedCaptioner,
+  HierarchicalCaptioner,
   TwoLayerCaptioner,
 )
+from sgcap_jax.models._message_passing import FactorizableNet, MessagePassing
+from sgcap_jax.models._parser import Parser
+from sgcap_jax.models._transformer import TransformerCaptioner
 
 __all__ = [
   "Attention",

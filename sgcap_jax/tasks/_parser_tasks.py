@@ -176,13 +176,13 @@ class Relations:
     ) -> tuple[dict[str, Array], _bound.Sown]:
       draw_key, hide_key, dropout_key = jax.random.split(key, 3)
       proposed = None if features is None else self.parsing.propose(constants, features)
-      asked, targets = self.draw(truth, proposed, features, draw_key, weights)
-      asked, labels_hidden = self._hide_labels(asked, hide_key)
+      candidates, targets = self.draw(truth, proposed, features, draw_key, weights)
+      candidates, labels_hidden = self._hide_labels(candidates, hide_key)
       rngs = {"dropout": dropout_key}
       parse, variables = self.parsing.model.apply(
-        {"params": params}, asked, rngs=rngs, mutable=_bound.LOSSES
+        {"params": params}, candidates, rngs=rngs, mutable=_bound.LOSSES
       )
-      losses = self._losses(parse, asked, targets, labels_hidden)
+      losses = self._losses(parse, candidates, targets, labels_hidden)
       return losses, _bound.collect_losses(variables)
 
     features = self.parsing.batch_features(constants, batch)
@@ -250,7 +250,7 @@ class Relations:
     return Candidates(*objects, pairs, pair_mask, features, truth), targets
 
   def _hide_labels(
-    self, asked: Candidates, key: Array
+    self, candidates: Candidates, key: Array
   ) -> tuple[Candidates, Array | bool]:
     """Hides some of the labels, or all, from a parser that reads them.
 
@@ -258,17 +258,17 @@ class Relations:
     """
     model = self.parsing.model
     if not model.learns_from_labels:
-      return asked, True
+      return candidates, True
     one_key, all_key = jax.random.split(key)
     labels_hidden = jax.random.bernoulli(all_key) & model.reads_pixels
-    hidden = jax.random.bernoulli(one_key, self.hidden_labels, asked.labels.shape)
-    labels = jnp.where(hidden | labels_hidden, 0, asked.labels)
-    return dataclasses.replace(asked, labels=labels), labels_hidden
+    hidden = jax.random.bernoulli(one_key, self.hidden_labels, candidates.labels.shape)
+    labels = jnp.where(hidden | labels_hidden, 0, candidates.labels)
+    return dataclasses.replace(candidates, labels=labels), labels_hidden
 
   def _losses(
     self,
     parse: Parse,
-    asked: Candidates,
+    candidates: Candidates,
     targets: RelationTargets,
     labels_hidden: Array | bool,
   ) -> dict[str, Array]:
@@ -276,7 +276,7 @@ class Relations:
     pair_nll = optax.softmax_cross_entropy(parse.predicate_logits, weighted)
     if targets.pair_weights is not None:
       pair_nll *= targets.pair_weights
-    predicate_loss = _masked_mean(pair_nll, asked.pair_mask)
+    predicate_loss = _masked_mean(pair_nll, candidates.pair_mask)
     if parse.class_logits is None or parse.deltas is None:
       return {"loss": self.predicate_weight * predicate_loss}
 
@@ -285,8 +285,8 @@ class Relations:
     class_nll *= self._weights(self.class_counts)[classes]
     errors = parse.deltas[jnp.arange(len(classes)), classes] - targets.deltas
     l1 = (optax.huber_loss(errors) if self.smooth_boxes else jnp.abs(errors)).sum(1)
-    class_loss = _masked_mean(class_nll, asked.object_mask & labels_hidden)
-    box_loss = _masked_mean(l1 * (classes > 0), asked.object_mask)
+    class_loss = _masked_mean(class_nll, candidates.object_mask & labels_hidden)
+    box_loss = _masked_mean(l1 * (classes > 0), candidates.object_mask)
     loss = class_loss + self.predicate_weight * predicate_loss
     return {
       "loss": loss + self.box_weight * box_loss,

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import json
 import logging
 import math
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import jax
+import numpy as np
 from etils.epath import Path
 from tensorboardX import record_writer, summary
 from tensorboardX.proto import event_pb2
@@ -162,23 +162,6 @@ class Profiler:
       _log.info("Wrote a trace. Open it with: xprof --logdir=%s", self._folder)
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-  """The images, seconds and seconds of waiting for input since a stage started."""
-
-  images: int = 0
-  seconds: float = 0.0
-  waited: float = 0.0
-
-  def since(self, earlier: "Reading") -> Speed:
-    """Returns the speed since an earlier reading; empty if no step was timed since."""
-    images, seconds = self.images - earlier.images, self.seconds - earlier.seconds
-    if not images or seconds <= 0:
-      return {}
-    waited = self.waited - earlier.waited
-    return {"images_per_second": images / seconds, "input_wait": waited / seconds}
-
-
 class Throughput:
   """Measures training's speed, from the end of the first step, which compiles."""
 
@@ -190,6 +173,7 @@ class Throughput:
     self._images = 0
     self._waited = 0.0
     self._origin: float | None = None
+    self._laps: dict[str, np.ndarray] = {}  # the totals at the end of each lap
 
   def timed(self, batches: Iterable[T]) -> Iterator[T]:
     """Yields the batches, counting their images and the time spent waiting for each."""
@@ -210,6 +194,12 @@ class Throughput:
     if self._origin is not None:
       self._origin += self._clock() - start
 
-  def read(self) -> Reading:
-    seconds = 0.0 if self._origin is None else self._clock() - self._origin
-    return Reading(self._images, seconds, self._waited)
+  def lap(self, name: str) -> Speed:
+    """Returns the speed since the last lap of this name, or {} if no step was timed."""
+    elapsed = 0.0 if self._origin is None else self._clock() - self._origin
+    totals = np.array([self._images, elapsed, self._waited])
+    images, seconds, waited = (totals - self._laps.get(name, 0)).tolist()
+    self._laps[name] = totals
+    if not images or seconds <= 0:
+      return {}
+    return {"images_per_second": images / seconds, "input_wait": waited / seconds}

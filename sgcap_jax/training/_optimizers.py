@@ -46,16 +46,6 @@ class Schedule:
     return planned if self.max_steps is None else min(planned, self.max_steps)
 
 
-def validates_at(schedule: Schedule, step: int, steps_per_epoch: int) -> bool:
-  period = max(1, steps_in(schedule.validate_every, steps_per_epoch))
-  return step == schedule.steps(steps_per_epoch) or step % period == 0
-
-
-def rate_cut(schedule: Schedule, stale: int) -> float:
-  """Returns the factor on the learning rate after `stale` validations with no gain."""
-  return schedule.decay if schedule.plateau and stale % schedule.plateau == 0 else 1
-
-
 def is_over(schedule: Schedule, step: int, stale: int, steps_per_epoch: int) -> bool:
   return step >= schedule.steps(steps_per_epoch) or 0 < schedule.patience <= stale
 

@@ -18,13 +18,13 @@ from etils.epath import Path
 
 from sgcap_jax._errors import Stopped, UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hardware, hosts, signals, storage, terminal
+from sgcap_jax._runtime import hardware, hosts, storage, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Data, Mapped, Parallel, Predict, predict_all
 from sgcap_jax.tasks import Task
 from sgcap_jax.training._feeding import Feeder, WithRegions
-from sgcap_jax.training._logs import Logs, Profiler, Reading, Speed, Throughput
-from sgcap_jax.training._optimizers import Schedule, is_over, rate_cut, validates_at
+from sgcap_jax.training._logs import Logs, Profiler, Speed, Throughput
+from sgcap_jax.training._optimizers import Schedule, is_over, steps_in
 from sgcap_jax.training._step import TrainState, make_step
 
 _log = logging.getLogger(__name__)
@@ -228,7 +228,7 @@ class Trainer:
     (order_seed,) = np.random.SeedSequence([self.seed, stage.number]).generate_state(1)
     batches = self._feeder.batches(int(order_seed), start, schedule.steps(epoch))
     throughput = Throughput(self.batch_size)
-    at_log = at_validation = Reading()
+    validation_period = max(1, steps_in(schedule.validate_every, epoch))
 
     for step, batch in enumerate(throughput.timed(batches), start + 1):
       with throughput.paused():
@@ -238,22 +238,21 @@ class Trainer:
         self.on_step(step, dict(metrics))
       logs.advance()
       checkpoints.check()
-      validates = validates_at(schedule, step, epoch)
+      validates = step % validation_period == 0 or step == schedule.steps(epoch)
       stops = should_stop()
       saves = validates or stops or step % self.checkpoint_every == 0
       if saves:
         logs.check_finite(step, metrics)  # A diverged state must not be saved.
-      now = throughput.read()
+      is_logged = validates or step % self.log_every == 0
+      speed = throughput.lap("log") if is_logged else {}
       with throughput.paused():
         if validates:
+          mean_speed = throughput.lap("validation")
           predict = functools.partial(validate, state.params, constants)
           metrics |= (validated := self._validate(stage.task, predict))
-          speed = now.since(at_validation)
-          state = self._note_validation(stage, state, validated, speed)
-          at_validation = now
-        if validates or step % self.log_every == 0:
-          logs.add(step, metrics, now.since(at_log))
-          at_log = now
+          state = self._note_validation(stage, state, validated, mean_speed)
+        if is_logged:
+          logs.add(step, metrics, speed)
         if saves:
           logs.flush()
           checkpoints.save(state)
@@ -302,9 +301,9 @@ class Trainer:
       step = np.int32(state.step)
       state = state.replace(best_score=score, best_step=step, stale=np.int32(0))
     else:
-      stale = int(state.stale) + 1
-      scale = state.rate_scale * rate_cut(stage.schedule, stale)
-      state = state.replace(stale=np.int32(stale), rate_scale=scale)
+      state = state.replace(stale=np.int32(int(state.stale) + 1))
+      if stage.schedule.plateau and state.stale % stage.schedule.plateau == 0:
+        state = state.replace(rate_scale=state.rate_scale * stage.schedule.decay)
     return self.parallel.replicate(state)
 
 
@@ -317,7 +316,7 @@ def _stop_on_signal(parallel: Parallel) -> Iterator[Callable[[], bool]]:
   """
   votes: collections.deque[jax.Array] = collections.deque()
 
-  with signals.deferred() as received:
+  with terminal.deferred_signals() as received:
 
     def should_stop() -> bool:
       if not parallel.spans_hosts:

@@ -11,10 +11,10 @@ from sgcap_jax.vision._backbones import (
   grid_regions,
   load_backbone,
 )
+from sgcap_jax.vision._convnets import ResNet
 from sgcap_jax.vision._detr import Detections, Detr, detect, detr_classes, load_detr
 from sgcap_jax.vision._maps import Maps
 from sgcap_jax.vision._per_image import PerImage
-from sgcap_jax.vision._resnet import ResNet
 from sgcap_jax.vision._vit import ViT
 
 __all__ = [

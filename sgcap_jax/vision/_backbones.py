@@ -1,6 +1,6 @@
 """Backbones: their common interface, loading one by name, and their grid features.
 
-To add a family, write a file like `_resnet.py`, with a Flax module that returns `Maps`
+To add a family, write a file like `_vit.py`, with a Flax module that returns `Maps`
 and a function that converts a PyTorch state dict, and add a row to `FAMILIES`.
 """
 
@@ -26,7 +26,8 @@ from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._images import photos as photos_lib
 from sgcap_jax.structs import Regions
-from sgcap_jax.vision import _resnet, _vgg, _vit, _weights
+from sgcap_jax.vision import _vit, _weights
+from sgcap_jax.vision._convnets import FullyConnected, resnet_from_torch, vgg_from_torch
 from sgcap_jax.vision._maps import Maps, roi_mean
 from sgcap_jax.vision._weights import StateDict
 
@@ -102,7 +103,7 @@ class VGGBackbone(Backbone):
 
   def describe(self, maps: Maps, boxes: Boxes) -> Array:
     variables = {"params": self.fully_connected}
-    return jnp.asarray(_vgg.FullyConnected().apply(variables, maps.fine, boxes))
+    return jnp.asarray(FullyConnected().apply(variables, maps.fine, boxes))
 
   def describe_cells(self, maps: Maps) -> Array:
     return self.describe(maps, _boxes.grid(*maps.last.shape[:2]))
@@ -142,8 +143,8 @@ class Family(NamedTuple):
 
 FAMILIES = (
   Family("SigLIP, CLIP, DINOv2, ViT", _vit.MARKERS, _vit_backbone, _vit.FILES),
-  Family("ResNet", ("conv1.weight",), lambda x: Backbone(*_resnet.from_torch(x))),
-  Family("VGG-16", ("features.0.weight",), lambda x: VGGBackbone(*_vgg.from_torch(x))),
+  Family("ResNet", ("conv1.weight",), lambda x: Backbone(*resnet_from_torch(x))),
+  Family("VGG-16", ("features.0.weight",), lambda x: VGGBackbone(*vgg_from_torch(x))),
 )
 
 

@@ -15,7 +15,7 @@ from sgcap_jax import _boxes
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
-from sgcap_jax.vision import _maps, _resnet, _weights
+from sgcap_jax.vision import _convnets, _maps, _weights
 from sgcap_jax.vision._weights import StateDict
 
 CONFIG = "config.json"
@@ -56,7 +56,7 @@ class Detr(nn.Module):
     decoder_layers: depth of the decoder.
   """
 
-  backbone: _resnet.ResNet
+  backbone: _convnets.ResNet
   classes: int
   queries: int = 100
   width: int = 256
@@ -232,7 +232,7 @@ def load(name: str, key: str) -> tuple[Detr, Params]:
   return module, params
 
 
-def _from_torch(tensors: StateDict) -> tuple[_resnet.ResNet, Params]:
+def _from_torch(tensors: StateDict) -> tuple[_convnets.ResNet, Params]:
   backbone_tensors, params = {}, {}
   for key, tensor in tensors.items():
     name = key.removeprefix("model.").removesuffix(".weight")
@@ -246,5 +246,5 @@ def _from_torch(tensors: StateDict) -> tuple[_resnet.ResNet, Params]:
         params[name]["scale"] = tensor
       else:
         params[name]["kernel"] = tensor.reshape(len(tensor), -1).T
-  backbone, params["backbone"] = _resnet.from_torch(backbone_tensors)
+  backbone, params["backbone"] = _convnets.resnet_from_torch(backbone_tensors)
   return backbone, params

@@ -236,17 +236,18 @@ def from_torch(
   if (activation := settings.get("hidden_act", kind.activation)) not in _ACTIVATIONS:
     raise ValueError(f"its hidden_act is {activation}")
   marker = next(name for name in MARKERS if name in tensors)
-  tower = _Tower(tensors, marker.partition("embeddings.")[0])
-  params = _embeddings(tower) | {"last_norm": tower.norm(kind.last_norm)}
+  tower = marker.partition("embeddings.")[0]  # the prefix of the image tower's tensors
+  params = _embeddings(tensors, tower, marker.removesuffix(".weight"))
+  params["last_norm"] = _torch_norm(tensors, tower + kind.last_norm)
   depth = 0
-  while tower.has(f"{kind.blocks}.{depth}.{kind.layers[0]}.weight"):
-    block = _block(tower.within(f"{kind.blocks}.{depth}."), kind.layers)
+  while f"{tower}{kind.blocks}.{depth}.{kind.layers[0]}.weight" in tensors:
+    block = _block(tensors, f"{tower}{kind.blocks}.{depth}.", kind.layers)
     params |= {f"block{depth}.{name}": x for name, x in block.items()}
     depth += 1
   if "token" not in params:
-    params |= _head(tower.within("head."))
-  if has_clip_norms := tower.has("pre_layrnorm.weight"):  # The typo is upstream.
-    params["first_norm"] = tower.norm("pre_layrnorm")
+    params |= _head(tensors, f"{tower}head.")
+  if f"{tower}pre_layrnorm.weight" in tensors:  # The typo is upstream.
+    params["first_norm"] = _torch_norm(tensors, f"{tower}pre_layrnorm")
 
   width, mlp_width = params["block0.fc1"]["kernel"].shape
   default = kind.pixels or {**_HALVES, "resample": Image.Resampling.BILINEAR}
@@ -263,7 +264,7 @@ def from_torch(
     mean=mean,
     std=std,
     class_token="token" in params,
-    clip_norms=has_clip_norms,
+    clip_norms="first_norm" in params,
   )
   return module, params, resample
 
@@ -282,46 +283,31 @@ def _preprocessing(
   return mean, std, Image.Resampling(settings["resample"])
 
 
-class _Tower(NamedTuple):
-  """Reads the part of a state dict whose names start with a prefix."""
-
-  tensors: StateDict
-  prefix: str
-
-  def within(self, prefix: str) -> "_Tower":
-    return _Tower(self.tensors, self.prefix + prefix)
-
-  def has(self, name: str) -> bool:
-    return self.prefix + name in self.tensors
-
-  def get(self, name: str) -> np.ndarray:
-    return self.tensors[self.prefix + name]
-
-  def norm(self, name: str) -> Params:
-    return {"scale": self.get(f"{name}.weight"), "bias": self.get(f"{name}.bias")}
-
-  def dense(self, *names: str) -> Params:
-    """Joins the named layers into one dense layer, with their outputs side by side.
-
-    A convolution becomes a dense layer on a flattened patch with its channels last.
-    """
-    kernels, biases = [], []
-    for name in names:
-      weight = self.get(f"{name}.weight")
-      kernels.append(np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T)
-      has_bias = self.has(f"{name}.bias")
-      biases.append(self.get(f"{name}.bias") if has_bias else 0 * kernels[-1][0])
-    return {"kernel": np.hstack(kernels), "bias": np.hstack(biases)}
+def _torch_norm(tensors: StateDict, name: str) -> Params:
+  return {"scale": tensors[f"{name}.weight"], "bias": tensors[f"{name}.bias"]}
 
 
-def _embeddings(tower: _Tower) -> Params:
+def _torch_dense(tensors: StateDict, *names: str) -> Params:
+  """Joins the named layers into one dense layer, with their outputs side by side.
+
+  A convolution becomes a dense layer on a flattened patch with its channels last.
+  """
+  kernels, biases = [], []
+  for name in names:
+    weight = tensors[f"{name}.weight"]
+    kernels.append(np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T)
+    biases.append(tensors.get(f"{name}.bias", 0 * kernels[-1][0]))
+  return {"kernel": np.hstack(kernels), "bias": np.hstack(biases)}
+
+
+def _embeddings(tensors: StateDict, prefix: str, patch_layer: str) -> Params:
   """Converts the patch and position embeddings, and a class token plus its position."""
 
   def find(*names: str) -> list[np.ndarray]:
-    paths = (f"embeddings.{name}" for name in names)
-    return [tower.get(path) for path in paths if tower.has(path)]
+    paths = (f"{prefix}embeddings.{name}" for name in names)
+    return [tensors[path] for path in paths if path in tensors]
 
-  patches = tower.dense(next(x for x in _PATCHES if tower.has(f"{x}.weight")))
+  patches = _torch_dense(tensors, patch_layer)
   params, width = {"patches": patches}, len(patches["bias"])
   table, *_ = find("position_embedding.weight", "position_embeddings")
   positions = table.reshape(-1, width)
@@ -332,33 +318,33 @@ def _embeddings(tower: _Tower) -> Params:
   return params | {"positions": positions.reshape(side, side, width)}
 
 
-def _block(tower: _Tower, layers: tuple[str, ...]) -> Params:
+def _block(tensors: StateDict, prefix: str, layers: tuple[str, ...]) -> Params:
   """Converts one block, folding DINOv2's LayerScale into the layer before it."""
-  norm1, query, key, value, out, norm2, fc1, fc2 = layers
+  norm1, query, key, value, out, norm2, fc1, fc2 = (prefix + x for x in layers)
   params = {
-    "norm1": tower.norm(norm1),
-    "qkv": tower.dense(query, key, value),
-    "out": tower.dense(out),
-    "norm2": tower.norm(norm2),
-    "fc1": tower.dense(fc1),
-    "fc2": tower.dense(fc2),
+    "norm1": _torch_norm(tensors, norm1),
+    "qkv": _torch_dense(tensors, query, key, value),
+    "out": _torch_dense(tensors, out),
+    "norm2": _torch_norm(tensors, norm2),
+    "fc1": _torch_dense(tensors, fc1),
+    "fc2": _torch_dense(tensors, fc2),
   }
   for name, scale in (("out", "layer_scale1.lambda1"), ("fc2", "layer_scale2.lambda1")):
-    if tower.has(scale):
-      params[name] = {role: x * tower.get(scale) for role, x in params[name].items()}
+    if (factor := tensors.get(prefix + scale)) is not None:
+      params[name] = {role: x * factor for role, x in params[name].items()}
   return params
 
 
-def _head(tower: _Tower) -> Params:
+def _head(tensors: StateDict, prefix: str) -> Params:
   """Converts SigLIP's pooling head. Its query never changes, so is projected here."""
-  probe = tower.get("probe").ravel()
-  weight, bias = (tower.get(f"attention.in_proj_{x}") for x in ("weight", "bias"))
+  probe = tensors[f"{prefix}probe"].ravel()
+  weight, bias = (tensors[f"{prefix}attention.in_proj_{x}"] for x in ("weight", "bias"))
   width = len(probe)
   return {
     "head.query": weight[:width] @ probe + bias[:width],
     "head.kv": {"kernel": weight[width:].T, "bias": bias[width:]},
-    "head.out": tower.dense("attention.out_proj"),
-    "head.norm2": tower.norm("layernorm"),
-    "head.fc1": tower.dense("mlp.fc1"),
-    "head.fc2": tower.dense("mlp.fc2"),
+    "head.out": _torch_dense(tensors, f"{prefix}attention.out_proj"),
+    "head.norm2": _torch_norm(tensors, f"{prefix}layernorm"),
+    "head.fc1": _torch_dense(tensors, f"{prefix}mlp.fc1"),
+    "head.fc2": _torch_dense(tensors, f"{prefix}mlp.fc2"),
   }

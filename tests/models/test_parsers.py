@@ -9,7 +9,7 @@ import pytest
 from parsing_samples import CLASSES, PREDICATES, candidates, iou, truth_of
 
 from sgcap_jax import models, vision
-from sgcap_jax.models import _factorizable, _parser
+from sgcap_jax.models import _message_passing, _parser
 
 SIZES = dict(num_classes=CLASSES, num_predicates=PREDICATES, pool_size=2)
 GRAPHS = [
@@ -140,7 +140,7 @@ def clustered(asked, most):
 @pytest.mark.parametrize("most", [3, 40])
 def test_subgraphs_are_founded_and_claimed_best_first(most):
   founders, expected = clustered(candidates(9), most)
-  boxes, home = jax.jit(_factorizable.cluster, static_argnums=1)(candidates(9), most)
+  boxes, home = jax.jit(_message_passing.cluster, static_argnums=1)(candidates(9), most)
   assert 3 <= len(founders) < 30
   assert home.tolist() == expected
   np.testing.assert_array_equal(boxes[: len(founders)], founders)

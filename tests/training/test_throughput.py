@@ -1,6 +1,6 @@
 """The measurement of a run's speed."""
 
-from sgcap_jax.training._logs import Reading, Throughput
+from sgcap_jax.training._logs import Throughput
 
 
 def test_throughput_leaves_out_compiling_and_validation():
@@ -12,10 +12,12 @@ def test_throughput_leaves_out_compiling_and_validation():
       time[0] += 1
       yield step
 
+  expected = {"images_per_second": 2, "input_wait": 0.25}
   for step in meter.timed(batches()):
     time[0] += 3 if step else 500
-    reading = meter.read()
+    speed = meter.lap("step")
     with meter.paused():
       time[0] += 77
-    assert bool(reading.since(Reading())) == bool(step)
-  assert reading.since(Reading()) == {"images_per_second": 2, "input_wait": 0.25}
+    assert speed == (expected if step else {})
+  assert meter.lap("step") == {}
+  assert meter.lap("whole") == expected

@@ -26,7 +26,7 @@ from sgcap_jax._pipeline.photos.descriptions import (
   Size,
 )
 from sgcap_jax._pipeline.sources.perception import Photo, load_photo
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._runtime.terminal import escaped
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Json
 

@@ -19,7 +19,7 @@ from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._pipeline.sources.scene_graphs import RetrievedGraphs, network_settings
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._runtime import hardware, hosts, prefetching
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax._text import english
 from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import retrieval

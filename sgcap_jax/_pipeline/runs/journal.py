@@ -15,7 +15,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, explain
 from sgcap_jax._runtime import hardware, hosts, storage, terminal
-from sgcap_jax._text.escaping import escaped
+from sgcap_jax._runtime.terminal import escaped
 from sgcap_jax.data._records import Record
 
 _log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from sgcap_jax._pipeline.sources import regions, scene_graphs
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import prefetching
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record, graph_from_record

@@ -12,7 +12,7 @@ import numpy as np
 from etils.epath import Path
 from numpy.typing import DTypeLike
 
-from sgcap_jax._runtime.quiet_imports import grain
+from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._batches.focuses import Focuses
 from sgcap_jax.data._graphs import graphs

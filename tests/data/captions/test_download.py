@@ -22,7 +22,7 @@ from etils.epath import Path
 from sgcap_jax import UserError
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
-from sgcap_jax._runtime import signals
+from sgcap_jax._runtime import terminal
 from sgcap_jax.data._datasets import download
 
 CONTENTS = {
@@ -223,7 +223,7 @@ def test_a_refused_connection_is_explained(server, root, monkeypatch):
 
 def test_ctrl_c_ends_the_transfer(server, root):
   server.faults["train2014.zip"] = "ctrl-c"
-  with pytest.raises(KeyboardInterrupt), signals.stopping_at_once():
+  with pytest.raises(KeyboardInterrupt), terminal.stopping_on_signals():
     get(root)
   gc.collect()  # The connection closes when pooch's response is freed.
   assert server.hung_up.wait(30)
