@@ -212,22 +212,20 @@ def test_meteor_gets_a_note_where_the_language_is_in_doubt(monkeypatch, no_java)
 
 
 @pytest.mark.parametrize("text", ["notes", "[]", '[{"image_id": 1, "caption": "a"}]'])
-def test_per_image_keeps_a_users_file(score, sgcap, tmp_path, text):
+def test_per_image_keeps_a_users_file(score, sgcap, tmp_path, no_java, text):
   (file := tmp_path / "mine.json").write_text(text)
   assert "Name another file" in score(RESULTS, f"--per_image={file}", fails=True)
-  assert file.read_text() == text and not sgcap.out
+  assert file.read_text() == text and "CIDEr" in json.loads(sgcap.out)
 
 
-def test_per_image_replaces_only_the_same_scores(score, sgcap, tmp_path, no_java):
+def test_per_image_adds_only_to_the_same_captions_scores(
+  score, sgcap, tmp_path, no_java
+):
   flag = f"--per_image={(file := tmp_path / 'each.json')}"
-  for names in ("--metrics=CIDEr", WITHOUT_METEOR, WITHOUT_METEOR):
-    score(RESULTS, flag, names)
+  for names in ("CIDEr", "Bleu", "Bleu", "ROUGE_L"):
+    score(RESULTS, flag, f"--metrics={names}")
   before = file.read_text()
-  assert "Bleu_1" in before
-  for results, names in (
-    (RESULTS | {2: "a dog"}, WITHOUT_METEOR),
-    ({1: RESULTS[1]}, WITHOUT_METEOR),
-    (RESULTS, "--metrics=CIDEr"),
-  ):
-    assert "Name another file" in score(results, flag, names, fails=True)
+  assert [set(row) for row in json.loads(before)] == [{"image_id", *NAMES}] * 2
+  for results in (RESULTS | {2: "a dog"}, {1: RESULTS[1]}):
+    assert "Name another file" in score(results, flag, WITHOUT_METEOR, fails=True)
     assert file.read_text() == before and "CIDEr" in json.loads(sgcap.out)
