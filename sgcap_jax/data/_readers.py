@@ -11,7 +11,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import UnicodeTokenizer
-from sgcap_jax.data._captions import caption_files, captions, given_splits
+from sgcap_jax.data._captions import caption_files, captions, splits
 from sgcap_jax.data._captions.formats import triples
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._images import joining, photo_files, sizes
@@ -73,7 +73,7 @@ def read_captions(
     records = captions.as_records(images, files, issues)
     paths, _ = photo_files.search(folder, records)
   issues.log()
-  by_folder = given_splits.on_disk(sorted(given.open), paths, folder)
+  by_folder = splits.on_disk(sorted(given.open), paths, folder)
   has_triples = any(image.triples for image in images)
   examples = {}
   for image in images:

@@ -213,21 +213,16 @@ class AnnotatedImage:
   has_any_id: bool = False
   file_name: str | None = None
   unstated_weight: float = 1.0
+  # Only a format that says where its photographs are sets these three.
+  folders: Sequence[Path] = ()  # The photograph is in the first of these that has it.
+  photo: str = ""  # the photograph's path within that folder
+  size: Sequence[float] = ()  # the width and height at which the boxes were drawn
 
   @classmethod
   def with_any_id(
     cls, image_id: str, stem: str, graph: Graph | None, where: str
   ) -> "AnnotatedImage":
     return cls(image_id, stem, graph, where=where, has_any_id=True)
-
-
-@dataclasses.dataclass
-class PlacedImage(AnnotatedImage):
-  """An annotated image whose format also says where its photograph is."""
-
-  folders: Sequence[Path] = ()  # The photograph is in the first of these that has it.
-  photo: str = ""  # the photograph's path within that folder
-  size: Sequence[float] = ()  # the width and height at which the boxes were drawn
 
 
 @dataclasses.dataclass

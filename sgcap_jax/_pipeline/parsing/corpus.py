@@ -18,7 +18,6 @@ from sgcap_jax._pipeline.runs import image_hashes, networks
 from sgcap_jax._pipeline.runs.parser import backbone_files_hash
 from sgcap_jax._runtime import hosts, storage
 from sgcap_jax.data._batches.batching import Batched, GraphBatches
-from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
 from sgcap_jax.data._graphs.formats import genome_subsets
@@ -26,7 +25,7 @@ from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations, Fields, Record
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint, hashed_fraction
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.vision import _backbones
 from sgcap_jax.vision._per_image import PerImage

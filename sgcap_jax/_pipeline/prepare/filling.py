@@ -21,14 +21,13 @@ from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._runtime import hardware, hosts, prefetching
 from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax._text import english
-from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import copies, photo_files, photos
 from sgcap_jax.data._io import fields
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import builders, digests
-from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint, hashed_fraction
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)

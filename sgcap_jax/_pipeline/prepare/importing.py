@@ -13,7 +13,7 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.workdir import RULES
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data import _regions
-from sgcap_jax.data._captions import caption_files, captions, given_splits, splits
+from sgcap_jax.data._captions import caption_files, captions, splits
 from sgcap_jax.data._captions.caption_files import CaptionFiles
 from sgcap_jax.data._captions.formats import triples
 from sgcap_jax.data._datasets import scenes, subsets
@@ -167,7 +167,7 @@ class _CaptionReader:
     if not self.survey["open"] and not splits.wanted(given, fractions):
       return captions.Photographs()
     paths, _ = photo_files.search(root, images, self.data_dir)
-    folders = given_splits.on_disk(self.survey["open"], paths, root)
+    folders = splits.on_disk(self.survey["open"], paths, root)
     if not splits.wanted(given | set(folders.values()), fractions):
       return captions.Photographs(folders)
     return captions.Photographs(folders, copies.find(paths, self.data_dir))

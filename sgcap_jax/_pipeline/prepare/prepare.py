@@ -22,7 +22,6 @@ from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import hosts
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
-from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import graph_lines
 from sgcap_jax.data._graphs.retrieval import GraphIndex
@@ -30,7 +29,7 @@ from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, Graph, Record, graph_from_record
 from sgcap_jax.data._store import digests
-from sgcap_jax.data._store.digests import Fingerprint
+from sgcap_jax.data._store.digests import Fingerprint, hashed_fraction
 from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)

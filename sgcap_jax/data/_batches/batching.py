@@ -18,7 +18,7 @@ from sgcap_jax.data._batches.focuses import Focuses
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._io import arguments
-from sgcap_jax.data._records import AnnotatedImage, Fields, Graph, PlacedImage, Record
+from sgcap_jax.data._records import AnnotatedImage, Fields, Graph, Record
 from sgcap_jax.structs import Batch, GraphBatch, Regions, SceneGraph
 
 if TYPE_CHECKING:  # Importing a store would import TFDS.
@@ -308,7 +308,7 @@ def numbering(names: Sequence[str]) -> graphs.Encode:
 
 def _is_upright(image: AnnotatedImage, path: Path) -> bool:
   """Tells whether the boxes were drawn on the photograph as its EXIF tag turns it."""
-  if not isinstance(image, PlacedImage):
+  if not image.size:
     return False
   (width, height), (stored_width, stored_height) = image.size, photos.stored_size(path)
   is_as_stored = (width - height) * (stored_width - stored_height) > 0

@@ -263,7 +263,7 @@ class _CaptionSearch:
     return list(filter(caption_formats.probe, near))
 
   def _unreadable(self) -> list[CaptionFile]:
-    """Picks the file most like captions, so that its reader can say what is wrong."""
+    """Picks the likeliest file of captions, so that its reader says what is wrong."""
     called = list(filter(caption_formats.is_called_captions, self._near))
     likely = [
       x for x in self._near if x.suffix != ".txt" or "caption" in x.name.lower()

@@ -13,7 +13,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._text import markers
 from sgcap_jax._text.tokenizers import Tokenizer
-from sgcap_jax.data._captions import caption_formats, given_splits, splits
+from sgcap_jax.data._captions import caption_formats, splits
 from sgcap_jax.data._captions.caption_files import CaptionFile, CaptionFiles
 from sgcap_jax.data._captions.formats import coco, columns, rows
 from sgcap_jax.data._captions.formats.columns import CaptionSource
@@ -66,16 +66,16 @@ def read(
   return as_records(images, files, issues)
 
 
-def with_given_splits(files: CaptionFiles, issues: DataIssues) -> given_splits.Given:
+def with_given_splits(files: CaptionFiles, issues: DataIssues) -> splits.Given:
   """Reads the images that have real captions, with the splits that their owner gave."""
   images = read_files(files, issues)
   _drop_markers(images, issues)
   _drop_placeholders(images, issues)
   if not (images := [image for image in images if _is_usable(image, issues)]):
-    return given_splits.Given([])
+    return splits.Given([])
   for image in images:
     image.coco_id = image.coco_id if files.is_coco else names.coco_id(image.file_name)
-  return given_splits.follow(images, files, issues)
+  return splits.follow(images, files, issues)
 
 
 def read_images(path: Path, issues: DataIssues) -> Images:

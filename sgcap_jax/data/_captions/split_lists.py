@@ -217,7 +217,7 @@ def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> N
 
 
 def _refuse_rivals(claims: Mapping[Path, tuple[str | None, Hashable]]) -> None:
-  """Refuses two sets of lists for one split, given each list's split and its set."""
+  """Raises if two sets of lists give one split. Each claim is a (split, set) pair."""
   by_split = collections.defaultdict[str | None, dict[Hashable, Path]](dict)
   for path, (split, set_key) in claims.items():
     by_split[split].setdefault(set_key, path)

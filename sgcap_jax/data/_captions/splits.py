@@ -1,26 +1,294 @@
-"""Keeps each group of images in one split, and draws missing splits by a hash."""
+"""Gives each image its split: the one that the data's owner gave, or one by a hash.
+
+These sources may give an image its split, the strongest first: a column, a list, the
+file of its captions, its photograph's folder, and its photograph's name. COCO's images
+take Karpathy's splits in place of the last three. A group of images stays in one split.
+"""
 
 import collections
 import dataclasses
-import hashlib
+import itertools
 import logging
 import posixpath
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from sgcap_jax._errors import some
-from sgcap_jax.data._io import names
+from etils.epath import Path
+from scipy.cluster.hierarchy import DisjointSet
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.data._captions import list_entries, split_lists
+from sgcap_jax.data._captions.caption_files import COCO_NAMES, CaptionFiles
+from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._captions.formats.columns import CaptionSource
+from sgcap_jax.data._captions.split_lists import Lists
+from sgcap_jax.data._io import listing, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
+from sgcap_jax.data._store.digests import hashed_fraction
 
 Images = list[CaptionedImage]
 _log = logging.getLogger(__name__)
 _LEEWAY = 0.1  # A drawn split may miss its wanted size by this fraction.
 
 
-def hashed_fraction(image_id: str, salt: str) -> float:
-  """Draws a number in [0, 1) that depends only on the image's id and the salt."""
-  digest = hashlib.sha256(f"{salt}:{image_id}".encode()).digest()
-  return int.from_bytes(digest[:6]) / 2**48
+@dataclasses.dataclass
+class Given:
+  """Images with the splits that their owner gave them."""
+
+  images: Images
+  # The ids of the images that are in `train` only because nothing gave them a split.
+  open: set[str] = dataclasses.field(default_factory=set)
+  is_final: bool = False  # These are Karpathy's splits, so no others are drawn.
+  lists: Sequence[Path] = ()  # the candidates that turned out to give splits
+
+
+def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
+  """Applies the splits that the data came with. Refuses a list with no clear split."""
+  taken = [None] if files.has_karpathys_splits else list(files.named_lists.values())
+  claimed, unclaimed = split_lists.claim(files.candidates, images, taken, issues)
+  lists = {**files.named_lists, **claimed}
+  given = _follow_coco(images, files, lists, issues) or _follow_owner(
+    images, files, lists, issues
+  )
+  settled = {record["image_id"] for record in issues.skipped}
+  if any(image.split != "train" for image in given.images):
+    settled |= {image.image_id for image in given.images} - given.open
+  split_lists.refuse_unclaimed(unclaimed, settled)
+  return dataclasses.replace(given, lists=list(claimed))
+
+
+def on_disk(
+  ids: Sequence[str], paths: Mapping[str, Path], root: Path
+) -> dict[str, str]:
+  """Maps image ids to val or test, where their photograph's folder is named so."""
+  folders = {i: listing.folders_between(root, paths[i]) for i in ids if i in paths}
+  by_folder = names.splits_of_paths({i: "/".join([*x, ""]) for i, x in folders.items()})
+  informative = _if_informative(by_folder)
+  return {i: split for i, split in informative.items() if split != "train"}
+
+
+def _follow_owner(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
+) -> Given:
+  """Gives each image its split from the strongest source that has one for it."""
+  has_column = any(image.split for image in images)
+  images, listed_splits = _follow_lists(images, files, lists, issues)
+  by_file = _if_informative({image.image_id: image.file_split for image in images})
+  by_folder = _if_informative(_splits_of_folders(images))
+  if not (has_column or listed_splits or by_file or by_folder):
+    by_folder = _splits_of_photo_names(images)
+  kept = []
+  for image in images:
+    file_split = by_file.get(image.image_id)
+    folder_split = by_folder.get(image.image_id)
+    if (image.split, file_split) == ("train", "test"):
+      why = f"{image.where}: {image.file_name} is in a test file, and given as train."
+      issues.refuse(f"{why} Move it, or change its split.", image.image_id)
+      continue
+    image.split = image.split or file_split or folder_split
+    if not image.coco_id and {file_split, folder_split} - {None, "train", image.split}:
+      what = "images in a file or folder of another split: kept in the one stated"
+      issues.note(what, image.where)
+    kept.append(image)
+  if has_column:
+    return Given(spread_over_groups(kept, issues))
+
+  grouped = groups(kept).values()
+  rest = [x for group in grouped if not any(y.split for y in group) for x in group]
+  open_ids = {image.image_id for image in rest}
+  assigned = [image for image in kept if image.image_id not in open_ids]
+  kept = spread_over_groups(assigned, issues)
+  if "train" in listed_splits or "train" in by_file.values():
+    for image in rest:
+      issues.note("images in no split list: left out", image.where)
+    return Given(kept)
+  for image in rest:
+    image.split = "train"
+    if "train" in by_folder.values():
+      issues.note("images in no split's folder: trained on", image.where)
+  return Given(kept + rest, open_ids)
+
+
+def _if_informative(by_image: Mapping[str, str | None]) -> dict[str, str]:
+  """Returns the images' splits, or {} if they are all alike or none is held out."""
+  kinds = set(by_image.values())
+  if len(kinds) < 2 or kinds <= {"train", None}:
+    return {}
+  return {image_id: split for image_id, split in by_image.items() if split}
+
+
+def _splits_of_folders(images: Images) -> dict[str, str | None]:
+  return names.splits_of_paths({image.image_id: image.file_name for image in images})
+
+
+def _splits_of_photo_names(images: Images) -> dict[str, str]:
+  """Reads splits from names such as `train_1.jpg`, if every photograph is named so."""
+  by_image = {}
+  for image in images:
+    split = names.parse_split_name(names.stem(image.file_name)).split
+    if not split or names.coco_id(image.file_name):
+      return {}
+    by_image[image.image_id] = split
+  return _if_informative(by_image) if "train" in by_image.values() else {}
+
+
+def _follow_lists(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
+) -> tuple[Images, set[str]]:
+  """Gives listed images their splits. Returns the images and the lists' splits."""
+  is_split = any(image.split or image.file_split for image in images)
+  must_match = bool(lists) and not (is_split or files.is_named)
+  lists = lists or files.karpathy_lists
+  if not lists and not is_split and _has_lists_inside(files.captions[0]):
+    lists = {files.captions[0]: None}
+  if not lists:
+    return images, set()
+  list_issues = DataIssues(issues.skips)
+  listed, refused = _read_lists(lists, images, must_match, list_issues)
+  if not listed:
+    for path in lists:
+      issues.note("split lists that name none of the images: not used", str(path))
+    return images, set()
+  issues.add(list_issues)
+  kept = []
+  for image in (image for image in images if image.image_id not in refused):
+    split, where = listed.get(image.image_id, (image.split, ""))
+    if image.split in (None, split):
+      image.split = split
+      kept.append(image)
+    else:
+      first = f"{image.file_name} is {image.split} in {image.where}"
+      why = f"{first}, but {split} in {where}. Make them agree."
+      issues.refuse(why, image.image_id)
+  return kept, {split for split, _ in listed.values()}
+
+
+def _has_lists_inside(path: Path) -> bool:
+  """Tells whether a JSON file of captions also lists the images of each split."""
+  content = CaptionSource(path).json
+  return isinstance(content, dict) and any(list_entries.parse_json(content, str(path)))
+
+
+def _read_lists(
+  lists: Lists, images: Images, must_match: bool, issues: DataIssues
+) -> tuple[dict[str, tuple[str, str]], set[str]]:
+  """Matches the entries of lists to images, and refuses conflicting entries.
+
+  Returns:
+    The split and the entry's place for each listed image, and the ids that are refused.
+  """
+  listed: dict[str, tuple[str, str]] = {}
+  refused, first_entry = set[str](), None
+  by_name, by_folder = split_lists.ImagesByName(images), _splits_of_folders(images)
+  entries = (
+    (x, lists[path]) for path in lists for x in list_entries.read(path, issues)
+  )
+  for entry, list_split in entries:
+    where, name, _ = entry
+    if not (split := list_split or entry.split):
+      issues.refuse(f"{where} gives {name} no split. Add train, val or test after it.")
+      continue
+    first_entry = first_entry or entry
+    if not (alike := by_name.named(name)):
+      issues.note(f"images in the {split} list without captions: left out", where)
+      continue
+    alike = [image for image in alike if by_folder[image.image_id] == split] or alike
+    image_id = alike[0].image_id
+    first_split, first_place = listed.setdefault(image_id, (split, where))
+    if len(alike) > 1:
+      files = some([image.file_name for image in alike])
+      why = f"{where}: {name} could be any of {files}. Give its folder too."
+    elif first_split != split:
+      why = f"Image {image_id} is in both {first_place} and {where}. Keep it in one."
+    else:
+      continue
+    issues.refuse(why, image_id)
+    refused |= {image.image_id for image in alike}
+  if must_match and first_entry and not listed:
+    raise UserError(
+      f"{first_entry.where} lists {first_entry.name}, but no list names any of the "
+      f"captioned images, such as {images[0].file_name}. List their names, or move the "
+      "lists away."
+    )
+  return listed, refused
+
+
+def _follow_coco(
+  images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
+) -> Given | None:
+  """Gives COCO's images Karpathy's splits, as COCO's own are not for captioning.
+
+  Returns None if the images are not COCO's, or if their owner has split them otherwise.
+  """
+  has_coco_names = all(path.name in COCO_NAMES for path in files.captions)
+  is_official = has_coco_names and files.is_coco
+  has_karpathys = bool(files.karpathy_file or files.karpathy_lists)
+  is_divided = bool(_if_informative({x.image_id: x.file_split for x in images}))
+  if any(image.split for image in images) or (is_divided and not has_coco_names):
+    return None
+  if lists and not (is_official and has_karpathys):
+    return None
+  cocos = [image for image in images if names.coco_id(image.file_name)]
+  if not has_karpathys:
+    if not is_official or len(cocos) < len(images):
+      return None
+    return Given([dataclasses.replace(image, split="train") for image in images])
+  if not cocos and files.is_coco and not is_divided:
+    are_named_by_id = all(_id_in_name(image) == image.coco_id for image in images)
+    cocos = images if are_named_by_id else []
+  if not cocos:
+    return None
+  for path in lists:
+    issues.note("split lists beside Karpathy's: not used", str(path))
+  coco_ids = {image.image_id for image in cocos}
+  rest = [image for image in images if image.image_id not in coco_ids]
+  by_folder = _splits_of_folders(rest)
+  for image in rest:
+    file_split = image.file_split if is_divided else None
+    image.split = file_split or by_folder[image.image_id] or "train"
+  if files.karpathy_file:
+    _follow_karpathy_file(cocos, files.karpathy_file, issues)
+  else:
+    _follow_karpathy_lists(cocos, files.karpathy_lists, issues)
+  kept = [image for image in cocos + rest if image.split]
+  return Given(spread_over_groups(kept, issues), is_final=not rest)
+
+
+def _follow_karpathy_file(images: Images, path: Path, issues: DataIssues) -> None:
+  """Sets the images' splits to those in `dataset_coco.json`, which must have each."""
+  published = distinct(coco.read_karpathy(CaptionSource(path), issues), issues)
+  by_id = {image.image_id: image.split for image in published}
+  for image in images:
+    image.split = by_id.get(image.coco_id or image.image_id)
+    if image.split is None:
+      why = f"{path} gives no split for image {image.image_id}. Add it."
+      issues.refuse(why, image.image_id)
+
+
+def _follow_karpathy_lists(
+  images: Images, lists: Mapping[Path, str], issues: DataIssues
+) -> None:
+  """Sets the images' splits to those in Karpathy's lists. Unlisted images train."""
+  by_id: dict[str, str | None] = {}
+  for path, split in lists.items():
+    for image_id in coco.read_karpathy_list(path):
+      if by_id.setdefault(image_id, split) not in (split, None):
+        why = f"Image {image_id} is in both {' and '.join(map(str, lists))}."
+        issues.refuse(f"{why} Keep it in one.", image_id)
+        by_id[image_id] = None
+  uncaptioned = dict(by_id)
+  for image in images:
+    key = image.coco_id or _id_in_name(image)
+    key = key if key in by_id else image.image_id
+    uncaptioned.pop(key, None)
+    image.split = by_id.get(key, "train")
+  for image_id, listed_split in uncaptioned.items():
+    what = f"images in the {listed_split} list without captions: left out"
+    issues.note(what, f"image {image_id}")
+
+
+def _id_in_name(image: CaptionedImage) -> str:
+  return names.canonical_id(names.stem(image.file_name))
 
 
 def distinct(images: Images, issues: DataIssues) -> Images:
@@ -110,20 +378,16 @@ def hold_out(
 def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, Images]:
   """Groups the images that must share a split, by the name that decides the draw."""
   stable_names = _stable_names(images)
-  merged_into: dict[str, str] = {}
-
-  def leader(name: str) -> str:
-    while name in merged_into:
-      name = merged_into[name]
-    return name
-
+  sets = DisjointSet(stable_names.values())
   for ids in copies:
-    joined = {leader(stable_names[i]) for i in ids if i in stable_names}
-    ranked = sorted(joined, key=lambda name: (len(name), name))  # "a" before "a copy"
-    merged_into |= dict.fromkeys(ranked[1:], ranked[0])
+    for pair in itertools.pairwise(stable_names[i] for i in ids if i in stable_names):
+      sets.merge(*pair)
+  # The shortest name decides, so that adding "a copy" does not move "a".
+  ranked = (sorted(subset, key=lambda x: (len(x), x)) for subset in sets.subsets())
+  leaders = {name: subset[0] for subset in ranked for name in subset}
   units = collections.defaultdict(list)
   for image in images:
-    units[leader(stable_names[image.image_id])].append(image)
+    units[leaders[stable_names[image.image_id]]].append(image)
   return units
 
 

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Collection
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._records import Record
+from sgcap_jax.data._store.digests import hashed_fraction
 
 OF_GENOME = ("vg_coco", "coco_gt")
 _HELD_OUT = 2000  # images in each of VG-COCO's validation and test splits

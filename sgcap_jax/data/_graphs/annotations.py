@@ -10,7 +10,6 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax._text.vocabulary import Vocabulary
-from sgcap_jax.data._captions.splits import hashed_fraction
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import relation_datasets
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles
@@ -18,7 +17,8 @@ from sgcap_jax.data._images import photo_files
 from sgcap_jax.data._io import names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.listing import Place
-from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations, PlacedImage
+from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations
+from sgcap_jax.data._store.digests import hashed_fraction
 
 _FORMATS = [kind for kind in graph_files.FORMATS.values() if kind.files_for_parsers]
 CHOICES = "\n".join(f"  {x.name + ':':<16}{x.files_for_parsers}" for x in _FORMATS)
@@ -61,10 +61,7 @@ def locate_photos(
   is_file = storage.file_finder()
   candidates = {}
   for image in images:
-    paths: list[Path] = []
-    if isinstance(image, PlacedImage):
-      places = (folder / image.photo for folder in image.folders)
-      paths = list(filter(is_file, places))[:1]
+    paths = list(filter(is_file, (x / image.photo for x in image.folders)))[:1]
     paths = paths or by_stem.get(image.stem) or by_coco_id.get(image.coco_id or "", [])
     if paths:
       candidates[image.image_id] = _likeliest(paths)

@@ -57,10 +57,13 @@ def listed(record: Json, key: str, what: str, where: str) -> list[Json]:
   return values
 
 
-def rows(content: Json, key: str, path: Path) -> Iterator[tuple[str, Json]]:
-  """Yields (location for error messages, item) for the list `key` of a JSON file."""
-  for position, row in enumerate(field(content, key, list, file := str(path))):
-    yield f"{file}, {key}[{position}]", row
+def rows(
+  record: Json, key: str, where: Path | str, limit: str | None = None
+) -> Iterator[tuple[str, Json]]:
+  """Yields (location for error messages, item) for each item of the list `key`."""
+  at = str(where)
+  items = listed(record, key, limit, at) if limit else field(record, key, list, at)
+  return ((f"{at}, {key}[{position}]", item) for position, item in enumerate(items))
 
 
 def number(record: Json, key: str, where: str) -> float:

@@ -186,7 +186,10 @@ def _read_bucket(top: str) -> dict[str, _Contents]:
 def without_crowds(
   paths: Iterable[Path], place: Callable[[Path], Hashable] = lambda path: path.parent
 ) -> list[Path]:
-  """Drops files if their folder, or `place`, has 100 or more with the same suffix."""
+  """Drops files that seem to be one for each image, since 100 or more are alike.
+
+  Files are alike if they share their suffix and their `place`, by default their folder.
+  """
   kinds = {path: (place(path), path.suffix) for path in paths}
   counts = collections.Counter(kinds.values())
   return [path for path, kind in kinds.items() if counts[kind] < _CROWD]

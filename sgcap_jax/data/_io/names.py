@@ -59,6 +59,7 @@ def stem(name: str) -> str:
 
 
 def id_of_photo(name: str) -> str:
+  """Makes an image's id from its photograph's path, where no file gives it one."""
   return canonical_id(without_suffix(name))
 
 

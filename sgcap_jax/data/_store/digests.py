@@ -83,6 +83,12 @@ def of_value(value: object) -> str:
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def hashed_fraction(image_id: str, salt: str) -> float:
+  """Draws a number in [0, 1) that depends only on the image's id and the salt."""
+  digest = hashlib.sha256(f"{salt}:{image_id}".encode()).digest()
+  return int.from_bytes(digest[:6]) / 2**48
+
+
 def is_digest(value: object) -> bool:
   """Tells whether a value looks like a hash from this module, or several joined."""
   return isinstance(value, str) and bool(_DIGEST.match(value))

@@ -14,9 +14,9 @@ from sgcap_jax.data._records import CaptionedImage
 FRACTIONS = {"val": 0.1, "test": 0.1}
 
 
-def hashed(names, seed=0):
+def hashed(names, seed=0, copies=()):
   images = [CaptionedImage(name, name, [], "", "train") for name in names]
-  splits.hold_out(images, seed, FRACTIONS)
+  splits.hold_out(images, seed, FRACTIONS, copies)
   return [image.split for image in images]
 
 
@@ -34,6 +34,11 @@ def test_a_split_survives_a_move_and_more_images(pattern):
   names = [pattern.format(i) for i in range(6000)]
   assert hashed(names)[:5000] == hashed(names[:5000])
   assert hashed(f"all/photos/{name}" for name in names[:40]) == hashed(names[:40])
+
+
+def test_copies_whose_images_were_all_left_out_change_no_split():
+  names = [f"p{i}.jpg" for i in range(12)]
+  assert hashed(names, copies=[["wordless", "wordless copy"]]) == hashed(names)
 
 
 def splits_of_pairs(root):

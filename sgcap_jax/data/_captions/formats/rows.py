@@ -50,12 +50,6 @@ def from_objects(
       yield where, {role: [cells[i] for i in at] for role, at in roles[keys].items()}
 
 
-def in_section(title: str, rows: Iterable[Row]) -> Iterator[Row]:
-  """Gives rows the split that their JSON key or their sheet's title names, if any."""
-  split = names.split_of_word(title)
-  return ((where, cells | {"section": [split]}) for where, cells in rows)
-
-
 def read(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
   return gather(_with_unnamed_splits(iter(rows), issues), issues)
 

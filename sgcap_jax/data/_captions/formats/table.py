@@ -215,18 +215,27 @@ def json_has_rows(source: CaptionSource) -> bool:
 
 def read_json(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   """Reads JSON rows that are in a list, under a key, by split or by image."""
-  sections = _json_sections(source) or {"": source.json}
-  if len(sections) > 1 and not all(map(names.split_of_word, sections)):
-    raise UserError(
-      f"{source.path} has captions under each of {fields.shown(list(sections))}. Keep "
-      "one, or call them train, val and test."
-    )
-  parts = []
-  for key, section in sections.items():
+  parts = {}
+  for key, section in (_json_sections(source) or {"": source.json}).items():
     where = f"{source.path}, {key}" if key else str(source.path)
-    part = rows.from_objects(_json_objects(section, where), source.naming, issues)
-    parts.append(rows.in_section(key, part))
-  return rows.read(itertools.chain(*parts), issues)
+    parts[key] = rows.from_objects(_json_objects(section, where), source.naming, issues)
+  return _read_parts(parts, f"{source.path} has captions under each of", issues)
+
+
+def _read_parts(
+  parts: dict[str, Iterator[rows.Row]], problem: str, issues: DataIssues
+) -> list[CaptionedImage]:
+  """Reads the rows under each JSON key or sheet's title, which may name their split."""
+  splits = {title: names.split_of_word(title) for title in parts}
+  if len(parts) > 1 and not all(splits.values()):
+    advice = "Keep one, or call them train, val and test."
+    raise UserError(f"{problem} {some(parts)}. {advice}")
+  marked = (
+    (where, cells | {"section": [splits[title]]})
+    for title, part in parts.items()
+    for where, cells in part
+  )
+  return rows.read(marked, issues)
 
 
 def _json_sections(source: CaptionSource) -> dict[str, object]:
@@ -287,12 +296,7 @@ def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedIm
       f"No sheet of {source.path} has a header with the columns file_name and caption. "
       "Add one, or rename them."
     )
-  if len(sheets) > 1 and not all(map(names.split_of_word, sheets)):
-    raise UserError(
-      f"{source.path} has captions on the sheets {some(sheets)}. Keep one, or call "
-      "them train, val and test."
-    )
-  parts = []
+  parts = {}
   for title, (start, lines) in sheets.items():
     where, header = f"{source.path}, sheet {title!r}, row", lines[0]
     body = [
@@ -300,9 +304,9 @@ def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedIm
       for number, cells in enumerate(lines, start)
       if any(cells) and cells != header
     ]
-    part = rows.from_cells(header, f"{where} {start}", body, source.naming, issues)
-    parts.append(rows.in_section(title, part))
-  return rows.read(itertools.chain(*parts), issues)
+    at = f"{where} {start}"
+    parts[title] = rows.from_cells(header, at, body, source.naming, issues)
+  return _read_parts(parts, f"{source.path} has captions on the sheets", issues)
 
 
 def _caption_sheets(

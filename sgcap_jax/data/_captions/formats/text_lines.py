@@ -161,7 +161,8 @@ def _cells(line: str, mark: str) -> list[str]:
     try:
       cells = next(reader)
     except csv.Error:
-      # With tabs or bars, a stray quote is text. Else three cells force an error.
+      # Between tabs or bars, a stray quote is text. With other separators the line is
+      # given three cells, so that it is refused as not being a pair.
       cells = line.split(mark) if mark in "\t|" else [line] * 3
   cells = [cell.strip() for cell in cells]
   if len(cells) > 2:

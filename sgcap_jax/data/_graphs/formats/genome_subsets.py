@@ -7,11 +7,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._graphs.formats.graph_format import (
-  GraphFiles,
-  GraphFormat,
-  items_of,
-)
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat
 from sgcap_jax.data._graphs.formats.relation_datasets import CocoRelations
 from sgcap_jax.data._graphs.formats.visual_genome import IMAGE_DATA, read_image_data
 from sgcap_jax.data._io import arguments, arrays, boxes, fields, limits, names, streams
@@ -227,7 +223,7 @@ class Msdn(GraphFormat):
     return place.with_keys("path", "relationships")
 
   def images(self) -> Iterator[AnnotatedImage]:
-    genome = read_image_data(self.files.beside.get(IMAGE_DATA))
+    self._genome = read_image_data(self.files.beside.get(IMAGE_DATA))
     if file := self.files.beside.get(_CATEGORIES):
       content = storage.read_json(file)
       self.classes, self.predicates = (
@@ -235,11 +231,9 @@ class Msdn(GraphFormat):
         for key in ("object", "predicate")
       )
     self._known = {"class": set(self.classes), "predicate": set(self.predicates)}
-    return (x for path in self.files.graphs for x in self._read_file(path, genome))
+    return (x for path in self.files.graphs for x in self._read_file(path))
 
-  def _read_file(
-    self, path: Path, genome: dict[str, Record]
-  ) -> Iterator[AnnotatedImage]:
+  def _read_file(self, path: Path) -> Iterator[AnnotatedImage]:
     split = next((x for x in ("train", "test") if path.name.startswith(x)), None)
     for position, entry in streams.json_items(path, list):
       where = f"{path}, entry {position}"
@@ -248,11 +242,12 @@ class Msdn(GraphFormat):
         # The image's id in Visual Genome is the stem of "path", and not "id".
         stem = names.stem(fields.name(entry, "path", where))
         image_id, where = names.canonical_id(stem), f"{where} (image {stem})"
-        if (sized := entry if "width" in entry else genome.get(image_id)) is None:
+        in_genome = self._genome.get(image_id, {})
+        if not (sized := entry if "width" in entry else in_genome):
           raise UserError(f"{where} has no size. Put {IMAGE_DATA} beside the file.")
         graph = self._parse_graph(entry, fields.size(sized, where), where)
       if stem:
-        coco_id = names.coco_id(stem) or genome.get(image_id, {}).get("coco_id")
+        coco_id = names.coco_id(stem) or in_genome.get("coco_id")
         yield AnnotatedImage(image_id, stem, graph, coco_id, split, where)
 
   def _parse_graph(self, entry: Json, size: list[float], where: str) -> Graph:
@@ -263,10 +258,10 @@ class Msdn(GraphFormat):
       return name
 
     labels, pixels, relations = [], [], []
-    for item, at in items_of(entry, "objects", "boxes", where):
+    for at, item in fields.rows(entry, "objects", where, "boxes"):
       labels.append(label(item, "class", at))
       pixels.append(boxes.corners(item, "box", at))
-    for item, at in items_of(entry, "relationships", "relations", where):
+    for at, item in fields.rows(entry, "relationships", where, "relations"):
       s, o = (fields.index(item, key, len(labels), at) for key in ("sub_id", "obj_id"))
       relations.append((s, label(item, "predicate", at), o))
     fractions = boxes.clipped(pixels, size, where, self.issues)

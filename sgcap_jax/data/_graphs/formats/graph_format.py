@@ -1,18 +1,17 @@
-"""The base class of the formats of scene graphs, and the helpers that they share."""
+"""The base class of the formats of scene graphs, and the files that one reads."""
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import ClassVar
 
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._io import fields
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._io.names import parse_split_name, split_of_word
-from sgcap_jax.data._records import AnnotatedImage, Json
+from sgcap_jax.data._records import AnnotatedImage
 
 # This maps a photograph's name, and a location for error messages, to the photograph's
 # width and height, or to None if the run does not need that image.
@@ -99,11 +98,3 @@ class GraphFormat(abc.ABC):
   @abc.abstractmethod
   def images(self) -> Iterable[AnnotatedImage]:
     """Reads the graphs, lazily where the format allows."""
-
-
-def items_of(
-  entry: Json, key: str, limit: str, where: str
-) -> Iterator[tuple[Json, str]]:
-  """Yields each item of the list `entry[key]`, and its location for error messages."""
-  for number, item in enumerate(fields.listed(entry, key, limit, where)):
-    yield item, f"{where}, {key}[{number}]"

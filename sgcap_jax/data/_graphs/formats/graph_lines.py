@@ -12,7 +12,7 @@ from etils.epath import Path
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import captions
 from sgcap_jax.data._captions.formats import coco, columns, table, triples
-from sgcap_jax.data._graphs.formats.graph_format import GraphFormat, items_of
+from sgcap_jax.data._graphs.formats.graph_format import GraphFormat
 from sgcap_jax.data._io import boxes, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.listing import Place
@@ -50,7 +50,7 @@ class GraphLines(GraphFormat):
       return fields.number(item, "score", at) if "score" in item else 1
 
     labels, attributes, corners, scores = [], [], [], []
-    for item, at in items_of(entry, "objects", "boxes", where):
+    for at, item in fields.rows(entry, "objects", where, "boxes"):
       labels.append(fields.label(item, "label", at))
       attributes.append(fields.attributes(item, at, self.issues))
       scores.append(score(item, at))
@@ -68,7 +68,7 @@ class GraphLines(GraphFormat):
     )
 
     relations = []
-    for item, at in items_of(entry, "relations", "relations", where):
+    for at, item in fields.rows(entry, "relations", where, "relations"):
       s, o = (fields.index(item, key, len(labels), at) for key in ("subject", "object"))
       relations.append((s, fields.label(item, "predicate", at), o))
       scores.append(score(item, at))

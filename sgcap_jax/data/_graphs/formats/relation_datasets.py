@@ -17,7 +17,7 @@ from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._io import arguments, boxes, fields, limits, names
 from sgcap_jax.data._io.listing import Place
-from sgcap_jax.data._records import AnnotatedImage, Graph, Json, PlacedImage
+from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 T = TypeVar("T")
 _VRD_SPLITS = ("train", "test")
@@ -62,10 +62,11 @@ class Vrd(GraphFormat):
     for split in _VRD_SPLITS:
       path = folder / f"annotations_{split}.json"
       size_file = folder / f"{split}_image_metadata.json"
-      listed = _read_by_photo(size_file) if size_file.is_file() else {}
+      listed = storage.read_json(size_file) if size_file.is_file() else {}
+      listed = fields.as_object(listed, str(size_file))
       # Sizes go by stem, since VRD's files call one photograph both .jpg and .gif.
       sizes = {names.stem(file): size for file, size in listed.items()}
-      for file in (annotations := _read_by_photo(path)):
+      for file in (annotations := fields.as_object(storage.read_json(path), str(path))):
         stem, where, graph = names.stem(file), f"{path}, image {file:.100}", None
         with self.issues.record():
           if not (relations := fields.listed(annotations, file, "relations", where)):
@@ -105,12 +106,6 @@ class Vrd(GraphFormat):
     return Graph.certain([label for label, _ in positions], fractions, relations)
 
 
-def _read_by_photo(path: Path) -> dict[str, Json]:
-  if not isinstance(content := storage.read_json(path), dict):
-    raise UserError(f"{path} should hold a JSON object with a key for each photograph.")
-  return content
-
-
 class CocoRelations(GraphFormat):
   """Reads COCO's JSON with `rel_annotations`, from SGG-Benchmark or SGG-Annotate.
 
@@ -131,14 +126,14 @@ class CocoRelations(GraphFormat):
 
   @classmethod
   def with_side_files(cls, files: GraphFiles) -> GraphFiles:
-    or_above = _is_in_split_folder(files.graphs[0])
+    or_above = bool(names.split_of_word(files.graphs[0].parent.name))
     return files.with_beside((), [visual_genome.IMAGE_DATA], or_above)
 
   def images(self) -> list[AnnotatedImage]:
     """Reads the graphs. Visual Genome's images get COCO ids from `image_data.json`."""
     image_data = self.files.beside.get(visual_genome.IMAGE_DATA)
     genome = visual_genome.read_image_data(image_data)
-    images: list[tuple[str, PlacedImage]] = []
+    images: list[tuple[str, AnnotatedImage]] = []
     folders_by_id = collections.defaultdict(set)
     for path, split in self.files.splits().items():
       for image in self._read_file(path):
@@ -156,7 +151,7 @@ class CocoRelations(GraphFormat):
         image.file_name = None  # Visual Genome's 7.jpg is not COCO's 000000000007.jpg.
     return [image for _, image in images]
 
-  def _read_file(self, path: Path) -> Iterator[PlacedImage]:
+  def _read_file(self, path: Path) -> Iterator[AnnotatedImage]:
     content = storage.read_json(path)
     self._class_by_id = _names_by_id(content, "categories", path)
     self._predicate_by_id = _names_by_id(content, "rel_categories", path)
@@ -169,7 +164,7 @@ class CocoRelations(GraphFormat):
     for image_id, ((where, _), *_) in (objects | relations).items():
       if image_id not in entries:
         self.issues.refuse(f"{where} is of image {image_id}, which 'images' lacks.")
-    tops = path.parents[: 2 if _is_in_split_folder(path) else 1]
+    tops = path.parents[: 2 if names.split_of_word(path.parent.name) else 1]
     folders = [folder for top in tops for folder in (top, top / "images")]
     for image_id, ((where, entry), *repeats) in entries.items():
       name, graph, size = None, None, []
@@ -181,7 +176,7 @@ class CocoRelations(GraphFormat):
         size = fields.size(entry, where)
         graph = self._parse_graph(objects[image_id], relations[image_id], size, where)
       if name:
-        image = PlacedImage(name, names.stem(name), graph, names.coco_id(name))
+        image = AnnotatedImage(name, names.stem(name), graph, names.coco_id(name))
         yield dataclasses.replace(
           image, where=where, file_name=name, folders=folders, photo=name, size=size
         )
@@ -235,10 +230,6 @@ def _has_relations(path: Path) -> bool:
         return False
       text = text[-len(_RELATIONS) - 2 :] + more
   return True
-
-
-def _is_in_split_folder(path: Path) -> bool:
-  return bool(names.split_of_word(path.parent.name))
 
 
 def _names_by_id(content: object, key: str, path: Path) -> dict[str, str]:

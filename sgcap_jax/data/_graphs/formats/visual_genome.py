@@ -7,11 +7,7 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._graphs.formats.graph_format import (
-  GraphFiles,
-  GraphFormat,
-  items_of,
-)
+from sgcap_jax.data._graphs.formats.graph_format import GraphFiles, GraphFormat
 from sgcap_jax.data._io import boxes, fields, limits, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.listing import Place
@@ -21,15 +17,25 @@ GRAPHS, RELATIONSHIPS = "scene_graphs.json", "relationships.json"
 IMAGE_DATA, OBJECTS, ATTRIBUTES = "image_data.json", "objects.json", "attributes.json"
 PHOTO_FOLDERS = ("images", "VG_100K", "VG_100K_2")
 _AttributesById = dict[str, Sequence[str]]
+_Unpack = Callable[[], "_Objects"]
+
+
+def _entries(path: Path | None, issues: DataIssues) -> Iterator[tuple[str, Json, str]]:
+  """Yields each image's id, its entry in the file, and that entry's location."""
+  seen, file = set(), str(path)
+  for position, entry in streams.json_items(path, list) if path else ():
+    with issues.record():
+      where = f"{file}, entry {position}"
+      if (image_id := _id(entry, "image_id", where)) in seen:
+        raise UserError(f"{where} repeats image {image_id}. Keep one entry.")
+      seen.add(image_id)
+      yield image_id, entry, f"{file}, image {image_id}"
 
 
 def read_image_data(path: Path | None) -> dict[str, Record]:
   """Reads each image's `coco_id`, `stem`, and unchecked `width` and `height`, by id."""
-  images, file = {}, str(path)
-  for position, image in streams.json_items(path, list) if path else ():
-    where = f"{file}, entry {position}"
-    if (image_id := _id(image, "image_id", where)) in images:
-      raise UserError(f"{where} repeats image {image_id}. Keep one entry.")
+  images = {}
+  for image_id, image, where in _entries(path, DataIssues()):
     in_coco = image.get("coco_id") not in (None, "", -1)
     url = fields.name(image, "url", where) if image.get("url") else image_id
     images[image_id] = {
@@ -94,7 +100,7 @@ class _Objects:
         rows[i] = tuple(dict.fromkeys((*rows[i], *attributes)))
     return rows
 
-  def pack(self) -> Callable[[], "_Objects"]:
+  def pack(self) -> _Unpack:
     """Packs the objects into arrays to save memory. Returns a function to unpack."""
     issues, labels, attributes = self.issues, self.labels, self.attributes
     pixels = np.array(self.pixels)
@@ -129,8 +135,9 @@ class VisualGenome(GraphFormat):
   def images(self) -> Iterator[AnnotatedImage]:
     path, beside = self.files.graphs[0], self.files.beside
     images = read_image_data(beside[IMAGE_DATA])
-    attributes, packed_objects = self._read_attributes(), self._read_objects()
-    for image_id, entry, where in self._entries(path):
+    attributes = self._read_attributes(beside.get(ATTRIBUTES))
+    packed_objects = self._read_objects(beside.get(OBJECTS))
+    for image_id, entry, where in _entries(path, self.issues):
       if (image := images.get(image_id)) is None:
         why = f"{path} has image {image_id}, but {beside[IMAGE_DATA]} does not."
         self.issues.refuse(why)
@@ -150,10 +157,10 @@ class VisualGenome(GraphFormat):
       coco_id = image["coco_id"]
       yield AnnotatedImage(image_id, image["stem"], graph, coco_id, where=where)
 
-  def _read_attributes(self) -> dict[str, _AttributesById]:
+  def _read_attributes(self, path: Path | None) -> dict[str, _AttributesById]:
     """Reads any `attributes.json`, by image id."""
     by_image = {}
-    for image_id, entry, where in self._entries(self.files.beside.get(ATTRIBUTES)):
+    for image_id, entry, where in _entries(path, self.issues):
       with self.issues.record():
         pairs = (
           (_id(item, "object_id", where), fields.attributes(item, where, self.issues))
@@ -162,25 +169,14 @@ class VisualGenome(GraphFormat):
         by_image[image_id] = {object_id: words for object_id, words in pairs if words}
     return by_image
 
-  def _read_objects(self) -> dict[str, Callable[[], _Objects] | None]:
+  def _read_objects(self, path: Path | None) -> dict[str, _Unpack | None]:
     """Reads and packs any `objects.json`, by image id. A bad record gives None."""
-    packed: dict[str, Callable[[], _Objects] | None] = {}
-    for image_id, entry, where in self._entries(self.files.beside.get(OBJECTS)):
+    packed: dict[str, _Unpack | None] = {}
+    for image_id, entry, where in _entries(path, self.issues):
       packed[image_id] = None
       with self.issues.record():
         packed[image_id] = _Objects(self.issues).add_all(entry, where).pack()
     return packed
-
-  def _entries(self, path: Path | None) -> Iterator[tuple[str, Json, str]]:
-    """Yields each image's id, its entry in the file, and that entry's location."""
-    seen, file = set(), str(path)
-    for position, entry in streams.json_items(path, list) if path else ():
-      with self.issues.record():
-        where = f"{file}, entry {position}"
-        if (image_id := _id(entry, "image_id", where)) in seen:
-          raise UserError(f"{where} repeats image {image_id}. Keep one entry.")
-        seen.add(image_id)
-        yield image_id, entry, f"{file}, image {image_id}"
 
   def _parse_graph(
     self, entry: Json, objects: _Objects, size: list[float], where: str
@@ -196,7 +192,7 @@ class VisualGenome(GraphFormat):
       return objects.positions.get(object_id)
 
     relations = []
-    for item, at in items_of(entry, "relationships", "relations", where):
+    for at, item in fields.rows(entry, "relationships", where, "relations"):
       predicate = fields.label(item, "predicate", at, may_be_empty=True)
       subject, target = position(item, "subject", at), position(item, "object", at)
       if subject is None or target is None:
