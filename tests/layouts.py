@@ -21,10 +21,12 @@ def write(root, files):
   return root
 
 
-def importer(root, **data):
+def importer(root, graphs=None, **data):
   """Its prepared data are beside the root."""
   data = {"source": "custom", "root": str(root), "dir": f"{root}.prepared"} | data
-  return Importer(Sources.of(configs.from_values({"data": data})))
+  return Importer(
+    Sources.of(configs.from_values({"data": data, "graphs": graphs or {}}))
+  )
 
 
 def splits(root, **data):

@@ -172,8 +172,7 @@ def test_a_word_is_a_marker_only_around_every_caption():
   ],
 )
 def test_triples_beside_captions_are_the_graphs(tmp_path, files):
-  importer = layouts.importer(layouts.write(tmp_path, files))
-  importer._sources.graphs.source = "files"
+  importer = layouts.importer(layouts.write(tmp_path, files), {"source": "files"})
   graphs = importer.graphs(importer.find_graphs()).read(["1", "2"])
   assert {i: (x["labels"], x["predicates"]) for i, x in graphs.items()} == {
     "1": (["dog", "red"], ["is"]),

@@ -115,7 +115,7 @@ def test_exported_graphs_read_back_to_the_bit(sgcap, tmp_path, images):
   np.testing.assert_equal(again, first)
   (tmp_path / "out.jsonl").write_text("mine")
   error = sgcap(*flags, f"--export_graphs={tmp_path / 'out.jsonl'}", fails=True)
-  assert "holds something else" in error
+  assert "is not an unedited earlier output" in error
   assert (tmp_path / "out.jsonl").read_text() == "mine"
 
 
