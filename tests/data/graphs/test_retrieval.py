@@ -231,7 +231,7 @@ def test_only_english_captions_vote_and_the_others_are_counted(sgcap, tmp_path):
 
 def test_other_features_and_other_languages_are_refused(home, sgcap, tmp_path):
   flags = f"--workdir={home / 'run'}", "--config.regions.image_size=64"
-  assert "by other features" in sgcap("evaluate", *flags, fails=True)
+  assert "on other features" in sgcap("evaluate", *flags, fails=True)
   own_photos.write(tmp_path, "Круг цвета {} лежит на столе.")
   command = own_photos.command(tmp_path, tmp_path / "run", SETTINGS)
   assert "reads English" in sgcap("prepare", *command, fails=True)

@@ -275,7 +275,7 @@ def test_only_photographs_that_decode_otherwise_get_new_records(tmp_path, large,
   ]
   assert is_same == [rules == FIRST_RELEASE, rules == FIRST_RELEASE, True]
   for row, path in enumerate(paths.values()):
-    ((regions, _),) = extractor.extract([extractor.load(path)])
+    regions = extractor.extract([extractor.load(path)])[0].regions
     np.testing.assert_allclose(regions["features"], store[row]["features"], atol=2e-3)
   assert extractor.load(large).size == (2100, 2500)
 
