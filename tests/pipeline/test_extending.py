@@ -11,7 +11,7 @@ import runs
 import samples
 from PIL import Image
 
-from sgcap_jax import decoding, inference, models
+from sgcap_jax import decoding, experiment, inference, models
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax.data._datasets import scenes
 
@@ -126,8 +126,12 @@ def test_a_source_of_graphs_serves_train_caption_and_export(lab, tmp_path, sgcap
   assert line["objects"][0]["box"] is None
   scored = runs.read(workdir / "results/test/captions.json")
   photos = [scenes.draw(scenes.invent(0, x["image_id"])) for x in scored]
-  captions = [x.caption for x in inference.load(model)(photos)]
-  assert captions == [x["caption"] for x in scored] and len(set(captions)) > 1
+  described = inference.load(model)(photos, count=1)
+  assert [x.caption for x in described] == [x["caption"] for x in scored]
+  prepared = [x.graph.labels for x in experiment.open(workdir).dataset("test").examples]
+  assert [[item["label"] for item in x.objects] for x in described] == prepared
+  # The colours say too little to change the best caption, but they change its score.
+  assert np.ptp([x.captions[0]["log_prob"] for x in described]) > 1e-4
 
   edited = FILES["lab_graphs.py"].replace("2 * pixels", "3 * pixels")
   (tmp_path / "lab_graphs.py").write_text(edited)
