@@ -25,18 +25,17 @@ from sgcap_jax.tasks import Captioning
 from sgcap_jax.training import _feeding
 
 _log = logging.getLogger(__name__)
-Finding = Record  # A check's figures, with `passed`.
-# A gradient's error is relative to its norm, or to this share of the largest norm.
+Finding = Record  # one check's measurements, and whether it `passed`
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE = 1e-3  # Gradient norms are floored at this share of the largest norm.
 _LEAST_IMAGES = 64
-_LARGE_TABLE = (60_000, 36, 2048)  # Like COCO's features, it has over 2**32 items.
+_LARGE_TABLE = (60_000, 36, 2048)  # over 2**32 elements, like COCO's features
 
 
 def check() -> Record:
   """Tests the devices against the CPU, without data, as `sgcap check` does.
 
-  Returns what was found, with `passed`.
+  Returns a report of the checks, whose `passed` is True if all of them passed.
   """
   startup.cache_compilations()
   _log.info("Devices: %s.", hardware.describe(jax.devices()))
@@ -109,7 +108,7 @@ def _plain(trial: Trial) -> Captioning:
 def _gradients(
   trial: Trial, params: Params, parallel: Parallel, captioning: Captioning
 ) -> Params:
-  """Returns the gradients of one step with dropout, read from the momentum's state."""
+  """Returns one training step's gradients, read from the optimiser's momentum."""
   state = next(trial.steps(parallel, captioning, params, trial.batch))
   leaves = jax.device_get(jax.tree.leaves(state.optimizer))
   return jax.tree.unflatten(jax.tree.structure(params), leaves)
@@ -122,7 +121,7 @@ def _beams(
 
   def search(params: Params, vectors: PyTree, batch: Batch) -> PyTree:
     encoded = captioning.encode(params, vectors, batch)
-    # So strong a reward for length keeps the captions of random weights from ending.
+    # The large length bonus stops random weights from ending the captions at once.
     return decoding.beam_search(*encoded, max_length=8, beam_size=3, length_penalty=4)
 
   params, vectors = parallel.replicate((params, captioning.label_vectors))
@@ -160,7 +159,7 @@ def _large_table(parallel: Parallel, shape: tuple[int, ...]) -> Finding:
 
 
 def _compare_gradients(actual: Params, expected: Params, tolerance: float) -> Finding:
-  """Compares each parameter's gradient alone, so that a small one's error shows."""
+  """Compares gradients per parameter, so that large ones cannot hide an error."""
   ours, true = (traverse_util.flatten_dict(x, sep="/") for x in (actual, expected))
   norms = {name: np.linalg.norm(x) for name, x in true.items()}
   floor = _NEGLIGIBLE * max(norms.values())

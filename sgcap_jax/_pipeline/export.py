@@ -1,4 +1,4 @@
-"""Writes an export: a run's model and its card, without its owner's paths or names."""
+"""Exports a run's model and model card, without local paths or file names."""
 
 import copy
 import dataclasses
@@ -77,10 +77,10 @@ def write(model: TrainedModel, out: Path) -> dict[str, object]:
 
 
 def _build(model: TrainedModel, target: Workdir) -> list[str]:
-  """Writes the files, and lists them. The manifest is last: it marks them as whole."""
+  """Writes the export's files and lists them. The manifest, last, marks completion."""
   run, chosen, parser = model.folder, model.chosen, model.parser
   config, out = _without_paths(model.config), target.path
-  # A fingerprint's inputs name the owner's files, so only its settings are kept.
+  # A fingerprint's inputs include private file names, so only its settings are kept.
   fingerprints = {
     name: Fingerprint(x.settings, {})
     for name, x in run.fingerprints().items()
@@ -121,7 +121,7 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
 
 
 def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
-  """Drops the parent's images, which an earlier release appended to the index."""
+  """Drops the index rows that older releases inherited when fine-tuning a run."""
   kept = index.first(int(run.frequencies().images))
   if left_out := len(index.features) - len(kept.features):
     _log.warning(
@@ -135,13 +135,13 @@ def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
 
 
 def _without_names(parser: TrainedParser) -> TrainedParser:
-  """Drops the file names that a parser lists, since they may be an ancestor's."""
+  """Drops a parser's lists of file names, which may reveal an earlier run's data."""
   hashes = [x for x in parser.seen if x.startswith(image_hashes.PHOTO)]
   return dataclasses.replace(parser, held_out=(), seen=hashes)
 
 
 def _without_paths(config: ConfigDict) -> ConfigDict:
-  """Removes local paths from a config. Networks and tasks' files become `./NAME`."""
+  """Clears a config's local paths. Weight and task files become `./NAME` instead."""
   config = copy.deepcopy(config)
   for key, value in configs.flatten(config.to_dict()).items():
     effects = schema.lookup(key, config.job).effects
@@ -212,8 +212,8 @@ def _card(
 def _metadata(ancestors: Sequence[Ancestor]) -> Iterator[str]:
   """Yields the card's YAML header.
 
-  Hugging Face lists a model as a fine-tune of its `base_model`, so that is the nearest
-  ancestor from the hub, and never a frozen backbone.
+  `base_model` names the latest Hugging Face model that this one was fine-tuned from.
+  It never names a frozen backbone, since the hub would list this as its fine-tune.
   """
   yield from ("---", "library_name: sgcap_jax", "pipeline_tag: image-to-text")
   if base := next((x.name for x in ancestors if x.commit), None):
@@ -303,5 +303,5 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _code(text: str) -> str:
-  """Quotes text as a code span, in which Markdown and HTML stay text."""
+  """Wraps `text` in backticks, so that Markdown and HTML in it are not rendered."""
   return f"`{' '.join(text.replace('`', ' ').split())}`"

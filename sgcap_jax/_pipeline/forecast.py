@@ -1,4 +1,4 @@
-"""Logs the time and the disk that the rest of a run needs, and checks the disk."""
+"""Estimates a run's remaining time and disk use, and checks for free space."""
 
 import collections
 import dataclasses
@@ -33,22 +33,22 @@ from sgcap_jax.training import Schedule
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
-# A timing ends after so many images or steps, or else after so many seconds.
+# Timing stops at the count (of images or steps) or the seconds, whichever comes first.
 _TIMED_IMAGES, _SECONDS_OF_IMAGES = 256, 30
 _TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps touch new memory.
-# These are the costs of a sample, of validation and of a beam, each for one image, in
-# units of cross-entropy on its five captions. They were timed on a CPU.
+# The per-image costs of one self-critical sample, of validation and of one beam,
+# relative to cross-entropy training on five captions. They were measured on a CPU.
 _PER_SAMPLE, _VALIDATION, _PER_BEAM = 0.24, 0.5, 0.1
-_SECOND_COMPILATION = 2  # The second stage compiles so many times as long as the first.
-_LONGEST_PERIOD = 2000  # An accelerator is timed over at most so many steps.
+_SECOND_COMPILATION = 2  # the second stage's compile time, relative to the first's
+_LONGEST_PERIOD = 2000  # the most steps over which an accelerator is timed
 _SCORING_SECONDS = 60  # to compile the search, and to start Java
-_KEPT_CHECKPOINTS = 3  # of a stage: the two latest and the best
-_FEWEST_TO_REHEARSE = 2000  # With fewer photographs, real steps follow soon enough.
+_KEPT_CHECKPOINTS = 3  # per stage: the two latest and the best
+_FEWEST_TO_REHEARSE = 2000  # With fewer photographs to extract, skip the trial steps.
 _REHEARSED_STEPS = 4
 
 
 class Part(NamedTuple):
-  """A part of a run that is still to come. It writes its bytes into its folder."""
+  """A remaining phase of a run, with its estimated time and disk use in `folder`."""
 
   name: str
   seconds: float | None  # None until it can be timed
@@ -57,7 +57,7 @@ class Part(NamedTuple):
 
 
 def check_disk(parts: Sequence[Part]) -> None:
-  """Refuses parts that together need more than one of their disks has free."""
+  """Raises if any disk lacks the space that `parts` will write to it."""
   hosts.on_leader(lambda: _check_disk(parts))
 
 
@@ -80,7 +80,7 @@ def _check_disk(parts: Sequence[Part]) -> None:
 
 
 def report(parts: Sequence[Part]) -> None:
-  """Logs a line for each part, and names `:small` if a CPU would need days."""
+  """Logs each part's estimate, and suggests smaller configs if a CPU needs days."""
   timed = [part.seconds for part in parts if part.seconds is not None]
   rows = [*parts]
   if len(parts) > 1 and len(timed) == len(parts):
@@ -117,14 +117,14 @@ def size(count: int) -> str:
 
 
 class ImageTimer:
-  """Calls `on_timed` once, with the seconds for an image and the images done so far."""
+  """Times a stream of images, and calls `on_timed(seconds_each, images_done)` once."""
 
   def __init__(self, on_timed: Callable[[float, int], None]) -> None:
     self._on_timed: Callable[[float, int], None] | None = on_timed
     self._images, self._start = 0, 0.0
 
   def timed(self, records: Iterable[T]) -> Iterator[T]:
-    """Yields the records. The clock starts after the first, which compiles."""
+    """Yields `records`, timing all but the first, which includes compilation."""
     for record in records:
       self._start = self._start if self._images else time.monotonic()
       seconds, images = time.monotonic() - self._start, self._images
@@ -143,7 +143,7 @@ class StepTimer:
     self._is_done = False
 
   def tick(self) -> float | None:
-    """Notes the end of a step. Once, when enough are timed, it returns their median."""
+    """Marks a step's end. Returns the median seconds once, and otherwise None."""
     if self._is_done:
       return None
     self._ends.append(time.monotonic())
@@ -155,17 +155,17 @@ class StepTimer:
 
 
 class CycleTimer:
-  """Measures an accelerator's mean time for a step, over the second `period` steps.
+  """Measures an accelerator's mean step time over `period` steps, after a warm-up.
 
-  Its steps are queued, so single ones cannot be timed. And a short epoch can take less
-  time than its validation and checkpoint, so the period should include one of each.
+  Steps run asynchronously, so single steps cannot be timed. `period` should span one
+  validation and one checkpoint, since those can take longer than a short epoch.
   """
 
   def __init__(self, period: int) -> None:
     self._period, self._steps, self._start = period, 0, 0.0
 
   def tick(self) -> float | None:
-    """Notes that a step was queued. Once, after the period, it returns the mean."""
+    """Marks a step's dispatch. Returns the mean seconds once, and otherwise None."""
     self._steps += 1
     if self._steps == self._period + 1:
       self._start = time.monotonic()
@@ -174,12 +174,12 @@ class CycleTimer:
 
 
 class TrainingForecast:
-  """The forecast of a captioner's whole run.
+  """Estimates the time and disk space that a captioner's training and scoring need.
 
   Args:
-    settings: the run's.
-    workdir: its folder.
-    parallel: its devices.
+    settings: the run's settings.
+    workdir: the run's folder.
+    parallel: the run's devices.
     captions: by split, each image's captions as tokens joined by spaces.
   """
 
@@ -203,11 +203,11 @@ class TrainingForecast:
     self._rehearsed: float | None = None
 
   def later_parts(self, regions: Record | None, images_left: int) -> list[Part]:
-    """Forecasts what follows extraction. On a CPU, it may time a few steps to do so.
+    """Estimates training and scoring. On a CPU, it may time a few trial steps.
 
     Args:
       regions: the `count` and `width` of an image's regions, if it has any.
-      images_left: the passes of a network over a photograph that are still to be made.
+      images_left: the images still to be processed, summed over the extraction steps.
     """
     count, width = (regions["count"], regions["width"]) if regions else (1, 1)
     trial = Trial(self._settings, self._vocabulary_size, count, width)
@@ -222,7 +222,7 @@ class TrainingForecast:
     return self._parts(self._rehearsed, stage, max(saved[stage], default=0))
 
   def note_size(self, params: Params) -> None:
-    """Takes the size of a checkpoint from the parameters, or from their shapes."""
+    """Estimates a checkpoint's size from the shapes of `params`."""
     moments = 2 if self._train.optimizer["name"].startswith("adam") else 1
     numbers = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
     self._checkpoint_bytes = 4 * numbers * (1 + moments)
@@ -246,7 +246,7 @@ class TrainingForecast:
     return _PER_SAMPLE * samples if stage == STAGES[1] and samples else 1
 
   def _parts(self, seconds: float | None, stage: str, step: int) -> list[Part]:
-    """Forecasts all after a stage's `step`, given a cross-entropy step's seconds."""
+    """Estimates the work after `step`, given the `seconds` per cross-entropy step."""
     train = self._train
     batches = {split: len(x) / train.batch_size for split, x in self._captions.items()}
     parts = []

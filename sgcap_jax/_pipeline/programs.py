@@ -1,4 +1,4 @@
-"""Builds a config's compiled programs without data, for devices that may be absent."""
+"""Traces a config's JAX programs without data, even for devices that are absent."""
 
 import functools
 import math
@@ -42,9 +42,9 @@ from sgcap_jax.training import Stage, TrainState
 from sgcap_jax.vision import _backbones
 
 Traced = jax.stages.Traced
-Programs = dict[str, Callable[[], Traced]]  # Each is traced only when it is asked for.
-_CELL = 32  # pixels along the side of a grid's cell, in most backbones
-_ANNOTATED = 64  # objects and relations, to which a parser's graphs are padded
+Programs = dict[str, Callable[[], Traced]]  # Calling a value traces that program.
+_CELL = 32  # the stride of most backbones' feature grids, in pixels
+_ANNOTATED = 64  # A parser's graphs are padded to this many objects and relations.
 
 
 class Shapes(Parallel):
@@ -62,7 +62,7 @@ class Shapes(Parallel):
     )
 
   def batch(self, one: PyTree, size: int) -> PyTree:
-    """Returns the shapes of a sharded batch of `size` images like this one."""
+    """Returns the shapes of a sharded batch of `size` images, each like `one`."""
     rows = len(self.devices), math.ceil(size / len(self.devices))
     return jax.tree.map(
       lambda x: jax.ShapeDtypeStruct(
@@ -74,7 +74,7 @@ class Shapes(Parallel):
   def trace_update(
     self, settings: JobSettings, stage: Stage, params: Params, one: PyTree, images: int
   ) -> Traced:
-    """Traces a stage's update, for a training split of so many `images` like `one`."""
+    """Traces a training step. `one` is an example, and `images` the data set's size."""
     size, accumulate = settings.train.batch_size, settings.train.accumulate
     state = jax.eval_shape(lambda x: TrainState.create(x, stage.optimizer), params)
     shared = self.replicate((state, (jax.random.key(0), stage.task.constants)))
@@ -91,19 +91,19 @@ def programs(
   features: int = 768,
   references: stages.References = (((4,),),) * 64,
 ) -> Programs:
-  """Builds a config's programs as a run does, to lower or to compile without data.
+  """Builds the JAX programs that a run would compile, without needing any data.
 
   Args:
     config: a captioner's or a parser's config.
-    devices: the devices to compile for. They may be absent, as a topology's are.
-    memory: each device's bytes, which size extraction's batches; None for a CPU.
+    devices: the devices to compile for. They may come from an offline topology.
+    memory: the bytes per device, which set extraction batch sizes; None for a CPU.
     words: the size of the vocabulary.
-    features: the width of a region.
-    references: each training image's captions as ids, which size the reward's tables.
+    features: the dimension of a region's features.
+    references: each training image's captions as ids, to size the CIDEr tables.
 
   Returns:
-    By name, a function that traces the program: each stage's update, `validation`,
-    `decoding`, `parsing`, and extraction's `detector`, `regions` and `graphs`.
+    A dict of functions that each trace one program. Its keys are the training stages,
+    `validation`, `decoding`, `parsing`, `detector`, `regions` and `graphs`, as used.
 
   Example:
     traced = experiment.programs(experiment.open("run").config, jax.devices(), words=20)
@@ -171,7 +171,7 @@ def _captioner(
 
 
 class _Parser:
-  """A parser with the shapes of its config, and zeros for weights."""
+  """Traces a scene-graph parser's programs, using all-zero weights."""
 
   def __init__(self, config: ConfigDict, parallel: Shapes, images: int) -> None:
     configs.check_trainable(config)

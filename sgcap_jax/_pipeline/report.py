@@ -1,4 +1,4 @@
-"""Writes one HTML page that shows what a run says, and what it looked at."""
+"""Writes an HTML report of a run's captions, attention and training curves."""
 
 import base64
 import hashlib
@@ -67,7 +67,7 @@ _STYLE = {
 _log = logging.getLogger(__name__)
 _BATCH, _SIDE = 8, 640
 _SAME_BOX = 0.7  # A region and an object with this IoU are shown as one.
-# These map an attention's name in a captioner to what it attends over.
+# These map the name of a captioner's attention module to what it attends over.
 _ITEMS = {
   "attend_regions": "regions",
   "attend_objects": "regions",
@@ -86,7 +86,7 @@ def _attention(
   rows: np.ndarray,
   captions: Sequence[Sequence[str]],
 ) -> list[Record]:
-  """Returns each image's regions and graph, with each word's weights on them."""
+  """Returns each image's regions and graph, with each word's attention over them."""
   assembly, model = evaluation.assembly, evaluation.model
   captioning, params = model.captioning(), model.params()
   data, images = assembly.batches(split), []
@@ -153,7 +153,7 @@ def _image_attention(
   if regions and "regions" in over and over["regions"].shape[1] == len(regions.mask):
     attention["regions"] = over["regions"][:, regions.mask]
     boxes = regions.boxes[regions.mask]
-    # A region may be in the place of one of the graph's objects.
+    # Match each region to the graph object whose box it overlaps, if any.
     same: list[int | None] = [None] * len(boxes)
     if graph and has_boxes:
       overlaps = np.asarray(_boxes.iou(boxes[:, None], graph.boxes))
@@ -171,7 +171,7 @@ def _rounded(array: np.ndarray) -> list[list[float]]:
 
 
 def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
-  """Gathers the page's content, for images spread evenly from best to worst."""
+  """Collects the report's data for `count` images, spread from best to worst score."""
   assembly, workdir = evaluation.assembly, evaluation.model.folder
   split, sources = results.scores["split"], assembly.settings.sources
   if not results.captions:
@@ -190,7 +190,7 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
   captions = [words[: assembly.settings.decode.max_length] for words in captions]
   seen = _attention(evaluation, split, order[ranks], captions)
   paths = _photo_paths(assembly, chosen)
-  # Given boxes are in the frame that is stored, and computed ones in the upright one.
+  # Computed boxes follow the EXIF rotation, whereas imported boxes ignore it.
   turn = sources.reads_photos
   decoding = photos.Decoding(_SIDE, sources.data.pixel_rules, turn)
   images = [
@@ -206,7 +206,7 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
     }
     for rank, example, words, look in zip(ranks, chosen, captions, seen, strict=True)
   ]
-  first_stage = workdir.saved(STAGES[0]).best()  # The second stage began from this.
+  first_stage = workdir.saved(STAGES[0]).best()  # Stage two started from this.
   return {
     "title": workdir.path.name,
     "model": assembly.settings.model["target"].rpartition(":")[2],
@@ -260,7 +260,7 @@ def render(content: Record) -> str:
 def _curves(content: Record) -> Iterator[str]:
   """Yields the training curves as images, since inline SVGs would share their ids.
 
-  The second stage's steps are counted on from the checkpoint that it began with.
+  Self-critical steps are numbered on from the checkpoint that they started from.
   """
   checkpoint = content["scores"]["checkpoint"]
   starts = {"cross_entropy": 0, "self_critical": content["firstStageStep"]}
@@ -293,11 +293,11 @@ def plot(lines: Lines, x_title: str = "", title: str = "") -> str:
 def line_chart(
   lines: Lines, x_title: str, title: str, marks: Mapping[str, float]
 ) -> str:
-  """Draws what `plot` does, with a dashed vertical line at each x in `marks`.
+  """Draws an SVG line chart, with a dashed vertical line at each x in `marks`.
 
   A line without points still uses up a colour, so that related charts match.
   """
-  from matplotlib import figure, style  # Only a chart waits for this import.
+  from matplotlib import figure, style  # Imported here because it is slow.
 
   with drawing.writing_svg(), style.context(["default", _STYLE]):
     chart = figure.Figure((6, 3.7), layout="constrained")
@@ -308,7 +308,7 @@ def line_chart(
     names = {}
     for number, (name, points) in enumerate(lines.items()):
       if len(points):
-        # A long line joins the means of runs of its points.
+        # Downsample a long line by averaging consecutive points.
         runs = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
         x, y = np.transpose([run.mean(axis=0) for run in runs])
         shape = "o-" if len(points) <= _MOST_DOTS else "-"

@@ -28,7 +28,7 @@ References = Mapping[str, Sequence[str]]
 
 
 class NotSavedError(UserError):
-  """The `scores` were computed, but their file was not written."""
+  """Raised when scores were computed but not saved. `scores` holds them."""
 
   scores: Scores
 
@@ -46,7 +46,7 @@ def score(
   """Scores a results file, as `sgcap score` does.
 
   Args:
-    results: captions, in COCO's results format or any other that is read.
+    results: the generated captions, in COCO's results format or another supported one.
     references: the true captions, in any format that training reads.
     metrics: by default BLEU, METEOR, ROUGE-L and CIDEr.
     per_image: a `.json` file for each image's scores.
@@ -114,7 +114,7 @@ def scoring_options(
   vectors: File | None,
   spice_jars: File | None,
 ) -> Scores:
-  """Checks the options of a command, and returns them for `metrics.score_captions`."""
+  """Validates scoring options, and returns them as `score_captions` keywords."""
   names = metric_names(DEFAULT_METRICS if metrics is None else metrics)
   if vectors and not storage.absolute(vectors).is_file():
     raise UserError(f"--vectors is {vectors}, which is not a file.")
@@ -127,7 +127,7 @@ def scoring_options(
 
 @contextlib.contextmanager
 def naming(results: Sequence[File], references: File) -> Iterator[None]:
-  """Adds the files' names to the block's errors."""
+  """Prefixes any `UserError` in the block with the names of the files being scored."""
   try:
     yield
   except UserError as error:
@@ -149,7 +149,7 @@ def _build_tokenizer(target: str) -> Tokenizer:
 
 
 def _write_per_image(file: Path, scores: PerImage, source: object) -> None:
-  """Writes each image's scores, beside other metrics' scores of the same captions."""
+  """Writes per-image scores, merging with earlier scores of the same captions."""
   rows = [{"image_id": coco.json_id(i), **row} for i, row in scores.items()]
   if outputs.is_earlier_output(file, source):
     rows = [old | new for old, new in zip(storage.read_json(file), rows, strict=True)]

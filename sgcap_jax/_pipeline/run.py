@@ -1,4 +1,4 @@
-"""A trained run and prepared data, as the Python API hands them out."""
+"""The Python API's classes for trained runs and prepared data."""
 
 import contextlib
 import copy
@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 
 class _ReadsLater:
-  """Remembers which modules were trusted when it was made, to read files later."""
+  """Captures which modules a config may import, to apply that to later file reads."""
 
   def __init__(self) -> None:
     self._trusting = trust.current()
@@ -76,7 +76,7 @@ class _Stored(_ReadsLater):
     return os.fspath(self.workdir)
 
   def _is_as_stored(self) -> bool:
-    """Tells whether its settings, and the paths of its data, are the workdir's own."""
+    """Tells whether the settings and data paths match those saved in the workdir."""
     config = self._trained.config
     with self._reading():
       changed = configs.differences(self._trained.folder.config(), config)
@@ -84,21 +84,21 @@ class _Stored(_ReadsLater):
     return not inputs and not schema.lacking(Effect.NEUTRAL, changed, config.job)
 
   def history(self) -> list[history.Row]:
-    """The logged steps: `stage`, `step`, `loss`, `validation_loss` and so on."""
+    """Returns the training log: `stage`, `step`, `loss`, `validation_loss` and more."""
     return history.read(self.workdir)
 
   def starts(self) -> list[journal.Start]:
-    """Each start that trained: its `command`, `versions`, `parent` and `seconds`."""
+    """Lists each launch of training: its `command`, `versions`, `parent`, `seconds`."""
     return journal.read(self.workdir)
 
 
 class Run(_Stored):
   """A trained captioner at one checkpoint. `experiment.train` and `open` make one.
 
-  It needs its data only for batches, for `results`, and for scores that are not stored.
+  The data set is read only for batches, `results`, and scores that were not saved.
 
   Attributes:
-    workdir: its folder. A run that is as stored there may stand for this path.
+    workdir: its folder. A run opened without overrides can itself be used as this path.
     config: a copy of its settings.
     checkpoint: the `stage`, `step` and `validation_score` of `params`.
 
@@ -130,17 +130,17 @@ class Run(_Stored):
 
   @property
   def vocabulary(self) -> Vocabulary:
-    """Its words, with its tokeniser."""
+    """The captions' vocabulary, with its tokeniser."""
     return self._trained.vocabulary
 
   @property
   def labels(self) -> Vocabulary:
-    """The labels of its graphs' objects and predicates."""
+    """The vocabulary of the scene graphs' objects and predicates."""
     return self._trained.lexicon.labels
 
   @functools.cached_property
   def captioning(self) -> Captioning:
-    """The model as this machine trains it, with validation's score, for a task."""
+    """The model with its training options and validation scorer, to build a `Task`."""
     return self._trained.captioning(
       lambda captions: self._evaluation.assembly.validation_cider(captions)
     )
@@ -152,14 +152,14 @@ class Run(_Stored):
     return plain.decoder(jax.tree.map(jnp.asarray, self.params))
 
   def checkpoints(self) -> list[Checkpoint]:
-    """The checkpoints that the workdir keeps."""
+    """Lists the checkpoints that are saved in the workdir."""
     with self._reading():
       return self._trained.folder.kept()
 
   def dataset(self, split: str) -> Batches:
-    """A split, for `training.Trainer`. Its `examples` are in the order of `index`.
+    """Returns a split for `training.Trainer`. A batch's `index` indexes `examples`.
 
-    The training split has the batches that the run trained on, with their focuses.
+    The training split includes any focus phrases that the run was trained with.
     """
     assembly = self._evaluation.assembly
     return assembly.training_batches() if split == "train" else assembly.batches(split)
@@ -167,30 +167,30 @@ class Run(_Stored):
   def batches(
     self, split: str, batch_size: int, *, shuffle: bool = False, seed: int = 0
   ) -> Iterator[Batch]:
-    """Each image of a split once, for a `Decoder`. The last batch may be short."""
+    """Yields one epoch of `split`, as `Decoder` inputs. The last batch may be short."""
     for batch in self.dataset(split).batches(batch_size, shuffle=shuffle, seed=seed):
       regions, graph = self.captioning.inputs(batch)
       yield dataclasses.replace(batch, regions=regions, graph=graph)
 
   def scores(self, split: str = "test") -> Scores:
-    """A split's scores: those stored, or else computed and stored."""
+    """Returns a split's saved scores, computing and saving them first if needed."""
     stored = self._stored(split, outputs.SCORES, storage.read_json)
     return stored or self.results(split).scores
 
   def captions(self, split: str = "test") -> dict[str, str]:
-    """The captions that were scored, by image id."""
+    """Returns the model's captions of a split, by image id."""
     stored = self._stored(split, outputs.CAPTIONS, coco.read_results)
     return stored or self.results(split).captions
 
   def results(self, split: str = "test") -> Results:
-    """A split's scores, captions and references."""
+    """Returns a split's scores, captions and references."""
     with self._reading():
       if split not in self._results:
         self._results[split] = self._evaluation.results(split)
       return self._results[split]
 
   def _stored(self, split: str, name: str, read: Callable[[Path], T]) -> T | None:
-    """Reads a stored file of results, if these weights and settings made it."""
+    """Reads a results file. Returns None unless these weights and settings made it."""
     check_choice("The split", split, SPLITS)
     folder = self._trained.folder.results(split)
     file = folder / outputs.SCORES
@@ -218,7 +218,7 @@ class ParserRun(_Stored):
     workdir: its folder.
     config: a copy of its settings.
     model: the Flax module, and `params` its parameters.
-    classes: the names of its labels from 1 on, as `predicates` are of its predicates.
+    classes: the object class names, for ids from 1 on. `predicates` is likewise.
   """
 
   def __init__(self, trained: TrainedModel) -> None:
@@ -230,14 +230,14 @@ class ParserRun(_Stored):
     self.classes, self.predicates = parser.classes, parser.predicates
 
   def scores(self, split: str = "test") -> Scores:
-    """A split's recalls."""
+    """Returns the parser's recall scores on a split."""
     with self._reading():
       if split == "test" and self._is_as_stored():
         return self._parser.scores
       return job.evaluate(self._trained, split)
 
   def dataset(self, split: str) -> Data:
-    """A split, as `structs.GraphBatch`es."""
+    """Returns a split as a data set of `structs.GraphBatch`."""
     with self._reading():
       return job.corpus_for(self._trained, split).batches(split)
 
@@ -254,12 +254,12 @@ class PreparedData(_ReadsLater):
     self._prepared = leaks.without(self._all, ancestors)
 
   def summary(self) -> Scores:
-    """What `sgcap prepare` prints."""
+    """Returns the counts, issues and examples that `sgcap prepare` prints."""
     return prepare.summarise(self._prepared)
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
-    """The words that a run would have."""
+    """The caption vocabulary that a run on these data would use."""
     return Vocabulary(self._lexicon.words.words, self._sources.tokenizer())
 
   @property
@@ -273,11 +273,11 @@ class PreparedData(_ReadsLater):
     return self._lexicon.label_vectors()
 
   def dataset(self, split: str) -> Batches:
-    """A split, with its regions read from disk as they are needed."""
+    """Returns a split, whose regions are read from disk on demand."""
     return Assembly(self._prepared, self._lexicon, self._settings).batches(split)
 
   def export_graphs(self, file: str | os.PathLike[str]) -> None:
-    """Writes the graphs to a `.jsonl` file, but never over another."""
+    """Writes the graphs to a `.jsonl` file, without overwriting a different file."""
     path = outputs.named_file("--export_graphs", file, ".jsonl")
     if not self._sources.uses_graphs:
       raise UserError("These data have no graphs to export.")
@@ -298,10 +298,10 @@ class PreparedGraphs:
     self.classes, self.predicates = self._corpus.vocabulary
 
   def summary(self) -> Scores:
-    """What `sgcap prepare` prints."""
+    """Returns the counts and issues that `sgcap prepare` prints."""
     return self._corpus.summary() | self._corpus.issues()
 
   def dataset(self, split: str) -> Data:
-    """A split, as `structs.GraphBatch`es."""
+    """Returns a split as a data set of `structs.GraphBatch`."""
     check_choice("The split", split, SPLITS)
     return self._corpus.batches(split)

@@ -1,4 +1,4 @@
-"""Assembles a captioner for prepared data: batches, model, tasks and first weights."""
+"""Builds a captioner's batches, model, tasks and initial weights from prepared data."""
 
 import dataclasses
 import functools
@@ -35,12 +35,12 @@ from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
 Shapes = dict[str, tuple[int, ...]]
-_NEW_WORDS_MARGIN = 3  # Together, new words start so many nats below an average word.
+_NEW_WORDS_MARGIN = 3  # New words' total log-probability starts this far below average.
 
 
 @dataclasses.dataclass(frozen=True)
 class Assembly:
-  """Prepared data, with the captioner that reads them."""
+  """Builds a captioner's batches, model and training tasks from prepared data."""
 
   prepared: Prepared
   lexicon: Lexicon
@@ -61,7 +61,7 @@ class Assembly:
     )
 
   def training_batches(self) -> Batches:
-    """Returns the training split, with focuses drawn from its captions if needed."""
+    """Returns the training batches, with focus phrases if `train.focus` is set."""
     train, share = self.batches("train"), self.settings.train.focus
     if not (share and self.captioning.model.can_steer):
       return train
@@ -81,13 +81,13 @@ class Assembly:
 
   @functools.cached_property
   def captioning(self) -> Captioning:
-    """The model and how it is run. Validation's tables are built at their first use."""
+    """The model and its run options. Its validation scorer is built on first use."""
     return make_captioning(
       self.settings, self.lexicon, lambda captions: self.validation_cider(captions)
     )
 
   def first_params(self) -> Params:
-    """Returns the parent's weights, grown for new words, or else random weights."""
+    """Returns the weights of `train.init_from` if it is set, or else random ones."""
     if parent := self.settings.sources.parent:
       return _inherited_params(self, model_in(parent))
     return self.random_params()
@@ -126,7 +126,7 @@ def _mean_score(cider: CiderD, captions: jax.Array) -> jax.Array:
 
 
 def check_fits_parent(settings: CaptionerSettings, parent: Workdir) -> None:
-  """Refuses, without any data, model settings that the parent's weights do not fit."""
+  """Raises if the weights to fine-tune, in `parent`, do not fit `settings`."""
   stored = CaptionerSettings.read(config := parent.config())
   if bool(was := stored.train.focus) != bool(settings.train.focus):
     raise UserError(
@@ -161,10 +161,10 @@ def _different(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
 
 
 def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
-  """Grows the parent's best weights for new words, so that its captions stay.
+  """Loads `parent`'s best weights, and extends them for new words and labels.
 
-  A new word starts as the mean word, whose logit is never the highest (Hewitt 2021).
-  A new label starts as `<unk>`, which is what the parent took it for.
+  A new word gets the mean embedding, so that captions do not change (Hewitt 2021).
+  A new label gets the embedding of `<unk>`, which is how `parent` read it.
   """
 
   def shapes(lexicon: Lexicon) -> Shapes:
@@ -176,7 +176,7 @@ def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
   words = len(ours.words) - len(theirs.words)
   labels = len(ours.labels) - len(theirs.labels)
   params = _flat(parent.params(parent.best()))
-  # An axis belongs to a vocabulary if it grows with it, whatever the model calls it.
+  # To find the vocabulary axes of any model, compare shapes across vocabulary sizes.
   wanted, old = shapes(ours), shapes(theirs)
   old_words = shapes(dataclasses.replace(ours, words=theirs.words))
   if different := _different({name: x.shape for name, x in params.items()}, old):

@@ -36,7 +36,7 @@ from sgcap_jax.data._store import digests
 from sgcap_jax.metrics import _chair
 
 _log = logging.getLogger(__name__)
-_KINDS = {"objects": 1, "attributes": 2, "triples": 3}  # with their tuples' lengths
+_KINDS = {"objects": 1, "attributes": 2, "triples": 3}  # the tuple length of each kind
 _INSTANCE_KEYS = {
   *("images", "annotations", "categories"),
   *("id", "image_id", "category_id", "name", "file_name"),
@@ -48,9 +48,9 @@ class Results:
   """A split's captions and their scores.
 
   Attributes:
-    scores: as in `scores.json`.
-    captions: by image id.
-    references: by image id.
+    scores: the contents of `scores.json`.
+    captions: the generated captions, by image id.
+    references: the reference captions, by image id.
     per_image: each image's `image_id` and scores, in the order of the captions.
   """
 
@@ -68,9 +68,9 @@ def check_settings(settings: CaptionerSettings) -> None:
 
 
 def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
-  """Refuses settings that the weights do not fit, and fits those left to the data.
+  """Validates a model's settings, and fills in those that are inferred from data.
 
-  Returns the model, and the changes from its stored settings that can change a result.
+  Returns the model, and a list of the overridden settings that can affect results.
   """
   check_settings(model.settings)
   config, stored = resolve.fitted(model.config), model.folder.config()
@@ -85,7 +85,7 @@ def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
 
 
 def check_words(prepared: Prepared, run: Workdir) -> None:
-  """Refuses an edited vocabulary in a run of format 1, which has no checksums."""
+  """Raises if the vocabulary of a release 0.1.0 run (no checksums) was edited."""
   if run.description().seal:
     return
   counted = lexicon.count_words(prepared.splits, prepared.sources.data)
@@ -101,9 +101,9 @@ class Evaluation:
   """A trained model with the data to score it on.
 
   Attributes:
-    changes: how its settings and data differ from the run's own. With any, the results
-      get a folder of their own.
-    may_be_read_only: results that cannot be saved are then still returned.
+    changes: how the settings and data differ from those of training. If there are any,
+      the results are saved in a separate folder.
+    may_be_read_only: whether to return results even if they cannot be saved.
   """
 
   model: TrainedModel
@@ -114,7 +114,7 @@ class Evaluation:
 
   @classmethod
   def load(cls, model: TrainedModel) -> "Evaluation":
-    """Prepares the data that a model's settings name, less any images it learned."""
+    """Prepares a model's data, and drops held-out images that it was trained on."""
     model, changes = checked(model)
     sources, run = model.settings.sources, model.folder
     prepared, data_changes = Binding(sources, run).prepare()
@@ -139,7 +139,7 @@ class Evaluation:
     return Assembly(self.prepared, self.model.lexicon, self.model.settings)
 
   def results(self, split: str, again: bool = False) -> Results:
-    """Scores a split and saves the results, or reads them unless `again` is set."""
+    """Scores a split and saves the results. Reuses saved ones, unless `again`."""
     prepared = self.prepared
     check_choice("--split", split, SPLITS)
     if split not in prepared.emptied:
@@ -181,7 +181,7 @@ class Evaluation:
     return self.model.settings.evaluate.vectors or self.prepared.sources.vectors.file
 
   def _method(self, split: str) -> Scores:
-    """Returns the `scoring_method`, with the splits' sizes and any word vectors."""
+    """Describes how `split` is scored, to tell whether saved results still apply."""
     sizes = {name: len(images) for name, images in self.prepared.splits.items()}
     method = {"split": split, "splits": sizes} | scoring_method(self.model)
     if (vectors := self._vectors()) and "WMD" in method["metrics"]:
@@ -209,7 +209,7 @@ class Evaluation:
     )
     per_image = scores.pop("per_image").items()
     rows = [{"image_id": coco.json_id(i), **row} for i, row in per_image]
-    if not prepared.is_benchmark:  # A benchmark has no training captions.
+    if not prepared.is_benchmark:  # Test-only data have no training captions.
       texts = {text for example in prepared.splits["train"] for text in example.tokens}
       trained_on = {tokenizer.join(text.split()) for text in texts}
       novel = sum(caption not in trained_on for caption in captions.values())
@@ -222,7 +222,7 @@ class Evaluation:
 
 
 def scoring_method(model: TrainedModel) -> Scores:
-  """Describes the weights and the settings that decide a model's scores."""
+  """Describes the weights, decoding and metrics that determine a model's scores."""
   edits, decode = model.folder.description().edits, model.settings.decode
   return ({"edited_code": edits} if edits else {}) | {
     "decoding": {"method": decode.method} | search.options_of(decode),
@@ -235,7 +235,7 @@ def scoring_method(model: TrainedModel) -> Scores:
 def _stored_results(
   folder: Path, method: Scores
 ) -> tuple[Scores, dict[str, str], list[Scores]] | None:
-  """Reads the scores, captions and per-image scores that this method stored."""
+  """Reads the results in `folder`, or returns None unless they match `method`."""
   if not all((folder / name).exists() for name in (SCORES, CAPTIONS, PER_IMAGE)):
     return None
   scores = storage.read_json(folder / SCORES)
@@ -246,9 +246,9 @@ def _stored_results(
 
 
 def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) -> bool:
-  """Tells whether these data are new to the run, and no file splits them.
+  """Tells whether the data are a new, unsplit data set, to be scored as a whole.
 
-  All their images are then scored, unless the user changed a setting of the split.
+  It is False if the user asked for a split by changing the split's seed or fractions.
   """
   stored, sources = run.sources(), prepared.sources
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
@@ -265,7 +265,7 @@ def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) ->
 def _grounding_scores(
   examples: Sequence[StoredExample], captions: Mapping[str, str], root: str | None
 ) -> dict[str, Json]:
-  """Computes tuple precision, recall and CHAIR where possible. They need English."""
+  """Computes CHAIR and the scene graphs' precision and recall, for English data."""
   if not retrieval.is_english_enough([example.captions for example in examples]):
     return {}
   scores: dict[str, Json] = {}
@@ -278,7 +278,7 @@ def _grounding_scores(
 
 
 def _tuple_scores(examples: Sequence[StoredExample]) -> dict[str, dict[str, float]]:
-  """Scores the graphs' objects, attributes and triples against the references'."""
+  """Scores the scene graphs against the tuples parsed from reference captions."""
   both, held, stated = (collections.Counter[int]() for _ in range(3))
   for example in examples:
     ours = _tuples(example.graph or Graph.empty())
@@ -304,10 +304,10 @@ def _tuples(graph: Graph) -> set[Tuple]:
 def _annotated(
   examples: Sequence[StoredExample], root: Path
 ) -> dict[str, set[str]] | None:
-  """Returns each image's classes, if COCO's instance files list every image."""
+  """Returns each image's COCO object classes, or None if any image is unannotated."""
   photos = {x.image_id: names.stem(x.file_name) for x in examples}
   wanted, classes = set(photos.values()), dict[str, set[str]]()
-  # The validation files come first, as they are smaller and have Karpathy's images.
+  # Read the validation files first: they are smaller and hold Karpathy's test split.
   for file in sorted(storage.children(root / "annotations"), reverse=True):
     if file.match("instances_*.json") and wanted - classes.keys():
       try:
@@ -318,7 +318,7 @@ def _annotated(
 
 
 def _read_instances(file: Path) -> dict[str, set[str]]:
-  """Reads the classes in each photograph, unless they are not COCO's 80 classes."""
+  """Reads each image's object classes. Returns {} unless the file uses COCO's 80."""
 
   def without_outlines(entry: dict[str, Json]) -> dict[str, Json]:
     return {key: entry[key] for key in _INSTANCE_KEYS.intersection(entry)}

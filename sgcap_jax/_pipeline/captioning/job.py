@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 def run(
   config: ConfigDict, workdir: Workdir, parallel: Parallel | None = None
 ) -> tuple[TrainedModel, dict[str, evaluate.Results]]:
-  """Does whatever is left to do. Returns the model, and its results by split."""
+  """Runs or resumes a captioner's job. Returns the model and its results by split."""
   parallel = parallel or Parallel(config.train.parallel)
   devices, parent = parallel.devices, config.train.init_from
   with Journal(workdir.path, devices, parent).kept() as journal:
@@ -58,7 +58,7 @@ def run(
 def _prepare(
   config: ConfigDict, workdir: Workdir, parallel: Parallel
 ) -> tuple[ConfigDict, Prepared]:
-  """Prepares the data. Returns the config, completed from them, and the data."""
+  """Prepares the data. Returns the config, with inferred keys set, and the data."""
   settings = CaptionerSettings.read(config)
   sources = settings.sources
   binding = Binding(sources, workdir)
@@ -126,7 +126,7 @@ def _train(
 def _first_params(
   assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
 ) -> Params:
-  """Returns the parameters that a stage starts from, or their shapes if it resumes."""
+  """Returns a stage's initial parameters, or only their shapes if it will resume."""
   stored = workdir.saved(stage)
   if earlier:  # If all its checkpoints are damaged, this stage can start again.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
@@ -190,18 +190,18 @@ def _warn_of_cuts(captions: list[str], max_length: int) -> None:
 def _open(
   workdir: Workdir, config: ConfigDict, prepared: Prepared, trained_on: TrainedOn
 ) -> None:
-  """Writes a new run's files into the workdir, or updates those of a started run."""
+  """Creates a new run's files in `workdir`, or updates them when resuming."""
   config = ancestry.pinned(config, prepared.fingerprints)
   train = prepared.splits["train"]
   if workdir.is_started():
     evaluate.check_words(prepared, workdir)
     if (workdir.results("test") / outputs.SCORES).exists():
-      # Once the run is scored, it keeps the decoding settings that it was scored with.
+      # Keep the saved decoding settings, so that they still match the saved scores.
       scoring = ("decode.", "evaluate.metrics", "evaluate.vectors")
       stored = workdir.config()
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
     workdir.resume(config)
-    if not workdir.has_frequencies():  # A run begun in format 1 has none.
+    if not workdir.has_frequencies():  # Release 0.1.0 saved no n-gram frequencies.
       ngrams = DocumentFrequencies.of(encoded(train, workdir.lexicon().words))
       workdir.save_frequencies(ngrams)
     return

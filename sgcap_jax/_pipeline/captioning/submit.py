@@ -76,7 +76,7 @@ def _listed(path: Path) -> dict[str, Record]:
 
 
 def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
-  """Writes the zip file of both splits' captions, and returns a report of it."""
+  """Writes the zip of val2014 and test2014 captions, and returns a summary."""
   _log.warning("%s", SERVER_IS_CLOSED)
   model, changes = evaluate.checked(model)
   changes += model.checkpoint_changes()

@@ -35,20 +35,20 @@ _LOG_EVERY = 500  # photographs
 
 
 def feature_map(backbone: _backbones.Backbone, pixels: jax.Array) -> jax.Array:
-  """Maps one image's [S, S, 3] pixels to the [rows, columns, D] map for a parser."""
+  """Computes one image's [rows, columns, D] feature map from its [S, S, 3] pixels."""
   return backbone(pixels[None]).fine[0]
 
 
 class CachedMaps(Batched[GraphBatch]):
-  """A parser's batches, with feature maps in place of pixels.
+  """A parser's batches, with cached backbone feature maps in place of pixels.
 
-  A map is a float16 file that is named after its photograph's hash, so that runs
-  share it whatever their splits.
+  Each map is a float16 file named by its photograph's hash, so runs with different
+  splits can share it.
 
   Args:
     photos: the batches with pixels.
     hashes: the hash of each image's photograph.
-    folder: the folder for the maps of one backbone, at one size.
+    folder: the cache folder, which is specific to a backbone and an image size.
   """
 
   def __init__(self, photos: GraphBatches, hashes: Sequence[str], folder: Path) -> None:
@@ -62,7 +62,7 @@ class CachedMaps(Batched[GraphBatch]):
     return len(self._names)
 
   def complete(self, backbone: str) -> None:
-    """Computes the maps that are missing. Each host takes a share."""
+    """Computes the missing feature maps, dividing the work among the hosts."""
     positions = list({name: i for i, name in enumerate(self._names)}.values())
     self._compute(hosts.share(positions), backbone)
     hosts.wait()
@@ -101,16 +101,16 @@ def _read(file: Path) -> np.ndarray:
 
 class _Contents(NamedTuple):
   splits: dict[str, list[AnnotatedImage]]
-  annotated: dict[str, int]  # the number of each split's relations, with any labels
+  annotated: dict[str, int]  # relations per split, including out-of-vocabulary ones
   classes: list[str]
   predicates: list[str]
-  left_out: dict[str, int]  # the number of images, by the reason
+  left_out: dict[str, int]  # the number of dropped images, by reason
 
 
 class GraphFiles:
-  """The annotated graphs under a parser's `data.root`, which are read at first use.
+  """The scene-graph annotation files in a parser's `data.root`, read on demand.
 
-  `key` is the config key that names that folder, for messages.
+  Error messages refer to that folder by the config key `key`.
   """
 
   def __init__(self, data: ParserDataSettings, key: str = "data.root") -> None:
@@ -142,7 +142,7 @@ class GraphFiles:
 
 @dataclasses.dataclass(frozen=True)
 class GivenGraphs:
-  """Annotated images that a program has made, with their photographs by image id."""
+  """Annotated images that are passed in from Python, with their files by image id."""
 
   images: Sequence[AnnotatedImage]
   photos: Mapping[str, Path] = dataclasses.field(default_factory=dict)
@@ -161,15 +161,16 @@ class GivenGraphs:
 
 
 class Corpus:
-  """A parser's graphs, read lazily: a finished parser needs only the `fingerprints`.
+  """The annotated graphs that a parser is trained and tested on.
+
+  They load lazily, since a trained parser needs only their hashes (`fingerprints`).
 
   Args:
     settings: the parser's settings.
-    graphs: by default, the files that its `data` section names.
-    held_out: the identifiers of images that may only be tested on.
-    vocabulary: a finished parser's classes and predicates.
-    seen: for a split to be scored, the identifiers of the images that a finished parser
-      has learned from.
+    graphs: the annotations; by default, the files that `settings.data` names.
+    held_out: the identifiers of images to exclude from training and validation.
+    vocabulary: a trained parser's classes and predicates, to use instead of new ones.
+    seen: by split, the identifiers of images to drop since the parser trained on them.
   """
 
   def __init__(
@@ -237,10 +238,10 @@ class Corpus:
     return photos
 
   def _split(self, left_out: dict[str, int]) -> dict[str, list[AnnotatedImage]]:
-    """Splits the usable images, and counts the others in `left_out` by the reason."""
+    """Splits the usable images, and counts dropped ones by reason in `left_out`."""
     data, images = self._data, list(self._annotations.images)
     unrelated = {x.image_id for x in images if not x.graph.predicates}
-    # The split comes before the search for photographs, so that all parsers share it.
+    # Split before dropping images without photographs, so all parsers get one split.
     images = _leave_out(images, unrelated, "without relations", left_out)
     if data.fold and any(image.split for image in images):
       raise UserError(
@@ -300,13 +301,13 @@ class Corpus:
     return self._contents.classes, self._contents.predicates
 
   def is_split_by_ids_alone(self) -> bool:
-    """Tells whether neither GQA's files nor copied photographs decide any split."""
+    """Tells whether the split uses neither GQA's split files nor duplicate photos."""
     copies = list(self._photo_hashes.values())
     is_given = self._graphs.is_gqa and any(x.split for x in self._annotations.images)
     return not is_given and len(set(copies)) == len(copies)
 
   def seen_images(self) -> tuple[list[str], list[str]]:
-    """Lists the COCO ids of the training and validation images, and their other ids."""
+    """Returns the training and validation images' COCO ids, and their other ids."""
     images = [x for name in ("train", "val") for x in self._contents.splits[name]]
     others = {i for x in images for i in self._identifiers[x.image_id] - {x.coco_id}}
     return sorted({x.coco_id for x in images if x.coco_id}), sorted(others)
@@ -324,7 +325,7 @@ class Corpus:
     return GraphBatches(self._contents.splits[split], *self.vocabulary, None, 0)
 
   def inputs(self, split: str) -> GraphBatches | CachedMaps:
-    """Batches a split as a run reads it: as feature maps, with `regions.cache`."""
+    """Batches a split as model input: cached feature maps if `regions.cache` is on."""
     if not self.reads_pixels or not self._regions.cache:
       return self.batches(split)
     photos, regions = self.fingerprints["photos"], self._regions
@@ -338,7 +339,7 @@ class Corpus:
     return maps
 
   def _shown(self, split: str) -> dict[str, str]:
-    """Maps each image to the one whose photograph it gets: itself, unless shuffled."""
+    """Maps each image id to itself, or to another id if `data.shuffle_photos` is on."""
     ids = [image.image_id for image in self._contents.splits[split]]
     if not self._data.shuffle_photos:
       return dict(zip(ids, ids, strict=True))
@@ -367,7 +368,7 @@ class Corpus:
 def _leave_out(
   images: list[AnnotatedImage], ids: Collection[str], why: str, counts: dict[str, int]
 ) -> list[AnnotatedImage]:
-  """Returns the images without those of these ids, which it adds to `counts[why]`."""
+  """Drops the images whose id is in `ids`, and adds their number to `counts[why]`."""
   kept = [image for image in images if image.image_id not in ids]
   counts[why] = counts.get(why, 0) + len(images) - len(kept)
   return kept

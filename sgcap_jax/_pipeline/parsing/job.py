@@ -1,4 +1,4 @@
-"""Trains a parser's proposals and then its relations, and scores its recalls."""
+"""Trains a scene-graph parser (box proposals, then relations) and scores its recall."""
 
 import dataclasses
 import functools
@@ -41,11 +41,11 @@ _MEASURED_IMAGES = 32
 _log = logging.getLogger(__name__)
 _CUTOFF = 50
 _COMPARED = f"PredCls/R@{_CUTOFF}"
-_MOST_COUNTS = 10**8  # A baseline's table of so many counts takes about a gigabyte.
+_MOST_COUNTS = 10**8  # A frequency baseline with this many counts takes about 1 GB.
 
 
 def key_of(config: ConfigDict, corpus: Corpus) -> str:
-  """Hashes the settings and the data that decide a parser's weights."""
+  """Hashes the settings, code and data that determine a parser's weights."""
   settings = configs.flatten(config.to_dict())
   keys = schema.lacking(schema.Effect.RESUMABLE, settings, "parsing")
   deciding = {key: settings[key] for key in keys}
@@ -56,7 +56,7 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
 def run(
   config: ConfigDict, corpus: Corpus, workdir: Workdir, parallel: Parallel | None = None
 ) -> TrainedParser:
-  """Trains and scores a parser, or goes on from where its workdir stopped."""
+  """Trains and scores a parser, resuming from `workdir` if it was interrupted."""
   configs.check_trainable(config)
   config = ancestry.pinned(config, corpus.fingerprints)
   settings = ParserSettings.read(config)
@@ -91,13 +91,13 @@ def run(
 
 
 def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser | None:
-  """Starts the workdir or checks it. Returns its parser, if that is finished."""
+  """Creates or validates `workdir`. Returns its parser if training is complete."""
   fingerprints = corpus.fingerprints
   if workdir.is_started():
     stages.check_same_settings(config, workdir, PARSER_STAGES)
     stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
     finished = TrainedParser.find(workdir.parser)
-    if finished and finished.has_settings(config):  # If not, it trains for longer.
+    if finished and finished.has_settings(config):  # Otherwise, training continues.
       return finished
     check_same_splits(corpus, workdir)
     corpus.summary()  # The graphs are read and checked before anything is written.
@@ -135,7 +135,7 @@ def _train(
     fc_layers = backbone.fully_connected
     if not settings.regions.cache:
       frozen["backbone"] = backbone.convolutions()
-    # Only the leader measures, as hosts might round differently and so hash apart.
+    # One host measures for all, since rounding differences would change checksums.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
@@ -159,9 +159,9 @@ def _train(
 def _measure_channels(
   backbone: _backbones.Backbone, train: Batched[GraphBatch]
 ) -> np.ndarray:
-  """Measures the [2, D] mean and deviation by which feature maps are standardised.
+  """Returns the [2, D] channel means and deviations that standardise feature maps.
 
-  On raw maps the GRUs saturate. VGG-16's stay raw, as its fc6 expects.
+  Raw maps saturate the GRUs. VGG-16's maps are left raw, since its fc6 expects that.
   """
   rows = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
   if (batch := train.load(rows)).features is None:
@@ -176,7 +176,7 @@ def _measure_channels(
 
 
 def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
-  """Refuses a run of release 0.1.0 whose graphs would now be split differently."""
+  """Raises if release 0.1.0 began the run and split its graphs differently."""
   if not workdir.description().seal and not corpus.is_split_by_ids_alone():
     raise UserError(
       f"{workdir.path} was begun by release 0.1.0, which split these graphs otherwise, "
@@ -186,7 +186,7 @@ def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
 
 
 def corpus_for(model: TrainedModel, split: str) -> Corpus:
-  """Returns graphs in a parser's labels, without images of `split` that it learned."""
+  """Loads graphs to score a trained parser on, keeping held-out splits unseen."""
   check_choice("--split", split, SPLITS)
   parser = model.parser
   assert parser is not None
@@ -204,7 +204,7 @@ def corpus_for(model: TrainedModel, split: str) -> Corpus:
 
 
 def evaluate(model: TrainedModel, split: str) -> Scores:
-  """Scores a finished parser on a split of the graphs that its settings name."""
+  """Scores a trained parser on one split of the data in its config."""
   parser, workdir, config = model.parser, model.folder, model.config
   assert parser is not None
   configs.check_can_evaluate(workdir.config(), config)
@@ -226,7 +226,7 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
 
 @dataclasses.dataclass(frozen=True)
 class _Scorer:
-  """Scores a parser's `weights`, which are its parameters and its frozen networks."""
+  """Scores a parser. `weights` holds its parameters and its frozen networks."""
 
   settings: ParserSettings
   corpus: Corpus
@@ -301,7 +301,7 @@ class _Scorer:
 def ranks_of_batch(
   parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
 ) -> tuple[Array, Array, Array]:
-  """Returns each true triple's rank in each mode, with its predicate and its mask."""
+  """Returns the ground-truth triples' ranks in every mode, predicates and mask."""
   ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
   places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
   return places, graph.predicates, graph.relation_mask

@@ -1,4 +1,4 @@
-"""Gets a captioner its parser: the one named, the one it carries, or a new one."""
+"""Loads or trains the scene-graph parser that a captioner needs."""
 
 import logging
 import textwrap
@@ -38,7 +38,7 @@ Or do without, if regions.source is detr, grid or files:
 def check_has_parser(
   sources: Sources, workdir: Workdir | None
 ) -> ParserSettings | None:
-  """Returns the settings of the parser that is needed, or raises if none can be had."""
+  """Returns the settings of any parser that the run needs. Raises if none is set."""
   graphs = sources.graphs
   if not sources.needs_parser:
     return None
@@ -70,7 +70,7 @@ def obtain_parser(
   root: Path,
   held_out: Mapping[str, Record],
 ) -> tuple[TrainedParser | None, list[str]]:
-  """Returns any parser that is needed, and notes on whether it saw `held_out`."""
+  """Loads or trains any needed parser, with notes on its overlap with `held_out`."""
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
@@ -110,7 +110,7 @@ def _carried(workdir: Workdir | None) -> TrainedParser | None:
 
 
 def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
-  """Returns the parser that this captioner or its parent was trained with.
+  """Returns the parser saved with this captioner, or with the one it fine-tunes.
 
   It returns None if the settings now name another parser.
   """
@@ -121,7 +121,7 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
   was, now = (
     (x.graphs.parser, x.graphs.root, x.parser) for x in (workdir.sources(), sources)
   )
-  # The stored paths are the leader's, and another host may mount them elsewhere.
+  # Compare on the leader host, since other hosts may mount the saved paths elsewhere.
   is_other = hosts.on_leader(lambda: was != now)
   return None if is_other else _carried(workdir)
 
@@ -129,9 +129,9 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
 def _has_moved(
   carried: TrainedParser, config: ConfigDict, workdir: Workdir | None
 ) -> bool:
-  """Tells whether `graphs.root` only moved since an earlier release trained a parser.
+  """Tells whether an older release's parser is reusable after `graphs.root` moved.
 
-  That release hashed other settings, so comparing the parser's `key` cannot tell.
+  Older releases computed the parser's `key` differently, so keys cannot be compared.
   """
   if not workdir or workdir.has_todays_rules():
     return False
@@ -143,7 +143,7 @@ def _has_moved(
 def _train(
   sources: Sources, workdir: Workdir | None, root: Path, held_out: Collection[str]
 ) -> TrainedParser:
-  """Trains the parser in a workdir among the prepared data, which runs share."""
+  """Trains a parser, or reuses one. It is cached in `data.dir` for other runs."""
   try:
     config = configs.for_parser(sources, root)
     settings = ParserSettings.read(config)

@@ -1,4 +1,4 @@
-"""From photographs to their captions, with nothing but a trained model."""
+"""Captions photographs with a trained model, without its training data."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ Focus = str | Sequence[str] | Mapping[str, Json]
 
 
 class Describer:
-  """Decodes and scores captions for batches of perceived photographs."""
+  """Decodes and scores captions, given photographs' extracted regions and graphs."""
 
   def __init__(self, model: TrainedModel) -> None:
     self._model, self._sources = model, model.settings.sources
@@ -48,7 +48,7 @@ class Describer:
     self._search = model.search(self._parallel)
 
   def focus_ids(self, focus: Focus | None) -> np.ndarray | None:
-    """Turns a focus as a user gives it into the word ids that the model reads."""
+    """Encodes `focus`, the phrase that a caption should be about, as word ids."""
     if focus is None:
       return None
     if not self._model.takes_focus():
@@ -64,7 +64,7 @@ class Describer:
     return FocusWords(self.vocabulary)
 
   def with_graph(self, seen: Perceived, given: GivenGraph) -> Perceived:
-    """Replaces a photograph's graph by the user's, if the model can read that."""
+    """Replaces the graph in `seen` with `given`. Raises if the model cannot read it."""
     if not self._sources.uses_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
@@ -72,7 +72,7 @@ class Describer:
     graph = descriptions.read_graph(given, seen.size)
     if any(graph.attributes) and not self._sources.graphs.attributes:
       raise UserError("This run was trained without graphs.attributes: it reads none.")
-    # A label of the photograph's own graph is taken, however rare it is.
+    # Accept labels from the predicted graph too, even if they are out of vocabulary.
     known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
     descriptions.check_fits(graph, known, self._sources.graphs.limits)
     return dataclasses.replace(seen, graph=graph)
@@ -85,10 +85,10 @@ class Describer:
     start: int | None,
     focus: np.ndarray | None,
   ) -> list[Description]:
-    """Captions a batch. `count` and `seed` are as a `PhotoCaptioner` takes them.
+    """Captions a batch. With `count`, each photograph gets that many captions.
 
-    A photograph's samples depend on its position, counted from `start`. With None,
-    every photograph gets the samples that it would get alone.
+    Sampling is seeded by `seed` and each photograph's index, counted from `start`. If
+    `start` is None, every index is 0, so results do not depend on the batching.
     """
     batch = self._batch(photos, start)
     if focus is not None:
@@ -110,7 +110,7 @@ class Describer:
       ranked = [
         {"caption": texts[i], "log_prob": float(log_probs[i])}
         for i in order
-        if captions[i, 0] != PAD  # A small vocabulary may have no more captions.
+        if captions[i, 0] != PAD  # A tiny vocabulary may give fewer than `count`.
       ]
       graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
       if count:
@@ -122,7 +122,7 @@ class Describer:
   def log_probs(
     self, photos: Sequence[Perceived], texts: Sequence[Sequence[str]]
   ) -> list[list[np.ndarray]]:
-    """Scores the tokens of equally many captions of each photograph in a batch."""
+    """Returns token log-probabilities for `texts`, equally many per photograph."""
     batch = self._batch(photos, 0)
     ids = [[[*self.vocabulary.encode(text), EOS] for text in image] for image in texts]
     longest = max((len(caption) for image in ids for caption in image), default=1)
@@ -146,7 +146,7 @@ class Describer:
     ]
 
   def _batch(self, photos: Sequence[Perceived], start: int | None) -> Batch:
-    """Pads a batch to a power of two on each device, so that few sizes are compiled."""
+    """Builds a batch, padded to a power of two per device to limit recompilation."""
     devices = len(self._parallel.devices)
     size = devices * _power_of_two(-(-len(photos) // devices))
     rows = np.minimum(np.arange(size), len(photos) - 1)
@@ -192,11 +192,11 @@ class PhotoCaptioner:
   image, a uint8 array ([H, W, 3] or [H, W]), or what `perceive` returned for one.
 
   Attributes:
-    vocabulary: its words.
+    vocabulary: the words that the model can write.
 
   Example:
     captioner = inference.load("run")
-    print([found.caption for found in captioner(["photo.jpg", "photo.jpg"])])
+    print([result.caption for result in captioner(["photo.jpg", "photo.jpg"])])
     seen = captioner.perceive("photo.jpg")
     print(captioner(seen, count=3).captions)
     print(captioner.log_probs(seen, "a red circle").sum())
@@ -214,7 +214,7 @@ class PhotoCaptioner:
   def perceive(self, photo: list[Given] | tuple[Given, ...]) -> list[Perceived]: ...
 
   def perceive(self, photo: Given | Iterable[Given]) -> Perceived | list[Perceived]:
-    """Runs the vision networks once, for any number of captions of a photograph."""
+    """Extracts a photograph's regions and graph, for reuse across captioning calls."""
     seen = list(itertools.chain.from_iterable(self._batches(photo)))
     return seen[0] if is_one(photo) else seen
 
@@ -255,8 +255,8 @@ class PhotoCaptioner:
       photo: a photograph, or a list of them.
       count: asks for a `RankedDescription` with this many captions. The beam widens to
         hold them, and diverse beam search has a group for each.
-      seed: for `decode.method=sample`, which otherwise draws anew on each call.
-      graph: read in place of each photograph's own: a `Description`, a `data.Graph`, a
+      seed: the seed for `decode.method=sample`. By default, each call is random.
+      graph: a graph to replace the predicted one: a `Description`, a `data.Graph`, a
         line of `--export_graphs`, or `objects` and `triples` as they are printed. An
         object may be its label, and a triple `"dog, on, sofa"`.
       focus: what the caption should be about: an object such as `"red car"`, a triple
@@ -278,10 +278,10 @@ class PhotoCaptioner:
   def log_probs(
     self, photo: Given | Sequence[Given], caption: str | Sequence[str]
   ) -> np.ndarray | list[np.ndarray]:
-    """The log-probability of each token of a caption: its words, and then its end.
+    """Returns the log-probability of each word of `caption`, and of the end token.
 
-    Their sum is the caption's `log_prob`. A word that the run lacks counts as `<unk>`.
-    Several captions, several photographs, or as many of each, give a list.
+    Their sum is the caption's `log_prob`. An unknown word counts as `<unk>`.
+    A list of captions, of photographs, or of both (paired up) returns a list.
     """
     texts = [caption] if isinstance(caption, str) else list(caption)
     if is_one(photo):

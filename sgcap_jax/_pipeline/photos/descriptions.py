@@ -1,4 +1,4 @@
-"""Prints graphs and captions, and reads the graphs and focuses that users give."""
+"""Formats graphs and captions for output, and parses users' graphs and topics."""
 
 import dataclasses
 import difflib
@@ -29,14 +29,14 @@ _ADVICE = "Give one object, as in 'red car', or one triple, as in 'dog, on, sofa
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-  """What was found in a photograph.
+  """A photograph's caption and scene graph.
 
   Attributes:
     caption: in lower case, without punctuation.
     objects: best first, each with its `label`, `attributes`, `score` and `box`: left,
       top, right and bottom in pixels of the upright photograph, or None if it has none.
     triples: best first, each with its `subject`, `predicate`, `object` and `score`,
-      and the `pair` of their positions in `objects`.
+      and the `pair` of their indices in `objects`.
   """
 
   caption: str
@@ -46,11 +46,11 @@ class Description:
 
 @dataclasses.dataclass(frozen=True)
 class RankedDescription(Description):
-  """A `Description` with the several captions that a `count` asks for.
+  """A `Description` with several ranked captions, returned when `count` is given.
 
   Attributes:
-    captions: best first, each with its `caption` and `log_prob`. Beam search ranks them
-      with `decode.length_penalty`, which `log_prob` leaves out, and consensus by votes.
+    captions: best first, each with its `caption` and `log_prob`. The order may differ
+      from `log_prob`'s: beam search adds a length penalty, and consensus uses votes.
   """
 
   captions: Entries
@@ -86,18 +86,18 @@ def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
 
 GivenGraph = Mapping[str, Json] | Description | Graph
 _LISTS = ("objects", "triples", "relations")
-# The commands print these keys beside a graph, so a graph given back may have them.
+# The commands' output has these extra keys. Ignoring them lets it be used as input.
 _IGNORED_KEYS = ("image_id", "file_name", "file", "caption", "captions", "drawing")
 _OBJECT_KEYS = ("label", "attributes", "score", "box")
 _RELATION_KEYS = ("subject", "predicate", "object", "score", "pair")
-_DEPTH = 4  # A graph's lists nest so deeply, down to an object's box.
+_DEPTH = 4  # the nesting depth of a graph's JSON, down to an object's box
 
 
 def read_graph(given: GivenGraph, size: Size) -> Graph:
-  """Reads a user's graph of a photograph of this size, keeping its order.
+  """Parses a user's scene graph for a photograph of `size`, keeping its order.
 
-  Boxes are pixels beside `triples`, as the commands print them, and fractions beside
-  `relations`, as `--export_graphs` writes them, unless `width` and `height` are given.
+  Boxes are in pixels if the graph has `triples`, and in fractions if it has
+  `relations`. If it has `width` and `height`, boxes are relative to those instead.
   """
   if isinstance(given, Graph):
     return checked_graph(given, "graph.")
@@ -144,7 +144,7 @@ def read_graph(given: GivenGraph, size: Size) -> Graph:
 
 
 def _as_json(value: object, depth: int) -> Json:
-  """Makes NumPy's and JAX's numbers and arrays, tuples and mappings into JSON's."""
+  """Converts arrays, tuples and mappings to plain JSON types, `depth` levels deep."""
   if isinstance(value, np.generic | np.ndarray | jax.Array):
     return value.tolist()
   if depth and isinstance(value, Mapping):
@@ -163,7 +163,7 @@ def _check_keys(item: Json, known: Collection[str], where: str) -> None:
 
 
 def _box(item: Json, frame: list[float], where: str) -> np.ndarray:
-  """Reads an object's box as fractions. Without one, it is the whole image."""
+  """Reads an object's box as fractions of `frame`. The default is the whole image."""
   if item.get("box") is None:
     return boxes.whole(1)[0]
   return boxes.checked([boxes.corners(item, "box", where)], frame, where)[0]
@@ -179,7 +179,7 @@ def _score(item: Json, where: str) -> float:
 
 
 def _relation(item: Json, labels: list[str], where: str) -> tuple[int, str, int]:
-  """Reads a relation, whose subject and object are labels or positions.
+  """Parses a relation into (subject index, predicate, object index).
 
   A label that is not yet in `labels` is appended, unless the relation has a `pair`.
   """
@@ -217,7 +217,7 @@ def _position(label: str, stated: Json, labels: list[str], where: str) -> int:
 
 
 def check_fits(graph: Graph, known: Collection[str], limits: tuple[int, int]) -> None:
-  """Refuses a graph of which a captioner would read only a part."""
+  """Raises if `graph` exceeds the size `limits` or has a label outside `known`."""
   for what, count, most in (
     ("objects", len(graph.labels), limits[0]),
     ("triples", len(graph.predicates), limits[1]),
@@ -239,7 +239,7 @@ def check_fits(graph: Graph, known: Collection[str], limits: tuple[int, int]) ->
 
 
 def read_focus(given: Json) -> tuple[str, ...]:
-  """Reads a focus as an object's words, or as a triple's three parts."""
+  """Parses a caption's desired topic into (object,) or (subject, predicate, object)."""
   if isinstance(given, Mapping) and "label" in given:
     return (fields.label(given, "label", "focus"),)
   if not isinstance(given, str):
@@ -274,7 +274,7 @@ def _split_phrase(text: str) -> tuple[str, ...]:
     nouns.reverse()  # A passive names its subject last.
   first = next(x for x in nouns if x.text == subject)
   last = next(x for x in reversed(nouns) if x.text == target)
-  # Other attributes stand apart from their noun, as in "the dog on the sofa is black".
+  # An attribute may be separated from its noun, as in "the dog on the sofa is black".
   attached = {(x.text, attribute) for x in nouns for attribute in x.attributes}
   apart = [x for x in stated if len(x) == 2 and x not in attached]
   return _described(first, apart), predicate, _described(last, apart)

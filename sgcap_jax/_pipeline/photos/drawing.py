@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _LOCK = threading.Lock()
 _SIDE, _MARGIN, _CAPTION_LINE = 800, 16, 38  # All sizes in this file are in pixels.
-_CELL = np.array([176, 112])  # The room of one node of the graph.
+_CELL = np.array([176, 112])  # the width and height of one graph node's grid cell
 _WIDEST_LABEL = 126
 _BASELINE = 0.27  # A text's baseline lies this share of its size below its middle.
 _MOST_OBJECTS, _MOST_TRIPLES = 8, 7
@@ -64,7 +64,7 @@ _CROSSING, _THROUGH_NODE, _OFF_CENTRE = 4.0, 12.0, 0.05
 
 
 class _Shown(NamedTuple):
-  """The part of a graph that is drawn. Its triples index its `objects`."""
+  """The part of a graph that is drawn. Its triples hold indices into `objects`."""
 
   objects: Entries
   names: list[str]
@@ -75,15 +75,15 @@ class _Shown(NamedTuple):
 def draw(
   photo: Photo, description: GivenGraph, full_size: Size | None = None
 ) -> Image.Image:
-  """Draws the photograph with its boxes, beside its graph, over any caption.
+  """Draws the photograph with its boxes, its scene graph and any caption.
 
   It shows the seven best triples, and eight objects at most. Any thread may call it,
   and it changes none of Matplotlib's settings.
 
   Args:
-    photo: in any form that a captioner takes, or a reduced copy.
-    description: from a captioner or a parser, or any graph that a captioner takes.
-    full_size: for a reduced copy, the size of the one that was described.
+    photo: the photograph, in any form that a captioner takes. It may be downscaled.
+    description: a captioner's or parser's output, or any graph that a captioner takes.
+    full_size: the original's width and height, if `photo` is downscaled.
   """
   image = load_photo(photo, _upright)
   with _LOCK:
@@ -93,7 +93,7 @@ def draw(
 def draw_svg(
   photo: Photo, description: GivenGraph, full_size: Size | None = None
 ) -> str:
-  """Draws what `draw` does as SVG, whose text and shapes can be edited."""
+  """Returns the same picture as `draw`, as SVG with editable text and shapes."""
   image = load_photo(photo, _upright)
   with writing_svg():
     return compose(image, description, full_size).svg()
@@ -103,7 +103,7 @@ def draw_svg(
 def writing_svg() -> Iterator[None]:
   """Locks Matplotlib, which is not thread-safe, and hides its warnings about fonts."""
   with _LOCK, warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "Glyph .* missing")  # A viewer has its own fonts.
+    warnings.filterwarnings("ignore", "Glyph .* missing")  # SVG viewers supply fonts.
     yield
 
 
@@ -112,7 +112,7 @@ def _upright(photo: Path | Image.Image) -> Image.Image:
 
 
 def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
-  """Converts a description or a graph to the form in which the commands print it."""
+  """Converts a description or graph to a dict of `objects` and `triples`."""
   parts = vars(description) if isinstance(description, Description) else description
   if isinstance(parts, Mapping) and all(
     isinstance(entries := parts.get(name), list)
@@ -123,7 +123,7 @@ def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
   graph = descriptions.read_graph(description, size)
   printed = descriptions.printed(graph, size, has_boxes=True)
   for item in printed["objects"]:
-    if item["box"] == [0, 0, *size]:  # In a graph, the whole image means no box.
+    if item["box"] == [0, 0, *size]:  # A whole-image box stands for no box.
       item["box"] = None
   return {**(parts if isinstance(parts, Mapping) else {}), **printed}
 
@@ -230,8 +230,8 @@ class _Canvas:
   def svg(self) -> str:
     """Returns the figure as SVG.
 
-    Matplotlib keeps text as text, and its ids constant, only by global settings. So the
-    text is written here, and nothing is clipped, since a clip path has a random id.
+    Matplotlib needs global settings for editable text and reproducible ids. To avoid
+    them, this writes the text elements itself and disables clipping, which adds ids.
     """
     from matplotlib.backends.backend_svg import FigureCanvasSVG
 
@@ -267,7 +267,7 @@ class _Canvas:
     room: int,
     **style: object,
   ) -> Text:
-    """Adds centred text, which is shrunk and then cut short to a width of `room`."""
+    """Adds centred text, shrinking and then truncating it to fit `room` pixels."""
     words = escaped(" ".join(words.split()))[:300]
     font = dict(family=self._fonts, size=size, style="normal", weight="normal")
     plain = dict(color=_INK, ha="center", va="center", parse_math=False, usetex=False)
@@ -280,7 +280,7 @@ class _Canvas:
     return text
 
   def boxes(self, shown: _Shown, scale: float, frame: Size) -> None:
-    """Draws the objects' boxes, each with its name as near its top left as fits."""
+    """Draws the objects' boxes, each labelled near its top-left corner."""
     from matplotlib.patches import Rectangle
 
     taken: list[np.ndarray] = []  # Each tag's centre, half width and half height.
@@ -312,7 +312,7 @@ class _Canvas:
   def graph(
     self, shown: _Shown, places: np.ndarray, edges: list[tuple[int, int]]
   ) -> None:
-    """Draws the objects and then the predicates at their places, and joins them."""
+    """Draws the object and predicate nodes at `places`, and the edges between them."""
     from matplotlib.patches import FancyArrowPatch
 
     nodes = []
@@ -356,7 +356,7 @@ class _Canvas:
 
 
 def _lay_out(nodes: int, edges: Sequence[tuple[int, int]]) -> np.ndarray:
-  """Finds each node's [column, row] by seeded annealing. Edges tend to point right."""
+  """Places nodes on a grid by simulated annealing. Returns each [column, row]."""
   lengths, passes, crosses = _tables()
   starts, ends = np.array(edges, int).reshape(-1, 2).T
   off_centre = _OFF_CENTRE * np.square(_CELLS - _CELLS.mean(axis=0)).sum(axis=1)
@@ -383,15 +383,15 @@ def _lay_out(nodes: int, edges: Sequence[tuple[int, int]]) -> np.ndarray:
 
 @functools.cache
 def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-  """Tabulates the L lines from any cell to any cell.
+  """Precomputes layout costs for all L possible edges between two grid cells.
 
-  Returns each line's cost [L], whether it passes through a cell [L, cells], and whether
-  it crosses another line [L, L].
+  Returns each edge's cost [L], whether it passes through a cell [L, cells], and whether
+  it crosses another edge [L, L].
   """
   a, b = np.repeat(_CELLS, len(_CELLS), axis=0), np.tile(_CELLS, (len(_CELLS), 1))
   step = b - a
   squared = np.square(step).sum(axis=1)
-  x, y = np.moveaxis(_CELLS - a[:, None], -1, 0)  # Each cell, from a line's start.
+  x, y = np.moveaxis(_CELLS - a[:, None], -1, 0)  # cell offsets from each edge's start
   along = (x * step[:, :1] + y * step[:, 1:]) / np.maximum(squared, 1)[:, None]
   side = x * step[:, 1:] - y * step[:, :1]
   passes = (along > 0) & (along < 1) & (side**2 < 0.22 * squared[:, None])

@@ -1,1 +1,1 @@
-"""Fills the stores of captions, regions and graphs."""
+"""Prepares and caches a captioner's captions, regions and graphs."""

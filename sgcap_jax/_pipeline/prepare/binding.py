@@ -1,8 +1,8 @@
-"""Binds a started run to the data that it was trained on, whichever release read them.
+"""Keeps an existing run on the data that it was trained on, across releases.
 
-The rules by which files become captions and splits improve between releases. A run
-whose files are unchanged therefore reads its own stores, and not those files. If its
-stores are gone, it takes today's records only if they match all that the run kept.
+Releases differ in how they parse and split caption files. So if the files are
+unchanged, an older run reads its cached data instead. If that cache is gone, the files
+are parsed again, and the result must agree with what the workdir has saved.
 """
 
 import collections
@@ -39,7 +39,7 @@ from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 _PLACES = ("data.root", "data.captions", "regions.files", "graphs.files")
-# These keys say where files lie, or act on records after they have been stored.
+# These config keys do not affect cached data: they are paths, or apply after loading.
 _NOT_STORED = (
   *_PLACES,
   *("data.dir", "data.download", "data.genome", "data.min_count", "data.max_length"),
@@ -49,7 +49,7 @@ _CAPTION_KEYS = (
   *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),
   *("data.split_seed", "data.val_fraction", "data.test_fraction"),
 )
-# A fingerprint's inputs with these names are facts about files, and not files.
+# Fingerprint inputs with these names are hashes of derived values, not of files.
 _DERIVED = re.compile(
   r"the (files'|photographs'|images).*|their copies|features|data\..*"
 )
@@ -57,12 +57,12 @@ _DIGEST_LENGTH = 24
 
 
 class Binding:
-  """Prepares the data of `sources` for a run, which may be absent or not yet started.
+  """Prepares the data of `sources`, reusing the cached data of `run` if it exists.
 
   Attributes:
-    files: reads the user's files, or has the run's stores in their place.
-    has_own_files: the run's caption files are known to be unchanged, or are gone.
-      If it is False, only comparing fingerprints can tell.
+    files: the importer, which reads the user's files or the run's cached data.
+    has_own_files: True if the run's caption files are known to be unchanged or deleted.
+      If False, the caller must compare fingerprints to detect changes.
   """
 
   def __init__(self, sources: Sources, run: Workdir | None) -> None:
@@ -99,7 +99,7 @@ class Binding:
       self.files.kept = Kept(stores, photos, is_whole and not changed_keys)
 
   def prepare(self, plan: TrainingForecast | None = None) -> tuple[Prepared, list[str]]:
-    """Returns the data, and the ways in which they differ from a started run's."""
+    """Returns the data, and a list of how they differ from the run's original data."""
     run = self._run
     prepared = preparation.prepare(self._sources, run, self.files, plan)
     if not (run and run.is_started()):
@@ -113,7 +113,7 @@ class Binding:
 
 
 def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
-  """Lists the changed settings that decide what a store holds."""
+  """Lists the config keys that differ and that affect the cached data."""
 
   def sections(x: Sources) -> ConfigDict:
     names = ("data", "regions", "detector", "graphs", "parser")
@@ -124,7 +124,7 @@ def _changed_keys(stored: Sources, sources: Sources) -> list[str]:
 
 
 def _files_are_gone(stored: Sources, sources: Sources) -> bool:
-  """Tells whether the settings name the run's own files, and none of them exists."""
+  """Tells whether the data paths are the same as in `stored`, but none exists now."""
   places = [sources[key] for key in _PLACES]
   if places != [stored[key] for key in _PLACES] or sources.data.download:
     return False
@@ -132,7 +132,7 @@ def _files_are_gone(stored: Sources, sources: Sources) -> bool:
 
 
 class _Search:
-  """Looks on disk for the files that a fingerprint lists, by their names and hashes.
+  """Finds a fingerprint's input files on disk, by name and content hash.
 
   Attributes:
     photos: the photographs that have been found so far, by image id.
@@ -162,7 +162,7 @@ class _Search:
     hashes = digests.of_many(candidates, self._files.data_dir)
     by_hash = dict(zip(hashes, candidates, strict=True))
     for _, image_id, digest in wanted:
-      # Files of one name have their hashes joined, and a photograph's may have a note.
+      # A digest concatenates same-named files' hashes. Text after a space is a note.
       parts = textwrap.wrap(digest.partition(" ")[0], _DIGEST_LENGTH)
       if not all(part in by_hash for part in parts):
         return False
@@ -171,7 +171,7 @@ class _Search:
     return True
 
   def _joint_hashes(self) -> Iterator[str | None]:
-    """Hashes each set of input files as one, as a fingerprint of many files does."""
+    """Yields one combined hash each for the caption, region and graph files."""
     files = self._files
     for find in (lambda: files.caption_files, files.find_regions, files.find_graphs):
       with contextlib.suppress(UserError):
@@ -180,7 +180,7 @@ class _Search:
 
 
 def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
-  """Names the parts of these data that contradict what the run's workdir holds."""
+  """Yields the names of the parts of `prepared` that differ from `run`'s data."""
   sources, words, trained_on = prepared.sources, run.lexicon().words, run.trained_on()
   if trained_on and trained_on.own != leaks.training_images(prepared):
     yield "training images"
@@ -188,7 +188,7 @@ def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
     ngrams = DocumentFrequencies.of(lexicon.encoded(prepared.splits["train"], words))
     if frequencies_hash(ngrams) != frequencies_hash(run.frequencies()):
       yield "training captions"
-  elif not sources.parent and (  # A fine-tuned run has its parent's words too.
+  elif not sources.parent and (  # A fine-tuned run also has inherited words.
     words.words != lexicon.count_words(prepared.splits, sources.data).words
   ):
     yield "training captions"
@@ -201,10 +201,9 @@ def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
 
 
 def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> None:
-  """Refuses settings that give other regions than a run's, before any is computed.
+  """Raises if `sources` would give different region features than `run` trained on.
 
-  The message names the flags that restore the run's own. Graphs may come from another
-  source, unless `graphs_too` is set.
+  It extracts no features. The graph settings are compared too if `graphs_too` is set.
   """
   stored, fingerprints = run.sources(), run.fingerprints()
   was: dict[str, object] = {"regions.source": stored.regions.source}
@@ -212,7 +211,7 @@ def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> 
     for kind in ("regions", "graphs") if graphs_too else ("regions",):
       settings = fingerprints[kind].settings if kind in fingerprints else {}
       was |= {key: value for key, value in settings.items() if "." in key}
-    was.pop("graphs.label_map", None)  # It is stored as applied, not as typed.
+    was.pop("graphs.label_map", None)  # Its saved form differs from the config's.
     if stored.regions.source in ("detr", "rpn", "parser"):
       was["regions.count"] = stored.regions.count
   if sources.uses_graphs != stored.uses_graphs:

@@ -1,4 +1,4 @@
-"""Fills the stores of regions and graphs by running their sources on every image."""
+"""Computes and caches the region features and scene graphs of every image."""
 
 import collections
 import functools
@@ -48,10 +48,10 @@ def fill_stores(
   plan: TrainingForecast | None = None,
   imported_regions: Store | None = None,
 ) -> dict[Source, Store]:
-  """Fills the store of each source whose records follow from a photograph alone.
+  """Runs each per-photograph extraction step, and returns each step's cache.
 
-  It first checks that the disk has room for them, and for the checkpoints of the
-  `plan`, whose size depends on the regions: those computed, or `imported_regions`.
+  It first checks that the disk has room for the caches and for the checkpoints that
+  `plan` forecasts. `imported_regions` is used only to estimate the checkpoints' size.
   """
   names = [f"{path.name} (image {image_id})" for image_id, path in paths.items()]
   hashes = photo_files.fingerprints(list(paths.values()), data_dir, perception.decoding)
@@ -72,7 +72,7 @@ def fill_stores(
   regions = imported_regions.fingerprint.settings if imported_regions else None
   regions = perception.regions.settings if perception.regions else regions
   forecast.check_disk(parts + (plan.later_parts(regions, 0) if plan else []))
-  if plan:  # Timing its steps takes a while, so the disk is checked first.
+  if plan:  # This may time training steps, which is slow, so it follows the disk check.
     parts += plan.later_parts(regions, sum(x.to_compute for x in left.values()))
   for position, source in enumerate(waiting):
     report = functools.partial(_report, parts[position:], left[source].to_compute)
@@ -88,7 +88,7 @@ def _fill(
   decoding: photos.Decoding,
   timer: forecast.ImageTimer,
 ) -> None:
-  """Writes a source's store, while threads decode the photographs ahead of it."""
+  """Runs `source` on every photograph and caches the output. Threads decode ahead."""
   rows = {image_id: row for row, image_id in enumerate(paths)}
 
   def read(image_id: str) -> Inputs:
@@ -105,13 +105,13 @@ def _fill(
 
 
 def _report(parts: Sequence[Part], images: int, seconds_each: float, done: int) -> None:
-  """Logs the forecast, once `done` of the first part's images have been timed."""
+  """Logs the time left, given that `parts[0]` has processed `done` of `images`."""
   seconds = seconds_each * max(0, images / hosts.count() - done)
   forecast.report([parts[0]._replace(seconds=seconds), *parts[1:]])
 
 
 def _record_bytes(source: Source) -> int:
-  """Estimates the size of an image's record: float16 features and float32 boxes."""
+  """Estimates the bytes cached per image: a graph, or float16 features and boxes."""
   if source.kind == "graphs":
     return _GRAPH_BYTES
   count, width = source.settings["count"], source.settings["width"]
@@ -133,9 +133,9 @@ def fill_retrieved(
   images: Mapping[str, Record],
   regions: Store,
 ) -> tuple[Store, GraphIndex]:
-  """Retrieves a graph for each image in a store of regions. Returns the index too.
+  """Builds each image's graph from similar images' captions, and caches the graphs.
 
-  A started run uses its own index, and a new one indexes its training images.
+  Returns the cache and the retrieval index. An existing run reuses its saved index.
   """
   rows = {image_id: row for row, image_id in enumerate(regions.ids)}
   families = _families(files, {i: images[i] for i in regions.ids})
@@ -158,7 +158,7 @@ def fill_retrieved(
   fingerprint = Fingerprint(source.settings, inputs)
   store = Store(builders.SgcapGraphs, files.data_dir, fingerprint, files.origin)
   if not store.is_complete():
-    # An image that is not in the index, such as a held-out one, may have family there.
+    # No image may retrieve from its group or near-duplicates, even if it is held out.
     barred = dict.fromkeys(regions.ids, np.zeros(0, int))
     for members in families:
       barred |= dict.fromkeys(members, index.rows_of(map(feature, members)))
@@ -172,7 +172,7 @@ def fill_retrieved(
 
 
 def _captions_to_index(images: Mapping[str, Record]) -> dict[str, list[str]]:
-  """Returns the English captions of as many training images as an index may hold."""
+  """Returns the English captions of up to `MOST_IMAGES` training images, by id."""
   ids = [i for i, image in images.items() if image["split"] == "train"]
   ids = sorted(ids, key=lambda i: hashed_fraction(i, "index"))[: retrieval.MOST_IMAGES]
   if not ids:
@@ -195,9 +195,9 @@ def _captions_to_index(images: Mapping[str, Record]) -> dict[str, list[str]]:
 
 
 def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
-  """Gathers related images, so that none gets its graph from another's captions.
+  """Groups the ids of related images, which must not retrieve each other's captions.
 
-  Images are related if they share a group, or if their photographs are near copies.
+  Images are related if they share a `group` value or are near-duplicates.
   """
   groups = collections.defaultdict(list)
   for image_id, image in images.items():
@@ -215,7 +215,7 @@ def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
 
 
 def _numbered(ids: Sequence[str], families: list[list[str]]) -> np.ndarray | None:
-  """Gives the images of each family one number. Returns None if all are apart."""
+  """Returns a group number for each id, or None if no two ids share a group."""
   rows = {image_id: row for row, image_id in enumerate(ids)}
   numbers = np.arange(len(ids), dtype=np.int32)
   for members in families:

@@ -1,4 +1,4 @@
-"""Fills the stores of captions, graphs and regions from users' files."""
+"""Imports a user's caption, graph and region files into on-disk caches."""
 
 import functools
 import logging
@@ -41,18 +41,18 @@ class _Survey(TypedDict):
   """Facts about the captions that are cached, so that they need not be read again."""
 
   has_triples: bool
-  images: captions.Records  # It is empty if the files give every split.
-  open: list[str]  # the ids of the images that no file puts in a split
-  lists: list[int]  # the positions of the `candidates` that give splits
+  images: captions.Records  # empty if the files already define all splits
+  open: list[str]  # the ids of the images that no file assigns to a split
+  lists: list[int]  # the indices of the `CaptionFiles.candidates` that are split lists
 
 
 class Kept(NamedTuple):
-  """A started run's own stores, which take the place of its files.
+  """An existing run's cached data, which are read instead of the original files.
 
   Attributes:
-    stores: the store of its captions, and any of its regions and graphs.
-    photos: those of its photographs that are still there, by image id.
-    is_whole: these are all the stores that are needed, so no file is read.
+    stores: the caches of its captions and, if available, of its regions and graphs.
+    photos: the paths of its photographs that still exist, by image id.
+    is_whole: True if `stores` has everything that the run needs, so no file is read.
   """
 
   stores: dict[str, Store]
@@ -96,7 +96,7 @@ class _CaptionReader:
     facts = {"the photographs' folders": photos.folders, "their copies": photos.copies}
     hashes = {name: digests.of_value(value) for name, value in facts.items() if value}
     inputs = self._inputs | hashes
-    # Only lists that give splits are hashed. A look-alike, such as a log, may change.
+    # Hash only real split lists. Other candidates, such as logs, may change freely.
     candidates = self.caption_files.candidates
     lists = [x.path for i, x in enumerate(candidates) if i in self.survey["lists"]]
     for name, digest in input_hashes(lists, self.data_dir).items():
@@ -110,7 +110,7 @@ class _CaptionReader:
     )
 
   def _triples_as_graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
-    """Makes graphs of the triples beside the captions, if `paths` are those files."""
+    """Builds graphs from the caption files' triples, if `paths` are those files."""
     if paths != self.caption_files.captions or not self.survey["has_triples"]:
       return []
     images = captions.read_files(self.caption_files, self.new_issues())
@@ -158,7 +158,7 @@ class _CaptionReader:
 
   @functools.cached_property
   def _photographs(self) -> captions.Photographs:
-    """The photographs' folders and copies, if a split is left to be chosen."""
+    """The photographs' folders and duplicates, if needed to assign missing splits."""
     data, root = self._sources.data, self.root
     if not root or data.source == "scenes" or not (images := self.survey["images"]):
       return captions.Photographs()
@@ -174,7 +174,7 @@ class _CaptionReader:
 
 
 class Importer(_CaptionReader):
-  """Imports a captioner's files into stores, which keep the issues that were found."""
+  """Imports a captioner's files into caches, along with any problems found in them."""
 
   def find_graphs(self) -> graph_files.GraphFiles | None:
     settings = self._sources.graphs
@@ -204,11 +204,11 @@ class Importer(_CaptionReader):
 
   @functools.cached_property
   def images(self) -> dict[str, Record]:
-    """All the records of the captions store."""
+    """Every captioned image's file name, split and captions, by image id."""
     return self.captions.read(self.captions.ids)
 
   def subset(self) -> tuple[dict[str, Record], dict[str, Fingerprint]]:
-    """Returns the images in `data.subset`, and the fingerprint of any file used."""
+    """Returns the images in `data.subset`, and the hash of any file that defines it."""
     data, in_genome, fingerprints = self._sources.data, set(), {}
     if data.subset in subsets.OF_GENOME:
       file = self._image_data()
@@ -232,7 +232,7 @@ class Importer(_CaptionReader):
     )
 
   def graphs(self, files: graph_files.GraphFiles) -> Store:
-    """Imports the files' graphs into a store, under the ids of the captioned images."""
+    """Imports and caches the graphs in `files`, keyed by the captions' image ids."""
     settings: Record = {"graphs.source": "files"}
     if self._sources.graphs.attributes:
       settings["graphs.attributes"] = True
@@ -290,7 +290,7 @@ class Importer(_CaptionReader):
     return graph
 
   def regions(self, files: RegionFiles, images: Mapping[str, Record]) -> Store:
-    """Imports these images' regions into a store. `data.skip_bad` may drop some."""
+    """Imports and caches the regions of `images`. `data.skip_bad` may drop some."""
     known: sizes.Sizes = {}
     if files.has_boxes and not files.has_sizes:
       known = sizes.known(images, self.root, self.data_dir)

@@ -1,4 +1,4 @@
-"""Keeps images that weights have learned from out of the splits that score them."""
+"""Keeps a model's training images out of its validation and test splits."""
 
 import dataclasses
 import logging
@@ -27,12 +27,12 @@ _PHOTO_INPUT = re.compile(r"(.*) \(image (.*)\)")
 
 
 def identify(prepared: Prepared, split: str) -> image_hashes.Identifiers:
-  """Returns the identifiers of a split's images."""
+  """Maps each image id in `split` to hashes that identify it across data sets."""
   examples, hashes = prepared.splits[split], prepared.photo_hashes
   # COCO's images are identified by their ids, so their pixels need not be hashed.
   ids = (x.image_id for x in examples if not names.coco_id(x.file_name))
   files = {hashes[i]: prepared.photos[i] for i in ids if i in hashes}
-  is_drawn = prepared.sources.data.source == "scenes"  # Their bytes never vary.
+  is_drawn = prepared.sources.data.source == "scenes"  # File hashes suffice for these.
   pixels = {} if is_drawn else copies.pixel_hashes(files, prepared.data_dir)
   identifiers = {}
   for x in examples:
@@ -44,18 +44,18 @@ def identify(prepared: Prepared, split: str) -> image_hashes.Identifiers:
 
 
 def training_images(prepared: Prepared) -> list[str]:
-  """Returns the identifiers of all the training images, as a workdir stores them."""
+  """Returns the identifying hashes of all training images, as one list."""
   return joined(identify(prepared, "train"))
 
 
 def photo_of_input(name: str) -> tuple[str, str | None]:
-  """Splits a fingerprint's `NAME (image ID)`. A plain file's name has no id."""
+  """Splits "a.jpg (image 7)" into ("a.jpg", "7"). Other names give (name, None)."""
   match = _PHOTO_INPUT.fullmatch(name)
   return (match[1], match[2]) if match else (name, None)
 
 
 def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
-  """Returns the identifiers of the images that a run's ancestors learned from."""
+  """Identifies the training images of the runs that this run is fine-tuned from."""
   if workdir and workdir.is_started():
     return learned.ancestors if (learned := workdir.trained_on()) else []
   if not sources.parent:
@@ -65,10 +65,10 @@ def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
 
 
 def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
-  """Returns the identifiers of the images that a trained run must not be scored on.
+  """Returns the identifiers of the images to exclude when scoring `run`.
 
-  On its own data these are only its ancestors' images. An image that the data's owner
-  put in the test split stays there, with a note, even if it copies a training image.
+  On new data, these are all the images that the weights were trained on. On the run's
+  original data, its splits are respected, so only earlier runs' images are excluded.
   """
   sources, old, new = prepared.sources, run.fingerprints(), prepared.fingerprints
   is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
@@ -79,7 +79,7 @@ def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
 
 
 def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
-  """Drops the validation and test images that have one of the `learned` identifiers."""
+  """Drops the validation and test images whose identifiers are in `learned`."""
   if not learned:
     return prepared
   splits, notes = dict(prepared.splits), list(prepared.notes)
@@ -96,12 +96,12 @@ def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
 
 
 def with_note_on_ancestors(prepared: Prepared, run: Workdir) -> Prepared:
-  """Adds a note if a run of format 1 holds out images that its ancestors learned."""
+  """Adds a warning if a fine-tuned 0.1.0 run is scored on images seen in training."""
   if run.trained_on() or not run.sources().parent:
     return prepared
   try:
     learned = trained_on(run, prepared.sources).ancestors
-  except UserError:  # The run must open whatever has become of its ancestors.
+  except UserError:  # The run must still open if the earlier runs are unreadable.
     return prepared
   if not (count := sum(len(shared(identify(prepared, x), learned)) for x in _HELD_OUT)):
     return prepared
@@ -114,7 +114,7 @@ def with_note_on_ancestors(prepared: Prepared, run: Workdir) -> Prepared:
 
 
 def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
-  """Returns the images that a run learned from. For format 1, it works them out."""
+  """Returns a run's training images, reconstructing the list if it was not saved."""
   if stored := run.trained_on():
     return stored
   data_dir = builders.data_dir(sources.data.dir)
@@ -130,7 +130,7 @@ def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
 
 
 def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
-  """Identifies a run's images, except those that it is known to have held out."""
+  """Reconstructs a run's training images: all but those known to be held out."""
   fingerprints, identifiers, held_out = run.fingerprints(), {}, set()
   for fingerprint in fingerprints.values():
     for name, photo in fingerprint.inputs.items():
@@ -146,7 +146,7 @@ def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
       more = for_captioner(image["file_name"], image["captions"])
       identifiers[image_id] = identifiers.get(image_id, set()) | more
       held_out |= {image_id} if image["split"] in _HELD_OUT else set()
-  elif not identifiers:  # Every image counts, as its split may have changed.
+  elif not identifiers:  # Count every image, since the splits may have changed.
     try:
       images = Importer(run.sources()).images
     except UserError as error:

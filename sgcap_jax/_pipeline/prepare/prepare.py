@@ -40,16 +40,16 @@ _EXAMPLES, _TRIPLES, _DUPLICATES = 3, 5, 10
 
 @dataclasses.dataclass
 class Prepared:
-  """A captioner's data, joined by image id. `prepare` fills them in, step by step.
+  """A captioner's data, joined by image id. `prepare` fills in the fields.
 
   Attributes:
-    stores: the captions, and the regions and graphs if they are used.
-    fingerprints: those of the stores, and of the user's word vectors.
-    notes: what a reader of the scores should know.
-    photos: each image's photograph, if a source reads them.
-    index: the index that the graphs were retrieved from.
-    emptied: the splits that lost all their images, since weights had learned them.
-    is_benchmark: each split is the whole of another data set.
+    stores: the caches of the captions, and of the regions and graphs if they are used.
+    fingerprints: the settings and input hashes of each cache, and of any word vectors.
+    notes: caveats to report with the scores.
+    photos: each image's file, if the run reads pixels.
+    index: the retrieval index, if the graphs were retrieved from captions.
+    emptied: the splits left empty because the model had trained on all their images.
+    is_benchmark: True for a test-only data set, where every split holds all the images.
   """
 
   sources: Sources
@@ -67,7 +67,7 @@ class Prepared:
   is_benchmark: bool = False
 
   def fit_lexicon(self) -> Lexicon:
-    """Counts the words and labels that a new run on these data has."""
+    """Builds the word and label vocabularies for a new run on these data."""
     parent = self.sources.parent
     return Lexicon.fit(
       self.splits, self.sources, model_in(parent).lexicon() if parent else None
@@ -80,9 +80,9 @@ def prepare(
   files: Importer | None = None,
   plan: TrainingForecast | None = None,
 ) -> Prepared:
-  """Fills each store that is missing or stale. The cheap steps come first.
+  """Prepares the data, rebuilding missing or stale caches. Cheap steps come first.
 
-  A `workdir` may hold the parser, which then need not be trained again.
+  If `workdir` holds a trained parser, it is reused.
   """
   files = files or Importer(sources)
   root, data_dir = files.root, files.data_dir
@@ -181,7 +181,7 @@ def _import(data: Prepared, files: Importer, images: Images) -> Images:
 
 
 def _take_stores(data: Prepared, kept: Kept, images: Images) -> Images:
-  """Takes over a started run's own stores, and returns the images that they hold."""
+  """Adds an existing run's caches to `data`, and returns the images that they cover."""
   data.stores.update(kept.stores)
   data.photos.update(kept.photos)
   data.issues.add(kept.stores["captions"].issues)
@@ -198,7 +198,7 @@ def _take_stores(data: Prepared, kept: Kept, images: Images) -> Images:
 def _chosen(
   images: Images, given_graphs: Store | None, sources: Sources, issues: DataIssues
 ) -> Images:
-  """Selects the images that `graphs.missing` and `data.max_images` leave."""
+  """Filters `images` according to `graphs.missing` and `data.max_images`."""
   most, missing = sources.data.max_images, sources.graphs.missing
   if given_graphs is None:
     return _select(images, most)
@@ -221,7 +221,7 @@ def _word_vectors(sources: Sources, data_dir: Path) -> dict[str, Fingerprint]:
 
 
 def _notes_on_copies(images: Images, hashes: dict[str, str]) -> list[str]:
-  """Warns of held-out photographs that are copies of training photographs."""
+  """Returns a warning if held-out photographs duplicate training photographs."""
   trained = {hashes[i] for i in hashes if images[i]["split"] == "train"}
   held_out = (i for i in hashes if images[i]["split"] != "train")
   if not (copies := [images[i]["file_name"] for i in held_out if hashes[i] in trained]):
@@ -239,7 +239,7 @@ def _only(images: Images, ids: Container[str], issues: DataIssues) -> Images:
 
 
 def _select(images: Images, most: int | None) -> Images:
-  """Keeps at most so many images of each split. A larger sample holds a smaller."""
+  """Samples up to `most` images per split. Raising `most` only adds images."""
   kept: set[str] = set()
   for split in SPLITS:
     ids = [image_id for image_id, image in images.items() if image["split"] == split]
@@ -250,7 +250,7 @@ def _select(images: Images, most: int | None) -> Images:
 def _with_graphs(
   images: Images, store: Store, policy: str, issues: DataIssues
 ) -> Images:
-  """Refuses, skips or keeps images without a graph, as `graphs.missing` says."""
+  """Handles images without a graph by `policy`: "error", "skip" or "empty"."""
   present = set(store.ids)
   missing = [image_id for image_id in images if image_id not in present]
   if missing and policy == "error" and not issues.skips:
@@ -270,7 +270,7 @@ def _with_graphs(
 def _join(
   images: Images, stores: dict[str, Store], sources: Sources
 ) -> dict[str, list[StoredExample]]:
-  """Makes each split's examples, with their graphs trimmed and perhaps corrupted."""
+  """Builds each split's examples, applying the graph limits and `graphs.corrupt`."""
   records = stores["graphs"].read(list(images)) if "graphs" in stores else None
   region_ids = stores["regions"].ids if "regions" in stores else ()
   rows = {i: row for row, i in enumerate(region_ids)}
@@ -321,7 +321,7 @@ def summarise(prepared: Prepared) -> Record:
 
 
 def export_graphs(prepared: Prepared, path: Path) -> None:
-  """Writes the prepared images' graphs as stored, and never over another file."""
+  """Writes the cached graphs as JSON lines, without overwriting a different file."""
   ids = [example.image_id for split in prepared.splits.values() for example in split]
   records = prepared.stores["graphs"].read(ids)
   lines = graph_lines.lines((i, graph_from_record(x)) for i, x in records.items())
@@ -355,7 +355,7 @@ def _counts(
 
 
 def _duplicates(prepared: Prepared) -> Record | None:
-  """Counts the sets of photographs with the same bytes, if photographs are read."""
+  """Counts groups of byte-identical photographs, or returns None if none is read."""
   if not (hashes := prepared.photo_hashes):
     return None
   copies = collections.defaultdict(list)

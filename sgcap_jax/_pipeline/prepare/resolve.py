@@ -1,4 +1,4 @@
-"""Resolves the settings that a config leaves to its data, its devices or the hub."""
+"""Fills in the config keys that are inferred from the data or the devices."""
 
 import collections
 import copy
@@ -18,29 +18,29 @@ from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
 
 _log = logging.getLogger(__name__)
-_FOCUS = 0.3  # the share of the training captions that get a focus
+_FOCUS = 0.3  # the share of training captions that are paired with a focus phrase
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
 _HIGHEST_MIN_COUNT = 5
 _FEW_CAPTIONS = 200  # With fewer captions than this, every word is kept.
 _UNCUT = 0.99  # the share of the training captions that must fit data.max_length
-_SPARE_WORDS = 4  # Decoded captions may be so much longer than training captions.
+_SPARE_WORDS = 4  # Decoded captions may be this many words longer than training ones.
 _EPOCHS = _VALIDATIONS = 15
-_MOST_NEW = 0.1  # Fine-tuning is gentle if at most this share of the words is new.
-_CPU_PIECE = 16  # More images at once take more memory, and gain a CPU little speed.
+_MOST_NEW = 0.1  # With at most this share of new words, fine-tuning uses a low rate.
+_CPU_PIECE = 16  # On a CPU, larger microbatches cost memory and gain little speed.
 
 
 class _Schedule(NamedTuple):
   learning_rate: float
-  fewest_steps: int  # A small model needs so many to learn a few images.
+  fewest_steps: int  # A small model needs this many steps even on a tiny data set.
 
 
 _FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
-  """Chooses a value from the data for each open key except `decode.min_length`."""
+  """Infers unset config keys from the training data, except `decode.min_length`."""
   if not (open_keys := [x for x in configs.open_keys(config) if x != _MIN_LENGTH]):
     return config
   config, files = copy.deepcopy(config), Importer(Sources.of(config))
@@ -59,7 +59,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
   if config.decode.max_length is None:
     length = config.data.max_length + _SPARE_WORDS
-    if parent := config.train.init_from:  # The parent's captions must still fit.
+    if parent := config.train.init_from:  # Allow the initial model's length too.
       length = max(length, model_in(parent).config().decode.max_length)
     config.decode.max_length = min(length, schema.MAX_LENGTH)
   _fit_schedule(config, len(images[: config.data.max_images]), captions)
@@ -69,7 +69,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
 
 
 def without_data(config: ConfigDict) -> ConfigDict:
-  """Gives the keys that are left to the data the values that COCO would give them."""
+  """Fills in the keys that are normally inferred from the data, with COCO's values."""
   config = copy.deepcopy(config)
   if config.graphs.source == "auto":
     config.graphs.source = _named_graph_source(config.graphs) or "captions"
@@ -80,7 +80,7 @@ def without_data(config: ConfigDict) -> ConfigDict:
 
 
 def _named_graph_source(graphs: ConfigDict) -> str | None:
-  """Returns the source that a user's code or parser in the `graphs` section implies."""
+  """Returns the `graphs.source` implied by a custom maker or a parser, if any."""
   if graphs.maker.target:
     return "own"
   return "parser" if graphs.parser or graphs.root else None
@@ -102,7 +102,7 @@ def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:
-  """Chooses epochs and a learning rate, which are low if a parent knows the words."""
+  """Fills in the epochs and learning rate, lower when fine-tuning on known words."""
   schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
   if parent := config.train.init_from:
     known = set(model_in(parent).lexicon().words.words)
@@ -119,7 +119,7 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
-  """Chooses `train.accumulate` to suit the devices. It changes no result."""
+  """Sets gradient accumulation, if unset, to suit the devices. Results are the same."""
   config = copy.deepcopy(config)
   if config.train.accumulate is None:
     rows = math.ceil(config.train.batch_size / devices)
@@ -132,8 +132,8 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
 def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
   """Chooses `decode.min_length`, if it is None, from these tokenised captions.
 
-  It is half the words of the shortest captions, but at least two if those have two.
-  Every config leaves it None, so it is chosen apart from `fitted`, after all checks.
+  The value is half the shortest captions' length, but at least 2 if they are that long.
+  This is not part of `fitted`, which would then read the data before any checks ran.
   """
   if config.decode.min_length is not None:
     return config
@@ -145,7 +145,7 @@ def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
 
 
 def _min_count(captions: list[list[str]]) -> int:
-  """Returns the highest `data.min_count` that leaves few words unknown."""
+  """Returns the highest `data.min_count` that turns at most 2% of words into <unk>."""
   if len(captions) < _FEW_CAPTIONS:
     return 1
   counts = np.array([*collections.Counter(w for c in captions for w in c).values()])
