@@ -1,1 +1,1 @@
-"""Finds and reads captions, and gives each image its split."""
+"""Finds and reads captions, and assigns each image to train, val or test."""

@@ -1,8 +1,8 @@
-"""Finds a data set's files of captions and of splits, in one listing of its folder.
+"""Finds a data set's caption files and split files, listing each folder only once.
 
-The known layouts are tried in order, and the first that matches any files is used. If
+The known folder layouts are tried in order, and the first with any matches is used. If
 it matches several unrelated sets of files, an error names them. `split_lists` then
-looks among the remaining files for lists of each split's images.
+searches the remaining files for lists of each split's images, such as `train.txt`.
 """
 
 import collections
@@ -44,7 +44,7 @@ the layouts of docs/data.md, such as captions.csv:
   file_name,caption
   dog.jpg,A dog runs along the beach.""",
 }
-# The files of published data sets are known by their names, in these folders.
+# COCO's and Flickr's standard files are looked up by name in these subfolders.
 _FOLDERS = ("", "annotations", "splits", "Flickr8k_text", "flickr30k_images")
 _COCO_YEARS = [
   (f"captions_train{x}.json", f"captions_val{x}.json") for x in (2014, 2017)
@@ -59,12 +59,12 @@ _FLICKR_8K_LISTS = [f"Flickr_8k.{word}Images.txt" for word in ("train", "dev", "
 
 @dataclasses.dataclass(frozen=True)
 class CaptionFile:
-  """A file of captions, with what its name and its place say about them."""
+  """A caption file, with the split and photograph locations that its path implies."""
 
   path: Path
   split: str | None = None
-  photo: str | None = None  # the photograph that the file is named after, from the root
-  folders: tuple[str, ...] = ()  # where, under the root, its photographs may be
+  photo: str | None = None  # for `dog.txt`, the path of `dog.jpg` relative to the root
+  folders: tuple[str, ...] = ()  # subfolders of the root that may hold its photographs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +74,13 @@ class CaptionFiles:
   Attributes:
     files: the files of captions.
     is_coco: whether the ids in these files are COCO's, and not the user's own numbers.
-    is_named: whether the user named the captions' file. Nearby lists may then be
-      meant for other captions.
-    karpathy_file: `dataset_coco.json`, if it is read for its splits alone.
+    is_named: whether the user chose the caption file explicitly. Nearby split lists may
+      then belong to other captions.
+    karpathy_file: `dataset_coco.json`, if it supplies only splits and not captions.
     karpathy_lists: Karpathy's lists of held-out images, each with its split.
-    named_lists: the other lists whose names tell their splits.
-    candidates: files that look like lists. They count only if they name the images.
-    shards: the files of TFDS's data set, if the captions are in those.
+    named_lists: other split lists, recognised by file names such as `train.txt`.
+    candidates: possible split lists, used only if their entries match the images.
+    shards: the TFDS shard files, if the captions come from TFDS.
   """
 
   files: list[CaptionFile]
@@ -103,13 +103,13 @@ class CaptionFiles:
     return bool(self.karpathy_lists or (self.is_coco and has_file))
 
   def paths(self) -> list[Path]:
-    """Lists the files that are certain to be read, and so not the `candidates`."""
+    """Lists the files that are certain to be read, which excludes `candidates`."""
     lists = filter(None, [self.karpathy_file, *self.karpathy_lists, *self.named_lists])
     return [*self.captions, *self.shards, *lists]
 
 
 def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
-  """Finds the captions under `root`, unless their file is named, and their splits."""
+  """Finds the caption and split files under `root`. `captions` overrides the search."""
   if root and not root.is_dir():
     raise UserError(f"data.root is {root}, which is no folder.\n{_HOW_TO_GET[source]}")
   if captions and not captions.is_file():
@@ -153,19 +153,19 @@ def nothing_found(root: Path | None, source: str) -> UserError:
 
 
 def coco_annotations(root: Path | None) -> list[Path]:
-  """Finds COCO's own files of captions, of 2014 or else of 2017."""
+  """Finds COCO's official caption files, preferring those of 2014 to those of 2017."""
   return next(filter(None, (search(root, *year) for year in _COCO_YEARS)), [])
 
 
 def search(root: Path | None, *file_names: str) -> list[Path]:
-  """Finds these published files in their usual folders. Missing ones are left out."""
+  """Returns the paths of those `file_names` that exist in the usual subfolders."""
   folders = [root / name for name in _FOLDERS] if root else []
   places = ([x / name for x in folders if (x / name).is_file()] for name in file_names)
   return [paths[0] for paths in places if paths]
 
 
 def _all_or_none(root: Path | None, list_names: Sequence[str]) -> list[Path]:
-  """Finds a published set of split lists, and refuses a set that is incomplete."""
+  """Finds the split lists called `list_names`. Raises if only some of them exist."""
   if 0 < len(lists := search(root, *list_names)) < len(list_names):
     needed = some(list_names)
     raise UserError(f"Found {some(lists)} alone. Splits need all of {needed}.")
@@ -180,7 +180,7 @@ class _CaptionSearch:
     self._source = source
 
   def best(self) -> list[CaptionFile]:
-    """Tries the layouts in order of priority, and returns the first one's files."""
+    """Returns the caption files of the highest-priority folder layout that matches."""
     layouts = (
       self._near_root,
       lambda: self._describe(self._published),
@@ -192,14 +192,17 @@ class _CaptionSearch:
     return next(filter(None, (layout() for layout in layouts)), [])
 
   def with_other_splits(self, path: Path) -> list[CaptionFile]:
-    """Returns the user's file and, if it is for training, the other splits' files."""
+    """Returns `path` and, if it is a training file, the matching val and test files."""
     is_cocos = self._source == "coco" and path.name in COCO_NAMES
     is_training = self._split_of(path) == "train" and not is_cocos
     siblings = self._siblings(path) if is_training else []
     return self._describe([path, *filter(caption_formats.probe, siblings)])
 
   def _near_root(self) -> list[CaptionFile]:
-    """Finds captions near the root. Beside COCO or Flickr, only a table counts."""
+    """Finds caption files in the root or in a folder such as `annotations/`.
+
+    COCO's or Flickr's files take priority, except over a table with `source="custom"`.
+    """
     if self._published and self._source != "custom":
       return []
     paths = [path for path in self._near if path not in self._published]
@@ -217,7 +220,7 @@ class _CaptionSearch:
 
   @functools.cached_property
   def _published(self) -> list[Path]:
-    """The files of COCO or Flickr, which are known by their names."""
+    """COCO's or Flickr's standard caption files, found by their file names."""
     root = self._root
     if self._source != "flickr":
       if paths := search(root, _KARPATHY_FILE):
@@ -226,7 +229,7 @@ class _CaptionSearch:
         return paths + self._test_captions_beside(paths)
       if info := tfds_coco.find(root, self.listing):
         return [info]
-    # Kaggle's file names, which are listed last, could be those of anyone's table.
+    # Skip each tuple's last name: Kaggle's captions.txt and results.csv are generic.
     is_surely_flickr = search(root, *_FLICKR_8K[:-1], *_FLICKR_30K[:-1])
     if self._source == "custom" and not is_surely_flickr:
       return []
@@ -234,7 +237,7 @@ class _CaptionSearch:
     return self._only_one(rivals)
 
   def _test_captions_beside(self, paths: list[Path]) -> list[Path]:
-    """Finds files like `captions_test2017.json`, as in data sets laid out like COCO."""
+    """Finds other splits' files, such as `captions_test2017.json`, next to `paths`."""
     known = {None, "train", *(names.parse_split_name(x.stem).split for x in paths)}
     return [
       path
@@ -246,24 +249,27 @@ class _CaptionSearch:
     ]
 
   def _beside_photographs(self) -> list[CaptionFile]:
-    """Finds a text file for each photograph, unless few have one and a table exists."""
+    """Finds per-photograph caption files, such as `dog.txt` for `dog.jpg`.
+
+    They are ignored if most photographs lack one and another caption file exists.
+    """
     texts = self._sidecars
     photos = sum(map(names.has_suffix, self.listing.walk(self._root)))
     if not texts or (2 * len(texts) < photos and self._doubtful):
       return []
     first_text = "".join(streams.top_lines(self._root / next(iter(texts))))
     if first_text and not any(map(str.isalpha, first_text)):
-      return []  # These are a detector's labels, which are numbers.
+      return []  # Files of only numbers are object-detection labels, not captions.
     return [CaptionFile(self._root / x, photo=photo) for x, photo in texts.items()]
 
   @functools.cached_property
   def _doubtful(self) -> list[Path]:
-    """The readable files near the root, which may also hold results or labels."""
+    """Files near the root that parse as captions, but may be predictions or labels."""
     near = (path for path in self._below_root if path in self._near)
     return list(filter(caption_formats.probe, near))
 
   def _unreadable(self) -> list[CaptionFile]:
-    """Picks the likeliest file of captions, so that its reader says what is wrong."""
+    """Picks the likeliest caption file when none parses, to get a helpful error."""
     called = list(filter(caption_formats.is_called_captions, self._near))
     likely = [
       x for x in self._near if x.suffix != ".txt" or "caption" in x.name.lower()
@@ -277,7 +283,7 @@ class _CaptionSearch:
 
   @functools.cached_property
   def _below_root(self) -> list[Path]:
-    """The files that may hold many images' captions, down to a few folders deep."""
+    """Possible caption files a few folders deep, except per-photograph text files."""
     files = self.listing.walk(self._root, listing.DEEPEST)
     others = (x for x in files if x not in self._sidecars and not names.has_suffix(x))
     return _worth_opening(self._root / file for file in others)
@@ -285,15 +291,15 @@ class _CaptionSearch:
   @functools.cached_property
   def _sidecars(self) -> dict[str, str]:
     files = list(self.listing.walk(self._root))
-    # The fingerprint has the files in order, which in a bucket is that of their paths.
+    # File order affects the cache key, so a bucket's files stay sorted by full path.
     in_order = sorted(files) if storage.is_remote(self._root) else files
     return text_lines.match_sidecars(in_order)
 
   def _one_set(self, paths: list[Path]) -> list[CaptionFile]:
-    """Chooses the files of one data set's captions, and raises if that is unclear.
+    """Chooses one data set's caption files among `paths`. Raises if that is ambiguous.
 
-    A file called `captions` is preferred. Otherwise a file without a split and a set of
-    files by split are in conflict, unless the set only repeats that file's images.
+    A file called `captions` is preferred. Otherwise a single file for all splits
+    conflicts with a set of per-split files, unless that set only repeats its images.
     """
     if not (paths := self._without_copies(paths)):
       return []
@@ -317,7 +323,7 @@ class _CaptionSearch:
     return self._describe(chosen)
 
   def _only_one(self, paths: list[Path]) -> list[Path]:
-    """Drops copies of a file, and raises if more than one file is then left."""
+    """Drops duplicate files, and raises if more than one file is then left."""
     if len(paths := self._without_copies(paths)) > 1:
       raise UserError(
         f"The captions in {self._root} could be any of {some(paths)}. Name one with "
@@ -326,7 +332,7 @@ class _CaptionSearch:
     return paths
 
   def _without_copies(self, paths: list[Path]) -> list[Path]:
-    """Keeps one of the files that have the same bytes and describe the same images."""
+    """Drops byte-identical duplicates, unless they describe different photographs."""
 
     def rank(path: Path) -> tuple[bool, int]:
       return not caption_formats.is_called_captions(path), len(path.parts)
@@ -345,14 +351,14 @@ class _CaptionSearch:
     return [path for path in paths if path not in copies]
 
   def _have_separate_photos(self, first: Path, second: Path) -> bool:
-    """Tells whether two files are like `cats/metadata.csv` and `dogs/metadata.csv`."""
+    """Tells whether two files describe separate folders, as `{cats,dogs}/a.csv` do."""
     if first.parent == second.parent or self._set_key(first) != self._set_key(second):
       return False
     contents = (self.listing.walk(path.parent, depth=1) for path in (first, second))
     return all(any(map(names.has_suffix, files)) for files in contents)
 
   def _parts_of(self, whole: Path, paths: list[Path]) -> list[Path]:
-    """Finds files such as `test.csv` that repeat or add to `captions.csv`."""
+    """Finds per-split files, like `test.csv`, that accompany the main file `whole`."""
     subject = names.parse_split_name(whole.stem).subject
     sets = self._sets([path for path in paths if self._split_of(path)])
     sets = [x for x in sets if names.parse_split_name(x[0].stem).subject <= subject]
@@ -363,7 +369,7 @@ class _CaptionSearch:
     return sorted(parts)
 
   def _siblings(self, path: Path) -> list[Path]:
-    """Finds the files whose paths differ from this file's only in their split."""
+    """Finds the other splits' versions of `path`, such as `val.csv` for `train.csv`."""
     folders = [path.parent]
     if above := self.listing.split_folder_above(path):
       top, below = above[0].parent, path.parent.relative_to(above[0])
@@ -373,22 +379,22 @@ class _CaptionSearch:
     return [file for file in alike if self._set_key(file) == self._set_key(path)]
 
   def _sets(self, paths: list[Path]) -> list[list[Path]]:
-    """Groups files whose paths differ only in their split, the training file first."""
+    """Groups paths that differ only in their split. The training file comes first."""
     sets = collections.defaultdict(list)
     for path in sorted(paths, key=lambda path: self._split_of(path) != "train"):
       sets[self._set_key(path)].append(path)
     return list(sets.values())
 
   def _set_key(self, path: Path) -> Hashable:
-    """Returns a key that is equal for the train, val and test files of one set."""
+    """Returns a key that matching files, such as `train.csv` and `val.csv`, share."""
     folders = listing.folders_between(self._root, path)
-    if not self._split_of(path):  # Each folder of photographs may have such a file.
+    if not self._split_of(path):  # Group `cats/a.csv` with `dogs/a.csv`.
       return path.name, len(folders)
     words = (names.parse_split_name(name).rest for name in (*folders, path.stem))
     return *words, path.suffix.lower()
 
   def _describe(self, paths: list[Path]) -> list[CaptionFile]:
-    """Gives each file its split, and the folders in which its photographs may be."""
+    """Wraps each path in a `CaptionFile`, with its split and likely photo folders."""
     files = []
     for path in paths:
       split = self._split_of(path)
@@ -402,7 +408,7 @@ class _CaptionSearch:
 
 
 def _worth_opening(paths: Iterable[Path]) -> list[Path]:
-  """Keeps files with a known suffix, except where each image has its own such file."""
+  """Keeps the files with a caption format's suffix, except masses of per-image ones."""
   suffixes = {x for kind in caption_formats.FORMATS.values() for x in kind.suffixes}
   files = [x for x in paths if x.suffix.lower() in suffixes and x.name[0] not in ".~"]
   uncrowded = set(listing.without_crowds(files))
@@ -411,6 +417,6 @@ def _worth_opening(paths: Iterable[Path]) -> list[Path]:
 
 
 def _with_captions(paths: list[Path]) -> list[Path]:
-  """Keeps the files that hold captions, unless they are named as a model's output."""
+  """Keeps the files that hold captions, except ones named like `results.json`."""
   inputs = (path for path in paths if not listing.is_output(path))
   return list(filter(caption_formats.holds_captions, inputs))

@@ -1,4 +1,4 @@
-"""The table of the formats of captions, and the choice of one for a file."""
+"""Lists the supported caption file formats, and detects which one a file uses."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
-_LARGE_JSON_BYTES = 2**22  # A search looks only at the two ends of a larger file.
+_LARGE_JSON_BYTES = 2**22  # `probe` reads only the start and end of a larger file.
 _END_BYTES = 2**16
 _CAPTION_KEY = re.compile(
   rb'"(?:captions?|caption_str|sentences|report|text)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
@@ -27,11 +27,11 @@ class Format(NamedTuple):
 
   detect: Callable[[CaptionSource], bool]
   read: Callable[[CaptionSource, DataIssues], list[CaptionedImage]]
-  suffixes: tuple[str, ...] = ()  # A search opens only files with these suffixes.
+  suffixes: tuple[str, ...] = ()  # A folder search tries only these file suffixes.
 
 
-# The first format that detects a file reads it. The last three take a file with any
-# unknown suffix for text, so a new format goes before them.
+# Formats are tried in order, and the first match is used. The last three treat any
+# file with an unknown suffix as text, so add a new format before them.
 FORMATS = {
   "sidecar": Format(lambda source: source.photo is not None, text_lines.read_sidecar),
   "workbook": Format(table.is_workbook, table.read_workbook, WORKBOOKS),
@@ -50,7 +50,10 @@ def read(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
 
 
 def probe(path: Path) -> str | None:
-  """Detects a file's format. A damaged table counts, so that reading it raises."""
+  """Returns the name of a file's caption format, or None if it has none.
+
+  A damaged table is reported as "table", so that its reader can explain the damage.
+  """
   suffix = path.suffix.lower()
   if suffix == ".json" and (length := path.stat().length) > _LARGE_JSON_BYTES:
     ends = (storage.read_range(path, at, _END_BYTES) for at in (0, length - _END_BYTES))
@@ -63,7 +66,7 @@ def probe(path: Path) -> str | None:
 
 
 def holds_captions(path: Path) -> bool:
-  """Tells whether a file surely holds captions, and not, say, numbered classes."""
+  """Tells whether a file surely holds captions, rather than, say, class names."""
   kind = probe(path)
   if kind == "headerless" and not is_called_captions(path):
     return text_lines.starts_with_file_name(CaptionSource(path))
@@ -79,7 +82,7 @@ def _detect(source: CaptionSource) -> str | None:
 
 
 def _nearest_format(source: CaptionSource) -> str:
-  """Chooses the format whose reader can best say what is wrong with an unknown file."""
+  """Picks the likeliest format for an unrecognised file, to get a helpful error."""
   if source.suffix in WORKBOOKS:
     return "workbook"
   if source.json is None:

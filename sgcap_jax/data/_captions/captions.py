@@ -1,4 +1,4 @@
-"""Reads a data set's captions for its store, and results and references to score."""
+"""Reads a data set's captions, and the predictions and references used in scoring."""
 
 import collections
 import dataclasses
@@ -24,7 +24,7 @@ from sgcap_jax.data._records import CaptionedImage, Record
 
 Records = dict[str, Record]  # by image id, in order of id
 _log = logging.getLogger(__name__)
-_MISSING_FROM_FLICKR_8K = "2258277193_586949ec62.jpg.1"  # It has captions but no file.
+_MISSING_FROM_FLICKR_8K = "2258277193_586949ec62.jpg.1"  # captioned, but has no photo
 _MISSING_VALUE = re.compile(
   r"[<(\[]?(?:nan|nat|n/?a|n\.a|null|none|nil|undefined|missing|no caption|todo|tbd"
   r"|\\n|object object)[>)\]]?\.?",
@@ -36,10 +36,10 @@ _FAILED_FORMULA = re.compile(r"#(?:N/[AD]|NV|GETTING_DATA|[^\sa-z]+[!?])|Err:\d+
 
 @dataclasses.dataclass(frozen=True)
 class Photographs:
-  """What the photographs on disk say about the splits."""
+  """Hints about splits that come from the photograph files: folders and duplicates."""
 
-  folders: Mapping[str, str] = dataclasses.field(default_factory=dict)  # splits by id
-  copies: Sequence[Sequence[str]] = ()  # the ids of each photograph's near copies
+  folders: Mapping[str, str] = dataclasses.field(default_factory=dict)  # id -> split
+  copies: Sequence[Sequence[str]] = ()  # groups of ids of near-duplicate photographs
 
 
 def read(
@@ -52,7 +52,7 @@ def read(
   test_fraction: float,
   photos: Photographs | None = None,
 ) -> Records:
-  """Reads and tokenises the captions. Missing val or test splits are drawn by hash."""
+  """Reads and tokenises captions. A missing val or test split is sampled by hash."""
   photos = photos or Photographs()
   given = with_given_splits(files, issues)
   images = tokenize(given.images, tokenizer, issues)
@@ -67,7 +67,7 @@ def read(
 
 
 def with_given_splits(files: CaptionFiles, issues: DataIssues) -> splits.Given:
-  """Reads the images that have real captions, with the splits that their owner gave."""
+  """Reads the images that have usable captions, with any splits the data provides."""
   images = read_files(files, issues)
   _drop_markers(images, issues)
   _drop_placeholders(images, issues)
@@ -83,13 +83,13 @@ def read_images(path: Path, issues: DataIssues) -> Images:
 
 
 def read_files(files: CaptionFiles, issues: DataIssues) -> Images:
-  """Reads the images of all the files of captions, and gives each image once."""
+  """Reads every caption file, and returns one entry for each distinct image."""
   parts = [(file, _read_file(file, files.root, issues)) for file in files.files]
   whole = [image for file, images in parts if not file.split for image in images]
   by_split = [images for file, images in parts if file.split]
   _make_ids_unique(by_split or [images for _, images in parts])
   in_splits = splits.distinct([x for images in by_split for x in images], issues)
-  # The file of a split may repeat images of a file that has all the splits.
+  # A per-split file such as test.csv may repeat images that captions.csv also has.
   known = names.ByPath((image.file_name, image) for image in whole if in_splits)
   added = []
   for image in in_splits:
@@ -101,7 +101,7 @@ def read_files(files: CaptionFiles, issues: DataIssues) -> Images:
 
 
 def tokenize(images: Images, tokenizer: Tokenizer, issues: DataIssues) -> Images:
-  """Tokenises the captions. Drops those without a word, and images left with none."""
+  """Tokenises captions, dropping empty ones and any image that is left with none."""
   for image in images:
     with issues.record(image.image_id):
       limits.check(len(image.captions), "captions of an image", image.where)
@@ -132,13 +132,13 @@ def as_records(images: Images, files: CaptionFiles, issues: DataIssues) -> Recor
 
 
 def is_placeholder(caption: str) -> bool:
-  """Tells whether a text is what a database or spreadsheet writes for no value."""
+  """Tells whether a caption is a missing-value marker, such as `N/A` or `#REF!`."""
   text = caption.strip()
   return bool(_MISSING_VALUE.fullmatch(text) or _FAILED_FORMULA.fullmatch(text))
 
 
 def _drop_markers(images: Images, issues: DataIssues) -> None:
-  """Takes markers such as `<start>` and `<end>` off the captions."""
+  """Strips markers such as `<start>` and `<end>` from the captions, in place."""
   bare = iter(markers.unwrap([text for image in images for text in image.captions]))
   for image in images:
     for position, text in enumerate(image.captions):
@@ -155,7 +155,7 @@ def _drop_placeholders(images: Images, issues: DataIssues) -> None:
 
 
 def _is_usable(image: CaptionedImage, issues: DataIssues) -> bool:
-  """Tells whether an image can be used, and notes the reason if it cannot."""
+  """Tells whether an image has a usable caption. If not, logs why in `issues`."""
   if image.file_name == _MISSING_FROM_FLICKR_8K:
     issues.note("images that Flickr8k has no photograph of: left out", image.where)
     return False
@@ -165,7 +165,7 @@ def _is_usable(image: CaptionedImage, issues: DataIssues) -> bool:
 
 
 def _keep_captions(image: CaptionedImage, words: list[str], issues: DataIssues) -> None:
-  """Keeps the captions whose entry in `words` is not empty, and notes the others."""
+  """Drops caption i of `image` if `words[i]` is empty, and logs that in `issues`."""
   image.captions = [text for text, x in zip(image.captions, words, strict=True) if x]
   for _ in range(words.count("")):
     issues.note("captions without a word: left out", image.where)
@@ -174,7 +174,7 @@ def _keep_captions(image: CaptionedImage, words: list[str], issues: DataIssues) 
 
 
 def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Images:
-  """Reads a file's images, and makes their file names relative to the root."""
+  """Reads the images in a caption file, and makes their paths relative to `root`."""
   images = caption_formats.read(CaptionSource(file.path, photo=file.photo), issues)
   sample = [x.file_name for x in images[:20] if not names.coco_id(x.file_name)]
   places = itertools.product(file.folders, sample)
@@ -187,7 +187,7 @@ def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Imag
 
 
 def _make_ids_unique(files: list[Images]) -> None:
-  """Uses the paths as ids, if two files give one id to different photographs."""
+  """Replaces all ids with paths if two files use one id for different photographs."""
   uses = collections.defaultdict(list)
   for number, images in enumerate(files):
     for image in images:
@@ -261,7 +261,7 @@ def read_results(path: Path) -> dict[str, str]:
 def by_reference_ids(
   results: Mapping[str, str], references: Mapping[str, Sequence[str]]
 ) -> dict[str, str]:
-  """Keys results by the references' ids. They may use ids, file names or COCO's ids."""
+  """Re-keys `results` by reference id. Its keys may be ids, paths or COCO ids."""
   left_out, file_names = set(), {}
   if isinstance(references, References):
     left_out, file_names = references.left_out, references.file_names
@@ -293,7 +293,7 @@ def _are_coco_entries(value: object) -> bool:
 
 
 def _coco_references(content: Record, path: Path, issues: DataIssues) -> Images:
-  """Reads COCO's references. Scoring needs no list of images, so none is checked."""
+  """Reads COCO-format references. Scoring needs no `images` list, so it is optional."""
   file_names, entries = {}, content.get("images")
   for entry in entries if isinstance(entries, list) else ():
     with DataIssues(skips=True).record():

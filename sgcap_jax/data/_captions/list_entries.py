@@ -1,4 +1,4 @@
-"""Parses a list of images' names: text, a table, JSON, a NumPy array or a pickle."""
+"""Parses a file that lists image names: text, a table, JSON, `.npy` or a pickle."""
 
 import csv
 import io
@@ -17,17 +17,17 @@ from sgcap_jax.data._captions.formats import columns, table
 from sgcap_jax.data._io import arrays, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
-# These files are opened only to raise an error if they seem to list a split.
+# Binary split lists are unsupported. They are read only to report them in an error.
 BINARY_SUFFIXES = (".npy", ".pkl", ".pickle", ".p")
 _NAME_AND_LABEL = re.compile(rf"(.+{names.PHOTO_SUFFIX})(?:#\d+|(\s.*))", re.IGNORECASE)
-_REMARK = re.compile("split|set|type|mode|name|version|info")  # as in "type": "train"
-_TITLE_LINES = 6  # A header is among this many first lines.
+_REMARK = re.compile("split|set|type|mode|name|version|info")  # JSON metadata keys
+_TITLE_LINES = 6  # A header is looked for in this many lines at the top of a file.
 _PICKLE_CODES = 100_000  # Only this many of a pickle's instructions are read.
 _LONGEST_LINE = 100_000
 
 
 class Entry(NamedTuple):
-  """One image's name in a list, with its place and the other cells of its row."""
+  """An image name from a list file, with its location and the row's other cells."""
 
   where: str
   name: str
@@ -35,17 +35,17 @@ class Entry(NamedTuple):
 
   @property
   def split(self) -> str | None:
-    """The split that one of the other cells names."""
+    """The split that a cell in `cells` names, if any does."""
     return next(filter(None, map(names.split_of_word, self.cells)), None)
 
   @property
   def labels(self) -> list[str]:
-    """The words of the other cells that name no split."""
+    """The words in `cells`, such as class labels, apart from split names."""
     return " ".join(x for x in self.cells if not names.split_of_word(x)).split()
 
 
 def read(path: Path, issues: DataIssues) -> Iterator[Entry]:
-  """Yields a file's entries. Text is read only as far as entries are asked for."""
+  """Yields the image names that a list file holds. Text files are read lazily."""
   suffix = path.suffix.lower()
   if suffix == ".json":
     return _read_json(path)
@@ -58,7 +58,7 @@ def read(path: Path, issues: DataIssues) -> Iterator[Entry]:
 
 
 def parse_json(content: object, where: str, key: str = "") -> Iterator[Entry]:
-  """Yields the entries of a JSON list, of lists by split, or of splits by image."""
+  """Yields image names from `[name]`, `{split: [name]}` or `{name: split}` JSON."""
   if isinstance(content, list):
     splits = [key] if names.split_of_word(key) else []
     for position, value in enumerate(content):
@@ -74,7 +74,7 @@ def parse_json(content: object, where: str, key: str = "") -> Iterator[Entry]:
 
 
 def _read_json(path: Path) -> Iterator[Entry]:
-  """Reads the entries by split or, if no key names a split, those under every key."""
+  """Reads image names under JSON keys such as "train", or else under every key."""
   content = storage.read_json(path)
   if isinstance(content, dict) and names.split_of_file(path.name).split:
     content = content.get("images", content)
@@ -103,7 +103,7 @@ def _parse_json_entry(value: object, where: str) -> Entry:
 
 
 def _read_binary(path: Path) -> Iterator[Entry]:
-  """Yields what could be images' names in an array or a pickle, which is never run.
+  """Yields possible image names from a `.npy` or pickle file, without unpickling.
 
   An array with repeated values holds labels, and not names. Numbers are taken for image
   ids only if the file names a split and has no other text.
@@ -130,7 +130,7 @@ def _read_binary(path: Path) -> Iterator[Entry]:
 
 
 def _read_workbook(path: Path) -> Iterator[Entry]:
-  """Yields the name in each row. A sheet that is named after a split gives it."""
+  """Yields each row's image name. A sheet called, say, "val" sets its rows' split."""
   for title, lines in table.cells_by_sheet(path).items():
     split = [title] if names.split_of_word(title) else []
     column = 0
@@ -144,7 +144,7 @@ def _read_workbook(path: Path) -> Iterator[Entry]:
 
 
 def _read_text(path: Path) -> Iterator[Entry]:
-  """Yields the name on each line, perhaps among other columns and below a header."""
+  """Yields the image name on each line, allowing for a header and other columns."""
   if not (top := streams.top_lines(path)):
     raise UserError(f"{path} lists no images. Fill it in, or remove it.")
   marks = [mark for mark in "\t;|," if 2 * sum(mark in line for line in top) > len(top)]
@@ -176,7 +176,7 @@ def _text_rows(path: Path, mark: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _names_on_one_line(line: str, marks: list[str]) -> list[str]:
-  """Splits a file's only line into names, if it has several and nothing else."""
+  """Splits a line such as `a.jpg, b.jpg` into image names. Other lines give []."""
   cells = line.strip("[]").split(marks[0] if marks else None)
   cells = list(filter(None, (cell.strip(" '\"") for cell in cells)))
   are_photos = all(map(names.has_suffix, cells))
@@ -185,7 +185,7 @@ def _names_on_one_line(line: str, marks: list[str]) -> list[str]:
 
 
 def _name_and_split(words: list[str], split_is_first: bool) -> list[str]:
-  """Joins a line's words into one name, and keeps apart a word that names a split."""
+  """Separates a name from its split: `my dog.jpg val` gives ["my dog.jpg", "val"]."""
   if len(words) > 1 and names.split_of_word(words[-1]):
     return [" ".join(words[:-1]), words[-1]]
   if len(words) > 1 and split_is_first:
@@ -194,7 +194,7 @@ def _name_and_split(words: list[str], split_is_first: bool) -> list[str]:
 
 
 def _entry(where: str, name: str, cells: list[str]) -> Entry:
-  """Makes an entry, and cuts the label off a name like `dog.jpg 3` or `dog.jpg#0`."""
+  """Makes an `Entry`, reducing a name like `dog.jpg 3` or `dog.jpg#0` to `dog.jpg`."""
   if match := _NAME_AND_LABEL.fullmatch(name[:1000]):
     return Entry(where, match[1], [*(match[2] or "").split(), *cells])
   return Entry(where, name, cells)

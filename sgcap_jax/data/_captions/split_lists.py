@@ -1,8 +1,8 @@
-"""Finds the files that list the images of a split, whatever those files are called.
+"""Finds split lists: files such as `val.txt` that list the images of a split.
 
-A list near the captions gets its split from its name. Any other list gets one from its
-name or its entries, if that split has no list yet. Two lists for one split are an
-error. So is a list without a split, unless it could change no image's split.
+A list near the captions gets its split from its file name. Any other list gets it from
+its name or its entries, if that split has no list yet. Two lists for one split are an
+error. A list of unknown split is an error too, unless its images all have splits.
 """
 
 import collections
@@ -26,26 +26,26 @@ from sgcap_jax.data._records import CaptionedImage
 Lists = Mapping[Path, str | None]  # each list's split; None if each entry gives its own
 _TEXT_SUFFIXES = (".txt", ".lst", ".list", ".csv", "")
 _DATA_SUFFIXES = (".tsv", ".json", ".jsonl")
-_LARGEST_BYTES = 2**26  # A larger `train.tsv` holds features.
-_LARGEST_BYTES_READ_WHOLE = 2**23  # This is room for the names of all COCO's images.
+_LARGEST_BYTES = 2**26  # A larger file is image features, not a list of images.
+_LARGEST_BYTES_READ_WHOLE = 2**23  # A list of all COCO's image names fits in this size.
 _ENTRIES_SAMPLED, _BYTES_SAMPLED = 50, 2**12
 _ALL_SPLITS = re.compile(r"(?:.*[-_ .])?(?:split|partition)s?", re.IGNORECASE)
-_BOX = re.compile(r"\d+(?: +[01]?\.\d+){4}")  # as in a detector's `labels/train_1.txt`
-# A row of region features has an id, the image's two sizes, and then base64.
+_BOX = re.compile(r"\d+(?: +[01]?\.\d+){4}")  # a YOLO label line: class and box
+# This matches a TSV row of region features: image id, width, height, then base64.
 _FEATURES = re.compile(rb"^[^\t\n]+\t\d+\t\d+\t(?:\d+\t)?[\w+/=']{12}", re.M)
 _TRAINVAL = re.compile(r"train\W?_?val", re.IGNORECASE)
 
 
 class Candidate(NamedTuple):
-  """A file whose first entries look like the names of images."""
+  """A file that may list a split, since its first entries look like image names."""
 
   path: Path
-  name: names.SplitName  # with the split that the file's name tells, if any
-  is_plain: bool  # Its entries have at most one label each, unlike a table of data.
+  name: names.SplitName  # the parsed file name, including any split that it mentions
+  is_plain: bool  # True for a simple list (a name and at most one label), not a table.
 
 
 class ListSearch:
-  """Looks through the files of a folder that are not captions for lists of images."""
+  """Searches a data set's folder for split lists, such as `train.txt`."""
 
   def __init__(self, files: listing.Listing, captions: list[Path]) -> None:
     self._listing, self._captions = files, captions
@@ -56,8 +56,8 @@ class ListSearch:
   def by_name(self, foreign_prefixes: tuple[str, ...]) -> Lists:
     """Finds lists such as `train.txt`, `birds_train.txt` and `splits.json`.
 
-    A list whose name is only a split outranks one whose name has other words too.
-    Files whose names start with one of `foreign_prefixes` are other data sets'.
+    A bare name such as `train.txt` takes priority over one such as `birds_train.txt`.
+    Names that start with one of `foreign_prefixes` belong to other data sets.
     """
     paths = (x for x in sorted(self._near) if not x.name.startswith(foreign_prefixes))
     lists = {x: names.split_of_file(x.name) for x in filter(self._is_named_list, paths)}
@@ -83,7 +83,7 @@ class ListSearch:
     )
 
   def by_contents(self, taken: Collection[Path], depth: int) -> list[Candidate]:
-    """Finds the possible lists down to `depth` folders, other than those `taken`."""
+    """Finds files that seem to list images, to `depth` folders, excluding `taken`."""
     root = self._listing.root
     parts = {
       file: posixpath.splitext(posixpath.basename(file).casefold())
@@ -111,7 +111,7 @@ class ListSearch:
     sample: list[Entry],
     photo_stems: Collection[str],
   ) -> Candidate | None:
-    """Judges by a file's first entries whether it may be a list of images."""
+    """Returns a `Candidate` if the entries in `sample` look like image names."""
     name = name or names.split_of_file(path.name)
     if not name.split and not name.subject:  # `test/images.txt` has its folder's split.
       name = name._replace(split=self._listing.split_of(path))
@@ -120,7 +120,7 @@ class ListSearch:
     label_counts = [_count_labels(entry, photo_stems) for entry in named or sample]
     if not (is_plain := _are_most([count <= most_labels for count in label_counts])):
       name = name if path in self._near else name._replace(split=None)
-      # A table such as `test.csv` may list a split and repeat its captions too.
+      # A table such as `test.csv` can be a split list even if it also has captions.
       may_repeat_captions = name.split and not self._captions_are_split
       if path.suffix.lower() in JSON_SUFFIXES or listing.is_output(path):
         return None
@@ -133,14 +133,14 @@ class ListSearch:
 
 
 class ImagesByName:
-  """Finds the images that a list's entry may mean, by id or by file name."""
+  """Looks up images by the id or file name that a split list uses for them."""
 
   def __init__(self, images: Sequence[CaptionedImage]) -> None:
     self._by_id = {image.image_id: image for image in images}
     self._by_path = names.ByPath((image.file_name, image) for image in images)
 
   def named(self, name: str) -> list[CaptionedImage]:
-    """Finds the images of a name, which may follow a number or precede a label."""
+    """Finds the images that match `name`, which may be like `7 dog.jpg` or `42 dog`."""
     word = name.rpartition(" ")[2] if names.has_suffix(name) else name.partition(" ")[0]
     return self._named_exactly(name) or self._named_exactly(word.strip("[]'\""))
 
@@ -157,12 +157,12 @@ def claim(
   taken_splits: Collection[str | None],
   issues: DataIssues,
 ) -> tuple[Lists, dict[Path, set[str]]]:
-  """Gives each candidate that lists these images its split, unless that is taken.
+  """Decides which `candidates` are split lists for `images`.
 
-  None among `taken_splits` stands for a list that gives every split.
+  A split in `taken_splits` already has a list. None there means that all splits do.
 
   Returns:
-    The lists that give splits, and the ids of the images in each list that gives none.
+    The split of each accepted list, and the image ids in each list of unknown split.
   """
   claims: dict[Path, names.SplitName] = {}
   unclaimed = {}
@@ -171,7 +171,7 @@ def claim(
     entries = _all_entries(path, is_plain)
     matches = {x.name: alike for x in entries if (alike := by_name.named(x.name))}
     ids = {image.image_id for alike in matches.values() for image in alike}
-    if _is_binary_split(path):  # It may hold positions, so it could mean any image.
+    if _is_binary_split(path):  # It may hold row indices, so assume it lists any image.
       unclaimed[path] = {image.image_id for image in images}
     elif not matches:
       continue
@@ -179,7 +179,7 @@ def claim(
       is_plain or _are_most([bool(entry.split) for entry in entries])
     )
     tells_splits = name.split or has_split_column
-    # Numbers and plain words may equal ids by chance, as in a list of classes.
+    # Plain numbers or words, as in a class list, may match image ids by chance.
     is_list = any(map(_is_distinctive, matches)) or (
       _are_most([entry.name in matches for entry in entries])
       and (tells_splits or not all(map(_is_numbered_word, entries)))
@@ -200,7 +200,10 @@ def claim(
 
 
 def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> None:
-  """Raises if an unused list names an image that gets its split from no other file."""
+  """Raises if an image has no split but appears in a list file of unknown split.
+
+  `unclaimed` maps such files to their image ids. Ids in `settled` need no split list.
+  """
   paths = [path for path, ids in unclaimed.items() if ids - settled]
   if binary := [path for path in paths if path.suffix.lower() in BINARY_SUFFIXES]:
     raise UserError(
@@ -217,7 +220,7 @@ def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> N
 
 
 def _refuse_rivals(claims: Mapping[Path, tuple[str | None, Hashable]]) -> None:
-  """Raises if two sets of lists give one split. Each claim is a (split, set) pair."""
+  """Raises if two sets of lists cover one split. Values are (split, set key)."""
   by_split = collections.defaultdict[str | None, dict[Hashable, Path]](dict)
   for path, (split, set_key) in claims.items():
     by_split[split].setdefault(set_key, path)
@@ -229,13 +232,13 @@ def _refuse_rivals(claims: Mapping[Path, tuple[str | None, Hashable]]) -> None:
 
 
 def _without_unions(lists: Lists) -> Lists:
-  """Leaves out `trainval.txt` and its like, if training has a list of its own."""
+  """Drops combined lists such as `trainval.txt` if a separate train list exists."""
   parts = {x: split for x, split in lists.items() if not _TRAINVAL.search(x.stem)}
   return parts if "train" in parts.values() else lists
 
 
 def _is_called_only_splits(path: Path) -> bool:
-  """Tells whether a file is called like `val_ids.json` or like `my_splits.csv`."""
+  """Tells whether a file is named like `val_ids.json` or `my_splits.csv`."""
   name = names.split_of_file(path.name)
   return name.is_bare if name.split else bool(_ALL_SPLITS.fullmatch(path.stem))
 
@@ -248,7 +251,7 @@ def _is_binary_split(path: Path) -> bool:
 
 
 def _may_be_a_list(path: Path) -> bool:
-  """Tells whether a file is visible, and holds neither features nor boxes."""
+  """Rules out files that cannot list images: hidden, huge, or features or boxes."""
   if path.name[0] in ".~" or not path.is_file() or path.stat().length > _LARGEST_BYTES:
     return False
   if names.is_tsv(path) and _FEATURES.search(storage.read_range(path, 0, 1000)):
@@ -268,13 +271,13 @@ def _top_lines(path: Path) -> list[str]:
 
 
 def _names_photographs(path: Path) -> bool:
-  """Tells whether a file names photographs, judging by a line below any header."""
+  """Tells whether a text file lists photo file names, by sampling one of its lines."""
   words = re.split(r"[\s,;|\"]", "".join(_top_lines(path)[-1:]))
   return any(map(names.has_suffix, filter(None, words)))
 
 
 def _first_entries(path: Path) -> list[Entry]:
-  """Reads a file's first entries. A file that cannot be read as a list has none."""
+  """Reads the first image names in a list file, or [] if the file is not a list."""
   is_read_whole = path.suffix.lower() in (".json", *WORKBOOKS, *BINARY_SUFFIXES)
   try:
     if not _may_be_a_list(path):
@@ -284,7 +287,7 @@ def _first_entries(path: Path) -> list[Entry]:
     entries = list_entries.read(path, DataIssues())
     return list(itertools.islice(entries, _ENTRIES_SAMPLED))
   except UserError:
-    # Text that is not Unicode still counts, so that a list in it is refused later.
+    # Sample badly encoded text anyway, so that a split list in it gets an error later.
     start = storage.read_range(path, 0, _BYTES_SAMPLED).decode(errors="replace")
     lines = [] if is_read_whole or "\0" in start else start.splitlines()
     return [Entry(str(path), line.strip()) for line in lines if line.strip()]
@@ -293,7 +296,7 @@ def _first_entries(path: Path) -> list[Entry]:
 
 
 def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
-  """Reads all entries. If the file is damaged, only a plain list raises an error."""
+  """Reads a list file. A parse error raises if `is_plain`, or else ends the list."""
   entries: list[Entry] = []
   try:
     entries.extend(list_entries.read(path, DataIssues(skips=True)))
@@ -304,7 +307,7 @@ def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
 
 
 def _count_labels(entry: Entry, photo_stems: Collection[str]) -> int:
-  """Counts an entry's words other than the image's name, which may contain spaces."""
+  """Counts the words in a list entry that are not part of the image's name."""
   is_one_name = names.stem(entry.name.casefold()) in photo_stems
   return len(entry.labels) + (0 if is_one_name else len(entry.name.split()[1:]))
 

@@ -1,8 +1,8 @@
-"""Gives each image its split: the one that the data's owner gave, or one by a hash.
+"""Assigns each image to the split that the data provides, or to one sampled by hash.
 
-These sources may give an image its split, the strongest first: a column, a list, the
-file of its captions, its photograph's folder, and its photograph's name. COCO's images
-take Karpathy's splits in place of the last three. A group of images stays in one split.
+In order of priority, an image's split comes from a table column, a split list, its
+caption file's name, its photograph's folder, or its photograph's name. For COCO,
+Karpathy's splits replace the last three. Images with one `group` stay in one split.
 """
 
 import collections
@@ -28,22 +28,22 @@ from sgcap_jax.data._store.digests import hashed_fraction
 
 Images = list[CaptionedImage]
 _log = logging.getLogger(__name__)
-_LEEWAY = 0.1  # A drawn split may miss its wanted size by this fraction.
+_LEEWAY = 0.1  # A sampled split may miss its target size by this fraction.
 
 
 @dataclasses.dataclass
 class Given:
-  """Images with the splits that their owner gave them."""
+  """Images with the splits that came with the data, before any split is sampled."""
 
   images: Images
   # The ids of the images that are in `train` only because nothing gave them a split.
   open: set[str] = dataclasses.field(default_factory=set)
-  is_final: bool = False  # These are Karpathy's splits, so no others are drawn.
-  lists: Sequence[Path] = ()  # the candidates that turned out to give splits
+  is_final: bool = False  # True for Karpathy's splits, to which none is added.
+  lists: Sequence[Path] = ()  # the split lists that were recognised by their contents
 
 
 def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
-  """Applies the splits that the data came with. Refuses a list with no clear split."""
+  """Applies the splits that came with the data. Raises on an ambiguous split list."""
   taken = [None] if files.has_karpathys_splits else list(files.named_lists.values())
   claimed, unclaimed = split_lists.claim(files.candidates, images, taken, issues)
   lists = {**files.named_lists, **claimed}
@@ -60,7 +60,7 @@ def follow(images: Images, files: CaptionFiles, issues: DataIssues) -> Given:
 def on_disk(
   ids: Sequence[str], paths: Mapping[str, Path], root: Path
 ) -> dict[str, str]:
-  """Maps image ids to val or test, where their photograph's folder is named so."""
+  """Maps the ids of the photographs in a val or test folder to that split."""
   folders = {i: listing.folders_between(root, paths[i]) for i in ids if i in paths}
   by_folder = names.splits_of_paths({i: "/".join([*x, ""]) for i, x in folders.items()})
   informative = _if_informative(by_folder)
@@ -70,7 +70,7 @@ def on_disk(
 def _follow_owner(
   images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
 ) -> Given:
-  """Gives each image its split from the strongest source that has one for it."""
+  """Sets each image's split from the first of: column, list, caption file, path."""
   has_column = any(image.split for image in images)
   images, listed_splits = _follow_lists(images, files, lists, issues)
   by_file = _if_informative({image.image_id: image.file_split for image in images})
@@ -110,7 +110,7 @@ def _follow_owner(
 
 
 def _if_informative(by_image: Mapping[str, str | None]) -> dict[str, str]:
-  """Returns the images' splits, or {} if they are all alike or none is held out."""
+  """Returns the splits by image id, or {} if all are equal or none is val or test."""
   kinds = set(by_image.values())
   if len(kinds) < 2 or kinds <= {"train", None}:
     return {}
@@ -135,7 +135,7 @@ def _splits_of_photo_names(images: Images) -> dict[str, str]:
 def _follow_lists(
   images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
 ) -> tuple[Images, set[str]]:
-  """Gives listed images their splits. Returns the images and the lists' splits."""
+  """Applies split lists like `val.txt`. Returns the images and the splits listed."""
   is_split = any(image.split or image.file_split for image in images)
   must_match = bool(lists) and not (is_split or files.is_named)
   lists = lists or files.karpathy_lists
@@ -175,7 +175,7 @@ def _read_lists(
   """Matches the entries of lists to images, and refuses conflicting entries.
 
   Returns:
-    The split and the entry's place for each listed image, and the ids that are refused.
+    A map from image id to (split, location in its list), and the rejected images' ids.
   """
   listed: dict[str, tuple[str, str]] = {}
   refused, first_entry = set[str](), None
@@ -216,9 +216,9 @@ def _read_lists(
 def _follow_coco(
   images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
 ) -> Given | None:
-  """Gives COCO's images Karpathy's splits, as COCO's own are not for captioning.
+  """Assigns COCO's images to Karpathy's splits, the standard ones for captioning.
 
-  Returns None if the images are not COCO's, or if their owner has split them otherwise.
+  Returns None if the images are not COCO's, or if the user supplied other splits.
   """
   has_coco_names = all(path.name in COCO_NAMES for path in files.captions)
   is_official = has_coco_names and files.is_coco
@@ -255,7 +255,7 @@ def _follow_coco(
 
 
 def _follow_karpathy_file(images: Images, path: Path, issues: DataIssues) -> None:
-  """Sets the images' splits to those in `dataset_coco.json`, which must have each."""
+  """Copies the images' splits from `dataset_coco.json`. Rejects images it lacks."""
   published = distinct(coco.read_karpathy(CaptionSource(path), issues), issues)
   by_id = {image.image_id: image.split for image in published}
   for image in images:
@@ -268,7 +268,7 @@ def _follow_karpathy_file(images: Images, path: Path, issues: DataIssues) -> Non
 def _follow_karpathy_lists(
   images: Images, lists: Mapping[Path, str], issues: DataIssues
 ) -> None:
-  """Sets the images' splits to those in Karpathy's lists. Unlisted images train."""
+  """Sets splits from Karpathy's val and test lists. Unlisted images go to train."""
   by_id: dict[str, str | None] = {}
   for path, split in lists.items():
     for image_id in coco.read_karpathy_list(path):
@@ -292,7 +292,7 @@ def _id_in_name(image: CaptionedImage) -> str:
 
 
 def distinct(images: Images, issues: DataIssues) -> Images:
-  """Refuses an image that is listed twice, since it could land in two splits."""
+  """Rejects any image that is listed twice, since it could land in two splits."""
   by_id = collections.defaultdict(list)
   for image in images:
     by_id[image.image_id].append(image)
@@ -304,7 +304,7 @@ def distinct(images: Images, issues: DataIssues) -> Images:
 
 
 def groups(images: Images) -> dict[str, Images]:
-  """Gathers the images of each group. An image without a group is one by itself."""
+  """Groups images by their `group` field. An image without one forms its own group."""
   members = collections.defaultdict(list)
   for image in images:
     members[f"group/{image.group}" if image.group else image.image_id].append(image)
@@ -312,7 +312,7 @@ def groups(images: Images) -> dict[str, Images]:
 
 
 def spread_over_groups(images: Images, issues: DataIssues) -> Images:
-  """Gives a whole group its members' split, and refuses a group with none or two."""
+  """Copies an image's split to its whole `group`. Rejects groups with none or two."""
   kept = []
   for members in groups(images).values():
     by_split = {image.split: image for image in members if image.split}
@@ -332,7 +332,7 @@ def spread_over_groups(images: Images, issues: DataIssues) -> Images:
 def wanted(
   present: Collection[str | None], fractions: Mapping[str, float]
 ) -> list[str]:
-  """Lists the held-out splits that have a share but no images, in the order drawn."""
+  """Lists which of test and val must be sampled: absent, with a nonzero fraction."""
   return [x for x in ("test", "val") if x not in present and fractions[x]]
 
 
@@ -342,11 +342,11 @@ def hold_out(
   fractions: Mapping[str, float],
   copies: Sequence[Sequence[str]] = (),
 ) -> None:
-  """Moves training images to the splits that have none, with their groups and copies.
+  """Samples a missing val or test split from the training images, in place.
 
-  A split takes the images whose hashes lie below its threshold, so adding images moves
-  no others. It takes more or fewer only if it would be far from its share, which
-  happens in small data sets.
+  Images in one `group` move together, as do the near-duplicates in `copies`. A split
+  takes the images whose hashes lie below a threshold, so adding images moves no others.
+  The count is adjusted only if it is far from the target, as in small data sets.
   """
   if not (splits := wanted({image.split for image in images}, fractions)):
     return
@@ -369,20 +369,20 @@ def hold_out(
         chosen.append(name)
         count += len(members)
     chosen = chosen or sorted(waiting, key=lambda name: len(waiting[name]))[:1]
-    # Leave at least one unit for training, and one for each split still to come.
+    # Leave at least one group of images for training, and one for each later split.
     for name in chosen[: max(0, len(waiting) - (len(splits) - position))]:
       for image in waiting.pop(name):
         image.split = split
 
 
 def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, Images]:
-  """Groups the images that must share a split, by the name that decides the draw."""
+  """Groups images that must share a split. Each key is the name to hash for them."""
   stable_names = _stable_names(images)
   sets = DisjointSet(stable_names.values())
   for ids in copies:
     for pair in itertools.pairwise(stable_names[i] for i in ids if i in stable_names):
       sets.merge(*pair)
-  # The shortest name decides, so that adding "a copy" does not move "a".
+  # The shortest name is the key, so adding "dog copy.jpg" keeps "dog.jpg" in its split.
   ranked = (sorted(subset, key=lambda x: (len(x), x)) for subset in sets.subsets())
   leaders = {name: subset[0] for subset in ranked for name in subset}
   units = collections.defaultdict(list)
@@ -392,7 +392,7 @@ def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, I
 
 
 def _stable_names(images: Images) -> dict[str, str]:
-  """Gives each image's id a name that stays the same if the photographs are moved."""
+  """Maps each image id to a name that stays the same if the photographs are moved."""
   stable = {}
   by_stem: dict[str, Images] = collections.defaultdict(list)
   for image in images:

@@ -1,1 +1,1 @@
-"""The data sets that are known by name: COCO, its subsets, and the drawn scenes."""
+"""The built-in data sets: COCO, its subsets, and the demo's synthetic scenes."""

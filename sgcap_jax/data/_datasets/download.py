@@ -22,8 +22,8 @@ from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
 
-# The splits come first, since their address is the likeliest to fail. The larger
-# archive comes next: each is deleted once unpacked, so this order needs the least disk.
+# Karpathy's splits download first, as that URL is the likeliest to fail. The larger
+# image archive is next: each is deleted once unpacked, so this needs the least disk.
 _ARCHIVES = {
   "dataset_coco.json": "caption_datasets.zip",
   "train2014": "train2014.zip",
@@ -37,7 +37,7 @@ _CHUNK = 2**20
 class _Part(NamedTuple):
   """One archive to download."""
 
-  name: str  # the file or folder to unpack, which has this name on disk too
+  name: str  # the file or folder to extract from the archive
   archive: str  # the archive's file name
   url: str
   size: int
@@ -47,7 +47,7 @@ class _Part(NamedTuple):
 def coco(data_dir: Path, root: Path | None) -> Path:
   """Returns a folder with train2014/, val2014/ and dataset_coco.json.
 
-  Whatever it lacks is downloaded, unless `root` holds TFDS's `coco_captions`.
+  Missing parts are downloaded, unless `root` holds TFDS's `coco_captions`.
   """
   if root and tfds_coco.find(root):
     return root
@@ -77,7 +77,7 @@ def coco(data_dir: Path, root: Path | None) -> Path:
 
 
 def _parts() -> list[_Part]:
-  """Lists the archives, with the addresses, sizes and checksums that TFDS ships."""
+  """Lists COCO's archives, with the URLs, sizes and checksums that TFDS publishes."""
   table = tfds.core.tfds_path("url_checksums/coco_captions.txt").read_text()
   rows = (line.split() for line in table.splitlines() if line.strip())
   known = {archive: (url, int(size), sha256) for url, size, sha256, archive in rows}
@@ -85,7 +85,7 @@ def _parts() -> list[_Part]:
 
 
 def _is_unpacked(folder: pathlib.Path, name: str) -> bool:
-  """Tells whether a part of COCO is in any of the places where readers look for it."""
+  """Tells whether `name` exists in `folder`, or in its images/ or annotations/."""
   return any(_has_content(folder / x / name) for x in ("", "images", "annotations"))
 
 
@@ -95,7 +95,7 @@ def _has_content(path: pathlib.Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: pathlib.Path) -> Iterator[None]:
-  """Keeps other jobs from downloading into the folder. A killed job frees the lock."""
+  """Locks `folder` against other downloads. The lock is freed if the process dies."""
   folder.mkdir(parents=True, exist_ok=True)
   with (folder / _LOCK).open("a") as lock:
     try:
@@ -107,11 +107,11 @@ def _locked(folder: pathlib.Path) -> Iterator[None]:
 
 
 def _prepare(folder: pathlib.Path, parts: list[_Part]) -> None:
-  """Deletes a killed download's leftovers, logs the sizes, and checks the free disk."""
+  """Deletes partial downloads, logs what will be fetched, and checks disk space."""
   for leftover in list(folder.glob(f"{_SCRATCH}/*/*")):
     if leftover.is_dir():
       shutil.rmtree(leftover)
-    elif leftover.suffix != ".zip":  # Only a whole archive has that suffix.
+    elif leftover.suffix != ".zip":  # Only a completed download ends in .zip.
       leftover.unlink()
   to_fetch, unpacked, peak = [], 0, 0
   for part in parts:
@@ -140,13 +140,13 @@ def _gb_or_mb(count: int) -> str:
 
 
 def _fetch(folder: pathlib.Path, part: _Part) -> pathlib.Path:
-  """Checks and returns the user's archive, or an earlier download, or a new one."""
+  """Returns the path of a checksum-verified archive, downloading it if necessary."""
   manual, scratch = folder / part.archive, folder / _SCRATCH / part.name
   if manual.exists():
     if pooch.file_hash(str(manual)) != part.sha256:
       raise _wrong_checksum(manual, part, "Remove it")
     return manual
-  for kept in list(scratch.glob("*.zip")):  # Version 0.1.0 used other names.
+  for kept in list(scratch.glob("*.zip")):  # Version 0.1.0 named downloads otherwise.
     kept.rename(scratch / part.archive)
   fetcher = pooch.create(
     scratch,
@@ -177,7 +177,7 @@ def _wrong_checksum(source: object, part: _Part, remedy: str) -> UserError:
 
 
 def _unpack(archive: pathlib.Path, folder: pathlib.Path, name: str) -> None:
-  """Unpacks the member `name`, which appears in `folder` whole or not at all."""
+  """Extracts the file or folder `name` from `archive` into `folder`, atomically."""
   _log.info("Unpacking %s.", folder / name)
   scratch = (folder / _SCRATCH / name).absolute()
   unzip = pooch.Unzip(members=[name], extract_dir=str(scratch / "unpacked"))
@@ -189,7 +189,7 @@ def _unpack(archive: pathlib.Path, folder: pathlib.Path, name: str) -> None:
       f"data.download: {archive} was damaged after it was checked: {error}. Run the "
       "same command again."
     ) from error
-  os.sync()  # Otherwise a power cut could leave the files' names without their data.
+  os.sync()  # Flush before renaming, or a power cut could leave empty files.
   if not _has_content(folder / name):
     (scratch / "unpacked" / name).rename(folder / name)
   shutil.rmtree(scratch)

@@ -1,7 +1,7 @@
-"""Draws the demo's scenes, and writes them as COCO and Visual Genome files.
+"""Generates the demo's synthetic images, in COCO's and Visual Genome's file formats.
 
-A scene has two pairs of coloured shapes, and each pair a relation. Every caption states
-one of the two relations, so the labels alone cannot give a true caption.
+A scene has two pairs of coloured shapes, each with a spatial relation. Every caption
+states one of the relations, so object labels alone are not enough to caption a scene.
 """
 
 import dataclasses
@@ -23,8 +23,8 @@ _COLOURS = {
   "yellow": "#fab005",
 }
 _SHAPES = ("circle", "square", "triangle")
-# For each predicate: the centre's x and y and the radius of its subject and its object,
-# within their quarter of the picture.
+# Each predicate maps to the (x, y, radius) of its subject and of its object, in pixels
+# within one quadrant of the picture.
 _LAYOUTS = {
   "above": ((24, 12, 9), (24, 36, 9)),
   "left of": ((12, 24, 9), (36, 24, 9)),
@@ -96,7 +96,7 @@ def draw(scene: Scene) -> Image.Image:
 
 
 def write(data_dir: Path, count: int, seed: int) -> Path:
-  """Writes a data set of scenes unless it is there, and returns its root."""
+  """Writes `count` synthetic scenes unless they exist, and returns their folder."""
   root = data_dir / "sgcap_scenes" / f"v{_VERSION}-count{count}-seed{seed}"
   hosts.on_leader(lambda: _write(root, count, seed))
   return root

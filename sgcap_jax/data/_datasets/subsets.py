@@ -1,4 +1,4 @@
-"""The parts of COCO that the two papers train and test on."""
+"""Selects the subsets of COCO that published scene-graph captioners train on."""
 
 import posixpath
 from collections.abc import Collection
@@ -18,11 +18,11 @@ def is_val2014(image: Record) -> bool:
 def select(
   images: dict[str, Record], name: str, in_genome: Collection[str], seed: int
 ) -> dict[str, Record]:
-  """Selects a subset's images by id. Every subset but `all` trains on train2014 alone.
+  """Returns the COCO subset `name`. Every subset but `all` trains on train2014 alone.
 
-  `coco_gt` has the images that are in Visual Genome too, in Karpathy's splits.
-  `vg_coco` has the same images. Li and Jiang do not list its held-out images, so these
-  are drawn by a hash from all those of val2014.
+  `coco_gt` has the images that are also in Visual Genome, with Karpathy's splits.
+  `vg_coco` has the same images, but Li and Jiang's paper does not list its val and test
+  images, so they are sampled from val2014 by hash.
   """
   if name == "all":
     return images

@@ -1,7 +1,7 @@
 """Finds the shards of TFDS's `coco_captions`, and indexes the images in them.
 
-TFDS needs TensorFlow to read TFRecords or to build this data set, so it only describes
-the shards here. It is imported only once they are found, as inference does without it.
+TFDS needs TensorFlow to read TFRecords or to build this data set, so only its metadata
+code is used here. TFDS is imported lazily, because inference does not need it.
 """
 
 import io
@@ -26,7 +26,7 @@ _Row = tuple[int, str, int, str, list[str]]  # position, hash, id, name and capt
 
 
 class Part(NamedTuple):
-  """A shard, with the split and the number of images that the data set gives it."""
+  """A TFDS shard, with its split and image count from `dataset_info.json`."""
 
   shard: "Shard"
   split: str
@@ -34,18 +34,18 @@ class Part(NamedTuple):
 
 
 class IndexedImage(NamedTuple):
-  """One example of the data set, with a path in place of its photograph."""
+  """A TFDS example that holds a path to its photograph instead of the bytes."""
 
   coco_id: int
   name: str
   captions: list[str]
-  split: str  # as TFDS spells it
+  split: str  # TFDS's name for the split, such as "restval"
   photo: Path
   where: str
 
 
 def find(root: Path, files: listing.Listing | None = None) -> Path | None:
-  """Finds the newest version's `dataset_info.json`, at most three folders down."""
+  """Finds `dataset_info.json` of the newest `coco_captions` version under `root`."""
   if is_info(root / INFO):
     return root / INFO
   for folder in (root / _NAME / _CONFIG, root / _CONFIG, root):
@@ -61,13 +61,13 @@ def find(root: Path, files: listing.Listing | None = None) -> Path | None:
 
 
 def is_info(path: Path) -> bool:
-  """Tells whether a file is the one in which TFDS describes `coco_captions`."""
+  """Tells whether `path` is the `dataset_info.json` of TFDS's `coco_captions`."""
   content = storage.read_json(path) if path.name == INFO and path.is_file() else None
   return isinstance(content, dict) and content.get("name") == _NAME
 
 
 def parts(info: Path) -> list[Part]:
-  """Lists the shards, in the first readable file format that has all of them."""
+  """Lists a TFDS data set's shards, in the first supported format with none missing."""
   import tensorflow_datasets as tfds
   from google.protobuf import json_format
 
@@ -106,7 +106,7 @@ def parts(info: Path) -> list[Part]:
 
 
 def images(info: Path) -> Iterator[IndexedImage]:
-  """Yields every image. Each machine reads a shard through once, and keeps an index."""
+  """Yields every TFDS image. Each shard is scanned once, and its index is cached."""
   by_path = {part.shard.path: part for part in parts(info)}
   indexes = digests.remembered_of_files(
     list(by_path),
@@ -124,7 +124,7 @@ def images(info: Path) -> Iterator[IndexedImage]:
 
 
 def photos(root: Path) -> list[Path]:
-  """Lists the photographs of `coco_captions`, if the folder holds that data set."""
+  """Lists the photographs of TFDS's `coco_captions` under `root`, or [] if absent."""
   return [image.photo for image in images(info)] if (info := find(root)) else []
 
 

@@ -1,1 +1,1 @@
-"""Reads and checks the parts of users' files that all the formats share."""
+"""Helpers that all file formats share for reading and validating users' data."""

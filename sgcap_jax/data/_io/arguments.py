@@ -1,4 +1,4 @@
-"""Checks of the numbers and arrays that a user passes from Python."""
+"""Validates the numbers and arrays that users pass to the Python API."""
 
 from typing import TypeGuard
 
@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from sgcap_jax._errors import UserError
 
-OVERSHOOT = 0.1  # Real boxes may pass the image's edge, but seldom by this fraction.
+OVERSHOOT = 0.1  # A box may extend past the image's edge by this fraction of its size.
 
 
 def is_integer(value: object) -> TypeGuard[int]:
@@ -20,7 +20,7 @@ def check_count(name: str, value: object) -> None:
 
 
 def strings(name: str, values: object) -> list[str]:
-  """Lists the strings in a collection. Refuses a lone string, and other values."""
+  """Returns `values` as a list of strings. Raises on a lone string or a non-string."""
   items = [values]
   if np.iterable(values) and not isinstance(values, str | bytes | dict):
     items = list(values)
@@ -32,7 +32,7 @@ def strings(name: str, values: object) -> list[str]:
 def floats(name: str, value: ArrayLike, *shape: int | str) -> np.ndarray:
   """Checks an array of finite numbers, and makes it float32 unless it is float16.
 
-  A letter in `shape` stands for any length.
+  A string in `shape`, such as "N", allows any length.
   """
   wanted = f"[{', '.join(map(str, shape))}]"
   try:
@@ -50,7 +50,7 @@ def floats(name: str, value: ArrayLike, *shape: int | str) -> np.ndarray:
 
 
 def fractions(name: str, value: ArrayLike | None, count: int) -> np.ndarray:
-  """Checks [count, 4] boxes as fractions. None makes each box the whole image."""
+  """Validates [count, 4] boxes scaled to [0, 1]. None gives whole-image boxes."""
   if value is None or not (count or np.size(value)):
     return np.tile(np.array([0, 0, 1, 1], np.float32), (count, 1))
   array = floats(name, value, count, 4).astype(np.float32)
@@ -65,5 +65,5 @@ def fractions(name: str, value: ArrayLike | None, count: int) -> np.ndarray:
 
 
 def overshoots(boxes: np.ndarray) -> bool:
-  """Tells whether any of these boxes, given as fractions, lies far off its image."""
+  """Tells whether any box, scaled to [0, 1], extends far outside its image."""
   return bool((abs(boxes - 0.5) > 0.5 + OVERSHOOT).any())

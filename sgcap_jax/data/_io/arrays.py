@@ -1,7 +1,7 @@
-"""Reads checked arrays from JSON, HDF5 and NumPy's files, and never runs a pickle.
+"""Reads and validates arrays from JSON, HDF5 and NumPy files, without running code.
 
-A pickle can call only what `find_class` gives it. NumPy's own classes trust a pickle's
-state, so it is given stand-ins for them that merely keep their arguments.
+A pickle can call only what `find_class` returns. NumPy's real classes trust a pickle's
+state, so `find_class` returns stand-ins that merely record their arguments.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _PLAIN_TYPE = re.compile(r"[<>|=][biufSU][0-9]{1,4}")
 
 @contextlib.contextmanager
 def decoding(where: str, kind: str) -> Iterator[None]:
-  """Turns the many errors of a library's decoder on a damaged file into a UserError."""
+  """Turns any error raised while decoding a damaged file into a `UserError`."""
   try:
     yield
   except UserError:
@@ -42,13 +42,13 @@ def decoding(where: str, kind: str) -> Iterator[None]:
 
 
 def open_hdf5(local_path: os.PathLike[str] | str) -> "h5py.File":
-  import h5py  # The import is late so that the benchmark runs without h5py.
+  import h5py  # It is imported lazily so that the speed benchmark runs without h5py.
 
   return h5py.File(local_path)
 
 
 def dataset(file: "h5py.File", name: str, where: str) -> "h5py.Dataset":
-  """Opens a dataset in an HDF5 file. Refuses one that would read any other file."""
+  """Opens a dataset in an HDF5 file. Raises if it links to data in another file."""
   import h5py
 
   if (link := file.get(name, getlink=True)) is None:
@@ -62,7 +62,7 @@ def dataset(file: "h5py.File", name: str, where: str) -> "h5py.Dataset":
 
 
 def numbers(value: object, shape: tuple[int | None, ...], where: str) -> np.ndarray:
-  """Checks for an array of finite numbers. None in `shape` stands for any length."""
+  """Returns `value` as a finite array of `shape`, in which None allows any length."""
   with decoding(where, "an array"):
     array = np.asarray(value)
   if not array.size and not shape[0]:
@@ -85,7 +85,7 @@ def indices(array: np.ndarray, first: int, last: int, where: str) -> np.ndarray:
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-  """Reads an array's shape, whether it is in Fortran's order, and its type."""
+  """Reads a `.npy` header, and returns (shape, fortran_order, dtype)."""
   is_first = npy.read_magic(file) == (1, 0)
   with warnings.catch_warnings(action="ignore"):  # NumPy warns of files from Python 2.
     return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
@@ -94,7 +94,7 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 def check_regions(
   shape: tuple[int, ...], dtype: np.dtype, where: str
 ) -> tuple[int, int]:
-  """Checks the shape of rows or a grid of features, and gives their count and width."""
+  """Checks a [N, D] or [H, W, D] feature shape, and returns (region count, D)."""
   if len(shape) not in (2, 3) or dtype.kind not in "fiu" or min(shape) < 1:
     raise UserError(f"{where} is {dtype} {list(shape)}, not a row for each region.")
   limits.check(count := math.prod(shape[:-1]), "boxes", where)
@@ -103,7 +103,7 @@ def check_regions(
 
 
 class _StandIn:
-  """Keeps the arguments and state that a pickle meant for one of NumPy's classes."""
+  """A safe substitute for a pickled NumPy class. It only saves arguments and state."""
 
   state: Any = None
 
@@ -152,7 +152,7 @@ def load_dict(path: Path) -> dict[Any, Any]:
 
 
 def _as_plain_value(value: object) -> object:
-  """Turns the stand-in for an array into that array, and leaves other values alone."""
+  """Converts an unpickled `_StandIn` to its array. Other values are unchanged."""
   if not isinstance(value, _StandIn):
     return value
   _, shape, dtype, is_fortran, data = value.state

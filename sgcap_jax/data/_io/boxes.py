@@ -1,4 +1,4 @@
-"""Checks the boxes in files, and turns them into fractions of their image."""
+"""Validates bounding boxes from files, and scales them to fractions of the image."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def whole(count: int) -> np.ndarray:
 def corners(
   record: Json, key: str, where: str, order: Sequence[str] = _SIDES
 ) -> tuple[float, ...]:
-  """Reads a box's left, top, right and bottom from four numbers in this `order`."""
+  """Reads a box that is stored in `order`, and returns (left, top, right, bottom)."""
   box = fields.field(record, key, list, where)
   if len(box) == 4:
     named = dict(zip(order, box, strict=True))
@@ -41,7 +41,7 @@ def from_corner_and_size(record: Json, where: str) -> tuple[float, ...]:
 def clipped(
   pixels: ArrayLike, size: Sequence[float], where: str, issues: DataIssues
 ) -> np.ndarray:
-  """Turns pixels into fractions, and clips the stray boxes of published data sets."""
+  """Scales pixel boxes to [0, 1] and clips them, as public data has stray boxes."""
   boxes = _fractions(pixels, size)
   if arguments.overshoots(boxes):
     issues.note("images with a box far outside them: clipped", where)
@@ -49,7 +49,7 @@ def clipped(
 
 
 def checked(pixels: ArrayLike, size: Sequence[float], where: str) -> np.ndarray:
-  """Turns pixels into fractions. Refuses boxes in another scale or another order."""
+  """Scales pixel boxes to [0, 1]. Raises if their scale or corner order is wrong."""
   if not np.isfinite(pixels).all():
     raise UserError(f"{where} has a box that is not finite.")
   boxes = _fractions(pixels, size)

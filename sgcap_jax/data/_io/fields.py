@@ -1,4 +1,4 @@
-"""Reads and checks the fields of users' records. `where` names a record in errors."""
+"""Reads and validates fields of JSON objects. `where` is their location, for errors."""
 
 import functools
 import re
@@ -51,7 +51,7 @@ def field(record: Json, key: str, kind: type[T], where: str) -> T:
 
 
 def listed(record: Json, key: str, what: str, where: str) -> list[Json]:
-  """Reads a list, and refuses one that is longer than the limit named `what`."""
+  """Reads the list `record[key]`. Raises if it exceeds the size limit called `what`."""
   values = field(record, key, list, where)
   limits.check(len(values), what, where)
   return values
@@ -74,7 +74,7 @@ def number(record: Json, key: str, where: str) -> float:
 
 
 def index(record: Json, key: str, count: int, where: str) -> int:
-  """Reads a position in a list of `count` things."""
+  """Reads `record[key]` as an index from 0 to `count` - 1."""
   text = identifier(record, key, where)
   if not text.isdecimal() or int(text) >= count:
     raise UserError(f"{where}: {key} is {text}, not from 0 to {count - 1}.")
@@ -110,7 +110,7 @@ def label_list(values: list[Json], where: str) -> list[str]:
 
 
 def attributes(record: Json, where: str, issues: DataIssues) -> Sequence[str]:
-  """Reads an object's distinct attributes from a text, a list or a JSON object."""
+  """Reads a scene-graph object's distinct attributes from a string, list or dict."""
   if not (values := record.get("attributes")):
     return ()
   if not isinstance(values, list):
@@ -120,7 +120,7 @@ def attributes(record: Json, where: str, issues: DataIssues) -> Sequence[str]:
     try:
       text = str(value) if type(value) is int else value
       labels.append(label({"attributes": text}, "attributes", where))
-    except UserError:  # Many runs use no attributes, so this does not stop one.
+    except UserError:  # Attributes are optional, so a bad one is not fatal.
       issues.note("attributes that are empty or are not text: left out", where)
   return tuple(dict.fromkeys(labels))
 
@@ -144,7 +144,7 @@ def split(record: Json, key: str, where: str) -> str:
 
 
 def is_true(value: object, key: str, where: str) -> bool:
-  """Reads a flag, as JSON, a data frame or a spreadsheet writes it."""
+  """Parses a boolean cell, such as `true`, `1`, `yes` or `x`. Raises if unclear."""
   text = str(value).strip().lower()
   if text not in (*_TRUE, *_FALSE):
     raise UserError(f"{where}: {key!r} is {shown(value)}. Write true or false.")

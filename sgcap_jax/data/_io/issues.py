@@ -1,4 +1,4 @@
-"""Keeps a log of the flaws in users' files, and of what was done about each."""
+"""Logs the problems found in users' data files, and how each was handled."""
 
 import contextlib
 import dataclasses
@@ -22,17 +22,17 @@ class _Count(TypedDict):
 
 
 class _RefusedError(UserError):
-  """An error whose message already says how to skip bad records."""
+  """An error about a bad data entry, whose message already has advice on skipping."""
 
 
 @dataclasses.dataclass
 class DataIssues:
-  """Counts the known flaws in data, and raises for bad records or skips them.
+  """Counts the harmless flaws in data, and raises on bad entries or skips them.
 
   Attributes:
-    skips: the user's `data.skip_bad`; None where there is no such option.
-    handled: for each known kind of flaw, its `count` and its `first` few places.
-    skipped: for each skipped record, its `image_id`, if it has one, and `why`.
+    skips: whether to skip bad entries (`data.skip_bad`); None if that is not offered.
+    handled: for each kind of harmless flaw, its `count` and its `first` few locations.
+    skipped: for each skipped entry, its `image_id`, if it has one, and `why`.
   """
 
   skips: bool | None = None
@@ -40,14 +40,14 @@ class DataIssues:
   skipped: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
   def note(self, what: str, where: str) -> None:
-    """Counts one flaw of the kind `what`, which the reader has dealt with."""
+    """Counts one harmless flaw, described by `what` and found at location `where`."""
     kind = self.handled.setdefault(what, {"count": 0, "first": []})
     kind["count"] += 1
     if len(kind["first"]) < _EXAMPLES and where not in kind["first"]:
       kind["first"].append(where)
 
   def refuse(self, why: str, image_id: str | None = None) -> None:
-    """Raises an error for a bad record, or logs it if bad records are skipped."""
+    """Rejects a bad data entry: raises `why`, or only logs it if `skips` is set."""
     if not self.skips:
       raise self.error(why)
     self.skip(why, image_id)
@@ -57,7 +57,7 @@ class DataIssues:
 
   @contextlib.contextmanager
   def record(self, image_id: str | None = None) -> Iterator[None]:
-    """Treats a UserError in the block as one bad record, and not as a bad file."""
+    """Passes a `UserError` in the block to `refuse`, so one entry can be skipped."""
     try:
       yield
     except _RefusedError:
@@ -73,7 +73,7 @@ class DataIssues:
       total["first"] = [*total["first"], *kind["first"]][:_EXAMPLES]
 
   def report(self, data_dir: Path) -> dict[str, Any]:
-    """Gives the counts for a summary, and lists every skipped record in a file."""
+    """Returns the counts of flaws, and saves the skipped entries under `data_dir`."""
     skipped: dict[str, Any] = {"count": len(self.skipped)}
     if self.skipped:
       path = data_dir / "sgcap_skipped" / f"{digests.of_value(self.skipped)}.json"
@@ -84,7 +84,7 @@ class DataIssues:
     return {"handled": self.handled, "skipped": skipped}
 
   def log(self, data_dir: Path | None = None) -> None:
-    """Logs the counts. Given a `data_dir`, lists the skipped records in a file."""
+    """Logs the counts of flaws. Saves the skipped entries under `data_dir`, if set."""
     for what, kind in self.handled.items():
       _log.info("%d %s (first: %s).", kind["count"], what, kind["first"][0])
     if self.skipped and data_dir is None:
@@ -95,7 +95,7 @@ class DataIssues:
       _log.warning("Skipped %d records, which %s lists.", len(self.skipped), path)
 
   def error(self, why: str) -> UserError:
-    """Makes an error that says how to skip bad records, or which was skipped first."""
+    """Makes an error from `why`, plus advice on skipping or the first skip's reason."""
     if self.skips is False:
       why += " To leave out bad records and list them: --config.data.skip_bad=True."
     elif self.skipped:

@@ -1,4 +1,4 @@
-"""Lists each folder once, for the searches for captions, graphs and regions."""
+"""Caches folder listings for the searches for caption, graph and region files."""
 
 import collections
 import contextlib
@@ -15,8 +15,8 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import names, streams
 
-DEEPEST = 3  # Captions and lists are looked for this many folders below the root.
-_CROWD = 100  # This many files with one suffix are taken to be a file for each image.
+DEEPEST = 3  # Caption and split files are searched for up to this folder depth.
+_CROWD = 100  # This many files with one suffix are assumed to be per-image files.
 _ANNOTATION_FOLDER = re.compile(
   r"(?:annotation|caption|label|split|list|imageset|meta(?:data)?|main|data)s?|anno?s?"
   r"|flickr_?8k_text|flickr30k_images|.*[-_ ]splits?",
@@ -27,12 +27,12 @@ _OUTPUT_NAME = re.compile(
   r"|scores?|per_image)(?![a-z])",
   re.IGNORECASE,
 )
-# A folder with two or more of these files is a workdir or an export, and not data.
+# A folder with two or more of these files is a training run or an exported model.
 _RUN_FILES = {"config.json", "data.json", "metrics.jsonl", "export.json"}
 
 
 class _Contents(NamedTuple):
-  """The names in one folder, as strings, since making 100,000 paths takes seconds."""
+  """A folder's entries, kept as strings since making 100,000 `Path`s takes seconds."""
 
   folders: set[str]
   files: list[str]
@@ -47,7 +47,7 @@ def files_under(top: Path) -> list[Path]:
 
 
 class Place:
-  """A file or folder that a user named, in which each format looks for its files."""
+  """A user's file or folder, with cached lookups that help to detect its format."""
 
   def __init__(self, path: Path, ignored: Collection[Path] = ()) -> None:
     self.path, self.is_file, self._ignored = path, path.is_file(), ignored
@@ -83,7 +83,7 @@ class Place:
 
 
 class Listing:
-  """The files under a data set's root. No folder is read from storage twice."""
+  """A cached listing of the files under `root`, which reads each folder only once."""
 
   def __init__(self, root: Path) -> None:
     self.root = root
@@ -92,10 +92,10 @@ class Listing:
   def walk(
     self, top: Path, depth: float = math.inf, with_hidden: bool = False
   ) -> Iterator[str]:
-    """Yields the files down to `depth` folders below `top`, as paths from `top`.
+    """Yields the files up to `depth` folders below `top`, as paths relative to `top`.
 
-    Links are followed, but no folder is entered twice. Hidden files, workdirs and
-    exports are left out unless `with_hidden` is set.
+    Links are followed, but no folder is entered twice. Hidden files, training runs and
+    exported models are left out unless `with_hidden` is set.
     """
     entered, pending = set[str](), [""]
     while pending:
@@ -113,7 +113,7 @@ class Listing:
         pending += [f"{prefix}{name}/" for name in reversed(inner)]
 
   def files_in(self, folder: Path) -> list[Path]:
-    """Lists a folder's visible files, except photographs and their own .txt files."""
+    """Lists a folder's visible files, except photographs and same-named .txt files."""
     files = filter(_is_visible, self._read(os.fspath(folder)).files)
     parts = [os.path.splitext(name) for name in files]
     photos = {stem for stem, suffix in parts if suffix.lower() in names.PHOTO_SUFFIXES}
@@ -139,12 +139,12 @@ class Listing:
     return [path for path in files if path.suffix or names.split_of_word(path.name)]
 
   def split_folders_in(self, parent: Path) -> dict[str, str]:
-    """Maps the name of each folder in `parent` that stands for a split to the split."""
+    """Maps the subfolders of `parent` to splits, such as {"val2017": "val"}."""
     folders = self.folders_in(parent)
     return names.splits_of_siblings(x for x in folders if not os.path.splitext(x)[1])
 
   def split_folder_above(self, path: Path) -> tuple[Path, str] | None:
-    """Finds the outermost folder above a file that names a split, and that split."""
+    """Returns (folder, split) for the outermost folder like `val/` above `path`."""
     parent = self.root
     for name in folders_between(self.root, path):
       if names.parse_split_name(name).split and (
@@ -155,7 +155,7 @@ class Listing:
     return None
 
   def split_of(self, path: Path) -> str | None:
-    """Gives the split that a file's name tells, or else a folder above the file."""
+    """Returns the split named in a file's name, or else in a folder above the file."""
     if split := names.parse_split_name(path.stem).split:
       return split
     return above[1] if (above := self.split_folder_above(path)) else None
@@ -186,9 +186,9 @@ def _read_bucket(top: str) -> dict[str, _Contents]:
 def without_crowds(
   paths: Iterable[Path], place: Callable[[Path], Hashable] = lambda path: path.parent
 ) -> list[Path]:
-  """Drops files that seem to be one for each image, since 100 or more are alike.
+  """Drops every group of 100 or more similar files, which are likely one per image.
 
-  Files are alike if they share their suffix and their `place`, by default their folder.
+  Files are similar if they share a suffix and `place(path)`, by default their folder.
   """
   kinds = {path: (place(path), path.suffix) for path in paths}
   counts = collections.Counter(kinds.values())
@@ -196,12 +196,12 @@ def without_crowds(
 
 
 def is_output(path: Path) -> bool:
-  """Tells whether a file is named as a model's output is, such as `results.json`."""
+  """Tells whether a file's name suggests model output, such as `results.json`."""
   return bool(_OUTPUT_NAME.search(path.stem))
 
 
 def folders_between(root: Path, path: Path) -> tuple[str, ...]:
-  """Names the folders from the root down to a file. A file elsewhere has none."""
+  """Returns the folder names between `root` and `path`, or () if it is outside."""
   return path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
 
 

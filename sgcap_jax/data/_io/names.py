@@ -1,4 +1,4 @@
-"""Parses the names of images and splits, as cells and paths spell them."""
+"""Parses and normalises image names and split names, from table cells and paths."""
 
 import collections
 import functools
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from etils.epath import Path
 
 T = TypeVar("T")
-# Suffixes that Pillow may not open are here too, so that such a file gets an error.
+# Formats that Pillow may not support are included, so they raise and are not ignored.
 PHOTO_SUFFIXES = {
   *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
   *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
@@ -28,13 +28,13 @@ _COCO_STEM = re.compile(r"(?:coco_\w+_)?([0-9]{12})", re.IGNORECASE)
 
 
 def canonical_id(text: str) -> str:
-  """Spells an id in one way, so that "42", "42.0" and "000042" are equal."""
+  """Normalises an id, so that "42", "42.0" and "000042" are equal."""
   text = unicodedata.normalize("NFC", text.strip())
   return (match[1].lstrip("0") or "0") if (match := _NUMBER.fullmatch(text)) else text
 
 
 def clean_path(name: str) -> str:
-  """Spells a path in one way, however Windows or macOS wrote it."""
+  """Normalises a path's separators and Unicode form, which vary between systems."""
   name = unicodedata.normalize("NFC", name.strip()).replace("\\", "/")
   return name if "://" in name else posixpath.normpath(name)
 
@@ -59,17 +59,17 @@ def stem(name: str) -> str:
 
 
 def id_of_photo(name: str) -> str:
-  """Makes an image's id from its photograph's path, where no file gives it one."""
+  """Derives an image id from a photograph's path: `cats/a.jpg` gives "cats/a"."""
   return canonical_id(without_suffix(name))
 
 
 def coco_id(name: str) -> str | None:
-  """Reads the COCO id from a photograph's name, if that is one of COCO's names."""
+  """Returns the id in a name like `COCO_val2014_000000000042.jpg`, or else None."""
   return canonical_id(match[1]) if (match := _COCO_STEM.fullmatch(stem(name))) else None
 
 
 class ByPath(Generic[T]):
-  """Looks up items by path, in any letter case and with more or fewer folders."""
+  """Looks up items by path, ignoring letter case and differing leading folders."""
 
   def __init__(self, items: Iterable[tuple[str, T]]) -> None:
     self._by_ending: dict[tuple[str, ...], list[T]] = collections.defaultdict(list)
@@ -83,14 +83,14 @@ class ByPath(Generic[T]):
           self._by_ending[parts[start:]].append(item)
 
   def named(self, name: str) -> list[T]:
-    """Finds the items whose path ends with `name`, or else is the end of `name`."""
+    """Finds the items whose path ends with `name`, or else is a suffix of `name`."""
     *folders, last = _parts(name)
     parts = (*folders, canonical_id(last))
     keys = [("/", *parts), parts]
-    # Drop only unknown folders: if cats/ exists, cats/1.jpg is not the 1.jpg above it.
+    # Strip only unknown leading folders: if cats/ exists, cats/1.jpg is not ./1.jpg.
     cuts = (i for i, folder in enumerate(folders, 1) if folder not in self._folders)
     keys += [("/", *parts[i:]) for i in cuts]
-    # Karpathy's val2014/ may have been merged into a folder of another name.
+    # COCO file names match in any folder, since users often merge or rename val2014/.
     keys += [parts[-1:]] if coco_id(name) else []
     return next(filter(None, map(self._by_ending.get, keys)), [])
 
@@ -106,7 +106,7 @@ _SPELLINGS = {
   ),
   "test": "test|testing|tst|holdout",
 }
-# These words in a name say nothing about which data set it belongs to.
+# These generic words in a file name do not identify a particular data set.
 _FILLER = (
   r"\d+|(?:set|subset|split|list|data|dataset|metadata|image|img|photo|picture|file"
   r"|filename|name|id|idx|caption|annotation|label|text)s?"
@@ -117,14 +117,14 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class SplitName(NamedTuple):
-  """The split in a name, and its other words: `birds_dev` is "val" and ("birds",)."""
+  """A name's split and its other words: `birds_dev` gives ("val", ("birds",))."""
 
   split: str | None
   rest: tuple[str, ...]
 
   @property
   def subject(self) -> frozenset[str]:
-    """The words that tell one data set from another."""
+    """The words that identify the data set, like "birds" but not "images" or "2017"."""
     return frozenset(word for word in self.rest if not re.fullmatch(_FILLER, word))
 
   @property
@@ -150,18 +150,18 @@ def parse_split_name(text: str) -> SplitName:
 
 
 def split_of_word(text: str) -> str | None:
-  """Gives the split that a cell, a key or a folder names, if it names nothing else."""
+  """Returns the split if `text` is only a split's name ("dev" gives "val"), or None."""
   return name.split if (name := parse_split_name(text)).is_bare else None
 
 
 def split_of_file(name: str) -> SplitName:
-  """Parses a file's stem, with the suffix if that is a split, as in `images.train`."""
+  """Parses the split in a file name such as `train.txt` or `images.train`."""
   stem, suffix = posixpath.splitext(name)
   return parse_split_name(name if split_of_word(suffix) else stem)
 
 
 def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
-  """Maps folders to splits. `birds_val` counts only beside one like `birds_train`."""
+  """Maps folder names to splits. `birds_val` needs a sibling like `birds_train`."""
   named = {
     folder: name for folder in folders if (name := parse_split_name(folder)).split
   }
@@ -174,7 +174,7 @@ def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
 
 
 def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
-  """Finds splits glued to a word, as in `birdstest` beside `birdsval`."""
+  """Finds splits in run-together names, given a pair like `catsval`, `catstest`."""
   by_rest: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
   for stem in sorted(x for x in stems if not parse_split_name(x).split):
     for split, spellings in _SPELLINGS.items():
@@ -191,7 +191,7 @@ def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
 
 
 def splits_of_paths(paths: Mapping[str, str]) -> dict[str, str | None]:
-  """Gives each path the split of its outermost folder, since `test/train/` is test."""
+  """Maps each key to the outermost split folder in its path: `test/train/` is test."""
   folders = {key: path.split("/")[:-1] for key, path in paths.items()}
   splits = splits_of_siblings({name for parts in folders.values() for name in parts})
   return {

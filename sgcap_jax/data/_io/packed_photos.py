@@ -1,7 +1,7 @@
-"""Gives paths to the photographs inside TFDS's shards, and opens any photograph.
+"""Gives virtual paths to photographs inside TFDS shards, and opens any photograph.
 
-Such a path is `SHARD/FORMAT-POSITION-HASH/NAME`, and is not on disk. It holds all that
-is needed to read or identify the photograph, so other code treats it as a file's path.
+A virtual path, `SHARD/FORMAT-POSITION-HASH/NAME`, does not exist on disk. It holds all
+that is needed to read or identify the photograph, so other code treats it as a file.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from etils.epath import Path
 
 from sgcap_jax._runtime import storage
 
-FEATURE = "image"  # This feature of an example holds the bytes of its photograph.
+FEATURE = "image"  # the key of the photograph's bytes in a TFDS example
 _PACKED = re.compile(
   r"(?P<shard>.+)/(?P<format>tfrecord|array_record)-(?P<position>\d+)"
   r"-(?P<digest>[0-9a-f]{24})/[^/]+"
@@ -31,12 +31,12 @@ def digest_of_file(file: io.BufferedIOBase) -> str:
 
 
 def digest_in(path: os.PathLike[str] | str) -> str | None:
-  """Reads the hash in a packed photograph's path. Any other path gives None."""
+  """Returns the checksum in the path of a photo inside a TFDS shard, or else None."""
   return match["digest"] if (match := _PACKED.fullmatch(os.fspath(path))) else None
 
 
 def open_binary(path: Path) -> BinaryIO:
-  """Opens a photograph that is packed, on disk or in a bucket."""
+  """Opens a photograph that is on disk, in a bucket, or inside a TFDS shard."""
   if not (match := _PACKED.fullmatch(os.fspath(path))):
     return storage.open_binary(path)
   from sgcap_jax.data._io import shards  # It imports TFDS, which inference avoids.

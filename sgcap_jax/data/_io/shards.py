@@ -16,13 +16,13 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import builders
 
 FORMATS = ("tfrecord", "array_record")
-# A TFRecord is its length and that length's checksum, its bytes, and their checksum.
+# A TFRecord is laid out as: length, checksum of the length, data, checksum of the data.
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _CHECKSUM_MASK = 0xA282EAD8
 
 
 class Shard(NamedTuple):
-  """A file of examples. A position is a TFRecord's offset or an ArrayRecord's row."""
+  """A TFDS file. An example's position is a TFRecord offset or an ArrayRecord row."""
 
   path: Path
   format: str
@@ -74,7 +74,7 @@ def _body_size(header: bytes) -> int:
 
 
 def _checked_record(data: bytes, size: int) -> bytes:
-  """Takes the checksum off the end of `size` bytes, and verifies it."""
+  """Verifies the length and trailing checksum of `data`, and strips the checksum."""
   if len(data) < size:
     raise ValueError("it ends inside a record")
   content, (stored,) = data[: -_FOOTER.size], _FOOTER.unpack(data[-_FOOTER.size :])

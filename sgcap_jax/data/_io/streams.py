@@ -28,7 +28,7 @@ def top_lines(path: Path, count: int = 50) -> list[str]:
 
 
 def lines(path: Path) -> Iterator[str]:
-  """Yields a file's lines with their endings. It is UTF-8, or UTF-16 with a BOM."""
+  """Yields the lines, with endings, of a UTF-8 file or a UTF-16 file with a BOM."""
   with storage.open_binary(path) as raw:
     is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     raw.seek(0)
@@ -69,7 +69,7 @@ def json_lines(path: Path, issues: DataIssues) -> Iterator[tuple[str, Json]]:
 
 
 def json_items(path: Path, kind: type | None = None) -> Generator[Json, None, None]:
-  """Streams a JSON list's positions and values, or a JSON object's keys and values."""
+  """Streams (index, value) from a JSON list, or (key, value) from a JSON object."""
   count = 0
   try:
     with storage.open_binary(path) as raw:
@@ -96,7 +96,7 @@ def first_keys(path: Path) -> list[str]:
 
 
 def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Json]]:
-  """Parses the entries of a list or an object, and reads more text as it needs it."""
+  """Yields (key or None, value) from a JSON object or list, reading it in chunks."""
   text = file.read(_CHUNK).lstrip()
   at, mark = 1, ","  # Begin after the opening bracket, as if after a comma.
   has_keys = kind is dict if kind else text.startswith("{")
@@ -119,7 +119,7 @@ def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Js
 
 
 def _entry(text: str, at: int, has_key: bool) -> tuple[Json, Json, str, int]:
-  """Parses one entry into its key, its value, the next mark, and the position after."""
+  """Parses the JSON entry at offset `at` into (key, value, delimiter, next offset)."""
   key = None
   value, at = _decode(text, start.start() if (start := _VALUE.search(text, at)) else at)
   if has_key:

@@ -1,1 +1,1 @@
-"""The readers of the formats of captions, which `caption_formats` chooses between."""
+"""Readers for the caption file formats. `caption_formats` picks one for each file."""

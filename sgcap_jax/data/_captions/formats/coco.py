@@ -1,4 +1,4 @@
-"""Reads the formats in which COCO is published: its own, Karpathy's and TFDS's."""
+"""Reads COCO captions in three formats: official JSON, Karpathy's JSON and TFDS."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage, Json
 
-_FLAGS = ("is_precanned", "is_rejected")  # VizWiz's scorer leaves such captions out.
+_FLAGS = ("is_precanned", "is_rejected")  # VizWiz's flags for unusable captions
 _FOLDER_IN_NAME = re.compile(r"COCO_([a-z]+\d{4})_")
 # Karpathy's lists have lines like "val2014/COCO_val2014_000000000042.jpg 42".
 _LIST_LINE = re.compile(
@@ -52,7 +52,7 @@ def read_annotations(source: CaptionSource, issues: DataIssues) -> list[Captione
 def parse_annotations(
   content: Json, path: Path, issues: DataIssues
 ) -> dict[str, list[str]]:
-  """Gathers the captions of each image id, without those that are flagged."""
+  """Groups captions by image id, dropping those flagged as precanned or rejected."""
   captions: dict[str, list[str]] = {}
   for where, annotation in fields.rows(content, "annotations", path):
     with issues.record():
@@ -93,7 +93,7 @@ def is_karpathy(source: CaptionSource) -> bool:
 
 
 def read_karpathy(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
-  """Reads a file like `dataset_coco.json`. Without COCO's ids, names serve as ids."""
+  """Reads a file like `dataset_coco.json`. Ids are `cocoid`s, or else file names."""
   entries, images = list(fields.rows(source.json, "images", source.path)), []
   is_coco = any(isinstance(entry, dict) and "cocoid" in entry for _, entry in entries)
   for where, entry in entries:
@@ -131,7 +131,7 @@ def read_karpathy_list(path: Path) -> list[str]:
 
 
 def read_tfds(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
-  """Reads TFDS's `coco_captions` into the same images as `dataset_coco.json`."""
+  """Reads TFDS's `coco_captions`, with the same result as `dataset_coco.json` gives."""
   images = []
   for example in tfds_coco.images(source.path):
     with issues.record(image_id := str(example.coco_id)):
@@ -166,6 +166,6 @@ def result_entries(results: Mapping[str, str]) -> list[dict[str, int | str]]:
 
 
 def json_id(image_id: str) -> int | str:
-  """Turns an id into a number, as COCO's tools expect, if JSON can hold it exactly."""
+  """Converts a numeric id to int, as COCO's tools expect, unless it is too long."""
   is_number = image_id.isascii() and image_id.isdecimal() and len(image_id) < 16
   return int(image_id) if is_number else image_id

@@ -1,4 +1,4 @@
-"""Recognises a table's columns by their names, and wraps a caption file to read."""
+"""Recognises table columns by their names, and caches a caption file's contents."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from sgcap_jax.data._io import streams
 JSON_LINES = (".jsonl", ".ndjson")
 JSON_SUFFIXES = (".json", *JSON_LINES)
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
-Roles = dict[str, list[int]]  # the positions of a header's columns, by what they hold
+Roles = dict[str, list[int]]  # column indices by role, such as {"caption": [1, 2]}
 NEEDED = {"file_name", "caption"}
 _PHOTO = "(?:image|img|photo|photograph|picture)"
 _MAY_REPEAT = ("caption", "triples")
@@ -23,9 +23,9 @@ _MAY_REPEAT = ("caption", "triples")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Naming:
-  """The names that columns may have, for each role such as `caption` or `split`.
+  """Patterns for the column names of each role, such as `caption` or `split`.
 
-  A role's patterns are tried in order, and the first that matches any column counts.
+  A role's patterns are tried in order, and the first to match any column is used.
   """
 
   patterns: Mapping[str, tuple[str, ...]]
@@ -47,11 +47,11 @@ class Naming:
     return self.roles(header).keys() >= NEEDED
 
   def check_distinct(self, header: tuple[str, ...], where: str) -> None:
-    """Refuses a header in which two unlike columns could have the same role."""
+    """Raises if two columns compete for one role, as `text` and `comment` would."""
     for role, positions in self.roles(header).items():
       titles = [header[i].strip() for i in positions]
       if role == "file_name" and sorted("path" in x.lower() for x in titles) == [0, 1]:
-        continue  # A path beside a name is checked in each row instead.
+        continue  # A path column and a name column are compared row by row instead.
       kinds = {re.sub(r"[\W\d_]|s\b", "", name.lower()) for name in titles}
       if role != "flag" and len(kinds if role in _MAY_REPEAT else titles) > 1:
         raise UserError(
@@ -100,22 +100,22 @@ CAPTIONS = Naming(
 _IMAGE = {role: CAPTIONS.patterns[role] for role in ("file_name", "image_id")}
 _TEXT, _FLAG = CAPTIONS.patterns["caption"], CAPTIONS.patterns["flag"]
 REFERENCES = Naming(_IMAGE | {"caption": (_REFERENCE, *_TEXT), "flag": _FLAG})
-# `sgcap caption --count` prints its `caption` beside the `captions` that it ranked, and
-# an `error` for a photograph that it could not read.
+# The output of `sgcap caption --count` has both `caption` (the best) and `captions`, so
+# the singular is tried first. An unreadable photograph has an `error` key instead.
 RESULTS = Naming(
   _IMAGE | {"caption": (_RESULT, r"caption\d*", *_TEXT[:-1]), "error": ("error",)}
 )
-# A cell may be an object that holds a caption beside its author or its score.
+# A caption cell may itself be a JSON object, such as {"text": ..., "author": ...}.
 CAPTION_OBJECT = Naming({"caption": (*_TEXT, "raw"), "flag": _FLAG})
 
 
 @dataclasses.dataclass
 class CaptionSource:
-  """A file of captions, which is parsed once however many formats look at it."""
+  """A caption file whose contents are cached, so format detection parses it once."""
 
   path: Path
   naming: Naming = CAPTIONS
-  photo: str | None = None  # the photograph that the file is named after, if any
+  photo: str | None = None  # for a per-photograph file like `dog.txt`, its photograph
 
   @property
   def suffix(self) -> str:
@@ -131,7 +131,7 @@ class CaptionSource:
 
   @functools.cached_property
   def json(self) -> object:
-    """The value of a `.json` file. It is None for other files, and for JSON Lines."""
+    """The parsed contents of a `.json` file. Other files and JSON Lines give None."""
     try:
       return storage.read_json(self.path) if self.suffix == ".json" else None
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Turns the rows of a table, in whichever kind of file, into captioned images."""
+"""Turns table rows, from CSV, JSON or a workbook, into captioned images."""
 
 import ast
 import collections
@@ -14,7 +14,7 @@ from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, CaptionedImage, Json
 
-Cells = dict[str, list[Json]]  # a row's values, by the role of their columns
+Cells = dict[str, list[Json]]  # a row's values by column role, such as "caption"
 Row = tuple[str, Cells]  # a row's location for error messages, and its cells
 FAILED = "results that are an error and no caption: left out"
 FLAGGED = "captions flagged as precanned or rejected: left out"
@@ -30,7 +30,7 @@ def from_cells(
   naming: columns.Naming,
   issues: DataIssues,
 ) -> Iterator[Row]:
-  """Sorts each (location, cells) line's cells by the roles of the header's columns."""
+  """Turns (location, cells) lines into rows keyed by column role, like "caption"."""
   roles = _checked_roles(header, where, naming, issues)
   for place, cells in lines:
     yield place, {role: [cells[i] for i in at] for role, at in roles.items()}
@@ -39,7 +39,7 @@ def from_cells(
 def from_objects(
   records: Iterable[tuple[str, object]], naming: columns.Naming, issues: DataIssues
 ) -> Iterator[Row]:
-  """Sorts each (location, JSON object) pair's values by the roles of their keys."""
+  """Turns (location, JSON object) pairs into rows keyed by role, like "caption"."""
   roles: dict[tuple[str, ...], columns.Roles] = {}
   for where, record in records:
     with issues.record():
@@ -55,13 +55,13 @@ def read(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
 
 
 def new_image(file_name: str, where: str) -> CaptionedImage:
-  """Makes an image without captions, whose ids follow from its file name."""
+  """Makes an image with no captions yet, and derives its ids from `file_name`."""
   image_id, coco_id = names.id_of_photo(file_name), names.coco_id(file_name)
   return CaptionedImage(image_id, file_name, [], where, coco_id=coco_id)
 
 
 def gather(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
-  """Merges the rows of each image into one, and refuses rows that disagree."""
+  """Merges the rows that describe the same image, and rejects conflicting rows."""
   images: dict[str, CaptionedImage] = {}
   contradicted = set()
   has_valid_flag = False
@@ -101,7 +101,7 @@ def gather(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
 def _checked_roles(
   header: tuple[str, ...], where: str, naming: columns.Naming, issues: DataIssues
 ) -> columns.Roles:
-  """Finds the roles of a header's columns, and refuses a header that lacks one."""
+  """Maps roles like "caption" to column indices. Raises if a needed one is absent."""
   roles = naming.roles(header)
   needed = columns.NEEDED - ({"caption"} if "error" in roles else set())
   if missing := needed - roles.keys():
@@ -116,7 +116,7 @@ def _checked_roles(
 
 
 def _with_unnamed_splits(rows: Iterator[Row], issues: DataIssues) -> Iterator[Row]:
-  """Reads splits from a column of any name, if it holds only train, val and test."""
+  """Uses an unrecognised column as the split if it holds only train, val and test."""
   seen, splits = [], []
   for where, cells in rows:
     seen.append((where, cells))
@@ -162,7 +162,7 @@ def _parse_row(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
 
 
 def _captions(values: list[Json], where: str, issues: DataIssues) -> list[str]:
-  """Gathers a row's captions. One that is in a column and in a list counts once."""
+  """Collects a row's captions. One in both a text cell and a list cell counts once."""
   listed = [x for value in values if isinstance(value, list) for x in texts_in(value)]
   captions = []
   for value in values:
@@ -177,7 +177,7 @@ def texts_in(
 ) -> Iterator[object]:
   """Yields the captions in a cell, which may be a text, an object or a list of either.
 
-  A value of any other shape is yielded as it is, for the caller to refuse.
+  A value of any other type is yielded unchanged, so that the caller can reject it.
   """
   for entry in cell if isinstance(cell, list) else [cell]:
     keys = tuple(map(str, entry)) if isinstance(entry, dict) else ()
@@ -198,7 +198,7 @@ def _is_flagged(flag: object, where: str, issues: DataIssues) -> bool:
 
 
 def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
-  """Reads a row's file name, from one cell or from a folder's cell and a name's."""
+  """Reads a row's image path from one cell, or joins a folder cell and a name cell."""
   paths = []
   for value in values:
     if isinstance(value, list) and value:  # Medical data list several views of a case.
@@ -218,7 +218,7 @@ def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
 
 
 def _split(filled: Cells, where: str) -> str | None:
-  """Reads a row's split from its column of splits, its flags, or its key or sheet."""
+  """Reads a row's split from a column, a flag like `is_val`, or its sheet or key."""
   stated = {fields.split({"split": x}, "split", where) for x in filled.get("split", ())}
   flags = {
     split: any(fields.is_true(x, f"is_{split}", where) for x in filled[f"is_{split}"])
@@ -226,14 +226,14 @@ def _split(filled: Cells, where: str) -> str | None:
     if f"is_{split}" in filled and "split" not in filled
   }
   stated |= {split for split, is_set in flags.items() if is_set}
-  # A row in the training section may be marked for validation, and the mark counts.
+  # A split stated in the row overrides a sheet or JSON key that is called "train".
   if (section := set(filled.get("section", ()))) != {"train"} or not stated:
     stated |= section
   if len(stated) > 1:
     raise UserError(f"{where} is in both {' and '.join(sorted(stated))}. Choose one.")
   if stated or not flags:
     return next(iter(stated), None)
-  # No flag is set, so the row is in the first split that has no column of flags.
+  # All flags such as `is_val` are false, so use the first split that has no flag.
   return next((x for x in ("train", "test", "val") if x not in flags), None)
 
 
@@ -242,7 +242,7 @@ def _is_empty(value: object) -> bool:
 
 
 def _parse_literal(value: object) -> object:
-  """Parses a list or a dictionary that a data frame wrote into a cell as text."""
+  """Parses a cell that holds a printed Python list or dict, such as "['a', 'b']"."""
   text = value if isinstance(value, str) and len(value) < 100_000 else ""
   if not _PYTHON_LITERAL.fullmatch(text):
     return value

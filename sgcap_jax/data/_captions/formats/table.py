@@ -19,7 +19,7 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", *columns.JSON_LINES)
-_TOP_ROWS = 50  # A header, or a sound JSON entry, is looked for among this many rows.
+_TOP_ROWS = 50  # A header or a valid JSON entry is looked for in this many rows.
 _QUOTING = 'Put a cell in quotes if it holds a {!r} or a line break, and write " as "".'
 # One row of Kaggle's Flickr30k lacks its second separator.
 _BROKEN_ROW = re.compile(r"(2199200615\.jpg\| 4) {2,}(?=[^|]+$)")
@@ -41,7 +41,7 @@ def is_text(source: CaptionSource) -> bool:
 def has_columns(path: Path, naming: Naming = columns.CAPTIONS) -> bool:
   """Tells whether a text file has columns of file names and captions.
 
-  A table that is not Unicode counts as having them, so that reading it says so.
+  A badly encoded table gives True, so that its reader can report the encoding error.
   """
   try:
     streams.top_lines(path)
@@ -80,7 +80,7 @@ def _find_header(path: Path, naming: Naming) -> _Header:
     for delimiter in ",;\t|":
       reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
       if naming.fits(cells := tuple(cell.strip() for cell in next(reader, []))):
-        # Any header above this one was only a title, such as "Photos, captions".
+        # An earlier match was only a title line, such as "Photos, captions".
         header = _Header(number, delimiter, cells, naming.roles(cells))
         break
     if header and header.line < number and line.strip(",;|\t \r\n"):
@@ -138,11 +138,11 @@ def _delimited_rows(
 def _split_despite_quotes(
   error: csv.Error, lines: list[str], mark: str, where: str
 ) -> list[str]:
-  """Splits a row that is not valid CSV, if its quotes can only be part of its text."""
+  """Splits a row that `csv` rejected, treating its quotes as text if that is safe."""
   if "field limit" in str(error) and len(lines) == 1:
     limit = csv.field_size_limit()
     raise UserError(f"{where} has a cell of over {limit:,} characters.")
-  # Tabs and bars need no quoting, so people type quotes between them as they are.
+  # Files separated by tabs or | seldom use CSV quoting, so their quotes are just text.
   if mark in ",;" or len(lines) > 1 or lines[0].count('"') % 2:
     advice = _QUOTING.format(mark)
     raise UserError(f"{where} has a stray quote, or is cut short ({error}). {advice}")
@@ -150,12 +150,12 @@ def _split_despite_quotes(
 
 
 def _check_row(cells: list[str], lines: list[str], header: _Header, where: str) -> None:
-  """Refuses a row that has too many cells or too few, or has swallowed the next row."""
+  """Raises if a row has too many or too few cells, or an unclosed quote."""
   advice = _QUOTING.format(header.delimiter)
   last_named = max(i for i, name in enumerate(header.cells) if name)
   if any(cells[last_named + 1 :]):
     raise UserError(f"{where} has more cells than the header has names. {advice}")
-  # A typed row may leave off its empty cells, but not those that every row needs.
+  # A row may omit trailing empty cells, but not the file name or the caption.
   is_ended = lines[-1].endswith(("\n", "\r"))
   last_needed = max(header.roles[role][0] for role in columns.NEEDED)
   if len(cells) <= (last_needed if is_ended else last_named):
@@ -167,7 +167,7 @@ def _check_row(cells: list[str], lines: list[str], header: _Header, where: str) 
 
 
 def _is_like_a_row(line: str, header: _Header) -> bool:
-  """Tells whether a line names a photograph, or has a number where names belong."""
+  """Tells whether a line seems to start a table row: it has an image name or id."""
   column = header.roles["file_name"][0]
   cells = [cell.strip(' "\r\n') for cell in line.split(header.delimiter)]
   return len(cells) > max(1, column) and (
@@ -176,10 +176,10 @@ def _is_like_a_row(line: str, header: _Header) -> bool:
 
 
 def _check_no_spill(cells: list[str], text: str, header: _Header, where: str) -> None:
-  """Refuses a row in which the rest of a caption has fallen into the next column.
+  """Raises if an unquoted comma or semicolon has split a caption across two columns.
 
-  Two signs show this. Prose has a space after its commas, which the row's real
-  separators lack. And a group's name is never a sentence.
+  There are two signs: a space follows that comma but not the row's real separators, or
+  the next column is `group` and holds a sentence.
   """
   mark = header.delimiter
   for i in header.roles["caption"] if mark in ",;" else ():
@@ -200,7 +200,7 @@ def _check_no_spill(cells: list[str], text: str, header: _Header, where: str) ->
 
 
 def is_json(source: CaptionSource) -> bool:
-  """Tells whether JSON holds rows: in a list, in sections, or keyed by image."""
+  """Tells whether JSON is a caption table: a list, or keyed by split or by image."""
   content = source.json
   if isinstance(content, dict) and not _json_sections(source):
     keys = itertools.islice(content, _TOP_ROWS)
@@ -225,7 +225,7 @@ def read_json(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]
 def _read_parts(
   parts: dict[str, Iterator[rows.Row]], problem: str, issues: DataIssues
 ) -> list[CaptionedImage]:
-  """Reads the rows under each JSON key or sheet's title, which may name their split."""
+  """Reads and merges several tables, keyed by sheet title or JSON key, like "val"."""
   splits = {title: names.split_of_word(title) for title in parts}
   if len(parts) > 1 and not all(splits.values()):
     advice = "Keep one, or call them train, val and test."
@@ -239,7 +239,7 @@ def _read_parts(
 
 
 def _json_sections(source: CaptionSource) -> dict[str, object]:
-  """Finds the tables that lie under the keys of a JSON object."""
+  """Returns the caption tables nested in a JSON object, by key, such as "train"."""
   sections = {}
   for key, value in source.json.items() if isinstance(source.json, dict) else ():
     top = value[:_TOP_ROWS] if isinstance(value, list) else []
@@ -251,7 +251,7 @@ def _json_sections(source: CaptionSource) -> dict[str, object]:
 
 
 def _is_json_table(content: object, naming: Naming) -> bool:
-  """Tells whether one of the first entries has a file name, and text for a caption."""
+  """Tells whether any of the first JSON entries has a file name and a text caption."""
   if not isinstance(content, list | dict) or not content:
     return False
   for _, row in itertools.islice(_json_objects(content, ""), _TOP_ROWS):
@@ -263,7 +263,7 @@ def _is_json_table(content: object, naming: Naming) -> bool:
 
 
 def _json_objects(content: object, where: str) -> Iterator[tuple[str, object]]:
-  """Yields each JSON entry's location, and the entry as an object with named keys."""
+  """Yields (location, entry), converting pairs and keyed captions to dicts."""
   if not isinstance(content, dict):
     for position, entry in enumerate(fields.entries(content, where)):
       if isinstance(entry, list) and len(entry) == 2 and _is_photo_name(entry[0]):
@@ -312,7 +312,7 @@ def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedIm
 def _caption_sheets(
   source: CaptionSource, most_rows: int | None = None
 ) -> dict[str, tuple[int, _SheetCells]]:
-  """Maps each sheet with a header to that row's number, and the rows from there on."""
+  """Maps each caption sheet's title to (header's row number, rows from the header)."""
   sheets = {}
   for title, lines in cells_by_sheet(source.path, most_rows).items():
     if at := [i for i, x in enumerate(lines[:_TOP_ROWS]) if source.naming.fits(x)]:

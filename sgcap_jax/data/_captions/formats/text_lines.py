@@ -2,8 +2,8 @@
 
 Flickr8k (Hodosh et al. 2013) and Flickr30k (Young et al. 2014) have token files, whose
 lines are `NAME.jpg#N`, a tab and a caption; translations have `NAME.jpg#zhc#N`. In a
-file of pairs, a line is a name, a separator and a caption. A sidecar is named after
-its photograph, and holds only captions.
+"pairs" file, each line is an image name, a separator and a caption. A sidecar file,
+such as `dog.txt` for `dog.jpg`, holds only that photograph's captions.
 """
 
 import collections
@@ -29,7 +29,7 @@ _LETTER = re.compile(r"[^\W\d_]")
 
 
 def match_sidecars(files: list[str]) -> dict[str, str]:
-  """Maps each text file that is named after a photograph to that photograph."""
+  """Maps per-photograph caption files to their photographs: `dog.txt` to `dog.jpg`."""
   by_stem = collections.defaultdict(list)
   for photo in filter(names.has_suffix, files):
     by_stem[names.stem(photo).casefold()].append(photo)
@@ -43,7 +43,7 @@ def match_sidecars(files: list[str]) -> dict[str, str]:
 
 
 def _nearest_photo(file: str, photos: list[str]) -> str:
-  """Chooses the photograph beside a file, or the one sharing most folder names."""
+  """Picks the photo in the folder of `file`, or else with the most similar path."""
   folders = file.split("/")[:-1]
 
   def nearness(photo: str) -> tuple[bool, int]:
@@ -77,7 +77,7 @@ def read_tokens(source: CaptionSource, issues: DataIssues) -> list[CaptionedImag
 
 
 def _token_rows(source: CaptionSource, issues: DataIssues) -> Iterator[rows.Row]:
-  """Yields a row for each line. The column with the most words is the caption."""
+  """Parses Flickr's `NAME.jpg#N<tab>...` lines. The wordiest column is the caption."""
   lines = []
   for where, line in streams.placed_lines(source.path):
     if match := _TOKEN.fullmatch(line.strip()):
@@ -109,7 +109,7 @@ def is_pairs(source: CaptionSource) -> bool:
 
 
 def starts_with_file_name(source: CaptionSource) -> bool:
-  """Tells whether the first pair's name is a photograph's, and not a number or stem."""
+  """Tells whether a file's first line names an image with a suffix such as `.jpg`."""
   mark = _separator(source)
   return bool(mark and names.has_suffix(_cells(source.top_lines[0], mark)[0]))
 
@@ -133,7 +133,7 @@ def _pair_rows(source: CaptionSource, issues: DataIssues) -> Iterator[rows.Row]:
 
 
 def _separator(source: CaptionSource) -> str | None:
-  """Finds the separator that cuts most of the first lines into a name and words."""
+  """Detects the separator between image name and caption from a file's first lines."""
   for mark in _SEPARATORS:
     lines = [cells for line in source.top_lines if any(cells := _cells(line, mark))]
     has_suffixes = any(names.has_suffix(cells[0]) for cells in lines)
@@ -151,7 +151,7 @@ def _is_name(cell: str, mark: str, has_suffixes: bool) -> bool:
 
 
 def _cells(line: str, mark: str) -> list[str]:
-  """Cuts a line at a separator, and puts the photograph's name first."""
+  """Splits `line` at the separator `mark`, and puts the photograph's name first."""
   if mark == " " and (match := _NAME_AND_REST.fullmatch(line)):
     cells = [match[1], match[2] or ""]
   elif mark.endswith(" "):
@@ -161,8 +161,8 @@ def _cells(line: str, mark: str) -> list[str]:
     try:
       cells = next(reader)
     except csv.Error:
-      # Between tabs or bars, a stray quote is text. With other separators the line is
-      # given three cells, so that it is refused as not being a pair.
+      # With a tab or | as separator, a stray quote is just text. Otherwise return three
+      # cells, so that the caller rejects the line: it expects a name and a caption.
       cells = line.split(mark) if mark in "\t|" else [line] * 3
   cells = [cell.strip() for cell in cells]
   if len(cells) > 2:

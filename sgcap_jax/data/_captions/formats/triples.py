@@ -1,4 +1,4 @@
-"""Parses triples as people type them into a table, and joins them into a graph."""
+"""Parses subject-predicate-object triples in table cells, and builds scene graphs."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from sgcap_jax.data._io import boxes, fields, limits
 from sgcap_jax.data._records import Graph, Json, Triple
 
 _ROLES = ("subject", "predicate", "object")
-_LONE_OBJECT = re.compile(r"\(([^(),|]+)\)")  # FACTUAL writes these as `( tram )`.
+_LONE_OBJECT = re.compile(r"\(([^(),|]+)\)")  # as in the FACTUAL data: `( tram )`
 _SEPARATOR = re.compile(r"[;\n\r]|(?<=[)>])\s*,?\s*(?=[(<])")
 
 
@@ -49,7 +49,7 @@ def _parse_one(item: Json, where: str) -> Triple:
 
 
 def as_graph(triples: Iterable[Triple]) -> Graph:
-  """Joins triples into a graph. A name is one object, but `dog, by, dog` has two."""
+  """Builds a scene graph. Equal names share a node, except within `dog, by, dog`."""
   positions: dict[tuple[str, bool], int] = {}
   relations = []
   for subject, *relation in dict.fromkeys(triples):
