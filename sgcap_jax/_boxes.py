@@ -1,6 +1,6 @@
 """Operations on boxes: IoU, regression deltas, NMS and RoIAlign.
 
-A box is (left, top, right, bottom), and its edges are continuous.
+A box is (left, top, right, bottom) in continuous coordinates, so width = right - left.
 """
 
 import math
@@ -16,9 +16,9 @@ Boxes: TypeAlias = Array | np.ndarray  # [..., 4]
 SomeBoxes = TypeVar("SomeBoxes", bound=Boxes)
 
 WHOLE = np.array([[0, 0, 1, 1]], np.float32)
-_TINY = 1e-4  # the least side that a box is taken to have, as a fraction of the image
+_TINY = 1e-4  # the minimum width or height of a box, as a fraction of the image
 _MAX_LOG_GROWTH = math.log(1000 / 16)
-_ROI_CHUNK = 512  # boxes pooled at once. Each takes [size, W, C] of scratch space.
+_ROI_CHUNK = 512  # RoIAlign pools at most this many boxes at once, to bound memory.
 
 
 def union(a: Array, b: Array) -> Array:
@@ -34,13 +34,13 @@ def area(boxes: SomeBoxes) -> SomeBoxes:
 
 
 def intersection(a: Boxes, b: Boxes) -> Array:
-  """Returns the area that [..., 4] boxes share."""
+  """Returns the areas in which the [..., 4] boxes `a` and `b` overlap."""
   sides = jnp.minimum(a[..., 2:], b[..., 2:]) - jnp.maximum(a[..., :2], b[..., :2])
   return jnp.maximum(sides, 0).prod(axis=-1)
 
 
 def iou(a: Boxes, b: Boxes) -> Array:
-  """Computes the intersection over union of boxes. Any box has 1 with itself.
+  """Computes the intersection over union of boxes. Identical boxes always give 1.
 
   Args:
     a: [..., 4] boxes.
@@ -72,7 +72,7 @@ def encode(boxes: Boxes, anchors: Boxes) -> Array:
 
 
 def decode(deltas: Array, anchors: Boxes) -> Array:
-  """Applies `encode`'s deltas to the anchors, and clips the boxes to the image."""
+  """Applies box regression `deltas` to `anchors`, and clips the results to [0, 1]."""
   origins, units = centres_and_sides(anchors)
   growth = jnp.exp(jnp.minimum(deltas[..., 2:], _MAX_LOG_GROWTH))
   return from_centres(origins + deltas[..., :2] * units, growth * units).clip(0, 1)
@@ -87,7 +87,7 @@ def nms(
     boxes: [N, 4].
     scores: [N]; minus infinity for padding.
     threshold: a box is suppressed if its IoU with a better, kept box exceeds this.
-    count: the most to keep; static under `jax.jit`.
+    count: the maximum number of boxes to keep; static under `jax.jit`.
     groups: [N]; if given, only boxes of one group suppress each other.
 
   Returns:
@@ -110,7 +110,7 @@ def nms(
 def take_greedily(
   scores: Array, suppressed_by: Callable[[Array], Array], count: int
 ) -> tuple[Array, Array]:
-  """Runs NMS under any rule: `suppressed_by(index)` masks what that item removes."""
+  """Runs greedy NMS, where `suppressed_by(i)` masks the items that item i removes."""
 
   def take(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
     best = left.argmax()
@@ -121,7 +121,7 @@ def take_greedily(
 
 
 def grid(rows: int, columns: int) -> np.ndarray:
-  """Returns the [rows * columns, 4] cells that tile the unit square, row by row."""
+  """Returns [rows * columns, 4] boxes that tile the unit square, row by row."""
   top, left = np.mgrid[:rows, :columns].reshape(2, -1)
   cells = [left / columns, top / rows, (left + 1) / columns, (top + 1) / rows]
   return np.stack(cells, axis=-1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The commands: each calls the Python API, and prints what that returns.
+"""The `sgcap` subcommands. Each calls the Python API and prints the result.
 
 Each imports only what it needs, to start quickly.
 """
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
   from sgcap_jax._pipeline.sources.perception import Perceived, Perception
 
 Line = dict[str, Any]  # the JSON that is printed for one photograph
-_EXAMPLES = 5  # `compare` shows so many images on a terminal.
-_FEW = 16  # For so few photographs, the finished progress bar is erased.
+_EXAMPLES = 5  # `compare` prints this many example images on a terminal.
+_FEW = 16  # With at most this many photos, the progress bar is erased at the end.
 
 
 def train(flags: Namespace) -> None:
-  """Trains. Prints a table of scores to a terminal, and the test scores to a pipe."""
+  """Trains, then prints a table of scores, or JSON if stdout is not a terminal."""
   from sgcap_jax import experiment
 
   dead_after = flags.dead_after or hosts.DEAD_AFTER
@@ -56,7 +56,7 @@ def prepare(flags: Namespace) -> None:
   from sgcap_jax import experiment
   from sgcap_jax._pipeline.runs import outputs
 
-  if export := flags.export_graphs:  # A bad flag is refused before the work.
+  if export := flags.export_graphs:  # Check the flag before the slow work.
     outputs.named_file("--export_graphs", export, ".jsonl")
     place = flags.config, flags.settings
     config = experiment.load_config(*place, workdir=flags.workdir)
@@ -109,7 +109,7 @@ def score(flags: Namespace) -> None:
 
 
 def compare(flags: Namespace) -> None:
-  """Prints a table for a person, and JSON for a program."""
+  """Compares two systems, and prints a table, or JSON if stdout is not a terminal."""
   from sgcap_jax import experiment
 
   (a, b), is_terminal = flags.paths, sys.stdout.isatty()
@@ -160,7 +160,7 @@ def _print_each_photograph(
   describe: Callable[["list[Perceived]"], Iterable[Line]],
   what: str,
 ) -> None:
-  """Prints a line for each photograph. Raises at the end if any could not be read."""
+  """Prints one line of JSON per photo. Raises at the end if any photo failed."""
   from sgcap_jax import inference
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.runs.outputs import Album
@@ -178,7 +178,7 @@ def _print_each_photograph(
       return {"error": str(result)}
     if not album:
       return result
-    try:  # The batch kept only a small copy, and the file may have changed since.
+    try:  # Reload the photo, as the model's copy is small. The file may have changed.
       image, size = perception.decoding.load(file)
     except UserError as error:
       return {"error": str(error)}
@@ -230,7 +230,7 @@ def _score_table(by_split: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
 
 
 def _remarks(scores: Mapping[str, Any]) -> Iterator[str]:
-  """Yields why any metric did not run, and then the notes on the scores."""
+  """Yields a line for each metric that could not run, then any notes in `scores`."""
   for name, why in scores.get("unavailable", {}).items():
     yield f"{name} did not run: {why}."
   yield from scores.get("notes", ())

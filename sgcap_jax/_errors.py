@@ -9,7 +9,7 @@ class UserError(ValueError):
 
 
 class UnavailableError(RuntimeError):
-  """A metric or the official tokeniser cannot run on this machine."""
+  """A metric or COCO's official tokeniser cannot run on this machine."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -17,7 +17,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def explain(error: BaseException) -> tuple[int, str | None]:
-  """Returns an error's exit status and message. A bug has None for its message."""
+  """Returns an error's exit status and message, which is None if it is unexpected."""
   if isinstance(error, KeyboardInterrupt):
     number = error.args[0] if isinstance(error, Stopped) else signal.SIGINT
     return 128 + number, "Stopped."
@@ -30,6 +30,6 @@ def check_choice(key: str, value: object, choices: Collection[str]) -> None:
 
 
 def some(items: Collection[object], shown: int = 5) -> str:
-  """Lists the first few items and counts the rest."""
+  """Formats the first `shown` items and counts the rest: "a, b and 3 more"."""
   text = ", ".join(str(item) for item in list(items)[:shown])
   return text if len(items) <= shown else f"{text} and {len(items) - shown:,} more"

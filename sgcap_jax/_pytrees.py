@@ -1,4 +1,4 @@
-"""Names for the kinds of pytree, whose structure a type checker cannot follow."""
+"""Type aliases for pytrees, whose structure a type checker cannot follow."""
 
 from typing import Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""Builds what a config names by `target`, whether it is our code or a user's."""
+"""Builds objects from config sections whose `target` is "module:Class"."""
 
 import inspect
 import pkgutil
@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 
-Spec = Mapping[str, Any]  # a `target`, with its arguments as the other entries
+Spec = Mapping[str, Any]  # {"target": "module:Class", **arguments}
 T = TypeVar("T")
 
 
@@ -17,10 +17,10 @@ def build(spec: Spec | ConfigDict, key: str = "model", **offered: Any) -> Any:
   """Calls `spec["target"]` with the other entries of `spec` as its arguments.
 
   Args:
-    spec: a target and its arguments. An argument with a target is built first.
-    key: where `spec` stands in the config, for messages.
-    **offered: what the data decides, such as `vocab_size`. A target receives those
-      that it names among its parameters.
+    spec: `{"target": "module:Class", **arguments}`. Nested specs are built first.
+    key: the config key of `spec`, for error messages.
+    **offered: values inferred from the data, such as `vocab_size`. Each is passed
+      only to targets that have a parameter of that name.
 
   Example:
     model = experiment.build(defaults.captioning().model, vocab_size=100, num_labels=20)
@@ -43,7 +43,7 @@ def build(spec: Spec | ConfigDict, key: str = "model", **offered: Any) -> Any:
 def build_instance(
   spec: Spec, key: str, kind: Callable[..., T], **offered: object
 ) -> T:
-  """Builds a target as `build` does, and refuses a result that is not of this kind."""
+  """Calls the class or function `spec["target"]`. Raises unless it gives a `kind`."""
   built = build(spec, key, **offered)
   if not isinstance(built, cast(type, kind)):
     package = kind.__module__.replace("_text.", "").partition("._")[0]
@@ -54,7 +54,10 @@ def build_instance(
 
 
 def resolve(spec: Spec, key: str, offered: Collection[str] = ()) -> Callable[..., Any]:
-  """Imports the target, and checks that it and those within take their arguments."""
+  """Imports `spec["target"]`, and checks that it accepts the other keys of `spec`.
+
+  Nested specs are checked too. `key` names `spec` in error messages.
+  """
   target = spec.get("target")
   try:
     factory = pkgutil.resolve_name(str(target))

@@ -274,7 +274,7 @@ def report(
   path = outputs.named_file("--out", out, ".html", ".htm")
   check_choice("--split", split, SPLITS)
   with _opened("report", workdir, settings, trust, checkpoint) as model:
-    history.read(model.folder.path)  # A damaged log is refused before the work.
+    history.read(model.folder.path)  # Fail on a damaged log before the slow work.
     evaluation = Evaluation.load(model)
     gathered = reporting.gather(evaluation, evaluation.results(split), count)
   shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
@@ -334,7 +334,7 @@ def differences(old: ConfigDict, new: ConfigDict) -> list[str]:
 
 
 class _Job(NamedTuple):
-  """What the functions above do with a captioner's config, or with a parser's."""
+  """The functions that implement one kind of job: captioning or graph parsing."""
 
   prepare: Callable[[ConfigDict, Workdir | None], PreparedData | PreparedGraphs]
   train: Callable[[ConfigDict, Workdir], Run | ParserRun]
@@ -370,7 +370,10 @@ def _configured(
   workdir: Workdir | None,
   trust: Trust,
 ) -> Iterator[ConfigDict]:
-  """Yields the checked config. Targets that the user names are trusted meanwhile."""
+  """Loads a config, applies `settings`, and yields the checked result.
+
+  During the block, the classes that the user's config or settings name may be imported.
+  """
   settings = settings or {}
   with trusted.trusting(trust), terminal.root_logger_kept():
     if isinstance(config, ConfigDict):
@@ -394,7 +397,7 @@ def _opened(
   checkpoint: str | None,
   ensemble: Sequence[File] = (),
 ) -> Iterator[TrainedModel]:
-  """Yields a run's model, with the settings in place of its own."""
+  """Loads and yields the model in `workdir`, with `settings` overriding its config."""
   folder = _workdir(workdir)
   others = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
   with trusted.trusting(trust), terminal.root_logger_kept():
@@ -418,7 +421,7 @@ def _run_or_file(name: File, trust: Trust) -> Run | File:
 
 
 def _default_workdir(config: File | ConfigDict) -> str:
-  """Returns `runs/<name>`, or the folder of the run whose own config this is."""
+  """Returns `runs/<config name>`, or the run's folder for a run's `config.json`."""
   if isinstance(config, ConfigDict):
     raise UserError("A config that has no file needs a workdir.")
   if not configs.is_stored(name := os.fspath(config)):

@@ -54,14 +54,14 @@ _ANY_MODEL = "A run's folder, an export, or OWNER/MODEL[@REVISION] on Hugging Fa
 
 @dataclasses.dataclass(frozen=True)
 class _Command:
-  """A command's flags and help. `_commands.py` has a function of the same name."""
+  """A subcommand's flags and help text. `_commands.py` implements it."""
 
   summary: str
   example: str
   required: tuple[str, ...]
   optional: tuple[str, ...]
   flag_help: Mapping[str, str] = dataclasses.field(default_factory=dict)
-  paths: str = ""  # How the help shows its paths; empty if it takes none.
+  paths: str = ""  # Its positional arguments in the usage line, or "" for none.
   takes_settings: bool = True
   when_stopped: str = "Stopped."
 
@@ -200,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
-  """Runs a command. Only now is JAX imported, so that help and mistakes are quick."""
+  """Runs a command. JAX is imported only here, to keep help and usage errors fast."""
   sgcap_jax.tune_process()
   from sgcap_jax import _commands
   from sgcap_jax._pipeline.config import trust
@@ -216,9 +216,9 @@ def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
-  """Returns the command's name, and its flags with its `paths` and `settings`.
+  """Parses the command line into the command's name and a namespace of flags.
 
-  The namespace has the flags of all commands. One that was not given is None.
+  The namespace also has `paths`, `settings`, and None for other commands' flags.
   """
   words, options, settings = _sort_arguments(arguments)
   name, *paths = words or ["train"]
@@ -239,7 +239,7 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
 def _sort_arguments(
   arguments: list[str],
 ) -> tuple[list[str], list[str], dict[str, str]]:
-  """Separates the command and its paths, the flags, and the `--config.KEY` settings.
+  """Splits `arguments` into positional words, flags, and `--config.KEY` settings.
 
   A flag is joined to its value by "=", or argparse would refuse a value that starts
   with a dash. Settings stay text until a config gives them their types.
@@ -294,7 +294,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
       add(type=lambda names: [x.strip() for x in names.split(",")] if names else [])
     else:
       add(action="append" if flag == "trust" else "store")
-  if command.takes_settings:  # For the help alone: argparse is given no settings.
+  if command.takes_settings:  # Only for --help: `_sort_arguments` parses settings.
     text = "Sets that key of the config, in place of the config's or the run's value."
     parser.add_argument("--config.KEY", metavar="VALUE", dest="settings", help=text)
   return parser
@@ -309,7 +309,7 @@ def _integer(least: int, most: int, text: str) -> int:
 
 
 def _usage_mistake(name: str, flags: argparse.Namespace, unknown: list[str]) -> str:
-  """Says what the command lacks or does not take, such as "needs --workdir"."""
+  """Describes a missing or unexpected argument ("needs --workdir"), or returns ""."""
   command = COMMANDS[name]
   if flags.paths and not command.paths:
     return f"takes only flags, but was given {flags.paths[0]!r}"

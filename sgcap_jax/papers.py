@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Table(NamedTuple):
-  """A table as its paper prints it, with scores times 100."""
+  """A results table as published in a paper, with scores times 100."""
 
   title: str
   config: str  # The name of its file in configs/.
@@ -35,7 +35,7 @@ class _Table(NamedTuple):
 
 
 class _Row(NamedTuple):
-  """A row to train, with the test scores of the seeds that are done."""
+  """A table row to reproduce, with the test scores of each seed trained so far."""
 
   name: str
   preset: str
@@ -174,7 +174,7 @@ def table(
 
 
 def _plan(published: _Table, names: Iterable[str], settings: Settings) -> list[_Row]:
-  """Builds every row's config, so that a mistake is found before any row is trained."""
+  """Builds the config of each table row, so that mistakes show before any training."""
   if "seed" in settings:
     raise UserError("A table takes no `seed`. Name its seeds with --seeds or `seeds=`.")
   rows = []
@@ -195,10 +195,10 @@ def _plan(published: _Table, names: Iterable[str], settings: Settings) -> list[_
 
 
 def _applies(key: str, preset: ConfigDict) -> bool:
-  """Tells whether a row with this preset takes a setting.
+  """Tells whether the setting `key` applies to a table row whose config is `preset`.
 
-  A setting must not give a row an input or a stage that it lacks, since the same
-  settings go to every row of a table.
+  All rows get the same settings, so one must not turn on an input or a training stage
+  that the row's ablation leaves out.
   """
   if key in ("regions.source", "regions.files"):
     return preset.regions.source != "none"
@@ -241,7 +241,7 @@ def _cells(published: _Table, rows: Sequence[_Row]) -> list[list[str]]:
 
 
 def _notes(published: _Table, rows: Sequence[_Row]) -> list[str]:
-  """Lists how the runs differ from the paper's. A note names its rows unless all do."""
+  """Lists how our runs differ from the paper's, naming the rows if only some differ."""
   rows_by_note: dict[str, list[str]] = {}
   for row in rows:
     for note in dict.fromkeys(_differences(published, row)):
@@ -253,7 +253,7 @@ def _notes(published: _Table, rows: Sequence[_Row]) -> list[str]:
 
 
 def _differences(published: _Table, row: _Row) -> Iterator[str]:
-  """Yields a sentence for each way in which a row's runs differ from the paper's."""
+  """Yields a sentence for each difference between our runs of `row` and the paper's."""
   config = row.config
   for scores in row.scores:
     if (sizes := tuple(scores["splits"].values())) != published.splits:

@@ -1,1 +1,1 @@
-"""Devices, hosts, signals and storage: what every command runs on."""
+"""Infrastructure for all commands: devices, hosts, signals and file storage."""

@@ -27,12 +27,12 @@ with terminal.root_logger_kept():
 
 _log = logging.getLogger(__name__)
 _STEP = re.compile(r"0|[1-9][0-9]*")
-# Paths that are safe to pass on. Orbax globs a path, and TensorStore splits it at "\".
+# Only these paths are safe for Orbax, which globs a path and splits it at "\".
 _PLAIN_PATH = re.compile(r"[\w/:. ,=+@~()-]*", re.ASCII)
 
 
 class _Saveable(Protocol):
-  """A pytree such as `training.TrainState`."""
+  """A training state that can be checkpointed, such as `training.TrainState`."""
 
   params: Params
   step: jax.Array
@@ -53,13 +53,14 @@ class _Notes(NamedTuple):
 
 
 class Checkpoints:
-  """Keeps a stage's two latest checkpoints, and the best one at the time of each.
+  """Saves and restores the checkpoints of one training stage.
 
-  Saves go on in the background. Reading gives NumPy arrays, for any number of devices.
+  It keeps the two latest checkpoints, and the best one as of each of those. Saving runs
+  in the background. Restoring gives NumPy arrays, which suit any number of devices.
 
   Args:
     directory: the stage's folder.
-    owner: an id that is saved in each checkpoint, to tell it from another run's.
+    owner: the id of the training run, which is saved in each checkpoint.
   """
 
   def __init__(self, directory: Path, owner: str | None = None) -> None:
@@ -77,7 +78,7 @@ class Checkpoints:
     return sorted((int(path.name) for path in finished), reverse=True)
 
   def owners(self) -> dict[int, str | None]:
-    """Returns the owner of each readable checkpoint, by step, latest first."""
+    """Maps each readable checkpoint's step, latest first, to its run's id."""
     owners = {}
     for step in self.steps():
       with contextlib.suppress(UserError):
@@ -85,7 +86,7 @@ class Checkpoints:
     return owners
 
   def set_aside(self) -> None:
-    """Renames every checkpoint as damaged, so that the stage starts again."""
+    """Renames every checkpoint to `STEP.damaged-*`, so that training starts afresh."""
     for step in self.steps():
       path = self._directory / str(step)
       name = f"{step}.damaged-{uuid.uuid4().hex[:6]}"
@@ -108,7 +109,7 @@ class Checkpoints:
       self._saving = self._writer.submit(self._write, jax.tree.map(np.array, state))
 
   def check(self, waits: bool = False) -> None:
-    """Raises if the last save has failed. With `waits`, lets it finish first."""
+    """Raises if the last background save failed. With `waits`, waits for it first."""
     if self._saving and (waits or self._saving.done()):
       saving, self._saving = self._saving, None
       saving.result()
@@ -118,7 +119,7 @@ class Checkpoints:
     self._writer.shutdown()
 
   def best(self) -> tuple[float, int] | None:
-    """Reads the best validation score and its step from the latest readable save."""
+    """Returns the best validation score and its step, as of the latest checkpoint."""
     for step in self.steps():
       try:
         best_step, best_score, *_ = self._verified_notes(step)
@@ -129,7 +130,7 @@ class Checkpoints:
     return None
 
   def params(self, step: int) -> Params:
-    """Restores a step's weights alone, which needs no model or optimiser."""
+    """Restores only the weights saved at `step`. It needs no model or optimiser."""
     with self._reading(step) as (orbax, path):
       shapes = orbax.metadata(path).item_metadata.tree["params"]
     return self._restore(step, {"params": shapes}, "params")["params"]
@@ -168,7 +169,7 @@ class Checkpoints:
     return tree
 
   def _verified_notes(self, step: int) -> _Notes:
-    """Reads a checkpoint's notes, and one array to make sure that its data open."""
+    """Reads a checkpoint's metadata, and one array to check that it is readable."""
     with self._reading(step) as (orbax, path):
       orbax.restore(path, args=_restore_args({"step": np.int32(0)}, is_part=True))
     return self._notes(step)
@@ -189,7 +190,7 @@ class Checkpoints:
       ) from error
 
   def _write(self, state: _Saveable) -> None:
-    """Saves a checkpoint, and then deletes the old and the unfinished ones."""
+    """Saves a checkpoint, then deletes outdated and partly written checkpoints."""
     step, best = int(state.step), int(state.best_step)
     path = self._directory / str(step)
     checksums = {"state": _checksum(state), "params": _checksum(state.params)}
@@ -223,8 +224,9 @@ def _restore_args(like: PyTree, is_part: bool) -> ocp.args.PyTreeRestore:
 
 @contextlib.contextmanager
 def _checkpointer(directory: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
-  """Yields an Orbax checkpointer, and a path to `directory` that it does not misread.
+  """Yields an Orbax checkpointer, and a path to `directory` that is safe for Orbax.
 
+  Orbax misreads characters such as "[", so a local folder may be reached by a symlink.
   The checkpointer waits for no other host, and makes no further copy of the state.
   """
   has_odd_name = not _PLAIN_PATH.fullmatch(str(directory))
@@ -259,7 +261,7 @@ def _checksum(tree: PyTree) -> int:
 
 
 def _root_cause(error: BaseException) -> str:
-  """Describes an error's first cause, without TensorStore's list of source lines."""
+  """Returns the message of an error's root cause, without TensorStore's source list."""
   while error.__cause__:
     error = error.__cause__
   return " ".join(str(error).partition(" [source locations")[0].split())[:400]

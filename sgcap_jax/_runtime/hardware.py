@@ -1,4 +1,4 @@
-"""Describes the devices, and advises a user whose card is unused or full."""
+"""Describes the devices, and gives advice when a GPU is unused or out of memory."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ def describe(devices: Sequence[jax.Device]) -> str:
 
 
 def unused_card_advice() -> str | None:
-  """Says what to install, if this machine has an NVIDIA card that JAX cannot use."""
+  """Returns installation advice if JAX cannot use this machine's NVIDIA GPU."""
   is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
   if os.environ.get("JAX_PLATFORMS") or is_hidden or jax.default_backend() != "cpu":
     return None
@@ -44,7 +44,7 @@ def memory_limit(device: jax.Device) -> int | None:
 
 @contextlib.contextmanager
 def if_out_of_memory(advice: str) -> Iterator[None]:
-  """Turns a device's failure to allocate into a `UserError` with this advice."""
+  """Turns a device's out-of-memory error into a `UserError` that ends with `advice`."""
   try:
     yield
   except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
@@ -55,7 +55,7 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def cpu_for(purpose: str) -> jax.Device:
-  """Returns this host's CPU, or raises an error that says what needs it."""
+  """Returns this host's CPU device. If JAX has none, the error names `purpose`."""
   try:
     return jax.local_devices(backend="cpu")[0]
   except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Reads `metrics.jsonl`, the logged steps of a workdir."""
+"""Reads `metrics.jsonl`, the training log in a run's folder."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""Lets the processes of one job meet, exchange small values, and end together.
+"""Connects the hosts of a job, so that they can exchange values and exit together.
 
 Every host must call `gather`, and the functions built on it, in the same order. Values
 pass through JAX's coordinator, since a device collective times out on a slow host.
@@ -45,14 +45,14 @@ def index() -> int:
 
 
 def count() -> int:
-  """Counts the hosts. A lone process does not ask JAX, which would claim its GPU."""
+  """Counts the hosts. A single process avoids starting JAX, which reserves the GPU."""
   return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
 def check_joined() -> None:
-  """Refuses a host that sees others' devices without having joined them.
+  """Raises if JAX sees several hosts but `jax.distributed` is not initialised.
 
-  That happens on a TPU pod, where every such host would take itself for the leader.
+  This can happen on a TPU pod, where every host would then act as host 0.
   """
   if jax.process_count() > count():
     raise UserError(
@@ -63,7 +63,7 @@ def check_joined() -> None:
 
 
 def is_leader() -> bool:
-  """Tells whether this is host 0, which takes decisions and writes the workdir."""
+  """Tells whether this is host 0, which makes decisions and writes the run's files."""
   return index() == 0
 
 
@@ -73,7 +73,7 @@ def share(items: Sequence[T]) -> Sequence[T]:
 
 
 def gather(value: T) -> list[T]:
-  """Returns every host's value, which must be JSON. Waits as long as all are alive."""
+  """Returns a list of every host's JSON-serialisable `value`. It has no timeout."""
   if count() == 1:
     return [value]
   prefix = f"sgcap/{next(_rounds)}"
@@ -98,7 +98,7 @@ def on_leader(function: Callable[[], T]) -> T:
 
 
 def check_same(values: Mapping[str, object], what: str) -> None:
-  """Refuses hosts whose `values` differ. `what` names the values in the message."""
+  """Raises if `values` differ between hosts. `what` names them in the message."""
   first, *others = gather(dict(values))
   for host, other in enumerate(others, 1):
     if names := [k for k in sorted(first | other) if first.get(k) != other.get(k)]:
@@ -109,9 +109,9 @@ def check_same(values: Mapping[str, object], what: str) -> None:
 
 
 def blind_to(folder: Path, patience: float = 0) -> list[int]:
-  """Lists the hosts that do not see a file that host 0 writes into the folder.
+  """Lists the hosts that cannot see a test file that host 0 writes into `folder`.
 
-  Each looks for `patience` seconds. If host 0 cannot write there, all are listed.
+  Each host waits up to `patience` seconds. If host 0 cannot write it, all are listed.
   """
   if count() == 1:
     return []
@@ -138,7 +138,7 @@ def _appears(file: Path, seconds: float) -> bool:
 
 
 def check_shared(folder: Path, key: str) -> None:
-  """Refuses a folder in which the other hosts do not see what host 0 writes."""
+  """Raises unless all hosts share `folder`. The message names the setting `key`."""
   if 0 in (blind := blind_to(folder, _NFS_CACHE_SECONDS)):
     raise UserError(f"{key} is {folder}, but host 0 cannot write there.")
   if blind:
@@ -152,11 +152,11 @@ def check_shared(folder: Path, key: str) -> None:
 def joined(
   dead_after: int, coordinator: str | None, processes: int | None, process: int | None
 ) -> Iterator[None]:
-  """Runs the block as one host of a job. Without a `coordinator`, JAX finds the job.
+  """Joins a multi-host job during the block. `coordinator=None` auto-detects it.
 
   If the block fails, the process exits, since JAX's shutdown would wait for the others.
   """
-  jax.config.update("jax_enable_preemption_service", False)  # It would hide SIGTERM.
+  jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
   is_loopback = (coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
   try:
     jax.distributed.initialize(
@@ -189,7 +189,7 @@ def joined(
 
 
 def _claim_idle_gpus() -> None:
-  """Lets a machine's only Slurm or MPI task use all its GPUs, and not just one."""
+  """Lets a Slurm or MPI task use all GPUs of its machine, if it is the only task."""
   is_alone = os.environ.get("SLURM_STEP_NUM_NODES") == str(_state().num_processes)
   if local_tasks := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
     is_alone = local_tasks == "1"
@@ -199,7 +199,7 @@ def _claim_idle_gpus() -> None:
 
 
 def _get(key: str, seconds: float = 0) -> str | None:
-  """Reads a key of the coordinator's store. Returns None if it is not set in time."""
+  """Reads `key` from JAX's key-value store, or returns None after `seconds`."""
   client = _state().client
   try:
     if seconds:
@@ -212,8 +212,8 @@ def _get(key: str, seconds: float = 0) -> str | None:
 
 
 def _watch(is_over: threading.Event) -> None:
-  """Ends this process once another host has failed, even if a collective blocks it."""
-  # If the coordinator is lost, JAX itself ends the process.
+  """Exits from a background thread if another host fails, since collectives hang."""
+  # Errors are ignored, since JAX itself ends the process if the coordinator is lost.
   with contextlib.suppress(jax.errors.JaxRuntimeError):
     while not is_over.wait(1):
       if (failure := _get(_FAILURE)) and not is_over.wait(_GRACE_SECONDS):
@@ -237,7 +237,7 @@ def _fail(error: BaseException) -> NoReturn:
   with contextlib.suppress(OSError):  # The log may be on a full disk.
     print(details + message, file=sys.stderr, flush=True)
   client = _state().client
-  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Only one host can set it.
+  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host may be first.
     reason = message.removeprefix("Error: ")
     client.key_value_set(_FAILURE, f"Host {index()} ended the job: {reason}")
   host = _state().process_id

@@ -18,16 +18,16 @@ from sgcap_jax._runtime import hardware, hosts, prefetching, terminal
 from sgcap_jax._runtime.prefetching import grain
 
 AXIS = "images"
-# The host may run this many calls ahead of an accelerator. On CPUs it waits for each
-# call, or their scratch spaces would pile up, and XLA's collectives could deadlock.
+# At most this many calls are queued on an accelerator. On CPUs the limit is one, since
+# more would pile up scratch memory, and XLA's collectives could deadlock.
 _QUEUED_CALLS = 8
 Predict = Callable[[PyTree], PyTree]  # It maps a sharded batch to sharded results.
 
 
 class Data(Protocol):
-  """A split that is read in batches, such as a `data.Dataset`.
+  """A data split that is read in batches, such as a `data.Dataset`.
 
-  Of each batch, a host reads only its `rows`.
+  `rows` is the slice of each batch that the calling host reads.
   """
 
   def __len__(self) -> int: ...
@@ -35,14 +35,14 @@ class Data(Protocol):
   def shuffled(
     self, batch_size: int, seed: int, rows: slice
   ) -> grain.MapDataset[PyTree]:
-    """Returns endless batches, each determined by the seed and its position alone."""
+    """Returns endless shuffled batches. Each depends only on `seed` and its index."""
 
   def in_order(self, batch_size: int, rows: slice) -> grain.MapDataset[PyTree]:
-    """Returns every example once, with the last batch filled up."""
+    """Returns batches that hold every example once, in order. The last is padded."""
 
 
 class Mapped:
-  """A compiled function whose calls return at once, unless too many are waiting."""
+  """A compiled multi-device function. Calls are asynchronous, up to a queue limit."""
 
   def __init__(
     self, compiled: jax.stages.Wrapped, is_update: bool, parallel: "Parallel"
@@ -55,7 +55,7 @@ class Mapped:
     self._queued: collections.deque[PyTree] = collections.deque()
 
   def trace(self, *args: PyTree) -> jax.stages.Traced:
-    """Traces the function, to lower it for absent devices. `pmap` cannot do this."""
+    """Traces the function, to lower it for another platform. Not for `pmap` mode."""
     return self._compiled.trace(*args)
 
   def __call__(self, state: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
@@ -91,7 +91,7 @@ class Parallel:
     check_choice("train.parallel", mode, ("shard_map", "pmap"))
     self._mode = mode
     self.devices = sorted(devices or jax.devices(), key=lambda d: d.process_index)
-    # A host's number among its TPUs may differ from its number among the CPUs.
+    # Ask the devices' backend, as a host's index may differ between TPU and CPU.
     this_host = self.devices[0].client.process_index()
     self.own_devices = [d for d in self.devices if d.process_index == this_host]
     self.platform = self.devices[0].platform
@@ -104,10 +104,10 @@ class Parallel:
     self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
   def own_rows(self, batch_size: int) -> slice:
-    """Returns the part of each batch that this host reads.
+    """Returns the slice of each global batch that this host reads.
 
-    If the batch does not divide, the last devices get fewer examples or none. A host
-    that gets none still reads the last example, as padding.
+    If the batch does not split evenly, the last devices get fewer examples or none. A
+    host that gets none still reads the last example, as padding.
     """
     rows = self._rows_per_device(batch_size)
     start = self.devices.index(self.own_devices[0]) * rows
@@ -124,7 +124,7 @@ class Parallel:
   def shard(self, batch: PyTree, batch_size: int | None = None) -> PyTree:
     """Puts this host's rows on its devices, as [devices, B / devices, ...] arrays.
 
-    Given a `batch_size` that does not divide, it pads with repeats of the last row.
+    If `batch_size` is no multiple of the device count, the last row is repeated to pad.
     """
 
     def place(x: np.ndarray) -> Array:
@@ -136,7 +136,7 @@ class Parallel:
     return jax.tree.map(place, batch)
 
   def collect(self, sharded: PyTree) -> PyTree:
-    """Makes all of a sharded result readable on every host."""
+    """Gathers a sharded result, so that every host can read all of it."""
     if not self.spans_hosts:
       return sharded
     # Across hosts, JAX 0.10's `pmap` fails on a tree of three arrays, so gather each.
@@ -158,8 +158,8 @@ class Parallel:
   def map(self, function: Callable[..., PyTree], *, is_update: bool) -> Mapped:
     """Compiles `function(state, constants, batch)`, of which only the batch is sharded.
 
-    An update returns the same (state, metrics) on every device, and takes over the old
-    state's buffers. Otherwise the results keep the shape of a sharded batch.
+    With `is_update`, `function` returns the same (state, metrics) on every device, and
+    the old state's buffers are donated. Otherwise its results are sharded like a batch.
     """
 
     @functools.wraps(function)
@@ -203,7 +203,7 @@ def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
 
 
 def _place(sharding: NamedSharding, x: PyTree) -> Array:
-  """Places an array, without `device_put`'s comparison of its value across hosts."""
+  """Works like `jax.device_put`, but skips its check that all hosts' values match."""
   if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
     return jax.device_put(x, sharding)
   if isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -214,7 +214,7 @@ def _place(sharding: NamedSharding, x: PyTree) -> Array:
 def predictions(
   parallel: Parallel, predict: Predict, data: Data, batch_size: int
 ) -> Iterator[PyTree]:
-  """Runs a mapped function over a split. Every host gets each batch's results."""
+  """Runs `predict` over `data`, and yields each batch's results on every host."""
   devices = len(parallel.devices)
   size = devices * -(-min(batch_size, len(data)) // devices)
   batches = data.in_order(size, parallel.own_rows(size))
@@ -237,6 +237,6 @@ def predictions(
 def predict_all(
   parallel: Parallel, predict: Predict, data: Data, batch_size: int
 ) -> PyTree:
-  """Runs a mapped function over a split, and concatenates the results."""
+  """Runs `predict` over all batches of `data`, and concatenates the results."""
   parts = predictions(parallel, predict, data, batch_size)
   return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

@@ -38,7 +38,7 @@ def absolute(name: str | os.PathLike[str]) -> Path:
 
 
 def cache_dir() -> pathlib.Path:
-  """Returns the folder for files that this machine can make or download again."""
+  """Returns the package's cache folder, by default `~/.cache/sgcap_jax`."""
   home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
   return home / "sgcap_jax"
 
@@ -49,7 +49,7 @@ def _bucket() -> fsspec.AbstractFileSystem:
 
 
 def versions(folder: Path) -> dict[str, str]:
-  """Maps the names in a remote folder to versions that change with their contents."""
+  """Maps each file name in a gs:// folder to a string that changes with the file."""
   try:
     entries = _bucket().ls(str(folder), detail=True)
   except FileNotFoundError:
@@ -73,7 +73,7 @@ def open_binary(path: Path) -> io.BufferedReader:
 
 
 def read_range(path: Path, start: int, size: int) -> bytes:
-  """Reads part of a file, without fetching megabytes ahead as a remote stream does."""
+  """Reads `size` bytes from `start`, without a remote stream's large read-ahead."""
   if is_remote(path):
     return _bucket().cat_file(str(path), start=start, end=start + size)
   with open(path, "rb") as file:
@@ -88,12 +88,12 @@ def children(folder: Path) -> list[Path]:
 
 
 def modified(path: Path) -> float:
-  """Returns when a file was last changed. Unlike `epath`, keeps parts of a second."""
+  """Returns a file's modification time, with the fraction that `epath` rounds off."""
   return path.stat().mtime if is_remote(path) else os.path.getmtime(path)
 
 
 def file_finder() -> Callable[[Path], bool]:
-  """Returns an `is_file` that is fast for many files: it lists a remote folder once."""
+  """Returns a fast `is_file` function, which lists each gs:// folder only once."""
   listed = functools.cache(versions)
   return lambda path: (
     path.name in listed(path.parent) if is_remote(path) else os.path.isfile(path)
@@ -126,9 +126,9 @@ def read_json(path: Path) -> Any:
 
 @contextlib.contextmanager
 def parsing(file: Path, *kinds: type[Exception]) -> Iterator[None]:
-  """Reports errors in a block that reads a run's file as damage to that file.
+  """Turns errors from parsing `file` into a `UserError` that says it is damaged.
 
-  It catches the errors that contents of the wrong shape cause, and those in `kinds`.
+  It catches `kinds`, and errors that malformed contents cause, such as `KeyError`.
   """
   kinds += (AssertionError, AttributeError, LookupError, TypeError, ValueError)
   try:
@@ -143,14 +143,14 @@ def parsing(file: Path, *kinds: type[Exception]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def parsing_json(file: Path) -> Iterator[Any]:
-  """Yields the contents of a run's JSON file to a block that is `parsing` them."""
+  """Yields a JSON file's contents. Errors in the block are reported as a bad file."""
   with parsing(file):
     yield read_json(file)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[pathlib.Path]:
-  """Yields a local scratch file, which becomes `path` if the block succeeds."""
+  """Yields a temporary file, which atomically replaces `path` if the block succeeds."""
   in_bucket = is_remote(path)
   folder = pathlib.Path(tempfile.gettempdir() if in_bucket else path.parent)
   scratch = folder / f".{uuid.uuid4().hex}.partial{path.suffix}"
@@ -158,11 +158,11 @@ def replacing(path: Path) -> Iterator[pathlib.Path]:
     folder.mkdir(parents=True, exist_ok=True)
     yield scratch
     if in_bucket:
-      # An upload is atomic, whereas a stream would commit a part when it is closed.
+      # An upload is atomic, whereas an interrupted stream would leave a partial file.
       _bucket().put_file(str(scratch), str(path))
     else:
       with scratch.open("ab") as file:
-        os.fsync(file.fileno())  # Or a power cut could leave the name without its data.
+        os.fsync(file.fileno())  # Otherwise a power cut could leave an empty file.
       scratch.replace(path)
   except OSError as error:
     raise UserError(f"Cannot write {path}: {_reason(error)}.") from error

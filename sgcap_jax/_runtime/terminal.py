@@ -1,7 +1,7 @@
 """The terminal: logging, progress bars, and the handling of Ctrl-C and SIGTERM.
 
-A command takes over the terminal and the signals. Under the Python API, as in a
-notebook, they are left as the program set them.
+The `sgcap` command installs log and signal handlers. The Python API, as used in a
+notebook, leaves the calling program's handlers in place.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def command() -> list[str]:
 
 @contextlib.contextmanager
 def owned(arguments: Sequence[str], is_quiet: bool) -> Iterator[None]:
-  """Runs the block as a command, which logs to standard error."""
+  """Sets up logging to stderr for an `sgcap` command, and records its `arguments`."""
   log = logging.getLogger("sgcap_jax")
   before = log.handlers, log.propagate, log.level
   _command[:] = ["sgcap", *arguments]
@@ -52,7 +52,7 @@ def owned(arguments: Sequence[str], is_quiet: bool) -> Iterator[None]:
 def root_logger_kept() -> Iterator[None]:
   """Stops absl, which Orbax, Grain and TFDS log with, from configuring the root logger.
 
-  absl does that only to a logger without handlers, so the block runs with one.
+  absl does so only if the root logger has no handler, so one is added during the block.
   """
   handler = logging.StreamHandler()
   handler.setLevel(logging.WARNING)
@@ -67,7 +67,10 @@ def root_logger_kept() -> Iterator[None]:
 def progress_bar(
   name: str, total: int, unit: str, *, initial: int = 0, leave: bool = True
 ) -> "tqdm.tqdm":
-  """Makes a bar for a terminal. With `leave`, a command shows it in a log file too."""
+  """Makes a tqdm bar, shown on host 0 if stderr is a terminal.
+
+  With `leave`, the `sgcap` command also shows the bar when stderr is redirected.
+  """
   import tqdm
 
   from sgcap_jax._runtime import hosts
@@ -96,8 +99,8 @@ class _AboveProgressBars(logging.Handler):
 def _hide_orbax_tracebacks() -> None:
   """Hides the traceback that Orbax prints for each array of a failed save.
 
-  Orbax abandons those arrays' writes, which complain when they end or are collected.
-  That may happen as the process exits, so the filters are never removed.
+  Orbax abandons the pending writes, which log errors when they end or are garbage
+  collected. That may happen as the process exits, so the filters are never removed.
   """
   hook = sys.unraisablehook
 
@@ -121,7 +124,7 @@ def stopping_on_signals() -> Iterator[None]:
   timers = []
 
   def stop(number: int, _: FrameType | None) -> None:
-    # Python drops an exception that lands in a finaliser or a collector's callback,
+    # Python ignores an exception raised inside `__del__` or a garbage collector's hook,
     # so a timer ends the process if it is still running later.
     timers.append(timer := threading.Timer(_EXIT_SECONDS, os._exit, [128 + number]))
     timer.daemon = True
@@ -138,9 +141,9 @@ def stopping_on_signals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-  """Yields a list that collects SIGTERM and Ctrl-C. Only a second Ctrl-C raises.
+  """Records SIGTERM and Ctrl-C in the yielded list. Only a second Ctrl-C raises.
 
-  Under the Python API the list stays empty, since the program keeps its own handlers.
+  Outside the `sgcap` command, no handler is installed and the list stays empty.
   """
   received: list[int] = []
 
@@ -166,7 +169,7 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 
 def escaped(text: str) -> str:
-  """Escapes control characters except line feeds, so that no terminal obeys them."""
+  """Escapes control characters, except newlines, so that text is safe to print."""
   return "".join(
     x if x.isprintable() or x in _JOINERS or x == "\n" else json.dumps(x)[1:-1]
     for x in text

@@ -1,4 +1,4 @@
-"""Sets XLA's flags and malloc's options for the process, for correct sums and speed.
+"""Sets XLA's flags and malloc's options, for speed and to avoid a bug in jaxlib.
 
 XLA's flags are set in the environment, since `pmap` takes no compiler options. Nothing
 here replaces a setting that the user has made.
@@ -21,12 +21,12 @@ _FAULTY_JAXLIBS = ("0.10.2", "0.11.0")
 _ALL_BUT_REDUCE = (
   "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 )
-_MOST_THREADS_PER_CORE = 8  # Up to this many were measured not to slow a step.
+_MOST_THREADS_PER_CORE = 8  # In measurements, this many did not slow training.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # See glibc's malloc.h.
 
 
 def avoid_wrong_sums() -> None:
-  """Turns off YNNPACK's fused reductions in the releases of jaxlib that break them."""
+  """Turns off XLA's fused CPU reductions in jaxlib versions where they sum wrongly."""
   flags = os.environ.get("XLA_FLAGS", "")
   if _YNN in flags or importlib.metadata.version("jaxlib") not in _FAULTY_JAXLIBS:
     return
@@ -37,7 +37,7 @@ def avoid_wrong_sums() -> None:
 
 
 def _add_to_each_compilation(option: str, value: str) -> None:
-  """Adds an XLA option to every compilation, for when XLA has already read its flags.
+  """Adds an XLA option to every compilation, when it is too late to set XLA_FLAGS.
 
   This wraps a private function of JAX, so it is called only in known releases.
   """
@@ -56,10 +56,10 @@ def _add_to_each_compilation(option: str, value: str) -> None:
 
 
 def fix_cpu_threads() -> None:
-  """Sizes XLA's thread pool by the machine's cores, and not by those of this process.
+  """Sizes XLA's thread pool by the machine's core count, whatever the CPU affinity.
 
-  A weight's gradient is summed in one block for each thread, so its rounding follows
-  the pool's size, and training magnifies the difference.
+  XLA splits a gradient's sum among its threads, so rounding depends on their number.
+  A fixed number keeps training reproducible.
   """
   if hasattr(os, "sched_getaffinity") and "NPROC" not in os.environ:
     allowed = len(os.sched_getaffinity(0))
@@ -82,8 +82,8 @@ def prefer_cublas() -> None:
 def keep_freed_memory() -> None:
   """Makes malloc keep freed memory. It must be called before JAX starts its threads.
 
-  Otherwise glibc maps a step's scratch space afresh, and every page of it faults. An
-  accelerator's host is left alone, as its input threads would queue for the one arena.
+  Otherwise every training step maps its scratch memory again and page-faults on it.
+  Only CPU runs are tuned: a GPU's input threads would contend for the single arena.
   """
   is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
   if platform.libc_ver()[0] == "glibc" and not is_tuned and _is_cpu_run():

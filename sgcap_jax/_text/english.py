@@ -1,4 +1,4 @@
-"""English words by class, and the test of whether a text is English.
+"""English word lists and inflections, and tests of whether a text is English.
 
 Which words may be nouns, verbs or adjectives is looked up in LemmInflect's dictionary.
 """
@@ -35,14 +35,14 @@ BREAKS = _words(
   other_than apart_from aside_from"""
 )
 AUXILIARIES = _words("will would could does do did may might must should can_be")
-# These words deny the nouns after them, and leave the rest of their clause as it is.
+# These words negate only the nouns after them: "a man without a hat" keeps the man.
 WITHOUT = _words(
   """without sans free_of free_from clear_of devoid_of void_of empty_of negative_for
   instead_of rather_than absence_of lack_of lacks lack resolution_of removal_of
   denies denied deny excludes excluding rules_out rule_out ruling_out"""
 )
 NEGATIONS = _words("no not neither nor none_of") | WITHOUT
-# These words deny the noun after them, or else the subject of their clause.
+# These words negate the next noun ("missing teeth") or the subject ("a leg is absent").
 ABSENCES = _words("absent missing lacking ruled_out excluded resolved")
 # "Not" before one of these words says that the subject is absent.
 PRESENT = _words(
@@ -50,11 +50,11 @@ PRESENT = _words(
   found demonstrated visualized visualised appreciated pictured depicted in_sight
   in_view"""
 )
-# A denial reaches past these words: "no findings that suggest a leak" denies the leak.
+# Negation carries past these words: "no findings that suggest a leak" denies the leak.
 EVIDENCE = _words("evidence sign finding indication suspicion concern feature")
 VERBS_OF_EVIDENCE = _words("suggest indicate represent include concern")
 SPECIFYING = _words("of such_as like consistent_with compatible_with suspicious_for")
-# These adjectives end a denied list: in "no leak, mild rust", the rust is there.
+# These adjectives end a negated list: in "no leak, mild rust", the rust is there.
 AFFIRMING = _words(
   """mild moderate slight minimal stable unchanged persistent normal clear intact
   unremarkable"""
@@ -70,12 +70,12 @@ PREPOSITIONS = _words(
 # Prepositions and adverbs that go with a verb, and may have no object.
 PARTICLES = _words("down up off out away together around outside inside alone back")
 ADVERBS = _words("ready away well sideways")
-# These nouns make prepositions, such as "on top of" and "in the middle of".
+# These nouns are part of compound prepositions, such as "on top of".
 PLACES = _words(
   """top front side back middle edge corner center centre bottom base end left right
   rear"""
 )
-# These nouns are no objects themselves: "a group of people" states only the people.
+# These nouns do not count as objects: in "a group of people", only "people" does.
 QUANTITIES = _words(
   """group bunch lot couple pair herd flock crowd row line stack pile piece slice set
   bit patch variety assortment number collection kind type sort picture photo image
@@ -99,13 +99,13 @@ COLOURS = _words(
   silver gold maroon teal blond blonde"""
 )
 SHADES = _words("light dark bright pale navy")
-# These nouns are attributes before a noun ("metal pole"). Others make a compound.
+# Before another noun, these nouns are attributes: "metal pole" is a pole that is metal.
 MATERIALS = _words(
   """metal wood brick stone glass plastic leather steel cement concrete paper wire iron
   dirt tile marble ceramic porcelain chrome cardboard wicker granite asphalt gravel
   chocolate baby adult plaid denim rock pine grass toy stainless"""
 )
-# The first words of these compounds would pass for adjectives, verbs or materials.
+# These compounds are kept whole, or "hot dog" would be read as a dog that is hot.
 COMPOUNDS = _words(
   """hot_dog hot_dogs living_room dining_room dining_table parking_lot parking_meter
   parking_meters cutting_board remote_control remote_controls french_fries ice_cream
@@ -113,7 +113,7 @@ COMPOUNDS = _words(
   light_switch orange_juice home_plate swimming_pool tennis_court double_decker
   shopping_bag shopping_cart playing_field chopping_board t_shirt do_not_enter"""
 )
-# These nouns start compounds ("video game"), though the dictionary has adjectives too.
+# The dictionary lists these as adjectives, but they start compounds: "video game".
 COMPOUNDING = _words("plane video home cross game country flash")
 _ALWAYS_PLURAL = _words(
   "glasses sunglasses pants jeans shorts scissors clothes goggles fries woods stairs"
@@ -123,7 +123,7 @@ NOUNS_IN_ING = _words(
   lettering flooring siding bedding lighting fencing dressing drawing netting landing
   crossing opening wedding evening morning housing shelving padding molding paneling"""
 )
-# After a noun that they agree with, these words are verbs ("dogs play") and no nouns.
+# These words are read as verbs after a noun that agrees in number: "dogs play".
 COMMON_VERBS = _words(
   """sit stand hold wear ride walk play eat look lie lay fly carry hang watch run jump
   swing hit throw catch pull graze pose smile wait take go make show contain cover lean
@@ -131,7 +131,7 @@ COMMON_VERBS = _words(
   surround perform reach kick feed swim float gather pour serve move come appear seem
   enjoy lead line fill adorn"""
 )
-# After these verbs, "by" names a place and not who acts: "parked by a wall".
+# After these verbs, "by" introduces a place and not an agent: "parked by a wall".
 VERBS_OF_PLACE = _words("park sit seat stand locate place stop dock set lay position")
 # These are NLTK's 153 English stop words.
 STOP_WORDS = _words(
@@ -170,13 +170,13 @@ _FOREIGN = _words(
   yang di dan dengan sebuah seekor seorang sedang itu ini dari ke
   ang ng mga sa isang wa ya kwa katika"""
 )
-# These are words of English and of other languages alike, and so decide nothing.
+# These words exist in English and in other languages, so they are no sign of either.
 _AMBIGUOUS = _words(
   """am an as come den die do door er hat in is las los ma man me men met no on par per
   pod so son ten to van ve war was we"""
 )
 _ENGLISH_PAIRS = frozenset((word, "a") for word in ("in", "on", "is", "to"))
-_ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5  # the scores of function words
+_ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5  # A function word adds this to a text's score.
 _WORD = regex.compile(
   r"(?:\p{Latin}\p{M}*)+|\p{Han}|[\p{L}\p{M}--\p{Latin}\p{Han}]+", regex.V1
 )
@@ -223,13 +223,13 @@ def verb(word: str) -> str | None:
 
 
 def has_function_words(words: Sequence[str]) -> bool:
-  """Tells whether a fifth of these lower-case words are English ones such as "the"."""
+  """Tells whether at least a fifth of `words` are English stop words, like "the"."""
   count = sum(word in _ONLY_ENGLISH for word in words)
   return count >= _LEAST_FUNCTION_WORDS * len(words)
 
 
 def may_be_english(words: Sequence[str]) -> bool:
-  """Tells whether a caption's words may be English, perhaps with a foreign one."""
+  """Tells whether `words` may be English, allowing for a loanword such as "café"."""
   foreign = sum(not x.isascii() and any(map(str.isalpha, x)) for x in words)
   has_english_word = not _ONLY_ENGLISH.isdisjoint(words)
   return not foreign or (3 * foreign <= len(words) and has_english_word)

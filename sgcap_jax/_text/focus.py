@@ -10,9 +10,9 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._text import english, negation
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 
-# A focus has 3 parts, each part has up to L words, and each word has F inflected forms.
+# A focus is an array of word ids: [subject/predicate/object, words, inflected forms].
 SHAPE = _, _WORDS, _FORMS = 3, 3, 4
-_MOST_WORDS = 6  # L grows to this for a long subject or object.
+_MOST_WORDS = 6  # A long subject or object may have up to this many words.
 _ARTICLES = ("a", "an", "the", "some")
 _SPELLED = {"1": "one"} | {digits: word for word, digits in english.NUMBERS.items()}
 _COUNTS = {*_SPELLED.values(), *english.COUNTS}
@@ -45,7 +45,10 @@ class WordForms:
   def encode_part(
     self, words: Sequence[str], is_predicate: bool, length: int = _WORDS
   ) -> np.ndarray:
-    """Returns a part's [L, F] ids. A longer part keeps its first word and last ones."""
+    """Returns [`length`, forms] word ids for a subject, a predicate or an object.
+
+    If there are more than `length` words, the first word and the last ones are kept.
+    """
     ids = np.zeros((length, _FORMS), np.int32)
     kept = [*words[:1], *words[1:][1 - length :]]
     for row, word in zip(ids[::-1], kept[::-1], strict=False):
@@ -55,7 +58,7 @@ class WordForms:
 
 
 class FocusWords:
-  """Numbers the words of a focus, each with its inflections in a vocabulary.
+  """Encodes a focus, the object or triple that a caption should name, as word ids.
 
   Args:
     vocabulary: the captioner's vocabulary, of English words.
@@ -73,9 +76,9 @@ class FocusWords:
   def encode(self, parts: Sequence[str]) -> np.ndarray:
     """Returns the [3, L, F] ids of an object, or of a subject, predicate and object.
 
-    A part's words fill its last rows, and each word has its F = 4 commonest forms. The
-    rest is 0. L is 3, or 6 if the subject or the object has more words. After a count,
-    the noun's first form is given twice, which tells a search to take no other.
+    Each part has L = 3 rows, or 6 if the subject or object has more than 3 words. Its
+    words fill the last rows, each with its F = 4 commonest inflections; the rest is 0.
+    In "two dogs", the id of "dogs" comes first twice, so decoding takes no other form.
 
     Raises:
       UserError: with the nearest known words, if a word has no form in the vocabulary.
@@ -94,7 +97,7 @@ class FocusWords:
     return focus
 
   def _agree_with_count(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
-    """Reorders a noun's forms to start, twice, with one that agrees with its count."""
+    """Puts a noun's plural (or singular) id first, twice, so decoding uses only it."""
     for form in forms[forms != 0]:
       word = self._vocabulary.tokens[form]
       if (english.singular(word) != word) == is_plural:
@@ -102,7 +105,7 @@ class FocusWords:
     return forms
 
   def _known_words(self, part: str, is_predicate: bool) -> list[str]:
-    """Splits a part, drops articles, spells out numbers, and refuses unknown words."""
+    """Splits text into words, without articles. Raises if a word is unknown."""
     refuse_denial(part)
     words = self._vocabulary.tokenizer.split(part)
     skipped = (*_ARTICLES, "is", "are") if is_predicate else _ARTICLES

@@ -17,7 +17,7 @@ _END = _marker(
 )
 _MARKERS = re.compile(rf"^\s*{_START}\s*|{_END}[\s.]*$", re.IGNORECASE)
 _WRAPPED = re.compile(rf"\s*{_START}.*{_END}[\s.]*", re.IGNORECASE | re.DOTALL)
-# These plain words count as markers only if they are around nearly every caption.
+# Bare words like "start" and "end" are markers only if they wrap nearly every caption.
 _PLAIN = re.compile(
   r"\s*(start|begin|sos|bos)\b\s*(.*?)\s*\b(end|stop|eos)[\s.]*",
   re.IGNORECASE | re.DOTALL,
@@ -26,7 +26,7 @@ _NEARLY_ALL = 0.9
 
 
 def find(captions: Iterable[str]) -> list[str]:
-  """Lists the distinct markers with which these captions begin or end."""
+  """Lists the distinct start and end markers, such as `<start>`, in `captions`."""
   texts = list(captions)
   markers = [x[0].strip(" \t\r\n.") for text in texts for x in _MARKERS.finditer(text)]
   markers += (
@@ -41,10 +41,10 @@ def _strip(caption: str) -> str:
 
 
 def unwrap(captions: Sequence[str]) -> list[str]:
-  """Removes the markers from all the captions of a data set.
+  """Removes start and end markers, such as `<start>`, from a data set's captions.
 
-  Unless most captions have one, a caption keeps a marker that is at one end alone: it
-  may quote a sign that says [STOP].
+  If most captions have no marker, only start-and-end pairs are removed, since a lone
+  marker may be real text: "a sign that says [STOP]".
   """
   if plain := _match_plain_markers(captions):
     return [x[2] if x else text for x, text in zip(plain, captions, strict=True)]

@@ -1,6 +1,6 @@
-"""Removes from a caption's phrases whatever the caption denies.
+"""Removes what a caption negates: "a man with no hat" keeps only the man.
 
-A denial covers a list, as in "no cars, buses or signs of life". Where it is unclear
+A negation covers a list, as in "no cars, buses or signs of life". Where it is unclear
 whether an item belongs to the list, the item is left out: a graph may lack a fact, but
 must not state a false one.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from sgcap_jax._text import english
 from sgcap_jax._text.phrases import Kind, Phrase, split
 
-# This replaces a denied noun, so that its relations do not attach to another noun.
+# This placeholder replaces a negated noun, so that no other noun gets its relations.
 DENIED = "<denied>"
 _NOMINAL = (Kind.NOUN, Kind.ADJECTIVES, Kind.PRONOUN, Kind.POSSESSIVE)
 _VERBAL = (Kind.VERB, Kind.COPULA)
@@ -27,7 +27,7 @@ def denies(text: str) -> bool:
 
 
 def without_denied(phrases: Phrases) -> Phrases:
-  """Removes the denied phrases, or puts `DENIED` in their place."""
+  """Removes negated phrases ("no hat"), or replaces them with a `DENIED` noun."""
   if not any(x.kind in _DENYING for x in phrases):
     return phrases
   kept: Phrases = []
@@ -65,7 +65,7 @@ def _clause_without_denied(clause: Phrases) -> Phrases:
 
 
 def _cut_at_denials(clause: Phrases) -> Iterator[tuple[Phrase | None, Phrases]]:
-  """Cuts a clause at negations. Yields (negation or None, the phrases after it)."""
+  """Splits a clause before each negation. Yields (negation or None, what follows)."""
   denial: Phrase | None = None
   following: Phrases = []
   for phrase in clause:
@@ -80,7 +80,7 @@ def _cut_at_denials(clause: Phrases) -> Iterator[tuple[Phrase | None, Phrases]]:
 
 
 def _repeats_denial(phrase: Phrase, denied: Phrases) -> bool:
-  """Tells whether a "nor" or a second "no" only adds to the `denied` list."""
+  """Tells whether `phrase` continues a negated list, as in "no cars nor buses"."""
   if phrase.text != "no" or len(denied) < 2:
     return phrase.text == "nor"
   is_bare = len(denied) == 2 or denied[-3].text == "nor"
@@ -94,16 +94,16 @@ def _placeholder() -> Phrase:
 def _without_list(
   phrases: Phrases, is_subject: bool, has_predicate: bool
 ) -> tuple[Phrases, Phrases, Phrases]:
-  """Removes the denied list with which `phrases` begin.
+  """Removes the negated nouns that start `phrases`, such as "cars or buses".
 
   Args:
-    phrases: the phrases after a word of denial.
-    is_subject: whether the list is its clause's subject, whose verbs are denied too.
-    has_predicate: whether the clause has its verb, so that a new verb starts a clause.
+    phrases: the phrases after a negation such as "no".
+    is_subject: whether those nouns are the subject, so that its verbs are negated too.
+    has_predicate: whether the clause already has a verb, so another starts a new one.
 
   Returns:
-    The verbs and prepositions before the list's first noun, the places that exist
-    although nothing is there ("not on the sofa"), and the phrases that remain.
+    The verbs and prepositions before the first noun, the places that exist despite the
+    negation (the sofa in "not on the sofa"), and the remaining phrases.
   """
   items = _split_at_conjunctions(phrases)
   first_lead, first_head, _ = _lead_head_tail(items[0][1])
@@ -131,7 +131,7 @@ def _without_list(
     elif len(tail) == 1 and position + 1 < len(items) and closers[position + 1] == "or":
       tail = []  # In "no wall thickening or ...", "thickening" is not a verb.
     if remaining and tail and tail[0].kind is Kind.PREPOSITION:
-      # The placeholder keeps this item's place from joining the previous item's.
+      # The placeholder keeps this prepositional phrase from attaching to the last one.
       remaining += [tail[0], _placeholder()]
     remaining += tail
   return first_lead, places, remaining
@@ -148,7 +148,7 @@ def _split_at_conjunctions(phrases: Phrases) -> list[_ListItem]:
 
 
 def _closing_conjunctions(items: list[_ListItem]) -> list[str]:
-  """Finds the word that ends each item's list: "or" for every item of "a, b or c".
+  """Returns the conjunction that ends each item's list: "or" for all of "a, b or c".
 
   It is "and", "or" or "but", or "," if the commas lead to none of these.
   """
@@ -176,7 +176,10 @@ def _is_clause(item: Phrases) -> bool:
 def _continues_list(
   item: Phrases, closer: str, first_noun: Phrase, has_predicate: bool
 ) -> bool:
-  """Tells whether an item belongs to the denied list that `first_noun` began."""
+  """Tells whether a negation extends to `item`, as to "buses" in "no cars or buses".
+
+  `first_noun` starts the negated list, and `closer` is the conjunction that ends it.
+  """
   if closer in ("or", "but") or not item:
     return closer == "or"
   first = item[0]
@@ -194,14 +197,14 @@ def _continues_list(
 
 
 def _is_particular(noun: Phrase) -> bool:
-  """Tells whether a noun has a count, colour or degree, as absent things seldom do."""
+  """Tells whether a noun has a count, colour or degree. Negated nouns seldom do."""
   words = {*noun.attributes, *noun.text.split()}
   is_described = not words.isdisjoint(english.AFFIRMING | english.COLOURS)
   return is_described or any(map(str.isdecimal, words))
 
 
 def _lead_head_tail(item: Phrases) -> tuple[Phrases, Phrases, Phrases]:
-  """Cuts "wearing | a trace of paint | on his face" into its lead, head and tail."""
+  """Splits phrases around their first noun: "wearing | a trace of paint | on him"."""
   start = next((i for i, x in enumerate(item) if x.kind in _NOMINAL), len(item))
   end = start
   for position in range(start, len(item)):
@@ -215,7 +218,7 @@ def _lead_head_tail(item: Phrases) -> tuple[Phrases, Phrases, Phrases]:
 
 
 def _passes_denial(phrases: Phrases) -> bool:
-  """Tells whether a denial reaches past this noun and link, as in "no sign of rot"."""
+  """Tells whether negation carries past a noun and its link, as in "no sign of rot"."""
   noun, *link = phrases
   is_evidence = bool(noun.text) and english.singular(noun.text) in english.EVIDENCE
   if is_evidence and link[-1].text in ("for", "with"):
@@ -234,7 +237,7 @@ def _is_definite(phrase: Phrase) -> bool:
 
 
 def _without_objects(tail: Phrases) -> Phrases:
-  """Replaces the objects of a denied subject, as in "nobody is riding a horse"."""
+  """Marks the objects of a negated subject as `DENIED`: "nobody rides a horse"."""
   kept: Phrases = []
   is_denied = True
   for phrase in tail:
@@ -246,7 +249,7 @@ def _without_objects(tail: Phrases) -> Phrases:
 
 
 def _without_subject(phrases: Phrases) -> Phrases:
-  """Replaces the subject at the end of these phrases, which "is absent" follows."""
+  """Marks the subject as `DENIED`, given the phrases before a word such as "absent"."""
   end = len(phrases)
   while end and (
     phrases[end - 1].kind in (Kind.COPULA, Kind.RELATIVE)
@@ -281,12 +284,12 @@ def _without_subject(phrases: Phrases) -> Phrases:
 
 
 def _has_own_subject(following: Phrases, verb: Phrase) -> bool:
-  """Tells whether a verb belongs to an earlier clause than the phrases after it."""
+  """Tells whether `verb` belongs to an earlier clause than the `following` phrases."""
   is_modifier = verb.kind is Kind.VERB and verb.text.endswith(("ing", "ed"))
   has_object = bool(following) and following[0].kind is not Kind.CONJUNCTION
   return not is_modifier or (has_object and _after_conjunction(following) > 0)
 
 
 def _after_conjunction(phrases: Phrases) -> int:
-  """Returns the position after the first conjunction, or 0 if there is none."""
+  """Returns the index after the first conjunction, or 0 if there is none."""
   return next((i + 1 for i, x in enumerate(phrases) if x.kind is Kind.CONJUNCTION), 0)

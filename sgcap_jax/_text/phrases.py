@@ -17,7 +17,7 @@ _REWRITES = {
   r" in color\b": "",
   r"\be\.g\.,?": "such as",
 }
-# The slower rewrites of denials are applied only to text that this pattern finds.
+# `_DENIAL_REWRITES` are slow, so they run only on text that matches this pattern.
 _MAY_DENY = re.compile(
   r"\b(?:no|ne[gv]|nil|zero|w/o|fail|unable|unlikely|cannot|gone|hardly|absent|missing|ruled)|n'?t\b"
 )
@@ -44,7 +44,7 @@ _MOST_NOUN_WORDS = 12
 
 
 class Kind(enum.Enum):
-  NOUN = enum.auto()  # a noun phrase or, before phrases are formed, any word of one
+  NOUN = enum.auto()  # a noun phrase, or one of its words while it is being read
   ADJECTIVES = enum.auto()  # a noun phrase without its noun
   VERB = enum.auto()
   PREPOSITION = enum.auto()
@@ -59,7 +59,7 @@ class Kind(enum.Enum):
   BREAK = enum.auto()
 
 
-# These words always have the same kind, whatever is around them.
+# These words have the same part of speech in every context.
 _FIXED_KINDS = {
   word: kind
   for kind, words in {
@@ -81,7 +81,7 @@ _FIXED_PHRASES = {*_FIXED_KINDS, *english.COMPOUNDS, *english.QUANTITIES}
 
 @dataclasses.dataclass
 class Phrase:
-  """A part of a caption. `text` has its words, or only the noun of a noun phrase."""
+  """A phrase of a caption. For a noun phrase, `text` is the noun without adjectives."""
 
   kind: Kind
   text: str
@@ -90,7 +90,7 @@ class Phrase:
 
 
 def split(caption: str) -> list[Phrase]:
-  """Cuts a caption into phrases. Determiners and adverbs get no phrase of their own."""
+  """Splits a caption into phrases. Determiners and adverbs are not phrases."""
   words = _tokenize(caption)
   phrases: list[Phrase] = []
   pending: list[str] = []  # the words of the noun phrase that is being read
@@ -116,7 +116,7 @@ def split(caption: str) -> list[Phrase]:
 
 
 def _tokenize(caption: str) -> list[str]:
-  """Splits a caption into words. A fixed phrase such as "on top of" is one word."""
+  """Splits a caption into words. An expression such as "on top of" is one word."""
   text = unicodedata.normalize("NFKC", caption).lower().replace("\u2019", "'")
   text = " ".join(text.split())
   rewrites = _REWRITES | _DENIAL_REWRITES if _MAY_DENY.search(text) else _REWRITES
@@ -141,9 +141,9 @@ def _names_place(preposition: str, noun: str) -> bool:
 
 
 def _kind(word: str, after: str, pending: list[str], before: Phrase) -> Kind | None:
-  """Decides a word's kind, or returns None for an adverb.
+  """Returns the part of speech of `word`, or None for an adverb.
 
-  `pending` has the words of the noun phrase that is being read.
+  `after` is the next word, and `pending` holds the current noun phrase's words so far.
   """
   if word == "one":
     return Kind.PRONOUN if after in _FIXED_KINDS else Kind.DETERMINER
@@ -204,7 +204,7 @@ def _is_adverb(word: str) -> bool:
 
 
 def _continues_noun(word: str) -> bool:
-  """Tells whether a word may be the next one of a noun phrase."""
+  """Tells whether `word` can continue a noun phrase, which "on" or "is" cannot."""
   return word not in _FIXED_KINDS and not word.endswith(" of")
 
 
@@ -217,7 +217,7 @@ def _is_quality(word: str) -> bool:
 
 
 def _is_adjective(word: str) -> bool:
-  """Tells whether a word describes the noun after it, and makes no compound with it."""
+  """Tells whether `word` acts as an adjective before a noun, as in "metal pole"."""
   if word in english.PLACES or word in english.COMPOUNDING:
     return False
   is_listed = word in english.MATERIALS or word in english.NUMBERS
@@ -243,7 +243,7 @@ def _noun_phrase(
 
 
 def _attributes(words: list[str]) -> list[str]:
-  """Turns modifiers into attributes. "two" becomes "2", and "dark green" is one."""
+  """Turns a noun's modifiers into attributes: two, dark, green -> "2", "dark green"."""
   attributes: list[str] = []
   for before, word in zip(["", *words], words, strict=False):
     is_shade = before in english.SHADES and word in english.COLOURS

@@ -56,7 +56,7 @@ class Tokenizer(abc.ABC):
     assert vocabulary.encode("A dog.") == [4, 5]
   """
 
-  version = 1  # Raise it when the words change, so that captions are prepared again.
+  version = 1  # Increase it when `split` changes, so that cached tokens are rebuilt.
 
   @abc.abstractmethod
   def split(self, caption: str) -> list[str]:
@@ -68,7 +68,7 @@ class Tokenizer(abc.ABC):
 
 
 class PtbTokenizer(Tokenizer):
-  """The Penn Treebank's rules for any text, with a space between all words."""
+  """Splits any text by the Penn Treebank's rules, and joins words with spaces."""
 
   def split(self, caption: str) -> list[str]:
     text = unicodedata.normalize("NFC", caption).translate(_TYPOGRAPHY)
@@ -94,7 +94,7 @@ def _split_contraction(word: str) -> list[str]:
 
 
 class UnicodeTokenizer(Tokenizer):
-  """Words in any script: the Penn Treebank's in English, characters in Chinese."""
+  """Splits any script: English by the Penn Treebank's rules, Chinese by character."""
 
   def split(self, caption: str) -> list[str]:
     return unicode_words.split(caption)

@@ -15,17 +15,17 @@ def caption_tuples(text: str) -> list[Tuple]:
   """Splits an English caption into the objects, attributes and triples that it states.
 
   It follows the conventions of FACTUAL (Li et al. 2023). Nouns stay as written, in
-  lower case. Verbs become their lemmas and numbers digits. A passive is turned round,
-  and a part or a possession is joined to its owner by `have`. What the caption denies
-  is left out, and a caption in another language states nothing.
+  lower case. Verbs become their lemmas and numbers digits. A passive becomes active,
+  and a part or a possession is joined to its owner by `have`. Negated things are left
+  out, and a caption in another language gives no tuples.
 
   Returns:
     Distinct `(object,)`, `(object, attribute)` and `(subject, predicate, object)`
     tuples, in the order in which they are stated.
 
   Example:
-    found = data.caption_tuples("Two dogs are sitting on a sofa.")
-    assert found == [("dogs",), ("dogs", "2"), ("sofa",), ("dogs", "sit on", "sofa")]
+    tuples = data.caption_tuples("Two dogs are sitting on a sofa.")
+    assert tuples == [("dogs",), ("dogs", "2"), ("sofa",), ("dogs", "sit on", "sofa")]
   """
   if not english.is_english(text):
     return []
@@ -56,7 +56,7 @@ def _without_quantities(parts: list[Phrase]) -> list[Phrase]:
 
 
 class _TupleCollector:
-  """Reads phrases from left to right, and relates each noun to an earlier one."""
+  """Collects objects, attributes and triples from a caption's phrases, in order."""
 
   def __init__(self) -> None:
     self.tuples: dict[Tuple, None] = {}  # a set that keeps its order
@@ -83,14 +83,14 @@ class _TupleCollector:
       self._link.append(phrase)
 
   def end_clause(self) -> None:
-    """Makes a last verb without an object an attribute, as in "a man smiling"."""
+    """Turns a clause's final participle into an attribute, as in "a man smiling"."""
     verbs = [x.text for x in self._link if x.kind is Kind.VERB]
     if verbs and verbs[-1].endswith(("ing", "ed")):
       self._describe(verbs[-1:])
     self._link = []
 
   def _read_pronoun(self, word: str) -> None:
-    """Reads "a bowl with flowers in it" as flowers that are in a bowl."""
+    """Resolves "it": "a bowl with flowers in it" gives (flowers, in, bowl)."""
     match self._relation, self._link:
       case ([holder], "with"), [Phrase(Kind.PREPOSITION, "in" | "on" as place)] if (
         word in ("it", "them")
@@ -127,7 +127,7 @@ class _TupleCollector:
     self._link = []
 
   def _join(self, noun: str, following: list[Kind]) -> None:
-    """Gives a noun after "and" the previous noun's relation, or starts a clause."""
+    """Handles a noun after "and": it joins the previous noun, or starts a clause."""
     has_own_verb = following[:1] in ([Kind.VERB], [Kind.COPULA])
     if self._relation and has_own_verb and self._has_verb:
       self._subjects, self._nouns, self._relation = [noun], [noun], None

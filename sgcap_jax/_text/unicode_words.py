@@ -25,7 +25,7 @@ _IDEOGRAPHIC = (
   r"[[\p{L}\p{Nl}]&&[\p{Ideographic}\p{Han}\p{Bopomofo}\p{Yi}"
   r"\p{scx=Hiragana}\p{scx=Katakana}]]"
 )
-# Those scripts, Thai, Lao, Khmer, Burmese and a few more have no spaces between words.
+# Ideographic scripts, Thai, Lao, Khmer, Burmese and others put no spaces between words.
 _UNSPACED = (
   rf"[{_IDEOGRAPHIC}[\p{{L}}&&"
   r"[\p{Line_Break=Complex_Context}\p{Javanese}\p{Balinese}\p{Buginese}\p{Batak}]]]"
@@ -38,7 +38,7 @@ _ATTACHED = rf"[\p{{M}}{_JOINER}]"
 
 # Patterns for `normalize`.
 _ENTITY = pattern(r"&(?:#[0-9]{1,7};|#[xX][0-9a-fA-F]{1,6};|([a-zA-Z][a-zA-Z0-9]*;))")
-# These are folded to their plain letters: full and half width, ligatures, Arabic's
+# These variants become plain letters: full- and half-width forms, ligatures, Arabic's
 # positional forms, Kangxi radicals and mathematical fonts.
 _VARIANTS = pattern(
   r"[\p{dt=Wide}\p{dt=Narrow}\p{dt=Small}\p{dt=Vertical}\p{dt=Initial}\p{dt=Medial}"
@@ -55,8 +55,8 @@ _EQUIVALENTS = str.maketrans({"\u2019": "'", "\u2010": "-", "\u2011": "-"})
 # Ukrainian's apostrophe may be typed as a letter, and Uzbek's okina as a quote.
 _APOSTROPHE = pattern(r"(?<=\p{L})\u02bc(?=\p{L})")
 _TURNED_COMMA = pattern(r"(?<=[oOgG])\u2018(?!s\b)(?=\p{L})")
-# Malayalam's chillus and Bengali's khanda ta were typed in parts before they had code
-# points of their own.
+# Older text spells some Malayalam and Bengali letters (chillus, khanda ta) as several
+# code points. This maps each such spelling to the single modern code point.
 _ATOMIC = {
   f"{letter}\u0d4d\u200d": chr(0x0D7A + number)
   for number, letter in enumerate("\u0d23\u0d28\u0d30\u0d32\u0d33\u0d15")
@@ -105,13 +105,13 @@ _RULES = [
   )
 ]
 _UNSPACED_RUN = pattern(rf"({_UNSPACED}[{_UNSPACED}{_ATTACHED}]*)")
-# Some of Burmese's vowel signs are clusters of their own.
+# This matches a grapheme cluster, plus the Burmese vowel signs that `\X` splits off.
 _CLUSTER = pattern(rf"\X(?:(?={_ATTACHED})\X)*")
 AMPERSAND = re.compile(r"([A-Z]+(?:[&+][A-Z]+)+)")  # It keeps AT&T whole.
 _CONTRACTION = re.compile(
   r"([a-z]+)(n't)|(can)(not)|(gon|wan)(na)|(got)(ta)|(lem|gim)(me)"
 )
-# A joiner at a word's end matters only after a virama, or in an emoji.
+# This matches a zero-width joiner that ends a word, unless after a virama or an emoji.
 _IDLE_JOINERS = pattern(rf"(?<![\p{{M}}\p{{S}}]){_JOINER}+(?![\p{{L}}{_ATTACHED}])")
 _WORD = pattern(r"[\p{L}\p{N}\p{Co}%&#@\u066a\u2030[\p{S}--`]]")
 _TREEBANK_PUNCTUATION = re.compile(r"-[lr][rsc]b-|[?!]{2,}|\*+|_+|[/\\]")
@@ -124,7 +124,7 @@ _NAME = re.compile(r"[a-z]+(?:[&+][a-z]+)+")  # AT&T is one word only in capital
 _TSHEG = "\u0f0b"  # This mark separates Tibetan's syllables.
 _IS_IDEOGRAPHIC, _IS_UNSPACED = pattern(_IDEOGRAPHIC), pattern(_UNSPACED)
 _TIBETAN, _HANGUL = pattern(r"[\p{Tibetan}&&\p{L}]"), pattern(r"\p{Hangul}")
-# This matches "left right" for two words that are written without a space between.
+# This matches two tokens, such as "$ 5" or "dog 's", that are written with no space.
 _NO_SPACE = pattern(
   rf"[(\[{{] | [)\]}}]$| [?!]+$| (?:{_CLITIC}|n't)$"
   r"|^[\p{Sc}#] \d|\d [%\u066a\u2030\u00b0]$|^\u00b0 [cf]$"
@@ -156,7 +156,7 @@ def _compose_am(match: regex.Match[str]) -> str:
 
 
 def split(caption: str) -> list[str]:
-  """Splits a caption into words, without punctuation that COCO's scores ignore."""
+  """Splits a caption into words, and drops the punctuation that COCO's metrics drop."""
   text = normalize(caption)
   if text.isascii():
     return [word for chunk in text.split() for word in _split_chunk(chunk)]
@@ -193,7 +193,7 @@ def _lower_turkish(text: str) -> str:
 def longest_matches(
   text: str, rules: Sequence[re.Pattern[str] | regex.Pattern[str]]
 ) -> Iterator[str]:
-  """Cuts text as a lexer does, by the rule with the longest match at each position."""
+  """Splits `text` into tokens, taking the longest match of any rule at each point."""
   start = 0
   while start < len(text):
     end = max(match.end() for rule in rules if (match := rule.match(text, start)))
@@ -215,7 +215,7 @@ def _split_contraction(word: str) -> list[str]:
 
 
 def join(words: Sequence[str]) -> str:
-  """Joins words, and leaves out a space only where `split` would restore it."""
+  """Joins words into text. A space is omitted only if `split` still finds the words."""
   spelled = [
     x.upper() if _NAME.fullmatch(x) else _BRACKET_BY_TOKEN.get(x, x) for x in words
   ]

@@ -1,4 +1,4 @@
-"""The numbering of captions' words, and of graphs' labels."""
+"""Maps caption words and graph labels to integer ids, and back."""
 
 import collections
 import itertools
@@ -21,8 +21,8 @@ class Vocabulary:
   """Maps words to token ids and back. Ids 0 to 3 are PAD, BOS, EOS and UNK.
 
   Args:
-    words: in the order of their ids, from 4.
-    tokenizer: splits and joins text. None is a `tokenizers.UnicodeTokenizer`.
+    words: the words, which get the ids 4, 5, 6 and so on.
+    tokenizer: splits and joins text. By default, a `tokenizers.UnicodeTokenizer`.
 
   Attributes:
     words: as given.
@@ -46,7 +46,7 @@ class Vocabulary:
   def count(
     cls, words: Iterable[str], min_count: int = 1, tokenizer: Tokenizer | None = None
   ) -> "Vocabulary":
-    """Keeps the words seen at least `min_count` times, commonest first."""
+    """Builds a vocabulary of words seen `min_count` times or more, commonest first."""
     counts = collections.Counter(words)
     kept = (word for word, count in counts.items() if count >= min_count)
     return cls(sorted(kept, key=lambda word: (-counts[word], word)), tokenizer)
@@ -66,11 +66,11 @@ class Vocabulary:
   def decode(
     self, ids: ArrayLike, join: Callable[[Sequence[str]], str] | None = None
   ) -> Texts:
-    """Writes [T] ids as text, up to the first EOS or PAD. [B, T] ids give a list.
+    """Converts [T] ids to text, up to the first EOS or PAD. [B, T] gives a list.
 
     Args:
       ids: a list, or a NumPy or JAX array.
-      join: writes the words out, in place of the tokeniser's `join`.
+      join: joins the words into text, in place of the tokeniser's `join`.
     """
     array = np.atleast_1d(np.asarray(ids))
     if array.ndim > 1:
@@ -83,7 +83,7 @@ class Vocabulary:
     return (join or self.tokenizer.join)([self.tokens[token] for token in kept])
 
   def extended(self, other: "Vocabulary") -> "Vocabulary":
-    """Appends the other vocabulary's new words. This one's words keep their ids."""
+    """Returns a vocabulary with `other`'s new words appended. Existing ids are kept."""
     return Vocabulary(dict.fromkeys(self.words + other.words), self.tokenizer)
 
   def positions_in(self, other: Self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Word vectors, which are read from a word2vec or GloVe file or trained by gensim.
 
-Files are read here, since gensim's reader would hold every row, trust the header,
-spread a lone number over a whole vector, and fail on a word with a space.
+gensim's reader is not used, since it would load every row, trust the header, broadcast
+a lone number over a whole vector, and fail on a word that contains a space.
 """
 
 import dataclasses
@@ -22,13 +22,13 @@ from sgcap_jax._runtime import storage
 
 # Published tables have a few million rows of up to 1,000 numbers.
 _MAX_ROWS, _MAX_WIDTH = 100_000_000, 10_000
-_MAX_LINE, _MAX_WORD = 1_000_000, 10_000  # in characters, and in bytes
+_MAX_LINE, _MAX_WORD = 1_000_000, 10_000  # characters a line, and bytes a word
 _CHUNK = 1 << 20
 _HEADER = re.compile(r"[ \t]*([0-9]{1,99})[ \t]+([0-9]{1,99})\s*")
 # Small corpora need more epochs, so training reads about this many words in all.
 _WORDS_TO_TRAIN_ON = 3_000_000
 _MIN_EPOCHS, _MAX_EPOCHS = 3, 30
-# After fewer words than this, all vectors still point in nearly one direction.
+# Training must read at least this many words, or all the vectors stay nearly parallel.
 _FEWEST_WORDS, _MAX_EPOCHS_FOR_FEWEST = 500_000, 1000
 _ROWS_FOR_NORM = 10_000
 _Row = tuple[int, str, bytes]  # a line's or record's number, its word, and its vector
@@ -36,7 +36,7 @@ _Row = tuple[int, str, bytes]  # a line's or record's number, its word, and its 
 
 @dataclasses.dataclass(frozen=True)
 class WordVectors:
-  """The vectors of the words that a run needs, out of a larger table."""
+  """The vectors of selected words, taken from a larger table of word vectors."""
 
   words: list[str]
   vectors: np.ndarray  # [len(words), W]
@@ -45,7 +45,7 @@ class WordVectors:
   def for_labels(self, labels: Sequence[str]) -> np.ndarray:
     """Returns [len(labels), W] vectors, each the mean of a label's known words.
 
-    A label with none (GoogleNews lacks "of") gets a vector drawn from its spelling.
+    A label with no known word gets a random vector, seeded by the label's text.
     """
     rows = dict(zip(self.words, self.vectors, strict=True))
 
@@ -53,7 +53,7 @@ class WordVectors:
       if known := [rows[word] for word in label.split() if word in rows]:
         return np.mean(known, axis=0)
       seed = np.frombuffer(hashlib.sha256(label.encode()).digest(), "<u4")
-      # The legacy generator's stream is frozen, so stored models keep their inputs.
+      # `RandomState` is stable across NumPy versions, so saved models keep working.
       draw = np.random.RandomState(seed).standard_normal(self.vectors.shape[1])
       return draw * self.mean_norm / np.linalg.norm(draw)
 
@@ -61,7 +61,7 @@ class WordVectors:
 
 
 def read(path: Path, words: Iterable[str], key: str = "vectors.file") -> WordVectors:
-  """Reads these words from the word2vec or GloVe file that the setting `key` names."""
+  """Reads the vectors of `words` from a word2vec or GloVe file. Errors name `key`."""
   wanted = sorted(set(words))
   rows, vectors = read_rows(path, wanted, _ROWS_FOR_NORM)
   if not rows:
@@ -74,7 +74,7 @@ def _mean_norm(vectors: np.ndarray) -> float:
 
 
 def train(sentences: Sequence[Sequence[str]], width: int, seed: int) -> WordVectors:
-  """Trains skip-gram word2vec, with one worker so that it repeats exactly."""
+  """Trains skip-gram word2vec, with one worker so that the result is reproducible."""
   from gensim import models
 
   words = max(1, sum(map(len, sentences)))
@@ -94,7 +94,7 @@ def train(sentences: Sequence[Sequence[str]], width: int, seed: int) -> WordVect
 def read_rows(
   path: Path, words: Collection[str], first: int
 ) -> tuple[dict[str, int], np.ndarray]:
-  """Reads a file's `first` rows, and the rows of `words`.
+  """Reads the `first` rows of a word2vec or GloVe file, and the rows of `words`.
 
   Returns:
     A dictionary from each word that was found to its row, and the [rows, W] vectors.
@@ -120,7 +120,7 @@ def read_rows(
 
 
 def _is_binary(start: bytes) -> bool:
-  """Tells from its first bytes whether a file is binary, as its name does not say."""
+  """Tells from a file's first bytes whether it is in word2vec's binary format."""
   line, _, rest = start.decode("utf-8-sig", "replace").partition("\n")
   if not (header := _HEADER.fullmatch(line)):
     return False
@@ -142,7 +142,7 @@ def _parse_header(line: str) -> tuple[int, int] | None:
 
 
 def _binary_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
-  """Yields the needed records. Each is a word, a space, floats, and maybe a newline."""
+  """Yields the `first` rows of a binary word2vec file, and the rows of `words`."""
   header = _parse_header(file.readline().decode("utf-8-sig"))
   assert header is not None
   count, width = header
@@ -186,7 +186,7 @@ def _text_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
     width = width or _count_numbers(fields)
     if not 0 < width <= _MAX_WIDTH:
       raise ValueError(f"line {number} is not a word and 1 to {_MAX_WIDTH:,} numbers")
-    # A few of GloVe's words have spaces (". . ."), but no number follows one.
+    # A few of GloVe's words have spaces (". . ."), but no later part is a number.
     pieces, numbers = fields[:-width], fields[-width:]
     word = " ".join(pieces)
     count += 1
@@ -204,7 +204,7 @@ def _text_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
 
 
 def _split_fields(line: str) -> list[str]:
-  """Splits a line at spaces and tabs alone, since words may hold no-break spaces."""
+  """Splits a line only at spaces and tabs, since words may contain no-break spaces."""
   return list(filter(None, line.rstrip("\r\n").replace("\t", " ").split(" ")))
 
 

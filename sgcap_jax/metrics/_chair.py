@@ -1,4 +1,4 @@
-"""CHAIR (Rohrbach et al. 2018): COCO objects that captions name and images lack."""
+"""CHAIR (Rohrbach et al. 2018), which measures object hallucination in captions."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.metrics import _inputs
 from sgcap_jax.metrics._inputs import Captions
 
-# Each of COCO's 80 classes is followed by the commoner of the paper's synonyms for it.
+# Each group is one of COCO's 80 classes, then common synonyms from the CHAIR paper.
 _WORDS = """
 person people man woman boy girl child kid baby lady guy adult male female player skier
 snowboarder skateboarder skater rider biker bicyclist passenger worker chef officer
@@ -39,7 +39,7 @@ CLASSES = {row[0] for row in _ROWS}
 _ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra")
 _CLASS_BY_WORD: dict[str, str | None] = {
   **{word: row[0] for row in _ROWS for word in row},
-  # In these pairs, the first word names no object of its own.
+  # In these pairs, the first word is not an object: "baby elephant" names no person.
   **{f"{age} {x}": x for age in ("baby", "adult") for x in (*_ANIMALS, "giraffe")},
   **{"passenger jet": "airplane", "passenger train": "train", "train track": None},
 }
@@ -81,7 +81,7 @@ def chair(
 
 
 def classes_named(caption: str) -> list[str]:
-  """Returns the class of each mention of a COCO object in a caption."""
+  """Returns the COCO class of each object in `caption`, such as couch for "sofa"."""
   classes: list[str | None] = []
   previous = ""
   for word in UnicodeTokenizer().split(caption):

@@ -17,7 +17,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._text.vocabulary import EOS, PAD
 
 _SIGMA = 6
-_CHUNK = 2**18  # The host lists the n-grams of this many tokens at a time.
+_CHUNK = 2**18  # N-grams are extracted from this many tokens at a time, to save memory.
 _MAX_ORDER = 4
 _MAX_TOKEN = 2**16 - 1
 _BITS = 32
@@ -110,7 +110,7 @@ class CiderD:
   _references: Array  # [I, R, L] token ids, padded with PAD
   _norms: Array  # [I, R, 4] each reference's |w_r|, for each order
   _counts: Array  # [I] each image's number of references
-  _idf: _NgramTable  # what to add to `_unseen_idf` for n-grams of several images
+  _idf: _NgramTable  # IDF minus `_unseen_idf`, for n-grams in two or more images
   _unseen_idf: Array
   _count_eos: bool = struct.field(pytree_node=False)
 
@@ -182,7 +182,7 @@ class CiderD:
     return captions if self._count_eos else jnp.where(captions == EOS, PAD, captions)
 
   def _weigh(self, caption: Array) -> tuple[Array, Array, Array]:
-    """Returns the [4, T] counts and squared idf of a caption's n-grams, and [4] |w|."""
+    """Returns the [4, T] counts and squared IDFs of n-grams, and [4] TF-IDF norms."""
     high, low, is_real = _pack_ngrams(caption)
     own_counts = _count_occurrences(caption, caption)
     idf = jnp.where(is_real, self._unseen_idf + self._idf.get(high, low), 0)
@@ -192,7 +192,7 @@ class CiderD:
     self, caption: Array, references: Array, reference_norms: Array
   ) -> Array:
     """Returns the [R] similarities of one [T] caption to [R, L] references."""
-    # Sums run over positions, so each term is divided by its n-gram's own count.
+    # The sum visits an n-gram once per occurrence, so divide each term by that count.
     own_counts, idf_squared, norm = self._weigh(caption)
     their_counts = jax.vmap(functools.partial(_count_occurrences, caption))(references)
     clipped = (
@@ -211,7 +211,7 @@ class CiderD:
 
 
 def _idf(frequencies: DocumentFrequencies) -> tuple[_NgramTable, Array]:
-  # Both logarithms round to float32 alike, so an n-gram of every image weighs 0.
+  # Both logs are rounded the same way, so an n-gram in every image gets an IDF of 0.
   offsets = -np.log(frequencies.counts.astype(float))
   table = _NgramTable.build(frequencies.ngrams, offsets)
   return table, jnp.float32(np.log(float(frequencies.images)))
@@ -220,7 +220,7 @@ def _idf(frequencies: DocumentFrequencies) -> tuple[_NgramTable, Array]:
 def _count_references(
   references: References, count_eos: bool
 ) -> tuple[DocumentFrequencies, list[list[int]], np.ndarray]:
-  """Returns the document frequencies, and every caption's tokens and [4] norms."""
+  """Returns document frequencies, and each reference's tokens and [4] TF-IDF norms."""
   end = [EOS] if count_eos else []
   captions = [[*caption, *end] for image in references for caption in image]
   if max(max(caption, default=0) for caption in captions) > _MAX_TOKEN:
@@ -254,7 +254,10 @@ def _count_ngrams(
   order: int,
   unseen_idf: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-  """Returns one order's n-grams, their document frequencies, and captions' norms."""
+  """Counts the n-grams of length `order` + 1 in the concatenated captions `tokens`.
+
+  Returns the distinct n-grams, their document frequencies, and each caption's norm.
+  """
   keys, rows = [np.zeros(0, np.uint64)], [np.zeros(0, int)]
   for start in range(0, len(tokens) - order, _CHUNK):
     part = slice(start, start + _CHUNK + order)
@@ -280,7 +283,7 @@ def _count_ngrams(
 def _pack_ngrams(tokens: A, xp: ModuleType = jnp) -> tuple[A, A, A]:
   """Packs the n-grams that start at each position into two 32-bit integers.
 
-  A token takes 16 bits, and 0 stands for none, so every n-gram has its own key.
+  A token takes 16 bits, and unused slots are 0, so no two n-grams share a key.
 
   Args:
     tokens: [..., T] ids, padded at the end with 0.
@@ -301,7 +304,7 @@ def _pack_ngrams(tokens: A, xp: ModuleType = jnp) -> tuple[A, A, A]:
 
 
 def _count_occurrences(caption: Array, tokens: Array) -> Array:
-  """Counts how often each n-gram of a [T] caption is in [L] tokens. Returns [4, T].
+  """Returns [4, T] counts of each n-gram of the [T] `caption` in the [L] `tokens`.
 
   Each position of the caption gets a mask, whose bit j says that `tokens[j]` is the
   same token. An n-gram occurs at j if n masks in a row have the bits j to j + n - 1.

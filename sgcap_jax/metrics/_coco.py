@@ -32,7 +32,7 @@ _DANGLING_WORDS = (
   *("a", "an", "the", "in", "for", "at", "of", "with", "before", "after", "on", "upon"),
   *("near", "to", "is", "are", "am"),
 )
-# A missing program or a bad file of vectors loses one metric, and not the others.
+# These errors, such as Java missing, skip one metric and let the others run.
 _UNAVAILABLE = (UnavailableError, UserError, OSError, ImportError)
 _RESAMPLES = 10_000
 _INTERVAL = [(1 - 0.95) / 2, (1 + 0.95) / 2]  # the quantiles that enclose 95%
@@ -42,7 +42,7 @@ OptionalPath = str | os.PathLike[str] | None
 
 @dataclasses.dataclass(frozen=True)
 class SystemScores:
-  """One system's tokenised captions, with every metric that could be computed."""
+  """One captioning system's tokenised captions, and its results on each metric."""
 
   captions: dict[Hashable, str]
   measures: dict[str, Measure]
@@ -50,7 +50,7 @@ class SystemScores:
 
   def scores(self) -> dict[str, Any]:
     captions = [tuple(text.split()) for text in self.captions.values()]
-    # The tokeniser takes a last "a." for an initial, and so keeps its full stop.
+    # Strip ".", since the tokeniser reads a final "a." as an initial and keeps its dot.
     dangling = sum(x[-1].rstrip(".") in _DANGLING_WORDS for x in captions if x)
     return {
       **{k: float(v) for x in self.measures.values() for k, v in x.scores.items()},
@@ -134,7 +134,7 @@ def measure(
   spice_jars: OptionalPath,
   tokenizer: Tokenizer | None = None,
 ) -> list[SystemScores]:
-  """Computes the metrics of each system's captions, which are of the same images."""
+  """Scores the captions of each of `systems`, which must all cover the same images."""
   names = metric_names(metrics)
   written = _inputs.references_of(references, systems[0])
   tokenizer = _inputs.tokenizer_or_default(tokenizer)
@@ -242,7 +242,7 @@ def compare_captions(
 
 
 def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
-  """Scores two systems on resamples of the images, and summarises the differences."""
+  """Runs a paired bootstrap over images. Returns each score's interval and p-value."""
   rng = np.random.default_rng(seed)
   images = len(a.counts)
   parts = []
@@ -255,7 +255,7 @@ def bootstrap(a: Measure, b: Measure, seed: int) -> dict[str, dict[str, Any]]:
   def verdict(name: str) -> dict[str, Any]:
     resampled = np.concatenate([part[name] for part in parts])
     low, high = np.quantile(resampled, _INTERVAL).tolist()
-    # The widest interval that still excludes 0 has the level 1 - p.
+    # The two-sided p is twice the share of differences on the rarer side of 0.
     rarer_side = min(np.sum(resampled <= 0), np.sum(resampled >= 0))
     return {
       "a": a.scores[name],

@@ -1,7 +1,7 @@
 """Checks the captions that a user asks to have scored, and tokenises them.
 
-English goes to the official tokeniser. The choice is made for each image, so that a
-caption and its references are always cut by the same rules.
+English goes to COCO's official tokeniser. The choice is made for each image, so that a
+caption and its references are always tokenised by the same rules.
 """
 
 import logging
@@ -32,7 +32,7 @@ CaptionLists = dict[Hashable, list[str]]
 
 
 class TokenizedCaptions(NamedTuple):
-  """Each system's captions and the references, with spaces between their words."""
+  """Tokenised captions of each compared system, and the tokenised references."""
 
   systems: list[Tokenized]
   references: Tokenized
@@ -41,7 +41,7 @@ class TokenizedCaptions(NamedTuple):
 
 
 def caption_lists(results: object) -> CaptionLists:
-  """Checks that there is at least one image, and lists each one's captions."""
+  """Returns `results` with a list of captions for each image. Raises if it is empty."""
   if not (by_image := _mapping(results, "results")):
     raise UserError("There are no captions to score.")
   return {i: _texts(x, f"The result for image {i}") for i, x in by_image.items()}
@@ -59,7 +59,7 @@ def one_caption_each(results: Captions) -> dict[Hashable, str]:
 
 
 def references_of(references: Captions, ids: Collection[Hashable]) -> CaptionLists:
-  """Lists the references of these images, and checks that each has some."""
+  """Returns the reference captions of the images `ids`. Raises if one has none."""
   known = _mapping(references, "references")
   by_image = {i: _texts(known.get(i, ()), f"The references of image {i}") for i in ids}
   if unknown := [image_id for image_id in ids if not by_image[image_id]]:
@@ -107,8 +107,8 @@ def tokenize(
   references: CaptionLists,
   tokenizer: Tokenizer,
 ) -> TokenizedCaptions:
-  """Tokenises the references, and each system's caption for each of their images."""
-  # The official tokeniser looks ahead a line, so this order is part of the scores.
+  """Tokenises the references, and the captions of each system that is being scored."""
+  # COCO's tokeniser looks at the next line, so reordering these can change the scores.
   lines = [(i, captions[i]) for captions in systems for i in references]
   lines += [(i, text) for i, captions in references.items() for text in captions]
   split = UnicodeTokenizer().split
@@ -137,7 +137,7 @@ def tokenize(
     official[row] if row in official else _split_checked(tokenizer, text)
     for row, (_, text) in enumerate(lines)
   )
-  # The language is in doubt if the function words and the letters disagree.
+  # The language is uncertain if the tests by stop words and by alphabet disagree.
   foreign = sum(not word.isascii() and word[0].isalpha() for word in all_words)
   has_english_letters = foreign <= _MOST_FOREIGN_WORDS * len(all_words)
   return TokenizedCaptions(

@@ -1,7 +1,7 @@
 """Runs pycocoevalcap's scorers and tokeniser, and computes WMD with gensim.
 
-BLEU and METEOR are not means over images, so they are written here once more as
-functions of summed counts, which a bootstrap can resample.
+BLEU and METEOR are not means over images, so their formulas are reimplemented here as
+functions of summed per-image counts, which a bootstrap can resample.
 """
 
 import dataclasses
@@ -46,7 +46,7 @@ _STAGE_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])  # exact, stem, synonym and phra
 
 @dataclasses.dataclass(frozen=True)
 class Measure:
-  """One metric of one system, with the counts from which to score any resample."""
+  """A metric's scores for one set of captions, with per-image counts to bootstrap."""
 
   scores: dict[str, float]
   per_image: dict[str, Sequence[float]]
@@ -56,7 +56,7 @@ class Measure:
 
   @classmethod
   def mean(cls, name: str, values: Sequence[float]) -> "Measure":
-    """Makes the measure of a metric that is the mean of its images' values."""
+    """Builds a `Measure` for a metric that is the mean of per-image `values`."""
     counts = np.column_stack([values, np.ones(len(values))])
     scores = {name: float(np.mean(values))}
     return cls(scores, {name: values}, counts, lambda x: {name: x[..., 0] / x[..., 1]})
@@ -115,8 +115,8 @@ def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]
   except (OSError, ValueError) as error:
     raise UnavailableError(f"its Java process failed ({error})") from error
   finally:
-    # After a failure the scorer's finaliser would wait for its own lock for ever, and
-    # then trip over the broken pipe.
+    # Clean up here: after a failure, the scorer's `__del__` would hang on its lock, or
+    # raise on the broken pipe.
     if scorer.lock.locked():
       scorer.lock.release()
     scorer.meteor_p.kill()
@@ -124,11 +124,11 @@ def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]
 
 
 def _meteor_measure(scores: tuple[float, list[float]], counts: np.ndarray) -> Measure:
-  """Makes METEOR's measure from the counts that its jar gives for each image.
+  """Builds a `Measure` from METEOR's scores and its per-image match `counts`.
 
-  The counts come in pairs, for the caption and its best reference: words, function
-  words, and each stage's matched content and function words. Then come the number of
-  chunks, and the matched words of both.
+  Columns 0-19 are (caption, best reference) pairs: words, function words, and matched
+  content and function words for each of 4 match types. Column 20 counts the chunks,
+  and columns 21-22 the matched words of the caption and of the reference.
   """
   score, per_image = scores
   is_perfect = (counts[:, 21:] == counts[:, :2]).all(axis=1) & (counts[:, 20] == 1)
@@ -167,8 +167,8 @@ def cider(references: Tokenized, results: Tokenized) -> Measure:
 def wmd(references: Tokenized, results: Tokenized, file: Path | None) -> Measure:
   """Scores exp(-d), where d is the Word Mover's Distance to the nearest reference.
 
-  This follows Kilickaya et al. 2017. Vectors keep their lengths. Normalised ones would
-  hold every score above exp(-2).
+  This follows Kilickaya et al. 2017. The word vectors are not normalised, since that
+  would keep every score above exp(-2).
   """
   if file is None:
     raise UnavailableError("it needs word vectors: --vectors, or evaluate.vectors")
@@ -187,7 +187,7 @@ def wmd(references: Tokenized, results: Tokenized, file: Path | None) -> Measure
     if not (a and b):
       return 0.0
     distance = table.wmdistance(a, b, norm=False)
-    # gensim gives infinity if all the words have one vector.
+    # gensim returns infinity if all the words share the same vector.
     return math.exp(-distance) if math.isfinite(distance) else 1.0
 
   scores = [max(similarity(*results[i], x) for x in references[i]) for i in results]
@@ -284,7 +284,7 @@ def _run_java(arguments: Sequence[str], text: str = "") -> str:
 
 
 def official_tokens(captions: Sequence[str]) -> list[str]:
-  """Runs Stanford's tokeniser directly, as its wrapper writes into site-packages."""
+  """Runs COCO's tokeniser jar directly, as its wrapper writes into site-packages."""
   from pycocoevalcap.tokenizer.ptbtokenizer import PUNCTUATIONS
 
   jar = importlib.resources.files("pycocoevalcap.tokenizer").joinpath(_TOKENIZER_JAR)

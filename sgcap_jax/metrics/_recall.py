@@ -13,9 +13,9 @@ _MATCH_IOU = 0.5
 
 
 def ranks(truth: SceneGraph, predicted: SceneGraph) -> Array:
-  """Returns the [E] rank, from 0, of each true triple's first match in one image.
+  """Returns, for each true triple, the index of the first predicted triple to match.
 
-  A match has all three labels, and both boxes at an IoU of 0.5 or more.
+  A match needs all three labels, and IoU >= 0.5 for both boxes. A miss gets `_MISSED`.
   """
   same = truth.labels[:, None] == predicted.labels
   same &= _boxes.iou(truth.boxes[:, None], predicted.boxes) >= _MATCH_IOU
@@ -26,15 +26,15 @@ def ranks(truth: SceneGraph, predicted: SceneGraph) -> Array:
 
 
 class Recall:
-  """Sums the recall of images, in fixed memory. `num_predicates` includes "none"."""
+  """Accumulates scene-graph recall over images. `num_predicates` includes "none"."""
 
   def __init__(self, num_predicates: int) -> None:
-    # No true triple has the predicate "none", so its column 0 sums over all triples.
+    # Column 0, the unused predicate "none", holds the recall over all predicates.
     self._recalls = np.zeros((len(CUTOFFS), num_predicates))
     self._images = np.zeros(num_predicates, int)
 
   def add(self, places: np.ndarray, predicates: np.ndarray) -> None:
-    """Counts one image, given the `ranks` and predicates of its true triples."""
+    """Adds one image. `places` has the rank at which each true triple was predicted."""
     belongs = predicates[:, None] == np.arange(len(self._images))
     belongs[:, 0] = True
     hits = places < np.array(CUTOFFS)[:, None]

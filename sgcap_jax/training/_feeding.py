@@ -1,4 +1,4 @@
-"""Brings training batches to the devices, and keeps features there if they fit."""
+"""Feeds training batches to the devices, and caches region features there."""
 
 import dataclasses
 import logging
@@ -20,7 +20,7 @@ _MEMORY_SHARE = 0.4  # Cached features may take this share of a device's memory.
 
 @runtime_checkable
 class WithRegions(Protocol):
-  """Data whose `regions` come from a store, and so are the same in every epoch.
+  """Data whose region features are precomputed, and so can be cached across epochs.
 
   A `data.Dataset` does not qualify: its examples may be augmented on every read.
   """
@@ -95,7 +95,7 @@ class Feeder:
 
 
 def keep(table: PyTree, constants: None, batch: PyTree) -> PyTree:
-  """Writes all devices' image indices and features into every device's cache."""
+  """Writes every device's (image indices, features) `batch` into the cache `table`."""
   index, rows = jax.lax.all_gather(batch, AXIS, tiled=True)
   return jax.tree.map(lambda x, new: x.at[index].set(new), table, rows), index
 

@@ -1,4 +1,4 @@
-"""Logs metrics and speed to `metrics.jsonl`, TensorBoard, a bar and XProf."""
+"""Logs training to `metrics.jsonl`, TensorBoard, a progress bar and XProf."""
 
 import collections
 import contextlib
@@ -33,10 +33,10 @@ Metrics = dict[str, PyTree]  # scalars, on the device or not
 
 
 class Logs:
-  """Logs one stage's metrics, each only once it is ready, so that no step waits for it.
+  """Logs a training stage's metrics asynchronously, so that no step waits for them.
 
-  `gs://` cannot append, so a flush writes `metrics.jsonl` anew, and one more file of
-  events. What an earlier start logged after step `start` is dropped.
+  `gs://` cannot append, so each flush rewrites `metrics.jsonl` and adds a TensorBoard
+  file. When training resumes from step `start`, old entries after it are dropped.
   """
 
   def __init__(self, workdir: Path, stage: str, start: int, steps: int) -> None:
@@ -53,7 +53,7 @@ class Logs:
     self._bar = terminal.progress_bar(stage, steps, "step", initial=start)
 
   def advance(self) -> None:
-    """Counts a step, and records the queued metrics that the devices have finished."""
+    """Advances the progress bar, and logs the queued metrics that are ready."""
     self._bar.update()
     while self._pending and self._pending[0][1]["loss"].is_ready():
       self._record(*self._pending.popleft())
@@ -63,7 +63,7 @@ class Logs:
   def add(self, step: int, metrics: Metrics, speed: Speed) -> None:
     """Queues a step's metrics for writing.
 
-    `speed` stays out of `metrics.jsonl`, so that two equal runs write the same file.
+    `speed` stays out of `metrics.jsonl`, so that the file is reproducible.
     """
     if self._writes:
       self._pending.append((step, metrics, speed))
@@ -130,9 +130,9 @@ class Logs:
 
 
 class Profiler:
-  """Traces a few of the first host's steps for XProf, unless `folder` is None.
+  """Records an XProf trace of a few training steps on host 0, if `folder` is given.
 
-  The stage runs from step `start` to step `stop`. The trace goes to `plugins/profile`.
+  Training runs from step `start` to `stop`. The trace goes to `folder/plugins/profile`.
   """
 
   def __init__(self, folder: Path | None, start: int, stop: int) -> None:
@@ -163,7 +163,7 @@ class Profiler:
 
 
 class Throughput:
-  """Measures training's speed, from the end of the first step, which compiles."""
+  """Measures images per second, leaving out the first step, which compiles."""
 
   def __init__(
     self, batch_size: int, clock: Callable[[], float] = time.perf_counter
@@ -173,7 +173,7 @@ class Throughput:
     self._images = 0
     self._waited = 0.0
     self._origin: float | None = None
-    self._laps: dict[str, np.ndarray] = {}  # the totals at the end of each lap
+    self._laps: dict[str, np.ndarray] = {}  # the totals at the last `lap` of each name
 
   def timed(self, batches: Iterable[T]) -> Iterator[T]:
     """Yields the batches, counting their images and the time spent waiting for each."""
@@ -195,7 +195,7 @@ class Throughput:
       self._origin += self._clock() - start
 
   def lap(self, name: str) -> Speed:
-    """Returns the speed since the last lap of this name, or {} if no step was timed."""
+    """Returns the speed since the last call with this `name`, or {} if no step ran."""
     elapsed = 0.0 if self._origin is None else self._clock() - self._origin
     totals = np.array([self._images, elapsed, self._waited])
     images, seconds, waited = (totals - self._laps.get(name, 0)).tolist()

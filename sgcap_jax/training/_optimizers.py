@@ -1,4 +1,4 @@
-"""How a stage is optimised: its length, its optimiser and its learning rate."""
+"""The length, optimiser and learning rate of a training stage."""
 
 import dataclasses
 import math
@@ -59,10 +59,10 @@ _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 
 
 class ConfiguredOptimizer(optax.GradientTransformationExtraArgs):
-  """An optimiser whose `update` takes the `step`, and so stores no counter.
+  """An Optax optimiser whose `update` is passed the `step`, instead of counting it.
 
-  `update` may also be given the gradients' `norm`, which saves clipping two passes over
-  them, and a `rate` to use in place of the schedule's, such as one cut on a plateau.
+  `update` also accepts the gradient `norm`, so that clipping need not recompute it, and
+  a `rate` that overrides the learning rate schedule, as after a plateau.
   """
 
   learning_rate: optax.Schedule

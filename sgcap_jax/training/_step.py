@@ -1,4 +1,4 @@
-"""One update, as a pure function, and the state that it carries."""
+"""One training step as a pure function, and the training state that it updates."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -128,10 +128,10 @@ def make_step(
 
 
 class _Pieces(NamedTuple):
-  """Cuts a device's share of a batch into pieces, and sums a function over them.
+  """Splits a device's batch into micro-batches, for gradient accumulation.
 
   Attributes:
-    most: the largest number of pieces.
+    most: the maximum number of micro-batches.
     axis: the mapped axis of the devices, if there is one.
     batch_size: the examples on all devices together. They come first, and any further
       rows are padding. None if there is no padding.
@@ -147,14 +147,14 @@ class _Pieces(NamedTuple):
 
   @property
   def is_whole(self) -> bool:
-    """Whether every device computes all its rows at once."""
+    """Whether there is a single micro-batch, and no device has padding."""
     return self.most == 1 and (self.batch_size or 0) % self._devices == 0
 
   def sum(self, function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
-    """Adds up `function` over this device's pieces. It never sees a row of padding.
+    """Sums `function` over this device's micro-batches, leaving out padding rows.
 
-    A piece with fewer examples takes a branch compiled for that many. So any task is
-    exact without a mask, but `function` must have no collective.
+    Each micro-batch size gets its own `lax.switch` branch. So `function` needs no mask,
+    but it must not use collectives.
     """
     if self.is_whole:
       return function(batch)
@@ -185,7 +185,7 @@ class _Pieces(NamedTuple):
     return jax.lax.scan(add, zeros, (choices, pieces))[0]
 
   def _examples(self, rows: int) -> np.ndarray:
-    """Counts the examples in each [device, piece], given each device's `rows`."""
+    """Returns [devices, micro-batches] counts of real examples, without padding."""
     size = -(-rows // self.most)
     starts = rows * np.arange(self._devices)
     on_device = np.clip((self.batch_size or rows * self._devices) - starts, 0, rows)
@@ -198,10 +198,10 @@ def _gradients(
   batch: PyTree,
   pieces: _Pieces,
 ) -> tuple[Params, Array, dict[str, Array]]:
-  """Returns the objective's gradients, their norm, and the mean of each term.
+  """Returns the total loss's gradients, their norm, and the mean of each loss term.
 
-  Gradients are summed over pieces and devices, and only then divided by the main loss's
-  count. So one all-reduce suffices, unless auxiliary losses need their counts first.
+  Gradients are summed over micro-batches and devices, then divided by the main loss's
+  count (e.g. of tokens). That takes one all-reduce, or more with auxiliary losses.
   """
   axis = pieces.axis
 
@@ -244,7 +244,7 @@ def _objective(means: Mapping[str, Array]) -> Array:
 def _value_function(
   evaluate: Callable[[Params], tuple[Params, Array, dict[str, Array]]],
 ) -> Callable[[Params], Array]:
-  """Returns the objective as a function of the parameters, for a line search.
+  """Returns the loss as a function of the parameters, for Optax's line searches.
 
   Its gradient is `evaluate`'s, since autodiff through the all-reduce would be wrong.
   """
@@ -259,7 +259,7 @@ def _value_function(
     return _objective(means), optax.tree.vdot(grads, *tangents)
 
   def value_fn(params: Params, step: Array | None = None) -> Array:
-    """Takes `step` too, since a line search passes on `update`'s extra arguments."""
+    """Returns the loss. `step` is unused, but Optax's line search passes it."""
     return value(params)
 
   return value_fn

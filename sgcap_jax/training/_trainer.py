@@ -28,7 +28,7 @@ from sgcap_jax.training._optimizers import Schedule, is_over, steps_in
 from sgcap_jax.training._step import TrainState, make_step
 
 _log = logging.getLogger(__name__)
-_VOTE_LAG = 2  # A vote to stop is read this many steps later, so that no device waits.
+_VOTE_LAG = 2  # Stop requests are read this many steps late, so that no device waits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Trainer:
   def _first_state(
     self, stage: Stage, checkpoints: Checkpoints, params: Params
   ) -> TrainState | None:
-    """Restores the latest state or makes a new one; None if the stage is over."""
+    """Returns the restored or new training state, or None if training has ended."""
 
     def create(params: Params) -> TrainState:
       return TrainState.create(params, stage.optimizer, stage.number)
@@ -262,9 +262,9 @@ class Trainer:
         return
 
   def _validate(self, task: Task, predict: Predict) -> dict[str, PyTree]:
-    """Returns the validation split's score and loss; nothing if there is no such split.
+    """Returns the validation score and loss, or {} if there is no validation split.
 
-    Only the first host computes the score, so that all hosts cut and stop alike.
+    Host 0 computes the score and shares it, so that all hosts agree on early stopping.
     """
     if self.validation is None:
       return {}
@@ -280,7 +280,7 @@ class Trainer:
   def _note_validation(
     self, stage: Stage, state: TrainState, validated: dict[str, PyTree], speed: Speed
   ) -> TrainState:
-    """Logs a validation, and updates the state's best score or its count of misses."""
+    """Logs a validation, and updates the best score, patience and learning rate."""
     score = validated.get("validation_score", np.float32(0))
     best = float(state.best_score)
     text = f"validation score {score:.4f}" if validated else "no validation"
@@ -326,6 +326,6 @@ def _stop_on_signal(parallel: Parallel) -> Iterator[Callable[[], bool]]:
       return len(votes) > _VOTE_LAG and bool(np.asarray(votes.popleft()).any())
 
     yield should_stop
-    hosts.wait()  # The leader may still be saving.
+    hosts.wait()  # Host 0 may still be saving a checkpoint.
   if number := max(hosts.gather(max(received, default=0))):
     raise Stopped(number)
