@@ -1,4 +1,4 @@
-"""A trained model, whether it is in a workdir or an export, a parser or an ensemble."""
+"""Loads a trained captioner, parser or ensemble from a workdir or an export."""
 
 import dataclasses
 import functools
@@ -32,14 +32,14 @@ Place = str | os.PathLike[str]  # a folder, or the name of a model on Hugging Fa
 
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
-  """Weights with all that it takes to use them. Each part is read at its first use.
+  """A trained model's weights, config and vocabulary, each loaded on first use.
 
   Attributes:
     folder: the workdir or the export.
     config: the folder's settings, with any that the user has changed.
     chosen: a captioner's checkpoint; None for a parser, which has only one.
-    others: the captioners that decode with it as an ensemble. This one decides the
-      data and the decoding.
+    others: the other members of an ensemble. The data and decoding settings come
+      from this model.
   """
 
   folder: Workdir
@@ -55,7 +55,7 @@ class TrainedModel:
     checkpoint: str | None = None,
     ensemble: Sequence[Workdir] = (),
   ) -> "TrainedModel":
-    """Opens a folder at a `checkpoint`, which is named as for `Workdir.choose`."""
+    """Loads the model in `folder` at `checkpoint`, such as `best` or `STAGE:STEP`."""
     model = cls(folder, config or folder.config())
     if model.is_parser and not (checkpoint or ensemble):
       return model
@@ -67,13 +67,13 @@ class TrainedModel:
           f"{other.folder.path} has another vocabulary than {folder.path}. "
           "The members of an ensemble need the same captions and data.min_count."
         )
-    # Only the leader chooses, as a running job may save a checkpoint at any moment.
+    # Process 0 chooses for all hosts, as a running job may save at any moment.
     chosen = hosts.on_leader(lambda: model.as_captioner().folder.choose(checkpoint))
     return cls(folder, model.config, Checkpoint(*chosen), others)
 
   @classmethod
   def load_for_photos(cls, place: Place, settings: configs.Settings) -> "TrainedModel":
-    """Opens a folder or a model on the hub, with no checkpoint chosen yet."""
+    """Opens a local or Hugging Face model for inference, choosing no checkpoint yet."""
     folder = exports.model_in(exports.locate(place))
     folder.warn_of_edits(config := folder.config())
     if config.job == "parsing":  # `graph_perception` applies a parser's settings.
@@ -117,7 +117,7 @@ class TrainedModel:
 
   @functools.cached_property
   def lexicon(self) -> Lexicon:
-    """The words, and the labels that any member knows."""
+    """The caption vocabulary and graph labels. An ensemble pools members' labels."""
     if not self.others:
       return self.folder.lexicon()
     lexicons = [member.lexicon for member in self.members]
@@ -126,12 +126,12 @@ class TrainedModel:
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
-    """The words, with the tokeniser that splits and joins them."""
+    """The caption vocabulary, together with its tokeniser."""
     return Vocabulary(self.lexicon.words.words, self.settings.sources.tokenizer())
 
   @functools.cached_property
   def parser(self) -> TrainedParser | None:
-    """The parser that this model is, or that made its inputs, if there is one."""
+    """The scene-graph parser: this model itself, or the one a captioner uses."""
     folder = self.folder
     if self.is_parser:
       if not (parser := TrainedParser.find(folder.parser)):
@@ -153,7 +153,7 @@ class TrainedModel:
   def captioning(
     self, score: Callable[[np.ndarray], float] | None = None
   ) -> Captioning:
-    """Builds the model for `params`. An ensemble maps labels to each member's own."""
+    """Builds the captioning network. An ensemble remaps label ids for each member."""
     captioning = networks.make_captioning(self.settings, self.lexicon, score)
     if not self.others:
       return captioning
@@ -178,14 +178,14 @@ class TrainedModel:
     )
 
   def search(self, parallel: Parallel) -> Search:
-    """Puts the weights on the devices, to decode as the `decode` section says."""
+    """Puts the weights on the devices, and returns the configured caption decoder."""
     words, decode = len(self.lexicon.words), self.settings.decode
     return Search(
       self.captioning(), self.params(), words, decode, parallel, self.folder.frequencies
     )
 
   def perception(self) -> Perception:
-    """Builds a captioner's sources of regions and graphs, and refuses changed ones."""
+    """Builds the region and graph extractors. Raises if they differ from training."""
     sources, path = self.settings.sources, self.folder.path
     for kind in ("regions", "graphs"):
       if sources[f"{kind}.source"] == "files":
@@ -207,7 +207,7 @@ class TrainedModel:
     return perception
 
   def graph_perception(self, settings: configs.Settings) -> Perception:
-    """Builds the sources of a captioner's graphs, or of a parser's with `settings`."""
+    """Builds the model's scene-graph extractor. Only a parser applies `settings`."""
     if not self.is_parser:
       if not self.settings.sources.uses_graphs:
         raise UserError(
@@ -231,19 +231,19 @@ class TrainedModel:
     return Perception(sources, RunningParser.loaded(self.parser, sources))
 
   def checkpoint_changes(self) -> list[str]:
-    """Describes the checkpoint as a change, unless it is the run's best one now."""
+    """Returns a note naming the chosen checkpoint, or [] if it is the run's best."""
 
     def is_best() -> bool:
       try:
         return self.folder.best()[:2] == self.checkpoint[:2]
-      except UserError:  # The best is lost, but another checkpoint opens all the same.
+      except UserError:  # The best checkpoint is missing, but others are still usable.
         return False
 
     stage, step, _ = self.checkpoint
     return [] if hosts.on_leader(is_best) else [f"the checkpoint is {stage}:{step}"]
 
   def ensemble_changes(self) -> list[str]:
-    """Names the other members, and how their data differ from this one's."""
+    """Describes the other ensemble members, and how their training data differ."""
     changes = []
     for other in self.others:
       (stage, step, _), path = other.checkpoint, other.folder.path

@@ -74,7 +74,7 @@ class Method(NamedTuple):
   decode: Callable[..., Array]  # gives [B, count, T] captions
   keys: tuple[str, ...]  # the keys of the `decode` section that it takes
   ranks: bool = True  # whether its captions come best first
-  takes_cider: bool = False  # whether it needs the training captions' CIDEr-D
+  takes_cider: bool = False  # whether it needs a CIDEr-D scorer
 
 
 _BEAM_KEYS = ("beam_size", "length_penalty")
@@ -95,15 +95,16 @@ def options_of(decode: DecodeSettings | ConfigDict) -> dict[str, object]:
 
 
 class Search:
-  """Decodes sharded batches on any number of devices, as a run does.
+  """Generates captions for sharded batches, on any number of devices.
 
-  A batch's `focus`, if it has one, is [B, 1, 3, L, F], and steers every caption.
+  A batch's optional [B, 1, 3, L, F] `focus`, from `data.FocusWords`, steers each
+  image's captions towards an object or a relation.
 
   Args:
     captioning: the model and how it is run.
     params: its parameters.
     vocab_size: the number of words, with the special tokens.
-    decode: that section of a config.
+    decode: the config's `decode` section.
     parallel: the devices.
     frequencies: returns the training captions' n-gram counts, for consensus decoding.
 
@@ -143,7 +144,7 @@ class Search:
     self._log_probs = parallel.map(self._score, is_update=False)
 
   def captions(self, count: int = 1, seed: int = 0) -> functools.partial[Array]:
-    """A function from a sharded batch to its [devices, B, count, T] tokens."""
+    """Returns a function from a sharded batch to [devices, B, count, T] tokens."""
     if count not in self._programs:
       search = functools.partial(self._search, count)
       self._programs[count] = self._parallel.map(search, is_update=False)
@@ -151,7 +152,7 @@ class Search:
     return functools.partial(self._programs[count], self._params, constants)
 
   def log_probs(self, batch: Batch) -> Array:
-    """The log-probability of each token of a sharded batch's captions."""
+    """Returns the log-probability of each token of a sharded batch's captions."""
     return self._log_probs(self._params, self._constants, batch)
 
   def _search(

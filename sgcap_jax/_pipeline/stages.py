@@ -1,4 +1,4 @@
-"""Begins or resumes a run, and builds the stages and the trainer that train it."""
+"""Checks that a run can be resumed, and builds its training stages and trainer."""
 
 import logging
 import math
@@ -23,9 +23,10 @@ References = Sequence[Sequence[Sequence[int]]]  # each image's captions, as word
 def check_same_settings(
   config: ConfigDict, workdir: Workdir, stages: Sequence[str]
 ) -> None:
-  """Refuses to resume a run with other settings.
+  """Raises if `config` differs from the config of the run being resumed.
 
-  Resumable keys and later stages may change, and the present stage may get longer.
+  Keys flagged `RESUMABLE` and the settings of later training stages may change, and the
+  current stage may be extended.
   """
   begun = [stage for stage in stages if workdir.has_checkpoints(stage)]
   later = stages[stages.index(begun[-1]) + 1 :] if begun else ()
@@ -77,7 +78,7 @@ def _start_again(
 def make_task(
   train: TrainSettings, stage: str, captioning: Captioning, references: References
 ) -> Task:
-  """Builds a captioner's task. `references` are the training captions' word ids."""
+  """Builds a training stage's objective. `references` are captions as word ids."""
   spec, key = train.stages[stage].task, f"train.{stage}.task"
   return _targets.build(spec, key, captioning=captioning, references=references)
 
@@ -89,7 +90,7 @@ def make_stage(
   images: int,
   workdir: Workdir | None = None,
 ) -> training.Stage:
-  """Builds a stage. `max_steps` stops it early, without shortening its schedule."""
+  """Builds a training stage. `max_steps` ends it early but leaves its LR schedule."""
   stage = train.stages[name]
   learning_rate = training.learning_rate_schedule(
     math.ceil(images / train.batch_size),

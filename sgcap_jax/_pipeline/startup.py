@@ -1,4 +1,4 @@
-"""What a job does first: names its devices, compares its hosts, and finds its cache."""
+"""Sets up a job: checks its hosts, logs its devices, and enables the XLA cache."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def advise_on_cards() -> None:
 
 
 def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
-  """Checks the backbones' files for a new run. A trained run checks their hashes."""
+  """Checks the backbones' preprocessing configs, unless resuming or fine-tuning."""
   if config.get("train.init_from") or (workdir and Workdir(workdir).is_started()):
     return
   keys = ["parser.regions.backbone"] if "parser" in config else []
@@ -48,7 +48,7 @@ def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
 
 
 def _check_hosts_agree(job: str, config: ConfigDict, workdir: Path | None) -> None:
-  """Refuses hosts with different settings. Paths may differ if they share files."""
+  """Raises if the hosts' settings differ. Paths to shared files may differ."""
   from sgcap_jax.data._store import builders
 
   settings = configs.flatten(config.to_dict())
@@ -64,10 +64,10 @@ def _check_hosts_agree(job: str, config: ConfigDict, workdir: Path | None) -> No
 
 
 def cache_compilations() -> None:
-  """Keeps compiled programs on disk, where JAX's own setting says if it has one.
+  """Enables JAX's persistent compilation cache, in JAX's configured folder if any.
 
-  Only process 0 writes there. If it alone found a program, the others would wait a day
-  for it to join their autotuning. So hosts use a cache only if they all share it.
+  Only process 0 writes to the cache. If it alone had a cache hit, the other hosts would
+  hang waiting for it to join their autotuning. So all hosts must share the folder.
   """
   default = os.environ.get(
     "JAX_COMPILATION_CACHE_DIR", str(storage.cache_dir() / "xla")

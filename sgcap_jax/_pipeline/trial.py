@@ -1,4 +1,4 @@
-"""A captioner with made-up words and images, to compile, check or time without data."""
+"""Builds a captioner with synthetic data, for compiling, checking or timing it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -25,14 +25,14 @@ _LABELS = [str(number) for number in range(200)]
 
 
 class Trial:
-  """The captioner of these settings, and a random batch with the shapes of a run's.
+  """A captioner built from `settings`, with a random batch of realistic shapes.
 
   Args:
-    settings: the run's.
+    settings: the captioner's settings.
     words: the size of the vocabulary.
-    regions: the number of an image's regions.
-    width: of a region's features.
-    images: in the batch.
+    regions: the number of regions per image.
+    width: the size of a region's feature vector.
+    images: the batch size.
   """
 
   def __init__(
@@ -72,11 +72,11 @@ class Trial:
     )
 
   def captioning(self, platform: str | None = None) -> Captioning:
-    """Builds the captioner as a run on that platform, or on this machine, would."""
+    """Builds the captioner that a run would use on `platform`, by default this one."""
     return networks.make_captioning(self._settings, self._lexicon, platform=platform)
 
   def for_training(self, batch: Batch) -> Batch:
-    """Gives a batch's captions empty focuses, if the run trains with focuses."""
+    """Adds an all-zero `focus` (the steering input) to `batch` if training uses one."""
     if not (self._settings.train.focus and self.captioning().model.can_steer):
       return batch
     empty: PyTree = np.zeros((*batch.captions.shape[:2], *focus.SHAPE), np.int32)
@@ -85,7 +85,7 @@ class Trial:
   def steps(
     self, parallel: Parallel, captioning: Captioning, params: Params, batch: Batch
   ) -> Iterator[TrainState]:
-    """Yields the state after each of endless cross-entropy steps on one batch."""
+    """Repeats a cross-entropy step on `batch` forever, yielding each new state."""
     train, name, size = self._settings.train, "cross_entropy", len(batch.index)
     task = stages.make_task(train, name, captioning, [[[NUM_SPECIAL]]])
     stage = stages.make_stage(train, name, task, images=10**6)
@@ -99,7 +99,7 @@ class Trial:
 
 
 def shard(parallel: Parallel, batch: Batch) -> Batch:
-  """Puts a batch, of which every host has a whole copy, on the devices."""
+  """Shards `batch` across the devices. Every host must pass the whole batch."""
   rows = parallel.own_rows(size := len(batch.index))
   return parallel.shard(jax.tree.map(lambda x: x[rows], batch), size)
 

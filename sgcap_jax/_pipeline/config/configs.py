@@ -1,4 +1,4 @@
-"""Loads a config from a file or a workdir, migrates a stored one, and sets its keys."""
+"""Loads configs from files or workdirs, migrates old ones, and applies overrides."""
 
 import copy
 import difflib
@@ -26,13 +26,13 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 
-# Workdir formats 1 and 2 stored a `data.version`, which stood for these settings.
+# Workdir formats 1 and 2 stored a `data.version` in place of these image settings.
 _PIXELS: dict[object, dict[str, object]] = {
   1: {"data.deep_pixels": "full", "data.reduce_jpegs": False},
   2: {"data.deep_pixels": "extremes", "data.reduce_jpegs": True},
 }
 PIXEL_KEYS = tuple(_PIXELS[1])
-# A stored config that lacks one of these keys behaved as if it had this value.
+# Older releases lacked these keys, and behaved as if they had these values.
 _LATER_PARSER_KEYS: dict[str, object] = {
   "data.fold": 0,
   "data.shuffle_photos": False,
@@ -54,7 +54,7 @@ _LATER_CAPTIONER_KEYS: dict[str, object] = {
 
 
 def with_renamed_keys(stored: Mapping[str, object]) -> dict[str, object]:
-  """Returns stored settings with today's keys in place of those that are gone."""
+  """Replaces an old config's `data.version` with the keys that superseded it."""
   settings = dict(stored)
   if "data.version" in settings:
     settings |= _PIXELS[settings.pop("data.version")]
@@ -67,7 +67,7 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
 }
 # Settings are values by dotted key. Text is parsed as a command-line flag would be.
 Settings = Mapping[str, object]
-# Each of these keys holds a target with its arguments, which may have any names.
+# Each of these keys holds a `target` (an import path) and arbitrary arguments for it.
 _TARGETS = (
   *("model", "parser.model", "data.tokenizer", "regions.network", "graphs.maker"),
   *("train.cross_entropy.task", "train.self_critical.task"),
@@ -75,9 +75,9 @@ _TARGETS = (
 
 
 def from_file(name: str) -> ConfigDict:
-  """Runs `FILE.py[:ARGUMENT]`, or reads a run's own `config.json`.
+  """Loads a config from `FILE.py[:ARGUMENT]` or from a run's `config.json`.
 
-  A shipped config's name works from anywhere.
+  A config that ships with the package can be named from any directory.
   """
   if is_stored(name):
     stored = storage.absolute(name)
@@ -120,7 +120,7 @@ def _find(path: pathlib.Path) -> pathlib.Path:
 
 
 def from_values(values: Mapping[str, Any]) -> ConfigDict:
-  """Puts these values over the defaults, so that unset keys keep their types."""
+  """Merges nested `values` into the default config, so unset keys stay typed."""
   check_choice("job", job := values.get("job", "captioning"), _DEFAULTS)
   config = _DEFAULTS[job]()
   known = flatten(config.to_dict(), stop_at=_TARGETS)
@@ -131,9 +131,10 @@ def from_values(values: Mapping[str, Any]) -> ConfigDict:
 
 
 def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDict:
-  """Makes a config of the values in a `file` in a run's `folder`, if they are safe.
+  """Builds a config from `values` saved in `file`, and rejects untrusted code.
 
-  A key that their release lacked takes that release's behaviour, and not the default.
+  `folder` is the run's directory. A key added since the file was saved gets the value
+  that reproduces the old behaviour, rather than its default.
   """
   with storage.parsing(file):
     later = _LATER_PARSER_KEYS if values["job"] == "parsing" else _LATER_CAPTIONER_KEYS
@@ -149,7 +150,7 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
 
 
 def for_parser(sources: Sources, photos: Path | None) -> ConfigDict:
-  """Returns the config of the parser that a captioner's run trains on `photos`."""
+  """Returns the config for training a captioner's scene-graph parser on `photos`."""
   data = sources.data
   place = photos and str(photos)
   values = copy.deepcopy({**sources.parser})
@@ -162,9 +163,9 @@ def for_parser(sources: Sources, photos: Path | None) -> ConfigDict:
 def with_keys_of(
   config: ConfigDict, other: ConfigDict, takes: Callable[[str], bool]
 ) -> ConfigDict:
-  """Copies a config, with the other's value for each key that `takes` selects.
+  """Copies `config`, using `other`'s value for each key where `takes(key)` is true.
 
-  A target is taken together with all its arguments.
+  Selecting a key such as `model.target` also copies all of that target's arguments.
   """
   values = flatten(config.to_dict(), stop_at=_TARGETS)
   for key, value in flatten(other.to_dict(), stop_at=_TARGETS).items():
@@ -174,7 +175,7 @@ def with_keys_of(
 
 
 def override(config: ConfigDict, settings: Settings) -> ConfigDict:
-  """Returns a checked copy of a config with these settings, and absolute paths."""
+  """Returns a validated copy of `config`, with `settings` set and paths absolute."""
   config = copy.deepcopy(config)
   known = flatten(config.to_dict())
   del known["job"]  # The job cannot change, since it decides which keys exist.
@@ -202,7 +203,7 @@ def override(config: ConfigDict, settings: Settings) -> ConfigDict:
 
 
 def _parse_into(config: ConfigDict, texts: Mapping[str, str]) -> None:
-  """Sets keys from text, by ml_collections' parser of each one's type."""
+  """Sets config keys from strings, which are parsed as command-line flags."""
   argv = ["sgcap", *(f"--config.{key}={text}" for key, text in texts.items())]
   values = flags.FlagValues()
   config_flags.DEFINE_config_dict(
@@ -215,7 +216,7 @@ def _parse_into(config: ConfigDict, texts: Mapping[str, str]) -> None:
 
 
 def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str, Any]:
-  """Returns nested values by dotted key, with tuples as lists, as JSON stores them."""
+  """Flattens nested dicts to dotted keys, and turns tuples into lists as JSON does."""
   flat = traverse_util.flatten_dict(
     values, is_leaf=lambda path, _: ".".join(path) in stop_at, sep="."
   )
@@ -223,13 +224,13 @@ def flatten(values: Mapping[str, Any], stop_at: Sequence[str] = ()) -> dict[str,
 
 
 def open_keys(config: ConfigDict) -> list[str]:
-  """Lists the keys whose values are still to be chosen from the data."""
+  """Lists the config keys whose values have yet to be inferred from the data."""
   keys = [key for key, x in values_having(Effect.FITTED, config).items() if x is None]
   return [*keys, "graphs.source"] if config.get("graphs.source") == "auto" else keys
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
-  """Describes how each key differs. Adding a commit to a hub name is no difference."""
+  """Describes each changed key. A model's `NAME` and `NAME@COMMIT` count as equal."""
   was, now = flatten(old.to_dict()), flatten(new.to_dict())
   return {
     key: change
@@ -242,7 +243,7 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
 def require_same(
   was: Mapping[str, object], now: Mapping[str, object], subject: str, advice: str
 ) -> None:
-  """Refuses values that differ from those that weights were trained with.
+  """Raises if the settings `now` differ from `was`, those used in training.
 
   The message is the `subject`, then each key with its two values, then the `advice`.
   """
@@ -251,7 +252,7 @@ def require_same(
 
 
 def pins(key: str, value: object, name: object) -> bool:
-  """Tells whether a network's `value` is the hub `name` followed by `@COMMIT`."""
+  """Tells whether `key` names a pretrained model and `value` is `name` + `@COMMIT`."""
   is_network = key.endswith(("regions.backbone", "detector.weights"))
   return is_network and bool(
     re.fullmatch(rf"{re.escape(str(name))}@[0-9a-f]{{40}}", str(value))
@@ -259,13 +260,13 @@ def pins(key: str, value: object, name: object) -> bool:
 
 
 def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:
-  """Describes the `differences`, leaving out keys that have the `harmless` effect."""
+  """Describes the keys that differ, except those with the `Effect` flag `harmless`."""
   described = differences(old, new)
   return [described[key] for key in schema.lacking(harmless, described, new.job)]
 
 
 def check_trainable(config: ConfigDict) -> None:
-  """Raises if a config's model cannot be imported, or it cannot be saved as JSON."""
+  """Raises if the model cannot be imported or the config cannot be saved as JSON."""
   _targets.resolve(config.model.to_dict(), "model")
   try:
     json.dumps(config.to_dict())
@@ -282,7 +283,7 @@ def check_can_evaluate(trained: ConfigDict, new: ConfigDict) -> None:
 
 
 def values_having(effect: Effect, config: ConfigDict) -> dict[str, object]:
-  """Returns the values of the keys that have this effect, by dotted key."""
+  """Returns the config's values whose keys carry the flag `effect`, by dotted key."""
   values = flatten(config.to_dict())
   return {key: values[key] for key in schema.having(effect, values, config.job)}
 

@@ -1,4 +1,4 @@
-"""The one table of config keys: the values that each may have, and what it affects."""
+"""Lists every config key, with its allowed values and the rules for changing it."""
 
 import enum
 import fnmatch
@@ -12,19 +12,19 @@ MAX_LENGTH = 256
 
 
 class Effect(enum.Flag):
-  """What is true of a key's value, or of a change to it."""
+  """Flags that say how a config key is treated, such as when it may be changed."""
 
   NONE = 0
   PATH = enum.auto()  # The value is a path, and is made absolute.
-  NETWORK = enum.auto()  # The value is a model's name on the hub, or a path to it.
-  MOVABLE = enum.auto()  # The files that it names may move if their contents stay.
-  RESUMABLE = enum.auto()  # It may change when a started run is resumed.
-  NEUTRAL = enum.auto()  # Changing it changes no caption and no score.
-  CAPTION = enum.auto()  # It may change when a trained model captions photographs.
-  FITTED = enum.auto()  # If it is None, its value is chosen from the data.
-  SEALED = enum.auto()  # Trained weights are refused if its stored value is edited.
-  INHERITED = enum.auto()  # A fine-tuned run takes it from `train.init_from`.
-  FIXED = enum.auto()  # It may not change when a trained run is evaluated.
+  NETWORK = enum.auto()  # The value is a Hugging Face model name, or a path.
+  MOVABLE = enum.auto()  # The files that the key names may be moved, but not edited.
+  RESUMABLE = enum.auto()  # The value may change when training is resumed.
+  NEUTRAL = enum.auto()  # The value affects no caption and no score.
+  CAPTION = enum.auto()  # The value may be overridden when captioning photographs.
+  FITTED = enum.auto()  # A value of None is inferred from the data.
+  SEALED = enum.auto()  # Trained weights do not load if the saved value was edited.
+  INHERITED = enum.auto()  # Fine-tuning copies the value from `train.init_from`.
+  FIXED = enum.auto()  # The value may not be overridden in evaluation.
 
 
 class Bound(NamedTuple):
@@ -40,8 +40,8 @@ def _most(limit: float) -> Bound:
   return Bound(f"at most {limit:g}", lambda x: x <= limit)
 
 
-Range = tuple[Bound, ...] | tuple[str, ...]  # a number's bounds, or a text's choices
-_ANY: Range = ()  # Negative numbers are refused in every range.
+Range = tuple[Bound, ...] | tuple[str, ...]  # numeric bounds, or string choices
+_ANY: Range = ()  # Every range, even this one, rejects negative numbers.
 _POSITIVE = (Bound("above 0", lambda x: x > 0),)
 _FRACTION = (Bound("below 1", lambda x: x < 1),)
 _SHARE, _EPOCHS, _PAIR = (_most(1),), (_most(1e6),), (_least(2),)
@@ -59,8 +59,8 @@ _NETWORK = Effect.NETWORK | Effect.MOVABLE | Effect.CAPTION | Effect.INHERITED |
 _WEIGHTS = Effect.SEALED | Effect.INHERITED
 _MODEL, _DECODE = _WEIGHTS | Effect.FIXED, Effect.RESUMABLE | Effect.CAPTION
 
-# A key takes the first row that matches it. A parser's keys take the rows under
-# `parser.`, or else a captioner's. `model.NAME` matches at any depth below `model`.
+# The first row whose pattern matches a key applies. A parser config's KEY is looked up
+# as `parser.KEY`, then as KEY. `model.NAME` matches at any depth below `model`.
 _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("job", _ANY, _NONE),
   ("seed", (Bound("below 2**31", lambda x: x < 2**31),), Effect.CAPTION),
@@ -169,8 +169,8 @@ class Key(NamedTuple):
 
 @functools.cache
 def lookup(key: str, job: str = "captioning") -> Key:
-  """Returns the range and the effects of a dotted key in a config of that job."""
-  if key.startswith("parser."):  # The trained parser stores and checks these itself.
+  """Returns a config key's allowed values and `Effect` flags."""
+  if key.startswith("parser."):  # A trained parser saves and checks its own settings.
     row = lookup(key.removeprefix("parser."), "parsing")
     return Key(row.range, row.effects & ~(_SEALED | _FIXED) | Effect.INHERITED)
   name = f"model.{key.rpartition('.')[2]}" if key.startswith("model.") else key
@@ -182,7 +182,7 @@ def lookup(key: str, job: str = "captioning") -> Key:
 
 
 def having(effect: Effect, keys: Iterable[str], job: str = "captioning") -> list[str]:
-  """Selects the keys that have the effect."""
+  """Returns the config keys in `keys` that carry the flag `effect`."""
   return [key for key in keys if effect & lookup(key, job).effects]
 
 
@@ -191,7 +191,7 @@ def lacking(effect: Effect, keys: Iterable[str], job: str = "captioning") -> lis
 
 
 def check(values: Mapping[str, object], defaults: Mapping[str, object]) -> None:
-  """Refuses values out of range. A user's own target checks its own arguments."""
+  """Raises on invalid config values. Arguments of user-defined classes are skipped."""
   for key, value in values.items():
     if _is_ours(key, values):
       row = lookup(key, str(values["job"]))
@@ -229,7 +229,7 @@ def _check_value(key: str, value: object, allowed: Range) -> None:
 
 
 def _is_ours(key: str, values: Mapping[str, object]) -> bool:
-  """Tells whether a key is this package's, and not an argument of a user's target."""
+  """Tells whether `key` configures this package's code, rather than a user's class."""
   while key := key.rpartition(".")[0]:
     if (target := values.get(f"{key}.target")) is not None:
       return str(target).startswith("sgcap_jax.")

@@ -1,7 +1,8 @@
-"""A config's sections, frozen and typed. `docs/configuration.md` explains each key.
+"""Frozen, typed dataclasses for the sections of a config.
 
-A job reads its config into these once, and gives each function the section it needs.
-A key that is left to the data is None until `prepare.resolve` has chosen its value.
+A job converts its config once, and passes each function the section it needs. Values
+that are inferred from the data are None until `prepare.resolve` fills them in.
+`docs/configuration.md` explains each key.
 """
 
 import dataclasses
@@ -69,7 +70,7 @@ class RegionSettings:
 
   @property
   def has_own_backbone(self) -> bool:
-    """Whether the backbone is the user's code, and not only their choice of weights."""
+    """Whether `regions.network` replaces the built-in backbone with custom code."""
     return self.network != {"target": PRETRAINED_BACKBONE}
 
 
@@ -124,7 +125,7 @@ class StageSettings:
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-  """The `train` section. A parser's lacks the keys that have a default here."""
+  """The config's `train` section. Only captioners set the fields with defaults."""
 
   stages: Mapping[str, StageSettings]
   optimizer: Mapping[str, Json]
@@ -168,7 +169,7 @@ class DecodeSettings:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings:
-  """The `evaluate` section. A parser's has only the batch size."""
+  """The config's `evaluate` section. A parser's config sets only `batch_size`."""
 
   batch_size: int
   metrics: str = ""
@@ -178,14 +179,14 @@ class EvaluateSettings:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sources:
-  """The sections of a captioner's config that decide its data, and what they imply.
+  """The config sections that determine a captioner's input data.
 
   Attributes:
-    data: that section of the config, frozen, as are `regions`, `detector`, `graphs`
-      and `vectors`.
+    data: the config's `data` section. `regions`, `detector`, `graphs` and `vectors`
+      are likewise the sections of those names.
     parser: the config of a parser to be trained for the run.
     seed: the seed of the parser, the word vectors and `graphs.corrupt`.
-    parent: `train.init_from`, whose parser and words are taken over.
+    parent: the run being fine-tuned, whose parser and vocabulary are reused.
   """
 
   data: DataSettings
@@ -214,12 +215,12 @@ class Sources:
 
   @property
   def detects_regions(self) -> bool:
-    """Whether the regions are DETR's."""
+    """Whether the region features come from the DETR detector."""
     return self.regions.source == "detr"
 
   @property
   def runs_backbone(self) -> bool:
-    """Whether `regions.backbone` gives features, for the regions or for retrieval."""
+    """Whether the backbone is needed, for region features or for graph retrieval."""
     is_for_graphs = self.retrieves_graphs and not self.uses_regions
     return self.regions.source in ("grid", "rpn", "parser") or is_for_graphs
 
@@ -235,7 +236,7 @@ class Sources:
 
   @property
   def parses_relations(self) -> bool:
-    """Whether a parser gives the relations, and not the boxes' geometry or a file."""
+    """Whether a scene-graph parser predicts the relations between objects."""
     return self.graphs.source == "parser"
 
   @property
@@ -246,7 +247,7 @@ class Sources:
 
   @property
   def needs_parser_boxes(self) -> bool:
-    """Whether the regions or objects need a parser that reads pixels."""
+    """Whether the parser must detect the boxes of the regions or of the objects."""
     has_parsers_objects = self.computes_graphs and self.graphs.objects == "parser"
     return self.regions.source in ("rpn", "parser") or has_parsers_objects
 
@@ -255,7 +256,7 @@ class Sources:
     return self.parses_relations or self.needs_parser_boxes
 
   def detects_objects(self, parser_reads_pixels: bool) -> bool:
-    """Whether a computed graph's objects are DETR's, and not the parser's."""
+    """Whether the scene graphs' objects are detected by DETR."""
     is_detr = {"auto": not parser_reads_pixels, "detr": True, "parser": False}
     return self.computes_graphs and is_detr[self.graphs.objects]
 
@@ -321,7 +322,7 @@ class ParserSettings(JobSettings):
 
 
 def _read(section: type[T], values: Mapping[str, Json]) -> T:
-  """Builds a section, and the sections within it, from the values that it names."""
+  """Builds the dataclass `section`, and any nested ones, from a dict of `values`."""
   fields = {}
   for name, kind in typing.get_type_hints(section).items():
     if name in values:

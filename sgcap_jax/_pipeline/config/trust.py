@@ -1,7 +1,8 @@
-"""Decides which targets stored settings, which may be a stranger's, can name.
+"""Keeps a saved config, which may be a stranger's, from running arbitrary code.
 
-Without `--trust`, a target is a class of the kind that its key expects, from the user's
-import path and not from the stored folder. A Python config may name anything.
+A config names code by import paths, called targets. Without `--trust`, a saved target
+must be a class of the kind that its key expects, and must not be imported from the
+run's own folder. A Python config may name anything.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 class _Scope:
   modules: tuple[str, ...] = ()
   targets: tuple[str, ...] = ()
-  # These are all the runs' folders opened so far, since one run may name another.
+  # Every run folder opened so far is remembered, since one run may refer to another.
   folders: list[Path] = dataclasses.field(default_factory=list)
 
 
@@ -48,7 +49,7 @@ _scope = contextvars.ContextVar[_Scope]("trust")
 def trusting(
   modules: str | Iterable[str], targets: Iterable[str] = ()
 ) -> Iterator[None]:
-  """In the block, stored settings may name anything in the modules, and the targets."""
+  """Lets saved configs run `targets`, and any code in `modules`, within the block."""
   modules = modules.split(",") if isinstance(modules, str) else modules
   outer, named = _scope.get(_Scope()), filter(None, map(str.strip, modules))
   token = _scope.set(
@@ -61,13 +62,13 @@ def trusting(
 
 
 def current() -> Callable[[], contextlib.AbstractContextManager[None]]:
-  """Captures what is trusted now. Returns a maker of contexts that trust the same."""
+  """Returns a context manager factory that restores the current trust settings."""
   scope = _scope.get(_Scope())
   return functools.partial(trusting, scope.modules, scope.targets)
 
 
 def targets(config: ConfigDict) -> dict[str, str]:
-  """Returns every target that a config names, by its dotted key."""
+  """Returns the import paths in a config's `*.target` keys, by dotted key."""
   flat: Mapping[str, object] = traverse_util.flatten_dict(config.to_dict(), sep=".")
   return {
     key: str(value) for key, value in flat.items() if key.endswith(".target") and value
@@ -75,7 +76,7 @@ def targets(config: ConfigDict) -> dict[str, str]:
 
 
 def check(config: ConfigDict, file: Path, folder: Path) -> None:
-  """Refuses the config of a `file` in a run's `folder` if it would run unknown code."""
+  """Raises if a config, loaded from `file` in `folder`, names untrusted code."""
   if folder not in (folders := _scope.get(_Scope()).folders):
     folders.append(folder)
   for key, target in targets(config).items():
@@ -88,7 +89,7 @@ def check(config: ConfigDict, file: Path, folder: Path) -> None:
 
 
 def drop_unsafe_paths(config: ConfigDict, folder: Path) -> None:
-  """Unsets stored paths that would run a stranger's code, or upload data to them."""
+  """Clears a saved config's paths that could run untrusted jars or upload data."""
   jars, data_dir = config.evaluate.get("spice_jars"), config.data.dir
   if jars:
     config.evaluate.spice_jars = None
@@ -103,7 +104,7 @@ def _bucket(path: str) -> str | None:
 
 
 def _is_inside(path: str, folder: Path) -> bool:
-  """Tells whether a path is in a folder, as spelled or with its links followed."""
+  """Tells whether `path` is in `folder`, before or after resolving symlinks."""
   return not any(map(storage.is_remote, (path, folder))) and any(
     pathlib.Path(resolve(path)).is_relative_to(resolve(folder))
     for resolve in (os.path.abspath, os.path.realpath)
@@ -117,7 +118,7 @@ def _is_trusted(target: str) -> bool:
 
 
 def _objection(key: str, target: str, folders: list[Path]) -> str | None:
-  """Says why a target may not be run, or returns None if it may.
+  """Returns why the import path `target` is unsafe to run, or None if it is safe.
 
   Importing runs code too, so a module's location is checked before it is imported.
   """

@@ -1,1 +1,1 @@
-"""The workdir and what it stores."""
+"""Reads and writes the files of a training run."""

@@ -1,4 +1,4 @@
-"""What a run takes over: settings from its own workdir or its parent, and ancestors."""
+"""Carries settings into resumed and fine-tuned runs, and tracks their lineage."""
 
 import copy
 import logging
@@ -30,17 +30,17 @@ def inherit_settings(
   workdir: Workdir | None,
   has_inherited: bool,
 ) -> ConfigDict:
-  """Applies to a config first the settings that it inherits, and then `settings`.
+  """Merges in the settings of the run being resumed or fine-tuned, then `settings`.
 
-  `has_inherited` says that the config already holds its parent's settings, as a
-  stored config does.
+  `has_inherited` means that `config` already holds the settings of the run in
+  `train.init_from`, as a saved config does.
   """
   parent = None if has_inherited else config.get("train.init_from")
   parent = settings.get("train.init_from", parent)
   is_started = workdir and workdir.is_started()
   name = settings.get("train.init_from", config.get("train.init_from"))
   if exports.is_hub_name(name):
-    # A started run keeps the commit that it began with, and needs no network.
+    # A resumed run keeps the Hugging Face commit it began with, so it works offline.
     begun_with = workdir and is_started and workdir.config().get("train.init_from")
     place = begun_with or str(exports.locate(str(name)))
     settings, parent = {**settings, "train.init_from": place}, parent and place
@@ -52,10 +52,10 @@ def inherit_settings(
         "Name another --workdir."
       )
     settled = [*configs.open_keys(config), *configs.PIXEL_KEYS]
-    if not workdir.description().seal:  # Format 1 had no choice of tokeniser.
+    if not workdir.description().seal:  # The oldest workdirs had a fixed tokeniser.
       settled.append("data.tokenizer.target")
     config = configs.with_keys_of(config, stored, settled.__contains__)
-    if parent and stored.get("train.init_from"):  # The parent may be gone by now.
+    if parent and stored.get("train.init_from"):  # That run may have been deleted.
       config = _inherited(config, workdir)
   elif parent and config.job == "captioning":
     run = model_in(storage.absolute(str(parent)))
@@ -71,18 +71,18 @@ def inherit_settings(
 
 
 def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:
-  """Returns a config that names the hub's commit of each network that made the data."""
+  """Copies `config`, adding `@COMMIT` to the Hugging Face models the data came from."""
   config = copy.deepcopy(config)
   used = {key for fingerprint in fingerprints.values() for key in fingerprint.settings}
   if config.get("regions.network.target", PRETRAINED_BACKBONE) != PRETRAINED_BACKBONE:
-    used.discard("regions.backbone")  # The user's code reads that name in its own way.
+    used.discard("regions.backbone")  # A custom backbone interprets the name itself.
   for key in used & {"regions.backbone", "detector.weights"}:
     config.update_from_flattened_dict({key: _weights.pinned(config[key])})
   return config
 
 
 def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
-  """Takes over the hub commits and the rounded batch size that a run began with."""
+  """Copies pinned model commits and any rounded batch size from the `stored` config."""
   networks = configs.values_having(Effect.NETWORK, stored)
   keys = [key for key in networks if configs.pins(key, stored[key], config[key])]
   if stored.get("train.round_batch_size"):
@@ -92,8 +92,8 @@ def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
 
 
 def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:
-  """Copies a run's model and inputs into a config."""
-  chose_tokenizer = bool(run.description().seal)  # Format 1 had no choice.
+  """Returns `config` with the model and input settings of `run`."""
+  chose_tokenizer = bool(run.description().seal)  # The oldest workdirs could not.
 
   def takes(key: str) -> bool:
     is_passed_on = chose_tokenizer or not key.startswith("data.tokenizer.")
@@ -103,7 +103,7 @@ def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:
 
 
 class Ancestor(NamedTuple):
-  """A run that another run descends from.
+  """A run from which another was fine-tuned, directly or indirectly.
 
   Attributes:
     name: its folder's name, or `OWNER/MODEL` on Hugging Face. None stands for earlier
@@ -119,7 +119,7 @@ class Ancestor(NamedTuple):
 
 
 def record(workdir: Workdir, parent: str | None) -> None:
-  """Stores a new run's ancestors, since their folders may be gone when it is shared."""
+  """Saves which runs a new run is fine-tuned from, in case they are later deleted."""
   save(_from_parent(parent, {workdir.path}) if parent else [], workdir)
 
 
@@ -131,11 +131,11 @@ def save(ancestors: list[Ancestor], workdir: Workdir) -> None:
 
 
 def ancestors_of(run: Workdir, visited: set[Path] | None = None) -> list[Ancestor]:
-  """Lists the run's parent, then its grandparent, and so on."""
+  """Lists the run that `run` was fine-tuned from, then that run's parent, and so on."""
   if (file := run.path / ANCESTORS).exists():
     with storage.parsing_json(file) as entries:
       return [Ancestor(**fields) for fields in entries]
-  # Earlier releases stored only the parent's path, and left even that out of an export.
+  # Older releases saved only `train.init_from`, and their exports omitted even that.
   if parent := run.sources().parent:
     return _from_parent(parent, {run.path, *(visited or ())})
   trained_on = run.trained_on()

@@ -1,4 +1,4 @@
-"""An export, on disk or on Hugging Face. It reads as a workdir with one checkpoint."""
+"""Loads an exported model, local or on Hugging Face, as a one-checkpoint workdir."""
 
 import dataclasses
 import logging
@@ -29,7 +29,7 @@ FILES = (workdir.CONFIG, workdir.DATA, WEIGHTS, *workdir.MODEL_FILES, *_PARSER_F
 
 class _Manifest(NamedTuple):
   files: list[str]
-  checkpoint: Checkpoint | None  # A parser's export has none.
+  checkpoint: Checkpoint | None  # None for an exported parser
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,15 +77,15 @@ class Export(Workdir):
 
 
 def model_in(folder: Path | str) -> Workdir:
-  """Opens a folder as the export or the workdir that it holds."""
+  """Opens `folder` as an `Export` if it has a manifest, otherwise as a `Workdir`."""
   folder = Path(folder)
   return Export(folder) if (folder / MANIFEST).exists() else Workdir(folder)
 
 
 def is_hub_name(place: object) -> bool:
-  """Tells whether a model is named as `OWNER/MODEL[@REVISION]`, and not by a path.
+  """Tells whether `place` is a Hugging Face `OWNER/MODEL[@REVISION]`, not a path.
 
-  A missing path in `runs`, or in a folder that exists, is taken for a typing mistake.
+  `runs/NAME` and `EXISTING_FOLDER/NAME` count as paths, which may be mistyped.
   """
   if not (match := isinstance(place, str) and _HUB_NAME.fullmatch(place)):
     return False
@@ -94,12 +94,12 @@ def is_hub_name(place: object) -> bool:
 
 
 def locate(place: str | os.PathLike[str]) -> Path:
-  """Returns the folder that a user named, after downloading it if it is on the hub."""
+  """Returns a model's folder, downloading it first if `place` is on Hugging Face."""
   if not is_hub_name(place):
     return storage.absolute(place)
   name, _, revision = str(place).partition("@")
   folder = _download(name, MANIFEST, revision or None).parent
-  for file in Export(folder).manifest().files:  # The folder is named by its commit.
+  for file in Export(folder).manifest().files:  # `folder.name` is the commit hash.
     _download(name, file, folder.name)
   _log.info("%s is Hugging Face's %s@%s.", place, name, folder.name)
   return folder

@@ -1,4 +1,4 @@
-"""Recognises an image across data sets, to keep it from being trained on and scored.
+"""Recognises an image across data sets, to detect overlap of training and test data.
 
 An image's *identifiers* are its COCO id, its name and the hashes of its photograph. Two
 images with any identifier in common are the same. A captioner stores identifiers as
@@ -15,7 +15,7 @@ from sgcap_jax.data._records import AnnotatedImage, Record
 from sgcap_jax.data._store import digests
 
 Identifiers = dict[str, set[str]]  # by image id
-PHOTO = "photo "  # A parser's identifier of a photograph is this, and then its hash.
+PHOTO = "photo "  # prefixes a photograph's hash in a parser's image identifiers
 _HASH_LENGTH = 12
 
 
@@ -31,9 +31,9 @@ def joined(images: Identifiers, ids: Collection[str] | None = None) -> list[str]
 
 
 def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[str]:
-  """Identifies an image by these hashes of its photograph, and by its COCO id.
+  """Returns short hashes that identify an image: `hashes`, and one of its COCO id.
 
-  Without a COCO id, its name counts only together with one of its captions.
+  An image without a COCO id gets a hash of its file name with each caption instead.
   """
   if coco_id := names.coco_id(file_name):
     keys = [["coco", coco_id]]
@@ -46,7 +46,7 @@ def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[
 def identify_captioned(
   images: Mapping[str, Record], root: Path, data_dir: Path
 ) -> Identifiers:
-  """Identifies a captioner's images, for its parser."""
+  """Returns each captioned image's identifiers, in the form that parsers store."""
   # COCO's ids and Visual Genome's are both small numbers, but of different images.
   named = {
     i: (x["coco_id"], [names.stem(x["file_name"]), *([] if x["coco_id"] else [i])])
@@ -58,7 +58,7 @@ def identify_captioned(
 def identify_annotated(
   images: Iterable[AnnotatedImage], photos: Mapping[str, Path], data_dir: Path
 ) -> Identifiers:
-  """Identifies the images whose graphs a parser learns from."""
+  """Returns the identifiers (COCO id, names, file hash) of each annotated image."""
   named = {x.image_id: (x.coco_id, [x.stem, x.image_id]) for x in images}
   return _for_parser(named, photos, data_dir)
 
@@ -68,7 +68,7 @@ def _for_parser(
   photos: Mapping[str, Path],
   data_dir: Path,
 ) -> Identifiers:
-  """Makes identifiers of each image's COCO id, its names, and its photograph."""
+  """Returns a set of identifiers per image: its COCO id, names and file hash."""
   identifiers = {
     i: {
       *filter(None, [coco_id]),

@@ -29,16 +29,17 @@ Start = Record
 
 
 def read(workdir: Path) -> list[Start]:
-  """Loads the records of the commands that trained in a workdir, the earliest first."""
+  """Loads the metadata of each training command run in `workdir`, oldest first."""
   files = storage.children(workdir / _FOLDER)
   records = (x for x in files if x.name.startswith(_PREFIX) and x.suffix == ".json")
   return [*map(storage.read_json, records)]
 
 
 class Journal(logging.Handler):
-  """Writes `logs/start-TIME.json` and `.log`, from the first training step on.
+  """A log handler that saves a training command's log and metadata in the workdir.
 
-  So a command that is refused, or has nothing left to do, leaves no trace.
+  It writes `logs/start-TIME.json` and `.log` only once training takes a step, so a
+  command that fails its checks, or has nothing left to do, leaves no files.
   """
 
   def __init__(
@@ -50,7 +51,7 @@ class Journal(logging.Handler):
     self._stem = workdir / _FOLDER / f"{_PREFIX}{now:%Y%m%d-%H%M%S-%f}"
     self._lines: list[str] = []
     self._saved: float | None = None
-    self._shown_from: int | None = None  # the least level passed to the root logger
+    self._shown_from: int | None = None  # the lowest level passed to the root logger
     self._record: Start = {
       "started": now.isoformat(timespec="seconds"),
       "command": shlex.join(terminal.command() or sys.orig_argv),

@@ -1,4 +1,4 @@
-"""Keeps a second job out of a workdir, by a file that the first keeps renewing."""
+"""Locks a workdir with a lease: a lock file that expires unless its job renews it."""
 
 import contextlib
 import logging
@@ -19,8 +19,8 @@ from sgcap_jax.data._records import Record
 _log = logging.getLogger(__name__)
 FILE = "lease.json"
 _RENEWALS = 6  # A lease is renewed this many times within its duration.
-_SETTLE_SECONDS = 0.2  # Of two jobs that start together, the later writer wins.
-_LATEST = 1e15  # A time beyond this many seconds shows that the file is damaged.
+_SETTLE_SECONDS = 0.2  # A job waits this long to see if another overwrote its lease.
+_LATEST = 1e15  # A lease file with a larger time than this, in seconds, is corrupt.
 _lost: dict[Path, str] = {}  # a message for each workdir that another job took over
 
 
@@ -30,12 +30,12 @@ class _DamagedError(UserError):
 
 @contextlib.contextmanager
 def held(folder: Path, seconds: float, waits: bool = False) -> Iterator[None]:
-  """Holds a workdir's lease. The leader does so for all hosts.
+  """Locks a workdir against other jobs. Process 0 holds the lock for all hosts.
 
   Args:
     folder: the workdir.
-    seconds: how long a lease lasts unless it is renewed.
-    waits: whether to wait for a live job to end, and not refuse.
+    seconds: how long the lock lasts unless it is renewed.
+    waits: whether to wait, rather than raise, if another job holds the lock.
   """
   with contextlib.ExitStack() as stack:
     hosts.on_leader(lambda: stack.enter_context(_Lease(folder, seconds).held(waits)))
@@ -68,7 +68,7 @@ class _Lease:
     finally:
       is_over.set()
       renewer.join()
-      with contextlib.suppress(OSError, ValueError):  # A lease that stays expires.
+      with contextlib.suppress(OSError, ValueError):  # A leftover lease will expire.
         if not self._rival_unless_damaged():
           self._path.unlink()
         for folder in made:
@@ -100,7 +100,7 @@ class _Lease:
     return None if lease["job"] == self._job else lease
 
   def _rival_unless_damaged(self) -> Record | None:
-    """Returns another job's lease. The holder may write over a damaged file."""
+    """Returns another job's lease, or None if there is none or the file is corrupt."""
     try:
       return self._rival()
     except _DamagedError:
@@ -147,7 +147,7 @@ class _Lease:
         _log.warning("The lease was not renewed, and is tried again. %s", error)
 
   def _give_up(self, rival: Record) -> None:
-    """Stops this job. A command exits at once, as tidying up could write files."""
+    """Stops this job after a takeover. The CLI skips cleanup, which could write."""
     message = (
       f"{self._path.parent} was taken over by {_name(rival)} while this job was "
       "silent, so this one stops."
@@ -172,7 +172,7 @@ def _is_lease(content: object) -> bool:
 
 
 def _machine() -> list[str | int]:
-  """Identifies this machine. Containers may share a name, so a namespace is added."""
+  """Returns the host name and PID namespace, since containers may share a name."""
   namespace = "/proc/self/ns/pid"
   return [socket.gethostname(), os.path.exists(namespace) and os.stat(namespace).st_ino]
 

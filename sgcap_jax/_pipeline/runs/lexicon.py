@@ -1,4 +1,4 @@
-"""A run's words, graph labels and word vectors, from its training images."""
+"""Builds and saves a run's caption vocabulary, graph labels and word vectors."""
 
 import dataclasses
 import hashlib
@@ -35,7 +35,10 @@ class Lexicon:
   def fit(
     cls, splits: Splits, sources: Sources, parent: "Lexicon | None" = None
   ) -> "Lexicon":
-    """Counts the training data's words and labels, and keeps all of the `parent`'s."""
+    """Builds the vocabularies and word vectors from the training data.
+
+    When fine-tuning, every word and label of the `parent` lexicon is kept.
+    """
     words, examples = count_words(splits, sources.data), splits["train"]
     if parent:
       words = parent.words.extended(words)
@@ -59,7 +62,7 @@ class Lexicon:
     if sources.vectors.file:
       needed = (word for label in labels.words for word in label.split())
       vectors = word_vectors.read(Path(sources.vectors.file), needed)
-    elif parent and parent.vectors:  # The parent's weights know only its own vectors.
+    elif parent and parent.vectors:  # Fine-tuning must keep the same vectors.
       vectors = parent.vectors
     else:
       _log.info("Training word vectors on the captions and triples.")
@@ -83,7 +86,7 @@ class Lexicon:
         np.savez(scratch, **vars(self.vectors))
 
   def hashes(self) -> dict[str, str]:
-    """Hashes the contents of each of its files, by the file's name."""
+    """Returns checksums of the vocabulary and the word vectors, by file name."""
     hashes = {_VOCABULARY: digests.of_value([self.words.words, self.labels.words])}
     if vectors := self.vectors:
       numbers = hashlib.sha256(np.ascontiguousarray(vectors.vectors).data).hexdigest()

@@ -23,7 +23,7 @@ def make_captioning(
   score: Callable[[np.ndarray], float] | None = None,
   platform: str | None = None,
 ) -> Captioning:
-  """Builds a captioner with the options that suit the `platform`, or this machine."""
+  """Builds a captioner with defaults suited to `platform`, by default this one."""
   train, on_cpu = settings.train, (platform or jax.default_backend()) == "cpu"
   sizes = dict(vocab_size=len(lexicon.words), num_labels=len(lexicon.labels))
   model = _targets.build_instance(
@@ -41,7 +41,7 @@ def make_captioning(
 
 
 def compute_type(dtype: str, platform: str | None = None) -> str:
-  """Returns the type of the matmuls' operands that `train.dtype` stands for."""
+  """Returns the dtype for matmuls. `auto` is float32 on a CPU, otherwise bfloat16."""
   automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
   return automatic if dtype == "auto" else dtype
 
@@ -51,7 +51,7 @@ def reads_pixels(settings: ParserSettings) -> bool:
 
 
 def make_parsing(settings: ParserSettings, classes: int, predicates: int) -> Parsing:
-  """Builds a parser for so many labels, without the background and "none"."""
+  """Builds a scene-graph parser. The counts exclude background and "no relation"."""
   sizes = dict(num_classes=classes + 1, num_predicates=predicates + 1)
   model = _targets.build_instance(settings.model, "model", Parser, **sizes)
   proposals, side = settings.proposals, settings.regions.image_size

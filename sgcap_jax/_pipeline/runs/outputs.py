@@ -1,8 +1,8 @@
-"""Writes a command's files, and never loses one that was there before.
+"""Writes output files without overwriting anything that the user could lose.
 
-A file is replaced only by the same bytes, or if it is an unedited earlier output of the
-same `source`, which stands for the command's inputs. To recognise an output later, a
-hash of its source and contents is left in this machine's cache.
+A file is overwritten only with identical bytes, or if it is an unedited earlier output
+of the same `source`, a value that identifies the command's inputs. To recognise its
+outputs later, this module caches a hash of each one's source and contents.
 """
 
 import contextlib
@@ -33,10 +33,10 @@ Scores = Record  # as in `scores.json`: each metric, and how it was computed
 def write_results(
   folder: Path, files: Mapping[str, object], may_fail: bool = False
 ) -> None:
-  """Writes files by name, `SCORES` among them. Other scores move to `earlier/`.
+  """Writes `files` as JSON by name, and backs up differing old results to `earlier/`.
 
-  With `may_fail`, a folder that cannot be written, as in a read-only workdir, gets a
-  warning and no error, so that the scores are still printed.
+  `files` must include `SCORES`. With `may_fail`, an unwritable folder causes a warning
+  rather than an error, so that the scores are still printed.
   """
   try:
     _keep_earlier(folder, files[SCORES])
@@ -63,19 +63,22 @@ def _keep_earlier(folder: Path, scores: object) -> None:
 
 
 def named_file(flag: str, name: str | os.PathLike[str], *suffixes: str) -> Path:
-  """Returns the file that a flag names, and refuses one with another extension."""
+  """Returns `name` as an absolute path. Raises unless it ends in one of `suffixes`."""
   if not os.fspath(name).lower().endswith(suffixes):
     raise UserError(f"{flag} is {name}, but its name should end in {suffixes[0]}.")
   return storage.absolute(name)
 
 
 def is_earlier_output(file: Path, source: object) -> bool:
-  """Tells whether the file is one that `write` made of this source, and is unedited."""
+  """Tells whether `file` is an unedited output of `write` for the inputs `source`."""
   return file.is_file() and _receipt(source, file.read_bytes()).exists()
 
 
 def may_write(file: Path, contents: bytes | None, source: object) -> bool:
-  """Tells whether writing the file loses nothing. `contents` is None if unknown."""
+  """Tells whether `file` is absent, empty, equal to `contents`, or an earlier output.
+
+  `source` identifies the command's inputs. `contents` is None if not yet known.
+  """
   is_same = file.is_file() and file.read_bytes() in (b"", contents)
   return not file.exists() or is_same or is_earlier_output(file, source)
 
@@ -89,12 +92,12 @@ def check_may_write(file: Path, contents: bytes | None, source: object) -> None:
 
 
 def write(file: Path, contents: bytes, source: object = None) -> None:
-  """Writes a file that the user named, or raises if that would lose another."""
+  """Writes `contents` to `file`, or raises if that would overwrite the user's data."""
   check_may_write(file, contents, source)
   storage.write_bytes(file, contents)
   if source is not None:
     receipt = _receipt(source, contents)
-    with contextlib.suppress(OSError):  # The file then counts as the user's own.
+    with contextlib.suppress(OSError):  # The file will then never be overwritten.
       receipt.parent.mkdir(parents=True, exist_ok=True)
       receipt.touch()
 
@@ -105,12 +108,12 @@ def _receipt(source: object, contents: bytes) -> pathlib.Path:
 
 
 class Album:
-  """A folder of drawings. Where a name is taken, a drawing gets the next number.
+  """Saves drawings of photographs in a folder, adding `-2`, `-3`... to taken names.
 
   Args:
     folder: the folder to write the drawings to.
     photographs: all the photographs that will be drawn.
-    maker: names the model and the command, which are part of each drawing's source.
+    maker: identifies the model and command, so that a rerun replaces its own drawings.
   """
 
   def __init__(
@@ -123,7 +126,7 @@ class Album:
     self._earlier = {path.name.lower(): path for path in storage.children(folder)}
 
   def add(self, photograph: Path, picture: Image.Image | str) -> Path:
-    """Saves a picture as PNG, or the text of one as SVG, and returns its file."""
+    """Saves a Pillow image as PNG, or a string as SVG, and returns the file's path."""
     if isinstance(picture, str):
       contents = picture.encode()
     else:
@@ -142,9 +145,9 @@ class Album:
 
 
 def deliver(folder: Path, names: Sequence[str], out: Path) -> None:
-  """Copies the named files, in order, into a folder that holds no others.
+  """Copies the files `names` from `folder` to `out`, which must hold no other files.
 
-  It may already hold some of them, so that a copy that was killed can be completed.
+  `out` may already hold some of them, so that an interrupted copy can be completed.
   """
   if out.is_file():
     raise UserError(f"--out is {out}, which is a file. Name a new folder.")
@@ -165,7 +168,7 @@ def deliver(folder: Path, names: Sequence[str], out: Path) -> None:
 
 
 def _listing(out: Path, names: Sequence[str]) -> list[str]:
-  """Lists a folder, and the contents of those of its subfolders that the names use."""
+  """Lists the entries of `out`, descending into subfolders that occur in `names`."""
   subfolders = {name.split("/")[0] for name in names if "/" in name}
   listed = []
   for path in storage.children(out):

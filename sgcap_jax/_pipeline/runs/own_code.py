@@ -1,6 +1,6 @@
-"""Notices edits of the user's own code, which a run's targets name.
+"""Hashes the user's custom code that a config names, to detect edits after training.
 
-A target's hash covers its source and that of the user's functions, classes and
+A hash covers the named class or function, and the user's functions, classes and
 constants that it uses. Comments, docstrings, layout and a class's module do not count.
 """
 
@@ -17,13 +17,13 @@ from sgcap_jax.data._store import digests
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# The code under these keys makes data, whose fingerprints hold its hash.
+# Code under these keys prepares data, so it is hashed with that data instead.
 _IN_FINGERPRINTS = ("regions.", "graphs.", "parser.")
 Hashes = dict[str, str]  # by the key of a target, such as `model.encoder.target`
 
 
 def hashes(targets: Mapping[str, str]) -> Hashes:
-  """Hashes each target that is the user's own code."""
+  """Hashes the user-defined code among `targets`, import paths by config key."""
   return {
     key: hash_of(pkgutil.resolve_name(name))
     for key, name in targets.items()
@@ -43,7 +43,7 @@ def hash_of(target: object) -> str:
     seen.add(id(definition))
     for tree, scope in _sources(definition):
       if definition is root and isinstance(tree.body[0], _DEFINITIONS):
-        tree.body[0].name = "_"  # Renaming the target is not an edit.
+        tree.body[0].name = "_"  # Renaming the class or function keeps its hash.
       parts.add(ast.unparse(tree))
       for name, value in _used(tree, scope, package):
         if inspect.isclass(value) or inspect.isfunction(_unwrapped(value)):
@@ -63,7 +63,7 @@ def _unwrapped(value: object) -> object:
 def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, object]]]:
   """Yields a definition's syntax tree without docstrings, and its module's globals.
 
-  A notebook keeps the source of a class's methods, but not that of the class.
+  A class defined in a notebook has no source, so its methods are yielded instead.
   """
   try:
     tree = ast.parse(textwrap.dedent(inspect.getsource(definition)))  # type: ignore[arg-type]
@@ -82,7 +82,7 @@ def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, obje
 def _used(
   tree: ast.Module, scope: Mapping[str, object], package: str
 ) -> Iterator[tuple[str, object]]:
-  """Yields the globals that the source names, and the user's modules' attributes."""
+  """Yields the name and value of each global or user module attribute in `tree`."""
 
   def value_of(node: ast.expr) -> object:
     if isinstance(node, ast.Name):
@@ -98,7 +98,7 @@ def _used(
 
 
 def _is_users(module: ModuleType | None, package: str) -> bool:
-  """Tells whether a module is the user's: in their `package`, or not installed."""
+  """Tells whether `module` is user code: in `package`, or outside site-packages."""
   if module is None or (top := module.__name__.partition(".")[0]) == "sgcap_jax":
     return False
   file = getattr(module, "__file__", None)

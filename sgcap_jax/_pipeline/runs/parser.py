@@ -1,4 +1,4 @@
-"""A trained parser: the small folder that holds it, and running it on an image."""
+"""Saves and loads a trained scene-graph parser, and runs it on an image."""
 
 import dataclasses
 import functools
@@ -34,15 +34,15 @@ _BACKBONE_KEY = "parser.regions.backbone"
 @dataclasses.dataclass(frozen=True)
 class TrainedParser:
   config: ConfigDict
-  params: dict[str, Params]  # by stage, with the backbone's `channels`
+  params: dict[str, Params]  # by training stage, plus the backbone's `channels`
   classes: list[str]
   predicates: list[str]
   backbone: str | None  # the hash of the backbone that it was trained on
-  key: str  # the hash of all that decided its training
+  key: str  # a hash of its training settings and data
   coco_ids: list[str]  # of the images that it was trained and validated on
   scores: Record  # on its test split
-  held_out: Sequence[str] = ()  # identifiers of the images that it was kept from
-  seen: Sequence[str] = ()  # identifiers, other than `coco_ids`, of the images it saw
+  held_out: Sequence[str] = ()  # identifiers of images excluded from its training
+  seen: Sequence[str] = ()  # more identifiers of the images in its training
 
   @functools.cached_property
   def settings(self) -> ParserSettings:
@@ -54,12 +54,12 @@ class TrainedParser:
 
   @property
   def frozen(self) -> dict[str, Params]:
-    """The weights that `Parsing` takes as frozen, without the backbone's."""
+    """The weights that stay frozen while the relation model trains."""
     return {name: x for name, x in self.params.items() if name != "relations"}
 
   @functools.cached_property
   def digest(self) -> str:
-    """A hash that differs for any parser that would answer differently."""
+    """A hash of the parser's weights and of its training settings and data."""
     contents = hashlib.sha256()
     for array in jax.tree.leaves(self.params):
       contents.update(np.ascontiguousarray(array).data)
@@ -67,15 +67,15 @@ class TrainedParser:
 
   @functools.cached_property
   def checksum(self) -> str:
-    """A hash of its weights, and of the labels that they stand for."""
+    """A hash of the parser's `digest`, its label names and its backbone."""
     return digests.of_value([self.digest, self.classes, self.predicates, self.backbone])
 
   def has_settings(self, config: ConfigDict) -> bool:
-    """Tells whether it was trained with these settings, where they matter."""
+    """Tells whether the parser was trained with `config`, resumable keys aside."""
     return not configs.changes(self.config, config, Effect.RESUMABLE)
 
   def save(self, folder: Path) -> None:
-    """Writes the weights and then `parser.json`, which marks the folder as whole."""
+    """Writes the weights, then `parser.json`, which marks the save as complete."""
     (folder / _DESCRIPTION).unlink(missing_ok=True)
     storage.write_bytes(folder / _weights.WEIGHTS, _weights.to_bytes(self.params))
     names = (field.name for field in dataclasses.fields(self) if field.name != "params")
@@ -90,7 +90,7 @@ class TrainedParser:
       return None
     with storage.parsing_json(file := folder / _DESCRIPTION) as fields:
       check_format(version := fields.pop("format_version"), folder)
-      # A parser inside a run's folder is trusted no more than that whole folder.
+      # If the parser lies in a run's folder, no code in that whole folder is trusted.
       stored = folder.parent if folder.name == "parser" else folder
       config = configs.from_stored(fields.pop("config"), file, stored)
       seal = Seal(**fields.pop("seal")) if version > 1 else None
@@ -114,22 +114,22 @@ class TrainedParser:
 def backbone_files_hash(
   name: str, cache_dir: Path | None, key: str = "regions.backbone"
 ) -> str:
-  """Hashes a pretrained backbone's files. One that has no files is known by name."""
+  """Returns a hash of a pretrained backbone's files, or `name` if it has none."""
   files = _backbones.locate(name, key)
   return digests.joined(files, cache_dir) if files else name
 
 
 class RunningParser:
-  """A parser with its backbone, for one image at a time.
+  """Runs a scene-graph parser and its backbone on one image at a time.
 
-  Its methods take `weights` as an argument, so that they are not compiled in.
+  Its methods take `weights` as an argument, so that `jit` does not embed them.
 
   Args:
     settings: the parser's settings.
-    load: returns the trained parser. It is called at the first need of the weights.
-      Without it, sources can be built and checked, but not run.
-    moved_backbone: a folder that stands in for its backbone, if the weights match.
-    cache_dir: where the hashes of files are remembered, if anywhere.
+    load: returns the trained parser. It is called when the weights are first needed.
+      Without it, the parser can be inspected but not run.
+    moved_backbone: a new location of the backbone, used if its weights match.
+    cache_dir: where file hashes are cached, if anywhere.
   """
 
   def __init__(
@@ -147,7 +147,7 @@ class RunningParser:
   def loaded(
     cls, trained: TrainedParser, sources: Sources, cache_dir: Path | None = None
   ) -> "RunningParser":
-    """Wraps a finished parser for a captioner with these sources."""
+    """Wraps a trained parser. `sources` may give its backbone a new location."""
     moved_backbone = sources.parser["regions"]["backbone"]
     return cls(trained.settings, lambda: trained, moved_backbone, cache_dir)
 
@@ -166,7 +166,7 @@ class RunningParser:
     return jax.device_put(weights)
 
   def backbone_name(self) -> str:
-    """Returns where the parser's backbone is now, and refuses changed weights."""
+    """Returns the backbone's name or path. Raises if its weights have changed."""
     moved, learned_on = self._moved_backbone, self.trained.backbone
     is_local = Path(moved).is_absolute() and Path(moved).exists()
     if is_local and backbone_files_hash(moved, self._cache_dir) == learned_on:

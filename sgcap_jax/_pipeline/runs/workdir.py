@@ -1,4 +1,4 @@
-"""The folder that holds a run, and the checks that its files belong together."""
+"""Reads and writes a run's workdir, and checks that its files belong together."""
 
 import dataclasses
 import hashlib
@@ -29,8 +29,8 @@ from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
-# RULES is the version of the caption readers. Raise it when the same files would give
-# other records. New runs then prepare again, and started runs keep their own stores.
+# RULES versions the caption readers. Increase it when their output for the same files
+# changes. New runs then prepare the data again, and existing runs keep their cache.
 RULES = 3
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
@@ -57,22 +57,22 @@ def check_format(version: int, folder: Path) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Seal:
-  """The settings and the hashes of the files that a run's weights were trained with.
+  """The settings and file checksums that a run's weights were trained with.
 
-  It catches slips, such as an edited vocabulary. It is no signature: `trust` is what
-  makes a stranger's run safe to open.
+  It catches accidents, such as an edited vocabulary. It is not a signature: the `trust`
+  module is what makes a stranger's run safe to open.
   """
 
   settings: dict[str, object]
-  files: dict[str, str]  # the hash of each one's contents, by name
+  files: dict[str, str]  # checksums by file name
 
   @property
   def key(self) -> str:
-    """A hash of the whole seal, which marks each checkpoint as this run's."""
+    """A hash of the settings and checksums. Each checkpoint of the run stores it."""
     return digests.of_value([self.settings, self.files])
 
   def check_settings(self, now: Mapping[str, object], file: Path) -> None:
-    # A later release may have more keys, but a model's own arguments are all listed.
+    # Keys that later releases added are ignored, but a new model argument is an edit.
     sealed = configs.with_renamed_keys(self.settings)
     now = {k: x for k, x in now.items() if k in sealed or k.startswith("model.")}
     configs.require_same(
@@ -97,7 +97,7 @@ def frequencies_hash(frequencies: DocumentFrequencies) -> str:
 
 
 class Checkpoint(NamedTuple):
-  """Saved weights: a `stage`, a `step`, and a `validation_score` if they have one."""
+  """Identifies saved weights by training stage and step, with any validation score."""
 
   stage: str
   step: int
@@ -107,7 +107,7 @@ class Checkpoint(NamedTuple):
 class TrainedOn(NamedTuple):
   """Short hashes that identify the images that a run's weights have learned from."""
 
-  own: list[str]
+  own: list[str]  # the run's own training images
   ancestors: list[str]  # the images of the runs that it was fine-tuned from
 
 
@@ -120,7 +120,7 @@ class CaptionerFiles(NamedTuple):
   graph_index: GraphIndex | None
 
   def hashes(self) -> dict[str, str]:
-    """Hashes the contents of each file, for the `Seal`."""
+    """Returns each file's checksum, by file name."""
     hashes = self.lexicon.hashes()
     hashes[TRAINED_ON] = digests.of_value(self.trained_on._asdict())
     if self.frequencies:
@@ -140,14 +140,14 @@ class CaptionerFiles(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-  """What `data.json` holds.
+  """A run's metadata, as saved in its `data.json`.
 
   Attributes:
-    fingerprints: those of the prepared data, by store.
-    seal: the checksums of the run's files. A run begun in format 1 has none.
-    keeps: which checkpoint is the run's: the `best` on validation, and the later of
-      equals; the `last`; or, for a run begun in format 1, the `first_best`.
-    code: the hashes of the user's own targets, as `own_code` makes them.
+    fingerprints: the settings and input hashes of each kind of prepared data.
+    seal: the run's settings and file checksums; None in the oldest workdirs.
+    keeps: how the final checkpoint is chosen: `last`; `best` on validation, with ties
+      going to the later; or, in the oldest workdirs, `first_best`.
+    code: the hashes of the user's custom code, by config key.
     edits: the changes to that code that the user accepted while the run trained.
   """
 
@@ -180,7 +180,7 @@ class Workdir:
       )
 
   def check_is_ours(self) -> None:
-    """Refuses a folder in which a run would write over files that no run made."""
+    """Raises if training here would overwrite files that do not belong to a run."""
     self.check_is_no_export()
     try:
       self.description()
@@ -200,7 +200,7 @@ class Workdir:
     hashes: dict[str, str],
     validation_images: int,
   ) -> None:
-    """Describes a new run, whose other files will have these `hashes`."""
+    """Writes a new run's config and metadata. `hashes` are its files' checksums."""
     seal = Seal(configs.sealed(config), hashes)
     keeps = "best" if validation_images >= _FEWEST_TO_CHOOSE else "last"
     code = own_code.hashes(trust.targets(config))
@@ -208,7 +208,7 @@ class Workdir:
     (self.path / history.FILE).unlink(missing_ok=True)
 
   def resume(self, config: ConfigDict) -> None:
-    """Stores a started run's new settings, and the user's code as it is now."""
+    """Saves a resumed run's new config, and the current hashes of the user's code."""
     old, code = self.description(), own_code.hashes(trust.targets(config))
     edits = old.edits + self.accepted_edits(config, of_training=True)
     self.describe(config, dataclasses.replace(old, code=code, edits=edits))
@@ -219,14 +219,14 @@ class Workdir:
     data["recipes"] = data.pop("fingerprints")
     storage.write_json(self.path / DATA, data, indent=None)
     values = config.to_dict()
-    values["train"]["accept_edited_code"] = False  # Consent is never stored.
+    values["train"]["accept_edited_code"] = False  # It applies to one command only.
     storage.write_json(self.path / CONFIG, values)
 
   def edits(self, config: ConfigDict, of_training: bool = False) -> list[str]:
     """Names the user's code that has been edited since the weights were trained.
 
-    The code of a stage's task is included only if `of_training` is set, and that stage
-    has begun.
+    Code used only in training, such as a loss, counts only if `of_training` is set and
+    its training stage has a checkpoint.
     """
     stored, targets, edits = self.description().code, trust.targets(config), []
     for key in filter(targets.__contains__, stored):
@@ -282,20 +282,20 @@ class Workdir:
     return self.description().fingerprints
 
   def has_todays_rules(self) -> bool:
-    """Tells whether the run's captions were read as this release reads them."""
+    """Tells whether the run's captions were prepared by the current reader version."""
     return self.fingerprints()["captions"].settings.get("rules") == RULES
 
   def check_contents(self, hashes: Mapping[str, str]) -> None:
-    """Refuses files, given by name, that the run was not trained with."""
+    """Raises if `hashes`, by file name, differ from those saved in training."""
     if seal := self.description().seal:
       seal.check_files(hashes, self.path)
 
   def data_changes(self, fingerprints: Mapping[str, Fingerprint]) -> list[str]:
-    """Describes how these data differ from those that the run was trained on."""
+    """Describes how the data in `fingerprints` differ from the run's training data."""
     old, none = self.fingerprints(), Fingerprint({}, {})
     was, now = old.get("captions"), fingerprints.get("captions")
     if was and now and was.settings.get("rules") != now.settings.get("rules"):
-      # Two releases stored different settings here, so only the files can be compared.
+      # Reader versions save different settings, so only the input files are compared.
       files = Fingerprint({}, now.inputs).changes_since(Fingerprint({}, was.inputs))
       changes = [f"captions: {x}" for x in files or ["read by a later release's rules"]]
       return changes + self.data_changes({**fingerprints, "captions": was})
@@ -306,7 +306,7 @@ class Workdir:
     ]
 
   def check_same_features(self, fingerprints: Mapping[str, Fingerprint]) -> None:
-    """Refuses prepared data that the run's weights could not make sense of."""
+    """Raises if the data in `fingerprints` have other features than this run's."""
 
     def features(fingerprints: Mapping[str, Fingerprint]) -> dict[str, object]:
       settings: dict[str, object] = {"regions.source": "none"}
@@ -322,7 +322,7 @@ class Workdir:
   def require_inputs(
     self, was: Mapping[str, object], now: Mapping[str, object], advice: str = ""
   ) -> None:
-    """Refuses features or graphs that were made with other settings than the run's."""
+    """Raises if the input settings `now` differ from `was`, those used in training."""
     configs.require_same(
       was,
       now,
@@ -332,7 +332,7 @@ class Workdir:
 
   @property
   def parser(self) -> Path:
-    """The folder of the finished parser that this run trained, or takes graphs from."""
+    """The folder of the trained scene-graph parser that this run made or uses."""
     return self.path / "parser"
 
   def lexicon(self) -> Lexicon:
@@ -372,7 +372,7 @@ class Workdir:
     storage.write_bytes(self.path / FREQUENCIES, safetensors.numpy.save(arrays))
 
   def trained_on(self) -> TrainedOn | None:
-    """Loads the hashes of the images that it learned from. Format 1 stored none."""
+    """Loads the hashes of the run's training images. The oldest workdirs have none."""
     if not self.description().seal:
       return None
     with storage.parsing_json(self.path / TRAINED_ON) as lists:
@@ -385,7 +385,7 @@ class Workdir:
     changes: Sequence[str] = (),
     fingerprints: Sequence[Fingerprint] = (),
   ) -> Path:
-    """Returns a split's folder of results. Other settings or data get their own."""
+    """Returns a split's results folder, with a hash suffix if there are `changes`."""
     if changes:
       _log.warning("This differs from the run: %s.", "; ".join(changes))
       split += f"-{digests.of_value([changes, [x.key for x in fingerprints]])[:8]}"
@@ -405,7 +405,7 @@ class Workdir:
   def find_best(self, stages: Sequence[str] = STAGES) -> Checkpoint | None:
     """Returns the best checkpoint, or None if none has been validated yet.
 
-    It raises if that checkpoint is missing, or if any is another run's.
+    Raises if the best checkpoint is missing, or if any belongs to another run.
     """
     keeps, bests = self.description().keeps, []
     for stage in stages:
@@ -427,7 +427,7 @@ class Workdir:
     return kept
 
   def kept(self, stages: Sequence[str] = STAGES) -> list[Checkpoint]:
-    """Lists the checkpoints that can be opened, in the order of training."""
+    """Lists the checkpoints that are still on disk, in training order."""
     rows = history.read(self.path)
     scores = {(x["stage"], x["step"]): x.get("validation_score") for x in rows}
     places = ((stage, step) for stage in stages for step in self._checked_steps(stage))

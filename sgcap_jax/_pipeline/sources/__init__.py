@@ -1,1 +1,1 @@
-"""From photographs to regions and graphs, alike for `prepare` and for `caption`."""
+"""Computes region features and scene graphs from photographs."""

@@ -1,4 +1,4 @@
-"""Runs photographs through a model's sources of regions and graphs."""
+"""Extracts a captioner's inputs, region features and scene graphs, from photographs."""
 
 import dataclasses
 import functools
@@ -33,9 +33,9 @@ T = TypeVar("T")
 
 
 class Resized(NamedTuple):
-  """A photograph, reduced to the pixels that each source reads."""
+  """A photograph, resized once for each source of regions or graphs."""
 
-  size: tuple[int, int]  # its full upright width and height
+  size: tuple[int, int]  # the original width and height, after EXIF rotation
   pixels: dict[Source, PyTree]
 
 
@@ -67,18 +67,18 @@ def _batch_size() -> int:
 
 
 class Perception:
-  """The sources that a captioner's settings name, shared by `prepare` and `caption`.
+  """Extracts regions and scene graphs from photographs, for training and inference.
 
   Args:
     settings: the sections of the captioner's config that choose its inputs.
     parser: the scene-graph parser; None if the settings need none.
-    cache_dir: where the hashes of weights' files are remembered, if anywhere.
-    index: the training images for `graphs.source=captions`, once they are indexed.
+    cache_dir: where the hashes of weight files are cached, if anywhere.
+    index: the retrieval index for `graphs.source=captions`, once it is built.
 
   Attributes:
     regions: the source of the regions; None if they are imported or unused.
     graphs: likewise, the source of the graphs.
-    steps: these two and the sources that they read, in the order in which they run.
+    steps: `regions`, `graphs` and any source they depend on, in running order.
     has_boxes: whether the objects of its graphs have real boxes.
   """
 
@@ -112,7 +112,7 @@ class Perception:
     return digests.of_value([[x.settings for x in self.steps], self.decoding.rules])
 
   def batches(self, photo: Given | Iterable[Given]) -> Iterator[list[Perceived]]:
-    """Yields what is seen in one photograph or in several, in batches."""
+    """Yields the regions and graphs of one or several photographs, in batches."""
     loaded = map(
       self._accept, cast(Iterable[Given], [photo] if is_one(photo) else photo)
     )
@@ -124,7 +124,10 @@ class Perception:
   def stream(
     self, files: Sequence[Path], describe: Callable[[list[Perceived]], Iterable[T]]
   ) -> Iterator[T | UserError]:
-    """Yields each file's description or error, in order. Threads decode ahead."""
+    """Yields the output of `describe`, or a loading error, for each file in order.
+
+    Background threads decode the files ahead of time.
+    """
 
     def load(file: Path) -> Resized | UserError:
       if file.is_dir():
@@ -132,7 +135,7 @@ class Perception:
       try:
         return self.load(file)
       except UserError as error:
-        return UserError(str(error))  # The original's traceback holds the pixels.
+        return UserError(str(error))  # A copy frees the pixels in the traceback.
 
     size = _batch_size()
     source = grain.MapDataset.source(files).map(load)
@@ -143,7 +146,7 @@ class Perception:
       yield from (next(results) if isinstance(x, Resized) else x for x in batch)
 
   def _accept(self, photo: Given) -> Resized | Perceived:
-    """Loads a user's photograph, or checks that these sources have perceived it."""
+    """Loads a photograph, or checks that a `Perceived` came from these networks."""
     if not isinstance(photo, Perceived):
       return load_photo(photo, self.load)
     if photo.made_by != self._key:
@@ -154,7 +157,7 @@ class Perception:
     return photo
 
   def load(self, photo: Path | Image.Image) -> Resized:
-    """Decodes a photograph for `extract`, exactly as for the stores."""
+    """Decodes and resizes a photograph exactly as data preparation does."""
     if isinstance(photo, Image.Image):
       image = photos.upright(photo, rules=self.decoding.rules)
       return self._resized(photos.Photo(image, image.size))
@@ -206,8 +209,8 @@ def _retrieved(run: Perception) -> Source:
   return scene_graphs.RetrievedGraphs(run.settings.graphs, run.index, features)
 
 
-# These tables build the source that `regions.source` or `graphs.source` names. `files`
-# and `none` compute nothing. A new source is a `Source` and an entry here.
+# These tables map `regions.source` and `graphs.source` to factories. `files` and `none`
+# compute nothing. To add a source, subclass `Source` and add an entry here.
 REGION_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "grid": _grid,
   "detr": lambda run: run.detector,
@@ -220,7 +223,7 @@ GRAPH_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "captions": _retrieved,
   "own": lambda run: scene_graphs.OwnGraphs(run.settings.graphs),
 }
-# A source's settings hold these keys as a hash of the weights or code that they name.
+# For these config keys, `Source.settings` holds a hash of the named weights or code.
 HASHED_KEYS: dict[str, Callable[[Sources, Path], str]] = {
   "regions.backbone": lambda x, cache_dir: regions.backbone_hash(x.regions, cache_dir),
   "detector.weights": lambda x, cache_dir: regions.detector_hash(x.detector, cache_dir),
@@ -229,7 +232,7 @@ HASHED_KEYS: dict[str, Callable[[Sources, Path], str]] = {
 
 
 def is_one(photo: object) -> bool:
-  """Tells whether this is one photograph, and not several."""
+  """Tells whether `photo` is a single photograph rather than a collection."""
   if isinstance(photo, np.ndarray | jax.Array):
     return photo.ndim != 4
   is_file = isinstance(photo, str | os.PathLike | Bytes) or hasattr(photo, "read")
@@ -237,7 +240,7 @@ def is_one(photo: object) -> bool:
 
 
 def load_photo(photo: Photo, decode: Callable[[Path | Image.Image], T]) -> T:
-  """Gives `decode` a photograph as a path or as a Pillow image."""
+  """Converts `photo` to a path or a Pillow image, and calls `decode` on the result."""
   if isinstance(photo, str | os.PathLike):
     return decode(Path(photo).expanduser())
   if isinstance(photo, io.TextIOBase):
@@ -248,7 +251,7 @@ def load_photo(photo: Photo, decode: Callable[[Path | Image.Image], T]) -> T:
     photo = photo.read()
   if not isinstance(photo, Bytes):
     return decode(photos.as_image(photo))
-  # Bytes are decoded from a temporary file, so that they give a file's very pixels.
+  # Bytes go through a temporary file, so that they decode exactly as a file does.
   with tempfile.NamedTemporaryFile() as file:
     file.write(photo)
     file.flush()

@@ -1,4 +1,4 @@
-"""The sources of regions: a backbone's grid, a parser's boxes, or DETR's objects."""
+"""Extracts region features from a backbone's grid, a parser's boxes, or DETR."""
 
 import functools
 import hashlib
@@ -36,16 +36,16 @@ def load_backbone(regions: RegionSettings) -> Backbone:
 
 
 def backbone_hash(regions: RegionSettings, cache_dir: Path | None) -> str:
-  """Hashes a pretrained network by its files, and a user's own by what it computes."""
+  """Hashes a built-in backbone's files, or a custom one's weights and outputs."""
   if not regions.has_own_backbone:
     return backbone_files_hash(regions.backbone, cache_dir)
-  # The CPU computes it, so that it is the same on a machine with an accelerator.
+  # Running on the CPU gives the same hash with or without an accelerator.
   with jax.default_device(hardware.cpu_for(_NETWORK_KEY)):
     backbone, weights = load_backbone(regions), hashlib.sha256()
     for array in jax.tree.leaves(backbone):
       weights.update(np.asarray(array).tobytes())
     outputs = _probe(backbone, regions.image_size)
-  arguments = {**regions.network, "target": None}  # Moving a class is no change.
+  arguments = {**regions.network, "target": None}  # Moving the class keeps its hash.
   return digests.of_value([arguments, weights.hexdigest(), outputs])
 
 
@@ -57,9 +57,9 @@ def _features(backbone: Backbone, pixels: np.ndarray) -> list[jax.Array]:
 
 
 def _probe(backbone: Backbone, side: int) -> list[list[float]]:
-  """Summarises the features of a fixed image, so that an edit of the code shows.
+  """Summarises the backbone's features of a fixed image, to detect edits of its code.
 
-  The numbers are rounded far above the differences between machines.
+  The numbers are rounded coarsely enough to agree between machines.
   """
   rng = np.random.RandomState(0)  # Its stream is the same in every version of NumPy.
   blocks = rng.randint(0, 192, (8, 8, 3)).repeat(30, 0).repeat(40, 1)
@@ -74,7 +74,7 @@ def _probe(backbone: Backbone, side: int) -> list[list[float]]:
 
 
 class Grid(Source):
-  """One region for each cell of the backbone's last feature map."""
+  """Extracts one region for each position in the backbone's last feature map."""
 
   program = "regions"
 
@@ -119,7 +119,7 @@ class Grid(Source):
 
 
 class InBoxes(Grid):
-  """Regions in a parser's best proposals (`rpn`) or its best objects (`parser`)."""
+  """Extracts regions at a parser's top proposals (`rpn`) or detections (`parser`)."""
 
   def __init__(
     self, regions: RegionSettings, cache_dir: Path | None, parser: RunningParser
@@ -170,7 +170,7 @@ def detector_hash(settings: DetectorSettings, cache_dir: Path | None) -> str:
 
 
 class Detector(Source):
-  """Finds DETR's `count` best boxes, however unsure, without near-duplicates."""
+  """Runs DETR, and keeps its top `count` distinct boxes, however low their scores."""
 
   kind = "detections"
   program = "detector"
@@ -216,7 +216,7 @@ class Detector(Source):
     _detr.class_names(self._name, _DETECTOR_KEY)
 
   def resize(self, image: Image.Image) -> np.ndarray:
-    """Squashes an image to about `image_size` squared pixels, in the nearest shape."""
+    """Resizes to about `image_size`**2 pixels, at the nearest ratio in `_ASPECTS`."""
     aspect = min(_ASPECTS, key=lambda a: abs(math.log(a * image.height / image.width)))
     return photos.squash(image, *self._shape(aspect))
 
@@ -234,7 +234,7 @@ class Detector(Source):
 def _region_record(
   key: str, features: np.ndarray, boxes: np.ndarray, mask: np.ndarray, whole: np.ndarray
 ) -> Record:
-  """Returns regions as they are stored. `key` is the setting that names the network."""
+  """Drops padded regions and casts features to float16. `key` is named in errors."""
   if not all(np.all(np.abs(x) < np.finfo(np.float16).max) for x in (features, whole)):
     raise UserError(f"The network in {key} gives features that are not finite.")
   return {

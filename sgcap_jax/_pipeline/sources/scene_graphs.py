@@ -1,4 +1,4 @@
-"""The sources of scene graphs: detected objects, similar images, or a user's code."""
+"""Makes scene graphs from detected objects, by retrieval, or with a user's code."""
 
 import dataclasses
 import functools
@@ -61,10 +61,11 @@ _MAKER_KEY = "graphs.maker"
 
 
 def relate(objects: Graph) -> Graph:
-  """Gives each two objects one relation, whose subject is the smaller.
+  """Adds a spatial relation to each pair of objects, with the smaller as subject.
 
-  It is `overlapping` if the boxes are much the same, `inside` if the subject nearly
-  is, and otherwise its main direction. Sure objects that are close score highest.
+  The predicate is `overlapping` if the IoU is high, `inside` if the subject lies mostly
+  within the other box, and otherwise a direction such as `left of`. Pairs of confident,
+  nearby objects score highest.
   """
   boxes, area = objects.boxes, _boxes.area(objects.boxes)
   pairs = np.argsort(area, kind="stable")[np.transpose(np.triu_indices(len(area), 1))]
@@ -92,7 +93,7 @@ def relate(objects: Graph) -> Graph:
 
 
 def sure_objects(detections: Record, threshold: float, most: int) -> Graph:
-  """Makes a graph without relations of the detections that reach the threshold."""
+  """Returns a relationless graph of up to `most` detections that reach `threshold`."""
   count = min(most, int((detections["scores"] >= threshold).sum()))
   graph = Graph.certain(detections["labels"][:count], detections["boxes"][:count], [])
   return dataclasses.replace(graph, object_scores=detections["scores"][:count])
@@ -132,12 +133,12 @@ def parse_label_map(label_map: str) -> dict[str, str]:
 
 
 class ParsedGraphs(Source):
-  """Relates the objects that a detector or a parser finds in a photograph.
+  """Builds scene graphs from the objects that a detector or a parser finds.
 
   Args:
     sources: the captioner's settings.
-    detector: the source of the objects; None if they are the parser's own.
-    parser: None if the objects are the detector's and the relations are spatial.
+    detector: finds the objects; None if the parser finds them.
+    parser: the scene-graph parser; None for spatial relations between detected objects.
   """
 
   kind = "graphs"
@@ -242,7 +243,7 @@ class ParsedGraphs(Source):
     )
 
   def _as_graph(self, ranked: PyTree, detected: Graph | None) -> Graph:
-    """Names a ranked graph's parts. Detected objects keep the detector's names."""
+    """Converts the parser's padded ids to a `Graph`, keeping `detected`'s labels."""
     assert self.parser is not None
     trained, graph = self.parser.trained, ranked.graph
     labels = [trained.classes[i - 1] for i in graph.labels]
@@ -262,13 +263,13 @@ class ParsedGraphs(Source):
 
 
 def network_settings(regions: Record) -> Record:
-  """Returns those settings of regions that decide the feature of a whole image."""
+  """Returns the region settings that affect an image's global feature vector."""
   return {key: x for key, x in regions.items() if key not in ("count", "parser")}
 
 
 @dataclasses.dataclass(eq=False)
 class RetrievedGraphs(Source):
-  """Looks each image's whole-image feature up in an index of the training images.
+  """Builds an image's scene graph from the captions of similar training images.
 
   The index is None until the training images' features have been computed.
   """
@@ -288,7 +289,7 @@ class RetrievedGraphs(Source):
   def __call__(
     self, images: Iterable[Inputs], barred: Sequence[np.ndarray] = ()
   ) -> Iterator[Record]:
-    """Yields the graphs. `barred` has each image's index rows that may not vote."""
+    """Yields a graph per image. `barred` lists the index rows to exclude for each."""
     assert self.index is not None
     features = np.array([regions["whole"] for _, regions in images if regions])
     return (_graph_record(x, self.graphs) for x in self.index.graphs(features, barred))
@@ -301,7 +302,7 @@ def maker_hash(settings: GraphSettings) -> str:
 
 
 class OwnGraphs(Source):
-  """Calls the user's source on each photograph, and checks what it returns."""
+  """Calls the user's `GraphSource` on each photograph, and validates the graph."""
 
   kind = "graphs"
 
@@ -335,13 +336,13 @@ class OwnGraphs(Source):
 
 
 def _graph_settings(settings: GraphSettings) -> Record:
-  """Returns the settings by which `_graph_record` trims graphs, with their source."""
+  """Returns the `graphs.*` settings that determine a cached graph's contents."""
   keys = ("source", "max_objects", "max_relations", "attributes")
   return {f"graphs.{key}": getattr(settings, key) for key in keys}
 
 
 def _graph_record(graph: Graph, settings: GraphSettings) -> Record:
-  """Returns a graph as it is stored: within the limits, and with attributes if used."""
+  """Trims a graph to the size limits, drops unused attributes, and serialises it."""
   if not settings.attributes:
     graph = dataclasses.replace(graph, attributes=())
   return graph_to_record(graphs.keep_best(graph, *settings.limits))

@@ -1,4 +1,4 @@
-"""The interface of whatever makes the regions or the graph of a photograph."""
+"""The base class for extracting regions or a scene graph from a photograph."""
 
 import abc
 import functools
@@ -13,25 +13,25 @@ from sgcap_jax.vision import PerImage
 
 
 class Inputs(NamedTuple):
-  """What a source is given of one image."""
+  """The inputs that a `Source` receives for one image."""
 
   pixels: PyTree  # the result of the source's `resize`
-  record: Record | None  # the image's record from the source that this one `reads`
+  record: Record | None  # the output of the upstream source, `Source.reads`, if any
 
 
 class Source(abc.ABC):
-  """Makes a record for each photograph: `prepare` stores it, and `caption` uses it.
+  """Computes a record (a dict of regions or of a scene graph) for each photograph.
 
-  Building a source loads no weights, so that a model card can ask it what it runs.
+  `prepare` caches the records, and `caption` uses them directly. The constructor loads
+  no weights, so that a model card can cheaply list the networks that a source runs.
 
   Attributes:
     kind: what its records hold: `regions`, `detections` or `graphs`.
     side: the longest side, in pixels, of the image that it reads; 0 if it reads none.
-    reads: another source, whose record of the same photograph it is given.
+    reads: an upstream source, whose output for the same photograph is an input here.
     program: the name of its compiled `network` in `experiment.programs`, if it has one.
     has_boxes: whether the objects of its graphs have real boxes.
-    is_per_photo: whether a record depends on no other image, so that a store may be
-      filled from the photographs alone.
+    is_per_photo: whether each record depends only on its own photograph.
   """
 
   kind = "regions"
@@ -44,15 +44,18 @@ class Source(abc.ABC):
   @property
   @abc.abstractmethod
   def settings(self) -> Record:
-    """The settings and weights that decide its records. Their hash names its store."""
+    """The settings and weights that determine this source's output.
+
+    Their hash names the cache that holds the output.
+    """
 
   @abc.abstractmethod
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
-    """Yields a record for each image, in order."""
+    """Yields a dict of regions or of a scene graph for each image, in order."""
 
   @functools.cached_property
   def network(self) -> PerImage:
-    """The compiled function of one image, if the source has a `program`."""
+    """The compiled per-image function. Only sources that set `program` have one."""
     raise NotImplementedError
 
   def resize(self, image: Image.Image) -> PyTree:
@@ -60,16 +63,16 @@ class Source(abc.ABC):
     return None
 
   def pretrained(self) -> dict[str, str]:
-    """Returns the names of the pretrained networks that it runs, by config key."""
+    """Returns the names of the pretrained networks this source runs, by config key."""
     return {}
 
   def notes(self) -> list[str]:
-    """Returns what a reader of the scores should know about this source."""
+    """Returns caveats about this source, to report alongside evaluation scores."""
     return []
 
   def check(self) -> None:  # noqa: B027
-    """Raises for mistakes in the settings that can be found without a parser."""
+    """Raises on invalid settings, as far as is possible without a trained parser."""
 
   def example_input(self) -> PyTree:
-    """Returns an input with the shapes that its `network` takes, to trace that with."""
+    """Returns a dummy input of the right shapes for tracing `network`."""
     return self.resize(Image.new("RGB", (640, 480)))
