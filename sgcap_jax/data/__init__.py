@@ -15,8 +15,8 @@ if TYPE_CHECKING:
   from sgcap_jax.data._records import Example as Example
   from sgcap_jax.data._records import Graph as Graph
 
-# Each name is imported at its first use. Importing any private module here runs this
-# file, and most of them need neither Grain nor the libraries of the file formats.
+# Names are imported lazily. This file runs whenever any submodule is imported, and most
+# submodules need neither Grain nor the libraries that read the file formats.
 _MODULES = {
   "Dataset": "data._batches.dataset",
   "Example": "data._records",

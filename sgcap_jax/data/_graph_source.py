@@ -1,4 +1,4 @@
-"""The base class of a user's own source of scene graphs."""
+"""The base class that users extend to compute scene graphs with their own code."""
 
 import abc
 from typing import ClassVar
@@ -9,14 +9,14 @@ from sgcap_jax.data._records import Graph
 
 
 class GraphSource(abc.ABC):
-  """Gives a photograph its scene graph. `graphs.maker.target` names a subclass.
+  """Computes a photograph's scene graph. Set `graphs.maker.target` to your subclass.
 
-  The other keys of `graphs.maker` are the arguments of its `__init__`, which is only
-  called if there is a photograph left to do.
+  The other keys of `graphs.maker` are passed to `__init__`. The class is only
+  constructed if some photograph has no cached graph yet.
 
   Attributes:
-    side: a larger photograph is first shrunk until its longer side has so many pixels.
-    has_boxes: False if its graphs have no boxes, so that none is printed or drawn.
+    side: a photograph's longer side is first shrunk to at most this many pixels.
+    has_boxes: False if the graphs have no real boxes. Boxes are then not shown.
 
   Example:
     class Sky(data.GraphSource):

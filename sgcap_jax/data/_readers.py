@@ -1,4 +1,4 @@
-"""Reads users' captions and graphs from Python, with no config, store or cache."""
+"""Python functions that read users' captions and graphs, with no config or cache."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Example, Graph, Record
 
 PathLike = str | os.PathLike[str]
-# The readers' messages name flags as remedies. These are their Python equivalents.
+# Error messages suggest command-line flags. Python callers get these words instead.
 _REMEDIES = {
   "--config.data.skip_bad=True": "skip_bad=True",
   "--config.data.captions=FILE": "its path",
@@ -41,14 +41,14 @@ def read_captions(
 
   Args:
     path: one file, or a folder in which the files of all splits are looked for.
-    root: the folder with the photographs and any split lists. By default `path`, or the
-      folder of the file, or the one above if that is `annotations/`.
+    root: the folder with the photographs and any split lists. By default it is `path`
+      or the file's folder. For a file in `annotations/`, it is that folder's parent.
     skip_bad: leaves out and logs bad records, which otherwise raise a `UserError`.
 
   Returns:
     An `Example` for each image, in order of id, without features. Its `path` is None if
-    its photograph was not found. Its `split` is the one that the files or folders give,
-    or else "train": none is held out. It has a `graph` if the captions have triples.
+    its photograph was not found. Its `split` comes from the files or folder names, and
+    defaults to "train". It has a `graph` if the caption file includes triples.
 
   Example:
     examples = data.read_captions("photos")
@@ -68,17 +68,17 @@ def read_captions(
     else:
       files = caption_files.find(folder, place, "custom")
       files = dataclasses.replace(files, files=files.files[:1])  # Read this file alone.
-    given = captions.with_given_splits(files, issues)
-    images = captions.tokenize(given.images, UnicodeTokenizer(), issues)
+    assigned = captions.with_given_splits(files, issues)
+    images = captions.tokenize(assigned.images, UnicodeTokenizer(), issues)
     records = captions.as_records(images, files, issues)
     paths, _ = photo_files.search(folder, records)
   issues.log()
-  by_folder = splits.on_disk(sorted(given.open), paths, folder)
+  by_folder = splits.on_disk(sorted(assigned.open), paths, folder)
   has_triples = any(image.triples for image in images)
   examples = {}
   for image in images:
     split, photo = image.split, paths.get(image.image_id)
-    if image.image_id in given.open:
+    if image.image_id in assigned.open:
       split = by_folder.get(image.image_id) or image.file_split or split
     examples[image.image_id] = Example(
       image.captions,
@@ -101,17 +101,17 @@ def read_graphs(
 ) -> dict[str, Graph]:
   """Reads a file or folder of scene graphs, in any format of docs/features.md.
 
-  Repeated relations, and those of an object to itself, are left out.
+  Duplicate relations and self-relations are dropped.
 
   Args:
     path: the file, or a folder that holds one set of graphs.
-    examples: as `read_captions` gives them. The graphs are then matched to these
-      images, whatever each file calls them, and those of other images are left out.
-    join_by: how they are matched: "auto", "id", "file_name" or "coco_id".
+    examples: the result of `read_captions`. If given, only these images' graphs are
+      returned. They are matched even if the graph file names the images differently.
+    join_by: the key to match images by: "auto", "id", "file_name" or "coco_id".
     skip_bad: leaves out and logs bad records, which otherwise raise a `UserError`.
 
   Returns:
-    The graphs by image id: that of the `examples`, or else the file's own.
+    The graphs by image id. The ids come from `examples` if given, else from the file.
 
   Example:
     graphs = data.read_graphs("graphs.jsonl")
@@ -148,7 +148,7 @@ def _match_to_examples(
   join_by: str,
   issues: DataIssues,
 ) -> dict[str, AnnotatedImage]:
-  """Reads the graphs, and keeps the one with the most relations for each example."""
+  """Returns each example's graph by image id, preferring the most relations."""
   if not all(isinstance(x, Example) and x.image_id is not None for x in examples):
     raise UserError("examples should be a list of data.Example, each with an image_id.")
   by_id = {str(example.image_id): example for example in examples}
@@ -181,7 +181,7 @@ def _existing(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def _python_remedies() -> Iterator[None]:
-  """Rewords errors that name the command line's flags."""
+  """Rewrites `UserError` messages to suggest Python arguments instead of CLI flags."""
   try:
     yield
   except UserError as error:

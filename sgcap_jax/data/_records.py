@@ -1,4 +1,4 @@
-"""The records that readers produce from any format, and that users make in Python."""
+"""The in-memory types for captioned images, scene graphs and examples."""
 
 import dataclasses
 import os
@@ -13,23 +13,23 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._io import arguments
 
 SPLITS = ("train", "val", "test")
-Record = dict[str, Any]  # one image's fields in a store, by name
+Record = dict[str, Any]  # one image's prepared data, by field name
 Json = Any  # a value from a user's file, not yet checked
-Fields = dict[str, Any]  # NumPy arrays for a struct whose types ask for JAX arrays
+Fields = dict[str, Any]  # a struct's arguments; `Any` lets NumPy arrays pass as JAX's
 Triple = tuple[str, ...]  # subject, predicate and object, or an object on its own
 
 
 @dataclasses.dataclass
 class CaptionedImage:
-  """An image with its captions, as a reader of captions gives it."""
+  """An image and its captions, as read from a caption file of any format."""
 
   image_id: str
   file_name: str
   captions: list[str]
-  where: str  # its file and record, for messages
+  where: str  # the file and entry that it was read from, for error messages
   split: str | None = None
   file_split: str | None = None  # the split that its caption file's path suggests
-  group: str | None = None  # Images of one group are in one split.
+  group: str | None = None  # Images with the same group always share a split.
   size: list[float] | None = None  # width and height
   coco_id: str | None = None
   imgid: str | None = None  # the number that Karpathy's Flickr files give the image
@@ -40,15 +40,15 @@ class CaptionedImage:
 
 @dataclasses.dataclass
 class Graph:
-  """A scene graph of any size, with its labels as text. `from_relations` makes one.
+  """An unpadded scene graph with text labels. Build one with `from_relations`.
 
   Attributes:
     labels: [N] the name of each object.
     boxes: [N, 4] (left, top, right, bottom) as fractions of the image.
-    object_scores: [N] confidence; 1 where a person drew it.
-    pairs: [E, 2] the positions of each relation's subject and object.
+    object_scores: [N] each object's confidence, which is 1 for human annotations.
+    pairs: [E, 2] the indices of each relation's subject and object.
     predicates: [E] the name of each relation.
-    relation_scores: [E] confidence.
+    relation_scores: [E] each relation's confidence.
     attributes: [N] each object's attributes, best first, such as ("red", "2"). By
       default there are none.
 
@@ -82,10 +82,10 @@ class Graph:
 
     Args:
       labels: the name of each object.
-      relations: (subject, predicate, object), best first. An object is given by its
-        position in `labels`, or by its label if no other has that.
+      relations: (subject, predicate, object), best first. Subject and object are each
+        an index into `labels`, or a label that occurs there exactly once.
       boxes: [N, 4] fractions of the image. By default each is the whole image.
-      attributes: a list for each object.
+      attributes: each object's list of attributes, such as ["red"].
     """
     names = arguments.strings("labels", labels)
     fractions = arguments.fractions("boxes", boxes, len(names))
@@ -101,7 +101,7 @@ class Graph:
     relations: list[tuple[int, str, int]],
     attributes: Sequence[Sequence[str]] = (),
   ) -> "Graph":
-    """Makes a graph whose scores are all 1, from parts that are already checked."""
+    """Makes a graph whose scores are all 1, without validating the arguments."""
     return cls(
       labels=labels,
       boxes=np.asarray(boxes, np.float32).reshape(-1, 4),
@@ -126,7 +126,7 @@ class Graph:
 def checked_graph(graph: Graph, whose: str) -> Graph:
   """Checks a user's graph, and returns a copy with arrays of the right types.
 
-  An error's message starts with `whose`.
+  `whose` is a prefix for error messages, such as "examples[3]: the graph's ".
   """
   labels = arguments.strings(f"{whose}labels", graph.labels)
   predicates = arguments.strings(f"{whose}predicates", graph.predicates)
@@ -147,7 +147,7 @@ def checked_graph(graph: Graph, whose: str) -> Graph:
 
 
 def graph_to_record(graph: Graph) -> Record:
-  """Makes a store's record, in which an object's attributes are lines of one text."""
+  """Converts a graph to a dict for saving. Attributes are joined with newlines."""
   return vars(graph) | {"attributes": ["\n".join(x) for x in graph.attributes]}
 
 
@@ -189,19 +189,19 @@ def _checked_relation(relation: object, labels: list[str]) -> tuple[int, str, in
 
 @dataclasses.dataclass
 class AnnotatedImage:
-  """An image with its scene graph, as a reader of graphs gives it.
+  """An image and its scene graph, as read from a graph file of any format.
 
   Attributes:
     stem: its photograph's file name, without folders and suffix.
-    graph: a `Graph` as annotated, with any repeated relations and any of an object to
-      itself. A reader gives None for a bad record that was skipped.
-    where: its file and record, for messages.
-    has_any_id: True if `image_id` may be any name that the captions have for the image.
-      Otherwise it is the id in the graphs' own data set, such as Visual Genome.
+    graph: the `Graph` as annotated, including duplicate relations and self-relations.
+      It is None if the file's entry was invalid and was skipped.
+    where: the file and entry that it was read from, for error messages.
+    has_any_id: True if `image_id` may be any identifier: an id, COCO id or file name.
+      Otherwise it is the id in the graphs' data set, such as Visual Genome.
     file_name: its photograph's whole name, if the format gives it.
-    unstated_weight: the weight, in a parser's loss, of a pair of objects that the graph
-      does not relate. 1 says that such a pair is known to be unrelated. A pair that it
-      relates weighs that relation's score.
+    unstated_weight: the weight of object pairs with no relation in the loss of a
+      scene-graph parser. 1 treats them as certain negatives. A pair with a relation is
+      weighted by that relation's score.
   """
 
   image_id: str
@@ -213,7 +213,7 @@ class AnnotatedImage:
   has_any_id: bool = False
   file_name: str | None = None
   unstated_weight: float = 1.0
-  # Only a format that says where its photographs are sets these three.
+  # The next three fields are set only if the graph file gives the photograph's path.
   folders: Sequence[Path] = ()  # The photograph is in the first of these that has it.
   photo: str = ""  # the photograph's path within that folder
   size: Sequence[float] = ()  # the width and height at which the boxes were drawn
@@ -227,7 +227,7 @@ class AnnotatedImage:
 
 @dataclasses.dataclass
 class Annotations:
-  """A data set of graphs, with its lists of labels unless those are free text."""
+  """A scene-graph data set, with its object and predicate lists if it defines any."""
 
   images: Iterable[AnnotatedImage]
   classes: list[str] | None = None
@@ -236,19 +236,19 @@ class Annotations:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Example:
-  """One image, with whichever of its captions, features and graph are at hand.
+  """One image with its captions, region features and scene graph, each optional.
 
-  It is checked when it is made. `dataclasses.replace` gives a copy with other fields.
+  The fields are validated on construction. Use `dataclasses.replace` to change them.
 
   Attributes:
-    captions: as written. A string is one caption, and an image to decode needs none.
-    features: [R, D] features of its regions, kept as float16 if they are and otherwise
-      as float32. R may differ between images.
+    captions: the raw texts. A single string is one caption. Inference needs none.
+    features: [R, D] region features. float16 is kept, and other dtypes become float32.
+      R may differ between images.
     boxes: [R, 4] (left, top, right, bottom) of the regions, as fractions of the image.
       By default each is the whole image.
     whole: [D] the feature of the whole image. By default the mean of `features`.
     graph: its scene graph.
-    image_id: its name in results files. Batches hold neither this nor what follows.
+    image_id: its id in results files. This field and those below are not batched.
     file_name: its photograph's name, as the file of captions gives it.
     path: where its photograph is, if that was found.
     split: "train", "val" or "test".

@@ -27,15 +27,15 @@ if TYPE_CHECKING:
   import h5py
 
 _TSV_COLUMNS = ("image_id", "width", "height", "num_boxes", "boxes", "features")
-# The names of a row's columns, by how many it has. A column named "" is not read.
+# The column names of each TSV layout, by column count. Columns named "" are ignored.
 _TSV_LAYOUTS = {
   6: _TSV_COLUMNS,
   7: (*_TSV_COLUMNS, ""),
   10: ("image_id", "height", "width", "", "", "", "", *_TSV_COLUMNS[3:]),
 }
-# The released adaptive features of test2014 have broken rows for these images.
+# These images' rows are corrupt in the published adaptive bottom-up test2014 features.
 _BROKEN_IMAGES = ("300104", "147295", "321486")
-_NPZ_KEYS = ("feat.npy", "z.npy")  # The released test set has the second.
+_NPZ_KEYS = ("feat.npy", "z.npy")  # The published test-set features use `z.npy`.
 _HDF5_KIND = "an HDF5 file of <id>_features"
 
 
@@ -48,7 +48,7 @@ class RawRegions(NamedTuple):
 
 
 class Nearness(enum.IntEnum):
-  """How close a set of features is to the user's path. The closest set is read."""
+  """How directly the user's path names a feature set. The lowest value is chosen."""
 
   ITSELF, INSIDE, IN_SUBFOLDER, LAST_RESORT = range(4)
 
@@ -57,13 +57,13 @@ FeatureSets = list[tuple[Nearness, list[Path]]]
 
 
 class RegionFiles(abc.ABC):
-  """One set of features in one format. Subclasses are in `FORMATS`.
+  """The base class for readers of region-feature files. `FORMATS` lists the readers.
 
-  A `place` is a JSON value from which the format can find one image in its files.
+  A `place` is a JSON value that locates one image in the files, such as a byte offset.
   """
 
-  description: ClassVar[str]  # A message lists the formats by these words.
-  has_sizes = False  # It is true if the files give each image's width and height.
+  description: ClassVar[str]  # the format's name in error messages
+  has_sizes = False  # True if the files give each image's width and height.
 
   def __init__(self, paths: list[Path]) -> None:
     self._paths = paths
@@ -78,11 +78,11 @@ class RegionFiles(abc.ABC):
   @classmethod
   @abc.abstractmethod
   def detect(cls, folder: Place) -> FeatureSets:
-    """Finds each set of features in this format, as the paths to construct it from."""
+    """Finds this format's feature sets in `folder`, each as (nearness, paths)."""
 
   @abc.abstractmethod
   def places(self, issues: DataIssues) -> Iterator[tuple[str, Json]]:
-    """Yields each image's name in the files, and the `place` of its features."""
+    """Yields each image's name and a JSON value that locates its features."""
 
   @abc.abstractmethod
   def where(self, place: Json) -> str:
@@ -99,7 +99,8 @@ class RegionFiles(abc.ABC):
 class BottomUpTsv(RegionFiles):
   """The TSV files of bottom-up attention (Anderson et al. 2018), or of LXMERT.
 
-  A place is [file number, byte offset, byte length, line number, regions, width].
+  A `place` locates one image's row. It is the list [file index, byte offset,
+  byte length, line number, region count, feature width].
   """
 
   description = "bottom-up .tsv files or their folder"
@@ -113,7 +114,7 @@ class BottomUpTsv(RegionFiles):
   def detect(cls, folder: Place) -> FeatureSets:
     if paths := list(filter(names.is_tsv, folder.itself_or_children())):
       return [(Nearness.INSIDE, paths)]
-    # The releases unpack into trainval/, test2014/ and so on.
+    # The published archives unpack into trainval/, test2014/ and so on.
     below = (path for subfolder in folder.subfolders for path in subfolder.children)
     paths = list(filter(names.is_tsv, below))
     return [(Nearness.IN_SUBFOLDER, paths)] if paths else []
@@ -176,13 +177,13 @@ def _tsv_cells(row: bytes, where: str) -> dict[str, bytes]:
       f"columns, not {', '.join(_TSV_COLUMNS)} with tabs between them."
     )
   named = dict(zip(_TSV_LAYOUTS[len(cells)], cells, strict=True))
-  for key in ("boxes", "features"):  # Python 3 writes bytes as b'...'.
+  for key in ("boxes", "features"):  # Some files wrap the base64 in Python's b'...'.
     named[key] = named[key].removeprefix(b"b'").strip(b" '\"")
   return named
 
 
 def _tsv_shape(cells: dict[str, bytes], where: str) -> tuple[int, int]:
-  """Works out a row's number of regions and their width from its length in base64."""
+  """Infers a row's (regions, feature width) from the lengths of its base64 cells."""
   box_floats, feature_floats = (
     (len(cells[key]) * 3 / 4 - cells[key][-2:].count(b"=")) / 4
     for key in ("boxes", "features")
@@ -198,9 +199,9 @@ def _tsv_shape(cells: dict[str, bytes], where: str) -> tuple[int, int]:
 
 
 class _ArrayFolder(RegionFiles):
-  """A folder with a file for each image. `NAME_att/` may have boxes in `NAME_box/`.
+  """Reads one feature file per image from `NAME_att/`, and any boxes from `NAME_box/`.
 
-  A place is the stem of the image's file, or "subfolder/stem" if two share a stem.
+  A `place` is an image file's stem, or "subfolder/stem" if two files share a stem.
   """
 
   def __init__(self, paths: list[Path]) -> None:
@@ -223,7 +224,7 @@ class _ArrayFolder(RegionFiles):
     return _open_npy(path)
 
   def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
-    """Interprets a stored shape as [regions, width] or [rows, columns, width]."""
+    """Converts a saved array's shape to [regions, width] or [rows, columns, width]."""
     return shape
 
   @functools.cached_property
@@ -258,7 +259,7 @@ class _ArrayFolder(RegionFiles):
 
 
 class NpzFolder(_ArrayFolder):
-  """ImageCaptioning.pytorch's `cocobu_att/<id>.npz`. Its `cocobu_fc/` is not read."""
+  """Reads ImageCaptioning.pytorch's `cocobu_att/<id>.npz`, and ignores `cocobu_fc/`."""
 
   description = "a cocobu_att folder"
 
@@ -283,7 +284,7 @@ class NpzFolder(_ArrayFolder):
 
 
 class NpyFolder(_ArrayFolder):
-  """Files from `np.save`, in one folder or in a subfolder for each split."""
+  """Reads one `.npy` file per image, from a folder or from its per-split subfolders."""
 
   description = "a folder with an .npy file for each image"
 
@@ -305,7 +306,7 @@ class NpyFolder(_ArrayFolder):
     return [path for split in splits for path in split.ending(".npy")]
 
   def _as_regions(self, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
-    """Accepts the shapes [D], [N, D] and [H, W, D], each perhaps in a batch of one."""
+    """Accepts shapes [D], [N, D] and [H, W, D], with an optional batch axis of 1."""
     if sum(side != 1 for side in shape) == 1:
       return 1, math.prod(shape)
     sides = shape[1:] if len(shape) > 2 and shape[0] == 1 else shape
@@ -329,9 +330,9 @@ def _read_npy(file: IO[bytes], shape: tuple[int, int]) -> np.ndarray:
 
 
 class MeshedMemoryHdf5(RegionFiles):
-  """M2's `coco_detections.hdf5` (Cornia et al. 2020). A place is an image's id.
+  """Reads the Meshed-Memory Transformer's `coco_detections.hdf5` (Cornia et al. 2020).
 
-  It has the arrays `<id>_features` and `<id>_boxes`. `<id>_cls_prob` is not read.
+  It reads the arrays `<id>_features` and `<id>_boxes`. A `place` is an image's id.
   """
 
   description = "M2's .hdf5 file"
@@ -414,11 +415,11 @@ def survey(
   issues: DataIssues,
   join_by: str = "auto",
 ) -> Record:
-  """Finds the `wanted` images in the files, and checks their features' shapes.
+  """Locates the features of the `wanted` images in `files`, and checks their shapes.
 
   Returns:
-    The `places` of the usable images by id, the largest `count` of regions that one
-    has, and the features' `width`.
+    A dict with `places` (each usable image's location in the files, by id), `count`
+    (the most regions in any image) and `width` (the feature dimension).
   """
   named = [(joining.keys_of_name(name), x) for name, x in files.places(issues)]
   places = join.match(named, "regions", join_by)
@@ -436,7 +437,7 @@ def survey(
       if image_id not in places:
         raise UserError(f"Image {image_id} has no features in {source}.")
       place, *repeats = places[image_id]
-      # A store's list of images is fixed first, so bad images must be found now.
+      # Load now to detect bad images, since none can be dropped once caching begins.
       if repeats or issues.skips:
         first = record(files, place, image_id, known_sizes)
       for other in repeats:
@@ -464,7 +465,10 @@ def survey(
 def record(
   files: RegionFiles, place: Json, image_id: str, known_sizes: sizes.Sizes
 ) -> dict[str, np.ndarray]:
-  """Reads all of an image's regions: the files do not say which are the best."""
+  """Loads and validates one image's features, boxes and mean feature.
+
+  Every region is kept, because the files have no scores to rank them by.
+  """
   features, pixels, size = files.load(place)
   where = f"{files.where(place)} (image {image_id})"
   most = np.finfo(np.float16).max

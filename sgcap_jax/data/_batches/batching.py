@@ -21,7 +21,7 @@ from sgcap_jax.data._io import arguments
 from sgcap_jax.data._records import AnnotatedImage, Fields, Graph, Record
 from sgcap_jax.structs import Batch, GraphBatch, Regions, SceneGraph
 
-if TYPE_CHECKING:  # Importing a store would import TFDS.
+if TYPE_CHECKING:  # Importing `Store` at run time would import TFDS.
   from sgcap_jax.data._store.store import Store
 
 B = TypeVar("B")
@@ -30,7 +30,7 @@ _ALL = slice(None)
 
 @dataclasses.dataclass
 class StoredExample:
-  """One image's captions and graph from the stores. Its features stay on disk."""
+  """One prepared image's captions and graph. Its region features stay on disk."""
 
   image_id: str
   captions: list[str]  # the captions as they were written
@@ -41,7 +41,7 @@ class StoredExample:
 
 
 class Shapes(NamedTuple):
-  """The lengths of a batch's axes K, T, N, E, R and D. An absent input's are 0."""
+  """The sizes of a batch's padded axes. They are 0 for absent graphs or regions."""
 
   captions: int
   length: int
@@ -52,7 +52,7 @@ class Shapes(NamedTuple):
 
 
 class Batched(abc.ABC, Generic[B]):
-  """Reads a split in batches, in several orders. Each host loads only its `rows`."""
+  """The base class of batch loaders. `rows` selects one host's slice of each batch."""
 
   @abc.abstractmethod
   def __len__(self) -> int: ...
@@ -65,7 +65,7 @@ class Batched(abc.ABC, Generic[B]):
   ) -> Iterator[B]:
     """Makes one pass, with each image exactly once. The last batch may be shorter.
 
-    The same `seed` gives the same order, so pass the epoch's number.
+    To shuffle each epoch differently, pass the epoch number as `seed`.
     """
     arguments.check_count("batch_size", batch_size)
     order = np.arange(len(self))
@@ -77,28 +77,28 @@ class Batched(abc.ABC, Generic[B]):
   def shuffled(
     self, batch_size: int, seed: int, rows: slice = _ALL
   ) -> grain.MapDataset[B]:
-    """Returns endless shuffled batches. The n-th depends only on the seed and n."""
+    """Returns endless shuffled batches. Batch n depends only on `seed` and n."""
     order = grain.MapDataset.range(len(self)).shuffle(seed).repeat()
     with_epoch = order.map_with_index(lambda i, index: (index, i // len(self)))
     return with_epoch.batch(batch_size).map(lambda x: self.load(x[0][rows], x[1][rows]))
 
   def in_order(self, batch_size: int, rows: slice = _ALL) -> grain.MapDataset[B]:
-    """Makes one pass in full batches. Repeats of the last image fill the last batch."""
+    """Returns one unshuffled pass. The last batch is padded by repeating an image."""
     places = np.arange(math.ceil(len(self) / batch_size) * batch_size)
     indices = np.minimum(places, len(self) - 1).reshape(-1, batch_size)
     return grain.MapDataset.source(list(indices[:, rows])).map(self.load)
 
 
 class CaptionBatches(Batched[Batch]):
-  """Batches of captions and graphs held in memory, and of regions read when needed.
+  """Loads captioner batches. Captions and graphs stay in memory; regions load lazily.
 
   Args:
     tokens: each image's captions, tokenised and joined by spaces.
-    scene_graphs: each image's graph, already cut to the limits. Empty without graphs.
+    scene_graphs: each image's graph, truncated to fit `shapes`, or an empty list.
     words: the vocabulary of the captions.
     labels: the vocabulary of the graphs' objects and predicates.
-    shapes: the axes' lengths. Longer captions are cut. An image with more than K
-      captions shows the next K in each epoch.
+    shapes: the padded sizes. Longer captions are truncated. An image with more than
+      `shapes.captions` captions cycles through them from epoch to epoch.
   """
 
   def __init__(
@@ -112,7 +112,7 @@ class CaptionBatches(Batched[Batch]):
     self._tokens, self._words, self._shapes = tokens, words, shapes
     self._counts = np.array([len(texts) for texts in tokens])
     self._starts = np.cumsum(self._counts) - self._counts
-    # There is one spare row, in case the last image has no captions and points to it.
+    # One spare row keeps indexing in bounds if the last image has no captions.
     self._captions = np.zeros((self._counts.sum() + 1, shapes.length), np.int32)
     for row, text in enumerate(text for texts in tokens for text in texts):
       ids = [*words.encode(text.split()), EOS][: shapes.length]
@@ -131,7 +131,7 @@ class CaptionBatches(Batched[Batch]):
     return len(self._counts)
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> Batch:
-    """Loads the batch of the images at these positions."""
+    """Loads the batch of the images with these indices."""
     counts = self._counts[index, None]
     slots = np.arange(k := self._shapes.captions)
     offset = np.where(counts > k, np.reshape(epoch, (-1, 1)) * k, 0)
@@ -148,14 +148,14 @@ class CaptionBatches(Batched[Batch]):
     return Batch(**batch)
 
   def references(self) -> list[list[list[int]]]:
-    """Returns each image's whole captions as ids, for `metrics.CiderD.from_references`.
+    """Returns each image's captions as token ids, for `metrics.CiderD.from_references`.
 
-    They have no EOS, and all words outside the vocabulary are the one word UNK.
+    The captions are not truncated and have no EOS. Unknown words become UNK.
     """
     return [[self._words.encode(x.split()) for x in texts] for texts in self._tokens]
 
   def load_regions(self, index: np.ndarray) -> Regions | None:
-    """Loads only the `regions` of the batch that `load` gives."""
+    """Loads only the region features of the images with these indices."""
     return self._read_regions(index) if self._reads_regions else None
 
   def without_regions(self) -> Self:
@@ -166,7 +166,7 @@ class CaptionBatches(Batched[Batch]):
 
 
 class Batches(CaptionBatches):
-  """Batches of a prepared split, whose regions are read from their store."""
+  """Loads captioner batches for one split, with region features from the disk cache."""
 
   has_stored_regions = True
 
@@ -190,7 +190,7 @@ class Batches(CaptionBatches):
     super().__init__(tokens, scene_graphs, words, labels, shapes)
 
   def with_focuses(self, focuses: Focuses) -> Self:
-    """Returns a copy for training, whose batches give captions a `focus`."""
+    """Returns a copy whose batches include `focus`, what each caption is to mention."""
     focused: Self = copy.copy(self)
     focused._focuses = focuses
     return focused
@@ -209,7 +209,7 @@ def stack_regions(
   settings: Record,
   dtype: DTypeLike = np.float16,
 ) -> Regions:
-  """Pads and stacks records to the `count` of regions and `width` in `settings`."""
+  """Stacks images' regions, padded to `settings["count"]` regions per image."""
   shape, width = (images, settings["count"]), settings["width"]
   arrays: Fields = dict(
     features=np.empty((*shape, width), dtype),
@@ -228,7 +228,7 @@ def stack_regions(
 
 
 class GraphBatches(Batched[GraphBatch]):
-  """A parser's batches: graphs padded to the split's largest, and any photographs."""
+  """Loads batches of padded graphs and optional images, for a scene-graph parser."""
 
   def __init__(
     self,
@@ -272,7 +272,7 @@ class GraphBatches(Batched[GraphBatch]):
     return GraphBatch(**batch)
 
   def _pair_weights(self, position: int) -> np.ndarray:
-    """Returns [N, N] weights. A pair with several relations weighs their best score."""
+    """Returns [N, N] loss weights. A related pair gets its highest relation score."""
     image = self.images[position]
     weights = np.full((self._objects,) * 2, image.unstated_weight, np.float32)
     related = tuple(image.graph.pairs.T)
@@ -281,13 +281,13 @@ class GraphBatches(Batched[GraphBatch]):
     return weights
 
   def photo(self, position: int) -> tuple[Path, bool]:
-    """Returns an image's file, and whether to turn it as its EXIF tag says."""
+    """Returns an image's path, and whether to apply its EXIF rotation."""
     assert self._paths is not None
     image = self.images[position]
     return (path := self._paths[image.image_id]), _is_upright(image, path)
 
   def pixels(self, position: int) -> np.ndarray:
-    """Reads an image's photograph as [S, S, 3] bytes."""
+    """Reads an image's photograph as a square [S, S, 3] uint8 array."""
     path, is_upright = self.photo(position)
     decoding = photos.Decoding(self._size, self._rules, is_upright)
     return decoding.read(path, lambda x: photos.squash(x, self._size, self._size))
@@ -301,13 +301,13 @@ class GraphBatches(Batched[GraphBatch]):
 
 
 def numbering(names: Sequence[str]) -> graphs.Encode:
-  """Returns a function that numbers these names from 1, and any other name 0."""
+  """Returns a function that encodes labels: `names[i]` as i + 1, and others as 0."""
   numbers = {name: number for number, name in enumerate(names, 1)}
   return lambda labels: [numbers.get(label, 0) for label in labels]
 
 
 def _is_upright(image: AnnotatedImage, path: Path) -> bool:
-  """Tells whether the boxes were drawn on the photograph as its EXIF tag turns it."""
+  """Tells whether the boxes were annotated after applying the photo's EXIF rotation."""
   if not image.size:
     return False
   (width, height), (stored_width, stored_height) = image.size, photos.stored_size(path)

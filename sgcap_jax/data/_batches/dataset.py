@@ -1,4 +1,4 @@
-"""Batches from any sequence of examples, with no config and no store."""
+"""Makes batches from any sequence of examples, with no config or disk cache."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ LabelVectors = int | str | os.PathLike[str] | ArrayLike | None
 
 
 class Examples(Protocol):
-  """A list of examples, or any sequence that makes each one when it is asked for."""
+  """A list of examples, or any sequence that loads them lazily by index."""
 
   def __len__(self) -> int: ...
 
@@ -40,10 +40,10 @@ class Dataset(batching.CaptionBatches):
 
   Every example is read once at the start, and its captions and graph are kept. Features
   are read again for each batch, so a sequence that loads them on demand need not fit in
-  memory. Either all examples have features or none does, and so too for graphs.
+  memory. Features must be given for all examples or for none, and likewise graphs.
 
-  Each axis is as long as the longest example needs, so nothing is cut, unless a `max_`
-  argument sets its length. Relations are put in order of their scores.
+  Each axis is padded to the longest example, unless a `max_` argument fixes its length
+  and so may truncate. Relations are sorted by score.
 
   Args:
     examples: anything with `len` and integer indexing.
@@ -51,19 +51,20 @@ class Dataset(batching.CaptionBatches):
     labels: by default all the graphs' objects, attributes and predicates.
     tokenizer: by default the vocabulary's, or a `tokenizers.UnicodeTokenizer`.
     min_count: the default vocabulary leaves out words that are rarer than this.
-    max_length: T, the tokens of a caption with its EOS.
-    max_regions: R. An image's first regions are kept.
-    max_objects: N. The best are kept: by score, then those in a relation, then by size.
-    max_relations: E. The best are kept.
+    max_length: T, the maximum tokens per caption, including EOS.
+    max_regions: R, the maximum regions per image. The first ones are kept.
+    max_objects: N, the maximum objects per graph. The highest scores are kept. Ties go
+      to objects in a relation, and then to larger boxes.
+    max_relations: E, the maximum relations per graph. The highest scores are kept.
     label_vectors: the labels' word vectors, which the batches' graphs then carry for
-      encoders such as `models.TripleEncoder`. A width trains word2vec on the captions
-      and triples; a path reads a word2vec or GloVe file; a [len(labels), W] array is
-      used as it is; and None leaves them out.
+      encoders such as `models.TripleEncoder`. An int trains word2vec of that width on
+      the captions and triples; a path reads a word2vec or GloVe file; a
+      [len(labels), W] array is used as it is; and None leaves them out.
 
   Attributes:
-    examples: as given.
-    vocabulary: of the captions. Its length is a model's `vocab_size`.
-    labels: of the graphs. Its length is a model's `num_labels`.
+    examples: the sequence that was passed in.
+    vocabulary: the captions' vocabulary. Its length is a model's `vocab_size`.
+    labels: the graphs' vocabulary. Its length is a model's `num_labels`.
     label_vectors: [len(labels), W], or None without graphs.
 
   Example:
@@ -120,10 +121,10 @@ class Dataset(batching.CaptionBatches):
     self._keep(examples, summary, summary.shapes)
 
   def with_examples(self, examples: Examples) -> Self:
-    """Makes a dataset of other images for the same model, such as those of validation.
+    """Makes a dataset of other images for the same model, such as a validation set.
 
-    It has this one's vocabulary, labels, label vectors, limits and shapes. An axis with
-    no limit grows if one of the new examples needs it to.
+    It shares this dataset's vocabulary, labels, label vectors and padded shapes. An
+    axis without a `max_` limit grows if a new example is longer.
     """
     summary = _summarise(examples, self.vocabulary.tokenizer, self._limits)
     _check_alike("The new examples", summary.shapes, "this dataset", self._shapes)
@@ -132,7 +133,7 @@ class Dataset(batching.CaptionBatches):
     return other
 
   def load(self, index: ArrayLike | slice, epoch: np.ndarray | int = 0) -> Batch:
-    """Loads the images at these positions. One position gives a batch of one."""
+    """Loads the images with these indices. A single index gives a batch of one."""
     batch = super().load(self._positions(index))
     if batch.graph is None or self.label_vectors is None:
       return batch
@@ -188,7 +189,7 @@ class _Summary(NamedTuple):
   """What is kept in memory after one pass over the examples."""
 
   tokens: list[list[str]]  # each image's captions, tokenised and joined by spaces
-  graphs: list[Graph]  # each image's graph, cut to the limits
+  graphs: list[Graph]  # each image's graph, truncated to the `max_` limits
   shapes: Shapes
   feature_dtype: np.dtype
 
@@ -247,7 +248,7 @@ def _features_shape(example: Example) -> tuple[int, int]:
 
 
 def _fit_graph(graph: Graph, limits: Mapping[str, int], where: str) -> Graph:
-  """Checks a graph, cuts it to the limits, and puts its best relation first."""
+  """Validates a graph, truncates it to `limits`, and sorts its relations by score."""
   graph = checked_graph(graph, f"{where}: the graph's ")
   n, e = len(graph.labels), len(graph.predicates)
   max_objects, max_relations = limits.get("objects", n), limits.get("relations", e)

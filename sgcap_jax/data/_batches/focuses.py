@@ -1,4 +1,4 @@
-"""Draws each training caption's focus: an object or triple that it mentions."""
+"""Samples a focus for each training caption: one object or triple that it mentions."""
 
 import array
 import base64
@@ -17,14 +17,14 @@ from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 _CACHE_VERSION = 3  # Raise it when `caption_tuples` changes.
-_TRIPLE_WEIGHT = 4  # An object weighs 1, so about two focuses in three are triples.
+_TRIPLE_WEIGHT = 4  # Objects have sampling weight 1; about 2/3 of draws are triples.
 
 
 class CaptionTuples(NamedTuple):
-  """The objects and triples that a list of captions state, as numbers."""
+  """The objects and triples that a list of captions mention, encoded as integers."""
 
-  names: list[str]  # the distinct nouns and predicates, after an empty name at 0
-  rows: np.ndarray  # [M, 4] a caption's position, then three positions in `names`
+  names: list[str]  # the distinct nouns and predicates; index 0 is "", for padding
+  rows: np.ndarray  # [M, 4] a caption's index, then three indices into `names`
 
   @classmethod
   def parse(cls, captions: Sequence[str]) -> "CaptionTuples":
@@ -52,14 +52,14 @@ class CaptionTuples(NamedTuple):
 
 
 class Focuses:
-  """Gives some of the captions a focus, which is drawn anew in each epoch.
+  """Samples a caption's focus, an object or triple that it mentions, in each epoch.
 
   Args:
-    tuples: the captions' tuples. Those whose nouns are not in `words` are left out.
+    tuples: the captions' objects and triples. Those with unknown nouns are dropped.
     count: the number of captions.
     words: the vocabulary.
-    share: the chance that a caption gets a focus, if it states anything.
-    seed: decides the draw, together with the epoch and the caption's position.
+    share: the probability that a caption gets a focus, if it has any candidate.
+    seed: determines the samples, together with the epoch and the caption's index.
   """
 
   def __init__(
@@ -82,9 +82,11 @@ class Focuses:
     self._drawn = functools.lru_cache(4)(self._draw)
 
   def load(self, positions: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-    """Returns the [B, K, 3, L, F] focuses of the captions at these [B, K] positions.
+    """Returns the word ids of the object or triple sampled for each caption.
 
-    `epochs` has each image's epoch. The position -1 gets no focus.
+    `positions` is [B, K] caption indices, with -1 for padding. `epochs` is [B], each
+    image's epoch. The result is [B, K, 3, L, F]: subject, predicate and object, each
+    with L words in F inflected forms.
     """
     chosen = np.empty_like(positions)
     for epoch in np.unique(epochs).tolist():
@@ -92,7 +94,7 @@ class Focuses:
     return self._parts[np.arange(3), self._tuples[chosen]]
 
   def _draw(self, epoch: int) -> np.ndarray:
-    """Draws a row of `_tuples` for each caption, or -1 if it gets no focus."""
+    """Samples an object or triple per caption, as a row of `_tuples` or -1 for none."""
     totals = self._caption_weights
     coin, point = np.random.default_rng([self._seed, epoch]).random((2, len(totals)))
     places = np.cumsum(totals) - totals + np.floor(point * totals)

@@ -22,7 +22,7 @@ def random_batch(
   objects: int = 5,
   relations: int = 4,
 ) -> Batch:
-  """Makes up a batch with padding, the same on every call, to test or time a captioner.
+  """Returns a synthetic padded batch, the same on every call, for tests and timing.
 
   Words and labels follow Zipf's law, and all else is uniform. Each image has five
   captions. Its graph carries no label vectors.

@@ -1,4 +1,4 @@
-"""Finds the annotated graphs that a parser learns from, and splits them."""
+"""Finds, reads and splits the annotated graphs that train a scene-graph parser."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ _MOST_VALIDATION = 5000
 
 
 def find(root: Path, key: str) -> GraphFiles:
-  """Finds graphs for a parser in the folder `root`, which the config's `key` names."""
+  """Finds annotated graphs in the folder `root`. Errors name the config key `key`."""
   place = Place(root)
   for kind in _FORMATS:
     if not place.is_file and (paths := kind.detect(place)):
@@ -35,7 +35,7 @@ def find(root: Path, key: str) -> GraphFiles:
 
 
 def read(files: GraphFiles, issues: DataIssues) -> Annotations:
-  """Reads the graphs, and leaves out the bad records that were skipped."""
+  """Reads all the graphs into a list, dropping the images skipped as invalid."""
   annotations = graph_files.read(files, issues)
   images = [image for image in annotations.images if image.graph]
   for image in images:
@@ -51,7 +51,7 @@ def locate_photos(
   coco_root: Path | None,
   issues: DataIssues | None = None,
 ) -> dict[str, Path]:
-  """Finds each image's photograph, in the data set's folders or else in COCO's."""
+  """Returns each image's photograph by id, searching `root` and then COCO's folders."""
   by_stem = photo_files.by_stem(root / x for x in relation_datasets.PHOTO_FOLDERS)
   by_coco_id = {}
   for top in filter(None, (root, coco_root)):
@@ -72,7 +72,7 @@ def locate_photos(
 
 
 def _likeliest(paths: list[Path]) -> list[Path]:
-  """Prefers non-empty files, and then JPEGs, since a mask may have a photo's stem."""
+  """Prefers non-empty files, then JPEGs, since a mask may share a photograph's name."""
   if len(paths) > 1:
     paths = [path for path in paths if path.stat().length] or paths
   return [path for path in paths if path.suffix.lower() in (".jpg", ".jpeg")] or paths
@@ -86,10 +86,11 @@ def split(
   photos: Mapping[str, str] | None = None,
   fold: int = 0,
 ) -> dict[str, list[AnnotatedImage]]:
-  """Splits the images as their data set does, or else by a hash of their names.
+  """Splits images by their data set's official split, or else by a hash of their ids.
 
-  Copies of one image share a split. They are known by their COCO id, or by the hashes
-  in `photos`, which go by image id. Each `fold` tests on another `test_fraction`.
+  Duplicates get the same split. Two images are duplicates if they share a COCO id or a
+  hash in `photos`, which maps image ids to photograph hashes. For cross-validation,
+  each `fold` holds out a different `test_fraction` of the images.
   """
   first_names: dict[str, str] = {}
   splits: dict[str, list[AnnotatedImage]] = {name: [] for name in SPLITS}
@@ -101,10 +102,10 @@ def split(
     held_out = "test" if draw < test_fraction else "val"
     by_hash = held_out if draw < test_fraction + val_fraction else "train"
     splits[image.split or by_hash].append(image)
-  # GQA's users test on its validation images, since it has no graphs of test images.
+  # GQA publishes no test graphs, so its validation split usually serves for testing.
   if not splits["test"] and any(image.split for image in splits["val"]):
     splits["test"], splits["val"] = splits["val"], []
-  if not splits["val"]:  # VG150's users validate on the first 5,000 training images.
+  if not splits["val"]:  # As usual for VG150, validate on the first training images.
     count = min(_MOST_VALIDATION, math.ceil(val_fraction * len(splits["train"])))
     splits["val"], splits["train"] = splits["train"][:count], splits["train"][count:]
   return splits
@@ -117,7 +118,10 @@ def commonest(labels: Iterable[str], most: int) -> list[str]:
 def restrict(
   image: AnnotatedImage, classes: Collection[str], predicates: Collection[str]
 ) -> AnnotatedImage:
-  """Drops objects and relations with other labels, and puts related objects first."""
+  """Keeps only the objects in `classes` and the relations in `predicates`.
+
+  The result is sorted by score, and objects that are in a relation win ties.
+  """
   graph = graphs.select(
     image.graph,
     np.flatnonzero([label in classes for label in image.graph.labels]),

@@ -1,4 +1,4 @@
-"""Finds and reads files of scene graphs, through the table of their formats."""
+"""Detects the format of scene-graph files, and reads them with that format's reader."""
 
 from collections.abc import Iterable, Iterator
 
@@ -26,7 +26,7 @@ BENCHMARK = SceneGraphBenchmark.name
 
 
 def find(path: Path, with_attributes: bool = False) -> GraphFiles:
-  """Finds the graphs in a file, or in a folder that holds one set of them."""
+  """Detects the format and files of the graphs at `path`, which is a file or folder."""
   place = listing.Place(path)
   if place.suffix == ".npy":
     raise UserError(f"{path} is one of SGAE's files. Name the folder of its graphs.")

@@ -1,4 +1,4 @@
-"""Edits scene graphs: cuts them down, damages them on purpose, and pads them."""
+"""Truncates, pads and stacks scene graphs, and corrupts them for ablations."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,14 +15,13 @@ from sgcap_jax.structs import SceneGraph
 T = TypeVar("T")
 Encode = Callable[[Sequence[str]], list[int]]
 MOST_ATTRIBUTES = 4  # A batch has room for this many attributes of each object.
-_MOST_TRIPLES = 500_000  # Training word2vec on all of COCO's would take minutes.
+_MOST_TRIPLES = 500_000  # word2vec would take minutes on all of COCO's triples.
 
 
 def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
-  """Keeps the best objects and the best relations among them, best first.
+  """Keeps the top-scoring objects and the top relations among them, sorted by score.
 
-  Scores decide. Among equals, as in an annotated graph, objects in a relation come
-  before the others, and large ones before small ones.
+  Ties go to objects that are in a relation, and then to larger boxes.
   """
   area = _boxes.area(graph.boxes)
   is_related = np.bincount(graph.pairs.ravel(), minlength=len(area)) > 0
@@ -34,7 +33,10 @@ def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
 def select(
   graph: Graph, objects: np.ndarray, relations: np.ndarray, most: int | None = None
 ) -> Graph:
-  """Keeps these objects, and the first `most` of these relations that join them."""
+  """Returns the subgraph with these object and relation indices, in the given order.
+
+  Relations that lose an endpoint are dropped, and at most `most` relations are kept.
+  """
   position = np.full(len(graph.labels), -1, np.int32)
   position[objects] = np.arange(len(objects))
   pairs = position[graph.pairs]
@@ -51,7 +53,7 @@ def select(
 
 
 def without_repeats(graph: Graph, where: str, issues: DataIssues) -> Graph:
-  """Leaves out repeated relations, and relations of an object to itself."""
+  """Drops duplicate relations and self-relations, and notes each in `issues`."""
   kept: dict[tuple[int, str, int], int] = {}
   for i, (s, o) in enumerate(graph.pairs.tolist()):
     if s == o:
@@ -64,7 +66,10 @@ def without_repeats(graph: Graph, where: str, issues: DataIssues) -> Graph:
 
 
 def with_is_as_attributes(graph: Graph) -> Graph:
-  """Turns `stove, is, white` into an attribute, unless `white` has other relations."""
+  """Turns a relation like (stove, is, white) into the attribute "white" of "stove".
+
+  The relation stays if "white" is a subject, or is the object of another predicate.
+  """
   is_copula = np.array([name == "is" for name in graph.predicates], bool)
   in_other_relations = {*graph.pairs[:, 0], *graph.pairs[~is_copula, 1]}
   attributes = [list(words) for words in graph.attributes]
@@ -122,14 +127,14 @@ def stack(
 
 
 def all_labels(graphs: Iterable[Graph]) -> Iterator[str]:
-  """Yields the label of each object, relation and attribute, to count a vocabulary."""
+  """Yields every object, predicate and attribute label, for building a vocabulary."""
   for graph in graphs:
     yield from (*graph.labels, *graph.predicates)
     yield from (x for words in graph.attributes for x in words[:MOST_ATTRIBUTES])
 
 
 def sentences(graphs: Sequence[Graph]) -> list[list[str]]:
-  """Lists the words of each triple for word2vec, from a sample if there are many."""
+  """Returns each triple as a list of words for word2vec. Large inputs are sampled."""
   total = sum(len(graph.predicates) for graph in graphs)
   kept = graphs[:: 1 + total // _MOST_TRIPLES]
   return [" ".join(triple).split() for graph in kept for triple in graph.triples()]
@@ -138,10 +143,10 @@ def sentences(graphs: Sequence[Graph]) -> list[list[str]]:
 def corrupt(
   graphs: Sequence[Graph], shares: Mapping[str, float], seed: int
 ) -> list[Graph]:
-  """Damages graphs, to measure what a captioner takes from them.
+  """Corrupts graphs at random, to measure how much a captioner relies on them.
 
-  `shares` gives the share to damage for each of the `CORRUPTIONS`. With one seed, a
-  larger share damages everything that a smaller one does.
+  `shares` maps each key of `CORRUPTIONS` to the fraction to corrupt. For a fixed
+  `seed`, a larger fraction corrupts a superset of what a smaller one does.
   """
   for number, (kind, damage) in enumerate(CORRUPTIONS.items()):
     if shares[kind]:
@@ -155,12 +160,12 @@ def _drop_relations(graph: Graph, share: float, rng: Generator) -> Graph:
 
 
 def _rewire_relations(graph: Graph, share: float, rng: Generator) -> Graph:
-  """Moves a share of the relations to other ordered pairs of the graph's objects."""
+  """Reattaches each relation to another pair of objects, with probability `share`."""
   if (n := len(graph.labels)) < 2:
     return graph
   subjects, objects = graph.pairs.T
   chosen = rng.random(len(subjects)) < share
-  # Pairs are numbered by their subject, and then by how far after it the object comes.
+  # Number the n * (n - 1) ordered pairs, and add a random nonzero offset to each.
   old = subjects * (n - 1) + (objects - subjects - 1) % n
   new = (old + rng.integers(1, n * (n - 1), len(old))) % (n * (n - 1))
   subjects, gaps = np.divmod(new, n - 1)
@@ -169,7 +174,7 @@ def _rewire_relations(graph: Graph, share: float, rng: Generator) -> Graph:
 
 
 def _shuffle(items: Sequence[T], share: float, rng: Generator) -> list[T]:
-  """Picks a share of the items, and moves each to the place of another picked one."""
+  """Picks each item with probability `share`, and permutes the picked items."""
   positions = np.arange(len(items))
   chosen = rng.permutation(np.flatnonzero(rng.random(len(items)) < share))
   positions[chosen] = np.roll(chosen, 1)
@@ -179,7 +184,7 @@ def _shuffle(items: Sequence[T], share: float, rng: Generator) -> list[T]:
 def _swap_names(
   field: str, graphs: Sequence[Graph], share: float, rng: Generator
 ) -> Iterator[Graph]:
-  """Swaps labels or predicates among all graphs, so each stays as common as it was."""
+  """Shuffles "labels" or "predicates" across graphs, which keeps their frequencies."""
   names = iter(_shuffle([x for y in graphs for x in getattr(y, field)], share, rng))
   for graph in graphs:
     swapped: Fields = {field: [next(names) for _ in getattr(graph, field)]}

@@ -1,4 +1,4 @@
-"""Scene graphs by retrieval: the captions of similar training images vote."""
+"""Predicts an image's scene graph from the captions of similar training images."""
 
 import collections
 import dataclasses
@@ -17,26 +17,26 @@ from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._io import boxes
 from sgcap_jax.data._records import Graph, Record
 
-MOST_IMAGES = 32_768  # An index holds no more, which bounds the cost of a search.
+MOST_IMAGES = 32_768  # This cap on an index's images bounds the cost of a search.
 _NEIGHBOURS = 128
 _SHARPNESS, _RIDGE = 2.0, 0.5  # g and r in the docstring of `GraphIndex.graphs`
-# The least score of an object, an attribute and a triple, by the tuple's length.
+# Score thresholds by tuple length: 1 is an object, 2 an attribute and 3 a relation.
 _LEAST_SCORES = {1: 0.08, 2: 0.05, 3: 0.015}
 _LEAST_ATTRIBUTE_SHARE = 0.2  # An attribute needs this share of its object's score.
 _QUERIES_AT_ONCE = 256
 _IMAGES_TO_JUDGE_LANGUAGE = 2048
-Shares = Mapping[Tuple, float]  # the share of an image's captions that state each tuple
+Shares = Mapping[Tuple, float]  # the fraction of an image's captions with each tuple
 
 
 def is_english_enough(images: Sequence[Sequence[str]]) -> bool:
-  """Tells whether a third of the images, given as captions, have an English caption."""
+  """Tells whether at least a third of the caption lists include an English caption."""
   # The sample is random, since a file may alternate between its languages.
   sample = random.Random(0).sample(images, min(len(images), _IMAGES_TO_JUDGE_LANGUAGE))
   return 3 * sum(any(map(english.is_english, x)) for x in sample) >= len(sample)
 
 
 def stated(captions: Sequence[str]) -> dict[Tuple, float]:
-  """Returns the share of one image's captions that state each tuple.
+  """Maps each object, attribute and triple to the fraction of `captions` that have it.
 
   Nouns are made singular. A plural without a number gets the attribute "several".
   """
@@ -55,7 +55,7 @@ def in_singular(parts: Tuple) -> Tuple:
 
 
 def in_base_form(predicate: str) -> str:
-  """Spells a predicate as `caption_tuples` would: "sitting on" becomes "sit on"."""
+  """Lemmatises a predicate's verb: "sitting on" becomes "sit on"."""
   first, *rest = predicate.split()
   is_verb = first.endswith(("ing", "ed", "s"))
   return " ".join([(is_verb and english.verb(first)) or first, *rest])
@@ -63,17 +63,20 @@ def in_base_form(predicate: str) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GraphIndex:
-  """The features of M training images, and the tuples that their captions state.
+  """A nearest-neighbour index of M training images and their captions' tuples.
+
+  A tuple is an object, an (object, attribute) pair or a triple. Each image has one
+  entry for each tuple in its captions, stored like a sparse CSR matrix.
 
   Attributes:
     settings: the settings of the network that computed the features.
-    tuples: every tuple that is stated, in alphabetical order.
+    tuples: all distinct tuples, in alphabetical order.
     features: [M, D] each whole image's feature.
     starts: [M + 1] where each image's entries begin in `ids` and `shares`.
-    ids: each entry's position in `tuples`.
-    shares: for each entry, the share of its image's captions that state its tuple.
-    families: [M] a number that is shared by the images of one group, and by near
-      copies. It is None if every image is alone in its family.
+    ids: each entry's index into `tuples`.
+    shares: for each entry, the fraction of the image's captions that have the tuple.
+    families: [M] cluster ids. Near-duplicates share one, as do images that the data set
+      groups together. It is None if no two images share a cluster.
   """
 
   settings: Record
@@ -91,7 +94,7 @@ class GraphIndex:
     images: Sequence[tuple[np.ndarray, Shares]],
     families: np.ndarray | None = None,
   ) -> "GraphIndex":
-    """Builds an index from each image's features and its tuples' shares."""
+    """Builds an index from one (feature, caption fraction by tuple) pair per image."""
     tuples = sorted({x for _, shares in images for x in shares})
     ids = {x: number for number, x in enumerate(tuples)}
     entries = [(ids[x], shares[x]) for _, shares in images for x in sorted(shares)]
@@ -106,7 +109,7 @@ class GraphIndex:
     )
 
   def first(self, count: int) -> "GraphIndex":
-    """Keeps only the first `count` images, and only the tuples that they state."""
+    """Returns an index of only the first `count` images and their captions' tuples."""
     if count >= len(self.features):
       return self
     end = self.starts[count]
@@ -139,21 +142,23 @@ class GraphIndex:
     return hashlib.sha256(self.to_bytes()).hexdigest()[:24]
 
   def rows_of(self, features: Iterable[np.ndarray]) -> np.ndarray:
-    """Finds the index's rows whose features exactly equal one of these."""
+    """Returns the indices of the images whose feature equals one of `features`."""
     keys = (x.astype(np.float16).tobytes() for x in features)
     return np.array([row for key in keys for row in self._rows.get(key, ())], int)
 
   def graphs(
     self, features: np.ndarray, barred: Sequence[np.ndarray] = ()
   ) -> Iterator[Graph]:
-    """Yields a graph for each of [Q, D] images, by the votes of its neighbours.
+    """Predicts a graph for each of the [Q, D] `features` from its nearest neighbours.
 
-    Copies of an image do not vote for it. Nor does the family of its nearest copy, nor
-    the rows that `barred` lists for it.
+    To keep a query's own captions from leaking in, the neighbours exclude its
+    near-duplicates, the cluster of the closest such duplicate, and the rows
+    `barred[q]` for query q.
 
-    A tuple's score estimates the share of the image's captions that would state it, by
-    kernel ridge regression on its nearest neighbours: with K_ij = exp(g (cos_ij - 1))
-    among them and k_i to the image, their votes have the weights (K + r I)^-1 k.
+    A tuple's score estimates the fraction of the query's captions that would contain
+    it, by kernel ridge regression. The neighbours have the weights (K + r I)^-1 k,
+    where K_ij = exp(g (cos_ij - 1)) compares neighbours, and k is the same kernel
+    between each neighbour and the query.
     """
     for start in range(0, len(features), _QUERIES_AT_ONCE):
       queries = self._normalised(features[start : start + _QUERIES_AT_ONCE])
@@ -174,13 +179,16 @@ class GraphIndex:
         yield _make_graph(self._votes(rows, weights))
 
   def _votes(self, rows: np.ndarray, weights: np.ndarray) -> dict[Tuple, float]:
-    """Sums these rows' weighted votes. Returns the tuples that pass, best first."""
+    """Scores tuples by a weighted sum over the neighbour images `rows`.
+
+    Returns the tuples that reach their score threshold, highest first.
+    """
     firsts, counts = self.starts[rows], self.starts[rows + 1] - self.starts[rows]
     entries = np.repeat(firsts - np.cumsum(counts) + counts, counts)
     entries += np.arange(len(entries))
     ids, which = np.unique(self.ids[entries], return_inverse=True)
     scores = np.bincount(which, self.shares[entries] * np.repeat(weights, counts))
-    # Among a full set of neighbours, a tuple that only one states is probably noise.
+    # With all `_NEIGHBOURS` present, a tuple found in just one of them is likely noise.
     is_shared = np.bincount(which) > (len(rows) == _NEIGHBOURS)
     kept = np.flatnonzero(is_shared & (scores >= self._least_scores[ids]))
     kept = kept[np.argsort(-scores[kept], kind="stable")]
@@ -188,9 +196,9 @@ class GraphIndex:
 
   @functools.cached_property
   def _copy_cosine(self) -> float:
-    """The least cosine at which an image counts as a copy, perhaps a resized one.
+    """The cosine similarity from which two images count as near-duplicates.
 
-    It is 0.9, but nearer to 1 where distinct images are themselves much alike.
+    It is 0.9, or higher in a data set whose distinct images are very similar.
     """
     rows = np.arange(0, len(self._keys), 1 + len(self._keys) // _QUERIES_AT_ONCE)
     cosines = self._keys[rows] @ self._keys.T
@@ -234,7 +242,10 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _make_graph(scores: Mapping[Tuple, float]) -> Graph:
-  """Makes a graph of tuples, which come best first. A pair keeps its best relation."""
+  """Builds a graph from scored objects, attributes and triples, sorted best first.
+
+  Each pair of objects keeps only its highest-scoring relation.
+  """
   positions = {x[0]: i for i, x in enumerate(x for x in scores if len(x) == 1)}
   attributes: list[list[str]] = [[] for _ in positions]
   relations: dict[frozenset[str], Tuple] = {}

@@ -1,11 +1,11 @@
-"""Finds the files that show one photograph, perhaps cropped, resized or saved again.
+"""Finds near-duplicate photographs, such as cropped, resized or re-encoded copies.
 
-Only pixels are read, so the answer does not depend on a backbone. Each picture is
-shrunk, and warped onto the few whose colours and layout are most like its own. A plain
-drawing counts as a copy only of a picture that shrinks to the same pixels.
+The search uses only pixels, so it does not depend on any network. Each picture is
+shrunk, and aligned with the few pictures closest to it in colour and layout. Simple
+drawings count as duplicates only if their shrunken pixels are identical.
 
-A warp is [2, 2]: for the vertical and then the horizontal axis, the stretch and the
-shift that take a place in one picture to its place in another. Places run from -1 to 1.
+A warp is a [2, 2] array that aligns two pictures. It holds (stretch, shift) for the
+vertical and then the horizontal axis, in coordinates that run from -1 to 1.
 """
 
 import collections
@@ -29,15 +29,15 @@ from sgcap_jax.data._store import digests
 _log = logging.getLogger(__name__)
 _BILINEAR = Image.Resampling.BILINEAR
 _SIZE, _THUMBNAIL_SIZE = (64, 64), (16, 16)
-# A picture is compared with this many others, whose signatures are at most this far.
+# Each picture is compared with this many nearest neighbours, within this distance.
 _CANDIDATES, _MOST_DISTANCE = 6, 0.45
 _SIGNATURE_WIDTH = 20
 _AT_ONCE = 256
-_FLAT = 6  # Pixels that differ by this many levels of 255 count as one colour.
+_FLAT = 6  # Pixel values (0-255) that differ by at most this count as one colour.
 _MOST_STRETCH, _MOST_SHIFT = 0.4, 0.4
-_DAMPING = 100  # This keeps the fit stable along an axis that has no edges.
+_DAMPING = 100  # This keeps alignment stable along an axis that has no edges.
 _MOST_ROUGH_ERROR = 0.35  # as a share of the thumbnail's standard deviation
-# Copies may differ by `_NOISE` levels of 255, plus what a shift of `_SLIP` pixels does.
+# Duplicates may differ by `_NOISE` (of 255), and be misaligned by `_SLIP` pixels.
 _NOISE, _SLIP = 5.0, 0.3
 _MARGIN = 1 / 16  # Blurring distorts a picture's edges, so they are not compared.
 _MOST_GAIN = 0.1  # A copy may be brighter or darker by this share.
@@ -46,7 +46,7 @@ Load = Callable[[int], Picture]
 
 
 def find(paths: Mapping[str, Path], data_dir: Path) -> list[list[str]]:
-  """Finds the sets of image ids that show one photograph, and returns them sorted."""
+  """Returns sorted groups of the ids whose photographs are near-duplicates."""
   hashes = digests.of_many(list(paths.values()), data_dir)
   by_bytes = collections.defaultdict(list)
   for image_id, digest in zip(paths, hashes, strict=True):
@@ -70,7 +70,7 @@ def find(paths: Mapping[str, Path], data_dir: Path) -> list[list[str]]:
 
 
 def pixel_hashes(files: Mapping[str, Path], data_dir: Path) -> dict[str, str]:
-  """Maps each file's hash to a hash of its pixels, which a lossless copy shares."""
+  """Hashes each file's decoded pixels, so lossless re-encodings get the same hash."""
 
   def hash_pixels(image: Image.Image) -> str:
     content = image.size, hashlib.sha256(image.tobytes()).digest()
@@ -90,7 +90,7 @@ def shrink(image: Image.Image) -> np.ndarray:
 
 
 def find_in_pictures(count: int, load: Load) -> list[list[int]]:
-  """Groups the positions of `count` pictures that a chain of near copies joins."""
+  """Returns groups of indices of near-duplicate pictures. Grouping is transitive."""
   sets = DisjointSet(range(count))
   firsts: dict[bytes, int] = {}
   thumbnails = np.zeros((count, *_THUMBNAIL_SIZE), np.uint8)
@@ -112,7 +112,7 @@ def find_in_pictures(count: int, load: Load) -> list[list[int]]:
 
 
 def _load_all(count: int, load: Load) -> Iterator[tuple[int, bytes, np.ndarray]]:
-  """Yields the position, the hash and the pixels of each readable picture."""
+  """Yields the index, hash and pixels of each readable picture."""
   with concurrent.futures.ThreadPoolExecutor(4) as pool:
     for start in range(0, count, _AT_ONCE):
       batch = range(start, min(start + _AT_ONCE, count))
@@ -128,7 +128,7 @@ def _merge_near_copies(
   thumbnails: np.ndarray,
   load: Load,
 ) -> None:
-  """Compares the pictures at `positions`, and merges the sets of near copies."""
+  """Compares the pictures with indices `positions`, and merges duplicates in `sets`."""
   searched = asking = positions
   while len(asking):
     pairs = _candidates(signatures, searched, asking)
@@ -140,8 +140,8 @@ def _merge_near_copies(
         if not sets.connected(a, b) and _agree(load(a), load(b), warp):
           sets.merge(a, b)
           grown.add(a)
-    # In a large set of copies, the nearest neighbours are all in that same set. So the
-    # search is repeated with one picture from each set, for the sets that have grown.
+    # A large group of duplicates fills its members' neighbour lists and hides further
+    # matches. So search again for each group that grew, with one picture per group.
     delegates = {sets[x]: x for x in searched.tolist()}
     searched = np.array([*delegates.values()])
     asking = np.unique([delegates[sets[x]] for x in grown])
@@ -172,7 +172,7 @@ def _is_plain(picture: np.ndarray) -> bool:
 
 
 def _signature(picture: np.ndarray) -> np.ndarray:
-  """Joins a histogram of colours, which a shift hardly changes, to a blurred layout."""
+  """Returns a descriptor for neighbour search: a colour histogram and a 4x4 layout."""
   pixels = picture.astype(np.float32) / 255
   sample = pixels[::2, ::2].reshape(-1, 3).T
   levels = np.linspace(0, 1, 4, dtype=np.float32)[:, None, None]
@@ -186,7 +186,7 @@ def _signature(picture: np.ndarray) -> np.ndarray:
 
 
 def _principal_components(signatures: np.ndarray) -> np.ndarray:
-  """Narrows the signatures, since a k-d tree is quick only in few dimensions."""
+  """Reduces the descriptors by PCA, since a k-d tree is fast only in few dimensions."""
   signatures -= signatures.mean(axis=0)
   axes = np.linalg.eigh(signatures.T @ signatures).eigenvectors
   return signatures @ axes[:, -_SIGNATURE_WIDTH:]
@@ -195,7 +195,7 @@ def _principal_components(signatures: np.ndarray) -> np.ndarray:
 def _candidates(
   signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray
 ) -> np.ndarray:
-  """Pairs each `asking` position with the nearest `searched` ones. Returns [P, 2]."""
+  """Returns [P, 2] index pairs: each of `asking` with its neighbours in `searched`."""
   _, nearest = KDTree(signatures[searched]).query(
     signatures[asking], 1 + _CANDIDATES, eps=1, distance_upper_bound=_MOST_DISTANCE
   )
@@ -207,7 +207,10 @@ def _candidates(
 def _align_roughly(
   firsts: np.ndarray, seconds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-  """Fits warps to P pairs of thumbnails, and marks the pairs worth a closer look."""
+  """Aligns P pairs of thumbnails by stretching and shifting each axis.
+
+  Returns the [P, 2, 2] alignments, and a mask of the pairs that may be duplicates.
+  """
   warps = np.zeros((len(firsts), 2, 2), np.float32)
   for blur in (1.2, 0.5):
     a, b = _blurred(firsts, blur), _blurred(seconds, blur)
@@ -218,7 +221,7 @@ def _align_roughly(
 
 
 def _agree(first: Picture, second: Picture, warp: np.ndarray) -> bool:
-  """Refines a rough warp, and tells whether two pictures then match everywhere."""
+  """Refines the rough alignment `warp`, and tells whether the pictures then match."""
   if first is None or second is None:  # The file has changed since it was first read.
     return False
   a, b = _planes(first), _planes(second)
@@ -232,7 +235,7 @@ def _agree(first: Picture, second: Picture, warp: np.ndarray) -> bool:
 
 
 def _planes(picture: np.ndarray) -> np.ndarray:
-  """Splits a picture into brightness and colour. JPEG blurs colour, so it is halved."""
+  """Returns blurred Y, Cb and Cr planes. Chroma is halved, since JPEG degrades it."""
   planes = np.moveaxis(np.asarray(Image.fromarray(picture).convert("YCbCr")), 2, 0)
   return np.concatenate([_blurred(planes[:1], 1), _blurred(planes[1:], 2) / 2])
 
@@ -250,7 +253,7 @@ def _places(side: int) -> np.ndarray:
 def _warp_errors(
   a: np.ndarray, b: np.ndarray, warps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-  """Warps the [P, S, S] planes `b` onto `a`. Returns their difference and overlap."""
+  """Warps the [P, S, S] images `b` onto `a`. Returns (difference, overlap mask)."""
   side = a.shape[1]
   places = _places(side)
   moved = places * (1 + warps[..., :1]) + warps[..., 1:]
@@ -264,7 +267,7 @@ def _warp_errors(
 def _fit_warps(
   a: np.ndarray, b: np.ndarray, warps: np.ndarray, steps: int
 ) -> np.ndarray:
-  """Improves the warps by Gauss-Newton steps (Lucas and Kanade 1981)."""
+  """Refines `warps` to align `b` with `a`, by Gauss-Newton (Lucas and Kanade 1981)."""
   count, side, _ = a.shape
   places = _places(side)
   down, across = np.gradient(a, 2 / side, axis=(1, 2))

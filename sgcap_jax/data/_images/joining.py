@@ -1,7 +1,7 @@
-"""Matches the records of regions and graphs to the images that have captions.
+"""Matches entries in feature and graph files to the images in the caption files.
 
-A record may name its image in several ways: by id, file name, stem, COCO id or
-Karpathy's imgid.
+An entry may identify its image by id, file name, file stem, COCO id, or the `imgid` of
+Karpathy's split files. Each of these is a kind of key.
 """
 
 import functools
@@ -17,14 +17,14 @@ from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-Keys = dict[str, str | None]  # a record's names for its image, by the kind of key
-# A second kind of key is checked too, if it matches over this share as many images.
+Keys = dict[str, str | None]  # an image's identifiers, such as {"coco_id": "42"}
+# Two kinds of key must agree if one matches over this fraction of the other's images.
 _RIVAL_SHARE = 0.5
 _JOIN_BY = {"stem": "file_name"}  # Users choose stems with join_by=file_name.
 
 
 def keys_of_name(name: str, file_name: str | None = None) -> Keys:
-  """Returns the keys of a name that may be of any kind: an id or a file name."""
+  """Returns `name` read as each kind of identifier: id, file name, COCO id, imgid."""
   plain = names.id_of_photo(name)
   return {
     "id": names.canonical_id(name),
@@ -35,7 +35,10 @@ def keys_of_name(name: str, file_name: str | None = None) -> Keys:
 
 
 def keys_of(image: AnnotatedImage) -> Keys:
-  """Returns the keys of a graph's image. A Visual Genome id is not taken for COCO's."""
+  """Returns the identifiers by which a graph's image can be matched to its captions.
+
+  A Visual Genome id is left out, since it could be mistaken for a COCO id.
+  """
   if image.has_any_id:
     return keys_of_name(image.image_id, image.file_name)
   if image.file_name:
@@ -60,7 +63,7 @@ class Join:
         "imgid": image["imgid"],
       }.items():
         known = self._ids.setdefault(way, {})
-        if key:  # A name that two images share finds neither.
+        if key:  # A key shared by two images is ambiguous, so it maps to None.
           known[key] = None if key in known else image_id
 
   @functools.cached_property
@@ -72,7 +75,7 @@ class Join:
     return digests.of_value([self._ids, self._files])
 
   def lookup(self, keys: Keys) -> dict[str, str]:
-    """Returns the id of the image that each key finds, for the keys that find one."""
+    """Maps each kind of key in `keys` to the id of the image it matches, if any."""
     results = ((way, self._find(way, key)) for way, key in keys.items() if key)
     return {way: image_id for way, image_id in results if image_id}
 
@@ -82,16 +85,17 @@ class Join:
     alike = self._by_path.named(key) or self._by_path.named(names.without_suffix(key))
     if len(alike) != 1:
       return None
-    # Visual Genome's 7.jpg is not COCO's 000000000007.jpg.
+    # Do not match Visual Genome's 7.jpg to COCO's 000000000007.jpg, another image.
     is_other = names.has_suffix(key) and not names.coco_id(key)
     return None if is_other and names.coco_id(self._files[alike[0]]) else alike[0]
 
   def match(
     self, records: Iterable[tuple[Keys, T]], what: str, join_by: str = "auto"
   ) -> dict[str, list[T]]:
-    """Groups records by the image that they match, using one kind of key for all.
+    """Groups `records` by the id of the captioned image that their keys match.
 
-    That kind is `join_by`, or with "auto" the one that matches the most images.
+    All are matched by the same kind of key, `join_by`. "auto" picks the kind that
+    matches the most images. `what` is "regions" or "graphs", for messages.
     """
     ways: dict[str, dict[str, list[T]]] = {}
     has_other_imgids = False
@@ -120,9 +124,10 @@ class Join:
 def richest(
   image_id: str, candidates: list[AnnotatedImage], issues: DataIssues
 ) -> AnnotatedImage | None:
-  """Chooses, among one image's graphs, the one with the most relations.
+  """Returns the graph with the most relations among one image's `candidates`.
 
-  Visual Genome has some of COCO's photographs twice. Any other repeat is refused.
+  Visual Genome lists some COCO images twice, so such duplicates are allowed. Any other
+  duplicate is reported as an error.
   """
   if not (usable := [image for image in candidates if image.graph]):
     why = f"Image {image_id} has only a bad graph, in {candidates[0].where}."
@@ -140,7 +145,7 @@ def richest(
 def _check_agree(
   ways: Mapping[str, Mapping[str, list[T]]], best: str, what: str
 ) -> None:
-  """Raises if two kinds of key, such as id and file name, pair records differently."""
+  """Raises if two kinds of key, such as id and file name, match different images."""
   owners = {id(record): i for i, records in ways[best].items() for record in records}
   for way in (way for way in ways if len(ways[way]) > _RIVAL_SHARE * len(ways[best])):
     for image_id, records in ways[way].items():

@@ -20,8 +20,8 @@ from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
 
 T = TypeVar("T")
-DRAWING = (".graph.png", ".graph.svg")  # The graphs that we draw have these endings.
-# These formats often lie beside a JPEG, so they are never matched to a caption.
+DRAWING = (".graph.png", ".graph.svg")  # the suffixes of rendered scene graphs
+# Such files often duplicate a JPEG of the same name, so captions never match them.
 _OTHER_PICTURES = names.RAW_SUFFIXES | {
   *(".hif", ".pnm", ".pbm", ".tga", ".psd", ".j2k", ".dcm", ".exr", ".hdr", ".svg"),
 }
@@ -36,7 +36,7 @@ _WHY_PHOTOS_ARE_NEEDED = (
   "regions.files. Put them under data.root, or do without by setting both "
   "regions.source and graphs.source to files or none."
 )
-Images = Mapping[str, Record]  # the records of the captions store, by image id
+Images = Mapping[str, Record]  # each image's captions, file name and split, by image id
 
 
 def _is_photo(path: Path, suffixes: Collection[str] = names.PHOTO_SUFFIXES) -> bool:
@@ -51,7 +51,7 @@ def _is_picture(path: Path) -> bool:
 def expand(path: Path) -> list[Path]:
   """Lists the pictures under a folder, or the path itself if there are none.
 
-  Raw files and unreadable subfolders are listed too, so that each gets an error.
+  Camera RAW files and unreadable subfolders are included, so they are reported later.
   """
   if storage.is_remote(path):
     listed = storage.files_under(path)
@@ -73,7 +73,7 @@ def expand(path: Path) -> list[Path]:
 
 
 def by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
-  """Groups the photographs in these folders by stem, with any in TFDS's shards."""
+  """Groups the photographs in `folders` by file stem, including any in TFDS shards."""
   paths: dict[str, list[Path]] = {}
   for folder in dict.fromkeys(folders):
     files = [*tfds_coco.photos(folder), *storage.children(folder)]
@@ -94,7 +94,7 @@ def search(
   """Looks for each image's photograph under `root`. `data_dir` caches files' hashes.
 
   Returns:
-    The photographs that were found, and a message for each other image, both by id.
+    Two dicts by image id: the paths found, and an error message for each other image.
   """
   folders = sorted(usual_folders(root), key=lambda folder: folder != root)
   is_file = storage.file_finder()
@@ -128,7 +128,7 @@ def search(
 def _search_elsewhere(
   root: Path, file_names: Mapping[str, str], data_dir: Path | None
 ) -> tuple[dict[str, Path], dict[str, str]]:
-  """Looks in TFDS's shards, then in every subfolder, then in Visual Genome's copies."""
+  """Finds photographs in TFDS shards, any subfolder, or Visual Genome's COCO images."""
   packed = {path.stem: path for path in tfds_coco.photos(root)}
   stems = {image_id: names.stem(name) for image_id, name in file_names.items()}
   paths = {image_id: packed[stem] for image_id, stem in stems.items() if stem in packed}
@@ -150,8 +150,8 @@ def _search_elsewhere(
   differing = ambiguous(namesakes, data_dir)
   for image_id, alike in namesakes.items():
     name = missing[image_id]
-    # An archive that was unpacked into itself leaves copies in folders of the same
-    # names, which are no conflict. Files in other folders are.
+    # Identical files in val/ and val/val/ come from unpacking twice, and are accepted.
+    # Files with the same name in differently named folders are ambiguous.
     if image_id in differing or len({frozenset(x.parent.parts) for x in alike}) > 1:
       problems[image_id] = f"{name} could be any of {some(alike)}. Give its folder too."
     elif path := next(iter(alike), genome_copies.get(image_id)):
@@ -164,7 +164,7 @@ def _search_elsewhere(
 def ambiguous(
   candidates: Mapping[str, Sequence[Path]], data_dir: Path | None
 ) -> dict[str, str]:
-  """Returns a message for each image whose candidate files differ in content."""
+  """Returns an error message for each image whose candidate files differ in content."""
   several = {
     image_id: files
     for image_id, files in candidates.items()
@@ -187,7 +187,10 @@ def locate(
   issues: DataIssues,
   data_dir: Path | None = None,
 ) -> dict[str, Path]:
-  """Finds the photographs of the images in `source`, and refuses images without."""
+  """Returns each image's photograph by id. A missing one raises, or is skipped.
+
+  `issues` decides which. `source` names the caption file in error messages.
+  """
   paths, problems = search(root, images, data_dir)
   if problems and not (issues.skips and paths):
     examples = itertools.islice(dict.fromkeys(problems.values()), 5 if paths else 2)
@@ -229,7 +232,7 @@ def readable(
 def fingerprints(
   paths: Sequence[Path], data_dir: Path, decoding: photos.Decoding
 ) -> list[str]:
-  """Hashes each photograph, and appends how its decoding reduces or scales it."""
+  """Returns a cache key per photograph: its hash, plus how `decoding` rescales it."""
   hashes = digests.of_many(paths, data_dir)
   key = ["marks", vars(decoding), hashes]
   notes = _map_and_cache(decoding.describe, paths, data_dir, key)

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._io import names, packed_photos
 
-Image.init()  # Pillow's formats register first, or AVIF files could be taken for HEIF.
+Image.init()  # Register Pillow's formats first, or the HEIF plugin may take AVIF files.
 READS_HEIF = importlib.util.find_spec("pillow_heif") is not None
 if READS_HEIF:
   import pillow_heif
@@ -26,7 +26,7 @@ if READS_HEIF:
   )
 
 T = TypeVar("T")
-# The turn that each EXIF orientation asks for. Pillow's own `exif_transpose` is not
+# The flip or rotation for each EXIF orientation. Pillow's `exif_transpose` is not
 # used, since it fails if any other tag has the wrong type.
 _TURNS = {
   2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,15 +39,15 @@ _TURNS = {
 }
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _LEAST_SIDE = 1024  # No JPEG is reduced below this size, whatever the network.
-# Photographs of over this many pixels are decoded by these few threads, to bound the
-# memory. A lock would not do, since the allocator keeps freed memory for each thread.
+# Each pool decodes the photographs with more pixels than its key, to bound memory use.
+# A lock would not be enough, since the allocator keeps freed memory for each thread.
 _DECODERS = {
   16_000_000: concurrent.futures.ThreadPoolExecutor(1),
   4_000_000: concurrent.futures.ThreadPoolExecutor(4),
 }
 _NATIVE_BYTE_ORDER = "L" if sys.byteorder == "little" else "B"
 _WHITE_IS_ZERO = 0
-# The values of `data.deep_pixels`, and what each adds to a photograph's fingerprint.
+# Maps each choice of `data.deep_pixels` to a suffix for a 16-bit photo's cache key.
 DEEP_PIXEL_RULES = {
   "robust": " scaled to the bits of most values",
   "extremes": " scaled to its bits",
@@ -63,7 +63,7 @@ class Photo(NamedTuple):
 
 
 class PixelRules(NamedTuple):
-  """The settings that decide a model's pixels, and are therefore stored with it.
+  """Image-decoding settings. They affect a model's input, so they are saved with it.
 
   Attributes:
     deep_pixels: how 16-bit values become 8-bit ones; one of `DEEP_PIXEL_RULES`.
@@ -82,10 +82,10 @@ class Decoding:
   """The options with which files are decoded to pixels.
 
   Attributes:
-    side: the longest side that a network takes. A JPEG is decoded at a half, a quarter
-      or an eighth of its size, if both its sides stay this long. None keeps it whole.
+    side: the network's input size. A JPEG is decoded at 1/2, 1/4 or 1/8 scale if both
+      sides stay at least this long. None always decodes at full size.
     rules: the `PixelRules` of the model that the pixels are for.
-    turn: whether to follow the EXIF orientation.
+    turn: whether to apply the EXIF orientation.
   """
 
   side: int | None = None
@@ -96,11 +96,11 @@ class Decoding:
     return self.decode(path, lambda photo: photo)
 
   def read(self, path: Path, shrink: Callable[[Image.Image], T]) -> T:
-    """Decodes a file and applies `shrink`, so few large images are held at once."""
+    """Returns `shrink(image)` for a file, so the full-size image is freed at once."""
     return self.decode(path, lambda photo: shrink(photo.image))
 
   def describe(self, path: Path) -> str:
-    """Describes how decoding will scale or reduce a file, for its fingerprint."""
+    """Returns a cache-key suffix that says how a file is rescaled, like " at 1/2"."""
     with contextlib.suppress(UserError), _opened(path) as stored:
       if _is_deep(stored):
         return DEEP_PIXEL_RULES[self.rules.deep_pixels]
@@ -117,7 +117,7 @@ class Decoding:
     return round(width / stored.width)
 
   def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
-    """Decodes a file and applies `use`. Large files wait for a decoding thread."""
+    """Returns `use(photo)` for a file. Large files are decoded in a small pool."""
     refuse_raw(path)
     with _opened(path) as stored:
       width, height = stored.size
@@ -145,7 +145,7 @@ def load(
 
 
 def refuse_raw(path: Path) -> None:
-  """Refuses a camera's raw file, of which Pillow would read only the thumbnail."""
+  """Raises for a camera RAW file, since Pillow would read only its thumbnail."""
   if path.suffix.lower() in names.RAW_SUFFIXES:
     raise UserError(
       f"Cannot read the photograph {path}: it is a camera's raw file. Export it as a "
@@ -154,14 +154,14 @@ def refuse_raw(path: Path) -> None:
 
 
 def stored_size(path: Path) -> list[float]:
-  """Reads the size before any turn by the EXIF tag, which annotators ignore."""
+  """Returns (width, height) without EXIF rotation, as annotations usually assume."""
   with _opened(path) as stored:
     return list(stored.size)
 
 
 def lies_on_its_side(path: Path) -> bool:
   with _opened(path) as stored:
-    # HEIF's decoder turns the image itself, and notes the orientation here.
+    # The HEIF decoder applies the rotation itself, and saves the original tag here.
     original = stored.info.get("original_orientation")
     return (original or _orientation(stored)) in _ON_ITS_SIDE
 
@@ -184,9 +184,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def upright(
   stored: Image.Image, turn: bool = True, rules: PixelRules = DEFAULT_RULES
 ) -> Image.Image:
-  """Returns the image as a viewer shows it: turned by EXIF, on white, in 8-bit RGB."""
+  """Converts an image to 8-bit RGB on white, applying its EXIF rotation if `turn`."""
   image = _to_8_bits(stored, rules.deep_pixels)
-  stored.load()  # A TIFF is turned as it loads, and then loses its tag.
+  stored.load()  # Loading a TIFF applies its rotation and removes the EXIF tag.
   if image.mode in ("I", "F"):
     raise UserError("32-bit pixels have no standard range; save it with 8 or 16 bits")
   if image.has_transparency_data:
@@ -196,7 +196,7 @@ def upright(
   image = image if how is None else image.transpose(how)
   if image is stored or image.mode != "RGB":
     image = image.convert("RGB")
-  image.info = {}  # With its EXIF tag, the image could be turned a second time.
+  image.info = {}  # Drop the EXIF tag, so that the image is not rotated twice.
   return image
 
 
@@ -205,7 +205,7 @@ def _orientation(stored: Image.Image) -> int:
 
 
 def as_image(photo: object) -> Image.Image:
-  """Converts an array of bytes to a Pillow image, unless it already is one."""
+  """Converts a uint8 array to a Pillow image. A Pillow image is returned unchanged."""
   if isinstance(photo, Image.Image):
     return photo
   array = np.asarray(photo)
@@ -219,22 +219,22 @@ def as_image(photo: object) -> Image.Image:
 
 
 def squash(image: Image.Image, height: int, width: int) -> np.ndarray:
-  """Resizes an image to [height, width, 3] bytes, whatever its aspect ratio."""
+  """Resizes an image to a [height, width, 3] uint8 array, ignoring its aspect ratio."""
   return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
 
 
 def _is_deep(stored: Image.Image) -> bool:
-  """Tells whether an image's header gives more than 8 bits to a channel."""
+  """Tells whether an image has more than 8 bits per channel, going by its header."""
   is_signed = stored.mode == "I" and _tag(stored, ExifTags.Base.BitsPerSample) == (16,)
   return is_signed or _is_unsigned_grey(stored) or _colour_layout(stored) is not None
 
 
 def _to_8_bits(stored: Image.Image, rule: str) -> Image.Image:
-  """Scales a picture to 8 bits, by one of the `DEEP_PIXEL_RULES`.
+  """Converts a 16-bit image to 8 bits. `rule` is "extremes", "robust" or "full".
 
   Scanners and scientific cameras store 8 to 14 bits in a 16-bit file, and seldom say
   so. Therefore "extremes" scales by the fewest bits, 8 or more, that hold all values.
-  "robust" does the same without stray values, and "full" scales by all 16 bits.
+  "robust" does the same but ignores outliers, and "full" scales by all 16 bits.
   """
   if rule == "full" and _is_unsigned_grey(stored):
     return Image.fromarray((np.asarray(stored) >> 8).astype(np.uint8))
@@ -258,10 +258,10 @@ def _to_8_bits(stored: Image.Image, rule: str) -> Image.Image:
 
 
 def _robust_range(light: np.ndarray) -> tuple[int, int]:
-  """Finds the lowest and highest value, without dead pixels and burnt-in labels.
+  """Returns the minimum and maximum, ignoring outliers like dead pixels or text.
 
-  Values at the limits of 16 bits are ignored if they are few. So is the outermost
-  thousandth of the others, at either end.
+  Saturated 16-bit values are ignored if they are rare. The lowest and highest 0.1% of
+  the remaining values are ignored too.
   """
   step = 1 + math.isqrt(light.size // _SAMPLED_VALUES)
   sample = np.sort(light[::step, ::step], axis=None)
@@ -282,7 +282,7 @@ def _is_unsigned_grey(stored: Image.Image) -> bool:
 
 
 def _colour_layout(stored: Image.Image) -> tuple[str, str] | None:
-  """Returns the channels and byte order of undecoded 16-bit colours, or else None."""
+  """Returns (channels, byte order) of an unloaded 16-bit colour image, or else None."""
   if stored.format not in ("PNG", "TIFF", "PPM") or not getattr(stored, "tile", None):
     return None
   assert isinstance(stored, ImageFile.ImageFile)
@@ -299,7 +299,10 @@ def _colour_layout(stored: Image.Image) -> tuple[str, str] | None:
 def _decode_16_bit_colours(
   stored: Image.Image, channels: str, order: str
 ) -> np.ndarray:
-  """Decodes once in each byte order, since Pillow keeps only a value's high byte."""
+  """Decodes a 16-bit colour image to uint16.
+
+  Pillow keeps only each value's high byte, so the file is decoded in both byte orders.
+  """
   if channels == "LA":
     return _decode_as(stored, "RGBA").view(">u2")[..., [0, 0, 0, 1]].astype(np.uint16)
   values = _decode_as(stored, f"{channels};16{order}").astype(np.uint16)

@@ -14,7 +14,7 @@ Sizes = dict[str, list[float]]
 
 
 def known(images: photo_files.Images, root: Path | None, data_dir: Path) -> Sizes:
-  """Takes sizes from the captions' file, or else COCO's annotations or the photos."""
+  """Returns image sizes from the captions, else COCO's annotations, else the photos."""
   sizes = {i: x["size"].tolist() for i, x in images.items() if len(x["size"])}
   if len(sizes) < len(images) and (files := caption_files.coco_annotations(root)):
     key = ["sizes", digests.of_files(files, data_dir)]
@@ -45,10 +45,10 @@ def _read_annotated_sizes(files: list[Path]) -> Sizes:
 
 
 def measured(paths: dict[str, Path]) -> Sizes:
-  """Reads the photographs' sizes, but not of those that EXIF turns on their side."""
+  """Reads each photograph's (width, height), unless EXIF rotates it by 90 degrees."""
   sizes = {}
   for image_id, path in paths.items():
-    with contextlib.suppress(UserError):  # A missing size is reported where needed.
+    with contextlib.suppress(UserError):  # `look_up` reports a missing size later.
       if not photos.lies_on_its_side(path):
         sizes[image_id] = photos.stored_size(path)
   return sizes

@@ -1,1 +1,1 @@
-"""Prepared data on disk, keyed by a fingerprint of its inputs."""
+"""The on-disk cache of prepared data, keyed by a hash of its settings and inputs."""

@@ -1,7 +1,7 @@
-"""The fields of each kind of store, and the encoding and reading of its records.
+"""The schemas of cached captions, regions and graphs, and their serialisation.
 
-The builders describe the stores to TFDS, without TensorFlow. Records are encoded and
-read here, since that is several times as fast as in TFDS.
+The builder classes declare the schemas to TFDS, without TensorFlow. This module encodes
+and decodes the records itself, which is several times faster than TFDS.
 """
 
 # TFDS has no types, so mypy does not know `skip_registration`.
@@ -30,7 +30,7 @@ _MOST_OPEN_SHARDS = os.sysconf("SC_OPEN_MAX") // 2
 
 
 def data_dir(chosen: str | None) -> Path:
-  """Returns the folder of the stores: the chosen one, or else TFDS's default."""
+  """Returns the folder for prepared data: `chosen`, or else TFDS's default."""
   return Path(chosen or tfds.core.constants.get_default_data_dir())
 
 
@@ -44,14 +44,14 @@ def _texts() -> Feature:
 
 class _Info(tfds.core.DatasetInfo):
   def read_from_directory(self, *args: object, **kwargs: object) -> None:
-    """Ignores the stored description, so that a damaged one cannot stop a run."""
+    """Skips loading `dataset_info.json`, so a corrupt one cannot stop a run."""
 
 
 class Builder(tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):
-  """Describes a store to TFDS. The fingerprint's `key` names its TFDS config."""
+  """The TFDS builder of a cached data set. The hash `key` is its TFDS config name."""
 
   VERSION = tfds.core.Version("1.0.0")
-  SHARD_SIZE = 8192  # Each host writes whole shards, and a crash loses one.
+  SHARD_SIZE = 8192  # images per shard; a crash loses only the shard being written
 
   def __init__(self, data_dir: Path, key: str, settings: Record) -> None:
     self.settings = settings
@@ -89,7 +89,7 @@ class SgcapCaptions(Builder, skip_registration=True):
       "size": _array((None,), np.float32),
       "coco_id": tfds.features.Text(),
       "imgid": tfds.features.Text(),
-      "group": _texts(),  # It is a list of one, so older records read as an empty list.
+      "group": _texts(),  # A list, so that records without this field read as [].
     }
 
 
@@ -148,7 +148,7 @@ def _decoder(feature: Feature) -> Callable[[Sequence[bytes]], object]:
   if isinstance(feature, tfds.features.Text):
     return lambda values: values[0].decode()
   if isinstance(feature, tfds.features.Sequence):
-    # A few labels occur very often, so records share their strings.
+    # Labels repeat often, so caching lets records share one string for each.
     decode = functools.lru_cache(4096)(bytes.decode)
     return lambda values: list(map(decode, values))
   shape, dtype = [-1 if n is None else n for n in feature.shape], feature.np_dtype
@@ -156,13 +156,13 @@ def _decoder(feature: Feature) -> Callable[[Sequence[bytes]], object]:
 
 
 class RecordReader:
-  """Reads the records of a store's shards by position. Their arrays are read-only."""
+  """Reads records by index from ArrayRecord shards. Their arrays are read-only."""
 
   def __init__(
     self, shards: Sequence[Path], shard_size: int, features: tfds.features.FeaturesDict
   ) -> None:
     self._shards, self._shard_size = shards, shard_size
-    self._local = functools.cache(storage.local)  # Uncached, each read asks the bucket.
+    self._local = functools.cache(storage.local)  # Avoids a bucket request per read.
     self._identity = object()
     weakref.finalize(self, _open_and_keep.cache_clear)
     self._decoders = {name: _decoder(feature) for name, feature in features.items()}
@@ -189,8 +189,8 @@ def open_shard(path: Path) -> ArrayRecordReader:
 
 @functools.lru_cache(_MOST_OPEN_SHARDS)
 def _open_and_keep(file: os.PathLike[str], reader: object) -> ArrayRecordReader:
-  """Opens a shard for one reader. Past the limit, the least recently used is closed.
+  """Opens a shard, and keeps it open in an LRU cache to limit the open files.
 
-  Readers share no open file, since a damaged shard is written again under its name.
+  `reader` is part of the cache key, so a new reader reopens a shard that was repaired.
   """
   return open_shard(Path(file))

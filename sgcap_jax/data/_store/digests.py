@@ -1,7 +1,7 @@
-"""Hashes of values and files, fingerprints of prepared data, and caches on disk.
+"""Hashes values and files, and caches computed results on disk.
 
-Every cache here can be made again, so a damaged one counts as empty, and one that
-cannot be written is no error.
+Every cache here can be recomputed. A corrupt cache is treated as empty, and a failure
+to write one is ignored.
 """
 
 import concurrent.futures
@@ -28,13 +28,13 @@ T = TypeVar("T")
 # of its file system's clock, and so keep its modification time.
 _SETTLE_NS = 3 * 10**9
 _READING_THREADS = 8
-_MOST_NAMED_FILES = 20  # A fingerprint of more files than this has one hash for all.
+_MOST_NAMED_FILES = 20  # Above this many input files, one hash covers them all.
 _DIGEST = re.compile("[0-9a-f]{24}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-  """The settings and inputs that decide the contents of a store."""
+  """The settings and input hashes that together form prepared data's cache key."""
 
   settings: dict[str, Any]  # Pretrained weights appear here as their hash.
   inputs: dict[str, str]  # the hash of each input file, by its name
@@ -68,7 +68,7 @@ def changes(was: Mapping[str, object], now: Mapping[str, object]) -> dict[str, s
 
 
 def input_hashes(paths: list[Path], data_dir: Path) -> dict[str, str]:
-  """Hashes files by name, for the `inputs` of a fingerprint."""
+  """Maps each file's name to its hash. A long list of files gets one combined hash."""
   if len(paths) > _MOST_NAMED_FILES:
     hashes = of_many(paths, data_dir)
     return {"the files": of_value([[path.name for path in paths], hashes])}
@@ -79,7 +79,7 @@ def input_hashes(paths: list[Path], data_dir: Path) -> dict[str, str]:
 
 
 def of_value(value: object) -> str:
-  """Hashes a value that JSON can hold."""
+  """Hashes a JSON-serialisable value."""
   return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -90,7 +90,7 @@ def hashed_fraction(image_id: str, salt: str) -> float:
 
 
 def is_digest(value: object) -> bool:
-  """Tells whether a value looks like a hash from this module, or several joined."""
+  """Tells whether `value` is a string that starts with a 24-digit hexadecimal hash."""
   return isinstance(value, str) and bool(_DIGEST.match(value))
 
 
@@ -100,7 +100,7 @@ def joined(paths: Sequence[Path], cache_dir: Path | None) -> str:
 
 
 def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
-  """Hashes files as `of_files` does, but each host reads only its share of them."""
+  """Returns each file's hash, dividing the reading among the hosts."""
   listing = {"their number": len(paths), "names": of_value([p.name for p in paths])}
   hosts.check_same(listing, "their files")
   shares = hosts.gather(of_files(hosts.share(paths), cache_dir))
@@ -108,9 +108,9 @@ def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
 
 
 def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
-  """Hashes files, and reads only those that were written since the last call.
+  """Returns each file's hash. Hashes of unchanged files are cached in `cache_dir`.
 
-  A photograph inside a TFDS shard is not read, since its path holds its hash.
+  A photograph inside a TFDS shard is not read, since its path contains its hash.
   """
   packed = list(map(packed_photos.digest_in, paths))
   names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]
@@ -141,7 +141,7 @@ def _hash_file(name: str) -> str:
 
 
 def _is_entry(entry: object) -> bool:
-  """Tells whether a cache's entry is undamaged: a file's version, and its hash."""
+  """Tells whether a hash-cache entry has the valid form [file metadata, hash]."""
   match entry:
     case [list(), str(digest)]:
       return bool(_DIGEST.fullmatch(digest))
@@ -153,10 +153,10 @@ def _full_name(path: Path) -> str:
 
 
 def _file_versions(names: Sequence[str]) -> dict[str, list[Any]]:
-  """Returns for each file a list that changes whenever the file is written.
+  """Returns metadata for each file, as a list that changes when the file is written.
 
-  The list ends with the inode's change time, or 0 in a bucket. That time also shows an
-  edit that keeps the size and the modification time, as `cp -p` and `rsync -t` do.
+  The last item is the file's ctime, or 0 in a cloud bucket. ctime reveals even an
+  overwrite that keeps the size and mtime, as `cp -p` and `rsync -t` can.
   """
   list_folder = functools.cache(storage.versions)
 
@@ -179,7 +179,7 @@ def read_cache(path: Path) -> dict[str, Any]:
 
 
 def write_cache(path: Path, value: object) -> None:
-  """Writes a JSON value, unless the folder is read-only or full."""
+  """Writes `value` as JSON. A failure, such as a full disk, is only logged."""
   try:
     storage.write_json(path, value, indent=None)
   except UserError as error:
@@ -187,9 +187,9 @@ def write_cache(path: Path, value: object) -> None:
 
 
 def remembered(data_dir: Path, key: object, compute: Callable[[], object]) -> Any:
-  """Returns the JSON value that is cached under `key`, computing it if need be.
+  """Returns the JSON value cached on disk under `key`, calling `compute` on a miss.
 
-  The leading host computes it, while the others wait.
+  With several hosts, the first one computes it while the others wait.
   """
   path = _cache_path(data_dir, key)
   computed = functools.cache(lambda: _with_checksum(compute()))
@@ -204,7 +204,7 @@ def remembered_of_files(
 ) -> Iterator[T]:
   """Yields `compute(path)` for each file, from a cache unless the file has changed.
 
-  No host waits for another, so this may be called within `remembered`.
+  Hosts do not synchronise here, so code that runs on only one host may call this.
   """
   began = time.time_ns()
   names = {path: _full_name(path) for path in paths}
@@ -229,13 +229,13 @@ def _cache_path(cache_dir: Path, key: object) -> Path:
 
 
 def _with_checksum(value: object) -> dict[str, Any]:
-  """Pairs a value, as JSON would give it back, with a hash that shows later damage."""
+  """Returns `value` after a JSON round trip, with a checksum to detect corruption."""
   value = json.loads(json.dumps(value))
   return {"value": value, "digest": of_value(value)}
 
 
 def _read_checked(path: Path) -> dict[str, Any] | None:
-  """Reads what `_with_checksum` made. Returns None if it is missing or damaged."""
+  """Reads a cached {"value", "digest"} dict, or returns None if missing or corrupt."""
   entry = read_cache(path)
   is_whole = "value" in entry and entry.get("digest") == of_value(entry["value"])
   return entry if is_whole else None

@@ -1,4 +1,4 @@
-"""A store: ArrayRecord shards with one record for each image, and their manifest."""
+"""`Store`, an on-disk cache of prepared data with one ArrayRecord entry per image."""
 
 import concurrent.futures
 import contextlib
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _TFDS_FILES = ("features.json", "dataset_info.json")
 _TFDS_SPLIT = "images"  # TFDS sees one split. Train, val and test are in the records.
-# What the log calls the settings of a fingerprint that are not config keys.
+# Readable names, for log messages, of the cache settings that are not config keys.
 _INTERNAL_SETTINGS = {
   "as COCO": "the use of COCO's ids and splits",
   "count": "the number of regions",
@@ -38,11 +38,11 @@ _INTERNAL_SETTINGS = {
 
 class ImagesLeft(NamedTuple):
   to_write: int
-  to_compute: int  # The rest of `to_write` are copied from an earlier store.
+  to_compute: int  # The rest of `to_write` can be copied from an older cache.
 
 
 class _Manifest(NamedTuple):
-  """What a store was made from, and the images that it holds."""
+  """A cache's `manifest.json`: its settings, input hashes, image ids and issues."""
 
   fingerprint: Fingerprint
   origin: str
@@ -52,14 +52,15 @@ class _Manifest(NamedTuple):
   def write(self, folder: Path) -> None:
     content = dataclasses.asdict(self.fingerprint)
     content |= {"origin": self.origin, "ids": self.ids}
-    content["flaws"] = vars(self.issues)  # Released stores have them under this key.
+    content["flaws"] = vars(self.issues)  # Existing caches use the key "flaws".
     content["digest"] = digests.of_value(content)
     storage.write_json(folder / _MANIFEST, content, indent=None)
 
   @classmethod
   def read(cls, folder: Path) -> "_Manifest | None":
-    """Returns None if the file is missing or damaged. Older ones have no digest."""
+    """Reads the manifest in `folder`, or returns None if it is missing or corrupt."""
     content = digests.read_cache(folder / _MANIFEST)
+    # Manifests from older releases have no checksum.
     if "digest" in content and content.pop("digest") != digests.of_value(content):
       return None
     match content:
@@ -79,7 +80,7 @@ class _Manifest(NamedTuple):
 
 
 class _StoreShard(NamedTuple):
-  """One file of a store. Once it is whole, a marker file gives its size."""
+  """One ArrayRecord file. After it is fully written, a marker file records its size."""
 
   path: Path
   ids: list[str]
@@ -89,7 +90,10 @@ class _StoreShard(NamedTuple):
     return self.path.parent / "done" / self.path.name
 
   def is_done(self) -> bool:
-    """Checks the shard's size, or reads it through if its marker is damaged."""
+    """Tells whether the shard is fully written, by the size in its marker file.
+
+    If the marker is corrupt, the shard's records are counted instead.
+    """
     if not (self.marker.exists() and self.path.exists()):
       return False
     size = self.path.stat().length
@@ -123,11 +127,14 @@ class _StoreShard(NamedTuple):
 
 
 class Store:
-  """Records in a folder that their fingerprint names, so stale ones are never read.
+  """An on-disk cache of prepared data, with one record per image.
 
-  The manifest is written first, then the shards, which the hosts share out, and TFDS's
-  description last. A damaged file counts as not yet written. Stores with one `origin`
-  are versions of one data set: a new one logs what changed, and may reuse records.
+  The folder is named by a hash of the settings and inputs (`fingerprint`), so stale
+  data is never read. The manifest is written first, then the shards, which the hosts
+  divide, and last the TFDS metadata. A corrupt file counts as not yet written.
+
+  Stores with the same `origin` are versions of one data set. A new version logs what
+  changed, and may copy records from older ones.
   """
 
   def __init__(
@@ -156,7 +163,7 @@ class Store:
 
   @property
   def issues(self) -> DataIssues:
-    """The issues that were found in the input files when the store was written."""
+    """The problems found in the input files when this cache was written."""
     return copy.deepcopy(self._manifest.issues)
 
   @functools.cached_property
@@ -171,7 +178,7 @@ class Store:
     return self._reader[position]
 
   def read(self, ids: Sequence[str]) -> dict[str, Record]:
-    """Reads these images' records, in the store's order. Unknown ids are ignored."""
+    """Returns the records of `ids` by id, in stored order. Unknown ids are ignored."""
     wanted = set(ids)
     records = (self[row] for row, image_id in enumerate(self.ids) if image_id in wanted)
     return {record.pop("image_id"): record for record in records}
@@ -186,7 +193,7 @@ class Store:
     return hosts.on_leader(check)
 
   def images_left(self, ids: Sequence[str]) -> ImagesLeft:
-    """Counts the work that `write(ids, ..., one_input_each=True)` still has to do."""
+    """Counts the images in `ids` that are not cached yet, and those to be computed."""
     self.ids = list(ids)
 
     def count() -> tuple[int, int]:
@@ -209,8 +216,8 @@ class Store:
     Args:
       ids: the images, in order.
       make_records: yields the records of the ids that it is given.
-      one_input_each: whether the fingerprint's n-th input alone decides the n-th
-        record. If so, an earlier store with the same settings may supply the record.
+      one_input_each: True if the n-th record depends only on the n-th input file.
+        Records can then be copied from an older cache with the same settings.
       issues: the flaws in the input files, stored for later commands to report.
     """
     name = self._builder.name
@@ -243,7 +250,7 @@ class Store:
     hosts.on_leader(self._describe_to_tfds)
 
   def finished_records(self) -> Iterator[tuple[str, Path, int]]:
-    """Yields the image id, shard and row of each record that is in a whole shard."""
+    """Yields (image id, shard path, row) for each record in a fully written shard."""
     for shard in filter(_StoreShard.is_done, self._shards()):
       yield from ((image_id, shard.path, row) for row, image_id in enumerate(shard.ids))
 
@@ -280,7 +287,7 @@ class Store:
     return list(map(_StoreShard, map(Path, paths), groups))
 
   def _earlier_stores(self) -> list["Store"]:
-    """Lists the other stores of this kind and origin, newest first."""
+    """Lists the other cached versions of this data set, newest first."""
     stores = []
     for folder in storage.children(self.path.parent.parent):
       path = folder / self.path.name
@@ -290,9 +297,9 @@ class Store:
     return sorted(stores, key=lambda x: -storage.modified(x.path / _MANIFEST))
 
   def _reusable_records(self, earlier: list["Store"]) -> dict[str, Callable[[], bytes]]:
-    """Finds the records that earlier stores made from the same settings and input.
+    """Finds records in the `earlier` caches whose settings and input are unchanged.
 
-    Returns a function for each image id, which gives the bytes, or b"" if damaged.
+    Returns a loader for each image id. It gives the record's bytes, or b"" if corrupt.
     """
     # One open shard is enough, since the stores have their images in the same order.
     open_shard = functools.lru_cache(maxsize=1)(builders.open_shard)
@@ -316,7 +323,7 @@ class Store:
 
 
 def _plain_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
-  """Describes what differs for the log, without hashes and internal names."""
+  """Lists the changed settings and inputs in readable words, for a log message."""
   described = []
   for key, change in digests.changes(old.settings, new.settings).items():
     was, now = old.settings.get(key), new.settings.get(key)

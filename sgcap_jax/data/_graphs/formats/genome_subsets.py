@@ -18,7 +18,7 @@ _IMAGES_WITHOUT_A_ROW = ("1592", "1722", "4616", "4617")  # Their photos are cor
 _VG150_SPLITS = {0: "train", 1: "val", 2: "test"}
 _VG150_LONG_SIDE = 1024  # Boxes are scaled as if the image's longer side were this.
 _ROW_BOUNDS = [f"img_to_{end}_{x}" for x in ("box", "rel") for end in ("first", "last")]
-# The widths of VG150's arrays, grouped by what each has a row for.
+# The column counts of VG150's arrays, which have a row per image, box or relation.
 _VG150_WIDTHS = {
   "image": dict.fromkeys(["split", *_ROW_BOUNDS], 1),
   "box": {"labels": 1, "boxes_1024": 4},
@@ -26,13 +26,13 @@ _VG150_WIDTHS = {
 }
 _ATTRIBUTES_PER_BOX = 10
 _MOST_NUMBERS = 10**8  # The largest array of the VG150 release has 11 million numbers.
-# If a larger share of images have boxes far outside them, the files do not match.
+# If over this fraction of images have boxes far out of bounds, the sizes are wrong.
 _MOST_OVERSHOOTING = 0.05
 _CATEGORIES = "categories.json"
 
 
 class Vg150(GraphFormat):
-  """Reads VG150 (Xu et al. 2017). Its n-th row is the n-th of `image_data.json`."""
+  """Reads VG150 (Xu et al. 2017). HDF5 row n matches entry n of `image_data.json`."""
 
   name = "VG150"
   files_for_parsers = f"VG-SGG.h5, VG-SGG-dicts.json and {IMAGE_DATA}"
@@ -152,7 +152,7 @@ def _read_vg150_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _numbered_names(content: Json, key: str, path: Path) -> list[str]:
-  """Lists the names in a JSON object whose keys count from "1"."""
+  """Converts `content[key]`, such as {"1": "cat", "2": "dog"}, to a list of names."""
   by_number = fields.field(content, key, dict, str(path))
   count = len(by_number) - ("0" in by_number)
   where = f"{path}, {key}"
@@ -209,7 +209,7 @@ class Gqa(GraphFormat):
 
 
 class Msdn(GraphFormat):
-  """Reads MSDN's subset (Li et al. 2017), on which Factorizable Net trains."""
+  """Reads the MSDN subset of Visual Genome (Li et al. 2017)."""
 
   name = "MSDN"
   optional_files = (_CATEGORIES, IMAGE_DATA)

@@ -1,4 +1,4 @@
-"""The base class of the formats of scene graphs, and the files that one reads."""
+"""The base class of scene-graph readers, and the set of files that a reader takes."""
 
 import abc
 import dataclasses
@@ -13,14 +13,14 @@ from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._io.names import parse_split_name, split_of_word
 from sgcap_jax.data._records import AnnotatedImage
 
-# This maps a photograph's name, and a location for error messages, to the photograph's
-# width and height, or to None if the run does not need that image.
+# A function of (photograph's name, location for error messages). It returns the
+# photograph's (width, height), or None if that image is not needed.
 SizeOf = Callable[[str, str], Sequence[float] | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class GraphFiles:
-  """One set of graphs: their files, and the side files `beside` them, by name."""
+  """A data set's graph files, and auxiliary files such as label lists (`beside`)."""
 
   format: str
   graphs: list[Path]
@@ -38,7 +38,7 @@ class GraphFiles:
     }
 
   def splits(self) -> dict[Path, str | None]:
-    """Returns each graph file's split, if their folders or names give several."""
+    """Infers each graph file's split from its folder or name. None if all are alike."""
     by_folder = {x: split_of_word(x.parent.name) for x in self.graphs}
     by_name = {x: parse_split_name(x.stem).split for x in self.graphs}
     several = (x for x in (by_folder, by_name) if len(set(x.values())) > 1)
@@ -47,7 +47,10 @@ class GraphFiles:
   def with_beside(
     self, needed: Collection[str], optional: Collection[str], or_above: bool = False
   ) -> "GraphFiles":
-    """Adds side files from the graphs' folder or, with `or_above`, from its parent."""
+    """Returns a copy with the named auxiliary files, such as label lists, added.
+
+    They are looked for in the graphs' folder and, if `or_above`, in its parent.
+    """
     folder = self.graphs[0].parent
     places = [folder.parent, folder] if or_above else [folder]
     paths = (place / name for place in places for name in (*needed, *optional))
@@ -59,18 +62,18 @@ class GraphFiles:
 
 @dataclasses.dataclass
 class GraphFormat(abc.ABC):
-  """Finds and reads one format. Each subclass is listed in `graph_files.py`.
+  """The base class of scene-graph readers. `graph_files.py` lists the subclasses.
 
   Attributes:
-    name: what messages and `GraphFiles.format` call the format.
-    needed_files: the names of the side files that must lie beside the graphs.
-    optional_files: the names of the side files that may lie there.
-    attributes_file: the name of a side file that is read only for objects' attributes.
+    name: the format's name in messages and in `GraphFiles.format`.
+    needed_files: the names of required auxiliary files, such as label lists.
+    optional_files: the names of optional auxiliary files.
+    attributes_file: an auxiliary file that is read only if attributes are wanted.
     has_boxes: False if the format has no boxes, so each object gets the whole image.
-    files_for_parsers: the format's files, as a message lists them. It is None unless
-      people drew the graphs and their boxes, so that a parser can learn from them.
-    classes: the format's own list of object labels, if it has one. `images` sets it.
-    predicates: the format's own list of predicates, which is set in the same way.
+    files_for_parsers: the format's file names, for error messages. It is set only for
+      formats with human-annotated graphs and boxes, which can train a parser.
+    classes: the data set's list of object labels, if any. `images()` fills it in.
+    predicates: the data set's list of predicates, if any. `images()` fills it in.
   """
 
   name: ClassVar[str]

@@ -1,4 +1,4 @@
-"""Reads graphs that users make: our JSON Lines, and triples beside captions."""
+"""Reads users' own graphs, from JSON Lines or from the triples in a caption file."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 
 class GraphLines(GraphFormat):
-  """Reads our own format, JSON Lines with one image on each line."""
+  """Reads this package's graph format: JSON Lines with one image per line."""
 
   name = "JSON Lines"
 
@@ -79,7 +79,7 @@ class GraphLines(GraphFormat):
 
 
 def lines(graphs: Iterable[tuple[str, Graph]]) -> Iterator[str]:
-  """Writes (image id, graph) pairs as JSON lines that read back to the same bits."""
+  """Yields a JSON line for each (image id, graph) pair. Floats round-trip exactly."""
   for image_id, graph in graphs:
     objects = [
       {"label": label, "box": [*map(_shortest, box)], "score": _shortest(score)}
@@ -104,14 +104,17 @@ def _shortest(number: np.floating) -> float:
 
 
 class TriplesTable(GraphFormat):
-  """Reads the triples that come with captions, in any format of captions."""
+  """Reads graphs from the (subject, predicate, object) triples in a caption file."""
 
   name = "table"
   has_boxes = False
 
   @staticmethod
   def detect(place: Place) -> list[Path]:
-    """Accepts any file that is not JSON, so that reading it explains what is wrong."""
+    """Accepts a JSON file that has triples, and any non-JSON file.
+
+    A bad non-JSON file then gets a specific error when it is read.
+    """
     if place.suffix != ".json":
       return [place.path] if place.is_file else []
     with contextlib.suppress(UserError):
@@ -122,13 +125,13 @@ class TriplesTable(GraphFormat):
   def images(self) -> Iterator[AnnotatedImage]:
     rows_by_image = collections.defaultdict(list)
     for path in self.files.graphs:
-      # The file's issues are left out here, since reading its captions reports them.
+      # Problems in this file are not logged here, since the caption reader logs them.
       for row in captions.read_images(path, DataIssues(self.issues.skips)):
         rows_by_image[row.image_id, row.file_name].append(row)
     if not any(row.triples for rows in rows_by_image.values() for row in rows):
       files = some(self.files.graphs)
       raise UserError(f"{files} has no triples. Add that column, or name graphs.files.")
-    # The files of two splits may each number their images from 0.
+    # Ids may collide if each split's file counts from 0. File names are used then.
     has_distinct_ids = len({i for i, _ in rows_by_image}) == len(rows_by_image)
     for (image_id, name), rows in rows_by_image.items():
       graph = triples.as_graph([triple for row in rows for triple in row.triples])

@@ -1,4 +1,4 @@
-"""Graphs that other projects' parsers predicted: Scene-Graph-Benchmark's and SGAE's."""
+"""Reads the graphs predicted by two other projects: Scene-Graph-Benchmark and SGAE."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ from sgcap_jax.data._records import AnnotatedImage, Graph, Json
 
 _BENCHMARK_INFO = "custom_data_info.json"
 _SHORT_SIDE, _LONGEST_SIDE = 600, 1000
-# Each of SGAE's folders of graphs has its own file that numbers the labels.
+# Maps each of SGAE's graph folders to its vocabulary file.
 _SGAE_WORDS = {"coco_img_sg": "coco_pred_sg_rela.npy", "coco_pred_sg": "rela_dict.npy"}
 
 
@@ -66,7 +66,7 @@ class SceneGraphBenchmark(GraphFormat):
     pixels, pairs = array("bbox", None, 4), array("rel_pairs", None, 2)
     pairs = arrays.indices(pairs, 0, len(pixels) - 1, f"{where}: rel_pairs")
     scores = array("bbox_scores", len(pixels)).clip(0, 1)
-    # The file scores the predicate alone, so the two objects' scores are multiplied in.
+    # `rel_scores` covers only the predicate, so both objects' scores are multiplied in.
     predicate_scores = array("rel_scores", len(pairs)).clip(0, 1)
     return Graph(
       labels=look_up("bbox_labels", len(pixels)),
@@ -79,7 +79,7 @@ class SceneGraphBenchmark(GraphFormat):
 
 
 def _benchmark_size(width: float, height: float) -> tuple[int, int]:
-  """Resizes as the benchmark does by default. Its boxes are in the resized image."""
+  """Returns the size to which Scene-Graph-Benchmark resizes an image by default."""
   short, long = sorted((width, height))
   side = min(_SHORT_SIDE, max(1, round(_LONGEST_SIDE * short / long)))
   other = int(side * long / short)
@@ -114,7 +114,7 @@ class Sgae(GraphFormat):
 
 
 def _holds_features(path: Path) -> bool:
-  """Tells whether an .npy file holds plain numbers, and so is no pickled graph."""
+  """Tells whether an .npy file holds a numeric array rather than a pickled graph."""
   with arrays.decoding(str(path), "an array"), storage.open_binary(path) as file:
     return not arrays.npy_header(file)[2].hasobject
 

@@ -1,4 +1,4 @@
-"""Reads VRD's scene graphs, and those of data sets in COCO's JSON with relations."""
+"""Reads scene graphs from VRD, and from COCO-style JSON files with relations."""
 
 import collections
 import dataclasses
@@ -28,7 +28,7 @@ PHOTO_FOLDERS = (
   *(f"{top}sg_{split}_images" for top in ("", "sg_dataset/") for split in _VRD_SPLITS),
 )
 _RELATIONS = "rel_annotations"
-# This matches the start of a JSON object whose first key is not an image's number.
+# This matches a JSON object whose first key is not numeric, as an image id would be.
 _NAMED_KEYS = re.compile(r'\s*\{\s*"(?![0-9])')
 _CHUNK = 2**22
 _Rows = list[tuple[str, object]]  # (location for error messages, row) pairs
@@ -64,7 +64,7 @@ class Vrd(GraphFormat):
       size_file = folder / f"{split}_image_metadata.json"
       listed = storage.read_json(size_file) if size_file.is_file() else {}
       listed = fields.as_object(listed, str(size_file))
-      # Sizes go by stem, since VRD's files call one photograph both .jpg and .gif.
+      # Match sizes by file stem, since VRD lists one photograph as both .jpg and .gif.
       sizes = {names.stem(file): size for file, size in listed.items()}
       for file in (annotations := fields.as_object(storage.read_json(path), str(path))):
         stem, where, graph = names.stem(file), f"{path}, image {file:.100}", None
@@ -86,7 +86,7 @@ class Vrd(GraphFormat):
     return images
 
   def _parse_graph(self, entries: list[Json], size: list[float], where: str) -> Graph:
-    """Parses a graph. VRD has no object ids, so a class and a box make an object."""
+    """Parses a graph. VRD has no object ids, so (class, box) identifies an object."""
     positions: dict[tuple[str, tuple[float, ...]], int] = {}
 
     def position(entry: Json, role: str, at: str) -> int:
@@ -109,7 +109,7 @@ class Vrd(GraphFormat):
 class CocoRelations(GraphFormat):
   """Reads COCO's JSON with `rel_annotations`, from SGG-Benchmark or SGG-Annotate.
 
-  Each file is one split, and its ids mean nothing outside it.
+  Each file holds one split, and ids are unique only within a file.
   """
 
   name = "SGG-Benchmark"
@@ -148,7 +148,8 @@ class CocoRelations(GraphFormat):
           f"{folder}/{x}" for x in (image.image_id, image.stem, image.file_name)
         )
       elif names.without_suffix(image.photo).isdecimal():
-        image.file_name = None  # Visual Genome's 7.jpg is not COCO's 000000000007.jpg.
+        # Keep Visual Genome's 7.jpg from matching COCO's 000000000007.jpg by name.
+        image.file_name = None
     return [image for _, image in images]
 
   def _read_file(self, path: Path) -> Iterator[AnnotatedImage]:
@@ -218,7 +219,7 @@ class CocoRelations(GraphFormat):
 
 
 def _has_relations(path: Path) -> bool:
-  """Searches unparsed JSON for the relations' key, which may follow hundreds of MB."""
+  """Tells whether a JSON file contains "rel_annotations", without a slow full parse."""
   with storage.open_binary(path) as raw:
     encoding = json.detect_encoding(raw.read(4))
     raw.seek(0)
@@ -233,7 +234,7 @@ def _has_relations(path: Path) -> bool:
 
 
 def _names_by_id(content: object, key: str, path: Path) -> dict[str, str]:
-  """Reads a list of categories. One without an id has its position, from 1."""
+  """Maps category ids to names. A category without an id gets its 1-based index."""
   by_id: dict[str, str] = {}
   for number, (where, row) in enumerate(fields.rows(content, key, path), 1):
     row = {"id": number} | (row if isinstance(row, dict) else {"name": row})

@@ -21,7 +21,7 @@ _Unpack = Callable[[], "_Objects"]
 
 
 def _entries(path: Path | None, issues: DataIssues) -> Iterator[tuple[str, Json, str]]:
-  """Yields each image's id, its entry in the file, and that entry's location."""
+  """Yields (image id, entry, location for errors) from a JSON list of images."""
   seen, file = set(), str(path)
   for position, entry in streams.json_items(path, list) if path else ():
     with issues.record():
@@ -33,7 +33,7 @@ def _entries(path: Path | None, issues: DataIssues) -> Iterator[tuple[str, Json,
 
 
 def read_image_data(path: Path | None) -> dict[str, Record]:
-  """Reads each image's `coco_id`, `stem`, and unchecked `width` and `height`, by id."""
+  """Maps image ids to `coco_id`, `stem`, `width` and `height` from image_data.json."""
   images = {}
   for image_id, image, where in _entries(path, DataIssues()):
     in_coco = image.get("coco_id") not in (None, "", -1)
@@ -53,7 +53,7 @@ def _id(record: Json, key: str, where: str) -> str:
 
 @dataclasses.dataclass
 class _Objects:
-  """One image's objects so far. `positions` maps an object's id to its row."""
+  """Collects one image's objects. `positions` maps each object id to its index."""
 
   issues: DataIssues
   labels: list[str] = dataclasses.field(default_factory=list)
@@ -62,7 +62,7 @@ class _Objects:
   attributes: _AttributesById = dataclasses.field(default_factory=dict)
 
   def add_all(self, entry: Json, where: str) -> "_Objects":
-    """Adds an entry's `objects`. Relations may use an object's merged ids too."""
+    """Adds `entry["objects"]`, and makes their `merged_object_ids` aliases for them."""
     merged = {}
     for item in fields.listed(entry, "objects", "boxes", where):
       if (object_id := _id(item, "object_id", where)) in self.positions:
@@ -158,7 +158,7 @@ class VisualGenome(GraphFormat):
       yield AnnotatedImage(image_id, image["stem"], graph, coco_id, where=where)
 
   def _read_attributes(self, path: Path | None) -> dict[str, _AttributesById]:
-    """Reads any `attributes.json`, by image id."""
+    """Reads `attributes.json`, if given, as attributes by image id and object id."""
     by_image = {}
     for image_id, entry, where in _entries(path, self.issues):
       with self.issues.record():
@@ -170,7 +170,10 @@ class VisualGenome(GraphFormat):
     return by_image
 
   def _read_objects(self, path: Path | None) -> dict[str, _Unpack | None]:
-    """Reads and packs any `objects.json`, by image id. A bad record gives None."""
+    """Reads `objects.json`, if given, into compact arrays to save memory.
+
+    Returns an unpacking function for each image id, or None for an invalid entry.
+    """
     packed: dict[str, _Unpack | None] = {}
     for image_id, entry, where in _entries(path, self.issues):
       packed[image_id] = None
