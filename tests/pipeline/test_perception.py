@@ -327,7 +327,7 @@ def test_other_weights_than_the_runs_are_refused_and_moved_ones_taken(
 ):
   workdir = by_detr.folder / "run"
   inference.load(workdir, {"detector.weights": tiny_detr.write(tmp_path / "same")})
-  with pytest.raises(UserError, match=r"other regions: detector\.weights was"):
+  with pytest.raises(UserError, match=r"other features: detector\.weights was"):
     inference.load(workdir, {"detector.weights": tiny_detr.write(tmp_path / "new", 1)})
   with pytest.raises(UserError, match=r"cannot change detector\.image_size"):
     inference.load(workdir, {"detector.image_size": 64})

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import safetensors.numpy
+import threadpoolctl
+from numpy.typing import ArrayLike
 
 from sgcap_jax._text import english
 from sgcap_jax._text.tuples import Tuple, caption_tuples
@@ -162,21 +164,28 @@ class GraphIndex:
     """
     for start in range(0, len(features), _QUERIES_AT_ONCE):
       queries = self._normalised(features[start : start + _QUERIES_AT_ONCE])
-      for position, cosines in enumerate(queries @ self._keys.T, start):
-        may_vote = cosines < self._copy_cosine
-        if not may_vote.all():
-          may_vote &= self._families != self._families[cosines.argmax()]
-        if barred:
-          may_vote[barred[position]] = False
-        rows = np.flatnonzero(may_vote)
-        if len(rows) > _NEIGHBOURS:
-          rows = rows[np.argpartition(-cosines[rows], _NEIGHBOURS)[:_NEIGHBOURS]]
-        near = self._keys[rows]
-        kernel = np.exp(_SHARPNESS * (near @ near.T - 1))
-        weights = np.linalg.solve(
-          kernel + _RIDGE * np.eye(len(rows)), np.exp(_SHARPNESS * (cosines[rows] - 1))
-        )
-        yield _make_graph(self._votes(rows, weights))
+      similarities = enumerate(queries @ self._keys.T, start)
+      # On a busy machine with many cores, BLAS's threads wait for each other, and make
+      # each of these small problems take seconds.
+      with threadpoolctl.threadpool_limits(1, "blas"):
+        chunk = [self._graph(x, barred[i] if barred else ()) for i, x in similarities]
+      yield from chunk
+
+  def _graph(self, cosines: np.ndarray, barred: ArrayLike) -> Graph:
+    """Predicts one query's graph from its [M] cosines with the indexed images."""
+    may_vote = cosines < self._copy_cosine
+    if not may_vote.all():
+      may_vote &= self._families != self._families[cosines.argmax()]
+    may_vote[np.asarray(barred, int)] = False
+    rows = np.flatnonzero(may_vote)
+    if len(rows) > _NEIGHBOURS:
+      rows = rows[np.argpartition(-cosines[rows], _NEIGHBOURS)[:_NEIGHBOURS]]
+    near = self._keys[rows]
+    kernel = np.exp(_SHARPNESS * (near @ near.T - 1))
+    weights = np.linalg.solve(
+      kernel + _RIDGE * np.eye(len(rows)), np.exp(_SHARPNESS * (cosines[rows] - 1))
+    )
+    return _make_graph(self._votes(rows, weights))
 
   def _votes(self, rows: np.ndarray, weights: np.ndarray) -> dict[Tuple, float]:
     """Scores tuples by a weighted sum over the neighbour images `rows`.
