@@ -424,7 +424,11 @@ def home(tmp_path_factory):
   ]
   (top / "photos/captions.csv").write_text("\n".join(["file_name,caption", *rows]))
   settings = own_photos.CHEAP | {
+    "graphs.source": "captions",  # The tool takes its focuses from the graphs.
+    "model.encoder.hidden": 8,
+    "model.encoder.layers": 1,
     "model.dropout": 0,
+    "vectors.width": 8,
     "train.cross_entropy.epochs": 40,
     "train.cross_entropy.validate_every": 40,
     "train.self_critical.epochs": 1,

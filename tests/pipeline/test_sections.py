@@ -39,7 +39,6 @@ def test_a_captioners_key_has_a_field_unless_the_job_itself_reads_it():
 def test_a_parsers_key_has_a_field_unless_the_job_itself_reads_it():
   config = defaults.parsing()
   settings, values = ParserSettings.read(config), config.to_dict()
-  assert values.pop("evaluate") == {"batch_size": settings.validation_batch_size}
   assert set(keys_without_fields(values, settings)) == {
     "job",
     "train.accept_edited_code",

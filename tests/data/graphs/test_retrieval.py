@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import own_photos
 import pytest
+import threadpoolctl
 from PIL import Image
 
 from sgcap_jax import UserError, experiment, inference, main
@@ -43,6 +44,21 @@ def contents(graphs):
     {k: np.asarray(v, object).tolist() for k, v in graph_to_record(x).items()}
     for x in graphs
   ]
+
+
+def test_each_small_system_is_solved_on_one_thread(monkeypatch):
+  threads, solve = set(), np.linalg.solve
+
+  def counting(*arguments):
+    pools = threadpoolctl.threadpool_info()
+    threads.update(x["num_threads"] for x in pools if x["user_api"] == "blas")
+    return solve(*arguments)
+
+  monkeypatch.setattr(np.linalg, "solve", counting)
+  features, captions = invent(0, 20)
+  with threadpoolctl.threadpool_limits(2, "blas"):
+    list(index_of(features, captions).graphs(features))
+  assert threads == {1}
 
 
 def test_captions_vote_with_singular_nouns():
