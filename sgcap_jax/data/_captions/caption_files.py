@@ -103,13 +103,19 @@ class CaptionFiles:
     return bool(self.karpathy_lists or (self.is_coco and has_file))
 
   def paths(self) -> list[Path]:
-    """Lists the files that are certain to be read, which excludes `candidates`."""
+    """Lists the caption and split files that are certain to be read.
+
+    `candidates` are excluded, since they may turn out not to be split lists.
+    """
     lists = filter(None, [self.karpathy_file, *self.karpathy_lists, *self.named_lists])
     return [*self.captions, *self.shards, *lists]
 
 
 def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
-  """Finds the caption and split files under `root`. `captions` overrides the search."""
+  """Finds the caption and split files under `root`.
+
+  If `captions` is given, that caption file is used instead of searching for one.
+  """
   if root and not root.is_dir():
     raise UserError(f"data.root is {root}, which is no folder.\n{_HOW_TO_GET[source]}")
   if captions and not captions.is_file():
@@ -158,7 +164,10 @@ def coco_annotations(root: Path | None) -> list[Path]:
 
 
 def search(root: Path | None, *file_names: str) -> list[Path]:
-  """Returns the paths of those `file_names` that exist in the usual subfolders."""
+  """Returns the paths of those `file_names` that exist, each at its first location.
+
+  It looks in `root`, and then in standard subfolders such as `annotations/`.
+  """
   folders = [root / name for name in _FOLDERS] if root else []
   places = ([x / name for x in folders if (x / name).is_file()] for name in file_names)
   return [paths[0] for paths in places if paths]
@@ -201,7 +210,8 @@ class _CaptionSearch:
   def _near_root(self) -> list[CaptionFile]:
     """Finds caption files in the root or in a folder such as `annotations/`.
 
-    COCO's or Flickr's files take priority, except over a table with `source="custom"`.
+    If COCO's or Flickr's standard files exist, this returns [] so that they are used.
+    The exception is `source="custom"`, where a user's table of captions is preferred.
     """
     if self._published and self._source != "custom":
       return []
@@ -229,7 +239,8 @@ class _CaptionSearch:
         return paths + self._test_captions_beside(paths)
       if info := tfds_coco.find(root, self.listing):
         return [info]
-    # Skip each tuple's last name: Kaggle's captions.txt and results.csv are generic.
+    # The last name in each tuple (Kaggle's captions.txt or results.csv) is too generic
+    # to show that the data is Flickr's, so it is skipped.
     is_surely_flickr = search(root, *_FLICKR_8K[:-1], *_FLICKR_30K[:-1])
     if self._source == "custom" and not is_surely_flickr:
       return []
@@ -298,8 +309,9 @@ class _CaptionSearch:
   def _one_set(self, paths: list[Path]) -> list[CaptionFile]:
     """Chooses one data set's caption files among `paths`. Raises if that is ambiguous.
 
-    A file called `captions` is preferred. Otherwise a single file for all splits
-    conflicts with a set of per-split files, unless that set only repeats its images.
+    A file called `captions` is preferred. Otherwise the choice is ambiguous if there is
+    both a file for all splits (`birds.csv`) and unrelated per-split files
+    (`cats_train.csv`).
     """
     if not (paths := self._without_copies(paths)):
       return []
@@ -351,7 +363,10 @@ class _CaptionSearch:
     return [path for path in paths if path not in copies]
 
   def _have_separate_photos(self, first: Path, second: Path) -> bool:
-    """Tells whether two files describe separate folders, as `{cats,dogs}/a.csv` do."""
+    """Tells whether two caption files each describe their own folder of photographs.
+
+    An example is `cats/a.csv` and `dogs/a.csv`, if both folders hold photographs.
+    """
     if first.parent == second.parent or self._set_key(first) != self._set_key(second):
       return False
     contents = (self.listing.walk(path.parent, depth=1) for path in (first, second))
@@ -408,7 +423,11 @@ class _CaptionSearch:
 
 
 def _worth_opening(paths: Iterable[Path]) -> list[Path]:
-  """Keeps the files with a caption format's suffix, except masses of per-image ones."""
+  """Keeps the files whose suffix belongs to a caption format.
+
+  If a folder has 100 or more files with one suffix, they are likely one per image, and
+  are dropped unless their names mention a split.
+  """
   suffixes = {x for kind in caption_formats.FORMATS.values() for x in kind.suffixes}
   files = [x for x in paths if x.suffix.lower() in suffixes and x.name[0] not in ".~"]
   uncrowded = set(listing.without_crowds(files))
@@ -417,6 +436,6 @@ def _worth_opening(paths: Iterable[Path]) -> list[Path]:
 
 
 def _with_captions(paths: list[Path]) -> list[Path]:
-  """Keeps the files that hold captions, except ones named like `results.json`."""
+  """Keeps the files that hold captions, except model output like `results.json`."""
   inputs = (path for path in paths if not listing.is_output(path))
   return list(filter(caption_formats.holds_captions, inputs))

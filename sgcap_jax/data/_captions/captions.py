@@ -52,7 +52,10 @@ def read(
   test_fraction: float,
   photos: Photographs | None = None,
 ) -> Records:
-  """Reads and tokenises captions. A missing val or test split is sampled by hash."""
+  """Reads and tokenises captions, and assigns each image to a split.
+
+  If the data has no val or test split, one is sampled by hashing the images' names.
+  """
   photos = photos or Photographs()
   given = with_given_splits(files, issues)
   images = tokenize(given.images, tokenizer, issues)
@@ -165,7 +168,10 @@ def _is_usable(image: CaptionedImage, issues: DataIssues) -> bool:
 
 
 def _keep_captions(image: CaptionedImage, words: list[str], issues: DataIssues) -> None:
-  """Drops caption i of `image` if `words[i]` is empty, and logs that in `issues`."""
+  """Drops the captions of `image` that have no words, and logs them in `issues`.
+
+  `words[i]` is the cleaned text of caption i.
+  """
   image.captions = [text for text, x in zip(image.captions, words, strict=True) if x]
   for _ in range(words.count("")):
     issues.note("captions without a word: left out", image.where)
@@ -203,7 +209,8 @@ class References(dict[str, list[str]]):
   """Reference captions by image id.
 
   Attributes:
-    left_out: the ids of the images whose captions were all flagged or placeholders.
+    left_out: the ids of the images whose captions were all dropped, because they were
+      flagged as unusable or were placeholders such as `N/A`.
     file_names: the photographs' names by image id, where the file gives them.
   """
 
@@ -261,7 +268,10 @@ def read_results(path: Path) -> dict[str, str]:
 def by_reference_ids(
   results: Mapping[str, str], references: Mapping[str, Sequence[str]]
 ) -> dict[str, str]:
-  """Re-keys `results` by reference id. Its keys may be ids, paths or COCO ids."""
+  """Returns the predicted captions in `results`, keyed by the ids in `references`.
+
+  The keys of `results` may be image ids, photograph paths or COCO ids.
+  """
   left_out, file_names = set(), {}
   if isinstance(references, References):
     left_out, file_names = references.left_out, references.file_names

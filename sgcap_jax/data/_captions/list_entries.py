@@ -17,7 +17,8 @@ from sgcap_jax.data._captions.formats import columns, table
 from sgcap_jax.data._io import arrays, fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 
-# Binary split lists are unsupported. They are read only to report them in an error.
+# Split lists in these binary formats are unsupported. Such a file is read only so that
+# an error can ask the user to convert it to text.
 BINARY_SUFFIXES = (".npy", ".pkl", ".pickle", ".p")
 _NAME_AND_LABEL = re.compile(rf"(.+{names.PHOTO_SUFFIX})(?:#\d+|(\s.*))", re.IGNORECASE)
 _REMARK = re.compile("split|set|type|mode|name|version|info")  # JSON metadata keys
@@ -105,8 +106,9 @@ def _parse_json_entry(value: object, where: str) -> Entry:
 def _read_binary(path: Path) -> Iterator[Entry]:
   """Yields possible image names from a `.npy` or pickle file, without unpickling.
 
-  An array with repeated values holds labels, and not names. Numbers are taken for image
-  ids only if the file names a split and has no other text.
+  An array with repeated values is taken to hold labels, and yields nothing. Numbers
+  count as image ids only if the file's name or contents mention a split, such as "val",
+  and the file holds no other strings.
   """
   file = io.BytesIO(path.read_bytes())
   with arrays.decoding(str(path), "an array or a pickle"):

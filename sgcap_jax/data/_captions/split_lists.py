@@ -1,8 +1,9 @@
 """Finds split lists: files such as `val.txt` that list the images of a split.
 
-A list near the captions gets its split from its file name. Any other list gets it from
-its name or its entries, if that split has no list yet. Two lists for one split are an
-error. A list of unknown split is an error too, unless its images all have splits.
+A list near the caption files gets its split from its file name. A list elsewhere gets
+its split from its name or its entries, and is used only if that split has no list yet.
+Two lists for one split are an error. A list whose split is unknown is an error too,
+unless all its images get a split from somewhere else.
 """
 
 import collections
@@ -41,7 +42,8 @@ class Candidate(NamedTuple):
 
   path: Path
   name: names.SplitName  # the parsed file name, including any split that it mentions
-  is_plain: bool  # True for a simple list (a name and at most one label), not a table.
+  # True if most entries are an image name and at most one label; False for a table.
+  is_plain: bool
 
 
 class ListSearch:
@@ -83,7 +85,10 @@ class ListSearch:
     )
 
   def by_contents(self, taken: Collection[Path], depth: int) -> list[Candidate]:
-    """Finds files that seem to list images, to `depth` folders, excluding `taken`."""
+    """Finds files whose contents look like lists of image names.
+
+    It searches up to `depth` folders below the root, and skips the files in `taken`.
+    """
     root = self._listing.root
     parts = {
       file: posixpath.splitext(posixpath.basename(file).casefold())
@@ -159,7 +164,8 @@ def claim(
 ) -> tuple[Lists, dict[Path, set[str]]]:
   """Decides which `candidates` are split lists for `images`.
 
-  A split in `taken_splits` already has a list. None there means that all splits do.
+  `taken_splits` holds the splits that already have a list, and so accept no other. If
+  it contains None, every split already has one.
 
   Returns:
     The split of each accepted list, and the image ids in each list of unknown split.
@@ -220,7 +226,11 @@ def refuse_unclaimed(unclaimed: Mapping[Path, set[str]], settled: set[str]) -> N
 
 
 def _refuse_rivals(claims: Mapping[Path, tuple[str | None, Hashable]]) -> None:
-  """Raises if two sets of lists cover one split. Values are (split, set key)."""
+  """Raises if two different sets of split lists both have a list for one split.
+
+  `claims` maps each list file to its split and to a key that identifies its set. For
+  example, `birds_train.txt` and `birds_val.txt` form one set.
+  """
   by_split = collections.defaultdict[str | None, dict[Hashable, Path]](dict)
   for path, (split, set_key) in claims.items():
     by_split[split].setdefault(set_key, path)
@@ -251,7 +261,10 @@ def _is_binary_split(path: Path) -> bool:
 
 
 def _may_be_a_list(path: Path) -> bool:
-  """Rules out files that cannot list images: hidden, huge, or features or boxes."""
+  """Tells whether a file could be a list of image names.
+
+  Hidden files, huge files, and files of image features or bounding boxes cannot be.
+  """
   if path.name[0] in ".~" or not path.is_file() or path.stat().length > _LARGEST_BYTES:
     return False
   if names.is_tsv(path) and _FEATURES.search(storage.read_range(path, 0, 1000)):
@@ -296,7 +309,10 @@ def _first_entries(path: Path) -> list[Entry]:
 
 
 def _all_entries(path: Path, is_plain: bool) -> list[Entry]:
-  """Reads a list file. A parse error raises if `is_plain`, or else ends the list."""
+  """Reads all the entries of a list file.
+
+  A parse error is raised if `is_plain`. Otherwise the entries before it are returned.
+  """
   entries: list[Entry] = []
   try:
     entries.extend(list_entries.read(path, DataIssues(skips=True)))

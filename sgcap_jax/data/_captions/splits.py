@@ -2,7 +2,8 @@
 
 In order of priority, an image's split comes from a table column, a split list, its
 caption file's name, its photograph's folder, or its photograph's name. For COCO,
-Karpathy's splits replace the last three. Images with one `group` stay in one split.
+Karpathy's splits are used instead of file and folder names. Images that share a `group`
+value stay in the same split.
 """
 
 import collections
@@ -38,7 +39,8 @@ class Given:
   images: Images
   # The ids of the images that are in `train` only because nothing gave them a split.
   open: set[str] = dataclasses.field(default_factory=set)
-  is_final: bool = False  # True for Karpathy's splits, to which none is added.
+  # True if all images have Karpathy's splits, so no val or test split is to be sampled.
+  is_final: bool = False
   lists: Sequence[Path] = ()  # the split lists that were recognised by their contents
 
 
@@ -70,7 +72,11 @@ def on_disk(
 def _follow_owner(
   images: Images, files: CaptionFiles, lists: Lists, issues: DataIssues
 ) -> Given:
-  """Sets each image's split from the first of: column, list, caption file, path."""
+  """Sets each image's split from the user's own data.
+
+  The split comes from the first of these that gives one: a table column, a split list,
+  the caption file's name, or the photograph's path.
+  """
   has_column = any(image.split for image in images)
   images, listed_splits = _follow_lists(images, files, lists, issues)
   by_file = _if_informative({image.image_id: image.file_split for image in images})
@@ -110,7 +116,10 @@ def _follow_owner(
 
 
 def _if_informative(by_image: Mapping[str, str | None]) -> dict[str, str]:
-  """Returns the splits by image id, or {} if all are equal or none is val or test."""
+  """Returns the splits by image id if they really divide the images, or else {}.
+
+  They do not if every image has the same split, or if no image is in val or test.
+  """
   kinds = set(by_image.values())
   if len(kinds) < 2 or kinds <= {"train", None}:
     return {}
@@ -312,7 +321,10 @@ def groups(images: Images) -> dict[str, Images]:
 
 
 def spread_over_groups(images: Images, issues: DataIssues) -> Images:
-  """Copies an image's split to its whole `group`. Rejects groups with none or two."""
+  """Gives all images that share a `group` the split that one of them has.
+
+  A group is rejected if its images have no split, or have different splits.
+  """
   kept = []
   for members in groups(images).values():
     by_split = {image.split: image for image in members if image.split}
@@ -332,7 +344,10 @@ def spread_over_groups(images: Images, issues: DataIssues) -> Images:
 def wanted(
   present: Collection[str | None], fractions: Mapping[str, float]
 ) -> list[str]:
-  """Lists which of test and val must be sampled: absent, with a nonzero fraction."""
+  """Lists which of "test" and "val" must be sampled from the training images.
+
+  A split is sampled if it is not in `present` and its value in `fractions` is not zero.
+  """
   return [x for x in ("test", "val") if x not in present and fractions[x]]
 
 
@@ -346,7 +361,8 @@ def hold_out(
 
   Images in one `group` move together, as do the near-duplicates in `copies`. A split
   takes the images whose hashes lie below a threshold, so adding images moves no others.
-  The count is adjusted only if it is far from the target, as in small data sets.
+  Only if that misses the target size by over 10%, as it can in a small data set, does
+  the split take more or fewer images.
   """
   if not (splits := wanted({image.split for image in images}, fractions)):
     return
@@ -376,7 +392,10 @@ def hold_out(
 
 
 def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, Images]:
-  """Groups images that must share a split. Each key is the name to hash for them."""
+  """Groups the images that must share a split: near-duplicates, or one `group`.
+
+  Each group's key is the name that is hashed to choose its split.
+  """
   stable_names = _stable_names(images)
   sets = DisjointSet(stable_names.values())
   for ids in copies:

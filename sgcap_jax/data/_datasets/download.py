@@ -22,8 +22,9 @@ from sgcap_jax.data._datasets import tfds_coco
 
 _log = logging.getLogger(__name__)
 
-# Karpathy's splits download first, as that URL is the likeliest to fail. The larger
-# image archive is next: each is deleted once unpacked, so this needs the least disk.
+# Karpathy's splits download first, as their URL is the likeliest to fail. Each archive
+# is deleted once unpacked, so taking train2014 before the smaller val2014 keeps the
+# peak disk use lowest.
 _ARCHIVES = {
   "dataset_coco.json": "caption_datasets.zip",
   "train2014": "train2014.zip",
@@ -146,7 +147,8 @@ def _fetch(folder: pathlib.Path, part: _Part) -> pathlib.Path:
     if pooch.file_hash(str(manual)) != part.sha256:
       raise _wrong_checksum(manual, part, "Remove it")
     return manual
-  for kept in list(scratch.glob("*.zip")):  # Version 0.1.0 named downloads otherwise.
+  # Version 0.1.0 saved archives under other names. Renaming one avoids a new download.
+  for kept in list(scratch.glob("*.zip")):
     kept.rename(scratch / part.archive)
   fetcher = pooch.create(
     scratch,

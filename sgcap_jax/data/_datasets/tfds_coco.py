@@ -49,7 +49,8 @@ def find(root: Path, files: listing.Listing | None = None) -> Path | None:
   if is_info(root / INFO):
     return root / INFO
   for folder in (root / _NAME / _CONFIG, root / _CONFIG, root):
-    if storage.is_remote(root):  # A `Listing` would search all the folders below.
+    # In a bucket, a `Listing` would needlessly list every folder below this one too.
+    if storage.is_remote(root):
       inner = [path.name for path in storage.children(folder)]
     else:
       inner = (files or listing.Listing(root)).folders_in(folder)
@@ -67,7 +68,11 @@ def is_info(path: Path) -> bool:
 
 
 def parts(info: Path) -> list[Part]:
-  """Lists a TFDS data set's shards, in the first supported format with none missing."""
+  """Lists the shards of the TFDS data set that the file `info` describes.
+
+  TFDS may store a data set in several file formats. The first supported format whose
+  shards all exist is used.
+  """
   import tensorflow_datasets as tfds
   from google.protobuf import json_format
 

@@ -41,7 +41,10 @@ def from_corner_and_size(record: Json, where: str) -> tuple[float, ...]:
 def clipped(
   pixels: ArrayLike, size: Sequence[float], where: str, issues: DataIssues
 ) -> np.ndarray:
-  """Scales pixel boxes to [0, 1] and clips them, as public data has stray boxes."""
+  """Scales pixel boxes to [0, 1], and clips them to the image.
+
+  A box far outside its image is only logged, since public data sets have such boxes.
+  """
   boxes = _fractions(pixels, size)
   if arguments.overshoots(boxes):
     issues.note("images with a box far outside them: clipped", where)

@@ -57,7 +57,10 @@ class DataIssues:
 
   @contextlib.contextmanager
   def record(self, image_id: str | None = None) -> Iterator[None]:
-    """Passes a `UserError` in the block to `refuse`, so one entry can be skipped."""
+    """Wraps the reading of one data entry, so that a bad entry can be skipped.
+
+    A `UserError` in the block is logged if `skips` is set, and is raised otherwise.
+    """
     try:
       yield
     except _RefusedError:
@@ -95,7 +98,11 @@ class DataIssues:
       _log.warning("Skipped %d records, which %s lists.", len(self.skipped), path)
 
   def error(self, why: str) -> UserError:
-    """Makes an error from `why`, plus advice on skipping or the first skip's reason."""
+    """Makes a `UserError` with the message `why`, extended with a hint.
+
+    If skipping is off, the hint says how to skip bad entries. If entries were skipped,
+    it says why the first one was.
+    """
     if self.skips is False:
       why += " To leave out bad records and list them: --config.data.skip_bad=True."
     elif self.skipped:

@@ -16,7 +16,9 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._io import names, streams
 
 DEEPEST = 3  # Caption and split files are searched for up to this folder depth.
-_CROWD = 100  # This many files with one suffix are assumed to be per-image files.
+# If a folder has at least this many files with one suffix, they are assumed to be one
+# per image, and so are not opened as caption tables or split lists.
+_CROWD = 100
 _ANNOTATION_FOLDER = re.compile(
   r"(?:annotation|caption|label|split|list|imageset|meta(?:data)?|main|data)s?|anno?s?"
   r"|flickr_?8k_text|flickr30k_images|.*[-_ ]splits?",
@@ -113,7 +115,10 @@ class Listing:
         pending += [f"{prefix}{name}/" for name in reversed(inner)]
 
   def files_in(self, folder: Path) -> list[Path]:
-    """Lists a folder's visible files, except photographs and same-named .txt files."""
+    """Lists a folder's visible files, except photographs and their caption files.
+
+    For example, `dog.jpg` and a `dog.txt` beside it are both left out.
+    """
     files = filter(_is_visible, self._read(os.fspath(folder)).files)
     parts = [os.path.splitext(name) for name in files]
     photos = {stem for stem, suffix in parts if suffix.lower() in names.PHOTO_SUFFIXES}

@@ -11,7 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 from etils.epath import Path
 
 T = TypeVar("T")
-# Formats that Pillow may not support are included, so they raise and are not ignored.
+# Formats that Pillow may not support are included, so that such a photograph causes an
+# error instead of being silently ignored.
 PHOTO_SUFFIXES = {
   *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
   *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".mpo", ".heic", ".heif", ".jxl"),
@@ -117,7 +118,10 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class SplitName(NamedTuple):
-  """A name's split and its other words: `birds_dev` gives ("val", ("birds",))."""
+  """A file or folder name, parsed into the split that it mentions and other words.
+
+  For example, `birds_dev` has `split="val"` and `rest=("birds",)`.
+  """
 
   split: str | None
   rest: tuple[str, ...]
@@ -161,7 +165,11 @@ def split_of_file(name: str) -> SplitName:
 
 
 def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
-  """Maps folder names to splits. `birds_val` needs a sibling like `birds_train`."""
+  """Maps the names of sibling folders to the splits that they stand for.
+
+  `val` always counts as a split. A longer name such as `birds_val` counts only if a
+  matching folder such as `birds_train` exists, so `train_station` alone is left out.
+  """
   named = {
     folder: name for folder in folders if (name := parse_split_name(folder)).split
   }
@@ -174,7 +182,10 @@ def splits_of_siblings(folders: Iterable[str]) -> dict[str, str]:
 
 
 def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
-  """Finds splits in run-together names, given a pair like `catsval`, `catstest`."""
+  """Finds split names inside file stems that have no separator, such as `catsval`.
+
+  A stem counts only if a matching stem, such as `catstest`, names another split.
+  """
   by_rest: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
   for stem in sorted(x for x in stems if not parse_split_name(x).split):
     for split, spellings in _SPELLINGS.items():
@@ -191,7 +202,10 @@ def splits_inside_words(stems: Iterable[str]) -> dict[str, SplitName]:
 
 
 def splits_of_paths(paths: Mapping[str, str]) -> dict[str, str | None]:
-  """Maps each key to the outermost split folder in its path: `test/train/` is test."""
+  """Maps each key of `paths` to the split that a folder in its path names, or None.
+
+  The outermost such folder wins, so `test/train/a.jpg` gives "test".
+  """
   folders = {key: path.split("/")[:-1] for key, path in paths.items()}
   splits = splits_of_siblings({name for parts in folders.values() for name in parts})
   return {

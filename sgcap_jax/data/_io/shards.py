@@ -22,7 +22,11 @@ _CHECKSUM_MASK = 0xA282EAD8
 
 
 class Shard(NamedTuple):
-  """A TFDS file. An example's position is a TFRecord offset or an ArrayRecord row."""
+  """One file of a TFDS data set.
+
+  An example's `position` is its byte offset in a TFRecord file, or its row number in an
+  ArrayRecord file.
+  """
 
   path: Path
   format: str

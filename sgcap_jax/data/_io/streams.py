@@ -102,13 +102,14 @@ def _items(file: io.TextIOWrapper, kind: type | None) -> Iterator[tuple[Json, Js
   has_keys = kind is dict if kind else text.startswith("{")
   opening, closing = "{}" if has_keys else "[]"
   if not text.startswith(opening):
-    raise ValueError(f"it begins with {text[:20]!r}")
+    raise ValueError(f"the file begins with {text[:20]!r}")
   while mark == ",":
     try:
       key, value, mark, at = _entry(text, at, has_keys)
     except ValueError as error:  # The entry may just go on in the next chunk.
       if len(text) - at > (most := limits.most(limits.RECORD)):
-        raise ValueError(f"it is damaged, or has over {most:,} characters") from error
+        why = f"the entry is damaged, or has over {most:,} characters"
+        raise ValueError(why) from error
       if not (more := file.read(_CHUNK)):
         raise
       text, at = text[at:] + more, 0

@@ -93,7 +93,10 @@ def is_karpathy(source: CaptionSource) -> bool:
 
 
 def read_karpathy(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
-  """Reads a file like `dataset_coco.json`. Ids are `cocoid`s, or else file names."""
+  """Reads a file like `dataset_coco.json`.
+
+  An image's id is its `cocoid` if the file has those, or else comes from its file name.
+  """
   entries, images = list(fields.rows(source.json, "images", source.path)), []
   is_coco = any(isinstance(entry, dict) and "cocoid" in entry for _, entry in entries)
   for where, entry in entries:

@@ -100,8 +100,9 @@ CAPTIONS = Naming(
 _IMAGE = {role: CAPTIONS.patterns[role] for role in ("file_name", "image_id")}
 _TEXT, _FLAG = CAPTIONS.patterns["caption"], CAPTIONS.patterns["flag"]
 REFERENCES = Naming(_IMAGE | {"caption": (_REFERENCE, *_TEXT), "flag": _FLAG})
-# The output of `sgcap caption --count` has both `caption` (the best) and `captions`, so
-# the singular is tried first. An unreadable photograph has an `error` key instead.
+# The output of `sgcap caption --count` has the best caption under `caption` and all of
+# them under `captions`, so `caption` is tried first. The entry for an unreadable
+# photograph has an `error` key and no caption.
 RESULTS = Naming(
   _IMAGE | {"caption": (_RESULT, r"caption\d*", *_TEXT[:-1]), "error": ("error",)}
 )

@@ -88,8 +88,8 @@ def gather(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
   if has_valid_flag and 2 * len(held_out) > len(images):
     raise UserError(
       f"{held_out[0].where}: most rows are marked as valid, which could mean that they "
-      "are sound or that they are for validation. Rename that column, or add a column "
-      "'split' of train, val and test."
+      "are sound or that they are for validation. Rename the column that marks them, "
+      "or add a column 'split' of train, val and test."
     )
   namesakes = collections.Counter(image.image_id for image in images.values())
   for image in images.values():
@@ -162,7 +162,10 @@ def _parse_row(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
 
 
 def _captions(values: list[Json], where: str, issues: DataIssues) -> list[str]:
-  """Collects a row's captions. One in both a text cell and a list cell counts once."""
+  """Collects the captions in a row's caption cells.
+
+  If a text cell repeats a caption from a list cell, the caption is kept only once.
+  """
   listed = [x for value in values if isinstance(value, list) for x in texts_in(value)]
   captions = []
   for value in values:
@@ -218,7 +221,11 @@ def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
 
 
 def _split(filled: Cells, where: str) -> str | None:
-  """Reads a row's split from a column, a flag like `is_val`, or its sheet or key."""
+  """Returns a row's split, or None. Raises if the row is given two splits.
+
+  The split may come from a `split` column, from a boolean column such as `is_val`, or
+  from the name of the sheet or JSON key that holds the row.
+  """
   stated = {fields.split({"split": x}, "split", where) for x in filled.get("split", ())}
   flags = {
     split: any(fields.is_true(x, f"is_{split}", where) for x in filled[f"is_{split}"])
@@ -233,7 +240,8 @@ def _split(filled: Cells, where: str) -> str | None:
     raise UserError(f"{where} is in both {' and '.join(sorted(stated))}. Choose one.")
   if stated or not flags:
     return next(iter(stated), None)
-  # All flags such as `is_val` are false, so use the first split that has no flag.
+  # All flags such as `is_val` are false, so use the first split that has no flag
+  # column. For example, a row with only `is_val=False` is in train.
   return next((x for x in ("train", "test", "val") if x not in flags), None)
 
 

@@ -80,7 +80,8 @@ def _find_header(path: Path, naming: Naming) -> _Header:
     for delimiter in ",;\t|":
       reader = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
       if naming.fits(cells := tuple(cell.strip() for cell in next(reader, []))):
-        # An earlier match was only a title line, such as "Photos, captions".
+        # A title line such as "Photos, captions" can look like a header, so a match on
+        # the next non-blank line replaces it.
         header = _Header(number, delimiter, cells, naming.roles(cells))
         break
     if header and header.line < number and line.strip(",;|\t \r\n"):
@@ -89,7 +90,7 @@ def _find_header(path: Path, naming: Naming) -> _Header:
     first = next((line.strip() for line in top if line.strip()), "")
     raise UserError(
       f"{path} has no header with the columns file_name and caption. Add one, or "
-      f"rename them. It begins: {fields.shown(first)}."
+      f"rename them. The file begins: {fields.shown(first)}."
     )
   return header
 
@@ -160,7 +161,7 @@ def _check_row(cells: list[str], lines: list[str], header: _Header, where: str) 
   last_needed = max(header.roles[role][0] for role in columns.NEEDED)
   if len(cells) <= (last_needed if is_ended else last_named):
     why = f"{where} is cut short: it has {len(cells)} of {len(header.cells)} cells."
-    hint = "" if is_ended else " If it is whole, end it with a line break."
+    hint = "" if is_ended else " If the row is whole, end it with a line break."
     raise UserError(why + hint)
   if len(lines) > 1 and sum(_is_like_a_row(line, header) for line in lines) > 1:
     raise UserError(f"{where}: an unclosed quote has swallowed a row. {advice}")
@@ -263,7 +264,10 @@ def _is_json_table(content: object, naming: Naming) -> bool:
 
 
 def _json_objects(content: object, where: str) -> Iterator[tuple[str, object]]:
-  """Yields (location, entry), converting pairs and keyed captions to dicts."""
+  """Yields (location for error messages, row) for each row of a JSON table.
+
+  A `[name, caption]` pair or a `name: caption` item is converted to a dict.
+  """
   if not isinstance(content, dict):
     for position, entry in enumerate(fields.entries(content, where)):
       if isinstance(entry, list) and len(entry) == 2 and _is_photo_name(entry[0]):
@@ -312,7 +316,10 @@ def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedIm
 def _caption_sheets(
   source: CaptionSource, most_rows: int | None = None
 ) -> dict[str, tuple[int, _SheetCells]]:
-  """Maps each caption sheet's title to (header's row number, rows from the header)."""
+  """Finds the workbook's sheets that have a header with a caption column.
+
+  Each sheet's title maps to the header's row number, and the rows from the header on.
+  """
   sheets = {}
   for title, lines in cells_by_sheet(source.path, most_rows).items():
     if at := [i for i, x in enumerate(lines[:_TOP_ROWS]) if source.naming.fits(x)]:

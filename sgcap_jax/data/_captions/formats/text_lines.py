@@ -43,7 +43,10 @@ def match_sidecars(files: list[str]) -> dict[str, str]:
 
 
 def _nearest_photo(file: str, photos: list[str]) -> str:
-  """Picks the photo in the folder of `file`, or else with the most similar path."""
+  """Picks which of several same-named `photos` the caption file `file` describes.
+
+  A photo in the same folder wins, or else the one that shares the most folder names.
+  """
   folders = file.split("/")[:-1]
 
   def nearness(photo: str) -> tuple[bool, int]:
@@ -77,7 +80,10 @@ def read_tokens(source: CaptionSource, issues: DataIssues) -> list[CaptionedImag
 
 
 def _token_rows(source: CaptionSource, issues: DataIssues) -> Iterator[rows.Row]:
-  """Parses Flickr's `NAME.jpg#N<tab>...` lines. The wordiest column is the caption."""
+  """Parses the lines of a Flickr token file: `NAME.jpg#N`, a tab, and a caption.
+
+  If the lines have more columns, the one with the most words is taken as the caption.
+  """
   lines = []
   for where, line in streams.placed_lines(source.path):
     if match := _TOKEN.fullmatch(line.strip()):

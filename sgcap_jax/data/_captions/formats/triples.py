@@ -49,7 +49,10 @@ def _parse_one(item: Json, where: str) -> Triple:
 
 
 def as_graph(triples: Iterable[Triple]) -> Graph:
-  """Builds a scene graph. Equal names share a node, except within `dog, by, dog`."""
+  """Builds a scene graph from triples, with one node for each distinct object name.
+
+  A triple that repeats a name, such as `dog, next to, dog`, gets a second node.
+  """
   positions: dict[tuple[str, bool], int] = {}
   relations = []
   for subject, *relation in dict.fromkeys(triples):
