@@ -67,7 +67,8 @@ class TrainedModel:
           f"{other.folder.path} has another vocabulary than {folder.path}. "
           "The members of an ensemble need the same captions and data.min_count."
         )
-    # Process 0 chooses for all hosts, as a running job may save at any moment.
+    # Process 0 chooses the checkpoint for all hosts. They could otherwise disagree,
+    # since a job that is still training may save a new one at any moment.
     chosen = hosts.on_leader(lambda: model.as_captioner().folder.choose(checkpoint))
     return cls(folder, model.config, Checkpoint(*chosen), others)
 
@@ -76,7 +77,7 @@ class TrainedModel:
     """Opens a local or Hugging Face model for inference, choosing no checkpoint yet."""
     folder = exports.model_in(exports.locate(place))
     folder.warn_of_edits(config := folder.config())
-    if config.job == "parsing":  # `graph_perception` applies a parser's settings.
+    if config.job == "parsing":  # For a parser, `graph_perception` applies `settings`.
       return cls(folder, config)
     config = configs.override(config, settings)
     for key in schema.lacking(schema.Effect.CAPTION, settings):
@@ -101,7 +102,7 @@ class TrainedModel:
 
   @property
   def members(self) -> tuple["TrainedModel", ...]:
-    """The single captioners of an ensemble, or just this one."""
+    """The captioners in this ensemble, or only this model if it is no ensemble."""
     first = dataclasses.replace(self, others=()) if self.others else self
     return first, *self.others
 
@@ -207,11 +208,15 @@ class TrainedModel:
     return perception
 
   def graph_perception(self, settings: configs.Settings) -> Perception:
-    """Builds the model's scene-graph extractor. Only a parser applies `settings`."""
+    """Builds the model's scene-graph extractor.
+
+    A parser applies the config overrides in `settings`. A captioner ignores them.
+    """
     if not self.is_parser:
       if not self.settings.sources.uses_graphs:
         raise UserError(
-          f"{self.folder.path} was trained with graphs.source=none: it has none."
+          f"{self.folder.path} was trained with graphs.source=none: it has no "
+          "scene graphs."
         )
       return self.perception()
     assert self.parser is not None

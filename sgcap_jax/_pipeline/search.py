@@ -1,4 +1,4 @@
-"""Compiles the decoding that a config's `decode` section describes."""
+"""Compiles caption decoding, such as beam search, as set in `config.decode`."""
 
 import dataclasses
 import functools

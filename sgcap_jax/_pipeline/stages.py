@@ -90,7 +90,10 @@ def make_stage(
   images: int,
   workdir: Workdir | None = None,
 ) -> training.Stage:
-  """Builds a training stage. `max_steps` ends it early but leaves its LR schedule."""
+  """Builds a training stage: its task, optimiser and schedule.
+
+  `train.max_steps` ends the stage early, but does not shorten the learning-rate decay.
+  """
   stage = train.stages[name]
   learning_rate = training.learning_rate_schedule(
     math.ceil(images / train.batch_size),

@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
-  """Runs the checks that come before a job. All hosts must name the same `job`."""
+  """Checks a job's hosts and backbones, enables the XLA cache, and logs the devices.
+
+  `job` is the command's name, such as `train`, and must be the same on all hosts.
+  """
   hosts.check_joined()
   cache_compilations()
   _check_hosts_agree(job, config, workdir)

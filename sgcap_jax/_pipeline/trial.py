@@ -72,7 +72,10 @@ class Trial:
     )
 
   def captioning(self, platform: str | None = None) -> Captioning:
-    """Builds the captioner that a run would use on `platform`, by default this one."""
+    """Builds the captioner that a run would use on `platform`, such as `gpu`.
+
+    `platform` defaults to the JAX backend in use.
+    """
     return networks.make_captioning(self._settings, self._lexicon, platform=platform)
 
   def for_training(self, batch: Batch) -> Batch:

@@ -55,8 +55,9 @@ class _Notes(NamedTuple):
 class Checkpoints:
   """Saves and restores the checkpoints of one training stage.
 
-  It keeps the two latest checkpoints, and the best one as of each of those. Saving runs
-  in the background. Restoring gives NumPy arrays, which suit any number of devices.
+  It keeps the two latest checkpoints, and whichever was the best when each of those two
+  was saved. Saving runs in the background. Restoring gives NumPy arrays, which suit any
+  number of devices.
 
   Args:
     directory: the stage's folder.

@@ -29,7 +29,7 @@ def unused_card_advice() -> str | None:
   if not any(map(os.path.exists, _NVIDIA_FILES)):
     return None
   return (
-    "This machine has an NVIDIA card, but JAX runs on the CPU. Install its CUDA build: "
+    "This machine has an NVIDIA card, but JAX runs on the CPU. Install JAX for CUDA: "
     "pip install 'jax[cuda13]'. Take 'jax[cuda12]' instead for a driver older than "
     "580, or for a card of compute capability below 7.5, such as a V100, a P100 or a "
     "GTX 1080. `nvidia-smi --query-gpu=driver_version,compute_cap --format=csv` shows "

@@ -25,10 +25,11 @@ from sgcap_jax._runtime import storage
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-DEAD_AFTER = 60  # By default, a host is dead after so many seconds of silence.
+DEAD_AFTER = 60  # By default, a host counts as dead if silent for this many seconds.
 _FAILURE = "sgcap/failure"  # The first host to fail stores its error under this key.
 _GRACE_SECONDS = 10  # A host has this long to tidy up once another has failed.
-_JOIN_SECONDS = 1800  # Other hosts may still be installing their packages.
+# A host waits this long for the others to join, as they may still be installing.
+_JOIN_SECONDS = 1800
 _NFS_CACHE_SECONDS = 65  # By default, NFS remembers "not found" for up to a minute.
 _rounds = itertools.count()
 
@@ -45,7 +46,10 @@ def index() -> int:
 
 
 def count() -> int:
-  """Counts the hosts. A single process avoids starting JAX, which reserves the GPU."""
+  """Returns the number of hosts.
+
+  In a single process it does not start JAX, since that would reserve the GPU's memory.
+  """
   return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
@@ -111,7 +115,8 @@ def check_same(values: Mapping[str, object], what: str) -> None:
 def blind_to(folder: Path, patience: float = 0) -> list[int]:
   """Lists the hosts that cannot see a test file that host 0 writes into `folder`.
 
-  Each host waits up to `patience` seconds. If host 0 cannot write it, all are listed.
+  Each host waits up to `patience` seconds. If host 0 cannot write the file, all hosts
+  are listed.
   """
   if count() == 1:
     return []
@@ -156,7 +161,8 @@ def joined(
 
   If the block fails, the process exits, since JAX's shutdown would wait for the others.
   """
-  jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
+  # JAX's preemption service would swallow SIGTERM.
+  jax.config.update("jax_enable_preemption_service", False)
   is_loopback = (coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
   try:
     jax.distributed.initialize(
@@ -212,7 +218,10 @@ def _get(key: str, seconds: float = 0) -> str | None:
 
 
 def _watch(is_over: threading.Event) -> None:
-  """Exits from a background thread if another host fails, since collectives hang."""
+  """Ends this process if another host fails, since a collective would then hang.
+
+  It runs in a background thread until `is_over` is set.
+  """
   # Errors are ignored, since JAX itself ends the process if the coordinator is lost.
   with contextlib.suppress(jax.errors.JaxRuntimeError):
     while not is_over.wait(1):

@@ -55,7 +55,10 @@ class Mapped:
     self._queued: collections.deque[PyTree] = collections.deque()
 
   def trace(self, *args: PyTree) -> jax.stages.Traced:
-    """Traces the function, to lower it for another platform. Not for `pmap` mode."""
+    """Traces the function, so that it can be lowered for another platform.
+
+    Tracing is not available in `pmap` mode.
+    """
     return self._compiled.trace(*args)
 
   def __call__(self, state: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
@@ -75,7 +78,7 @@ class Parallel:
 
   Args:
     mode: `shard_map` or `pmap`, which give the same results.
-    devices: by default, all.
+    devices: the devices to use, by default those of all hosts.
 
   Example:
     parallel = training.Parallel()

@@ -17,7 +17,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 
-# Where TensorFlow is installed, as on Colab, etils would use it to reach gs://.
+# Stop etils from reaching gs:// through TensorFlow, where that is installed (Colab).
 os.environ["EPATH_USE_TF"] = "0"
 # With cached listings, a host would not see the files that another has just written.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
@@ -68,7 +68,10 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def open_binary(path: Path) -> io.BufferedReader:
-  """Opens a local or remote file. `epath` might return one without `readinto`."""
+  """Opens a local or remote file to read bytes.
+
+  It avoids `epath`'s `open`, whose file objects may lack the method `readinto`.
+  """
   return _bucket().open(str(path), "rb") if is_remote(path) else open(path, "rb")
 
 

@@ -15,13 +15,13 @@ from typing import Any
 
 _TRITON = "xla_gpu_enable_triton_gemm"
 _YNN = "xla_cpu_experimental_ynn_fusion_type"
-# YNNPACK's fused reductions give wrong sums in jaxlib 0.10.2, and can crash in both:
-# https://github.com/jax-ml/jax/issues/39103 and /39257.
+# YNNPACK's fused reductions give wrong sums in jaxlib 0.10.2, and can crash in that
+# release and in 0.11.0: https://github.com/jax-ml/jax/issues/39103 and /39257.
 _FAULTY_JAXLIBS = ("0.10.2", "0.11.0")
 _ALL_BUT_REDUCE = (
   "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 )
-_MOST_THREADS_PER_CORE = 8  # In measurements, this many did not slow training.
+_MOST_THREADS_PER_CORE = 8  # Training was measured to be no slower with this many.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # See glibc's malloc.h.
 
 

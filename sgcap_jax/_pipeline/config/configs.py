@@ -26,7 +26,7 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 
-# Workdir formats 1 and 2 stored a `data.version` in place of these image settings.
+# Older releases saved a `data.version` of 1 or 2 in place of these image settings.
 _PIXELS: dict[object, dict[str, object]] = {
   1: {"data.deep_pixels": "full", "data.reduce_jpegs": False},
   2: {"data.deep_pixels": "extremes", "data.reduce_jpegs": True},
@@ -65,7 +65,7 @@ _DEFAULTS: dict[str, Callable[[], ConfigDict]] = {
   "captioning": defaults.captioning,
   "parsing": defaults.parsing,
 }
-# Settings are values by dotted key. Text is parsed as a command-line flag would be.
+# Config overrides, such as {"train.batch_size": 8}. Strings are parsed like flags.
 Settings = Mapping[str, object]
 # Each of these keys holds a `target` (an import path) and arbitrary arguments for it.
 _TARGETS = (
@@ -120,7 +120,7 @@ def _find(path: pathlib.Path) -> pathlib.Path:
 
 
 def from_values(values: Mapping[str, Any]) -> ConfigDict:
-  """Merges nested `values` into the default config, so unset keys stay typed."""
+  """Merges nested `values` into the default config, which gives each key its type."""
   check_choice("job", job := values.get("job", "captioning"), _DEFAULTS)
   config = _DEFAULTS[job]()
   known = flatten(config.to_dict(), stop_at=_TARGETS)
@@ -134,7 +134,7 @@ def from_stored(values: Mapping[str, Any], file: Path, folder: Path) -> ConfigDi
   """Builds a config from `values` saved in `file`, and rejects untrusted code.
 
   `folder` is the run's directory. A key added since the file was saved gets the value
-  that reproduces the old behaviour, rather than its default.
+  that reproduces the old behaviour, rather than today's default.
   """
   with storage.parsing(file):
     later = _LATER_PARSER_KEYS if values["job"] == "parsing" else _LATER_CAPTIONER_KEYS
@@ -230,7 +230,10 @@ def open_keys(config: ConfigDict) -> list[str]:
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:
-  """Describes each changed key. A model's `NAME` and `NAME@COMMIT` count as equal."""
+  """Maps each key that differs between two configs to a description of the change.
+
+  A pretrained model's `NAME` counts as equal to its `NAME@COMMIT`.
+  """
   was, now = flatten(old.to_dict()), flatten(new.to_dict())
   return {
     key: change

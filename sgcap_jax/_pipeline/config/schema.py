@@ -22,7 +22,7 @@ class Effect(enum.Flag):
   NEUTRAL = enum.auto()  # The value affects no caption and no score.
   CAPTION = enum.auto()  # The value may be overridden when captioning photographs.
   FITTED = enum.auto()  # A value of None is inferred from the data.
-  SEALED = enum.auto()  # Trained weights do not load if the saved value was edited.
+  SEALED = enum.auto()  # A run refuses to load if its saved value was edited.
   INHERITED = enum.auto()  # Fine-tuning copies the value from `train.init_from`.
   FIXED = enum.auto()  # The value may not be overridden in evaluation.
 
@@ -170,7 +170,8 @@ class Key(NamedTuple):
 @functools.cache
 def lookup(key: str, job: str = "captioning") -> Key:
   """Returns a config key's allowed values and `Effect` flags."""
-  if key.startswith("parser."):  # A trained parser saves and checks its own settings.
+  if key.startswith("parser."):
+    # A trained parser checks these keys for edits itself, so its captioner need not.
     row = lookup(key.removeprefix("parser."), "parsing")
     return Key(row.range, row.effects & ~(_SEALED | _FIXED) | Effect.INHERITED)
   name = f"model.{key.rpartition('.')[2]}" if key.startswith("model.") else key

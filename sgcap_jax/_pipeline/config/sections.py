@@ -125,7 +125,7 @@ class StageSettings:
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-  """The config's `train` section. Only captioners set the fields with defaults."""
+  """The config's `train` section. A parser's config lacks the fields with defaults."""
 
   stages: Mapping[str, StageSettings]
   optimizer: Mapping[str, Json]
@@ -247,7 +247,7 @@ class Sources:
 
   @property
   def needs_parser_boxes(self) -> bool:
-    """Whether the parser must detect the boxes of the regions or of the objects."""
+    """Whether the scene-graph parser supplies the boxes of regions or of objects."""
     has_parsers_objects = self.computes_graphs and self.graphs.objects == "parser"
     return self.regions.source in ("rpn", "parser") or has_parsers_objects
 

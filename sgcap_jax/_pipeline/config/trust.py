@@ -38,7 +38,8 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)
 class _Scope:
   modules: tuple[str, ...] = ()
   targets: tuple[str, ...] = ()
-  # Every run folder opened so far is remembered, since one run may refer to another.
+  # These are all the run folders opened so far. Code in any of them is untrusted, since
+  # one run's config may name code in another run's folder.
   folders: list[Path] = dataclasses.field(default_factory=list)
 
 
@@ -89,7 +90,11 @@ def check(config: ConfigDict, file: Path, folder: Path) -> None:
 
 
 def drop_unsafe_paths(config: ConfigDict, folder: Path) -> None:
-  """Clears a saved config's paths that could run untrusted jars or upload data."""
+  """Clears the paths in a saved config that are unsafe if a stranger wrote them.
+
+  `evaluate.spice_jars` could run untrusted Java code. A `data.dir` in a bucket that
+  does not hold the run's `folder` could upload the user's data.
+  """
   jars, data_dir = config.evaluate.get("spice_jars"), config.data.dir
   if jars:
     config.evaluate.spice_jars = None

@@ -30,10 +30,10 @@ def inherit_settings(
   workdir: Workdir | None,
   has_inherited: bool,
 ) -> ConfigDict:
-  """Merges in the settings of the run being resumed or fine-tuned, then `settings`.
+  """Returns `config` with the settings of the run being resumed or fine-tuned.
 
-  `has_inherited` means that `config` already holds the settings of the run in
-  `train.init_from`, as a saved config does.
+  The overrides in `settings` are applied last. `has_inherited` means that `config`
+  already holds the settings of the run in `train.init_from`, as a saved config does.
   """
   parent = None if has_inherited else config.get("train.init_from")
   parent = settings.get("train.init_from", parent)
@@ -52,10 +52,12 @@ def inherit_settings(
         "Name another --workdir."
       )
     settled = [*configs.open_keys(config), *configs.PIXEL_KEYS]
-    if not workdir.description().seal:  # The oldest workdirs had a fixed tokeniser.
+    # The oldest workdirs, which have no checksums, all used the same tokeniser.
+    if not workdir.description().seal:
       settled.append("data.tokenizer.target")
     config = configs.with_keys_of(config, stored, settled.__contains__)
-    if parent and stored.get("train.init_from"):  # That run may have been deleted.
+    if parent and stored.get("train.init_from"):
+      # The run in `train.init_from` may be gone, so use the settings saved here.
       config = _inherited(config, workdir)
   elif parent and config.job == "captioning":
     run = model_in(storage.absolute(str(parent)))
@@ -71,7 +73,10 @@ def inherit_settings(
 
 
 def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:
-  """Copies `config`, adding `@COMMIT` to the Hugging Face models the data came from."""
+  """Returns a copy of `config` with its Hugging Face models pinned as `NAME@COMMIT`.
+
+  Only models that were used to prepare the data, as `fingerprints` show, are pinned.
+  """
   config = copy.deepcopy(config)
   used = {key for fingerprint in fingerprints.values() for key in fingerprint.settings}
   if config.get("regions.network.target", PRETRAINED_BACKBONE) != PRETRAINED_BACKBONE:
@@ -82,7 +87,11 @@ def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> Confi
 
 
 def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
-  """Copies pinned model commits and any rounded batch size from the `stored` config."""
+  """Returns `config` with the values that a resumed run settled when it began.
+
+  These are the commits of its pretrained models and any batch size that it rounded.
+  `stored` is the run's saved config.
+  """
   networks = configs.values_having(Effect.NETWORK, stored)
   keys = [key for key in networks if configs.pins(key, stored[key], config[key])]
   if stored.get("train.round_batch_size"):
@@ -93,7 +102,8 @@ def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
 
 def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:
   """Returns `config` with the model and input settings of `run`."""
-  chose_tokenizer = bool(run.description().seal)  # The oldest workdirs could not.
+  # The oldest workdirs, which have no checksums, could not choose a tokeniser.
+  chose_tokenizer = bool(run.description().seal)
 
   def takes(key: str) -> bool:
     is_passed_on = chose_tokenizer or not key.startswith("data.tokenizer.")
@@ -109,8 +119,8 @@ class Ancestor(NamedTuple):
     name: its folder's name, or `OWNER/MODEL` on Hugging Face. None stands for earlier
       runs that are known to exist, but whose names were never recorded.
     commit: its commit on Hugging Face, if it came from there.
-    source: its `data.source`. None if it could no longer be read, in which case its own
-      ancestors are unknown too.
+    source: its `data.source`. None if the run's folder could no longer be read, in
+      which case the runs that it was fine-tuned from are unknown too.
   """
 
   name: str | None

@@ -77,7 +77,7 @@ class Export(Workdir):
 
 
 def model_in(folder: Path | str) -> Workdir:
-  """Opens `folder` as an `Export` if it has a manifest, otherwise as a `Workdir`."""
+  """Opens `folder` as an `Export` if it has an `export.json`, else as a `Workdir`."""
   folder = Path(folder)
   return Export(folder) if (folder / MANIFEST).exists() else Workdir(folder)
 
@@ -85,7 +85,8 @@ def model_in(folder: Path | str) -> Workdir:
 def is_hub_name(place: object) -> bool:
   """Tells whether `place` is a Hugging Face `OWNER/MODEL[@REVISION]`, not a path.
 
-  `runs/NAME` and `EXISTING_FOLDER/NAME` count as paths, which may be mistyped.
+  `runs/NAME` and `EXISTING_FOLDER/NAME` count as paths even if they do not exist, so
+  that a mistyped path is not looked up on Hugging Face.
   """
   if not (match := isinstance(place, str) and _HUB_NAME.fullmatch(place)):
     return False

@@ -26,14 +26,15 @@ def shared(images: Identifiers, known: Iterable[str]) -> set[str]:
 
 
 def joined(images: Identifiers, ids: Collection[str] | None = None) -> list[str]:
-  """Returns the sorted identifiers of the images with these ids, or of all."""
+  """Returns the sorted identifiers of the images in `ids`, by default all images."""
   return sorted({x for i in (images if ids is None else ids) for x in images[i]})
 
 
 def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[str]:
-  """Returns short hashes that identify an image: `hashes`, and one of its COCO id.
+  """Returns an image's identifiers, as the short hashes that a captioner stores.
 
-  An image without a COCO id gets a hash of its file name with each caption instead.
+  They are the photograph's `hashes` and a hash of its COCO id. An image without a COCO
+  id gets one hash per caption instead, made from the caption and the file name.
   """
   if coco_id := names.coco_id(file_name):
     keys = [["coco", coco_id]]
@@ -47,7 +48,8 @@ def identify_captioned(
   images: Mapping[str, Record], root: Path, data_dir: Path
 ) -> Identifiers:
   """Returns each captioned image's identifiers, in the form that parsers store."""
-  # COCO's ids and Visual Genome's are both small numbers, but of different images.
+  # A COCO image's id is not used as a name, since Visual Genome may have the same
+  # number for a different image.
   named = {
     i: (x["coco_id"], [names.stem(x["file_name"]), *([] if x["coco_id"] else [i])])
     for i, x in images.items()

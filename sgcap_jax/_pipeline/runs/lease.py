@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 FILE = "lease.json"
 _RENEWALS = 6  # A lease is renewed this many times within its duration.
 _SETTLE_SECONDS = 0.2  # A job waits this long to see if another overwrote its lease.
-_LATEST = 1e15  # A lease file with a larger time than this, in seconds, is corrupt.
+_LATEST = 1e15  # A lease file is corrupt if a time in it reaches this many seconds.
 _lost: dict[Path, str] = {}  # a message for each workdir that another job took over
 
 
@@ -45,7 +45,7 @@ def held(folder: Path, seconds: float, waits: bool = False) -> Iterator[None]:
 
 
 def check(folder: Path) -> None:
-  """Raises if another job has taken the folder over."""
+  """Raises if another job has taken over this job's lock on `folder`."""
   if message := _lost.pop(folder, None):
     raise UserError(message)
 
@@ -90,7 +90,7 @@ class _Lease:
         return
 
   def _rival(self) -> Record | None:
-    """Returns the lease in the file, if another job wrote it."""
+    """Returns the lease file's contents if another job wrote them, otherwise None."""
     try:
       lease = self._read()
     except UserError:
@@ -147,7 +147,11 @@ class _Lease:
         _log.warning("The lease was not renewed, and is tried again. %s", error)
 
   def _give_up(self, rival: Record) -> None:
-    """Stops this job after a takeover. The CLI skips cleanup, which could write."""
+    """Stops this job, since the job `rival` has taken over its workdir.
+
+    The `sgcap` command exits at once, since cleaning up could write to the workdir.
+    Under the Python API, the next call of `check` raises.
+    """
     message = (
       f"{self._path.parent} was taken over by {_name(rival)} while this job was "
       "silent, so this one stops."

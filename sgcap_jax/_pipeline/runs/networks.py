@@ -23,7 +23,10 @@ def make_captioning(
   score: Callable[[np.ndarray], float] | None = None,
   platform: str | None = None,
 ) -> Captioning:
-  """Builds a captioner with defaults suited to `platform`, by default this one."""
+  """Builds a captioner, with the dtype and loop options that suit `platform`.
+
+  `platform` is a JAX backend such as `gpu`, and defaults to the backend in use.
+  """
   train, on_cpu = settings.train, (platform or jax.default_backend()) == "cpu"
   sizes = dict(vocab_size=len(lexicon.words), num_labels=len(lexicon.labels))
   model = _targets.build_instance(
@@ -51,7 +54,10 @@ def reads_pixels(settings: ParserSettings) -> bool:
 
 
 def make_parsing(settings: ParserSettings, classes: int, predicates: int) -> Parsing:
-  """Builds a scene-graph parser. The counts exclude background and "no relation"."""
+  """Builds a scene-graph parser for so many object `classes` and `predicates`.
+
+  The two counts exclude the background class and the "no relation" predicate.
+  """
   sizes = dict(num_classes=classes + 1, num_predicates=predicates + 1)
   model = _targets.build_instance(settings.model, "model", Parser, **sizes)
   proposals, side = settings.proposals, settings.regions.image_size

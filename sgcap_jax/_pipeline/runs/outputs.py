@@ -33,10 +33,11 @@ Scores = Record  # as in `scores.json`: each metric, and how it was computed
 def write_results(
   folder: Path, files: Mapping[str, object], may_fail: bool = False
 ) -> None:
-  """Writes `files` as JSON by name, and backs up differing old results to `earlier/`.
+  """Writes each value in `files` to `folder` as JSON, with its key as the file name.
 
-  `files` must include `SCORES`. With `may_fail`, an unwritable folder causes a warning
-  rather than an error, so that the scores are still printed.
+  `files` must include `SCORES`. Old results with different scores are first backed up
+  to `../earlier/`. With `may_fail`, an unwritable folder causes a warning rather than
+  an error, so that the scores are still printed.
   """
   try:
     _keep_earlier(folder, files[SCORES])
@@ -97,7 +98,8 @@ def write(file: Path, contents: bytes, source: object = None) -> None:
   storage.write_bytes(file, contents)
   if source is not None:
     receipt = _receipt(source, contents)
-    with contextlib.suppress(OSError):  # The file will then never be overwritten.
+    # If the receipt cannot be saved, a rerun merely refuses to overwrite `file`.
+    with contextlib.suppress(OSError):
       receipt.parent.mkdir(parents=True, exist_ok=True)
       receipt.touch()
 
@@ -168,7 +170,7 @@ def deliver(folder: Path, names: Sequence[str], out: Path) -> None:
 
 
 def _listing(out: Path, names: Sequence[str]) -> list[str]:
-  """Lists the entries of `out`, descending into subfolders that occur in `names`."""
+  """Lists the entries of `out`, and of each subfolder that a path in `names` is in."""
   subfolders = {name.split("/")[0] for name in names if "/" in name}
   listed = []
   for path in storage.children(out):

@@ -17,13 +17,17 @@ from sgcap_jax.data._store import digests
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# Code under these keys prepares data, so it is hashed with that data instead.
+# Code under these config keys prepares the input data. Edits to it are detected by the
+# prepared data's hashes, so it is skipped here.
 _IN_FINGERPRINTS = ("regions.", "graphs.", "parser.")
 Hashes = dict[str, str]  # by the key of a target, such as `model.encoder.target`
 
 
 def hashes(targets: Mapping[str, str]) -> Hashes:
-  """Hashes the user-defined code among `targets`, import paths by config key."""
+  """Returns a hash of each user-defined class or function in `targets`.
+
+  `targets` maps config keys to import paths. The result is by config key too.
+  """
   return {
     key: hash_of(pkgutil.resolve_name(name))
     for key, name in targets.items()
@@ -82,7 +86,10 @@ def _sources(definition: object) -> Iterator[tuple[ast.Module, Mapping[str, obje
 def _used(
   tree: ast.Module, scope: Mapping[str, object], package: str
 ) -> Iterator[tuple[str, object]]:
-  """Yields the name and value of each global or user module attribute in `tree`."""
+  """Yields the name and value of each global variable that the code in `tree` uses.
+
+  Attributes of the user's modules, such as `my_module.SIZE`, are included.
+  """
 
   def value_of(node: ast.expr) -> object:
     if isinstance(node, ast.Name):

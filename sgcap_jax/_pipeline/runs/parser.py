@@ -39,10 +39,10 @@ class TrainedParser:
   predicates: list[str]
   backbone: str | None  # the hash of the backbone that it was trained on
   key: str  # a hash of its training settings and data
-  coco_ids: list[str]  # of the images that it was trained and validated on
-  scores: Record  # on its test split
+  coco_ids: list[str]  # the COCO ids of its training and validation images
+  scores: Record  # its scores on the test split
   held_out: Sequence[str] = ()  # identifiers of images excluded from its training
-  seen: Sequence[str] = ()  # more identifiers of the images in its training
+  seen: Sequence[str] = ()  # identifiers, other than COCO ids, of images it has seen
 
   @functools.cached_property
   def settings(self) -> ParserSettings:
@@ -71,7 +71,10 @@ class TrainedParser:
     return digests.of_value([self.digest, self.classes, self.predicates, self.backbone])
 
   def has_settings(self, config: ConfigDict) -> bool:
-    """Tells whether the parser was trained with `config`, resumable keys aside."""
+    """Tells whether the parser was trained with `config`.
+
+    Keys that may change when training resumes, such as `train.log_every`, are ignored.
+    """
     return not configs.changes(self.config, config, Effect.RESUMABLE)
 
   def save(self, folder: Path) -> None:

@@ -29,8 +29,9 @@ from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
-# RULES versions the caption readers. Increase it when their output for the same files
-# changes. New runs then prepare the data again, and existing runs keep their cache.
+# RULES is the version of the code that reads caption files. Increase it when that code
+# gives new output for the same files. New runs then prepare the data again, and
+# existing runs keep their cache.
 RULES = 3
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
@@ -47,7 +48,8 @@ _WRITTEN = (
   "results",
   "parser",
 )
-_FEWEST_TO_CHOOSE = 10  # With fewer validation images, the last checkpoint is kept.
+# With fewer validation images than this, a run uses its last checkpoint, not its best.
+_FEWEST_TO_CHOOSE = 10
 
 
 def check_format(version: int, folder: Path) -> None:
@@ -79,7 +81,7 @@ class Seal:
       sealed,
       json.loads(json.dumps(now)),  # The stored values have passed through JSON too.
       f"{file} is not what the weights beside it were trained with",
-      "Put that back. Flags change settings for one command.",
+      "Undo the edit in that file. Flags change settings for one command.",
     )
 
   def check_files(self, hashes: Mapping[str, str], folder: Path) -> None:
@@ -291,11 +293,15 @@ class Workdir:
       seal.check_files(hashes, self.path)
 
   def data_changes(self, fingerprints: Mapping[str, Fingerprint]) -> list[str]:
-    """Describes how the data in `fingerprints` differ from the run's training data."""
+    """Describes how new data differ from the run's training data.
+
+    `fingerprints` holds the new data's settings and input hashes, by kind of data.
+    """
     old, none = self.fingerprints(), Fingerprint({}, {})
     was, now = old.get("captions"), fingerprints.get("captions")
     if was and now and was.settings.get("rules") != now.settings.get("rules"):
-      # Reader versions save different settings, so only the input files are compared.
+      # Different releases read these captions, and their saved settings are not
+      # comparable. So only the input files are compared.
       files = Fingerprint({}, now.inputs).changes_since(Fingerprint({}, was.inputs))
       changes = [f"captions: {x}" for x in files or ["read by a later release's rules"]]
       return changes + self.data_changes({**fingerprints, "captions": was})
@@ -306,7 +312,10 @@ class Workdir:
     ]
 
   def check_same_features(self, fingerprints: Mapping[str, Fingerprint]) -> None:
-    """Raises if the data in `fingerprints` have other features than this run's."""
+    """Raises if new data have different input features from this run's training data.
+
+    `fingerprints` holds the new data's settings and input hashes, by kind of data.
+    """
 
     def features(fingerprints: Mapping[str, Fingerprint]) -> dict[str, object]:
       settings: dict[str, object] = {"regions.source": "none"}
@@ -385,9 +394,13 @@ class Workdir:
     changes: Sequence[str] = (),
     fingerprints: Sequence[Fingerprint] = (),
   ) -> Path:
-    """Returns a split's results folder, with a hash suffix if there are `changes`."""
+    """Returns the folder for a split's evaluation results.
+
+    `changes` lists how the evaluation differs from the run. If there are any, the
+    folder's name gets a hash suffix, so that the run's own results are kept.
+    """
     if changes:
-      _log.warning("This differs from the run: %s.", "; ".join(changes))
+      _log.warning("This evaluation differs from the run: %s.", "; ".join(changes))
       split += f"-{digests.of_value([changes, [x.key for x in fingerprints]])[:8]}"
     return self.path / "results" / split
 
@@ -395,7 +408,7 @@ class Workdir:
     return self.path / "checkpoints" / stage
 
   def best(self, stages: Sequence[str] = STAGES) -> Checkpoint:
-    """Returns the run's best checkpoint of these stages."""
+    """Returns the run's best checkpoint among the training stages `stages`."""
     if not (best := self.find_best(stages)):
       raise UserError(
         f"{self.path} has no validated checkpoint yet. Finish its training."

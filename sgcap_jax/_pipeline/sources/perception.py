@@ -78,7 +78,7 @@ class Perception:
   Attributes:
     regions: the source of the regions; None if they are imported or unused.
     graphs: likewise, the source of the graphs.
-    steps: `regions`, `graphs` and any source they depend on, in running order.
+    steps: all the sources to run, in order, with any that `graphs` takes input from.
     has_boxes: whether the objects of its graphs have real boxes.
   """
 
@@ -124,8 +124,9 @@ class Perception:
   def stream(
     self, files: Sequence[Path], describe: Callable[[list[Perceived]], Iterable[T]]
   ) -> Iterator[T | UserError]:
-    """Yields the output of `describe`, or a loading error, for each file in order.
+    """Yields one result per file, in order, or a `UserError` if a file cannot load.
 
+    `describe` turns a batch of extracted regions and graphs into the results.
     Background threads decode the files ahead of time.
     """
 
@@ -135,7 +136,8 @@ class Perception:
       try:
         return self.load(file)
       except UserError as error:
-        return UserError(str(error))  # A copy frees the pixels in the traceback.
+        # Return a new error, since the old traceback would keep the pixels in memory.
+        return UserError(str(error))
 
     size = _batch_size()
     source = grain.MapDataset.source(files).map(load)
@@ -146,7 +148,10 @@ class Perception:
       yield from (next(results) if isinstance(x, Resized) else x for x in batch)
 
   def _accept(self, photo: Given) -> Resized | Perceived:
-    """Loads a photograph, or checks that a `Perceived` came from these networks."""
+    """Loads a photograph, or passes on a `Perceived` (its precomputed features).
+
+    Raises if the `Perceived` was computed with other networks or settings.
+    """
     if not isinstance(photo, Perceived):
       return load_photo(photo, self.load)
     if photo.made_by != self._key:
@@ -167,9 +172,10 @@ class Perception:
     return Resized(photo.size, {x: x.resize(photo.image) for x in self.steps})
 
   def extract(self, images: Sequence[Resized]) -> list[Perceived]:
-    """Runs the sources, to find each image's regions and its graph.
+    """Computes each image's region features and scene graph.
 
-    For a run that uses no graphs, the graph has DETR's objects, or is empty.
+    If the run uses no graphs, a graph holds only DETR's objects, or without DETR is
+    empty.
     """
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:

@@ -45,7 +45,8 @@ def backbone_hash(regions: RegionSettings, cache_dir: Path | None) -> str:
     for array in jax.tree.leaves(backbone):
       weights.update(np.asarray(array).tobytes())
     outputs = _probe(backbone, regions.image_size)
-  arguments = {**regions.network, "target": None}  # Moving the class keeps its hash.
+  # The import path is left out, so that moving the class does not change the hash.
+  arguments = {**regions.network, "target": None}
   return digests.of_value([arguments, weights.hexdigest(), outputs])
 
 

@@ -243,7 +243,10 @@ class ParsedGraphs(Source):
     )
 
   def _as_graph(self, ranked: PyTree, detected: Graph | None) -> Graph:
-    """Converts the parser's padded ids to a `Graph`, keeping `detected`'s labels."""
+    """Converts the parser's padded arrays of ids to a `Graph`.
+
+    If a detector found the objects (`detected`), they keep the detector's labels.
+    """
     assert self.parser is not None
     trained, graph = self.parser.trained, ranked.graph
     labels = [trained.classes[i - 1] for i in graph.labels]
@@ -271,7 +274,7 @@ def network_settings(regions: Record) -> Record:
 class RetrievedGraphs(Source):
   """Builds an image's scene graph from the captions of similar training images.
 
-  The index is None until the training images' features have been computed.
+  `index` searches the training images. It is None until their features are computed.
   """
 
   graphs: GraphSettings
@@ -289,7 +292,10 @@ class RetrievedGraphs(Source):
   def __call__(
     self, images: Iterable[Inputs], barred: Sequence[np.ndarray] = ()
   ) -> Iterator[Record]:
-    """Yields a graph per image. `barred` lists the index rows to exclude for each."""
+    """Yields a retrieved scene graph for each image.
+
+    `barred` gives, for each image, the rows of the index that it must not retrieve.
+    """
     assert self.index is not None
     features = np.array([regions["whole"] for _, regions in images if regions])
     return (_graph_record(x, self.graphs) for x in self.index.graphs(features, barred))

@@ -16,7 +16,9 @@ class Inputs(NamedTuple):
   """The inputs that a `Source` receives for one image."""
 
   pixels: PyTree  # the result of the source's `resize`
-  record: Record | None  # the output of the upstream source, `Source.reads`, if any
+  # What an earlier step computed for this image, such as the detected objects that a
+  # scene graph is built from. It is None if the source needs only the pixels.
+  record: Record | None
 
 
 class Source(abc.ABC):
@@ -28,7 +30,8 @@ class Source(abc.ABC):
   Attributes:
     kind: what its records hold: `regions`, `detections` or `graphs`.
     side: the longest side, in pixels, of the image that it reads; 0 if it reads none.
-    reads: an upstream source, whose output for the same photograph is an input here.
+    reads: another source whose output this source takes as input, such as the object
+      detector that a scene graph is built from; None if it needs only the pixels.
     program: the name of its compiled `network` in `experiment.programs`, if it has one.
     has_boxes: whether the objects of its graphs have real boxes.
     is_per_photo: whether each record depends only on its own photograph.
@@ -71,7 +74,7 @@ class Source(abc.ABC):
     return []
 
   def check(self) -> None:  # noqa: B027
-    """Raises on invalid settings, as far as is possible without a trained parser."""
+    """Raises on invalid settings. Checks that need a trained parser are left out."""
 
   def example_input(self) -> PyTree:
     """Returns a dummy input of the right shapes for tracing `network`."""
