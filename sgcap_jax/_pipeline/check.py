@@ -101,7 +101,10 @@ def _initial_params(trial: Trial) -> Params:
 
 
 def _plain(trial: Trial) -> Captioning:
-  """Builds the reference captioner, with no unrolling and no skipping of padding."""
+  """Builds the reference captioner, without the optimisations that are under test.
+
+  It does not unroll loops, and does not skip padding.
+  """
   return dataclasses.replace(trial.captioning("cpu"), skip_padding=False)
 
 
@@ -159,7 +162,10 @@ def _large_table(parallel: Parallel, shape: tuple[int, ...]) -> Finding:
 
 
 def _compare_gradients(actual: Params, expected: Params, tolerance: float) -> Finding:
-  """Compares gradients per parameter, so that large ones cannot hide an error."""
+  """Compares gradients with `expected`, by each parameter's relative error.
+
+  One norm over all parameters would let large gradients hide an error in a small one.
+  """
   ours, true = (traverse_util.flatten_dict(x, sep="/") for x in (actual, expected))
   norms = {name: np.linalg.norm(x) for name, x in true.items()}
   floor = _NEGLIGIBLE * max(norms.values())
@@ -178,7 +184,10 @@ def _compare_gradients(actual: Params, expected: Params, tolerance: float) -> Fi
 
 
 def _compare_beams(actual: list[np.ndarray], expected: list[np.ndarray]) -> Finding:
-  """Compares captions and scores. Rounding may break a few ties the other way."""
+  """Checks that at least 95% of the captions and their scores match `expected`.
+
+  A few may differ, since rounding can break a tie between beams differently.
+  """
   same = (actual[0] == expected[0]).all(axis=1)
   same &= np.isclose(actual[1], expected[1], rtol=1e-4)[:, 0]
   return {"passed": bool(same.mean() >= 0.95), "same_captions": float(same.mean())}

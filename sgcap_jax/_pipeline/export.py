@@ -77,7 +77,10 @@ def write(model: TrainedModel, out: Path) -> dict[str, object]:
 
 
 def _build(model: TrainedModel, target: Workdir) -> list[str]:
-  """Writes the export's files and lists them. The manifest, last, marks completion."""
+  """Writes the export's files into `target`, and returns their names.
+
+  The JSON file that lists the others is written last, to mark the export as complete.
+  """
   run, chosen, parser = model.folder, model.chosen, model.parser
   config, out = _without_paths(model.config), target.path
   # A fingerprint's inputs include private file names, so only its settings are kept.
@@ -121,7 +124,10 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
 
 
 def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
-  """Drops the index rows that older releases inherited when fine-tuning a run."""
+  """Drops the images of earlier runs from a fine-tuned run's retrieval index.
+
+  Older releases copied those images into the index when fine-tuning.
+  """
   kept = index.first(int(run.frequencies().images))
   if left_out := len(index.features) - len(kept.features):
     _log.warning(
@@ -213,7 +219,8 @@ def _metadata(ancestors: Sequence[Ancestor]) -> Iterator[str]:
   """Yields the card's YAML header.
 
   `base_model` names the latest Hugging Face model that this one was fine-tuned from.
-  It never names a frozen backbone, since the hub would list this as its fine-tune.
+  It never names a frozen backbone, since Hugging Face would then list the exported
+  model as a fine-tune of that backbone.
   """
   yield from ("---", "library_name: sgcap_jax", "pipeline_tag: image-to-text")
   if base := next((x.name for x in ancestors if x.commit), None):

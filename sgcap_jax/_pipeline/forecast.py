@@ -33,17 +33,19 @@ from sgcap_jax.training import Schedule
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
-# Timing stops at the count (of images or steps) or the seconds, whichever comes first.
+# Speed is measured over this many images (or steps) or this many seconds, whichever
+# limit is reached first.
 _TIMED_IMAGES, _SECONDS_OF_IMAGES = 256, 30
-_TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps touch new memory.
+_TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps are atypically slow.
 # The per-image costs of one self-critical sample, of validation and of one beam,
 # relative to cross-entropy training on five captions. They were measured on a CPU.
 _PER_SAMPLE, _VALIDATION, _PER_BEAM = 0.24, 0.5, 0.1
 _SECOND_COMPILATION = 2  # the second stage's compile time, relative to the first's
 _LONGEST_PERIOD = 2000  # the most steps over which an accelerator is timed
-_SCORING_SECONDS = 60  # to compile the search, and to start Java
+_SCORING_SECONDS = 60  # to compile decoding, and to start Java for the metrics
 _KEPT_CHECKPOINTS = 3  # per stage: the two latest and the best
-_FEWEST_TO_REHEARSE = 2000  # With fewer photographs to extract, skip the trial steps.
+# Training is timed before feature extraction only if at least this many images remain.
+_FEWEST_TO_REHEARSE = 2000
 _REHEARSED_STEPS = 4
 
 
@@ -80,7 +82,10 @@ def _check_disk(parts: Sequence[Part]) -> None:
 
 
 def report(parts: Sequence[Part]) -> None:
-  """Logs each part's estimate, and suggests smaller configs if a CPU needs days."""
+  """Logs the estimated time and disk use of each phase of the run in `parts`.
+
+  If a run on a CPU would take more than a day, it also suggests smaller configs.
+  """
   timed = [part.seconds for part in parts if part.seconds is not None]
   rows = [*parts]
   if len(parts) > 1 and len(timed) == len(parts):
@@ -143,7 +148,11 @@ class StepTimer:
     self._is_done = False
 
   def tick(self) -> float | None:
-    """Marks a step's end. Returns the median seconds once, and otherwise None."""
+    """Marks the end of a step.
+
+    Returns the median seconds per step on the call that ends the timing, and None on
+    every other call.
+    """
     if self._is_done:
       return None
     self._ends.append(time.monotonic())
@@ -165,7 +174,11 @@ class CycleTimer:
     self._period, self._steps, self._start = period, 0, 0.0
 
   def tick(self) -> float | None:
-    """Marks a step's dispatch. Returns the mean seconds once, and otherwise None."""
+    """Marks the dispatch of a step.
+
+    Returns the mean seconds per step on the call that ends the timing, and None on
+    every other call.
+    """
     self._steps += 1
     if self._steps == self._period + 1:
       self._start = time.monotonic()
@@ -203,7 +216,9 @@ class TrainingForecast:
     self._rehearsed: float | None = None
 
   def later_parts(self, regions: Record | None, images_left: int) -> list[Part]:
-    """Estimates training and scoring. On a CPU, it may time a few trial steps.
+    """Estimates the time and disk use of the training and scoring that remain.
+
+    On a CPU, it may first time a few training steps on made-up data.
 
     Args:
       regions: the `count` and `width` of an image's regions, if it has any.
@@ -246,7 +261,10 @@ class TrainingForecast:
     return _PER_SAMPLE * samples if stage == STAGES[1] and samples else 1
 
   def _parts(self, seconds: float | None, stage: str, step: int) -> list[Part]:
-    """Estimates the work after `step`, given the `seconds` per cross-entropy step."""
+    """Estimates the time and disk use of each phase left after `step` of `stage`.
+
+    `seconds` is the time of one cross-entropy step, or None if that is not known yet.
+    """
     train = self._train
     batches = {split: len(x) / train.batch_size for split, x in self._captions.items()}
     parts = []

@@ -27,7 +27,7 @@ from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._records import Record
 from sgcap_jax.structs import Batch
 
-# The security policy lets the page fetch nothing, and run no script but its own.
+# The page's Content-Security-Policy blocks all network requests and any other script.
 _PAGE = """\
 <!doctype html>
 <html lang="en">
@@ -66,8 +66,8 @@ _STYLE = {
 }
 _log = logging.getLogger(__name__)
 _BATCH, _SIDE = 8, 640
-_SAME_BOX = 0.7  # A region and an object with this IoU are shown as one.
-# These map the name of a captioner's attention module to what it attends over.
+_SAME_BOX = 0.7  # A region and a graph object are shown as one above this IoU.
+# These two tables map the name of an attention module to what it attends over.
 _ITEMS = {
   "attend_regions": "regions",
   "attend_objects": "regions",
@@ -190,7 +190,8 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
   captions = [words[: assembly.settings.decode.max_length] for words in captions]
   seen = _attention(evaluation, split, order[ranks], captions)
   paths = _photo_paths(assembly, chosen)
-  # Computed boxes follow the EXIF rotation, whereas imported boxes ignore it.
+  # Apply a photograph's EXIF rotation only if the run computed the boxes itself. Boxes
+  # imported from files refer to the unrotated pixels.
   turn = sources.reads_photos
   decoding = photos.Decoding(_SIDE, sources.data.pixel_rules, turn)
   images = [
@@ -206,7 +207,7 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
     }
     for rank, example, words, look in zip(ranks, chosen, captions, seen, strict=True)
   ]
-  first_stage = workdir.saved(STAGES[0]).best()  # Stage two started from this.
+  first_stage = workdir.saved(STAGES[0]).best()  # where the second stage started
   return {
     "title": workdir.path.name,
     "model": assembly.settings.model["target"].rpartition(":")[2],
@@ -260,7 +261,7 @@ def render(content: Record) -> str:
 def _curves(content: Record) -> Iterator[str]:
   """Yields the training curves as images, since inline SVGs would share their ids.
 
-  Self-critical steps are numbered on from the checkpoint that they started from.
+  Self-critical steps continue the numbering of the checkpoint that they started from.
   """
   checkpoint = content["scores"]["checkpoint"]
   starts = {"cross_entropy": 0, "self_critical": content["firstStageStep"]}
@@ -295,7 +296,7 @@ def line_chart(
 ) -> str:
   """Draws an SVG line chart, with a dashed vertical line at each x in `marks`.
 
-  A line without points still uses up a colour, so that related charts match.
+  An empty line still uses up a colour, so each line keeps its colour across charts.
   """
   from matplotlib import figure, style  # Imported here because it is slow.
 

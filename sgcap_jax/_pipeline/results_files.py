@@ -50,7 +50,7 @@ def score(
     references: the true captions, in any format that training reads.
     metrics: by default BLEU, METEOR, ROUGE-L and CIDEr.
     per_image: a `.json` file for each image's scores.
-    tokenizer: a tokeniser, or its `module:Class`, in place of the default one.
+    tokenizer: a tokeniser, or its `module:Class`, to replace the built-in tokeniser.
     vectors: a word2vec or GloVe file, for WMD.
     spice_jars: the folder of SPICE's extra jars.
 
@@ -84,7 +84,10 @@ def compare(
   options: Scores,
   examples: int,
 ) -> Scores:
-  """Compares two systems by the bootstrap, and lists images where they differ most."""
+  """Compares two systems' captions with a bootstrap significance test.
+
+  It also lists up to `examples` images on which their CIDEr scores differ most.
+  """
   a, b = (captions.by_reference_ids(system, references) for system in systems)
   tests = compare_captions(a, b, references, **options)
   if not examples:

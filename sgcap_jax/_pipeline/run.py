@@ -46,7 +46,11 @@ T = TypeVar("T")
 
 
 class _ReadsLater:
-  """Captures which modules a config may import, to apply that to later file reads."""
+  """A base class for objects that read a run's files after they are created.
+
+  It remembers which modules a config was allowed to import at creation, and applies
+  the same permissions to those later reads.
+  """
 
   def __init__(self) -> None:
     self._trusting = trust.current()
@@ -71,7 +75,8 @@ class _Stored(_ReadsLater):
     if not self._is_as_stored():
       raise UserError(
         f"{self} has another checkpoint or other settings than its folder, which a "
-        "path would lose. Pass its `workdir`, and name them again."
+        "path would lose. Pass its `workdir`, and give the checkpoint and settings "
+        "again."
       )
     return os.fspath(self.workdir)
 
@@ -190,7 +195,10 @@ class Run(_Stored):
       return self._results[split]
 
   def _stored(self, split: str, name: str, read: Callable[[Path], T]) -> T | None:
-    """Reads a results file. Returns None unless these weights and settings made it."""
+    """Reads the saved results file `name` of a split, using `read`.
+
+    Returns None if the file is missing, or was made with other weights or settings.
+    """
     check_choice("The split", split, SPLITS)
     folder = self._trained.folder.results(split)
     file = folder / outputs.SCORES
@@ -218,7 +226,8 @@ class ParserRun(_Stored):
     workdir: its folder.
     config: a copy of its settings.
     model: the Flax module, and `params` its parameters.
-    classes: the object class names, for ids from 1 on. `predicates` is likewise.
+    classes: the object class names, for ids from 1 on.
+    predicates: the predicate names, for ids from 1 on.
   """
 
   def __init__(self, trained: TrainedModel) -> None:

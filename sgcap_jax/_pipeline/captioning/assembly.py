@@ -35,7 +35,9 @@ from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
 Shapes = dict[str, tuple[int, ...]]
-_NEW_WORDS_MARGIN = 3  # New words' total log-probability starts this far below average.
+# When fine-tuning adds words, their total log-probability starts this far below that
+# of an average known word.
+_NEW_WORDS_MARGIN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,10 @@ class Assembly:
 
   @functools.cached_property
   def captioning(self) -> Captioning:
-    """The model and its run options. Its validation scorer is built on first use."""
+    """The model, wrapped with the run's training options.
+
+    The function that scores validation captions is built only when it is first called.
+    """
     return make_captioning(
       self.settings, self.lexicon, lambda captions: self.validation_cider(captions)
     )
@@ -164,7 +169,7 @@ def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
   """Loads `parent`'s best weights, and extends them for new words and labels.
 
   A new word gets the mean embedding, so that captions do not change (Hewitt 2021).
-  A new label gets the embedding of `<unk>`, which is how `parent` read it.
+  A new label gets the embedding of `<unk>`, as it had while it was unknown.
   """
 
   def shapes(lexicon: Lexicon) -> Shapes:
@@ -182,7 +187,7 @@ def _inherited_params(assembly: Assembly, parent: Workdir) -> Params:
   if different := _different({name: x.shape for name, x in params.items()}, old):
     raise UserError(
       f"train.init_from: the weights in {parent.path} do not fit this model, in "
-      f"{some(different)}. Its code may have changed since."
+      f"{some(different)}. The model's code may have changed since training."
     )
   for name, value in params.items():
     for axis in np.flatnonzero(np.not_equal(old[name], old_words[name])).tolist():

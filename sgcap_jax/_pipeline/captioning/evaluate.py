@@ -85,7 +85,10 @@ def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:
 
 
 def check_words(prepared: Prepared, run: Workdir) -> None:
-  """Raises if the vocabulary of a release 0.1.0 run (no checksums) was edited."""
+  """Raises if the vocabulary file of a run made by release 0.1.0 was edited.
+
+  That release saved no checksums, so this rebuilds the vocabulary to compare with.
+  """
   if run.description().seal:
     return
   counted = lexicon.count_words(prepared.splits, prepared.sources.data)
@@ -139,7 +142,10 @@ class Evaluation:
     return Assembly(self.prepared, self.model.lexicon, self.model.settings)
 
   def results(self, split: str, again: bool = False) -> Results:
-    """Scores a split and saves the results. Reuses saved ones, unless `again`."""
+    """Scores a split, and saves the results.
+
+    It returns previously saved results if they still apply, unless `again` is True.
+    """
     prepared = self.prepared
     check_choice("--split", split, SPLITS)
     if split not in prepared.emptied:

@@ -126,9 +126,12 @@ def _train(
 def _first_params(
   assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
 ) -> Params:
-  """Returns a stage's initial parameters, or only their shapes if it will resume."""
+  """Returns the parameters that `stage` starts from.
+
+  If the stage will resume from a checkpoint, only their shapes are returned.
+  """
   stored = workdir.saved(stage)
-  if earlier:  # If all its checkpoints are damaged, this stage can start again.
+  if earlier:  # A later stage restarts if all of its checkpoints are damaged.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
   if stored.steps():
     return jax.eval_shape(assembly.random_params)
@@ -143,7 +146,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   settings = CaptionerSettings.read(config)
   train, sources = settings.train, settings.sources
   if not any(stage.epochs for stage in train.stages.values()):
-    raise UserError("Both stages have 0 epochs. Give one of them some.")
+    raise UserError("Both stages have 0 epochs. Set one stage's epochs above 0.")
   evaluate.check_settings(settings)
   for name, stage in train.stages.items():
     _targets.resolve(stage.task, f"train.{name}.task")
@@ -182,7 +185,7 @@ def _warn_of_cuts(captions: list[str], max_length: int) -> None:
   if cut := sum(length > max_length for length in lengths):
     _log.warning(
       "%d of the %d training captions are cut at data.max_length=%d. The longest has "
-      "%d words; raise that key and decode.max_length to learn them whole.",
+      "%d words; raise data.max_length and decode.max_length to learn them whole.",
       *(cut, len(lengths), max_length, max(lengths)),
     )
 

@@ -62,7 +62,7 @@ class CachedMaps(Batched[GraphBatch]):
     return len(self._names)
 
   def complete(self, backbone: str) -> None:
-    """Computes the missing feature maps, dividing the work among the hosts."""
+    """Computes and caches the missing feature maps, dividing them among the hosts."""
     positions = list({name: i for i, name in enumerate(self._names)}.values())
     self._compute(hosts.share(positions), backbone)
     hosts.wait()
@@ -110,7 +110,7 @@ class _Contents(NamedTuple):
 class GraphFiles:
   """The scene-graph annotation files in a parser's `data.root`, read on demand.
 
-  Error messages refer to that folder by the config key `key`.
+  `key` is the config key that error messages tell the user to set for the folder.
   """
 
   def __init__(self, data: ParserDataSettings, key: str = "data.root") -> None:
@@ -170,7 +170,8 @@ class Corpus:
     graphs: the annotations; by default, the files that `settings.data` names.
     held_out: the identifiers of images to exclude from training and validation.
     vocabulary: a trained parser's classes and predicates, to use instead of new ones.
-    seen: by split, the identifiers of images to drop since the parser trained on them.
+    seen: for each split, the identifiers of images to drop from it, because the parser
+      was trained on them.
   """
 
   def __init__(
@@ -301,13 +302,19 @@ class Corpus:
     return self._contents.classes, self._contents.predicates
 
   def is_split_by_ids_alone(self) -> bool:
-    """Tells whether the split uses neither GQA's split files nor duplicate photos."""
+    """Tells whether hashing the image ids alone would reproduce the split.
+
+    It is False if GQA's files define the split, or if some photographs are duplicates.
+    """
     copies = list(self._photo_hashes.values())
     is_given = self._graphs.is_gqa and any(x.split for x in self._annotations.images)
     return not is_given and len(set(copies)) == len(copies)
 
   def seen_images(self) -> tuple[list[str], list[str]]:
-    """Returns the training and validation images' COCO ids, and their other ids."""
+    """Returns the identifiers of the training and validation images, as two lists.
+
+    The first has COCO ids. The second has the rest, such as the photographs' hashes.
+    """
     images = [x for name in ("train", "val") for x in self._contents.splits[name]]
     others = {i for x in images for i in self._identifiers[x.image_id] - {x.coco_id}}
     return sorted({x.coco_id for x in images if x.coco_id}), sorted(others)
@@ -325,7 +332,10 @@ class Corpus:
     return GraphBatches(self._contents.splits[split], *self.vocabulary, None, 0)
 
   def inputs(self, split: str) -> GraphBatches | CachedMaps:
-    """Batches a split as model input: cached feature maps if `regions.cache` is on."""
+    """Returns a split's batches for the model.
+
+    If `regions.cache` is on, they hold cached feature maps in place of pixels.
+    """
     if not self.reads_pixels or not self._regions.cache:
       return self.batches(split)
     photos, regions = self.fingerprints["photos"], self._regions
@@ -339,7 +349,10 @@ class Corpus:
     return maps
 
   def _shown(self, split: str) -> dict[str, str]:
-    """Maps each image id to itself, or to another id if `data.shuffle_photos` is on."""
+    """Maps each image id to the id of the photograph that the parser is shown for it.
+
+    The two ids are equal unless `data.shuffle_photos` is on.
+    """
     ids = [image.image_id for image in self._contents.splits[split]]
     if not self._data.shuffle_photos:
       return dict(zip(ids, ids, strict=True))

@@ -91,7 +91,10 @@ def run(
 
 
 def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser | None:
-  """Creates or validates `workdir`. Returns its parser if training is complete."""
+  """Creates `workdir`, or checks that an existing one matches the config and data.
+
+  Returns the trained parser if `workdir` already holds it, and otherwise None.
+  """
   fingerprints = corpus.fingerprints
   if workdir.is_started():
     stages.check_same_settings(config, workdir, PARSER_STAGES)
@@ -135,7 +138,8 @@ def _train(
     fc_layers = backbone.fully_connected
     if not settings.regions.cache:
       frozen["backbone"] = backbone.convolutions()
-    # One host measures for all, since rounding differences would change checksums.
+    # Only one host computes the channel statistics. Rounding could otherwise give each
+    # host slightly different weights, and so different checksums.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
@@ -161,7 +165,8 @@ def _measure_channels(
 ) -> np.ndarray:
   """Returns the [2, D] channel means and deviations that standardise feature maps.
 
-  Raw maps saturate the GRUs. VGG-16's maps are left raw, since its fc6 expects that.
+  Unstandardised maps would saturate the parser's GRUs. VGG-16 gets means of 0 and
+  deviations of 1, since its pretrained fully connected layers expect unchanged maps.
   """
   rows = np.linspace(0, len(train) - 1, _MEASURED_IMAGES).astype(int)
   if (batch := train.load(rows)).features is None:
@@ -186,7 +191,10 @@ def check_same_splits(corpus: Corpus, workdir: Workdir) -> None:
 
 
 def corpus_for(model: TrainedModel, split: str) -> Corpus:
-  """Loads graphs to score a trained parser on, keeping held-out splits unseen."""
+  """Loads the annotated graphs to score a trained parser on.
+
+  On new data, a validation or test split drops the images that the parser has seen.
+  """
   check_choice("--split", split, SPLITS)
   parser = model.parser
   assert parser is not None
@@ -256,7 +264,10 @@ class _Scorer:
     return scores
 
   def _baseline(self, parsing: Parsing, recall: float) -> Scores | None:
-    """Scores the frequency baseline on validation, and warns if it beats `recall`."""
+    """Scores the frequency baseline on the validation split.
+
+    It warns if the baseline beats `recall`, which is the parser's score.
+    """
     classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
     if classes**2 * predicates > _MOST_COUNTS:
       return None
@@ -276,7 +287,10 @@ class _Scorer:
   def _recalls(
     self, parsing: Parsing, weights: tuple[Params, PyTree], data: Data
   ) -> tuple[Scores, list[dict[str, float]]]:
-    """Computes the recalls, and each image's R@50. `ng` means no graph constraint."""
+    """Returns the recall scores on `data`, and a list of each image's R@50.
+
+    A score whose name has `ng` is computed without the graph constraint.
+    """
     parallel = self.parallel
     prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
     tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
@@ -301,7 +315,11 @@ class _Scorer:
 def ranks_of_batch(
   parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
 ) -> tuple[Array, Array, Array]:
-  """Returns the ground-truth triples' ranks in every mode, predicates and mask."""
+  """Ranks a batch's ground-truth triples among the parser's predictions.
+
+  Returns the ranks in each mode (such as PredCls), the triples' predicate ids, and a
+  mask that is False for padding.
+  """
   ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
   places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
   return places, graph.predicates, graph.relation_mask

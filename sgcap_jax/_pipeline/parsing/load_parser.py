@@ -38,7 +38,10 @@ Or do without, if regions.source is detr, grid or files:
 def check_has_parser(
   sources: Sources, workdir: Workdir | None
 ) -> ParserSettings | None:
-  """Returns the settings of any parser that the run needs. Raises if none is set."""
+  """Returns the settings of the run's scene-graph parser, or None if it needs none.
+
+  Raises if the run needs a parser, but the config gives no way to load or train one.
+  """
   graphs = sources.graphs
   if not sources.needs_parser:
     return None
@@ -59,7 +62,8 @@ def check_has_parser(
   if sources.needs_parser_boxes and not networks.reads_pixels(settings):
     raise UserError(
       "This parser reads no pixels, so it has no boxes of its own. Set regions.source "
-      "and graphs.objects to detr, or use a parser that does (docs/parsers.md)."
+      "and graphs.objects to detr, or use a parser that reads pixels "
+      "(docs/parsers.md)."
     )
   return settings
 
@@ -70,7 +74,11 @@ def obtain_parser(
   root: Path,
   held_out: Mapping[str, Record],
 ) -> tuple[TrainedParser | None, list[str]]:
-  """Loads or trains any needed parser, with notes on its overlap with `held_out`."""
+  """Loads or trains the run's scene-graph parser, if the run needs one.
+
+  Returns the parser or None, and notes that say whether the parser was trained on any
+  of `held_out`, the images that the captioner does not train on.
+  """
   if not sources.needs_parser:
     return None, []
   data_dir = builders.data_dir(sources.data.dir)
@@ -110,7 +118,7 @@ def _carried(workdir: Workdir | None) -> TrainedParser | None:
 
 
 def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
-  """Returns the parser saved with this captioner, or with the one it fine-tunes.
+  """Returns the parser saved in `workdir`, or in the run being fine-tuned from.
 
   It returns None if the settings now name another parser.
   """
@@ -129,9 +137,10 @@ def _kept(sources: Sources, workdir: Workdir | None) -> TrainedParser | None:
 def _has_moved(
   carried: TrainedParser, config: ConfigDict, workdir: Workdir | None
 ) -> bool:
-  """Tells whether an older release's parser is reusable after `graphs.root` moved.
+  """Tells whether `carried`, a parser saved by an older release, can be reused.
 
-  Older releases computed the parser's `key` differently, so keys cannot be compared.
+  It can if its settings match `config` and its `graphs.root` folder no longer exists.
+  Its `key` cannot be compared, since older releases computed that hash differently.
   """
   if not workdir or workdir.has_todays_rules():
     return False

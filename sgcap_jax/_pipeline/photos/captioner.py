@@ -32,7 +32,7 @@ from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._records import Fields, Json
 from sgcap_jax.structs import Batch
 
-_MOST_SENTENCES = 32  # in a batch
+_MOST_SENTENCES = 32  # the most captions per photograph that are scored in one call
 Focus = str | Sequence[str] | Mapping[str, Json]
 
 
@@ -122,7 +122,10 @@ class Describer:
   def log_probs(
     self, photos: Sequence[Perceived], texts: Sequence[Sequence[str]]
   ) -> list[list[np.ndarray]]:
-    """Returns token log-probabilities for `texts`, equally many per photograph."""
+    """Returns the log-probability of each token of each caption in `texts`.
+
+    `texts[i]` lists the captions of `photos[i]`. All the lists must be equally long.
+    """
     batch = self._batch(photos, 0)
     ids = [[[*self.vocabulary.encode(text), EOS] for text in image] for image in texts]
     longest = max((len(caption) for image in ids for caption in image), default=1)

@@ -50,7 +50,8 @@ class RankedDescription(Description):
 
   Attributes:
     captions: best first, each with its `caption` and `log_prob`. The order may differ
-      from `log_prob`'s: beam search adds a length penalty, and consensus uses votes.
+      from `log_prob`'s: beam search adds a length penalty, and consensus decoding
+      ranks captions by their agreement with other captions.
   """
 
   captions: Entries
@@ -96,8 +97,9 @@ _DEPTH = 4  # the nesting depth of a graph's JSON, down to an object's box
 def read_graph(given: GivenGraph, size: Size) -> Graph:
   """Parses a user's scene graph for a photograph of `size`, keeping its order.
 
-  Boxes are in pixels if the graph has `triples`, and in fractions if it has
-  `relations`. If it has `width` and `height`, boxes are relative to those instead.
+  Boxes are in pixels if the graph has the key `triples`, and in fractions of the image
+  if it has `relations`. If the graph states a `width` and `height`, its boxes are in
+  pixels of an image of that size instead.
   """
   if isinstance(given, Graph):
     return checked_graph(given, "graph.")
@@ -163,7 +165,10 @@ def _check_keys(item: Json, known: Collection[str], where: str) -> None:
 
 
 def _box(item: Json, frame: list[float], where: str) -> np.ndarray:
-  """Reads an object's box as fractions of `frame`. The default is the whole image."""
+  """Reads an object's box, as fractions of the width and height in `frame`.
+
+  An object without a box gets one that covers the whole image.
+  """
   if item.get("box") is None:
     return boxes.whole(1)[0]
   return boxes.checked([boxes.corners(item, "box", where)], frame, where)[0]

@@ -230,8 +230,9 @@ class _Canvas:
   def svg(self) -> str:
     """Returns the figure as SVG.
 
-    Matplotlib needs global settings for editable text and reproducible ids. To avoid
-    them, this writes the text elements itself and disables clipping, which adds ids.
+    Matplotlib gives editable text and reproducible ids only through global settings. To
+    leave those alone, this method writes the text elements itself. It also turns off
+    clipping, since clip paths get random ids.
     """
     from matplotlib.backends.backend_svg import FigureCanvasSVG
 
@@ -356,7 +357,7 @@ class _Canvas:
 
 
 def _lay_out(nodes: int, edges: Sequence[tuple[int, int]]) -> np.ndarray:
-  """Places nodes on a grid by simulated annealing. Returns each [column, row]."""
+  """Places nodes on a grid by simulated annealing. Returns their [column, row]."""
   lengths, passes, crosses = _tables()
   starts, ends = np.array(edges, int).reshape(-1, 2).T
   off_centre = _OFF_CENTRE * np.square(_CELLS - _CELLS.mean(axis=0)).sum(axis=1)

@@ -61,8 +61,9 @@ class Binding:
 
   Attributes:
     files: the importer, which reads the user's files or the run's cached data.
-    has_own_files: True if the run's caption files are known to be unchanged or deleted.
-      If False, the caller must compare fingerprints to detect changes.
+    has_own_files: True if the captions need no check for changes, because the run's
+      caption files are known to be unchanged or deleted. If False, the caller must
+      compare the captions' hashes with those that the run saved.
   """
 
   def __init__(self, sources: Sources, run: Workdir | None) -> None:
@@ -132,7 +133,7 @@ def _files_are_gone(stored: Sources, sources: Sources) -> bool:
 
 
 class _Search:
-  """Finds a fingerprint's input files on disk, by name and content hash.
+  """Searches the disk for the files that data were cached from, by name and hash.
 
   Attributes:
     photos: the photographs that have been found so far, by image id.
@@ -148,7 +149,7 @@ class _Search:
       self._by_name[path.name].append(path)
 
   def has_inputs(self, fingerprint: Fingerprint) -> bool:
-    """Tells whether every file that the fingerprint lists is there, unchanged."""
+    """Tells whether every input file in `fingerprint` is still on disk, unchanged."""
     inputs = dict(fingerprint.inputs)
     joint_hash = inputs.pop("the files", None)
     if joint_hash and joint_hash not in self._joint_hashes():
@@ -162,7 +163,8 @@ class _Search:
     hashes = digests.of_many(candidates, self._files.data_dir)
     by_hash = dict(zip(hashes, candidates, strict=True))
     for _, image_id, digest in wanted:
-      # A digest concatenates same-named files' hashes. Text after a space is a note.
+      # If several files share a name, `digest` is their hashes joined together.
+      # Anything after a space in it is not part of a hash.
       parts = textwrap.wrap(digest.partition(" ")[0], _DIGEST_LENGTH)
       if not all(part in by_hash for part in parts):
         return False
@@ -211,7 +213,7 @@ def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> 
     for kind in ("regions", "graphs") if graphs_too else ("regions",):
       settings = fingerprints[kind].settings if kind in fingerprints else {}
       was |= {key: value for key, value in settings.items() if "." in key}
-    was.pop("graphs.label_map", None)  # Its saved form differs from the config's.
+    was.pop("graphs.label_map", None)  # It is saved in a form that cannot be compared.
     if stored.regions.source in ("detr", "rpn", "parser"):
       was["regions.count"] = stored.regions.count
   if sources.uses_graphs != stored.uses_graphs:
@@ -229,7 +231,8 @@ def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> 
     spec = stored.graphs.maker if "graphs.maker" in changed else stored.regions.network
     raise UserError(
       f"The weights in {run.path} were trained on another {what}, {spec}, or its code "
-      "or weights have changed since. Put that one back, or train in a new --workdir."
+      "or weights have changed since. Restore the original, or train in a new "
+      "--workdir."
     )
   if rewritten := [key for key in changed if sources[key] == stored[key]]:
     raise UserError(

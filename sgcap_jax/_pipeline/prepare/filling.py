@@ -88,7 +88,10 @@ def _fill(
   decoding: photos.Decoding,
   timer: forecast.ImageTimer,
 ) -> None:
-  """Runs `source` on every photograph and caches the output. Threads decode ahead."""
+  """Runs the extraction step `source` on every photograph, and caches its output.
+
+  Background threads decode the next photographs in the meantime.
+  """
   rows = {image_id: row for row, image_id in enumerate(paths)}
 
   def read(image_id: str) -> Inputs:
@@ -105,7 +108,10 @@ def _fill(
 
 
 def _report(parts: Sequence[Part], images: int, seconds_each: float, done: int) -> None:
-  """Logs the time left, given that `parts[0]` has processed `done` of `images`."""
+  """Logs the time left for each phase of the run in `parts`.
+
+  The first phase is under way, and has processed `done` of its `images` images.
+  """
   seconds = seconds_each * max(0, images / hosts.count() - done)
   forecast.report([parts[0]._replace(seconds=seconds), *parts[1:]])
 
@@ -158,7 +164,8 @@ def fill_retrieved(
   fingerprint = Fingerprint(source.settings, inputs)
   store = Store(builders.SgcapGraphs, files.data_dir, fingerprint, files.origin)
   if not store.is_complete():
-    # No image may retrieve from its group or near-duplicates, even if it is held out.
+    # An image must not retrieve the captions of its near-duplicates, or of images in
+    # its `group`. This applies to validation and test images too.
     barred = dict.fromkeys(regions.ids, np.zeros(0, int))
     for members in families:
       barred |= dict.fromkeys(members, index.rows_of(map(feature, members)))

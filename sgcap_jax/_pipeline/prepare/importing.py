@@ -38,12 +38,14 @@ _SPLIT_KEYS = ("split_seed", "val_fraction", "test_fraction")
 
 
 class _Survey(TypedDict):
-  """Facts about the captions that are cached, so that they need not be read again."""
+  """A cached summary of the caption files, which saves parsing them again."""
 
   has_triples: bool
-  images: captions.Records  # empty if the files already define all splits
+  # Each image's file name and split. It is empty if the files define all the splits.
+  images: captions.Records
   open: list[str]  # the ids of the images that no file assigns to a split
-  lists: list[int]  # the indices of the `CaptionFiles.candidates` that are split lists
+  # Which files in `CaptionFiles.candidates` list the images of a split, by index.
+  lists: list[int]
 
 
 class Kept(NamedTuple):
@@ -96,7 +98,8 @@ class _CaptionReader:
     facts = {"the photographs' folders": photos.folders, "their copies": photos.copies}
     hashes = {name: digests.of_value(value) for name, value in facts.items() if value}
     inputs = self._inputs | hashes
-    # Hash only real split lists. Other candidates, such as logs, may change freely.
+    # Of the files that might list a split's images, hash only those that do. The
+    # others, such as logs, can then change without invalidating the cache.
     candidates = self.caption_files.candidates
     lists = [x.path for i, x in enumerate(candidates) if i in self.survey["lists"]]
     for name, digest in input_hashes(lists, self.data_dir).items():
@@ -110,7 +113,10 @@ class _CaptionReader:
     )
 
   def _triples_as_graphs(self, paths: list[Path]) -> list[AnnotatedImage]:
-    """Builds graphs from the caption files' triples, if `paths` are those files."""
+    """Builds scene graphs from the triples that the caption files contain.
+
+    Returns [] if they contain none, or if `paths` are not the caption files.
+    """
     if paths != self.caption_files.captions or not self.survey["has_triples"]:
       return []
     images = captions.read_files(self.caption_files, self.new_issues())
@@ -158,7 +164,10 @@ class _CaptionReader:
 
   @functools.cached_property
   def _photographs(self) -> captions.Photographs:
-    """The photographs' folders and duplicates, if needed to assign missing splits."""
+    """The photographs' split folders and near-duplicates, used to assign splits.
+
+    Both are empty if the caption files already define the splits.
+    """
     data, root = self._sources.data, self.root
     if not root or data.source == "scenes" or not (images := self.survey["images"]):
       return captions.Photographs()
@@ -174,7 +183,10 @@ class _CaptionReader:
 
 
 class Importer(_CaptionReader):
-  """Imports a captioner's files into caches, along with any problems found in them."""
+  """Imports the user's caption, graph and region files into on-disk caches.
+
+  Each cache also records the problems that were found in its files.
+  """
 
   def find_graphs(self) -> graph_files.GraphFiles | None:
     settings = self._sources.graphs
@@ -285,7 +297,8 @@ class Importer(_CaptionReader):
     if settings.attributes and format == "table":
       graph = graphs.with_is_as_attributes(graph)
     if format == graph_files.BENCHMARK:
-      # With 6,320 relations for each image, whole graphs would not fit in memory.
+      # Scene-Graph-Benchmark writes 6,320 relations per image. Only the best are kept,
+      # since the whole graphs would not fit in memory.
       graph = graphs.keep_best(graph, *settings.limits)
     return graph
 

@@ -32,7 +32,8 @@ def identify(prepared: Prepared, split: str) -> image_hashes.Identifiers:
   # COCO's images are identified by their ids, so their pixels need not be hashed.
   ids = (x.image_id for x in examples if not names.coco_id(x.file_name))
   files = {hashes[i]: prepared.photos[i] for i in ids if i in hashes}
-  is_drawn = prepared.sources.data.source == "scenes"  # File hashes suffice for these.
+  # The synthetic scenes are identified by their file hashes alone.
+  is_drawn = prepared.sources.data.source == "scenes"
   pixels = {} if is_drawn else copies.pixel_hashes(files, prepared.data_dir)
   identifiers = {}
   for x in examples:
@@ -55,7 +56,10 @@ def photo_of_input(name: str) -> tuple[str, str | None]:
 
 
 def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
-  """Identifies the training images of the runs that this run is fine-tuned from."""
+  """Returns the identifying hashes of the images that earlier runs trained on.
+
+  The earlier runs are those that this run is fine-tuned from, directly or not.
+  """
   if workdir and workdir.is_started():
     return learned.ancestors if (learned := workdir.trained_on()) else []
   if not sources.parent:
@@ -68,7 +72,7 @@ def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
   """Returns the identifiers of the images to exclude when scoring `run`.
 
   On new data, these are all the images that the weights were trained on. On the run's
-  original data, its splits are respected, so only earlier runs' images are excluded.
+  original data, they are only the training images of the runs it was fine-tuned from.
   """
   sources, old, new = prepared.sources, run.fingerprints(), prepared.fingerprints
   is_same = all(old.get(name) == new.get(name) for name in ("captions", "subset"))
@@ -96,7 +100,11 @@ def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:
 
 
 def with_note_on_ancestors(prepared: Prepared, run: Workdir) -> Prepared:
-  """Adds a warning if a fine-tuned 0.1.0 run is scored on images seen in training."""
+  """Adds a warning if `run` is scored on images that an earlier run trained on.
+
+  This affects only runs that were fine-tuned with release 0.1.0, which did not drop
+  such images from the validation and test splits.
+  """
   if run.trained_on() or not run.sources().parent:
     return prepared
   try:
@@ -130,7 +138,10 @@ def trained_on(run: Workdir, sources: Sources) -> TrainedOn:
 
 
 def _worked_out(run: Workdir, data_dir: Path) -> set[str]:
-  """Reconstructs a run's training images: all but those known to be held out."""
+  """Reconstructs the identifiers of the images that `run` was trained on.
+
+  Every image of the run counts, unless it is known to be a validation or test image.
+  """
   fingerprints, identifiers, held_out = run.fingerprints(), {}, set()
   for fingerprint in fingerprints.values():
     for name, photo in fingerprint.inputs.items():

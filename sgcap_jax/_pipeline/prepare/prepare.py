@@ -355,7 +355,10 @@ def _counts(
 
 
 def _duplicates(prepared: Prepared) -> Record | None:
-  """Counts groups of byte-identical photographs, or returns None if none is read."""
+  """Counts the groups of byte-identical photographs.
+
+  Returns None if the run reads no photographs.
+  """
   if not (hashes := prepared.photo_hashes):
     return None
   copies = collections.defaultdict(list)

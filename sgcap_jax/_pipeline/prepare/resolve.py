@@ -27,7 +27,8 @@ _FEW_CAPTIONS = 200  # With fewer captions than this, every word is kept.
 _UNCUT = 0.99  # the share of the training captions that must fit data.max_length
 _SPARE_WORDS = 4  # Decoded captions may be this many words longer than training ones.
 _EPOCHS = _VALIDATIONS = 15
-_MOST_NEW = 0.1  # With at most this share of new words, fine-tuning uses a low rate.
+# Fine-tuning lowers the learning rate if at most this share of the words are new.
+_MOST_NEW = 0.1
 _CPU_PIECE = 16  # On a CPU, larger microbatches cost memory and gain little speed.
 
 
@@ -102,7 +103,10 @@ def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:
-  """Fills in the epochs and learning rate, lower when fine-tuning on known words."""
+  """Fills in any unset epochs, learning rate and validation interval.
+
+  Fine-tuning on mostly known words gets a lower learning rate and fewer steps.
+  """
   schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
   if parent := config.train.init_from:
     known = set(model_in(parent).lexicon().words.words)
@@ -119,7 +123,10 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
-  """Sets gradient accumulation, if unset, to suit the devices. Results are the same."""
+  """Sets `train.accumulate`, if it is None, to suit the devices.
+
+  Gradient accumulation changes speed and memory use, but not the results.
+  """
   config = copy.deepcopy(config)
   if config.train.accumulate is None:
     rows = math.ceil(config.train.batch_size / devices)
@@ -132,8 +139,9 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
 def with_min_length(config: ConfigDict, captions: Iterable[str]) -> ConfigDict:
   """Chooses `decode.min_length`, if it is None, from these tokenised captions.
 
-  The value is half the shortest captions' length, but at least 2 if they are that long.
-  This is not part of `fitted`, which would then read the data before any checks ran.
+  The value is half the length of the shortest captions (the first percentile). It is
+  at least 2, unless those captions have fewer words. `fitted` does not choose this key,
+  since every run would then read its data before its settings were checked.
   """
   if config.decode.min_length is not None:
     return config
