@@ -44,7 +44,7 @@ WITHOUT = _words(
 NEGATIONS = _words("no not neither nor none_of") | WITHOUT
 # These words negate the next noun ("missing teeth") or the subject ("a leg is absent").
 ABSENCES = _words("absent missing lacking ruled_out excluded resolved")
-# "Not" before one of these words says that the subject is absent.
+# "Not" before one of these words means the subject is absent: "a dog is not visible".
 PRESENT = _words(
   """present seen visible shown identified detected noted observed evident apparent
   found demonstrated visualized visualised appreciated pictured depicted in_sight
@@ -113,7 +113,8 @@ COMPOUNDS = _words(
   light_switch orange_juice home_plate swimming_pool tennis_court double_decker
   shopping_bag shopping_cart playing_field chopping_board t_shirt do_not_enter"""
 )
-# The dictionary lists these as adjectives, but they start compounds: "video game".
+# LemmInflect lists these words as adjectives, but here they are read as the start of a
+# compound noun, as in "video game".
 COMPOUNDING = _words("plane video home cross game country flash")
 _ALWAYS_PLURAL = _words(
   "glasses sunglasses pants jeans shorts scissors clothes goggles fries woods stairs"
@@ -149,7 +150,9 @@ STOP_WORDS = _words(
 _ONLY_ENGLISH = frozenset(x for x in STOP_WORDS if len(x) > 1 or x == "a") - {
   *("am", "as", "do", "ma", "me", "no", "so", "ve")
 }
-_LEAST_FUNCTION_WORDS = 0.2  # In COCO's captions their share is about 0.45.
+# Text seems English if at least this fraction of its words are English stop words. In
+# COCO's captions, the fraction is about 0.45.
+_LEAST_FUNCTION_WORDS = 0.2
 # Function words of other languages in Latin script, in this order: German,
 # Dutch, Scandinavian, French, Spanish, Portuguese, Italian, Romanian, Slavic, Finnish
 # and Hungarian, Turkish, Indonesian, Tagalog and Swahili.
@@ -176,7 +179,8 @@ _AMBIGUOUS = _words(
   pod so son ten to van ve war was we"""
 )
 _ENGLISH_PAIRS = frozenset((word, "a") for word in ("in", "on", "is", "to"))
-_ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5  # A function word adds this to a text's score.
+# `is_english` adds these scores for an English function word ("the") and a foreign one.
+_ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5
 _WORD = regex.compile(
   r"(?:\p{Latin}\p{M}*)+|\p{Han}|[\p{L}\p{M}--\p{Latin}\p{Han}]+", regex.V1
 )

@@ -78,7 +78,8 @@ class FocusWords:
 
     Each part has L = 3 rows, or 6 if the subject or object has more than 3 words. Its
     words fill the last rows, each with its F = 4 commonest inflections; the rest is 0.
-    In "two dogs", the id of "dogs" comes first twice, so decoding takes no other form.
+    After a count, as in "two dogs", the row starts with the id of "dogs" twice. The
+    repeat tells the decoder to accept no other form of the noun.
 
     Raises:
       UserError: with the nearest known words, if a word has no form in the vocabulary.
@@ -97,7 +98,11 @@ class FocusWords:
     return focus
 
   def _agree_with_count(self, forms: np.ndarray, is_plural: bool) -> np.ndarray:
-    """Puts a noun's plural (or singular) id first, twice, so decoding uses only it."""
+    """Reorders a noun's word ids `forms` to agree with a count, as in "two dogs".
+
+    The plural id, or the singular one unless `is_plural`, is put in the first two
+    slots. The repeat tells the decoder to accept no other form of the noun.
+    """
     for form in forms[forms != 0]:
       word = self._vocabulary.tokens[form]
       if (english.singular(word) != word) == is_plural:

@@ -43,8 +43,8 @@ def _strip(caption: str) -> str:
 def unwrap(captions: Sequence[str]) -> list[str]:
   """Removes start and end markers, such as `<start>`, from a data set's captions.
 
-  If most captions have no marker, only start-and-end pairs are removed, since a lone
-  marker may be real text: "a sign that says [STOP]".
+  If most captions have no marker, a caption is changed only if it has both a start and
+  an end marker. A lone marker may be real text: "a sign that says [STOP]".
   """
   if plain := _match_plain_markers(captions):
     return [x[2] if x else text for x, text in zip(plain, captions, strict=True)]

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from sgcap_jax._text import english
 from sgcap_jax._text.phrases import Kind, Phrase, split
 
-# This placeholder replaces a negated noun, so that no other noun gets its relations.
+# This placeholder replaces a negated noun. If the noun were simply deleted, its
+# relations would attach to a neighbouring noun.
 DENIED = "<denied>"
 _NOMINAL = (Kind.NOUN, Kind.ADJECTIVES, Kind.PRONOUN, Kind.POSSESSIVE)
 _VERBAL = (Kind.VERB, Kind.COPULA)
@@ -98,8 +99,10 @@ def _without_list(
 
   Args:
     phrases: the phrases after a negation such as "no".
-    is_subject: whether those nouns are the subject, so that its verbs are negated too.
-    has_predicate: whether the clause already has a verb, so another starts a new one.
+    is_subject: whether the negated nouns are the subject, as in "no man rides a horse".
+      If so, the objects of the subject's verbs are negated too.
+    has_predicate: whether the clause already has a verb. If so, a list item with its
+      own verb starts a new clause, which is not negated.
 
   Returns:
     The verbs and prepositions before the first noun, the places that exist despite the
@@ -131,7 +134,8 @@ def _without_list(
     elif len(tail) == 1 and position + 1 < len(items) and closers[position + 1] == "or":
       tail = []  # In "no wall thickening or ...", "thickening" is not a verb.
     if remaining and tail and tail[0].kind is Kind.PREPOSITION:
-      # The placeholder keeps this prepositional phrase from attaching to the last one.
+      # Insert a placeholder noun, so that this prepositional phrase does not attach to
+      # the noun of the previous one.
       remaining += [tail[0], _placeholder()]
     remaining += tail
   return first_lead, places, remaining
@@ -197,7 +201,10 @@ def _continues_list(
 
 
 def _is_particular(noun: Phrase) -> bool:
-  """Tells whether a noun has a count, colour or degree. Negated nouns seldom do."""
+  """Tells whether a noun has a count, a colour or an adjective such as "mild".
+
+  Such a noun is seldom negated: in "no cars, two buses", the buses are there.
+  """
   words = {*noun.attributes, *noun.text.split()}
   is_described = not words.isdisjoint(english.AFFIRMING | english.COLOURS)
   return is_described or any(map(str.isdecimal, words))
@@ -218,7 +225,10 @@ def _lead_head_tail(item: Phrases) -> tuple[Phrases, Phrases, Phrases]:
 
 
 def _passes_denial(phrases: Phrases) -> bool:
-  """Tells whether negation carries past a noun and its link, as in "no sign of rot"."""
+  """Tells whether a negation extends to the noun that comes after `phrases`.
+
+  `phrases` is a noun and its linking words: "sign of" in "no sign of rot".
+  """
   noun, *link = phrases
   is_evidence = bool(noun.text) and english.singular(noun.text) in english.EVIDENCE
   if is_evidence and link[-1].text in ("for", "with"):

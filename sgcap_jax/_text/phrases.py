@@ -10,7 +10,7 @@ from sgcap_jax._text import english
 _TOKEN = re.compile(r"'(?:s|re)\b|\w+(?:(?:-|(?<=\d)\.(?=\d))\w+)*|[,&.;:!?]")
 _PRESENT, _ABSENT = ("|".join(sorted(x)) for x in (english.PRESENT, english.ABSENCES))
 _FILLERS = r"(?:(?:be|been|to|well|yet|\w+ly) ){0,3}"
-# These patterns are replaced in this order, so that fewer forms are left to parse.
+# These regex replacements are applied in order, to simplify a caption before parsing.
 _REWRITES = {
   r"(?<=\d),(?=\d{3}\b)": "",
   r"\b(inside|outside|off) of\b": r"\1",

@@ -8,7 +8,7 @@ from sgcap_jax._text.phrases import Kind, Phrase
 Tuple = tuple[str, ...]
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 _REVERSED = "<"  # This prefix marks a passive verb, whose subject and object swap.
-_MOST_JOINED = 8  # At most this many nouns of "a, b and c" share a relation.
+_MOST_JOINED = 8  # A relation applies to at most this many nouns joined by "and".
 
 
 def caption_tuples(text: str) -> list[Tuple]:

@@ -107,7 +107,7 @@ _RULES = [
 _UNSPACED_RUN = pattern(rf"({_UNSPACED}[{_UNSPACED}{_ATTACHED}]*)")
 # This matches a grapheme cluster, plus the Burmese vowel signs that `\X` splits off.
 _CLUSTER = pattern(rf"\X(?:(?={_ATTACHED})\X)*")
-AMPERSAND = re.compile(r"([A-Z]+(?:[&+][A-Z]+)+)")  # It keeps AT&T whole.
+AMPERSAND = re.compile(r"([A-Z]+(?:[&+][A-Z]+)+)")  # a name such as AT&T
 _CONTRACTION = re.compile(
   r"([a-z]+)(n't)|(can)(not)|(gon|wan)(na)|(got)(ta)|(lem|gim)(me)"
 )
@@ -120,7 +120,7 @@ _ROMANIAN = re.compile("[\u0103\u0163\u021b]", re.IGNORECASE)
 
 # Patterns for `join`.
 _BRACKET_BY_TOKEN = {token: bracket for bracket, token in BRACKETS.items()}
-_NAME = re.compile(r"[a-z]+(?:[&+][a-z]+)+")  # AT&T is one word only in capitals.
+_NAME = re.compile(r"[a-z]+(?:[&+][a-z]+)+")  # `split` keeps at&t whole only as AT&T.
 _TSHEG = "\u0f0b"  # This mark separates Tibetan's syllables.
 _IS_IDEOGRAPHIC, _IS_UNSPACED = pattern(_IDEOGRAPHIC), pattern(_UNSPACED)
 _TIBETAN, _HANGUL = pattern(r"[\p{Tibetan}&&\p{L}]"), pattern(r"\p{Hangul}")
@@ -215,7 +215,10 @@ def _split_contraction(word: str) -> list[str]:
 
 
 def join(words: Sequence[str]) -> str:
-  """Joins words into text. A space is omitted only if `split` still finds the words."""
+  """Joins words into text.
+
+  A space is left out, as in "dog's", only if `split` would recover the same words.
+  """
   spelled = [
     x.upper() if _NAME.fullmatch(x) else _BRACKET_BY_TOKEN.get(x, x) for x in words
   ]

@@ -52,7 +52,10 @@ class Shapes(NamedTuple):
 
 
 class Batched(abc.ABC, Generic[B]):
-  """The base class of batch loaders. `rows` selects one host's slice of each batch."""
+  """The base class of batch loaders.
+
+  In multi-host runs, the methods' `rows` argument selects this host's part of a batch.
+  """
 
   @abc.abstractmethod
   def __len__(self) -> int: ...
@@ -184,7 +187,8 @@ class Batches(CaptionBatches):
     self.examples, self._store = examples, regions
     tokens = [example.tokens for example in examples]
     scene_graphs = [example.graph for example in examples if example.graph is not None]
-    # A few COCO images have a sixth caption; it is not worth a slot for every image.
+    # Pad to the 99th percentile of captions per image, and not to the maximum, since
+    # only a few COCO images have a sixth caption.
     captions = int(np.quantile([*map(len, tokens)], 0.99, method="higher"))
     shapes = Shapes(captions, max_length, max_objects, max_relations)
     super().__init__(tokens, scene_graphs, words, labels, shapes)
@@ -244,7 +248,7 @@ class GraphBatches(Batched[GraphBatch]):
     self._encoders = numbering(classes), numbering(predicates)
     self._objects = max(2, *(len(image.graph.labels) for image in images))
     self._relations = max(len(image.graph.predicates) for image in images)
-    # If every weight is 1, batches leave them out and the loss does not compute them.
+    # If every loss weight is 1, batches omit `pair_weights`, which saves computation.
     self._has_weights = any(
       image.unstated_weight != 1 or (image.graph.relation_scores != 1).any()
       for image in images
@@ -272,7 +276,10 @@ class GraphBatches(Batched[GraphBatch]):
     return GraphBatch(**batch)
 
   def _pair_weights(self, position: int) -> np.ndarray:
-    """Returns [N, N] loss weights. A related pair gets its highest relation score."""
+    """Returns an [N, N] loss weight for each pair of objects in one image.
+
+    A related pair gets its highest relation score, and others `image.unstated_weight`.
+    """
     image = self.images[position]
     weights = np.full((self._objects,) * 2, image.unstated_weight, np.float32)
     related = tuple(image.graph.pairs.T)

@@ -16,8 +16,10 @@ from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 3  # Raise it when `caption_tuples` changes.
-_TRIPLE_WEIGHT = 4  # Objects have sampling weight 1; about 2/3 of draws are triples.
+_CACHE_VERSION = 3  # Increase it when `caption_tuples` changes, to rebuild the cache.
+# A triple is this many times as likely to be sampled as an object. About 2/3 of the
+# samples are then triples.
+_TRIPLE_WEIGHT = 4
 
 
 class CaptionTuples(NamedTuple):
@@ -74,7 +76,7 @@ class Focuses:
     is_usable = nouns[:, -1, 0] != 0
     is_usable[0] = True
     rows = tuples.rows[is_usable[tuples.rows[:, 1::2]].all(axis=1)]
-    self._tuples = np.vstack([rows[:, 1:], np.zeros(3, np.int32)])  # Row -1 is empty.
+    self._tuples = np.vstack([rows[:, 1:], np.zeros(3, np.int32)])  # -1 means no focus.
     weights = np.where(rows[:, 2] == 0, 1, _TRIPLE_WEIGHT)
     self._cumulative_weights = np.cumsum(weights)
     self._caption_weights = np.bincount(rows[:, 0], weights, count + 1)

@@ -51,7 +51,10 @@ def locate_photos(
   coco_root: Path | None,
   issues: DataIssues | None = None,
 ) -> dict[str, Path]:
-  """Returns each image's photograph by id, searching `root` and then COCO's folders."""
+  """Returns the path of each image's photograph, by image id.
+
+  It searches by file name under `root`, then by COCO id under `root` and `coco_root`.
+  """
   by_stem = photo_files.by_stem(root / x for x in relation_datasets.PHOTO_FOLDERS)
   by_coco_id = {}
   for top in filter(None, (root, coco_root)):
@@ -72,7 +75,10 @@ def locate_photos(
 
 
 def _likeliest(paths: list[Path]) -> list[Path]:
-  """Prefers non-empty files, then JPEGs, since a mask may share a photograph's name."""
+  """Narrows down files that share a name to the likeliest photographs.
+
+  Non-empty files are preferred, and then JPEGs, since a PNG may be a segmentation mask.
+  """
   if len(paths) > 1:
     paths = [path for path in paths if path.stat().length] or paths
   return [path for path in paths if path.suffix.lower() in (".jpg", ".jpeg")] or paths

@@ -15,7 +15,7 @@ from sgcap_jax.structs import SceneGraph
 T = TypeVar("T")
 Encode = Callable[[Sequence[str]], list[int]]
 MOST_ATTRIBUTES = 4  # A batch has room for this many attributes of each object.
-_MOST_TRIPLES = 500_000  # word2vec would take minutes on all of COCO's triples.
+_MOST_TRIPLES = 500_000  # This cap keeps word2vec fast on a data set like COCO.
 
 
 def keep_best(graph: Graph, max_objects: int, max_relations: int) -> Graph:
@@ -68,7 +68,8 @@ def without_repeats(graph: Graph, where: str, issues: DataIssues) -> Graph:
 def with_is_as_attributes(graph: Graph) -> Graph:
   """Turns a relation like (stove, is, white) into the attribute "white" of "stove".
 
-  The relation stays if "white" is a subject, or is the object of another predicate.
+  The relation is left unchanged if "white" is also the subject of some relation, or the
+  object of a predicate other than "is".
   """
   is_copula = np.array([name == "is" for name in graph.predicates], bool)
   in_other_relations = {*graph.pairs[:, 0], *graph.pairs[~is_copula, 1]}
@@ -93,8 +94,8 @@ def stack(
 ) -> SceneGraph:
   """Pads graphs, and stacks them into one `SceneGraph` of NumPy arrays.
 
-  With `for_captioner`, the result also has attributes if any object has one, and scores
-  if any score is not 1.
+  With `for_captioner`, the result also has `attributes` (unless no object has any) and
+  `scores` (unless every score is 1).
   """
   objects, relations = (len(graphs), max_objects), (len(graphs), max_relations)
   arrays: Fields = dict(
@@ -165,7 +166,8 @@ def _rewire_relations(graph: Graph, share: float, rng: Generator) -> Graph:
     return graph
   subjects, objects = graph.pairs.T
   chosen = rng.random(len(subjects)) < share
-  # Number the n * (n - 1) ordered pairs, and add a random nonzero offset to each.
+  # Each (subject, object) pair has a number below n * (n - 1). Adding a random nonzero
+  # offset to that number always gives a different pair.
   old = subjects * (n - 1) + (objects - subjects - 1) % n
   new = (old + rng.integers(1, n * (n - 1), len(old))) % (n * (n - 1))
   subjects, gaps = np.divmod(new, n - 1)

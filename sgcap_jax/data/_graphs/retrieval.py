@@ -21,17 +21,21 @@ from sgcap_jax.data._records import Graph, Record
 
 MOST_IMAGES = 32_768  # This cap on an index's images bounds the cost of a search.
 _NEIGHBOURS = 128
-_SHARPNESS, _RIDGE = 2.0, 0.5  # g and r in the docstring of `GraphIndex.graphs`
+_SHARPNESS, _RIDGE = 2.0, 0.5  # the kernel regression's exponent scale and ridge term
 # Score thresholds by tuple length: 1 is an object, 2 an attribute and 3 a relation.
 _LEAST_SCORES = {1: 0.08, 2: 0.05, 3: 0.015}
-_LEAST_ATTRIBUTE_SHARE = 0.2  # An attribute needs this share of its object's score.
+# An attribute is kept only if its score is at least this fraction of its object's.
+_LEAST_ATTRIBUTE_SHARE = 0.2
 _QUERIES_AT_ONCE = 256
 _IMAGES_TO_JUDGE_LANGUAGE = 2048
 Shares = Mapping[Tuple, float]  # the fraction of an image's captions with each tuple
 
 
 def is_english_enough(images: Sequence[Sequence[str]]) -> bool:
-  """Tells whether at least a third of the caption lists include an English caption."""
+  """Tells whether at least a third of `images` have an English caption.
+
+  Each item of `images` is one image's list of captions.
+  """
   # The sample is random, since a file may alternate between its languages.
   sample = random.Random(0).sample(images, min(len(images), _IMAGES_TO_JUDGE_LANGUAGE))
   return 3 * sum(any(map(english.is_english, x)) for x in sample) >= len(sample)
@@ -153,9 +157,9 @@ class GraphIndex:
   ) -> Iterator[Graph]:
     """Predicts a graph for each of the [Q, D] `features` from its nearest neighbours.
 
-    To keep a query's own captions from leaking in, the neighbours exclude its
-    near-duplicates, the cluster of the closest such duplicate, and the rows
-    `barred[q]` for query q.
+    To keep a query's own captions from leaking into its graph, some indexed images are
+    never used as its neighbours: its near-duplicates, all images in the same cluster as
+    its closest duplicate, and, for query q, the images with the indices `barred[q]`.
 
     A tuple's score estimates the fraction of the query's captions that would contain
     it, by kernel ridge regression. The neighbours have the weights (K + r I)^-1 k,
@@ -165,8 +169,8 @@ class GraphIndex:
     for start in range(0, len(features), _QUERIES_AT_ONCE):
       queries = self._normalised(features[start : start + _QUERIES_AT_ONCE])
       similarities = enumerate(queries @ self._keys.T, start)
-      # On a busy machine with many cores, BLAS's threads wait for each other, and make
-      # each of these small problems take seconds.
+      # Use one BLAS thread. On a busy machine with many cores, several threads wait for
+      # each other, and the small linear solve for each query then takes seconds.
       with threadpoolctl.threadpool_limits(1, "blas"):
         chunk = [self._graph(x, barred[i] if barred else ()) for i, x in similarities]
       yield from chunk
@@ -197,7 +201,8 @@ class GraphIndex:
     entries += np.arange(len(entries))
     ids, which = np.unique(self.ids[entries], return_inverse=True)
     scores = np.bincount(which, self.shares[entries] * np.repeat(weights, counts))
-    # With all `_NEIGHBOURS` present, a tuple found in just one of them is likely noise.
+    # A tuple that only one neighbour has is dropped as noise, unless the index is too
+    # small to supply all `_NEIGHBOURS` neighbours.
     is_shared = np.bincount(which) > (len(rows) == _NEIGHBOURS)
     kept = np.flatnonzero(is_shared & (scores >= self._least_scores[ids]))
     kept = kept[np.argsort(-scores[kept], kind="stable")]
@@ -205,7 +210,7 @@ class GraphIndex:
 
   @functools.cached_property
   def _copy_cosine(self) -> float:
-    """The cosine similarity from which two images count as near-duplicates.
+    """The cosine similarity at or above which two images count as near-duplicates.
 
     It is 0.9, or higher in a data set whose distinct images are very similar.
     """

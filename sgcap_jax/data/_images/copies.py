@@ -29,14 +29,17 @@ from sgcap_jax.data._store import digests
 _log = logging.getLogger(__name__)
 _BILINEAR = Image.Resampling.BILINEAR
 _SIZE, _THUMBNAIL_SIZE = (64, 64), (16, 16)
-# Each picture is compared with this many nearest neighbours, within this distance.
+# Each picture is compared with at most `_CANDIDATES` nearest neighbours, whose colour
+# and layout descriptors lie within `_MOST_DISTANCE` of its own.
 _CANDIDATES, _MOST_DISTANCE = 6, 0.45
 _SIGNATURE_WIDTH = 20
 _AT_ONCE = 256
 _FLAT = 6  # Pixel values (0-255) that differ by at most this count as one colour.
 _MOST_STRETCH, _MOST_SHIFT = 0.4, 0.4
 _DAMPING = 100  # This keeps alignment stable along an axis that has no edges.
-_MOST_ROUGH_ERROR = 0.35  # as a share of the thumbnail's standard deviation
+# Two aligned thumbnails may be duplicates only if their RMS difference is below this
+# fraction of their pixels' standard deviation.
+_MOST_ROUGH_ERROR = 0.35
 # Duplicates may differ by `_NOISE` (of 255), and be misaligned by `_SLIP` pixels.
 _NOISE, _SLIP = 5.0, 0.3
 _MARGIN = 1 / 16  # Blurring distorts a picture's edges, so they are not compared.
@@ -167,7 +170,7 @@ def _is_plain(picture: np.ndarray) -> bool:
       commonest = colours[firsts[counts.argmax()]]
       exact = exact + counts.max()
       colours = colours[np.abs(colours - commonest).max(axis=1) > 2 * _FLAT]
-  # A clear sky is nearly flat too, but is not of one exact colour.
+  # Require exact colours, so that a photo of a smooth sky does not count as a drawing.
   return exact > 0.6 * is_flat.size and len(colours) < 0.003 * is_flat.size
 
 
@@ -235,7 +238,10 @@ def _agree(first: Picture, second: Picture, warp: np.ndarray) -> bool:
 
 
 def _planes(picture: np.ndarray) -> np.ndarray:
-  """Returns blurred Y, Cb and Cr planes. Chroma is halved, since JPEG degrades it."""
+  """Returns a picture's blurred Y, Cb and Cr planes.
+
+  Cb and Cr are scaled by 1/2 so that they count less, since JPEG degrades colour most.
+  """
   planes = np.moveaxis(np.asarray(Image.fromarray(picture).convert("YCbCr")), 2, 0)
   return np.concatenate([_blurred(planes[:1], 1), _blurred(planes[1:], 2) / 2])
 

@@ -18,9 +18,10 @@ from sgcap_jax.data._store import digests
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 Keys = dict[str, str | None]  # an image's identifiers, such as {"coco_id": "42"}
-# Two kinds of key must agree if one matches over this fraction of the other's images.
+# A second kind of key (say, file name) is checked for conflicts with the best kind if
+# it matches more than this fraction as many images.
 _RIVAL_SHARE = 0.5
-_JOIN_BY = {"stem": "file_name"}  # Users choose stems with join_by=file_name.
+_JOIN_BY = {"stem": "file_name"}  # join_by=file_name also matches by file stem.
 
 
 def keys_of_name(name: str, file_name: str | None = None) -> Keys:

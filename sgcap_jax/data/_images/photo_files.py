@@ -21,7 +21,8 @@ from sgcap_jax.data._store import digests
 
 T = TypeVar("T")
 DRAWING = (".graph.png", ".graph.svg")  # the suffixes of rendered scene graphs
-# Such files often duplicate a JPEG of the same name, so captions never match them.
+# Files with these suffixes often duplicate a JPEG of the same name, so they are never
+# taken as a captioned image's photograph.
 _OTHER_PICTURES = names.RAW_SUFFIXES | {
   *(".hif", ".pnm", ".pbm", ".tga", ".psd", ".j2k", ".dcm", ".exr", ".hdr", ".svg"),
 }
@@ -49,9 +50,10 @@ def _is_picture(path: Path) -> bool:
 
 
 def expand(path: Path) -> list[Path]:
-  """Lists the pictures under a folder, or the path itself if there are none.
+  """Lists the pictures under the folder `path`, or returns [`path`] if it has none.
 
-  Camera RAW files and unreadable subfolders are included, so they are reported later.
+  Camera RAW files and unreadable subfolders are listed too, so that the user gets an
+  error for each when it is opened.
   """
   if storage.is_remote(path):
     listed = storage.files_under(path)
@@ -103,7 +105,8 @@ def search(
     if files := list(filter(is_file, (x / image["file_name"] for x in folders))):
       matches[image_id] = files
   paths = {image_id: files[0] for image_id, files in matches.items()}
-  # If the captions list both a.jpg and images/a.jpg, those are two separate images.
+  # If the caption file lists both a.jpg and images/a.jpg, they are separate images, so
+  # neither file is a candidate for the other image.
   taken = set(paths.values())
   for files in matches.values():
     files[1:] = [file for file in files[1:] if file not in taken]
@@ -128,7 +131,11 @@ def search(
 def _search_elsewhere(
   root: Path, file_names: Mapping[str, str], data_dir: Path | None
 ) -> tuple[dict[str, Path], dict[str, str]]:
-  """Finds photographs in TFDS shards, any subfolder, or Visual Genome's COCO images."""
+  """Looks for photographs that are not in COCO's or Flickr's standard folders.
+
+  It tries TFDS shards, every subfolder of `root`, and Visual Genome's copies of COCO's
+  images. Returns two dicts by image id: the paths found, and error messages.
+  """
   packed = {path.stem: path for path in tfds_coco.photos(root)}
   stems = {image_id: names.stem(name) for image_id, name in file_names.items()}
   paths = {image_id: packed[stem] for image_id, stem in stems.items() if stem in packed}
@@ -187,9 +194,10 @@ def locate(
   issues: DataIssues,
   data_dir: Path | None = None,
 ) -> dict[str, Path]:
-  """Returns each image's photograph by id. A missing one raises, or is skipped.
+  """Returns the path of each image's photograph under `root`, by image id.
 
-  `issues` decides which. `source` names the caption file in error messages.
+  A missing photograph raises an error, unless `issues` is set to skip bad images.
+  `source` names the caption file in error messages.
   """
   paths, problems = search(root, images, data_dir)
   if problems and not (issues.skips and paths):
@@ -210,7 +218,7 @@ def locate(
 def readable(
   paths: Mapping[str, Path], data_dir: Path, issues: DataIssues
 ) -> dict[str, Path]:
-  """Decodes each photograph, and returns those that are not damaged."""
+  """Returns the `paths` that can be decoded, and reports the others to `issues`."""
 
   def problem(path: Path) -> str | None:
     try:

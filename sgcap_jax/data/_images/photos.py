@@ -38,8 +38,8 @@ _TURNS = {
   8: Image.Transpose.ROTATE_90,
 }
 _ON_ITS_SIDE = (5, 6, 7, 8)
-_LEAST_SIDE = 1024  # No JPEG is reduced below this size, whatever the network.
-# Each pool decodes the photographs with more pixels than its key, to bound memory use.
+_LEAST_SIDE = 1024  # Decoding never shrinks a JPEG's sides below this many pixels.
+# Maps a pixel count to the thread pool for larger photographs, to bound memory use.
 # A lock would not be enough, since the allocator keeps freed memory for each thread.
 _DECODERS = {
   16_000_000: concurrent.futures.ThreadPoolExecutor(1),
@@ -53,7 +53,9 @@ DEEP_PIXEL_RULES = {
   "extremes": " scaled to its bits",
   "full": "",
 }
-_MOST_SATURATED, _STRAY = 0.05, 0.001  # as shares of an image's values
+# When scaling a 16-bit image, saturated values are ignored if their fraction is at most
+# `_MOST_SATURATED`. The lowest and highest `_STRAY` of the values are ignored too.
+_MOST_SATURATED, _STRAY = 0.05, 0.001
 _SAMPLED_VALUES = 1_000_000
 
 
@@ -96,7 +98,10 @@ class Decoding:
     return self.decode(path, lambda photo: photo)
 
   def read(self, path: Path, shrink: Callable[[Image.Image], T]) -> T:
-    """Returns `shrink(image)` for a file, so the full-size image is freed at once."""
+    """Decodes the photograph at `path`, and returns `shrink(image)`.
+
+    Only the shrunken result is kept, so the full-size image is freed at once.
+    """
     return self.decode(path, lambda photo: shrink(photo.image))
 
   def describe(self, path: Path) -> str:
@@ -117,7 +122,10 @@ class Decoding:
     return round(width / stored.width)
 
   def decode(self, path: Path, use: Callable[[Photo], T]) -> T:
-    """Returns `use(photo)` for a file. Large files are decoded in a small pool."""
+    """Decodes the photograph at `path`, and returns `use(photo)`.
+
+    Large photographs are decoded in a small thread pool, to bound memory use.
+    """
     refuse_raw(path)
     with _opened(path) as stored:
       width, height = stored.size
@@ -184,7 +192,10 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def upright(
   stored: Image.Image, turn: bool = True, rules: PixelRules = DEFAULT_RULES
 ) -> Image.Image:
-  """Converts an image to 8-bit RGB on white, applying its EXIF rotation if `turn`."""
+  """Converts an image to 8-bit RGB, and applies its EXIF rotation if `turn` is set.
+
+  Transparent pixels become white.
+  """
   image = _to_8_bits(stored, rules.deep_pixels)
   stored.load()  # Loading a TIFF applies its rotation and removes the EXIF tag.
   if image.mode in ("I", "F"):
@@ -282,7 +293,10 @@ def _is_unsigned_grey(stored: Image.Image) -> bool:
 
 
 def _colour_layout(stored: Image.Image) -> tuple[str, str] | None:
-  """Returns (channels, byte order) of an unloaded 16-bit colour image, or else None."""
+  """Returns (channels, byte order) of a 16-bit colour image, such as ("RGB", "B").
+
+  Returns None for other images, and once Pillow has loaded the pixels.
+  """
   if stored.format not in ("PNG", "TIFF", "PPM") or not getattr(stored, "tile", None):
     return None
   assert isinstance(stored, ImageFile.ImageFile)

@@ -14,7 +14,10 @@ Sizes = dict[str, list[float]]
 
 
 def known(images: photo_files.Images, root: Path | None, data_dir: Path) -> Sizes:
-  """Returns image sizes from the captions, else COCO's annotations, else the photos."""
+  """Returns (width, height) by image id, for the images whose size can be found.
+
+  Sizes come from the caption files, else COCO's annotation files, else the photographs.
+  """
   sizes = {i: x["size"].tolist() for i, x in images.items() if len(x["size"])}
   if len(sizes) < len(images) and (files := caption_files.coco_annotations(root)):
     key = ["sizes", digests.of_files(files, data_dir)]
@@ -45,7 +48,11 @@ def _read_annotated_sizes(files: list[Path]) -> Sizes:
 
 
 def measured(paths: dict[str, Path]) -> Sizes:
-  """Reads each photograph's (width, height), unless EXIF rotates it by 90 degrees."""
+  """Reads each photograph's (width, height), by image id.
+
+  A photograph that EXIF rotates by 90 degrees is left out, since its boxes could have
+  been drawn before or after the rotation.
+  """
   sizes = {}
   for image_id, path in paths.items():
     with contextlib.suppress(UserError):  # `look_up` reports a missing size later.

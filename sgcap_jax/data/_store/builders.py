@@ -25,7 +25,8 @@ from sgcap_jax.data._records import Record
 
 Feature: TypeAlias = tfds.features.FeatureConnector
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
-# COCO has over 240 shards of regions, and macOS lets a process open only 256 files.
+# Open shards may use half of the process's limit on open files. COCO's region features
+# fill over 240 shards, and the limit on macOS is only 256.
 _MOST_OPEN_SHARDS = os.sysconf("SC_OPEN_MAX") // 2
 
 
@@ -174,8 +175,8 @@ class RecordReader:
       (record,) = _open_and_keep(self._local(path), self._identity).read([row])
     except RuntimeError as error:
       raise UserError(
-        f"{path} cannot be read ({error}). If it is damaged, delete it, and it will "
-        "be prepared again."
+        f"{path} cannot be read ({error}). If the file is damaged, delete it, and it "
+        "will be prepared again."
       ) from error
     fields = tf_example_pb2.Example.FromString(record).features.feature
     decoders = self._decoders.items()

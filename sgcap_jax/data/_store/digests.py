@@ -24,11 +24,11 @@ from sgcap_jax.data._io import packed_photos
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-# Nothing is cached for a file younger than this: it could change again within one tick
-# of its file system's clock, and so keep its modification time.
+# Nothing is cached for a file that changed in the last 3 seconds. A second change in
+# the same clock tick would keep its timestamp, and leave the cache stale.
 _SETTLE_NS = 3 * 10**9
 _READING_THREADS = 8
-_MOST_NAMED_FILES = 20  # Above this many input files, one hash covers them all.
+_MOST_NAMED_FILES = 20  # A longer list of input files gets one combined hash.
 _DIGEST = re.compile("[0-9a-f]{24}")
 
 
@@ -189,7 +189,7 @@ def write_cache(path: Path, value: object) -> None:
 def remembered(data_dir: Path, key: object, compute: Callable[[], object]) -> Any:
   """Returns the JSON value cached on disk under `key`, calling `compute` on a miss.
 
-  With several hosts, the first one computes it while the others wait.
+  In a multi-host run, host 0 calls `compute` while the other hosts wait.
   """
   path = _cache_path(data_dir, key)
   computed = functools.cache(lambda: _with_checksum(compute()))

@@ -23,7 +23,7 @@ from sgcap_jax.data._store.digests import Fingerprint
 _log = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _TFDS_FILES = ("features.json", "dataset_info.json")
-_TFDS_SPLIT = "images"  # TFDS sees one split. Train, val and test are in the records.
+_TFDS_SPLIT = "images"  # One TFDS split holds the train, val and test images alike.
 # Readable names, for log messages, of the cache settings that are not config keys.
 _INTERNAL_SETTINGS = {
   "as COCO": "the use of COCO's ids and splits",
@@ -58,9 +58,9 @@ class _Manifest(NamedTuple):
 
   @classmethod
   def read(cls, folder: Path) -> "_Manifest | None":
-    """Reads the manifest in `folder`, or returns None if it is missing or corrupt."""
+    """Reads `manifest.json` in `folder`. Returns None if it is missing or corrupt."""
     content = digests.read_cache(folder / _MANIFEST)
-    # Manifests from older releases have no checksum.
+    # The checksum is optional, since older releases wrote none.
     if "digest" in content and content.pop("digest") != digests.of_value(content):
       return None
     match content:
@@ -130,8 +130,9 @@ class Store:
   """An on-disk cache of prepared data, with one record per image.
 
   The folder is named by a hash of the settings and inputs (`fingerprint`), so stale
-  data is never read. The manifest is written first, then the shards, which the hosts
-  divide, and last the TFDS metadata. A corrupt file counts as not yet written.
+  data is never read. `manifest.json`, which lists the settings and image ids, is
+  written first. The hosts then share the writing of the shards, and the TFDS metadata
+  comes last. A corrupt file counts as not yet written.
 
   Stores with the same `origin` are versions of one data set. A new version logs what
   changed, and may copy records from older ones.
@@ -193,7 +194,10 @@ class Store:
     return hosts.on_leader(check)
 
   def images_left(self, ids: Sequence[str]) -> ImagesLeft:
-    """Counts the images in `ids` that are not cached yet, and those to be computed."""
+    """Counts the images in `ids` that are not cached yet.
+
+    It also counts how many of those must be computed, as no older cache has a copy.
+    """
     self.ids = list(ids)
 
     def count() -> tuple[int, int]:
@@ -211,7 +215,7 @@ class Store:
     one_input_each: bool = False,
     issues: DataIssues | None = None,
   ) -> None:
-    """Writes the shards that are not there yet.
+    """Writes the cache, skipping shards that an interrupted run already finished.
 
     Args:
       ids: the images, in order.
@@ -301,7 +305,7 @@ class Store:
 
     Returns a loader for each image id. It gives the record's bytes, or b"" if corrupt.
     """
-    # One open shard is enough, since the stores have their images in the same order.
+    # One open shard is enough, since old and new caches list images in the same order.
     open_shard = functools.lru_cache(maxsize=1)(builders.open_shard)
 
     def fetch(path: Path, row: int) -> bytes:

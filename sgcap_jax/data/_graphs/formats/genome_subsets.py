@@ -26,7 +26,8 @@ _VG150_WIDTHS = {
 }
 _ATTRIBUTES_PER_BOX = 10
 _MOST_NUMBERS = 10**8  # The largest array of the VG150 release has 11 million numbers.
-# If over this fraction of images have boxes far out of bounds, the sizes are wrong.
+# If more than this fraction of the images have boxes far outside the image, then
+# image_data.json does not match the HDF5 file, and reading fails.
 _MOST_OVERSHOOTING = 0.05
 _CATEGORIES = "categories.json"
 
@@ -195,7 +196,7 @@ class Gqa(GraphFormat):
       if left >= right or top >= bottom:
         self.issues.note("boxes of no size or less: kept, with no area", at)
       pixels.append((left, top, max(left, right), max(top, bottom)))
-      # GQA's files have a list of relations, but its manual shows a JSON object.
+      # Accept both a list of relations (as in GQA's files) and a dict (as in its docs).
       if isinstance(item.get("relations"), dict):
         item = {"relations": list(item["relations"].values())}
       for relation in fields.field(item, "relations", list, at):

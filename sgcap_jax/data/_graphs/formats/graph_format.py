@@ -38,7 +38,10 @@ class GraphFiles:
     }
 
   def splits(self) -> dict[Path, str | None]:
-    """Infers each graph file's split from its folder or name. None if all are alike."""
+    """Maps each graph file to the split that its folder or file name indicates.
+
+    If all the files indicate the same split, each is mapped to None.
+    """
     by_folder = {x: split_of_word(x.parent.name) for x in self.graphs}
     by_name = {x: parse_split_name(x.stem).split for x in self.graphs}
     several = (x for x in (by_folder, by_name) if len(set(x.values())) > 1)

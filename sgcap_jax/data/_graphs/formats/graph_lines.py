@@ -113,7 +113,7 @@ class TriplesTable(GraphFormat):
   def detect(place: Place) -> list[Path]:
     """Accepts a JSON file that has triples, and any non-JSON file.
 
-    A bad non-JSON file then gets a specific error when it is read.
+    Non-JSON files are not checked here, so that reading them can say what is wrong.
     """
     if place.suffix != ".json":
       return [place.path] if place.is_file else []
@@ -130,8 +130,11 @@ class TriplesTable(GraphFormat):
         rows_by_image[row.image_id, row.file_name].append(row)
     if not any(row.triples for rows in rows_by_image.values() for row in rows):
       files = some(self.files.graphs)
-      raise UserError(f"{files} has no triples. Add that column, or name graphs.files.")
-    # Ids may collide if each split's file counts from 0. File names are used then.
+      raise UserError(
+        f"{files} has no triples. Add a column of triples, or name graphs.files."
+      )
+    # Image ids collide if each split's file numbers its images from 0. In that case,
+    # file names identify the images.
     has_distinct_ids = len({i for i, _ in rows_by_image}) == len(rows_by_image)
     for (image_id, name), rows in rows_by_image.items():
       graph = triples.as_graph([triple for row in rows for triple in row.triples])

@@ -146,8 +146,8 @@ def _parse_sgae_graph(content: Json, words: dict[str, str], where: str) -> Graph
       raise UserError(f"{where} has the label {number:g}, which its vocabulary lacks.")
     return words[f"{number:g}"]
 
-  # An object's row has its number, three candidate labels, and in most files three
-  # candidate attributes. The first candidate of each is the best.
+  # Each row holds an object's index, its top three labels and, in most files, its top
+  # three attributes. Only the top label and the top attribute are used.
   objects = table("obj_attr", None, "boxes")
   if len(objects) and objects.shape[1] < 2:
     raise UserError(f"{where}: obj_attr has no column of labels.")

@@ -28,7 +28,7 @@ PHOTO_FOLDERS = (
   *(f"{top}sg_{split}_images" for top in ("", "sg_dataset/") for split in _VRD_SPLITS),
 )
 _RELATIONS = "rel_annotations"
-# This matches a JSON object whose first key is not numeric, as an image id would be.
+# This matches a JSON object whose first key is a name like "images", not an image id.
 _NAMED_KEYS = re.compile(r'\s*\{\s*"(?![0-9])')
 _CHUNK = 2**22
 _Rows = list[tuple[str, object]]  # (location for error messages, row) pairs
@@ -50,7 +50,7 @@ class Vrd(GraphFormat):
     return Place(place.path / _VRD_SUBFOLDER).named(train) or place.named(train)
 
   def images(self) -> list[AnnotatedImage]:
-    """Reads the graphs, with sizes from the metadata files or else the photographs."""
+    """Reads the graphs. Image sizes come from VRD's metadata files or the photos."""
     folder = self.files.graphs[0].parent
     root = folder.parent if folder.name == _VRD_SUBFOLDER else folder
     photo_paths = photo_files.by_stem(root / x for x in PHOTO_FOLDERS)

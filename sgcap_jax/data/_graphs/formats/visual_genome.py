@@ -123,7 +123,7 @@ class VisualGenome(GraphFormat):
 
   @staticmethod
   def detect(place: Place) -> list[Path]:
-    if place.with_keys("path"):  # This is MSDN's file, which has relationships too.
+    if place.with_keys("path"):  # Only files of the MSDN data set have a "path" key.
       return []
     return place.with_keys("relationships") or place.named(GRAPHS, RELATIONSHIPS)[:1]
 
