@@ -30,7 +30,7 @@ if [[ $kind == wheel ]]; then
   rm -rf source
   source=$(echo dist/*.whl)
 fi
-venv/bin/pip install -q "$source"
+venv/bin/pip install -q --no-compile "$source"
 
 venv/bin/sgcap --config=configs/demo.py --workdir=run "$@"
 photo=$(find data -name '*.png' -print -quit)

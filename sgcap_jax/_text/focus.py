@@ -10,7 +10,8 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._text import english, negation
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 
-# A focus is an array of word ids: [subject/predicate/object, words, inflected forms].
+# A focus is a triple that the caption should mention. It is held as word ids, with
+# the axes: role (subject, predicate or object), word, and inflected form.
 SHAPE = _, _WORDS, _FORMS = 3, 3, 4
 _MOST_WORDS = 6  # A long subject or object may have up to this many words.
 _ARTICLES = ("a", "an", "the", "some")

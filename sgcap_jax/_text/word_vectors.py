@@ -166,7 +166,7 @@ def _binary_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:
       yield number, word, buffer[space + 1 : end]
     at = end + has_newlines
   if (buffer[at:] + file.read(_CHUNK)).strip(b"\n"):
-    raise ValueError(f"it goes on after record {count}, the last that it promises")
+    raise ValueError(f"the file goes on after record {count}, its declared last")
 
 
 def _text_rows(file: BinaryIO, words: set[str], first: int) -> Iterator[_Row]:

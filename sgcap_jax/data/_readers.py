@@ -59,7 +59,7 @@ def read_captions(
   folder = place if place.is_dir() else place.parent
   if root is not None:
     if not (folder := _existing(root)).is_dir():
-      raise UserError(f"root is {folder}, which is no folder.")
+      raise UserError(f"root is {folder}, which is not a folder.")
   elif place != folder and folder.name == "annotations":
     folder = folder.parent
   with _python_remedies():

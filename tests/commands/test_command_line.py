@@ -74,7 +74,7 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     ),
     (["--config=configs/cocoa.py"], "Shipped ones: coco.py"),
     (["--config=configs/coco.py:tiny"], "full and small"),
-    (["--config=configs/coco.py", "--config.data.root=nowhere"], "is no folder"),
+    (["--config=configs/coco.py", "--config.data.root=nowhere"], "is not a folder"),
     ([DEMO, "--config.train.batchsize=8"], "Did you mean train.batch_size?"),
     ([DEMO, "--config.seed"], "needs a value"),
     ([DEMO, "--config.seed=one"], "seed"),

@@ -125,7 +125,7 @@ class GraphFiles:
     self.name = str(self._root)
     self.is_gqa = self._files.format == genome_subsets.Gqa.name
     if data.photos and not Path(data.photos).is_dir():
-      raise UserError(f"data.photos is {data.photos}, which is no folder.")
+      raise UserError(f"data.photos is {data.photos}, which is not a folder.")
 
   def hashes(self) -> dict[str, str]:
     files = self._files.by_name()
@@ -349,9 +349,9 @@ class Corpus:
     return maps
 
   def _shown(self, split: str) -> dict[str, str]:
-    """Maps each image id to the id of the photograph that the parser is shown for it.
+    """Maps each image id to the id of the image whose pixels go with its graph.
 
-    The two ids are equal unless `data.shuffle_photos` is on.
+    That is its own id, or another image's if `data.shuffle_photos` is on.
     """
     ids = [image.image_id for image in self._contents.splits[split]]
     if not self._data.shuffle_photos:

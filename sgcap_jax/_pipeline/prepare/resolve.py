@@ -27,7 +27,8 @@ _FEW_CAPTIONS = 200  # With fewer captions than this, every word is kept.
 _UNCUT = 0.99  # the share of the training captions that must fit data.max_length
 _SPARE_WORDS = 4  # Decoded captions may be this many words longer than training ones.
 _EPOCHS = _VALIDATIONS = 15
-# Fine-tuning lowers the learning rate if at most this share of the words are new.
+# Fine-tuning uses a low learning rate on data that resemble the parent run's: those
+# in which at most this share of the tokens are outside the parent's vocabulary.
 _MOST_NEW = 0.1
 _CPU_PIECE = 16  # On a CPU, larger microbatches cost memory and gain little speed.
 

@@ -107,5 +107,5 @@ def locate(place: str | os.PathLike[str]) -> Path:
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:
-  subject = f"{name} is no folder here, and its {file} is not"
+  subject = f"{name} is not a folder here, and its {file} is not"
   return _weights.download(name, file, subject, revision)

@@ -300,8 +300,8 @@ class Workdir:
     old, none = self.fingerprints(), Fingerprint({}, {})
     was, now = old.get("captions"), fingerprints.get("captions")
     if was and now and was.settings.get("rules") != now.settings.get("rules"):
-      # Different releases read these captions, and their saved settings are not
-      # comparable. So only the input files are compared.
+      # Two versions of sgcap_jax prepared the old and the new captions, and saved
+      # different settings. So only the input files can be compared.
       files = Fingerprint({}, now.inputs).changes_since(Fingerprint({}, was.inputs))
       changes = [f"captions: {x}" for x in files or ["read by a later release's rules"]]
       return changes + self.data_changes({**fingerprints, "captions": was})

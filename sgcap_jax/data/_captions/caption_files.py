@@ -117,7 +117,9 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
   If `captions` is given, that caption file is used instead of searching for one.
   """
   if root and not root.is_dir():
-    raise UserError(f"data.root is {root}, which is no folder.\n{_HOW_TO_GET[source]}")
+    raise UserError(
+      f"data.root is {root}, which is not a folder.\n{_HOW_TO_GET[source]}"
+    )
   if captions and not captions.is_file():
     raise UserError(f"data.captions is {captions}, which is not a file.")
   if not (folder := root or (captions and captions.parent)):

@@ -373,7 +373,7 @@ def hold_out(
   total = sum(map(len, units.values()))
   threshold = 0.0
   for position, split in enumerate(splits):
-    _log.info("No file gives a %s split: choosing one by a hash.", split)
+    _log.info("The data have no %s split, so some training images are held out.", split)
     threshold += fractions[split]
     share = fractions[split] * total
     least, most = (max(1, round(share * (1 + x))) for x in (-_LEEWAY, _LEEWAY))

@@ -31,7 +31,7 @@ def find(root: Path, key: str) -> GraphFiles:
   for kind in _FORMATS:
     if not place.is_file and (paths := kind.detect(place)):
       return kind.with_side_files(GraphFiles(kind.name, paths))
-  raise UserError(f"{key} is {root}, which is no folder with one of:\n{CHOICES}")
+  raise UserError(f"{key} is {root}, which is not a folder with one of:\n{CHOICES}")
 
 
 def read(files: GraphFiles, issues: DataIssues) -> Annotations:
