@@ -80,9 +80,10 @@ def load_config(
 ) -> ConfigDict:
   """Loads and checks `FILE.py[:ARGUMENT]` or a run's `config.json`, or copies a config.
 
-  The shipped configs' names work from any folder. If `train.init_from` names a run,
-  the model and its inputs are set as in that run, and then the `settings` are applied.
-  With a started `workdir`, keys that are left to the data get that run's values.
+  The shipped configs' names work from any folder. If a Python config file or the
+  `settings` set `train.init_from`, the model and its inputs are set as in that run, and
+  then the `settings` are applied. With a started `workdir`, keys that are normally
+  inferred from the data get that run's values.
 
   Example:
     config = experiment.load_config("configs/coco.py:small", {"seed": 1})
@@ -273,13 +274,15 @@ def report(
   """
   path = outputs.named_file("--out", out, ".html", ".htm")
   check_choice("--split", split, SPLITS)
+  shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
+  source = [str(storage.absolute(workdir)), split, shown, checkpoint]
+  hosts.on_leader(lambda: outputs.check_may_write(path, None, source))
   with _opened("report", workdir, settings, trust, checkpoint) as model:
     history.read(model.folder.path)  # Fail on a damaged log before the slow work.
     evaluation = Evaluation.load(model)
     gathered = reporting.gather(evaluation, evaluation.results(split), count)
-  shown = sorted(f"{key}={value}" for key, value in (settings or {}).items())
-  source = [str(model.folder.path), split, shown, checkpoint]
-  outputs.write(path, reporting.render(gathered).encode(), source)
+  page = reporting.render(gathered).encode()
+  hosts.on_leader(lambda: outputs.write(path, page, source))
   return {"file": str(path), "images": len(gathered["images"])}
 
 
@@ -404,7 +407,7 @@ def _opened(
     config = configs.override(folder.config(), settings or {})
     startup.start(job, config, folder.path)
     members = [_workdir(x) for x in others if x]
-    yield TrainedModel.load(folder, config, checkpoint, members)
+    yield TrainedModel.load(folder, config, checkpoint, members, on_all_hosts=True)
 
 
 def _workdir(name: File) -> Workdir:

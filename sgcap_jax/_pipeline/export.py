@@ -1,4 +1,4 @@
-"""Exports a run's model and model card, without local paths or file names."""
+"""Exports a run's model and model card, without its owner's local paths."""
 
 import copy
 import dataclasses

@@ -54,22 +54,28 @@ class TrainedModel:
     config: ConfigDict | None = None,
     checkpoint: str | None = None,
     ensemble: Sequence[Workdir] = (),
+    on_all_hosts: bool = False,
   ) -> "TrainedModel":
-    """Loads the model in `folder` at `checkpoint`, such as `best` or `STAGE:STEP`."""
+    """Loads the model in `folder` at `checkpoint`, such as `best` or `STAGE:STEP`.
+
+    With `on_all_hosts`, every host must call it, and host 0 chooses the checkpoint for
+    all. They could otherwise disagree, since a running job may save one at any moment.
+    """
     model = cls(folder, config or folder.config())
     if model.is_parser and not (checkpoint or ensemble):
       return model
-    others = tuple(cls.load(x, None, checkpoint).as_captioner() for x in ensemble)
+    words = model.as_captioner().lexicon.words.words  # This refuses an edited file.
+    members = (cls.load(x, None, checkpoint, (), on_all_hosts) for x in ensemble)
+    others = tuple(member.as_captioner() for member in members)
     for other in others:
-      other.folder.check_same_features(model.as_captioner().folder.fingerprints())
-      if other.lexicon.words.words != model.lexicon.words.words:
+      other.folder.check_same_features(folder.fingerprints())
+      if other.lexicon.words.words != words:
         raise UserError(
           f"{other.folder.path} has another vocabulary than {folder.path}. "
           "The members of an ensemble need the same captions and data.min_count."
         )
-    # Process 0 chooses the checkpoint for all hosts. They could otherwise disagree,
-    # since a job that is still training may save a new one at any moment.
-    chosen = hosts.on_leader(lambda: model.as_captioner().folder.choose(checkpoint))
+    choose = functools.partial(folder.choose, checkpoint)
+    chosen = hosts.on_leader(choose) if on_all_hosts else choose()
     return cls(folder, model.config, Checkpoint(*chosen), others)
 
   @classmethod
@@ -233,7 +239,12 @@ class TrainedModel:
     sources = Sources.of(configs.override(config, settings))
     if sources.needs_parser_boxes and not self.parser.backbone:
       raise UserError("This parser reads no pixels, so graphs.objects must be detr.")
-    return Perception(sources, RunningParser.loaded(self.parser, sources))
+    parser = RunningParser.loaded(self.parser, sources)
+    perception = Perception(sources, parser)
+    _ = [source.settings for source in perception.steps]  # Bad settings raise here.
+    if parser.side:
+      parser.backbone_name()
+    return perception
 
   def checkpoint_changes(self) -> list[str]:
     """Returns a note naming the chosen checkpoint, or [] if it is the run's best."""

@@ -68,7 +68,7 @@ def score(
     scores = score_captions(candidates, truths, per_image=bool(out), **options)
   try:
     if out:
-      scorer = [type(options["tokenizer"]).__name__, scores["tokenizer"], str(vectors)]
+      scorer = [type(options["tokenizer"]).__name__, scores["tokenizer"]]
       source = [list(candidates.items()), [truths[i] for i in candidates], scorer]
       _write_per_image(out, scores.pop("per_image"), source)
   except UserError as error:
@@ -155,5 +155,8 @@ def _write_per_image(file: Path, scores: PerImage, source: object) -> None:
   """Writes per-image scores, merging with earlier scores of the same captions."""
   rows = [{"image_id": coco.json_id(i), **row} for i, row in scores.items()]
   if outputs.is_earlier_output(file, source):
-    rows = [old | new for old, new in zip(storage.read_json(file), rows, strict=True)]
+    pairs = list(zip(storage.read_json(file), rows, strict=True))
+    if any(old | new != new | old for old, new in pairs):  # WMD with other vectors
+      raise UserError(f"{file} has other scores of these captions. Name another file.")
+    rows = [old | new for old, new in pairs]
   outputs.write(file, storage.json_text(rows).encode(), source)

@@ -218,6 +218,21 @@ def test_per_image_keeps_a_users_file(score, sgcap, tmp_path, no_java, text):
   assert file.read_text() == text and "CIDEr" in json.loads(sgcap.out)
 
 
+def test_per_image_takes_wmd_too_but_only_of_one_set_of_vectors(
+  score, tmp_path, no_java
+):
+  flag = f"--per_image={(file := tmp_path / 'each.json')}"
+  score(RESULTS, flag, "--metrics=CIDEr")
+  for name, bike in (("first.txt", "1 0"), ("other.txt", "1 5")):
+    rows = f"man 2 1\nred 1 3\nriding 4 1\ndog 1 1\nsofa 3 5\nbike {bike}\n"
+    (tmp_path / name).write_text(rows)
+  score(RESULTS, flag, "--metrics=WMD", f"--vectors={tmp_path / 'first.txt'}")
+  assert {"CIDEr", "WMD"} <= json.loads(before := file.read_text())[0].keys()
+  other = f"--vectors={tmp_path / 'other.txt'}"
+  assert "other scores" in score(RESULTS, flag, "--metrics=WMD", other, fails=True)
+  assert file.read_text() == before
+
+
 def test_per_image_adds_only_to_the_same_captions_scores(
   score, sgcap, tmp_path, no_java
 ):

@@ -7,6 +7,7 @@ import pytest
 import runs
 from own_photos import CHEAP, command
 
+from sgcap_jax import UserError, experiment
 from sgcap_jax.data._store.store import Store
 
 
@@ -46,3 +47,11 @@ def test_other_sizes_and_captions_are_refused_before_any_feature(
   error = sgcap(*command(other, tmp_path / "new", settings), fails=True)
   assert error.endswith("give --config.model.hidden=32\n")
   assert "changed: captions.csv" in sgcap(*command(other, own_workdir), fails=True)
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_run_with_an_edited_vocabulary_does_not_open(own_workdir):
+  lists = runs.read(file := own_workdir / "vocabulary.json")
+  runs.write(file, lists | {"words": lists["words"][::-1]})
+  with pytest.raises(UserError, match=r"vocabulary\.json is not what"):
+    experiment.open(own_workdir)

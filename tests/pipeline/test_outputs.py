@@ -8,7 +8,9 @@ from etils.epath import Path
 from own_photos import CHEAP, command
 from PIL import Image, PngImagePlugin
 
+from sgcap_jax import UserError, experiment, inference
 from sgcap_jax._pipeline.runs.outputs import Album
+from sgcap_jax._runtime import hosts
 from sgcap_jax.data._images import photo_files
 
 
@@ -69,6 +71,20 @@ def test_a_report_replaces_only_its_own_page(sgcap, own_workdir, tmp_path):
   (tmp_path / "page.html").write_text("mine")
   assert "page.html exists" in sgcap(*arguments, fails=True)
   assert (tmp_path / "page.html").read_text() == "mine"
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_report_refuses_a_users_file_before_its_work(own_workdir, tmp_path):
+  (page := tmp_path / "page.html").write_text("mine")
+  with pytest.raises(UserError, match=r"page\.html exists"):
+    experiment.report(own_workdir, page, settings={"data.root": tmp_path / "nowhere"})
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_one_host_may_export_and_load_alone(own_workdir, tmp_path, monkeypatch):
+  monkeypatch.setattr(hosts, "gather", lambda _: pytest.fail("It waits for all hosts."))
+  experiment.export(own_workdir, tmp_path / "model")
+  assert inference.load(tmp_path / "model").vocabulary.words
 
 
 @pytest.mark.usefixtures("lengthy")

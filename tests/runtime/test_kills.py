@@ -26,7 +26,7 @@ MOMENTS = [
   ("data._datasets.scenes:draw", 60, 0.002),
   ("data._store.store:Store.write", 1, 0.02),
   ("*data._images.photos:Decoding.read", 60, 0.002),
-  ("data._store.store:Store._describe", 1, 0.005),
+  ("data._store.store:Store._describe_to_tfds", 1, 0.005),
   ("_pipeline.runs.lexicon:Lexicon.save", 1, 0.003),
   (jobs.SAVE, 1, 0.05),
   (jobs.STEP, 4, 0.01),

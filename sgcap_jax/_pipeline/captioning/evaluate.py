@@ -64,7 +64,7 @@ def check_settings(settings: CaptionerSettings) -> None:
   settings.sources.tokenizer()
   metrics.metric_names(settings.evaluate.metrics.split(","))
   if (file := settings.evaluate.vectors) and not Path(file).is_file():
-    raise UserError(f"vectors is {file}, which is not a file.")
+    raise UserError(f"evaluate.vectors is {file}, which is not a file.")
 
 
 def checked(model: TrainedModel) -> tuple[TrainedModel, list[str]]:

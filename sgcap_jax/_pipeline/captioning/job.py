@@ -50,7 +50,7 @@ def run(
     _train(assembly, workdir, parallel, journal)
     with journal.timing("evaluate"):
       changes = configs.changes(workdir.config(), config, Effect.NEUTRAL)
-      model = TrainedModel.load(workdir, config)
+      model = TrainedModel.load(workdir, config, on_all_hosts=True)
       evaluation = evaluate.Evaluation(model, prepared, changes, parallel)
       return model, {split: evaluation.results(split) for split in ("val", "test")}
 

@@ -84,7 +84,7 @@ def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
   path = out or run.results("server", changes) / "results.zip"
   checkpoints = [member.checkpoint for member in model.members]
   source = [run.fingerprints()["captions"].key, checkpoints, changes]
-  outputs.check_may_write(path, None, source)
+  hosts.on_leader(lambda: outputs.check_may_write(path, None, source))
   all_images = dataclasses.replace(sources.data, max_images=None, subset="all")
   files = _ServerImages(sources := dataclasses.replace(sources, data=all_images))
   warnings = []

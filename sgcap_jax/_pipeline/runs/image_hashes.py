@@ -2,7 +2,7 @@
 
 An image's *identifiers* are its COCO id, its name and the hashes of its photograph. Two
 images with any identifier in common are the same. A captioner stores identifiers as
-short hashes, so that an export names no file, and a parser stores them as text.
+short hashes, so that `trained_on.json` names no file. A parser stores them as text.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
