@@ -64,9 +64,13 @@ class TrainedModel:
     model = cls(folder, config or folder.config())
     if model.is_parser and not (checkpoint or ensemble):
       return model
-    words = model.as_captioner().lexicon.words.words  # This refuses an edited file.
+    model.as_captioner()
     members = (cls.load(x, None, checkpoint, (), on_all_hosts) for x in ensemble)
     others = tuple(member.as_captioner() for member in members)
+    choose = functools.partial(folder.choose, checkpoint)
+    chosen = hosts.on_leader(choose) if on_all_hosts else choose()
+    model = cls(folder, model.config, Checkpoint(*chosen), others)
+    words = model.members[0].lexicon.words.words  # This refuses an edited file.
     for other in others:
       other.folder.check_same_features(folder.fingerprints())
       if other.lexicon.words.words != words:
@@ -74,9 +78,7 @@ class TrainedModel:
           f"{other.folder.path} has another vocabulary than {folder.path}. "
           "The members of an ensemble need the same captions and data.min_count."
         )
-    choose = functools.partial(folder.choose, checkpoint)
-    chosen = hosts.on_leader(choose) if on_all_hosts else choose()
-    return cls(folder, model.config, Checkpoint(*chosen), others)
+    return model
 
   @classmethod
   def load_for_photos(cls, place: Place, settings: configs.Settings) -> "TrainedModel":
@@ -106,7 +108,7 @@ class TrainedModel:
       )
     return self
 
-  @property
+  @functools.cached_property
   def members(self) -> tuple["TrainedModel", ...]:
     """The captioners in this ensemble, or only this model if it is no ensemble."""
     first = dataclasses.replace(self, others=()) if self.others else self
@@ -178,6 +180,7 @@ class TrainedModel:
       label_vectors=np.hstack(tables) if tables else None,
     )
 
+  @functools.cached_property
   def takes_focus(self) -> bool:
     return all(
       member.settings.train.focus and member.captioning().model.can_steer

@@ -51,7 +51,7 @@ class Describer:
     """Encodes `focus`, the phrase that a caption should be about, as word ids."""
     if focus is None:
       return None
-    if not self._model.takes_focus():
+    if not self._model.takes_focus:
       subject = "A member of this ensemble" if self._model.others else "This run"
       raise UserError(
         f"{subject} was not trained to take a focus. That needs English captions, "
