@@ -14,6 +14,7 @@ from sgcap_jax.vision._backbones import (
 from sgcap_jax.vision._convnets import ResNet
 from sgcap_jax.vision._detr import Detections, Detr, detect, detr_classes, load_detr
 from sgcap_jax.vision._maps import Maps
+from sgcap_jax.vision._owl import Owl, OwlBoxes, load_owl, owl_queries
 from sgcap_jax.vision._per_image import PerImage
 from sgcap_jax.vision._vit import ViT
 
@@ -22,6 +23,8 @@ __all__ = [
   "Detections",
   "Detr",
   "Maps",
+  "Owl",
+  "OwlBoxes",
   "PerImage",
   "ResNet",
   "ViT",
@@ -32,6 +35,8 @@ __all__ = [
   "iou",
   "load_backbone",
   "load_detr",
+  "load_owl",
   "nms",
+  "owl_queries",
   "roi_align",
 ]

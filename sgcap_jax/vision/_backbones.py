@@ -119,9 +119,7 @@ class ViTBackbone(Backbone):
 
   def resize(self, image: Image.Image, side: int) -> np.ndarray:
     """Squashes by the model's own filter, to the nearest whole number of patches."""
-    patch = self.module.patch
-    side = patch * max(1, round(side / patch))
-    return np.asarray(image.resize((side, side), self.resample))
+    return _vit.squash(image, side, self.module.patch, self.resample)
 
   def describe(self, maps: Maps, boxes: Boxes) -> Array:
     return roi_mean(maps.fine, boxes)

@@ -6,23 +6,24 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from PIL import Image
 
 from sgcap_jax._pytrees import Params
+from sgcap_jax.vision._blocks import (
+  ACTIVATIONS,
+  CLIP_LAYERS,
+  Blocks,
+  dense,
+  torch_blocks,
+  torch_dense,
+  torch_norm,
+)
 from sgcap_jax.vision._maps import IMAGENET_MEAN, IMAGENET_STD, Maps
 from sgcap_jax.vision._weights import StateDict
 
-# The keys are the values of `hidden_act` in a Hugging Face config.
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-  "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
-  "gelu_new": nn.gelu,
-  "gelu_pytorch_tanh": nn.gelu,
-  "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
-}
 _CELL = 32  # pixels along the side of a grid cell, as for a ResNet
 
 
@@ -48,6 +49,7 @@ class ViT(nn.Module):
       SigLIP's attention pooling.
     clip_norms: as in CLIP, a layer norm comes before the blocks, and the one after them
       is for the class token alone.
+    norm_patches: with `clip_norms`, the last norm is for the patches too (OWL-ViT).
   """
 
   width: int = 768
@@ -62,6 +64,7 @@ class ViT(nn.Module):
   std: tuple[float, ...] = (0.5, 0.5, 0.5)
   class_token: bool = False
   clip_norms: bool = False
+  norm_patches: bool = False
 
   @nn.compact
   def __call__(self, pixels: Array) -> Maps:
@@ -73,16 +76,14 @@ class ViT(nn.Module):
     """
     rows, columns = (side // self.patch for side in pixels.shape[1:3])
     x = self._embed(pixels, rows, columns)
-    if self.clip_norms:
-      x = self._norm("first_norm", x)
-    for block in range(self.depth):
-      name = f"block{block}"
-      qkv = _dense(f"{name}.qkv", 3 * self.width, self._norm(f"{name}.norm1", x))
-      x += _dense(f"{name}.out", self.width, self._attend(*jnp.split(qkv, 3, axis=-1)))
-      x += self._mlp(name, x)
-    normed = self._norm("last_norm", x)
-    pooled = normed[:, 0] if self.class_token else self._pool(normed)
-    tokens = (x if self.clip_norms else normed)[:, -rows * columns :]
+    blocks = Blocks(
+      self.depth, self.heads, self.mlp_width, self.activation, self.epsilon
+    )
+    x = blocks(blocks.norm("first_norm", x) if self.clip_norms else x)
+    normed = blocks.norm("last_norm", x)
+    pooled = normed[:, 0] if self.class_token else self._pool(blocks, normed)
+    is_raw = self.clip_norms and not self.norm_patches
+    tokens = (x if is_raw else normed)[:, -rows * columns :]
     fine = tokens.reshape(-1, rows, columns, self.width)
     merged = max(1, round(_CELL / self.patch))
     cells = max(1, rows // merged), max(1, columns // merged)
@@ -95,7 +96,7 @@ class ViT(nn.Module):
     x = pixels[:, : rows * patch, : columns * patch]
     x = (x - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
     x = x.reshape(-1, rows, patch, columns, patch, 3).swapaxes(2, 3)
-    x = _dense("patches", self.width, x.reshape(-1, rows * columns, 3 * patch**2))
+    x = dense("patches", self.width, x.reshape(-1, rows * columns, 3 * patch**2))
     positions = self.param("positions", zeros, (side, side, self.width))
     x += _resample(positions, _bicubic_weights, rows, columns).reshape(-1, self.width)
     if not self.class_token:
@@ -103,35 +104,21 @@ class ViT(nn.Module):
     token = self.param("token", zeros, (self.width,))
     return jnp.concatenate([jnp.tile(token, (x.shape[0], 1, 1)), x], axis=1)
 
-  def _norm(self, name: str, x: Array) -> Array:
-    return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x)
-
-  def _mlp(self, name: str, x: Array) -> Array:
-    x = _dense(f"{name}.fc1", self.mlp_width, self._norm(f"{name}.norm2", x))
-    return _dense(f"{name}.fc2", self.width, _ACTIVATIONS[self.activation](x))
-
-  def _attend(self, queries: Array, keys: Array, values: Array) -> Array:
-    """Attends with [B, Q, D] queries to [B, N, D] keys and values, head by head."""
-    q, k, v = (
-      x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
-      for x in (queries, keys, values)
-    )
-    weights = nn.softmax(q * q.shape[-1] ** -0.5 @ k.swapaxes(2, 3))
-    return (weights @ v).swapaxes(1, 2).reshape(queries.shape)
-
-  def _pool(self, tokens: Array) -> Array:
+  def _pool(self, blocks: Blocks, tokens: Array) -> Array:
     """Pools tokens by multi-head attention with a learned query (Zhai et al. 2022)."""
     query = self.param("head.query", nn.initializers.zeros, (self.width,))
-    keys, values = jnp.split(_dense("head.kv", 2 * self.width, tokens), 2, axis=-1)
-    x = self._attend(jnp.tile(query, (tokens.shape[0], 1, 1)), keys, values)
-    x = _dense("head.out", self.width, x)
-    return (x + self._mlp("head", x))[:, 0]
+    keys, values = jnp.split(dense("head.kv", 2 * self.width, tokens), 2, axis=-1)
+    x = blocks.attend(jnp.tile(query, (tokens.shape[0], 1, 1)), keys, values)
+    x = dense("head.out", self.width, x)
+    return (x + blocks.mlp("head", x))[:, 0]
 
 
-def _dense(name: str, width: int, x: Array) -> Array:
-  """Applies a dense layer as one plain matmul, whatever the leading axes."""
-  y = nn.Dense(width, name=name)(x.reshape(-1, x.shape[-1]))
-  return y.reshape(*x.shape[:-1], width)
+def squash(
+  image: Image.Image, side: int, patch: int, resample: Image.Resampling
+) -> np.ndarray:
+  """Resizes an image to the square of whole patches that is nearest to `side`."""
+  side = patch * max(1, round(side / patch))
+  return np.asarray(image.resize((side, side), resample))
 
 
 def _resample(
@@ -165,7 +152,8 @@ def _bicubic_weights(old: int, new: int) -> np.ndarray:
 
 Settings = Mapping[str, Any]  # the contents of a JSON file
 FILES = ("config.json", "preprocessor_config.json")
-_PREFIXES = ("vision_model.", "vit.", "dinov2.", "")  # of the image tower's tensors
+# The names of an image tower's tensors start with one of these.
+_PREFIXES = ("vision_model.", "owlvit.vision_model.", "vit.", "dinov2.", "")
 
 
 class _ModelType(NamedTuple):
@@ -183,11 +171,6 @@ def _pixels(mean: object, std: object) -> Settings:
   return {"image_mean": mean, "image_std": std, "resample": Image.Resampling.BICUBIC}
 
 
-_CLIP = (
-  "layer_norm1",
-  *(f"self_attn.{role}_proj" for role in ("q", "k", "v", "out")),
-  *("layer_norm2", "mlp.fc1", "mlp.fc2"),
-)
 _ATTENTION = (
   *(f"attention.attention.{role}" for role in ("query", "key", "value")),
   "attention.output.dense",
@@ -204,10 +187,13 @@ _OPENAI = _pixels(
 )
 _MODEL_TYPES = {
   "siglip": _ModelType(
-    "encoder.layers", _CLIP, "post_layernorm", "gelu_pytorch_tanh", 1e-6, _HALVES
+    "encoder.layers", CLIP_LAYERS, "post_layernorm", "gelu_pytorch_tanh", 1e-6, _HALVES
   ),
   "clip": _ModelType(
-    "encoder.layers", _CLIP, "post_layernorm", "quick_gelu", 1e-5, _OPENAI
+    "encoder.layers", CLIP_LAYERS, "post_layernorm", "quick_gelu", 1e-5, _OPENAI
+  ),
+  "owlvit": _ModelType(
+    "encoder.layers", CLIP_LAYERS, "post_layernorm", "quick_gelu", 1e-5, _OPENAI
   ),
   "dinov2": _ModelType("encoder.layer", _DINO, "layernorm", "gelu", 1e-6, _IMAGENET),
   "vit": _ModelType("encoder.layer", _VIT, "layernorm", "gelu", 1e-12, None),
@@ -233,21 +219,19 @@ def from_torch(
   if preprocessor is None and kind.pixels is None:
     raise ValueError(f"there is no {FILES[1]} beside it, to say how it scales colours")
   settings = {**model, **(model.get("vision_config") or {})}
-  if (activation := settings.get("hidden_act", kind.activation)) not in _ACTIVATIONS:
+  if (activation := settings.get("hidden_act", kind.activation)) not in ACTIVATIONS:
     raise ValueError(f"its hidden_act is {activation}")
   marker = next(name for name in MARKERS if name in tensors)
   tower = marker.partition("embeddings.")[0]  # the prefix of the image tower's tensors
   params = _embeddings(tensors, tower, marker.removesuffix(".weight"))
-  params["last_norm"] = _torch_norm(tensors, tower + kind.last_norm)
-  depth = 0
-  while f"{tower}{kind.blocks}.{depth}.{kind.layers[0]}.weight" in tensors:
-    block = _block(tensors, f"{tower}{kind.blocks}.{depth}.", kind.layers)
-    params |= {f"block{depth}.{name}": x for name, x in block.items()}
-    depth += 1
+  params["last_norm"] = torch_norm(tensors, tower + kind.last_norm)
+  blocks, depth = torch_blocks(tensors, tower + kind.blocks, kind.layers)
+  params |= blocks
   if "token" not in params:
     params |= _head(tensors, f"{tower}head.")
-  if f"{tower}pre_layrnorm.weight" in tensors:  # The typo is upstream.
-    params["first_norm"] = _torch_norm(tensors, f"{tower}pre_layrnorm")
+  for first_norm in ("pre_layernorm", "pre_layrnorm"):  # The typo is CLIP's.
+    if f"{tower}{first_norm}.weight" in tensors:
+      params["first_norm"] = torch_norm(tensors, tower + first_norm)
 
   width, mlp_width = params["block0.fc1"]["kernel"].shape
   default = kind.pixels or {**_HALVES, "resample": Image.Resampling.BILINEAR}
@@ -265,6 +249,7 @@ def from_torch(
     std=std,
     class_token="token" in params,
     clip_norms="first_norm" in params,
+    norm_patches=model_type == "owlvit",
   )
   return module, params, resample
 
@@ -283,23 +268,6 @@ def _preprocessing(
   return mean, std, Image.Resampling(settings["resample"])
 
 
-def _torch_norm(tensors: StateDict, name: str) -> Params:
-  return {"scale": tensors[f"{name}.weight"], "bias": tensors[f"{name}.bias"]}
-
-
-def _torch_dense(tensors: StateDict, *names: str) -> Params:
-  """Joins the named layers into one dense layer, with their outputs side by side.
-
-  A convolution becomes a dense layer on a flattened patch with its channels last.
-  """
-  kernels, biases = [], []
-  for name in names:
-    weight = tensors[f"{name}.weight"]
-    kernels.append(np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T)
-    biases.append(tensors.get(f"{name}.bias", 0 * kernels[-1][0]))
-  return {"kernel": np.hstack(kernels), "bias": np.hstack(biases)}
-
-
 def _embeddings(tensors: StateDict, prefix: str, patch_layer: str) -> Params:
   """Converts the patch and position embeddings, and a class token plus its position."""
 
@@ -307,7 +275,7 @@ def _embeddings(tensors: StateDict, prefix: str, patch_layer: str) -> Params:
     paths = (f"{prefix}embeddings.{name}" for name in names)
     return [tensors[path] for path in paths if path in tensors]
 
-  patches = _torch_dense(tensors, patch_layer)
+  patches = torch_dense(tensors, patch_layer)
   params, width = {"patches": patches}, len(patches["bias"])
   table, *_ = find("position_embedding.weight", "position_embeddings")
   positions = table.reshape(-1, width)
@@ -318,23 +286,6 @@ def _embeddings(tensors: StateDict, prefix: str, patch_layer: str) -> Params:
   return params | {"positions": positions.reshape(side, side, width)}
 
 
-def _block(tensors: StateDict, prefix: str, layers: tuple[str, ...]) -> Params:
-  """Converts one block, folding DINOv2's LayerScale into the layer before it."""
-  norm1, query, key, value, out, norm2, fc1, fc2 = (prefix + x for x in layers)
-  params = {
-    "norm1": _torch_norm(tensors, norm1),
-    "qkv": _torch_dense(tensors, query, key, value),
-    "out": _torch_dense(tensors, out),
-    "norm2": _torch_norm(tensors, norm2),
-    "fc1": _torch_dense(tensors, fc1),
-    "fc2": _torch_dense(tensors, fc2),
-  }
-  for name, scale in (("out", "layer_scale1.lambda1"), ("fc2", "layer_scale2.lambda1")):
-    if (factor := tensors.get(prefix + scale)) is not None:
-      params[name] = {role: x * factor for role, x in params[name].items()}
-  return params
-
-
 def _head(tensors: StateDict, prefix: str) -> Params:
   """Converts SigLIP's pooling head. Its query never changes, so is projected here."""
   probe = tensors[f"{prefix}probe"].ravel()
@@ -343,8 +294,8 @@ def _head(tensors: StateDict, prefix: str) -> Params:
   return {
     "head.query": weight[:width] @ probe + bias[:width],
     "head.kv": {"kernel": weight[width:].T, "bias": bias[width:]},
-    "head.out": _torch_dense(tensors, f"{prefix}attention.out_proj"),
-    "head.norm2": _torch_norm(tensors, f"{prefix}layernorm"),
-    "head.fc1": _torch_dense(tensors, f"{prefix}mlp.fc1"),
-    "head.fc2": _torch_dense(tensors, f"{prefix}mlp.fc2"),
+    "head.out": torch_dense(tensors, f"{prefix}attention.out_proj"),
+    "head.norm2": torch_norm(tensors, f"{prefix}layernorm"),
+    "head.fc1": torch_dense(tensors, f"{prefix}mlp.fc1"),
+    "head.fc2": torch_dense(tensors, f"{prefix}mlp.fc2"),
   }
