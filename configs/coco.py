@@ -19,7 +19,8 @@ def get_config(preset: str = "full") -> ConfigDict:
   config = defaults.captioning()
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
   config.graphs.update(source="auto", attributes=True)
-  config.train.focus = None  # For English captions.
+  # These are chosen to suit the captions' language and the source of the graphs.
+  config.train.focus = config.train.graph_only = config.detector.image_size = None
   config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
   config.model.encoder.scored = True
   # The rate is `small`'s over the ratio of the widths. docs/models.md says why.
@@ -29,7 +30,7 @@ def get_config(preset: str = "full") -> ConfigDict:
   if size == "small":
     config.model.update(hidden=256, attention=128, dropout=0.2)
     config.model.encoder.hidden = 256
-    config.detector.image_size = 320
+    config.detector.quick = True
     config.graphs.update(max_objects=12, max_relations=16)
     config.train.batch_size = 16
     config.train.cross_entropy.update(epochs=6, learning_rate=3e-3, warmup_steps=0)
@@ -78,7 +79,7 @@ def _use_a_papers_model(config: ConfigDict, variant: str) -> None:
     hidden=config.model.hidden,
     dropout=config.model.dropout,
   )
-  config.train.focus = 0.0
+  config.train.focus = config.train.graph_only = 0.0
   if variant in ("nic", "obj", "i"):
     config.graphs.source = "none"
   else:

@@ -1,8 +1,8 @@
 """Trains and scores a scene-graph parser: `configs/parser.py:PRESET[,MODEL]`.
 
-PRESET is `labels` (or `vrd`, where it was tuned), `full`, `small` or `scenes`. MODEL
-is `fusion`, which is `small`'s default; `message_passing`, which is the others';
-`factorizable` or `frequency`. `docs/parsers.md` explains them.
+PRESET is `labels` (or `vrd`, where it was tuned), `detector`, `full`, `small` or
+`scenes`. MODEL is `fusion`, the default of `detector` and `small`; `message_passing`,
+the others'; `factorizable` or `frequency`. `docs/parsers.md` explains them.
 """
 
 from ml_collections import ConfigDict

@@ -125,18 +125,37 @@ def compare(flags: Namespace) -> None:
 
 def caption(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
-  from sgcap_jax._pipeline.photos.captioner import load_describer
+  from sgcap_jax._pipeline.photos import graphs_file
+  from sgcap_jax._pipeline.photos.captioner import Request, load_describer
 
   startup.cache_compilations()
+  files, given = _photographs(flags), None
+  if flags.graphs:
+    given = graphs_file.read(Path(flags.graphs).expanduser(), files)
+    files = [line.photo for line in given]
   ensemble = flags.ensemble or ()
   describer = load_describer(flags.workdir, flags.settings, flags.checkpoint, ensemble)
   focus = describer.focus_ids(flags.focus)
 
-  def describe(photos: "list[Perceived]") -> list[Line]:
-    described = describer.describe(photos, flags.count, describer.seed, None, focus)
-    return list(map(dataclasses.asdict, described))
+  def request(position: int, seen: "Perceived") -> Request | UserError:
+    if not given:
+      return Request(seen, focus)
+    _, graph, where = given[position]
+    if graph is None or "error" in graph:
+      return UserError(f"{where} has no graph of this photograph.")
+    try:
+      return describer.request(seen, graph, focus)
+    except UserError as error:
+      return UserError(f"{where}: {error}")
 
-  _print_each_photograph(flags, describer.perception, describe, "caption")
+  def describe(photos: "dict[int, Perceived]") -> list[Line | UserError]:
+    requests = list(itertools.starmap(request, photos.items()))
+    valid = [x for x in requests if isinstance(x, Request)]
+    described = describer.describe(valid, flags.count, describer.seed, None)
+    lines = map(dataclasses.asdict, described)
+    return [next(lines) if isinstance(x, Request) else x for x in requests]
+
+  _print_each_photograph(flags, files, describer.perception, describe, "caption")
 
 
 def parse(flags: Namespace) -> None:
@@ -148,27 +167,33 @@ def parse(flags: Namespace) -> None:
   model = TrainedModel.load_for_photos(flags.workdir, flags.settings)
   perception = model.graph_perception(flags.settings)
 
-  def describe(photos: "list[Perceived]") -> list[Line]:
-    return [printed(x.graph, x.size, perception.has_boxes) for x in photos]
+  def describe(photos: "dict[int, Perceived]") -> list[Line]:
+    return [printed(x.graph, x.size, perception.has_boxes) for x in photos.values()]
 
-  _print_each_photograph(flags, perception, describe, "graph")
+  _print_each_photograph(flags, _photographs(flags), perception, describe, "graph")
+
+
+def _photographs(flags: Namespace) -> list[Path]:
+  """Lists the files that the command names, and the photographs in its folders."""
+  from sgcap_jax.data._images import photo_files
+
+  paths = (Path(path).expanduser() for path in flags.paths)
+  return [file for path in paths for file in photo_files.expand(path)]
 
 
 def _print_each_photograph(
   flags: Namespace,
+  files: list[Path],
   perception: "Perception",
-  describe: Callable[["list[Perceived]"], Iterable[Line]],
+  describe: Callable[["dict[int, Perceived]"], Iterable[Line | UserError]],
   what: str,
 ) -> None:
   """Prints one line of JSON per photo. Raises at the end if any photo failed."""
   from sgcap_jax import inference
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.runs.outputs import Album
-  from sgcap_jax.data._images import photo_files
 
   startup.advise_on_cards()
-  paths = (Path(path).expanduser() for path in flags.paths)
-  files = [file for path in paths for file in photo_files.expand(path)]
   by = str(storage.absolute(flags.workdir)) + ("" if what == "caption" else f" {what}")
   album = Album(storage.absolute(flags.draw), files, by) if flags.draw else None
   draw = inference.draw_svg if flags.svg else inference.draw

@@ -26,6 +26,7 @@ _FLAGS = {
   "ensemble": "Other workdirs, separated by commas, that decode along with --workdir.",
   "trust": "A module in which stored settings may name any target. It may be repeated.",
   "focus": "What to write about: 'red car', or 'dog, on, sofa'.",
+  "graphs": "A file of graphs to write about, as `parse` prints them, perhaps edited.",
   "count": "The number of captions for each photograph, at most 256.",
   "draw": "A folder for a picture of each photograph with its graph.",
   "svg": "With --draw, write SVG in place of PNG.",
@@ -93,7 +94,7 @@ COMMANDS = {
     "Captions photographs, or folders of them, as a line of JSON each.",
     "--workdir=runs/demo photos/ --draw=drawn",
     ("workdir",),
-    ("focus", "count", "draw", "svg", "ensemble", "checkpoint", "trust"),
+    ("focus", "graphs", "count", "draw", "svg", "ensemble", "checkpoint", "trust"),
     {"workdir": _ANY_MODEL},
     paths="PATH...",
   ),
@@ -313,7 +314,7 @@ def _usage_mistake(name: str, flags: argparse.Namespace, unknown: list[str]) -> 
   command = COMMANDS[name]
   if flags.paths and not command.paths:
     return f"takes only flags, but was given {flags.paths[0]!r}"
-  if name in ("caption", "parse") and not flags.paths:
+  if name in ("caption", "parse") and not (flags.paths or flags.graphs):
     return "needs photographs or folders"
   if name == "compare" and len(flags.paths) != 2:
     return "needs two workdirs or two results files"

@@ -17,6 +17,7 @@ from jax import Array
 __all__ = [
   "Batch",
   "Candidates",
+  "Detected",
   "GraphBatch",
   "Parse",
   "Regions",
@@ -76,6 +77,7 @@ class Batch:
   graph: SceneGraph | None
   captions: Array  # [B, K, T] words, then EOS unless cut short, then PAD
   focus: Array | None = None  # [B, K, 3, L, F] each caption's, from `data.FocusWords`
+  graph_only: Array | None = None  # [B] true where the model is not shown the regions
 
 
 @struct.dataclass
@@ -94,6 +96,18 @@ class GraphBatch:
 
 
 @struct.dataclass
+class Detected:
+  """A detector's K boxes in an image, which a parser reads in place of a feature map."""
+
+  boxes: Array  # [K, 4]
+  embeddings: Array  # [K, D] of about unit variance
+  objectness: Array  # [K] the logit that the box holds an object
+  class_logits: Array | None = (
+    None  # [K, classes - 1] the detector's, without background
+  )
+
+
+@struct.dataclass
 class Candidates:
   """The boxes, and the ordered pairs of them, that a parser is asked about."""
 
@@ -103,7 +117,7 @@ class Candidates:
   object_mask: Array  # [N]
   pairs: Array  # [E, 2] the subject's and the object's position
   pair_mask: Array  # [E]
-  features: Array | None  # [rows, columns, D] the backbone's map of the image
+  features: Array | Detected | None  # the backbone's [rows, columns, D] map, or boxes
   counted: SceneGraph | None = None  # in training, the true graph, for a prior to omit
 
 

@@ -46,6 +46,8 @@ _KEPT = {
   "word_vectors.npz": "Vectors of those words and labels",
   "graph_index.safetensors": "A feature vector of each of up to 32,768 training "
   "images, with all the objects, attributes and triples that its captions state",
+  "grounder.safetensors": "The commonest nouns, attributes and predicates of the "
+  "training captions, and the weights that find them. It has nothing of any one image",
   "document_frequencies.safetensors": "Each run of one to four words that the captions "
   "of two or more training images share, and its count",
   "trained_on.json": "Short hashes of the training photographs and of their names and "
@@ -61,6 +63,8 @@ _KEPT_IF_FINE_TUNED = _KEPT | {
   "graph_index.safetensors": _KEPT["graph_index.safetensors"]
   + ". No image of the earlier runs is among them",
   "trained_on.json": _KEPT["trained_on.json"] + ". Those of the earlier runs too",
+  "grounder.safetensors": _KEPT["grounder.safetensors"]
+  + ". It may be an earlier run's",
   "ancestors.json": "The names of the earlier runs, as above",
   "parser/parser.json": "The parser's labels, and the COCO ids and hashes of the "
   "images that it saw",
@@ -100,7 +104,9 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
       fingerprints["graphs"], scores, index = Fingerprint(settings, {}), {}, kept
     trained_on = leaks.trained_on(run, run.sources())
     ngrams = run.frequencies() if run.has_frequencies() else None
-    beside = workdir.CaptionerFiles(run.lexicon(), trained_on, ngrams, index)
+    beside = workdir.CaptionerFiles(
+      run.lexicon(), trained_on, ngrams, index, run.grounder()
+    )
     beside.save(target)
     storage.write_bytes(
       file := out / _weights.WEIGHTS, _weights.to_bytes(model.params())

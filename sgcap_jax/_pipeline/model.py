@@ -187,6 +187,10 @@ class TrainedModel:
       for member in self.members
     )
 
+  @property
+  def obeys_graphs(self) -> bool:
+    return all(member.settings.obeys_graphs for member in self.members)
+
   def search(self, parallel: Parallel) -> Search:
     """Puts the weights on the devices, and returns the configured caption decoder."""
     words, decode = len(self.lexicon.words), self.settings.decode
@@ -204,7 +208,8 @@ class TrainedModel:
           f"has none. Train with a {kind}.source that computes them."
         )
     parser = RunningParser.loaded(self.parser, sources) if self.parser else None
-    perception = Perception(sources, parser, None, index := self.folder.graph_index())
+    index, grounder = self.folder.graph_index(), self.folder.grounder()
+    perception = Perception(sources, parser, None, index, grounder)
     fingerprints = self.folder.fingerprints()
     if index and perception.graphs and perception.graphs.reads:
       features = network_settings(perception.graphs.reads.settings)
@@ -231,10 +236,12 @@ class TrainedModel:
     assert self.parser is not None
     keys = ("detector.", "graphs.max_", "graphs.objects", "graphs.label_map")
     for key in settings:
-      if not key.startswith((*keys, "parser.regions.backbone")):
+      if not key.startswith(
+        (*keys, "parser.regions.backbone", "parser.detector.weights")
+      ):
         raise UserError(
-          f"A parse cannot change {key}, only detector, parser.regions.backbone, and "
-          "the objects, label_map and limits of graphs."
+          f"A parse cannot change {key}, only detector, the place of the parser's own "
+          "network, and the objects, label_map and limits of graphs."
         )
     config = defaults.captioning()
     config.regions.source = "none"

@@ -39,7 +39,6 @@ from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._parser_tasks import Proposals, Relations
 from sgcap_jax.training import Stage, TrainState
-from sgcap_jax.vision import _backbones
 
 Traced = jax.stages.Traced
 Programs = dict[str, Callable[[], Traced]]  # Calling a value traces that program.
@@ -177,11 +176,13 @@ class _Parser:
     configs.check_trainable(config)
     self._config, self._parallel, self._images = config, parallel, images
     self.settings = settings = ParserSettings.read(config)
-    data, side = settings.data, settings.regions.image_size
+    data, side = settings.data, settings.network.image_size
     self._parsing = networks.make_parsing(
       settings, data.max_classes, data.max_predicates
     )
-    pixels = np.zeros((1, side, side, 3), np.uint8) if self._parsing.proposals else None
+    pixels = (
+      np.zeros((1, side, side, 3), np.uint8) if self._parsing.finds_objects else None
+    )
     encode = Vocabulary([]).encode
     graph = graphs.stack([Graph.empty()], encode, encode, _ANNOTATED, _ANNOTATED)
     parts: PyTree = np.zeros(1, np.int32), pixels, graph
@@ -199,7 +200,9 @@ class _Parser:
       stored | {"relations": params},
       classes=[str(n) for n in range(config.data.max_classes)],
       predicates=[str(n) for n in range(config.data.max_predicates)],
-      backbone=backbone_files_hash(config.regions.backbone, None) if frozen else None,
+      backbone=backbone_files_hash(self.settings.network.name, None)
+      if frozen
+      else None,
       key="",
       coco_ids=[],
       scores={},
@@ -209,14 +212,19 @@ class _Parser:
   def _weights(self) -> tuple[Params, dict[str, PyTree]]:
     parsing, key = self._parsing, jax.random.key(0)
     frozen, features = dict[str, PyTree](), None
-    if parsing.proposals:
-      network = _backbones.load(self.settings.regions.backbone).convolutions()
-      features = _zeros(lambda net, x: net(x).fine[0], network, self._one.pixels)
+    if parsing.finds_objects:
+      network = networks.load_backbone(self.settings).convolutions()
+      maps = _zeros(lambda net, x: net(x).fine, network, self._one.pixels)
       frozen = {
         "backbone": network,
-        "channels": np.ones((2, features.shape[-1]), np.float32),
-        "proposals": _zeros(parsing.proposals.init, key, features)["params"],
+        "channels": np.ones((2, maps.shape[-1]), np.float32),
       }
+      if parsing.proposals:
+        frozen["proposals"] = _zeros(parsing.proposals.init, key, maps[0])["params"]
+      else:
+        shape = parsing.model.num_classes - 1, network.module.query_width
+        frozen["queries"] = np.zeros(shape, np.float32)
+      features = jax.tree.map(lambda x: x[0], _zeros(parsing.from_maps, frozen, maps))
     return _zeros(parsing.init, key, features), frozen
 
   def _proposals(self) -> Traced:

@@ -140,23 +140,28 @@ class Search:
     self._params, self._constants = parallel.replicate(
       (params, (captioning.constants, tables, scorers))
     )
-    self._programs: dict[int, Mapped] = {}
+    self._programs: dict[tuple[int, bool], Mapped] = {}
     self._log_probs = parallel.map(self._score, is_update=False)
 
-  def captions(self, count: int = 1, seed: int = 0) -> functools.partial[Array]:
-    """Returns a function from a sharded batch to [devices, B, count, T] tokens."""
-    if count not in self._programs:
-      search = functools.partial(self._search, count)
-      self._programs[count] = self._parallel.map(search, is_update=False)
+  def captions(
+    self, count: int = 1, seed: int = 0, is_forced: bool = True
+  ) -> functools.partial[Array]:
+    """Returns a function from a sharded batch to [devices, B, count, T] tokens.
+
+    Unless `is_forced`, no word is forced or banned for the sake of a focus.
+    """
+    if (options := (count, is_forced)) not in self._programs:
+      search = functools.partial(self._search, *options)
+      self._programs[options] = self._parallel.map(search, is_update=False)
     constants = self._constants, self._parallel.replicate(jax.random.key(seed))
-    return functools.partial(self._programs[count], self._params, constants)
+    return functools.partial(self._programs[options], self._params, constants)
 
   def log_probs(self, batch: Batch) -> Array:
     """Returns the log-probability of each token of a sharded batch's captions."""
     return self._log_probs(self._params, self._constants, batch)
 
   def _search(
-    self, count: int, params: Params, constants: PyTree, batch: Batch
+    self, count: int, is_forced: bool, params: Params, constants: PyTree, batch: Batch
   ) -> Array:
     (model_constants, tables, scorers), key = constants
     captioning = self._captioning.with_constants(model_constants)
@@ -168,7 +173,7 @@ class Search:
     decoder, encoding = captioning.encode(params, None, batch)
     decoder = dataclasses.replace(decoder, precomputed=tables)
     keys = tasks.example_keys(key, batch.index)
-    encoded = decoder, encoding.focused(batch.focus)
+    encoded = decoder, encoding.focused(batch.focus, is_forced)
     return self._method(*encoded, keys, count=count, **scorers, **self._options)
 
   def _score(self, params: Params, constants: PyTree, batch: Batch) -> Array:

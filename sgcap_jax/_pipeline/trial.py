@@ -79,7 +79,10 @@ class Trial:
     return networks.make_captioning(self._settings, self._lexicon, platform=platform)
 
   def for_training(self, batch: Batch) -> Batch:
-    """Adds an all-zero `focus` (the steering input) to `batch` if training uses one."""
+    """Adds an all-zero `focus` and `graph_only` to `batch`, if training uses them."""
+    if self._settings.obeys_graphs:
+      shown: PyTree = np.zeros(len(batch.index), bool)
+      batch = dataclasses.replace(batch, graph_only=shown)
     if not (self._settings.train.focus and self.captioning().model.can_steer):
       return batch
     empty: PyTree = np.zeros((*batch.captions.shape[:2], *focus.SHAPE), np.int32)

@@ -82,6 +82,19 @@ QUANTITIES = _words(
   photograph view shot part section close_up closeup cluster array series bundle team
   body plenty ton mound bank heap clump"""
 )
+# These nouns name nothing that a box could be drawn around.
+UNBOXABLE = _words(
+  """day night time morning evening afternoon dusk sunset sunrise weather wind air shade
+  background foreground distance scene setting area place space spot position direction
+  way half upside outside inside outdoors indoors home town city country wild nature
+  something anything everything thing item object stuff other what how us size shape
+  color style design detail focus look motion action fun work use sale business amount
+  selfie close-up display event game match sport race ride trick stunt jump swing hit
+  pitch serve turn run walk play flight bite cut tennis baseball soccer traffic
+  construction formation arrangement mixture neighborhood family friend"""
+)
+# These words for a person stand for "person" in a scene graph.
+PERSONS = _words("people someone somebody individual")
 CONTAINERS = _words(
   "plate bowl glass cup bottle box basket vase tray bag jar pot pan mug dish platter"
 )
@@ -215,6 +228,11 @@ def singular(noun: str) -> str:
   if last in _ALWAYS_PLURAL:
     return noun
   return " ".join([*first, min(lemmas(last).get("NOUN", [last]), key=len)])
+
+
+def as_label(noun: str) -> str:
+  """Returns a noun as a graph has it: in the singular, and "person" for "people"."""
+  return "person" if noun in PERSONS else singular(noun)
 
 
 def is_plural(noun: str) -> bool:

@@ -43,6 +43,7 @@ class Encoding:
     focus: [B, K, 3, L, F] what each caption should be about, or [B, 1, 3, L, F] for
       all of an image's; None for nothing. The model must have `steer`. A search then
       names a focus's subject before its object, and does not end before both.
+    is_forced: if false, a search leaves it to the model to follow the focus.
   """
 
   memory: PyTree
@@ -50,14 +51,20 @@ class Encoding:
   dropout_keys: Array | None
   sown: Sown = struct.field(default_factory=dict)
   focus: Array | None = None
+  is_forced: bool = struct.field(pytree_node=False, default=True)
 
   def __iter__(self) -> Iterator[PyTree]:
     return iter((self.memory, self.state, self.dropout_keys))
 
-  def focused(self, focus: Array | None) -> "Encoding":
+  def focused(self, focus: Array | None, is_forced: bool = True) -> "Encoding":
     """Returns a copy with this `focus`. The images are not encoded again."""
     focus = None if focus is None else jnp.asarray(focus)
-    return dataclasses.replace(self, focus=focus)
+    return dataclasses.replace(self, focus=focus, is_forced=is_forced)
+
+  @property
+  def forced_focus(self) -> Array | None:
+    """The focus whose words a search must say, if there is one."""
+    return self.focus if self.is_forced else None
 
 
 def batch_size(encoding: Encoding) -> int:

@@ -39,7 +39,7 @@ def greedy(
   Example:
     tokens = decoding.greedy(decoder, encoding, max_length=8)
   """
-  ban = Rules(no_repeat_ngram, min_length, encoding.focus)
+  ban = Rules(no_repeat_ngram, min_length, encoding.forced_focus)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
     return ban(logits, tokens, t).argmax(-1)
@@ -81,7 +81,7 @@ def sample(
     keys = tasks.example_keys(jax.random.key(0), batch.index)
     tokens = decoding.sample(decoder, encoding, keys, max_length=8, count=3, top_p=0.9)
   """
-  ban = Rules(no_repeat_ngram, min_length, encoding.focus)
+  ban = Rules(no_repeat_ngram, min_length, encoding.forced_focus)
   choose = _sampler(keys, count, max_length, ban, temperature, top_k, top_p)
   return decoder.stepper(encoding).generate(choose, count, max_length)
 

@@ -13,6 +13,7 @@ _FROM_CAPTIONER = (
   *("source", "root", "photos", "dir", "scenes", "skip_bad"),
   *("deep_pixels", "reduce_jpegs"),
 )
+_PRESETS = ("labels", "full", "small", "detector", "scenes")
 _MODELS = ("fusion", "message_passing", "factorizable", "frequency")
 
 
@@ -62,7 +63,10 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     image_size=224,
   )
   config.detector = dict(
-    weights="facebook/detr-resnet-50", image_size=640, threshold=0.5
+    weights="facebook/detr-resnet-50",
+    image_size=FieldReference(640),
+    threshold=0.5,
+    quick=False,
   )
   config.graphs = dict(
     source="parser",
@@ -99,6 +103,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   config.train = dict(
     init_from=placeholder(str),
     focus=FieldReference(0.0),
+    graph_only=FieldReference(0.0),
     dtype="auto",
     skip_padding=placeholder(bool),
     unroll=placeholder(bool),
@@ -162,17 +167,18 @@ def parsing(preset: str = "labels", model: str | None = None) -> ConfigDict:
 
   Args:
     preset: `labels` reads labels and boxes, and needs no photographs. The others read
-      pixels: `full` as the papers do, `small` on a laptop, `scenes` for the demo.
+      pixels: `full` as the papers do, `small` on a laptop, `detector` through OWL-ViT,
+      and `scenes` for the demo.
     model: `fusion`, `message_passing`, `factorizable` or `frequency`. By default it is
-      `fusion` for `small`, and otherwise `message_passing`.
+      `fusion` for `small` and `detector`, and otherwise `message_passing`.
 
   Example:
     parser = defaults.parsing("small", "factorizable")
     parser.train.relations.epochs = 4
     config = defaults.captioning(parser)
   """
-  check_choice("The parser's preset", preset, ("labels", "full", "small", "scenes"))
-  model = model or ("fusion" if preset == "small" else "message_passing")
+  check_choice("The parser's preset", preset, _PRESETS)
+  model = model or ("fusion" if preset in ("small", "detector") else "message_passing")
   check_choice("The parser", model, _MODELS)
   config = _full_parser()
   if model == "factorizable":
@@ -199,6 +205,9 @@ def parsing(preset: str = "labels", model: str | None = None) -> ConfigDict:
     _shrink(config)
   if preset == "small":
     _read_photographs(config, model)
+  elif preset == "detector":
+    _read_photographs(config, model)
+    _read_detections(config, model)
   elif preset == "scenes":
     _read_scenes(config)
   return config
@@ -227,6 +236,7 @@ def _full_parser() -> ConfigDict:
     shuffle_photos=False,
   )
   config.regions = dict(backbone="timm/vgg16.tv_in1k", image_size=608, cache=False)
+  config.detector = dict(weights="", image_size=768)
   config.proposals = dict(
     sizes="64,128,256,512",
     ratios="0.5,1,2",
@@ -346,6 +356,19 @@ def _read_photographs(config: ConfigDict, model: str) -> None:
   config.train.relations.task.update(boxes=32, pairs=128)
   for name in ("proposals", "relations"):
     config.train[name].validate_every = 2
+
+
+def _read_detections(config: ConfigDict, model: str) -> None:
+  config.detector.weights = "google/owlvit-base-patch32"
+  config.proposals.count = config.inference.max_objects = 32
+  config.inference.object_nms = 1.0
+  # The detector's boxes are better than a few hundred images could make them.
+  config.train.relations.task.update(boxes=40, pairs=256, box_weight=0.0)
+  config.train.relations.validate_every = 5
+  if model == "frequency":
+    config.model.overlap = True
+  elif model == "message_passing":
+    config.model.inputs = "pixels,labels,geometry"
 
 
 def _read_scenes(config: ConfigDict) -> None:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sgcap_jax import _boxes
 from sgcap_jax._pytrees import Params
 from sgcap_jax.models import _parser
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
 _MIN_COUNT = 1e-12
+_APART = 1000  # With `overlap`, boxes apart are this much likelier to be unrelated.
 _PAIR_SMOOTHING, _CLASS_SMOOTHING = 30, 300  # a and b, in pairs of boxes
 _SAMPLES = 8  # points along each side of a box, of which its feature is the mean
 _PIXEL_GAIN = 0.1  # At 1, the network memorises the training pairs by their pixels.
@@ -34,12 +36,14 @@ class FrequencyBaseline(_parser.Parser):
     pool_size: with pixels, the RoIAlign bins along each side of a box.
     fc_width: with pixels, the width of fc6 and fc7.
     dropout: the rate after fc6 and fc7.
+    overlap: whether pairs of boxes that do not touch come last, as in FREQ+OVERLAP.
   """
 
   inputs: str = "labels"
   pool_size: int = 7
   fc_width: int = 4096
   dropout: float = 0.5
+  overlap: bool = False
 
   @property
   def reads_pixels(self) -> bool:
@@ -52,10 +56,13 @@ class FrequencyBaseline(_parser.Parser):
     if self.reads_pixels:
       pool = _parser.BoxFeatures(self.pool_size, self.fc_width, self.dropout)
       x = pool(candidates, candidates.boxes)
-      logits = _parser.class_logits(x, self.num_classes)
+      logits = _parser.class_logits(x, self.num_classes, candidates)
       deltas = _parser.box_deltas(x, self.num_classes)
       labels = _parser.fill_labels(labels, logits)
     n = stored_counts(self)[*labels[candidates.pairs.T]]
+    if self.overlap:
+      touch = _boxes.intersection(*candidates.boxes[candidates.pairs.T]) > 0
+      n = n.at[:, 0].multiply(jnp.where(touch, 1, _APART))
     return Parse(jnp.log(jnp.maximum(n, _MIN_COUNT)), logits, deltas)
 
   @nn.nowrap
@@ -160,7 +167,7 @@ class Fusion(_parser.Parser):
     logits = deltas = None
     if self.reads_pixels:
       v = self._box_features(candidates)  # [N, fc_width]
-      logits = _parser.class_logits(v, self.num_classes)
+      logits = _parser.class_logits(v, self.num_classes, candidates)
       deltas = _parser.box_deltas(v, self.num_classes)
       labels = _parser.fill_labels(labels, logits)
       read = nn.Dense(2 * self.hidden, kernel_init=nn.initializers.zeros, name="pixels")

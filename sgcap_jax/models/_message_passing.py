@@ -65,6 +65,7 @@ class MessagePassing(_parser.Parser):
     pool_size: RoIAlign bins along each side of a box.
     fc_width: the width of fc6 and fc7. At 4096, with 7 bins, they start from VGG-16's.
     dropout: the rate after those, and after the layers that read labels and geometry.
+    classifies: with pixels, whether it names the objects too, or only relates them.
   """
 
   inputs: str = "pixels"
@@ -74,10 +75,11 @@ class MessagePassing(_parser.Parser):
   pool_size: int = 7
   fc_width: int = 4096
   dropout: float = 0.5
+  classifies: bool = True
 
   @property
   def reads_pixels(self) -> bool:
-    return "pixels" in _parser.input_names(self.inputs)
+    return self.classifies and "pixels" in _parser.input_names(self.inputs)
 
   @property
   def learns_from_labels(self) -> bool:
@@ -107,7 +109,7 @@ class MessagePassing(_parser.Parser):
     predicates = nn.Dense(self.num_predicates, name="predicates")(e)
     if not self.reads_pixels:
       return Parse(predicates)
-    logits = _parser.class_logits(h, self.num_classes)
+    logits = _parser.class_logits(h, self.num_classes, candidates)
     return Parse(predicates, logits, _parser.box_deltas(h, self.num_classes))
 
   @nn.nowrap
@@ -128,7 +130,7 @@ class MessagePassing(_parser.Parser):
       if parts:
         layer = nn.Dense(2 * self.hidden, name=f"{name}_facts")
         read.append(Dropout(self.dropout)(nn.relu(layer(jnp.concatenate(parts, -1)))))
-      if self.reads_pixels:
+      if "pixels" in _parser.input_names(self.inputs):
         sizes = self.pool_size, self.fc_width, self.dropout
         pool = _parser.BoxFeatures(*sizes, name=f"{name}_pixels")
         read.append(pool(candidates, boxes))
@@ -251,4 +253,5 @@ class FactorizableNet(_parser.Parser):
     z = dense("bottleneck", z + dense("W_r", s, 2)[subgraph_index], 4)  # [E, X, H / 4]
     z = dense("relation", z.reshape(len(z), -1))
     predicates = nn.Dense(self.num_predicates, name="predicates")(nn.relu(z))
-    return Parse(predicates, _parser.class_logits(nn.relu(o), self.num_classes), deltas)
+    logits = _parser.class_logits(nn.relu(o), self.num_classes, candidates)
+    return Parse(predicates, logits, deltas)

@@ -11,9 +11,10 @@ from sgcap_jax import _boxes
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import Params
 from sgcap_jax.models._layers import Dropout
-from sgcap_jax.structs import Candidates, Parse, SceneGraph
+from sgcap_jax.structs import Candidates, Detected, Parse, SceneGraph
 
 _INPUTS = ("pixels", "labels", "geometry")
+_IOU_GAIN = 12.0  # A tenth more IoU outweighs a logit more of a detector's confidence.
 
 
 class Parser(nn.Module):
@@ -69,9 +70,21 @@ def one_hot_ends(candidates: Candidates) -> tuple[Array, Array]:
 def roi_bins(
   candidates: Candidates, boxes: Array, size: int, samples: int = 2
 ) -> Array:
-  """Pools [R, size, size, D] bins from the image's feature map, by RoIAlign."""
-  assert candidates.features is not None
-  return _boxes.roi_align(candidates.features, boxes, size, samples)
+  """Pools [R, size, size, D] bins from the image's feature map, by RoIAlign.
+
+  From a detector, each box has one bin: the embedding of the box that it matches.
+  """
+  features = candidates.features
+  assert features is not None
+  if isinstance(features, Detected):
+    return (matches(features, boxes) @ features.embeddings)[:, None, None]
+  return _boxes.roi_align(features, boxes, size, samples)
+
+
+def matches(detected: Detected, boxes: Array) -> Array:
+  """Matches [R, 4] boxes to a detector's, by [R, K] weights that sum to 1."""
+  overlap = _boxes.iou(boxes[:, None], detected.boxes)
+  return nn.softmax(_IOU_GAIN * overlap + detected.objectness)
 
 
 class BoxFeatures(nn.Module):
@@ -89,9 +102,30 @@ class BoxFeatures(nn.Module):
     return x
 
 
-def class_logits(x: Array, classes: int) -> Array:
-  """Maps [N, H] objects to [N, classes] logits."""
-  return nn.Dense(classes, name="classes")(x)
+def class_logits(x: Array, classes: int, candidates: Candidates) -> Array:
+  """Maps [N, H] objects to [N, classes] logits, or corrects a detector's by them."""
+  if not isinstance(detected := candidates.features, Detected):
+    return nn.Dense(classes, name="classes")(x)
+  assert detected.class_logits is not None
+  detectors = matches(detected, candidates.boxes) @ detected.class_logits
+  return _Correction(name="classes")(x, detectors)
+
+
+class _Correction(nn.Module):
+  """Turns a detector's logits l of C - 1 classes into C, with the background first.
+
+    logits = [0; a l + b max(l)] + c + W x / 10
+
+  W starts at zero and counts little, or a few hundred images would be memorised.
+  """
+
+  @nn.compact
+  def __call__(self, x: Array, logits: Array) -> Array:
+    classes, zeros = logits.shape[1] + 1, nn.initializers.zeros
+    a, b = self.param("gains", lambda _: jnp.array([2.0, -1.0]))
+    logits = jnp.pad(a * logits + b * logits.max(1, keepdims=True), [(0, 0), (1, 0)])
+    learned = nn.Dense(classes, use_bias=False, kernel_init=zeros, name="W")(x)
+    return logits + 5 * self.param("c", zeros, (classes,)) + learned / 10
 
 
 def box_deltas(x: Array, classes: int) -> Array:

@@ -93,6 +93,8 @@ class Captioning:
   ) -> tuple[Regions | None, SceneGraph | None]:
     """Returns a batch's regions and graph in float32, with its labels' word vectors.
 
+    The regions' features are zero where the batch is `graph_only`.
+
     Args:
       batch: B images. The results keep that axis.
       label_vectors: the [labels, W] table; None for this object's own. Passed through
@@ -102,7 +104,10 @@ class Captioning:
     vectors = self.label_vectors if label_vectors is None else label_vectors
     if graph is not None and vectors is not None:
       graph = graph.with_vectors(jnp.asarray(vectors))
-    return _precision.widen((batch.regions, graph))
+    regions, graph = _precision.widen((batch.regions, graph))
+    if regions is not None and batch.graph_only is not None:
+      regions = jax.vmap(_blanked)(regions, batch.graph_only)
+    return regions, graph
 
   def encode(
     self,
@@ -137,6 +142,14 @@ class Captioning:
   def for_inference(self) -> "Captioning":
     """Returns a copy without `unroll`, whose compile time only training repays."""
     return dataclasses.replace(self, unroll=False)
+
+
+def _blanked(regions: Regions, is_blank: Array) -> Regions:
+  """Zeroes an image's features if `is_blank`. The mask stays, as a model may need one."""
+  features, whole = (
+    jnp.where(is_blank, 0, x) for x in (regions.features, regions.whole)
+  )
+  return dataclasses.replace(regions, features=features, whole=whole)
 
 
 class CaptionTask:

@@ -172,10 +172,12 @@ class Relations:
     """Returns `loss` and its terms, counted in images, and each sown `loss/<name>`."""
 
     def image_losses(
-      features: Array | None, truth: SceneGraph, key: Array, weights: Array | None
+      features: PyTree, truth: SceneGraph, key: Array, weights: Array | None
     ) -> tuple[dict[str, Array], _bound.Sown]:
       draw_key, hide_key, dropout_key = jax.random.split(key, 3)
-      proposed = None if features is None else self.parsing.propose(constants, features)
+      proposed = None
+      if self.parsing.finds_objects:
+        proposed = self.parsing.propose(constants, features)
       candidates, targets = self.draw(truth, proposed, features, draw_key, weights)
       candidates, labels_hidden = self._hide_labels(candidates, hide_key)
       rngs = {"dropout": dropout_key}
@@ -197,7 +199,7 @@ class Relations:
     self,
     truth: SceneGraph,
     proposed: Objects | None,
-    features: Array | None,
+    features: PyTree,
     key: Array,
     pair_weights: Array | None = None,
   ) -> tuple[Candidates, RelationTargets]:

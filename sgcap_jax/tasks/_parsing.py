@@ -70,32 +70,40 @@ class Parsing:
   object_nms: float = 1
   triple_nms: float = 1
 
-  def init(self, key: Array, features: Array | np.ndarray | None = None) -> Params:
+  def init(self, key: Array, features: PyTree = None) -> Params:
     """Initialises the parser's parameters, for feature maps like this one."""
     two = jnp.ones(2, bool)
     boxes, labels, scores = jnp.ones((2, 4)), two.astype(int), jnp.ones(2)
-    features = None if features is None else jnp.asarray(features)
+    features = jax.tree.map(jnp.asarray, features)
     example = Candidates(boxes, labels, scores, two, *all_pairs(two), features)
     return self.model.init(key, example)["params"]
 
   @property
+  def finds_objects(self) -> bool:
+    """Whether the parser finds and names boxes, or is always given them."""
+    return self.proposals is not None
+
+  @property
   def modes(self) -> tuple[str, ...]:
     """The evaluation modes that apply: all three with pixels, else PredCls alone."""
-    return ("PredCls", "SGCls", "SGGen") if self.proposals else ("PredCls",)
+    return ("PredCls", "SGCls", "SGGen") if self.finds_objects else ("PredCls",)
 
   def features(self, frozen: PyTree, pixels: Array | None) -> PyTree:
     """Maps a batch's [B, S, S, 3] pixels, if any, to [B, rows, columns, D] features."""
     if pixels is None:
       return None
-    mean, deviation = frozen["channels"]
-    return (frozen["backbone"](pixels).fine - mean) / deviation
+    return self.from_maps(frozen, frozen["backbone"](pixels).fine)
 
   def batch_features(self, frozen: PyTree, batch: GraphBatch) -> PyTree:
     """Returns a batch's features, from its cached maps or else from its pixels."""
     if batch.features is None:
       return self.features(frozen, batch.pixels)
+    return self.from_maps(frozen, batch.features) if frozen else batch.features
+
+  def from_maps(self, frozen: PyTree, maps: Array) -> PyTree:
+    """Standardises the backbone's [B, rows, columns, D] maps, which gives features."""
     mean, deviation = frozen["channels"]
-    return (batch.features - mean) / deviation
+    return (maps - mean) / deviation
 
   def propose(self, frozen: PyTree, features: Array) -> Objects:
     """Proposes `proposal_count` boxes without labels, best first."""
@@ -111,7 +119,7 @@ class Parsing:
     kept, mask = _boxes.nms(boxes, live, _CANDIDATE_IOU, count)
     return Objects(boxes[kept], labels[kept], scores[kept], mask)
 
-  def parse(self, params: Params, features: Array | None, objects: Objects) -> Parse:
+  def parse(self, params: Params, features: PyTree, objects: Objects) -> Parse:
     """Runs the parser on N objects and all their N (N - 1) ordered pairs."""
     candidates = Candidates(*objects, *all_pairs(objects.mask), features)
     return cast(Parse, self.model.apply({"params": params}, candidates))
@@ -193,7 +201,7 @@ class Parsing:
       known = (truth.boxes, truth.labels, sure, truth.object_mask)
       objects = Objects(*(x[: self.max_objects] for x in known))
       answers = {"PredCls": (objects, self.parse(params, features, objects))}
-      if self.proposals:
+      if self.finds_objects:
         assert features is not None
         unnamed = objects._replace(labels=jnp.zeros_like(objects.labels))
         parse = self.parse(params, features, unnamed)

@@ -12,7 +12,7 @@ from flax import struct
 from jax import Array
 
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax.tasks import Task, Totals
+from sgcap_jax.tasks import Totals
 from sgcap_jax.training._optimizers import ConfiguredOptimizer
 
 Terms = Mapping[str, Totals]
@@ -50,6 +50,16 @@ class TrainState(struct.PyTreeNode):
     )
 
 
+class Objective(Protocol):
+  """The part of a `tasks.Task` that a step needs."""
+
+  constants: PyTree
+
+  def loss(
+    self, params: Params, constants: PyTree, batch: PyTree, key: Array, epoch: Array
+  ) -> dict[str, Totals]: ...
+
+
 class Step(Protocol):
   def __call__(
     self,
@@ -61,7 +71,7 @@ class Step(Protocol):
 
 
 def make_step(
-  task: Task,
+  task: Objective,
   optimizer: optax.GradientTransformation,
   *,
   accumulate: int = 1,

@@ -101,7 +101,8 @@ def torch_blocks(
 
   `layers` has PyTorch's names for norm1, query, key, value, out, norm2, fc1 and fc2.
   """
-  params, depth = {}, 0
+  params: dict[str, Params] = {}
+  depth = 0
   while f"{prefix}.{depth}.{layers[0]}.weight" in tensors:
     block = _torch_block(tensors, f"{prefix}.{depth}.", layers)
     params |= {f"block{depth}.{name}": x for name, x in block.items()}

@@ -33,6 +33,8 @@ _START, _END = "<|startoftext|>", "<|endoftext|>"
 # CLIP splits a text into contractions, words, single digits and runs of other signs.
 _PIECES = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _TEXTS_AT_ONCE = 64
+KEPT = 100  # So many of an image's boxes are stored.
+_TYPICAL_COSINE = 0.1
 
 
 class OwlBoxes(NamedTuple):
@@ -55,6 +57,14 @@ class OwlBoxes(NamedTuple):
     cosines = self.embeddings @ queries.T
     return (cosines + self.shifts[..., None]) * self.scales[..., None]
 
+  def best(self, count: int = KEPT) -> "OwlBoxes":
+    """Keeps one image's `count` likeliest boxes, best first, and clips them.
+
+    No query is known yet, so a box is ranked by its logit for a typical cosine.
+    """
+    order = jnp.argsort(-(_TYPICAL_COSINE + self.shifts) * self.scales)[:count]
+    return OwlBoxes(self.boxes[order].clip(0, 1), *(x[order] for x in self[1:]))
+
 
 class OwlImageTower(nn.Module):
   """A ViT with box and class heads on each patch (Minderer et al. 2022, sec. 3.1)."""
@@ -66,6 +76,7 @@ class OwlImageTower(nn.Module):
   def __call__(self, pixels: Array) -> OwlBoxes:
     """Maps [B, H, W, 3] pixels in [0, 1] to a box for each patch, row by row."""
     maps = self.vit(pixels)
+    assert maps.pooled is not None
     images, rows, columns, width = maps.fine.shape
     tokens = maps.fine.reshape(images, -1, width) * maps.pooled[:, None]
     x = nn.LayerNorm(self.vit.epsilon, use_fast_variance=False, name="norm")(tokens)
@@ -157,6 +168,11 @@ def owl_queries(
   return embed(texts, os.fspath(name), "The detector")
 
 
+def label_queries(labels: Sequence[str], name: str, key: str) -> np.ndarray:
+  """Embeds labels, such as "dog", in the sentence that OWL-ViT knows best."""
+  return embed([f"a photo of a {label}" for label in labels], name, key)
+
+
 def is_owl(name: str, key: str) -> bool:
   """Tells whether the weights called `name` are an OWL-ViT's."""
   settings = storage.read_json(_weights.find(name, key, FILES[0]))
@@ -170,11 +186,16 @@ def locate(name: str, key: str) -> list[Path]:
   return [_weights.find(name, key, file) for file in (_weights.WEIGHTS, *FILES)]
 
 
-def query_width(name: str, key: str) -> int:
-  """Reads the width of the queries and of the boxes' embeddings."""
-  path = locate(name, key)[0]
-  with _weights.reading(path, key, _EXPECTED) as tensors:
-    return len(tensors["class_head.dense0.bias"])
+class Layout(NamedTuple):
+  patch: int  # pixels along the side of a patch
+  query_width: int
+
+
+def layout(name: str, key: str) -> Layout:
+  """Reads the sizes that decide the shapes of `OwlBoxes`, without loading the rest."""
+  with _weights.reading(locate(name, key)[0], key, _EXPECTED) as tensors:
+    kernel = tensors["owlvit.vision_model.embeddings.patch_embedding.weight"]
+    return Layout(kernel.shape[-1], len(tensors["class_head.dense0.bias"]))
 
 
 def load(name: str, key: str) -> Owl:

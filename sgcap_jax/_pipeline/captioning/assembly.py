@@ -63,8 +63,10 @@ class Assembly:
     )
 
   def training_batches(self) -> Batches:
-    """Returns the training batches, with focus phrases if `train.focus` is set."""
+    """Returns the training batches, with any focuses and hidden regions."""
     train, share = self.batches("train"), self.settings.train.focus
+    if self.settings.obeys_graphs:
+      train = train.with_graph_only(self.settings.train.graph_only, self.settings.seed)
     if not (share and self.captioning.model.can_steer):
       return train
     captions = [text for example in train.examples for text in example.captions]

@@ -212,7 +212,7 @@ def _open(
     model_in(parent).check_same_features(prepared.fingerprints)
   lexicon, parser = prepared.fit_lexicon(), prepared.parser
   ngrams = DocumentFrequencies.of(encoded(train, lexicon.words))
-  files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index)
+  files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index, prepared.grounder)
   hashes = files.hashes() | ({workdir.parser.name: parser.checksum} if parser else {})
   workdir.begin(config, prepared.fingerprints, hashes, len(prepared.splits["val"]))
   files.save(workdir)

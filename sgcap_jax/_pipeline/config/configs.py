@@ -46,6 +46,7 @@ _LATER_CAPTIONER_KEYS: dict[str, object] = {
   "regions.network": {"target": "sgcap_jax.vision:Backbone.load"},
   "graphs.attributes": False,
   "train.focus": 0.0,
+  "train.graph_only": 0.0,
   "train.cross_entropy.warmup_steps": 0,
   "train.self_critical.warmup_steps": 0,
   "decode.min_length": 0,
@@ -260,6 +261,11 @@ def pins(key: str, value: object, name: object) -> bool:
   return is_network and bool(
     re.fullmatch(rf"{re.escape(str(name))}@[0-9a-f]{{40}}", str(value))
   )
+
+
+def is_default_detector(name: str) -> bool:
+  """Tells whether `name` is the default of `detector.weights`, at any revision."""
+  return name.partition("@")[0] == defaults.captioning().detector.weights
 
 
 def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:

@@ -48,7 +48,16 @@ _SHARE, _EPOCHS, _PAIR = (_most(1),), (_most(1e6),), (_least(2),)
 _SMALL, _LENGTH = (_least(1e-6), _most(1e6)), (*_POSITIVE, _most(MAX_LENGTH))
 _OBJECTS = (*_POSITIVE, _most(512))
 _SIDE = (Bound("between 32 and 2048", lambda x: 32 <= x <= 2048),)
-_GRAPH_SOURCES = ("parser", "captions", "spatial", "own", "files", "auto", "none")
+_GRAPH_SOURCES = (
+  "grounded",
+  "parser",
+  "captions",
+  "spatial",
+  "own",
+  "files",
+  "auto",
+  "none",
+)
 _JOINS = ("auto", "id", "file_name", "coco_id", "imgid")
 
 _NONE, _FITTED, _FIXED = Effect.NONE, Effect.FITTED, Effect.FIXED
@@ -83,7 +92,9 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("regions.count", _POSITIVE, _WEIGHTS),
   ("regions.backbone detector.weights", _ANY, _NETWORK),
   ("regions.network.*", _ANY, _NETWORK & ~Effect.NETWORK),
-  ("regions.image_size detector.image_size", _SIDE, _WEIGHTS),
+  ("regions.image_size", _SIDE, _WEIGHTS),
+  ("detector.image_size", _SIDE, _WEIGHTS | _FITTED),
+  ("detector.quick", _ANY, _FREE),
   ("detector.threshold", _SHARE, _WEIGHTS),
   ("graphs.source", _GRAPH_SOURCES, _WEIGHTS),
   ("graphs.maker.*", _ANY, _NETWORK & ~Effect.NETWORK),
@@ -104,6 +115,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("model.*", _ANY, _MODEL),
   ("train.init_from", _ANY, Effect.PATH | _RESUMABLE),
   ("train.focus", _SHARE, _MODEL | _FITTED),
+  ("train.graph_only", _FRACTION, _MODEL | _FITTED),
   ("train.dtype", ("auto", "float32", "bfloat16"), Effect.CAPTION),
   ("train.parallel", ("shard_map", "pmap"), _FREE),
   ("train.accept_edited_code", _ANY, _FREE),
@@ -152,7 +164,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("parser.data.max_classes parser.data.max_predicates", _POSITIVE, _FIXED),
   ("parser.data.shuffle_photos", _ANY, _NONE),
   ("parser.regions.cache", _ANY, _RESUMABLE),
-  ("parser.regions.image_size", _SIDE, _SEALED | _FIXED),
+  ("parser.regions.image_size parser.detector.image_size", _SIDE, _SEALED | _FIXED),
   ("parser.proposals.sizes parser.proposals.ratios", _ANY, _SEALED | _FIXED),
   ("parser.proposals.width", _POSITIVE, _SEALED | _FIXED),
   ("parser.proposals.before_nms parser.proposals.count", _POSITIVE, _SEALED),

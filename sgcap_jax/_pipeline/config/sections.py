@@ -9,7 +9,7 @@ import dataclasses
 import operator
 import typing
 from collections.abc import Mapping
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -79,6 +79,7 @@ class DetectorSettings:
   weights: str
   image_size: int
   threshold: float
+  quick: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +138,7 @@ class TrainSettings:
   profile: bool
   parallel: str
   focus: float = 0.0
+  graph_only: float = 0.0
   dtype: str = "float32"
   skip_padding: bool | None = None
   unroll: bool | None = None
@@ -220,8 +222,10 @@ class Sources:
 
   @property
   def runs_backbone(self) -> bool:
-    """Whether the backbone is needed, for region features or for graph retrieval."""
-    is_for_graphs = self.retrieves_graphs and not self.uses_regions
+    """Whether the backbone is needed, for region features or for learned graphs."""
+    is_for_graphs = self.grounds_graphs or (
+      self.retrieves_graphs and not self.uses_regions
+    )
     return self.regions.source in ("grid", "rpn", "parser") or is_for_graphs
 
   @property
@@ -233,6 +237,11 @@ class Sources:
   def retrieves_graphs(self) -> bool:
     """Whether graphs come from the captions of similar training images."""
     return self.graphs.source == "captions"
+
+  @property
+  def grounds_graphs(self) -> bool:
+    """Whether graphs are made of OWL-ViT's boxes, as the training captions teach."""
+    return self.graphs.source == "grounded"
 
   @property
   def parses_relations(self) -> bool:
@@ -286,6 +295,12 @@ class CaptionerSettings(JobSettings):
   sources: Sources
   decode: DecodeSettings
 
+  @property
+  def obeys_graphs(self) -> bool:
+    """Whether the model learns to write from a graph alone, though it has regions."""
+    has_both = self.sources.uses_graphs and self.sources.uses_regions
+    return has_both and bool(self.train.graph_only)
+
 
 @dataclasses.dataclass(frozen=True)
 class ParserDataSettings(_Data):
@@ -314,11 +329,34 @@ class ProposalSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class ParserDetectorSettings:
+  weights: str  # empty for a parser with a backbone and proposals of its own
+  image_size: int
+
+
+class Network(NamedTuple):
+  """The pretrained network that a parser reads photographs through."""
+
+  key: str  # the config key that names it
+  name: str
+  image_size: int
+
+
+@dataclasses.dataclass(frozen=True)
 class ParserSettings(JobSettings):
   data: ParserDataSettings
   regions: ParserRegionSettings
   proposals: ProposalSettings
+  detector: ParserDetectorSettings
   inference: Mapping[str, Json]
+
+  @property
+  def network(self) -> Network:
+    if self.detector.weights:
+      return Network(
+        "detector.weights", self.detector.weights, self.detector.image_size
+      )
+    return Network("regions.backbone", self.regions.backbone, self.regions.image_size)
 
 
 def _read(section: type[T], values: Mapping[str, Json]) -> T:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -61,7 +61,7 @@ class CachedMaps(Batched[GraphBatch]):
   def __len__(self) -> int:
     return len(self._names)
 
-  def complete(self, backbone: str) -> None:
+  def complete(self, backbone: Callable[[], _backbones.Backbone]) -> None:
     """Computes and caches the missing feature maps, dividing them among the hosts."""
     positions = list({name: i for i, name in enumerate(self._names)}.values())
     self._compute(hosts.share(positions), backbone)
@@ -69,12 +69,14 @@ class CachedMaps(Batched[GraphBatch]):
     self._compute(positions, backbone)  # The hosts may not share a disk.
     hosts.wait()
 
-  def _compute(self, positions: Sequence[int], backbone: str) -> None:
+  def _compute(
+    self, positions: Sequence[int], backbone: Callable[[], _backbones.Backbone]
+  ) -> None:
     files = self._folder.iterdir() if self._folder.exists() else ()
     present = {file.name for file in files}
     if not (missing := [i for i in positions if self._names[i] not in present]):
       return
-    extract = PerImage(feature_map, _backbones.load(backbone).convolutions())
+    extract = PerImage(feature_map, backbone().convolutions())
     maps = extract(map(self._photos.pixels, missing))
     for done, (position, features) in enumerate(zip(missing, maps, strict=True)):
       if done % _LOG_EVERY == 0:
@@ -183,7 +185,7 @@ class Corpus:
     seen: Mapping[str, Collection[str]] | None = None,
   ) -> None:
     self.reads_pixels = networks.reads_pixels(settings)
-    self._data, self._regions = settings.data, settings.regions
+    self._settings, self._data = settings, settings.data
     self._graphs, self.held_out = graphs or GraphFiles(settings.data), held_out
     self._vocabulary, self._seen = vocabulary, seen or {}
     self._data_dir = builders.data_dir(settings.data.dir)
@@ -194,10 +196,11 @@ class Corpus:
     held_out = {"held out": digests.of_value(sorted(self.held_out))}
     fingerprints = {"graphs": Fingerprint(held_out, self._graphs.hashes())}
     if self.reads_pixels:
-      weights = backbone_files_hash(self._regions.backbone, self._data_dir)
+      key, name, _ = self._settings.network
+      weights = backbone_files_hash(name, self._data_dir, key)
       hashes = digests.of_many(list(self._photos.values()), self._data_dir)
       inputs = {f"image {i}": h for i, h in zip(self._photos, hashes, strict=True)}
-      fingerprints["photos"] = Fingerprint({"regions.backbone": weights}, inputs)
+      fingerprints["photos"] = Fingerprint({key: weights}, inputs)
     keys = {name: fingerprint.key for name, fingerprint in fingerprints.items()}
     hosts.check_same(keys, "a parser's data")
     return fingerprints
@@ -324,7 +327,7 @@ class Corpus:
     if not self.reads_pixels:
       return self.graph_batches(split)
     photos = {i: self._photos[other] for i, other in self._shown(split).items()}
-    images, size = self._contents.splits[split], self._regions.image_size
+    images, size = self._contents.splits[split], self._settings.network.image_size
     return GraphBatches(images, *self.vocabulary, photos, size, self._data.pixel_rules)
 
   def graph_batches(self, split: str) -> GraphBatches:
@@ -336,16 +339,14 @@ class Corpus:
 
     If `regions.cache` is on, they hold cached feature maps in place of pixels.
     """
-    if not self.reads_pixels or not self._regions.cache:
+    if not self.reads_pixels or not self._settings.regions.cache:
       return self.batches(split)
-    photos, regions = self.fingerprints["photos"], self._regions
-    key = digests.of_value(
-      [photos.settings, regions.image_size, self._data.pixel_rules]
-    )
+    photos, side = self.fingerprints["photos"], self._settings.network.image_size
+    key = digests.of_value([photos.settings, side, self._data.pixel_rules])
     hashes = [photos.inputs[f"image {i}"] for i in self._shown(split).values()]
     folder = self._data_dir / "sgcap_maps" / key
     maps = CachedMaps(self.batches(split), hashes, folder)
-    maps.complete(regions.backbone)
+    maps.complete(functools.partial(networks.load_backbone, self._settings))
     return maps
 
   def _shown(self, split: str) -> dict[str, str]:

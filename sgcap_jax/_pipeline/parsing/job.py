@@ -34,7 +34,7 @@ from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._parser_tasks import Proposals, Relations
 from sgcap_jax.tasks._parsing import Parsing
-from sgcap_jax.vision import _backbones
+from sgcap_jax.vision import _backbones, _owl
 from sgcap_jax.vision._per_image import PerImage
 
 _MEASURED_IMAGES = 32
@@ -61,7 +61,8 @@ def run(
   config = ancestry.pinned(config, corpus.fingerprints)
   settings = ParserSettings.read(config)
   parallel = parallel or Parallel(settings.train.parallel)
-  for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
+  proposes = corpus.reads_pixels and not settings.detector.weights
+  for stage in PARSER_STAGES if proposes else PARSER_STAGES[1:]:
     if not settings.train.stages[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
   with Journal(workdir.path, parallel.devices).kept() as journal:
@@ -79,7 +80,7 @@ def run(
     config,
     jax.device_get(params),
     *corpus.vocabulary,
-    backbone=photos.settings["regions.backbone"] if photos else None,
+    backbone=photos.settings[settings.network.key] if photos else None,
     key=key_of(config, corpus),
     coco_ids=coco_ids,
     scores=scores,
@@ -133,8 +134,8 @@ def _train(
     params[name] = workdir.params(workdir.best([name]))
 
   features = fc_layers = None
-  if parsing.proposals:
-    backbone = _backbones.load(settings.regions.backbone)
+  if parsing.finds_objects:
+    backbone = networks.load_backbone(settings)
     fc_layers = backbone.fully_connected
     if not settings.regions.cache:
       frozen["backbone"] = backbone.convolutions()
@@ -142,8 +143,16 @@ def _train(
     # host slightly different weights, and so different checksums.
     measured = hosts.on_leader(lambda: _measure_channels(backbone, train).tolist())
     params["channels"] = frozen["channels"] = np.array(measured, np.float32)
+    if settings.detector.weights:
+      key_name, name, _ = settings.network
+      labels = corpus.vocabulary[0]
+      queries = hosts.on_leader(
+        lambda: _owl.label_queries(labels, name, key_name).tolist()
+      )
+      params["queries"] = frozen["queries"] = np.array(queries, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
-    features = np.zeros(one.shape[1:], np.float32)
+    features = jax.tree.map(lambda x: np.zeros(x.shape[1:], np.float32), one)
+  if parsing.proposals:
     task = Proposals(parsing, dict(frozen), **settings.train.stages["proposals"].task)
     fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
     frozen["proposals"] = params["proposals"]
@@ -219,11 +228,11 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
   settings, corpus = ParserSettings.read(config), corpus_for(model, split)
   frozen = {}
   if corpus.reads_pixels:
-    was = {"regions.backbone": parser.backbone}
+    was = {settings.network.key: parser.backbone}
     workdir.require_inputs(was, corpus.fingerprints["photos"].settings)
     frozen = parser.frozen
     if not settings.regions.cache:
-      frozen["backbone"] = _backbones.load(settings.regions.backbone).convolutions()
+      frozen["backbone"] = networks.load_backbone(settings).convolutions()
   changes = configs.changes(workdir.config(), config, Effect.RESUMABLE)
   changes += workdir.accepted_edits(config)
   changes += workdir.data_changes(corpus.fingerprints)

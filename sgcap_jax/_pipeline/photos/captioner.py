@@ -1,12 +1,14 @@
 """Captions photographs with a trained model, without its training data."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast, overload
+from typing import NamedTuple, cast, overload
 
 import jax
 import numpy as np
@@ -14,9 +16,10 @@ import numpy as np
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.model import Place, TrainedModel
-from sgcap_jax._pipeline.photos import descriptions
+from sgcap_jax._pipeline.photos import descriptions, edits
 from sgcap_jax._pipeline.photos.descriptions import (
   Description,
+  Entries,
   GivenGraph,
   RankedDescription,
 )
@@ -25,15 +28,25 @@ from sgcap_jax._pipeline.search import METHODS
 from sgcap_jax._pipeline.sources.perception import Given, Perceived, is_one
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text import english, grounding
 from sgcap_jax._text.focus import FocusWords
 from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._records import Fields, Json
+from sgcap_jax.data._records import Fields, Graph, Json, Triple
 from sgcap_jax.structs import Batch
 
 _MOST_SENTENCES = 32  # the most captions per photograph that are scored in one call
 Focus = str | Sequence[str] | Mapping[str, Json]
+
+
+class Request(NamedTuple):
+  """What one caption is to be written from."""
+
+  seen: Perceived  # with the user's graph, if one was given
+  focus: np.ndarray | None = None  # word ids, as `FocusWords` gives them
+  is_edited: bool = False  # whether the graph says something else than the photograph's
+  is_forced: bool = True  # whether the search must say the focus
 
 
 class Describer:
@@ -63,8 +76,16 @@ class Describer:
   def _focus_words(self) -> FocusWords:
     return FocusWords(self.vocabulary)
 
-  def with_graph(self, seen: Perceived, given: GivenGraph) -> Perceived:
-    """Replaces the graph in `seen` with `given`. Raises if the model cannot read it."""
+  def request(
+    self, seen: Perceived, given: GivenGraph | None, focus: np.ndarray | None
+  ) -> Request:
+    """Combines a photograph with any graph and focus. Raises if the model cannot read it.
+
+    A model that was trained to obey is not shown the regions under an edited graph. If
+    there is no focus, the edit becomes one, which the search does not force.
+    """
+    if given is None:
+      return Request(seen, focus)
     if not self._sources.uses_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
@@ -72,29 +93,58 @@ class Describer:
     graph = descriptions.read_graph(given, seen.size)
     if any(graph.attributes) and not self._sources.graphs.attributes:
       raise UserError("This run was trained without graphs.attributes: it reads none.")
+    obeys = self._model.obeys_graphs and not edits.says_the_same(graph, seen.graph)
+    request = Request(dataclasses.replace(seen, graph=graph), focus, obeys)
     # Accept labels from the predicted graph too, even if they are out of vocabulary.
     known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
+    if obeys and focus is None and self._model.takes_focus:
+      subject, focus = self._first_sayable(edits.subjects(graph, seen.graph))
+      request = request._replace(focus=focus, is_forced=False)
+      said = f" {' '.join(subject)} "  # A focus needs only words that captions have.
+      known |= {label for label in graphs.all_labels([graph]) if f" {label} " in said}
     descriptions.check_fits(graph, known, self._sources.graphs.limits)
-    return dataclasses.replace(seen, graph=graph)
+    return request
+
+  def _first_sayable(
+    self, subjects: Iterable[Triple]
+  ) -> tuple[Triple, np.ndarray | None]:
+    """Returns the first of `subjects` that the model has the words for, and its ids."""
+    for subject in subjects:
+      with contextlib.suppress(UserError):
+        return subject, self._focus_words.encode(subject)
+    return (), None
 
   def describe(
-    self,
-    photos: Sequence[Perceived],
-    count: int | None,
-    seed: int,
-    start: int | None,
-    focus: np.ndarray | None,
+    self, requests: Sequence[Request], count: int | None, seed: int, start: int | None
   ) -> list[Description]:
     """Captions a batch. With `count`, each photograph gets that many captions.
 
     Sampling is seeded by `seed` and each photograph's index, counted from `start`. If
     `start` is None, every index is 0, so results do not depend on the batching.
     """
-    batch = self._batch(photos, start)
-    if focus is not None:
-      focuses: PyTree = np.broadcast_to(focus, (len(batch.index), 1, *focus.shape))
-      batch = dataclasses.replace(batch, focus=focuses)
-    search = self._search.captions(count or 1, seed)
+    groups = collections.defaultdict(list)  # Each kind of request is its own program.
+    for row, x in enumerate(requests):
+      groups[None if x.focus is None else x.focus.shape, x.is_edited, x.is_forced].append(row)
+    described: dict[int, Description] = {}
+    for rows in groups.values():
+      index = np.zeros(len(rows), int) if start is None else start + np.array(rows)
+      alike = self._describe([requests[row] for row in rows], count, seed, index)
+      described |= dict(zip(rows, alike, strict=True))
+    return [described[row] for row in range(len(requests))]
+
+  def _describe(
+    self, requests: Sequence[Request], count: int | None, seed: int, index: np.ndarray
+  ) -> list[Description]:
+    """Captions requests that differ only in their photographs and their focuses' words."""
+    photos, first = [x.seen for x in requests], requests[0]
+    batch, rows = self._batch(photos, index)
+    steering: Fields = {}
+    if first.focus is not None:
+      steering["focus"] = np.array([[requests[i].focus] for i in rows])
+    if first.is_edited:
+      steering["graph_only"] = np.ones(len(rows), bool)
+    batch = dataclasses.replace(batch, **steering)
+    search = self._search.captions(count or 1, seed, first.is_forced)
     tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
     totals = np.zeros(tokens.shape[:2])
     if count:  # A caption that was cut short is scored with an end token.
@@ -113,11 +163,20 @@ class Describer:
         if captions[i, 0] != PAD  # A tiny vocabulary may give fewer than `count`.
       ]
       graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
+      graph["grounding"] = self._grounding(best := texts[order[0]], seen.graph)
       if count:
-        described.append(RankedDescription(texts[order[0]], **graph, captions=ranked))
+        described.append(RankedDescription(best, **graph, captions=ranked))
       else:
-        described.append(Description(texts[order[0]], **graph))
+        described.append(Description(best, **graph))
     return described
+
+  def _grounding(self, caption: str, graph: Graph) -> Entries:
+    if not (graph.labels and english.is_english(caption)):
+      return []
+    grounder = self.perception.grounder
+    synonyms = grounder.synonyms if grounder else {}
+    pairs = grounding.ground(caption, graph.labels, graph.attributes, synonyms)
+    return [{"words": words, "object": position} for words, position in pairs]
 
   def log_probs(
     self, photos: Sequence[Perceived], texts: Sequence[Sequence[str]]
@@ -126,7 +185,7 @@ class Describer:
 
     `texts[i]` lists the captions of `photos[i]`. All the lists must be equally long.
     """
-    batch = self._batch(photos, 0)
+    batch, _ = self._batch(photos, np.arange(len(photos)))
     ids = [[[*self.vocabulary.encode(text), EOS] for text in image] for image in texts]
     longest = max((len(caption) for image in ids for caption in image), default=1)
     if longest > schema.MAX_LENGTH:
@@ -148,8 +207,13 @@ class Describer:
       for row, captions in enumerate(ids)
     ]
 
-  def _batch(self, photos: Sequence[Perceived], start: int | None) -> Batch:
-    """Builds a batch, padded to a power of two per device to limit recompilation."""
+  def _batch(
+    self, photos: Sequence[Perceived], index: np.ndarray
+  ) -> tuple[Batch, np.ndarray]:
+    """Builds a batch, padded to a power of two per device to limit recompilation.
+
+    It also returns which of `photos` is in each row.
+    """
     devices = len(self._parallel.devices)
     size = devices * _power_of_two(-(-len(photos) // devices))
     rows = np.minimum(np.arange(size), len(photos) - 1)
@@ -161,8 +225,8 @@ class Describer:
       encode, limits = self._model.lexicon.labels.encode, self._sources.graphs.limits
       shown = [photos[i].graph for i in rows]
       parts["graph"] = graphs.stack(shown, encode, encode, *limits, True)
-    parts["index"] = (0 * rows if start is None else start + rows).astype(np.int32)
-    return Batch(**parts)
+    parts["index"] = index[rows].astype(np.int32)
+    return Batch(**parts), rows
 
   def _score(self, batch: Batch, tokens: PyTree) -> np.ndarray:
     sharded = self._parallel.shard(dataclasses.replace(batch, captions=tokens))
@@ -261,7 +325,8 @@ class PhotoCaptioner:
       seed: the seed for `decode.method=sample`. By default, each call is random.
       graph: a graph to replace the predicted one: a `Description`, a `data.Graph`, a
         line of `--export_graphs`, or `objects` and `triples` as they are printed. An
-        object may be its label, and a triple `"dog, on, sofa"`.
+        object may be its label, and a triple `"dog, on, sofa"`. If it differs from the
+        photograph's own, a run with `train.graph_only` writes from it alone.
       focus: what the caption should be about: an object such as `"red car"`, a triple
         such as `"dog, on, sofa"`, or an entry of `objects` or `triples`.
     """
@@ -271,10 +336,9 @@ class PhotoCaptioner:
     describer, focus_ids = self._describer, self._describer.focus_ids(focus)
     described: list[Description] = []
     for batch in self._batches(photo):
-      if graph is not None:
-        batch = [describer.with_graph(seen, graph) for seen in batch]
+      requests = [describer.request(seen, graph, focus_ids) for seen in batch]
       described += describer.describe(
-        batch, count and int(count), seed, len(described), focus_ids
+        requests, count and int(count), seed, len(described)
       )
     return described[0] if is_one(photo) else described
 

@@ -37,11 +37,14 @@ class Description:
       top, right and bottom in pixels of the upright photograph, or None if it has none.
     triples: best first, each with its `subject`, `predicate`, `object` and `score`,
       and the `pair` of their indices in `objects`.
+    grounding: the caption's noun phrases that name an object, in order, each with its
+      `words` and the index of that `object`. A plural has an entry for each object.
   """
 
   caption: str
   objects: Entries
   triples: Entries
+  grounding: Entries = dataclasses.field(default_factory=list, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +91,15 @@ def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
 GivenGraph = Mapping[str, Json] | Description | Graph
 _LISTS = ("objects", "triples", "relations")
 # The commands' output has these extra keys. Ignoring them lets it be used as input.
-_IGNORED_KEYS = ("image_id", "file_name", "file", "caption", "captions", "drawing")
+_IGNORED_KEYS = (
+  "image_id",
+  "file_name",
+  "file",
+  "caption",
+  "captions",
+  "grounding",
+  "drawing",
+)
 _OBJECT_KEYS = ("label", "attributes", "score", "box")
 _RELATION_KEYS = ("subject", "predicate", "object", "score", "pair")
 _DEPTH = 4  # the nesting depth of a graph's JSON, down to an object's box

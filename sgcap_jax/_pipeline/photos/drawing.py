@@ -70,6 +70,7 @@ class _Shown(NamedTuple):
   names: list[str]
   colours: list[str]
   triples: list[tuple[int, str, int]]
+  phrases: list[tuple[str, str]]  # the caption's grounded phrases, with their colours
 
 
 def draw(
@@ -77,8 +78,9 @@ def draw(
 ) -> Image.Image:
   """Draws the photograph with its boxes, its scene graph and any caption.
 
-  It shows the seven best triples, and eight objects at most. Any thread may call it,
-  and it changes none of Matplotlib's settings.
+  It shows the seven best triples, and eight objects at most. A phrase of the caption has
+  the colour of its box. Any thread may call it, and it changes
+  none of Matplotlib's settings.
 
   Args:
     photo: the photograph, in any form that a captioner takes. It may be downscaled.
@@ -136,7 +138,7 @@ def compose(
   scale = _SIDE / max(full_size)
   parts = _as_printed(description, full_size)
   width, height = (max(1, round(scale * side)) for side in full_size)
-  shown = _select(parts["objects"], parts["triples"])
+  shown = _select(parts["objects"], parts["triples"], parts.get("grounding", []))
   count = len(shown.objects)
   edges = [  # Each predicate is a node too, between its subject and its object.
     edge
@@ -165,15 +167,33 @@ def compose(
   canvas.boxes(shown, scale, (left, height))
   corner = np.array([left + _MARGIN, (bottom - panel[1]) / 2])
   canvas.graph(shown, corner + (cells + 0.5) * _CELL, edges)
+  colours = iter(_word_colours(caption.split(), shown.phrases))
   for row, line in enumerate(lines):
     y = bottom + _MARGIN + _CAPTION_LINE * (row + 0.5)
-    canvas.text(line, (full_width / 2, y), 26, full_width - 2 * _MARGIN)
+    words = [(word, next(colours, _INK)) for word in line.split()]
+    canvas.coloured_line(words, (full_width / 2, y), 26, full_width - 2 * _MARGIN)
   return canvas
 
 
-def _select(objects: Entries, triples: Entries) -> _Shown:
-  """Picks the best triples, their objects, and then the best other objects."""
-  kept: dict[int, None] = {}
+def _word_colours(words: list[str], phrases: Sequence[tuple[str, str]]) -> list[str]:
+  """Gives each word of a caption the colour of its phrase, or else that of ink."""
+  colours, start = [_INK] * len(words), 0
+  for text, colour in phrases:
+    phrase = text.split()
+    places = (
+      i for i in range(start, len(words)) if words[i : i + len(phrase)] == phrase
+    )
+    if (first := next(places, None)) is not None:
+      start = first + len(phrase)
+      colours[first:start] = [colour] * len(phrase)
+  return colours
+
+
+def _select(objects: Entries, triples: Entries, grounding: Entries) -> _Shown:
+  """Picks the objects that the caption names, the best triples, and the best others."""
+  # An edit of the objects can leave an entry of `grounding` that points at nothing.
+  grounding = [x for x in grounding if x["object"] < len(objects)][:_MOST_OBJECTS]
+  kept = dict.fromkeys(x["object"] for x in grounding)
   relations: Entries = []
   for triple in triples:
     if (
@@ -192,7 +212,13 @@ def _select(objects: Entries, triples: Entries) -> _Shown:
     (order.index(x["pair"][0]), x["predicate"], order.index(x["pair"][1]))
     for x in relations
   ]
-  return _Shown(chosen, names, _colours(chosen), renumbered)
+  colours, phrases = _colours(chosen), []
+  for words, entries in itertools.groupby(grounding, lambda x: x["words"]):
+    first, *others = (order.index(x["object"]) for x in entries)
+    for other in others:  # The objects of a plural share its colour.
+      colours[other] = colours[first]
+    phrases.append((words, colours[first]))
+  return _Shown(chosen, names, colours, renumbered, phrases)
 
 
 def _colours(objects: Entries) -> list[str]:
@@ -246,7 +272,7 @@ class _Canvas:
       size = float(text.get_fontsize())
       style = {
         "x": f"{x:.1f}",
-        "y": f"{y + _BASELINE * size:.1f}",
+        "y": f"{y + _BASELINE * size * (text.get_verticalalignment() == 'center'):.1f}",
         "fill": str(text.get_color()),
         "font-family": fonts,
         "font-size": f"{size:.1f}",
@@ -279,6 +305,30 @@ class _Canvas:
       words = words[: min(len(words) - 1, int(len(words) * room / width))]
       text.set_text(f"{words}\u2026")
     return text
+
+  def coloured_line(
+    self,
+    words: list[tuple[str, str]],
+    place: tuple[float, float],
+    size: float,
+    room: int,
+  ) -> None:
+    """Adds a centred line of words that each have a colour, fitted to `room` pixels."""
+    line = self.text(" ".join(word for word, _ in words), place, size, room)
+    if all(colour == _INK for _, colour in words):
+      return
+    size, left = (
+      float(line.get_fontsize()),
+      place[0] - line.get_window_extent().width / 2,
+    )
+    so_far: list[str] = []
+    for colour, run in itertools.groupby(words, lambda x: x[1]):
+      so_far.append(" ".join(word for word, _ in run))
+      line.set_text(escaped(" ".join(so_far)))  # It measures where this run ends.
+      text = self.text(so_far[-1], place, size, room, color=colour, va="baseline")
+      middle = line.get_window_extent().width - text.get_window_extent().width / 2
+      text.set_position((left + middle, place[1] + _BASELINE * size))
+    line.remove()
 
   def boxes(self, shown: _Shown, scale: float, frame: Size) -> None:
     """Draws the objects' boxes, each labelled near its top-left corner."""

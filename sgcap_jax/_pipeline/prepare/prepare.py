@@ -11,13 +11,15 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.parsing import load_parser
-from sgcap_jax._pipeline.prepare import filling
+from sgcap_jax._pipeline.prepare import filling, learned_graphs
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
 from sgcap_jax._pipeline.runs import lexicon, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._pipeline.runs.grounder import Grounder
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Workdir
+from sgcap_jax._pipeline.sources.grounded import GroundedGraphs
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import hosts
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
@@ -48,6 +50,7 @@ class Prepared:
     notes: caveats to report with the scores.
     photos: each image's file, if the run reads pixels.
     index: the retrieval index, if the graphs were retrieved from captions.
+    grounder: what made the graphs, if they are grounded.
     emptied: the splits left empty because the model had trained on all their images.
     is_benchmark: True for a test-only data set, where every split holds all the images.
   """
@@ -63,6 +66,7 @@ class Prepared:
   photo_hashes: dict[str, str] = dataclasses.field(default_factory=dict)
   parser: TrainedParser | None = None
   index: GraphIndex | None = None
+  grounder: Grounder | None = None
   emptied: tuple[str, ...] = ()
   is_benchmark: bool = False
 
@@ -117,9 +121,13 @@ def prepare(
       stores |= {name: filled[x] for name, x in outputs.items() if x and x in filled}
       if perception.graphs and perception.graphs.reads:
         features = filled[perception.graphs.reads]
+      if isinstance(perception.graphs, GroundedGraphs):
+        stores["graphs"], data.grounder = learned_graphs.fill_grounded(
+          sources, workdir, files, images, perception.graphs, filled
+        )
     notes += parser_notes + [x for source in perception.steps for x in source.notes()]
   if sources.retrieves_graphs and features is not None and not kept:
-    stores["graphs"], data.index = filling.fill_retrieved(
+    stores["graphs"], data.index = learned_graphs.fill_retrieved(
       sources.graphs, workdir, files, images, features
     )
   for note in notes:
@@ -159,8 +167,9 @@ def _import(data: Prepared, files: Importer, images: Images) -> Images:
   given_graphs, given_regions = files.find_graphs(), files.find_regions()
   stores["captions"] = files.captions
   issues.add(files.captions.issues)
-  if sources.retrieves_graphs:
-    filling.check_is_english(x for x in images.values() if x["split"] == "train")
+  if sources.retrieves_graphs or sources.grounds_graphs:
+    train = (image for image in images.values() if image["split"] == "train")
+    learned_graphs.check_is_english(sources.graphs.source, train)
   if given_graphs:
     stores["graphs"] = files.graphs(given_graphs)
     if given_graphs.format in graph_files.WITHOUT_BOXES:

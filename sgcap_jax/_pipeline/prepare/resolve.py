@@ -11,14 +11,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from sgcap_jax import defaults
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
+from sgcap_jax.vision import _owl
 
 _log = logging.getLogger(__name__)
 _FOCUS = 0.3  # the share of training captions that are paired with a focus phrase
+_GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
+# These are each detector's own image size, and the one for `detector.quick`.
+_DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
@@ -43,14 +48,18 @@ _FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
 
 def fitted(config: ConfigDict) -> ConfigDict:
   """Infers unset config keys from the training data, except `decode.min_length`."""
-  if not (open_keys := [x for x in configs.open_keys(config) if x != _MIN_LENGTH]):
+  open_keys = [x for x in configs.open_keys(config) if x != _MIN_LENGTH]
+  config = copy.deepcopy(config)
+  if not open_keys:
+    _fit_to_graph_source(config)
     return config
-  config, files = copy.deepcopy(config), Importer(Sources.of(config))
+  files = Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
   captions = [text.split() for image in images for text in image["tokens"]]
   is_english = retrieval.is_english_enough([image["captions"] for image in images])
   if config.graphs.source == "auto":
-    config.graphs.source = _graph_source(config.graphs, files, is_english)
+    config.graphs.source = _graph_source(config, files, is_english)
+  _fit_to_graph_source(config)
   if config.train.focus is None:
     reads_focus = config.train.cross_entropy.task.target == _CROSS_ENTROPY
     config.train.focus = _FOCUS if is_english and reads_focus else 0.0
@@ -74,7 +83,8 @@ def without_data(config: ConfigDict) -> ConfigDict:
   """Fills in the keys that are normally inferred from the data, with COCO's values."""
   config = copy.deepcopy(config)
   if config.graphs.source == "auto":
-    config.graphs.source = _named_graph_source(config.graphs) or "captions"
+    config.graphs.source = _named_graph_source(config.graphs) or _learned_source(config)
+  _fit_to_graph_source(config)
   if config.train.focus is None:
     config.train.focus = _FOCUS
   open_keys = configs.open_keys(config)
@@ -88,19 +98,53 @@ def _named_graph_source(graphs: ConfigDict) -> str | None:
   return "parser" if graphs.parser or graphs.root else None
 
 
-def _graph_source(graphs: ConfigDict, files: Importer, is_english: bool) -> str:
-  if named := _named_graph_source(graphs):
+def _graph_source(config: ConfigDict, files: Importer, is_english: bool) -> str:
+  if named := _named_graph_source(config.graphs):
     return named
-  if graphs.files or files.survey["has_triples"]:
+  if config.graphs.files or files.survey["has_triples"]:
     _log.info("A model that learns from given graphs cannot caption a bare photograph.")
     return "files"
   if is_english:
-    return "captions"
+    return _learned_source(config)
   _log.info(
     "The captions do not read as English sentences, so no graphs can be learned from "
     "them. Relations will come from the geometry of detected boxes."
   )
   return "spatial"
+
+
+def _learned_source(config: ConfigDict) -> str:
+  """Chooses how graphs are learned from English captions.
+
+  They are grounded, unless the run has imported features or a DETR for its regions.
+  """
+  has_detr = config.regions.source == "detr" and not _names_owl(config)
+  return "captions" if has_detr or config.regions.source == "files" else "grounded"
+
+
+def _names_owl(config: ConfigDict) -> bool:
+  name = config.detector.weights
+  return not configs.is_default_detector(name) and _owl.is_owl(name, "detector.weights")
+
+
+def _fit_to_graph_source(config: ConfigDict) -> None:
+  """Fills in the detector, its image size and `train.graph_only`, for these graphs."""
+  sources, detector = Sources.of(config), config.detector
+  if sources.grounds_graphs and configs.is_default_detector(detector.weights):
+    if sources.detects_regions:
+      raise UserError(
+        "graphs.source=grounded needs OWL-ViT, and regions.source=detr has DETR, but a "
+        f"run has one detector. Add --config.detector.weights={_owl.PUBLISHED} to use "
+        "it for both, or choose another regions.source."
+      )
+    detector.weights = _owl.PUBLISHED
+  if detector.image_size is None:
+    detector.image_size = (_OWL_SIZES if _names_owl(config) else _DETR_SIZES)[
+      detector.quick
+    ]
+  if config.train.graph_only is None:
+    has_both = sources.grounds_graphs and sources.uses_regions
+    config.train.graph_only = _GRAPH_ONLY if has_both else 0.0
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:

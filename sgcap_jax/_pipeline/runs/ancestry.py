@@ -55,6 +55,10 @@ def inherit_settings(
     # The oldest workdirs, which have no checksums, all used the same tokeniser.
     if not workdir.description().seal:
       settled.append("data.tokenizer.target")
+    if stored.get("graphs.source") == "grounded" and configs.is_default_detector(
+      config.detector.weights
+    ):
+      settled.append("detector.weights")  # The run took OWL-ViT in the default's place.
     config = configs.with_keys_of(config, stored, settled.__contains__)
     if parent and stored.get("train.init_from"):
       # The run in `train.init_from` may be gone, so use the settings saved here.

@@ -13,7 +13,9 @@ from sgcap_jax._pipeline.config.sections import CaptionerSettings, ParserSetting
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax.models import Captioner, Parser
 from sgcap_jax.tasks import Captioning
+from sgcap_jax.tasks._detector_parsing import DetectorBackbone, DetectorParsing
 from sgcap_jax.tasks._parsing import Parsing
+from sgcap_jax.vision import Backbone, _backbones, _owl
 from sgcap_jax.vision._proposals import ProposalNetwork
 
 
@@ -50,7 +52,15 @@ def compute_type(dtype: str, platform: str | None = None) -> str:
 
 
 def reads_pixels(settings: ParserSettings) -> bool:
-  return make_parsing(settings, classes=1, predicates=1).proposals is not None
+  return make_parsing(settings, classes=1, predicates=1).finds_objects
+
+
+def load_backbone(settings: ParserSettings, name: str = "", key: str = "") -> Backbone:
+  """Loads a parser's backbone or detector: by default, from where its settings say."""
+  name, key = name or settings.network.name, key or settings.network.key
+  if settings.detector.weights:
+    return DetectorBackbone.of(_owl.load(name, key))
+  return _backbones.load(name, key)
 
 
 def make_parsing(settings: ParserSettings, classes: int, predicates: int) -> Parsing:
@@ -70,6 +80,8 @@ def make_parsing(settings: ParserSettings, classes: int, predicates: int) -> Par
   )
   if settings.inference["max_objects"] < 2:
     raise UserError("inference.max_objects must be at least 2.")
+  if settings.detector.weights and model.reads_pixels:
+    return DetectorParsing(model, None, proposals.count, **settings.inference)
   return Parsing(
     model,
     network if model.reads_pixels else None,

@@ -28,7 +28,6 @@ from sgcap_jax.tasks._parsing import Objects, Parsing
 from sgcap_jax.vision import _backbones, _weights
 
 _DESCRIPTION = "parser.json"
-_BACKBONE_KEY = "parser.regions.backbone"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,16 +141,18 @@ class RunningParser:
     moved_backbone: str = "",
     cache_dir: Path | None = None,
   ) -> None:
-    self._backbone, self._load = settings.regions.backbone, load
+    key, self._backbone, side = settings.network
+    self._settings, self._key, self._load = settings, f"parser.{key}", load
     self._moved_backbone, self._cache_dir = moved_backbone, cache_dir
-    self.side = settings.regions.image_size if networks.reads_pixels(settings) else 0
+    self.side = side if networks.reads_pixels(settings) else 0
 
   @classmethod
   def loaded(
     cls, trained: TrainedParser, sources: Sources, cache_dir: Path | None = None
   ) -> "RunningParser":
     """Wraps a trained parser. `sources` may give its backbone a new location."""
-    moved_backbone = sources.parser["regions"]["backbone"]
+    section, name = trained.settings.network.key.split(".")
+    moved_backbone = sources.parser[section][name]
     return cls(trained.settings, lambda: trained, moved_backbone, cache_dir)
 
   @functools.cached_property
@@ -163,8 +164,8 @@ class RunningParser:
   def weights(self) -> PyTree:
     weights = {"parser": self.trained.params["relations"], **self.trained.frozen}
     if self.side:
-      weights["backbone"] = _backbones.load(
-        self.backbone_name(), _BACKBONE_KEY
+      weights["backbone"] = networks.load_backbone(
+        self._settings, self.backbone_name(), self._key
       ).convolutions()
     return jax.device_put(weights)
 
@@ -174,27 +175,24 @@ class RunningParser:
     is_local = Path(moved).is_absolute() and Path(moved).exists()
     if is_local and backbone_files_hash(moved, self._cache_dir) == learned_on:
       return moved
-    if (
-      backbone_files_hash(self._backbone, self._cache_dir, _BACKBONE_KEY) != learned_on
-    ):
+    if backbone_files_hash(self._backbone, self._cache_dir, self._key) != learned_on:
       raise UserError(
         f"{self._backbone} is not the backbone that the parser learned on: its weights "
-        f"have changed. Set {_BACKBONE_KEY} to where the earlier ones are now."
+        f"have changed. Set {self._key} to where the earlier ones are now."
       )
     return self._backbone
 
   def pretrained(self) -> dict[str, str]:
-    return {_BACKBONE_KEY: self._backbone} if self.side else {}
+    return {self._key: self._backbone} if self.side else {}
 
   def resize(self, image: Image.Image) -> np.ndarray | None:
     return photos.squash(image, self.side, self.side) if self.side else None
 
   def _features(self, weights: PyTree, pixels: PyTree) -> PyTree:
-    return (
-      None
-      if pixels is None
-      else self.trained.parsing.features(weights, pixels[None])[0]
+    batch = self.trained.parsing.features(
+      weights, None if pixels is None else pixels[None]
     )
+    return jax.tree.map(lambda x: x[0], batch)
 
   def propose(self, weights: PyTree, pixels: PyTree, count: int) -> Objects:
     return self.trained.parsing.candidates(

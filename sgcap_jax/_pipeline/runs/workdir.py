@@ -18,6 +18,7 @@ from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.sections import PARSER_STAGES, STAGES, Sources
 from sgcap_jax._pipeline.runs import lexicon, own_code
+from sgcap_jax._pipeline.runs.grounder import Grounder
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, storage
@@ -36,9 +37,17 @@ RULES = 3
 CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
+GROUNDER = "grounder.safetensors"
 ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 MANIFEST = "export.json"  # Only an export has it.
-MODEL_FILES = (*lexicon.FILES, GRAPH_INDEX, FREQUENCIES, TRAINED_ON, ANCESTORS)
+MODEL_FILES = (
+  *lexicon.FILES,
+  GRAPH_INDEX,
+  GROUNDER,
+  FREQUENCIES,
+  TRAINED_ON,
+  ANCESTORS,
+)
 _WRITTEN = (
   CONFIG,
   DATA,
@@ -120,6 +129,7 @@ class CaptionerFiles(NamedTuple):
   trained_on: TrainedOn
   frequencies: DocumentFrequencies | None
   graph_index: GraphIndex | None
+  grounder: Grounder | None
 
   def hashes(self) -> dict[str, str]:
     """Returns each file's checksum, by file name."""
@@ -129,6 +139,8 @@ class CaptionerFiles(NamedTuple):
       hashes[FREQUENCIES] = frequencies_hash(self.frequencies)
     if self.graph_index:
       hashes[GRAPH_INDEX] = self.graph_index.checksum
+    if self.grounder:
+      hashes[GROUNDER] = self.grounder.checksum
     return hashes
 
   def save(self, workdir: "Workdir") -> None:
@@ -138,6 +150,8 @@ class CaptionerFiles(NamedTuple):
       workdir.save_frequencies(self.frequencies)
     if self.graph_index:
       storage.write_bytes(folder / GRAPH_INDEX, self.graph_index.to_bytes())
+    if self.grounder:
+      storage.write_bytes(folder / GROUNDER, self.grounder.to_bytes())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -359,6 +373,16 @@ class Workdir:
       index = GraphIndex.from_bytes(file.read_bytes())
     self.check_contents({GRAPH_INDEX: index.checksum})
     return index
+
+  def grounder(self) -> Grounder | None:
+    """Loads what makes the run's graphs, if they are grounded."""
+    if not self.sources().grounds_graphs:
+      return None
+    if not (file := self.path / GROUNDER).exists():
+      raise UserError(f"{file} is missing. Copy the whole workdir.")
+    grounder = Grounder.read(file)
+    self.check_contents({GROUNDER: grounder.checksum})
+    return grounder
 
   def has_frequencies(self) -> bool:
     return (self.path / FREQUENCIES).exists()

@@ -15,9 +15,13 @@ from etils.epath import Path
 from PIL import Image
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.runs.grounder import Grounder
 from sgcap_jax._pipeline.runs.parser import RunningParser
 from sgcap_jax._pipeline.sources import regions, scene_graphs
+from sgcap_jax._pipeline.sources.grounded import GroundedGraphs
+from sgcap_jax._pipeline.sources.owl_boxes import OwlDetector, OwlPass
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import prefetching
@@ -26,6 +30,7 @@ from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record, graph_from_record
 from sgcap_jax.data._store import digests
+from sgcap_jax.vision import _owl
 
 Bytes = bytes | bytearray | memoryview
 Photo = str | os.PathLike[str] | Bytes | BinaryIO | Image.Image | np.ndarray | jax.Array
@@ -74,6 +79,7 @@ class Perception:
     parser: the scene-graph parser; None if the settings need none.
     cache_dir: where the hashes of weight files are cached, if anywhere.
     index: the retrieval index for `graphs.source=captions`, once it is built.
+    grounder: likewise, the networks for `graphs.source=grounded`.
 
   Attributes:
     regions: the source of the regions; None if they are imported or unused.
@@ -88,24 +94,39 @@ class Perception:
     parser: RunningParser | None = None,
     cache_dir: Path | None = None,
     index: GraphIndex | None = None,
+    grounder: Grounder | None = None,
   ) -> None:
     self.settings, self.parser = settings, parser
-    self.cache_dir, self.index = cache_dir, index
+    self.cache_dir, self.index, self.grounder = cache_dir, index, grounder
     make_regions = REGION_SOURCES.get(settings.regions.source)
     self.regions: Source | None = make_regions(self) if make_regions else None
     make_graphs = GRAPH_SOURCES.get(settings.graphs.source)
     self.graphs: Source | None = make_graphs(self) if make_graphs else None
-    steps = [self.graphs and self.graphs.reads, self.regions, self.graphs]
+    steps = (
+      *_inputs_of(self.graphs),
+      *_inputs_of(self.regions),
+      self.regions,
+      self.graphs,
+    )
     self.steps = [*dict.fromkeys(filter(None, steps))]
     self.has_boxes = self.graphs.has_boxes if self.graphs else True
     side = max((source.side for source in self.steps), default=0)
     self.decoding = photos.Decoding(side, settings.data.pixel_rules)
 
   @functools.cached_property
-  def detector(self) -> regions.Detector:
-    """The one detector that the regions and the graphs share."""
-    settings = self.settings
-    return regions.Detector(settings.detector, settings.regions.count, self.cache_dir)
+  def boxes(self) -> OwlPass:
+    """The one pass of OWL-ViT that the regions and the graphs share."""
+    return OwlPass(self.settings.detector, self.cache_dir)
+
+  @functools.cached_property
+  def detector(self) -> regions.Detector | OwlDetector:
+    """The one detector of labelled objects that the regions and the graphs share."""
+    settings, count = self.settings.detector, self.settings.regions.count
+    name = settings.weights
+    if configs.is_default_detector(name) or not _owl.is_owl(name, regions.DETECTOR_KEY):
+      return regions.Detector(settings, count, self.cache_dir)
+    parser = self.parser if self.settings.parses_relations else None
+    return OwlDetector(self.boxes, count, parser)
 
   @functools.cached_property
   def _key(self) -> str:
@@ -122,12 +143,12 @@ class Perception:
       yield [next(seen) if isinstance(x, Resized) else x for x in batch]
 
   def stream(
-    self, files: Sequence[Path], describe: Callable[[list[Perceived]], Iterable[T]]
+    self, files: Sequence[Path], describe: Callable[[dict[int, Perceived]], Iterable[T]]
   ) -> Iterator[T | UserError]:
     """Yields one result per file, in order, or a `UserError` if a file cannot load.
 
-    `describe` turns a batch of extracted regions and graphs into the results.
-    Background threads decode the files ahead of time.
+    `describe` turns a batch of extracted regions and graphs, by their files' positions,
+    into the results. Background threads decode the files ahead of time.
     """
 
     def load(file: Path) -> Resized | UserError:
@@ -142,10 +163,14 @@ class Perception:
     size = _batch_size()
     source = grain.MapDataset.source(files).map(load)
     loaded: Iterator[Resized | UserError] = prefetching.in_background(source, size)
-    while batch := list(itertools.islice(loaded, size)):
-      readable = [x for x in batch if isinstance(x, Resized)]
-      results = iter(describe(self.extract(readable)) if readable else ())
-      yield from (next(results) if isinstance(x, Resized) else x for x in batch)
+    numbered = enumerate(loaded)
+    while batch := dict(itertools.islice(numbered, size)):
+      readable = {i: x for i, x in batch.items() if isinstance(x, Resized)}
+      seen = self.extract([*readable.values()]) if readable else []
+      results = iter(describe(dict(zip(readable, seen, strict=True))))
+      yield from (
+        next(results) if isinstance(x, Resized) else x for x in batch.values()
+      )
 
   def _accept(self, photo: Given) -> Resized | Perceived:
     """Loads a photograph, or passes on a `Perceived` (its precomputed features).
@@ -180,17 +205,24 @@ class Perception:
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
-      records[source] = list(source(map(Inputs, pixels, records[source.reads])))
+      wholes = (record["whole"] if record else None for record in records[source.context])
+      records[source] = list(source(map(Inputs, pixels, records[source.reads], wholes)))
     features = records[self.regions]
     if self.graphs:
       graphs = [graph_from_record(x) for x in records[self.graphs] if x]
-    elif isinstance(self.regions, regions.Detector):
+    elif self.regions and self.regions.kind == "detections":
       limits = self.settings.detector.threshold, self.settings.graphs.max_objects
       graphs = [scene_graphs.sure_objects(x, *limits) for x in features if x]
     else:
       graphs = [Graph.empty()] * len(images)
     parts = zip(images, graphs, features, strict=True)
     return [Perceived(image.size, graph, x, self._key) for image, graph, x in parts]
+
+
+def _inputs_of(source: Source | None) -> list[Source]:
+  """Lists the sources that must run before `source`, in order."""
+  direct = filter(None, [source.reads, source.context] if source else [])
+  return [step for x in direct for step in (*_inputs_of(x), x)]
 
 
 def _grid(run: Perception) -> Source:
@@ -210,6 +242,11 @@ def _parsed(run: Perception) -> Source:
   return scene_graphs.ParsedGraphs(settings, run.detector, parser)
 
 
+def _grounded(run: Perception) -> Source:
+  backbone = run.regions if isinstance(run.regions, regions.Grid) else _grid(run)
+  return GroundedGraphs(run.settings, run.boxes, backbone, run.grounder)
+
+
 def _retrieved(run: Perception) -> Source:
   features = run.regions if run.settings.uses_regions else _grid(run)
   return scene_graphs.RetrievedGraphs(run.settings.graphs, run.index, features)
@@ -224,6 +261,7 @@ REGION_SOURCES: dict[str, Callable[[Perception], Source]] = {
   "parser": _in_parsers_boxes,
 }
 GRAPH_SOURCES: dict[str, Callable[[Perception], Source]] = {
+  "grounded": _grounded,
   "parser": _parsed,
   "spatial": _parsed,
   "captions": _retrieved,

@@ -21,12 +21,12 @@ from sgcap_jax._runtime import hardware
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
-from sgcap_jax.vision import Backbone, PerImage, _detr, _weights, grid_regions
+from sgcap_jax.vision import Backbone, PerImage, _detr, _owl, _weights, grid_regions
 
 _BACKBONE_KEY, _NETWORK_KEY = "regions.backbone", "regions.network"
 _PROJECTIONS, _DECIMALS = 2, 2
 _BOXES = np.array([[0.1, 0.2, 0.6, 0.9], [0.5, 0, 1, 0.4]], np.float32)
-_DETECTOR_KEY = "detector.weights"
+DETECTOR_KEY = "detector.weights"
 _ASPECTS = (2 / 3, 1, 3 / 2)  # DETR is compiled once for each shape.
 
 
@@ -163,9 +163,11 @@ class InBoxes(Grid):
 def detector_hash(settings: DetectorSettings, cache_dir: Path | None) -> str:
   """Hashes the files of the weights that `detector.weights` names."""
   name = settings.weights
+  if _owl.is_owl(name, DETECTOR_KEY):
+    return digests.joined(_owl.locate(name, DETECTOR_KEY), cache_dir)
   files = [
-    _weights.find(name, _DETECTOR_KEY),
-    _weights.find(name, _DETECTOR_KEY, _detr.CONFIG),
+    _weights.find(name, DETECTOR_KEY),
+    _weights.find(name, DETECTOR_KEY, _detr.CONFIG),
   ]
   return digests.joined(files, cache_dir)
 
@@ -185,27 +187,27 @@ class Detector(Source):
 
   @functools.cached_property
   def names(self) -> list[str]:
-    return _detr.class_names(self._name, _DETECTOR_KEY)
+    return _detr.class_names(self._name, DETECTOR_KEY)
 
   @functools.cached_property
   def settings(self) -> Record:
     return {
       "regions.source": "detr",
-      _DETECTOR_KEY: self._hash(),
+      DETECTOR_KEY: self._hash(),
       "detector.image_size": self._size,
       "count": self._count,
       "width": _detr.feature_width(
-        _weights.find(self._name, _DETECTOR_KEY), _DETECTOR_KEY
+        _weights.find(self._name, DETECTOR_KEY), DETECTOR_KEY
       ),
     }
 
   @functools.cached_property
   def network(self) -> PerImage:
-    module, params = _detr.load(self._name, _DETECTOR_KEY)
+    module, params = _detr.load(self._name, DETECTOR_KEY)
     return PerImage(functools.partial(_detr.detect, module, self._count), params)
 
   def pretrained(self) -> dict[str, str]:
-    return {_DETECTOR_KEY: self._name}
+    return {DETECTOR_KEY: self._name}
 
   def notes(self) -> list[str]:
     return [
@@ -214,7 +216,7 @@ class Detector(Source):
     ]
 
   def check(self) -> None:
-    _detr.class_names(self._name, _DETECTOR_KEY)
+    _detr.class_names(self._name, DETECTOR_KEY)
 
   def resize(self, image: Image.Image) -> np.ndarray:
     """Resizes to about `image_size`**2 pixels, at the nearest ratio in `_ASPECTS`."""
@@ -226,7 +228,7 @@ class Detector(Source):
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
     for regions, labels, scores in self.network(image.pixels for image in images):
-      record = _region_record(_DETECTOR_KEY, *regions)
+      record = _region_record(DETECTOR_KEY, *regions)
       count = len(record["boxes"])
       names = [self.names[label] for label in labels[:count]]
       yield record | {"labels": names, "scores": scores[:count]}

@@ -14,6 +14,7 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sections import GraphSettings, Sources
 from sgcap_jax._pipeline.runs import own_code
 from sgcap_jax._pipeline.runs.parser import RunningParser
+from sgcap_jax._pipeline.sources.owl_boxes import OwlDetector
 from sgcap_jax._pipeline.sources.regions import Detector
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
@@ -144,7 +145,10 @@ class ParsedGraphs(Source):
   kind = "graphs"
 
   def __init__(
-    self, sources: Sources, detector: Detector | None, parser: RunningParser | None
+    self,
+    sources: Sources,
+    detector: Detector | OwlDetector | None,
+    parser: RunningParser | None,
   ) -> None:
     self.reads, self._detector, self.parser = detector, detector, parser
     self.side = parser.side if parser else 0
@@ -207,7 +211,9 @@ class ParsedGraphs(Source):
     keep = functools.partial(
       sure_objects, threshold=self._threshold, most=self._limits[0]
     )
-    detected = ((pixels, keep(record) if record else None) for pixels, record in images)
+    detected = (
+      (pixels, keep(record) if record else None) for pixels, record, _ in images
+    )
     made: Iterator[Graph] = (objects for _, objects in detected if objects)
     if self.parser:
       for_network, for_labels = itertools.tee(detected)
@@ -287,7 +293,7 @@ class RetrievedGraphs(Source):
   @property
   def settings(self) -> Record:
     assert self.index is not None
-    return _graph_settings(self.graphs) | {"index": self.index.checksum}
+    return graph_settings(self.graphs) | {"index": self.index.checksum}
 
   def __call__(
     self, images: Iterable[Inputs], barred: Sequence[np.ndarray] = ()
@@ -297,8 +303,8 @@ class RetrievedGraphs(Source):
     `barred` gives, for each image, the rows of the index that it must not retrieve.
     """
     assert self.index is not None
-    features = np.array([regions["whole"] for _, regions in images if regions])
-    return (_graph_record(x, self.graphs) for x in self.index.graphs(features, barred))
+    features = np.array([regions["whole"] for _, regions, _ in images if regions])
+    return (graph_record(x, self.graphs) for x in self.index.graphs(features, barred))
 
 
 def maker_hash(settings: GraphSettings) -> str:
@@ -324,7 +330,7 @@ class OwnGraphs(Source):
 
   @functools.cached_property
   def settings(self) -> Record:
-    return _graph_settings(self._graphs) | {_MAKER_KEY: maker_hash(self._graphs)}
+    return graph_settings(self._graphs) | {_MAKER_KEY: maker_hash(self._graphs)}
 
   def resize(self, image: Image.Image) -> Image.Image:
     image = image.copy()  # Other sources read the same image.
@@ -333,21 +339,21 @@ class OwnGraphs(Source):
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:
     name = self._graphs.maker["target"]
-    for photo, _ in images:
+    for photo, *_ in images:
       if not isinstance(graph := self._maker(photo), Graph):
         raise UserError(f"{name} should return a data.Graph, not {graph!r:.80}.")
       graph = checked_graph(graph, f"In a graph from {name}, ")
       graph = graphs.without_repeats(graph, str(name), DataIssues())
-      yield _graph_record(graph, self._graphs)
+      yield graph_record(graph, self._graphs)
 
 
-def _graph_settings(settings: GraphSettings) -> Record:
+def graph_settings(settings: GraphSettings) -> Record:
   """Returns the `graphs.*` settings that determine a cached graph's contents."""
   keys = ("source", "max_objects", "max_relations", "attributes")
   return {f"graphs.{key}": getattr(settings, key) for key in keys}
 
 
-def _graph_record(graph: Graph, settings: GraphSettings) -> Record:
+def graph_record(graph: Graph, settings: GraphSettings) -> Record:
   """Trims a graph to the size limits, drops unused attributes, and serialises it."""
   if not settings.attributes:
     graph = dataclasses.replace(graph, attributes=())

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from sgcap_jax._pytrees import PyTree
@@ -19,6 +20,9 @@ class Inputs(NamedTuple):
   # What an earlier step computed for this image, such as the detected objects that a
   # scene graph is built from. It is None if the source needs only the pixels.
   record: Record | None
+  whole: np.ndarray | None = (
+    None  # the whole image's vector, from the source's `context`
+  )
 
 
 class Source(abc.ABC):
@@ -32,6 +36,7 @@ class Source(abc.ABC):
     side: the longest side, in pixels, of the image that it reads; 0 if it reads none.
     reads: another source whose output this source takes as input, such as the object
       detector that a scene graph is built from; None if it needs only the pixels.
+    context: a source of regions whose vector for the whole image it takes too, if any.
     program: the name of its compiled `network` in `experiment.programs`, if it has one.
     has_boxes: whether the objects of its graphs have real boxes.
     is_per_photo: whether each record depends only on its own photograph.
@@ -40,6 +45,7 @@ class Source(abc.ABC):
   kind = "regions"
   side = 0
   reads: "Source | None" = None
+  context: "Source | None" = None
   program: str | None = None
   has_boxes = True
   is_per_photo = True

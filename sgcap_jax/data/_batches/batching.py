@@ -3,8 +3,9 @@
 import abc
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -126,6 +127,7 @@ class CaptionBatches(Batched[Batch]):
       self._graphs = graphs.stack(scene_graphs, *layout, for_captioner=True)
     self._reads_regions = True
     self._focuses: Focuses | None = None
+    self._graph_only: Callable[[int], np.ndarray] | None = None
 
   @abc.abstractmethod
   def _read_regions(self, index: np.ndarray) -> Regions | None: ...
@@ -145,9 +147,15 @@ class CaptionBatches(Batched[Batch]):
       graph=jax.tree.map(lambda x: x[index], self._graphs),
       captions=self._captions[rows] * (slots < counts)[..., None],
     )
+    epochs = np.broadcast_to(epoch, len(index))
+    if draw := self._graph_only:
+      drawn = zip(epochs.tolist(), index, strict=True)
+      batch["graph_only"] = np.array([draw(number)[i] for number, i in drawn])
     if self._focuses:
       positions = np.where(slots < counts, rows, -1)
-      batch["focus"] = self._focuses.load(positions, np.broadcast_to(epoch, len(index)))
+      batch["focus"] = self._focuses.load(
+        positions, epochs, batch.get("graph_only", False)
+      )
     return Batch(**batch)
 
   def references(self) -> list[list[list[int]]]:
@@ -198,6 +206,18 @@ class Batches(CaptionBatches):
     focused: Self = copy.copy(self)
     focused._focuses = focuses
     return focused
+
+  def with_graph_only(self, share: float, seed: int) -> Self:
+    """Returns a copy in which each epoch marks a `share` of the images `graph_only`."""
+
+    @functools.lru_cache(4)
+    def draw(epoch: int) -> np.ndarray:
+      # The last number tells this stream from that of the focuses.
+      return np.random.default_rng([seed, epoch, 1]).random(len(self)) < share
+
+    marked: Self = copy.copy(self)
+    marked._graph_only = draw
+    return marked
 
   def _read_regions(self, index: np.ndarray) -> Regions | None:
     if (store := self._store) is None:

@@ -83,22 +83,27 @@ class Focuses:
     self._share, self._seed = share, seed
     self._drawn = functools.lru_cache(4)(self._draw)
 
-  def load(self, positions: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+  def load(
+    self, positions: np.ndarray, epochs: np.ndarray, always: np.ndarray | bool = False
+  ) -> np.ndarray:
     """Returns the word ids of the object or triple sampled for each caption.
 
     `positions` is [B, K] caption indices, with -1 for padding. `epochs` is [B], each
-    image's epoch. The result is [B, K, 3, L, F]: subject, predicate and object, each
+    image's epoch. The captions of the [B] images marked `always` all get a focus.
+    The result is [B, K, 3, L, F]: subject, predicate and object, each
     with L words in F inflected forms.
     """
-    chosen = np.empty_like(positions)
+    chosen, is_drawn = np.empty_like(positions), np.empty_like(positions, bool)
     for epoch in np.unique(epochs).tolist():
-      chosen[epochs == epoch] = self._drawn(epoch)[positions[epochs == epoch]]
+      rows = epochs == epoch
+      chosen[rows], is_drawn[rows] = (x[positions[rows]] for x in self._drawn(epoch))
+    chosen = np.where(is_drawn | np.reshape(always, (-1, 1)), chosen, -1)
     return self._parts[np.arange(3), self._tuples[chosen]]
 
-  def _draw(self, epoch: int) -> np.ndarray:
-    """Samples an object or triple per caption, as a row of `_tuples` or -1 for none."""
+  def _draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    """Samples each caption's row of `_tuples`, or -1, and whether it is to be used."""
     totals = self._caption_weights
     coin, point = np.random.default_rng([self._seed, epoch]).random((2, len(totals)))
     places = np.cumsum(totals) - totals + np.floor(point * totals)
     rows = np.searchsorted(self._cumulative_weights, places, side="right")
-    return np.where((coin < self._share) & (totals > 0), rows, -1)
+    return np.where(totals > 0, rows, -1), coin < self._share

@@ -116,6 +116,14 @@ class SgcapDetections(SgcapRegions, skip_registration=True):
     return super()._features() | detected
 
 
+class SgcapBoxes(SgcapRegions, skip_registration=True):
+  """OWL-ViT's boxes before any query, with the shift and the scale of each."""
+
+  def _features(self) -> dict[str, Feature]:
+    heads = {name: _array((None,), np.float32) for name in ("shifts", "scales")}
+    return super()._features() | heads
+
+
 class SgcapGraphs(Builder, skip_registration=True):
   """An image's whole scene graph, with its labels as text."""
 

@@ -28,6 +28,8 @@ _TFDS_SPLIT = "images"  # One TFDS split holds the train, val and test images al
 _INTERNAL_SETTINGS = {
   "as COCO": "the use of COCO's ids and splits",
   "count": "the number of regions",
+  "grounder": "the training images or captions that the graphs are learned from",
+  "labels": "the labels that the detector looks for",
   "index": "the training images or captions that the graphs come from",
   "parser": "the parser",
   "rules": "the way in which sgcap reads files",

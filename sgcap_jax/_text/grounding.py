@@ -1,0 +1,84 @@
+"""Ties the noun phrases of an English caption to the objects of a scene graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sgcap_jax._text import english, negation, phrases
+
+_SPELLED = {digits: word for word, digits in english.NUMBERS.items()}
+
+
+class NounPhrase(NamedTuple):
+  words: str  # as the caption has them, such as "two brown dogs"
+  noun: str
+  attributes: list[str]
+
+
+def noun_phrases(caption: str) -> Iterator[NounPhrase]:
+  """Yields the noun phrases of a caption that is in lower case, without punctuation."""
+  words, start = caption.split(), 0
+  for phrase in negation.without_denied(phrases.split(caption)):
+    noun = phrase.text.split()
+    if phrase.kind is not phrases.Kind.NOUN:
+      continue
+    places = (i for i in range(start, len(words)) if words[i : i + len(noun)] == noun)
+    if (first := next(places, None)) is None:
+      continue
+    end = first + len(noun)
+    modifiers = {w for x in phrase.attributes for w in _SPELLED.get(x, x).split()}
+    while first > start and (
+      words[first - 1] in modifiers
+      or (
+        words[first - 1] == "and"
+        and first - 1 > start
+        and words[first - 2] in modifiers
+      )
+    ):
+      first -= 1
+    if first > start and words[first - 1] == phrase.determiner:
+      first -= 1
+    yield NounPhrase(" ".join(words[first:end]), phrase.text, phrase.attributes)
+    start = end
+
+
+def ground(
+  caption: str,
+  labels: Sequence[str],
+  attributes: Sequence[Sequence[str]],
+  synonyms: Mapping[str, Sequence[str]],
+) -> list[tuple[str, int]]:
+  """Pairs each noun phrase with the position of each object that it names.
+
+  A phrase in the singular takes one object: one that no earlier phrase took, with its
+  attributes if there is such a one, and otherwise the first. A plural takes as many as
+  it counts, or all. A phrase that names no object is left out.
+
+  Args:
+    caption: in lower case, without punctuation.
+    labels: the graph's objects, best first.
+    attributes: those of each object.
+    synonyms: for a noun, the other labels that it can name, best first.
+  """
+  pairs: list[tuple[str, int]] = []
+  for phrase in noun_phrases(caption):
+    taken = {position for _, position in pairs}
+    ranks = [_rank(english.as_label(phrase.noun), x, synonyms) for x in labels]
+    named = [
+      (i in taken, rank, set(phrase.attributes).isdisjoint(attributes[i]), i)
+      for i, rank in enumerate(ranks)
+      if rank == 0 or (rank is not None and i not in taken)
+    ]
+    count = next((int(x) for x in phrase.attributes if x in _SPELLED), None)
+    count = count if english.is_plural(phrase.noun) else 1
+    pairs += [(phrase.words, position) for *_, position in sorted(named)[:count]]
+  return pairs
+
+
+def _rank(noun: str, label: str, synonyms: Mapping[str, Sequence[str]]) -> int | None:
+  """Tells how well a noun names a label: 0 is exactly, and None is not at all."""
+  if noun == english.as_label(label):
+    return 0
+  if noun.endswith(f" {label}") or label.endswith(f" {noun}"):
+    return 1
+  others = list(synonyms.get(noun, ()))
+  return 2 + others.index(label) if label in others else None
