@@ -20,7 +20,8 @@ def get_config(preset: str = "full") -> ConfigDict:
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
   config.graphs.update(source="auto", attributes=True)
   # These are chosen to suit the captions' language and the source of the graphs.
-  config.train.focus = config.train.graph_only = config.detector.image_size = None
+  config.train.focus = config.train.graph_only = None
+  config.detector.image_size = config.detector.threshold = None
   config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
   config.model.encoder.scored = True
   # The rate is `small`'s over the ratio of the widths. docs/models.md says why.

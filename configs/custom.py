@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
   config.graphs.update(source="auto", min_count=1, max_objects=12, max_relations=16)
   config.graphs.attributes = True
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
-  config.detector.update(image_size=None, quick=True)
+  config.detector.update(image_size=None, threshold=None, quick=True)
   config.vectors.width = 100
   config.model.hidden = config.model.encoder.hidden = 256
   config.model.update(attention=128, whole=True, token_dropout=0.0)

@@ -65,7 +65,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
   config.detector = dict(
     weights="facebook/detr-resnet-50",
     image_size=FieldReference(640),
-    threshold=0.5,
+    threshold=FieldReference(0.5),
     quick=False,
   )
   config.graphs = dict(
@@ -360,10 +360,10 @@ def _read_photographs(config: ConfigDict, model: str) -> None:
 
 def _read_detections(config: ConfigDict, model: str) -> None:
   config.detector.weights = "google/owlvit-base-patch32"
-  config.proposals.count = config.inference.max_objects = 32
-  config.inference.object_nms = 1.0
+  config.proposals.count = config.inference.max_objects = 48
+  config.inference.object_nms = 0.5
   # The detector's boxes are better than a few hundred images could make them.
-  config.train.relations.task.update(boxes=40, pairs=256, box_weight=0.0)
+  config.train.relations.task.update(boxes=48, pairs=256, box_weight=0.0)
   config.train.relations.validate_every = 5
   if model == "frequency":
     config.model.overlap = True

@@ -14,6 +14,7 @@ from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Detected, Parse, SceneGraph
 
 _INPUTS = ("pixels", "labels", "geometry")
+_LEARNED_GAIN = 0.1
 _IOU_GAIN = 12.0  # A tenth more IoU outweighs a logit more of a detector's confidence.
 
 
@@ -125,7 +126,7 @@ class _Correction(nn.Module):
     a, b = self.param("gains", lambda _: jnp.array([2.0, -1.0]))
     logits = jnp.pad(a * logits + b * logits.max(1, keepdims=True), [(0, 0), (1, 0)])
     learned = nn.Dense(classes, use_bias=False, kernel_init=zeros, name="W")(x)
-    return logits + 5 * self.param("c", zeros, (classes,)) + learned / 10
+    return logits + 5 * self.param("c", zeros, (classes,)) + _LEARNED_GAIN * learned
 
 
 def box_deltas(x: Array, classes: int) -> Array:

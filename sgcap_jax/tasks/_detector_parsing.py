@@ -13,7 +13,7 @@ from sgcap_jax.structs import Detected
 from sgcap_jax.tasks._parsing import Objects, Parsing
 from sgcap_jax.vision import Backbone, Maps, Owl, OwlBoxes
 
-_DUPLICATE_IOU = 0.5
+_DUPLICATE_IOU = 0.7
 _HEADS = 6  # A box's row starts with its four corners, its shift and its scale.
 
 
@@ -26,7 +26,8 @@ class DetectorBackbone(Backbone):
 
   def __call__(self, pixels: Array | np.ndarray) -> Maps:
     every_box: PyTree = self.module.apply({"params": self.params}, pixels / 255)
-    boxes, embeddings, shifts, scales = jax.vmap(OwlBoxes.best)(every_box)
+    best = jax.vmap(lambda x: x.best(self.module.vit.trained_side))(every_box)
+    boxes, embeddings, shifts, scales = best
     columns = boxes, shifts[..., None], scales[..., None], embeddings
     rows = jnp.concatenate(columns, axis=-1)[:, None]
     return Maps(rows, rows)

@@ -24,9 +24,10 @@ from sgcap_jax.vision import OwlBoxes
 MOST_OBJECTS = 12
 _NAME_MARGIN = 2.0  # A box's name is within this many logits of the detector's best.
 _SYNONYM_MARGIN = 1.0
-# A box repeats a better one above the first IoU. If its name fits the better one too, it
-# does so above the second, or if that share of either box lies in the other.
-_SAME_BOX, _SAME_OBJECT, _NESTED = 0.7, 0.35, 0.75
+_MENTION_WEIGHT, _LEAST_EVIDENCE = 0.6, -4.6
+# A box repeats a better one above the first IoU. If one name fits both, it does so
+# above the second, or if the third share of either box lies in the other.
+_SAME_BOX, _SAME_OBJECT, _NESTED = 0.7, 0.35, 0.6
 
 
 class Tables(NamedTuple):
@@ -40,7 +41,7 @@ class Tables(NamedTuple):
   embedding_mean: Array  # [D] of the boxes
   whole_mean: Array  # [W] of the backbone's vectors for whole images
   whole_deviation: Array  # [W]
-  calibration: Array  # [3] the weights in `truth_logits`
+  calibration: Array  # [5] the weights in `_scores`
 
 
 class Seen(NamedTuple):
@@ -56,7 +57,6 @@ class Found(NamedTuple):
   objects: Objects
   embeddings: Array  # [N, D] standardised
   logits: Array  # [N, Q] the detector's, for every noun
-  mentions: Array  # [N] the log-probability that a caption would name the object so
 
 
 def noun_evidence(queries: Array, boxes: OwlBoxes) -> tuple[Array, Array]:
@@ -67,10 +67,19 @@ def noun_evidence(queries: Array, boxes: OwlBoxes) -> tuple[Array, Array]:
   return evidence, boxes.embeddings[best].mean(axis=0)
 
 
-def truth_logits(tables: Tables, logits: Array, mentions: Array) -> Array:
-  """Calibrates the detector's logit, with the log-probability of a mention."""
-  a, b, c = tables.calibration
-  return a * logits + b * mentions + c
+def _scores(
+  tables: Tables, names: Array, logits: Array, mentions: Array, areas: Array
+) -> Array:
+  """Estimates the probability that each of K boxes is true, and has a true name.
+
+  It is logistic in the detector's logit for that name, the log-probability of a mention,
+  the box's log area, and how far its logit is below the best box's of the same name.
+  Where the first two are low, the weights were not fitted, and the score is 0.
+  """
+  gaps = logits - jnp.where(names[:, None] == names, logits, -jnp.inf).max(axis=1)
+  terms = jnp.stack([jnp.ones_like(gaps), logits, mentions, jnp.log(areas), gaps])
+  is_plausible = logits + _MENTION_WEIGHT * mentions > _LEAST_EVIDENCE
+  return jnp.where(is_plausible, jax.nn.sigmoid(tables.calibration @ terms), 0)
 
 
 def _mean_over_folds(
@@ -108,8 +117,8 @@ def find_objects(
   fits = logits >= logits.max(axis=1, keepdims=True) - _NAME_MARGIN
   rows, names = jnp.arange(len(logits)), jnp.where(fits, mentions, -jnp.inf).argmax(1)
   named, mentions = logits[rows, names], mentions[rows, names]
-  scores = jax.nn.sigmoid(truth_logits(tables, named, mentions))
   areas = _boxes.area(boxes.boxes)
+  scores = _scores(tables, names, named, mentions, areas)
 
   def repeats(best: Array) -> Array:
     overlap = _boxes.iou(boxes.boxes, boxes.boxes[best])
@@ -125,9 +134,7 @@ def find_objects(
   kept, mask = _boxes.take_greedily(live, repeats, MOST_OBJECTS)
   objects = Objects(boxes.boxes[kept], names[kept] + 1, scores[kept], mask)
   embeddings = boxes.embeddings[kept] - tables.embedding_mean
-  return Found(
-    objects, embeddings * embeddings.shape[1] ** 0.5, logits[kept], mentions[kept]
-  )
+  return Found(objects, embeddings * embeddings.shape[1] ** 0.5, logits[kept])
 
 
 def as_detected(boxes: Array, embeddings: Array, mask: Array) -> Detected:

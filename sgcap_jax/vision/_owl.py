@@ -4,6 +4,7 @@ Its image tower never sees the queries. So a photograph's box embeddings can be 
 and scored against any queries later.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -35,6 +36,8 @@ _PIECES = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _TEXTS_AT_ONCE = 64
 KEPT = 100  # So many of an image's boxes are stored.
 _TYPICAL_COSINE = 0.1
+# These were fitted to the boxes at 768 pixels, from those at 384, 448 and 512.
+_CENTRE_BIAS, _SIZE_BIAS = 0.38, 0.33
 
 
 class OwlBoxes(NamedTuple):
@@ -57,13 +60,21 @@ class OwlBoxes(NamedTuple):
     cosines = self.embeddings @ queries.T
     return (cosines + self.shifts[..., None]) * self.scales[..., None]
 
-  def best(self, count: int = KEPT) -> "OwlBoxes":
-    """Keeps one image's `count` likeliest boxes, best first, and clips them.
+  def best(self, trained_side: int) -> "OwlBoxes":
+    """Keeps one square image's `KEPT` likeliest boxes, best first, and clips them.
 
-    No query is known yet, so a box is ranked by its logit for a typical cosine.
+    No query is known yet, so a box is ranked by its logit for a typical cosine. With
+    fewer patches along a side than the `trained_side`, the box head gives boxes that are
+    too large, and too far right and down. That is corrected here.
     """
-    order = jnp.argsort(-(_TYPICAL_COSINE + self.shifts) * self.scales)[:count]
-    return OwlBoxes(self.boxes[order].clip(0, 1), *(x[order] for x in self[1:]))
+    order = jnp.argsort(-(_TYPICAL_COSINE + self.shifts) * self.scales)[:KEPT]
+    boxes, side = self.boxes[order], math.isqrt(len(self.boxes))
+    if side < trained_side:
+      centres, sides = _boxes.centres_and_sides(boxes)
+      centres -= _CENTRE_BIAS * (1 / side - 1 / trained_side)
+      odds = (side / trained_side) ** _SIZE_BIAS  # A side is a sigmoid, so has odds.
+      boxes = _boxes.from_centres(centres, odds * sides / (1 + (odds - 1) * sides))
+    return OwlBoxes(boxes.clip(0, 1), *(x[order] for x in self[1:]))
 
 
 class OwlImageTower(nn.Module):

@@ -95,7 +95,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("regions.image_size", _SIDE, _WEIGHTS),
   ("detector.image_size", _SIDE, _WEIGHTS | _FITTED),
   ("detector.quick", _ANY, _FREE),
-  ("detector.threshold", _SHARE, _WEIGHTS),
+  ("detector.threshold", _SHARE, _WEIGHTS | _FITTED),
   ("graphs.source", _GRAPH_SOURCES, _WEIGHTS),
   ("graphs.maker.*", _ANY, _NETWORK & ~Effect.NETWORK),
   ("graphs.parser graphs.root vectors.file", _ANY, _INPUT | Effect.INHERITED),

@@ -124,7 +124,9 @@ class Describer:
     """
     groups = collections.defaultdict(list)  # Each kind of request is its own program.
     for row, x in enumerate(requests):
-      groups[None if x.focus is None else x.focus.shape, x.is_edited, x.is_forced].append(row)
+      groups[
+        None if x.focus is None else x.focus.shape, x.is_edited, x.is_forced
+      ].append(row)
     described: dict[int, Description] = {}
     for rows in groups.values():
       index = np.zeros(len(rows), int) if start is None else start + np.array(rows)

@@ -31,7 +31,7 @@ from sgcap_jax.vision import OwlBoxes
 
 _log = logging.getLogger(__name__)
 VERSION = 1  # Increase it when the same inputs give another grounder.
-_CALIBRATION = (1.0, 0.6, 4.0)  # docs/graphs.md says how these were fitted.
+_CALIBRATION = (2.8, 0.3, 0.2, 0.16, 0.7)  # docs/graphs.md says how these were fitted.
 # A pair that no caption relates may still be related, so its "none" counts this little.
 _UNSTATED_WEIGHT = 0.2
 _FEW = 50  # This is added to a count of examples, to bound the weight decay.

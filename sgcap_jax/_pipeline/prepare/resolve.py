@@ -24,6 +24,10 @@ _FOCUS = 0.3  # the share of training captions that are paired with a focus phra
 _GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
 # These are each detector's own image size, and the one for `detector.quick`.
 _DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
+_SURE, _LIKELY = (
+  0.75,
+  0.5,
+)  # the least score of an object in grounded graphs, and in others
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
@@ -128,7 +132,7 @@ def _names_owl(config: ConfigDict) -> bool:
 
 
 def _fit_to_graph_source(config: ConfigDict) -> None:
-  """Fills in the detector, its image size and `train.graph_only`, for these graphs."""
+  """Fills in the detector, its settings and `train.graph_only`, for these graphs."""
   sources, detector = Sources.of(config), config.detector
   if sources.grounds_graphs and configs.is_default_detector(detector.weights):
     if sources.detects_regions:
@@ -142,6 +146,8 @@ def _fit_to_graph_source(config: ConfigDict) -> None:
     detector.image_size = (_OWL_SIZES if _names_owl(config) else _DETR_SIZES)[
       detector.quick
     ]
+  if detector.threshold is None:
+    detector.threshold = _SURE if sources.grounds_graphs else _LIKELY
   if config.train.graph_only is None:
     has_both = sources.grounds_graphs and sources.uses_regions
     config.train.graph_only = _GRAPH_ONLY if has_both else 0.0

@@ -66,7 +66,7 @@ class Grounder:
     """Trains a grounder and saves it in `file`, unless a readable one is there."""
     try:
       cls.read(file)
-    except UserError:
+    except (FileNotFoundError, UserError):
       storage.write_bytes(file, train().to_bytes())
 
   @functools.cached_property

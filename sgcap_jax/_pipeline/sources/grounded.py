@@ -22,8 +22,8 @@ from sgcap_jax.tasks._grounding import Seen
 from sgcap_jax.tasks._parsing import Objects
 from sgcap_jax.vision import PerImage
 
-_LEAST_ATTRIBUTE, _LEAST_RELATION = 0.15, 0.15
-_MOST_ATTRIBUTES = 2
+_LEAST_ATTRIBUTE, _LEAST_RELATION = 0.15, 0.58
+_LEAST_COLOUR, _COLOUR_SHARE = 0.05, 0.55
 _INPUT_KEYS = (
   *("detector.weights", "detector.image_size"),
   *("regions.backbone", "regions.image_size"),
@@ -124,11 +124,17 @@ class GroundedGraphs(Source):
     return graph
 
   def _attributes(self, probabilities: np.ndarray, label: str) -> list[str]:
-    """Lists an object's likely attributes, best first, with one colour at most."""
-    likely = np.argsort(-probabilities)[: (probabilities >= _LEAST_ATTRIBUTE).sum()]
-    words = [x for i in likely if (x := self._grounder.attributes[i]) != label]
-    other_colours = [word for word in words if word in english.COLOURS][1:]
-    return [word for word in words if word not in other_colours][:_MOST_ATTRIBUTES]
+    """Lists an object's colour, if one stands out, and its likeliest other attribute.
+
+    Captions seldom give a colour, so it is judged against the other colours.
+    """
+    likely = dict(zip(self._grounder.attributes, probabilities.tolist(), strict=True))
+    likely.pop(label, None)
+    colours = {
+      word: likely.pop(word) for word in sorted(english.COLOURS & likely.keys())
+    }
+    least_colour = max(_LEAST_COLOUR, _COLOUR_SHARE * sum(colours.values()))
+    return _best(colours, least_colour) + _best(likely, _LEAST_ATTRIBUTE)
 
   def _relations(
     self,
@@ -143,7 +149,9 @@ class GroundedGraphs(Source):
     is held by one of the people near it.
     """
     related, likeliest = 1 - probabilities[:, 0], probabilities[:, 1:].max(axis=1)
-    scores = np.sqrt(related * likeliest) * objects.scores[pairs].prod(axis=1) * mask
+    # The roots bring the product near to the share of such triples that are true.
+    ends = objects.scores[pairs].prod(axis=1)
+    scores = np.sqrt(np.sqrt(related.clip(0) * likeliest) * ends) * mask
     predicates, areas = probabilities[:, 1:].argmax(axis=1), _boxes.area(objects.boxes)
     relations, taken = {}, set()
     for row in np.argsort(-scores)[: (scores >= _LEAST_RELATION).sum()]:
@@ -158,3 +166,10 @@ class GroundedGraphs(Source):
 
 def _as_float32(whole: np.ndarray | None) -> PyTree:
   return np.asarray(whole, np.float32)
+
+
+def _best(probabilities: dict[str, float], least: float) -> list[str]:
+  """Lists the likeliest word, if it reaches `least`."""
+  return sorted(
+    (x for x, p in probabilities.items() if p >= least), key=probabilities.__getitem__
+  )[-1:]

@@ -45,7 +45,8 @@ class OwlPass(Source):
 
   @functools.cached_property
   def network(self) -> PerImage:
-    return PerImage(lambda owl, pixels: owl(pixels).best(), self._tower)
+    side = self._tower.module.vit.trained_side
+    return PerImage(lambda owl, pixels: owl(pixels).best(side), self._tower)
 
   @functools.cached_property
   def settings(self) -> Record:

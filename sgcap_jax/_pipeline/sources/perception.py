@@ -205,7 +205,9 @@ class Perception:
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
-      wholes = (record["whole"] if record else None for record in records[source.context])
+      wholes = (
+        record["whole"] if record else None for record in records[source.context]
+      )
       records[source] = list(source(map(Inputs, pixels, records[source.reads], wholes)))
     features = records[self.regions]
     if self.graphs:
