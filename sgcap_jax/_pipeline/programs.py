@@ -37,7 +37,7 @@ from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
-from sgcap_jax.tasks._parser_tasks import Proposals, Relations
+from sgcap_jax.tasks._parser_tasks import Relations
 from sgcap_jax.training import Stage, TrainState
 
 Traced = jax.stages.Traced
@@ -189,7 +189,7 @@ class _Parser:
     self._one = GraphBatch(*parts)
 
   def programs(self) -> Programs:
-    first = {"proposals": self._proposals} if self._parsing.proposals else {}
+    first = {"proposals": self._proposals} if self._parsing.finds_objects else {}
     return {**first, "relations": self._relations, "parsing": self._recall}
 
   def trained(self) -> TrainedParser:
@@ -219,23 +219,28 @@ class _Parser:
         "backbone": network,
         "channels": np.ones((2, maps.shape[-1]), np.float32),
       }
-      if parsing.proposals:
-        frozen["proposals"] = _zeros(parsing.proposals.init, key, maps[0])["params"]
-      else:
+      if self.settings.detector.weights:
         shape = parsing.model.num_classes - 1, network.module.query_width
         frozen["queries"] = np.zeros(shape, np.float32)
       features = jax.tree.map(lambda x: x[0], _zeros(parsing.from_maps, frozen, maps))
+      task = job.proposal_task(self.settings, parsing, frozen)
+      frozen["proposals"] = _zeros(task.init, key, features)
     return _zeros(parsing.init, key, features), frozen
 
   def _proposals(self) -> Traced:
     frozen = dict(self._weights[1])
     params = frozen.pop("proposals")
-    return self._update("proposals", params, Proposals, frozen)
+    return self._update(
+      "proposals", params, job.proposal_task(self.settings, self._parsing, frozen)
+    )
 
   def _relations(self) -> Traced:
     (params, frozen), model = self._weights, self._parsing.model
     counts = np.ones(model.num_classes), np.ones(model.num_predicates)
-    return self._update("relations", params, Relations, frozen, *counts)
+    options = self.settings.train.stages["relations"].task
+    return self._update(
+      "relations", params, Relations(self._parsing, frozen, *counts, **options)
+    )
 
   def _recall(self) -> Traced:
     ranks = functools.partial(job.ranks_of_batch, self._parsing)
@@ -243,11 +248,8 @@ class _Parser:
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)
 
-  def _update(
-    self, name: str, params: Params, make_task: Callable[..., Task], *arguments: PyTree
-  ) -> Traced:
+  def _update(self, name: str, params: Params, task: Task) -> Traced:
     train = self.settings.train
-    task = make_task(self._parsing, *arguments, **train.stages[name].task)
     stage = stages.make_stage(train, name, task, self._images)
     return self._parallel.trace_update(
       self.settings, stage, params, self._one, self._images

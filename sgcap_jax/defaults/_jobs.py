@@ -360,11 +360,13 @@ def _read_photographs(config: ConfigDict, model: str) -> None:
 
 def _read_detections(config: ConfigDict, model: str) -> None:
   config.detector.weights = "google/owlvit-base-patch32"
-  config.proposals.count = config.inference.max_objects = 48
-  config.inference.object_nms = 0.5
+  config.proposals.count = config.inference.max_objects = 80
+  config.inference.object_nms = 0.4
+  config.train.optimizer.weight_decay = 0.5
+  config.train.proposals.update(epochs=10, learning_rate=0.015, validate_every=10)
   # The detector's boxes are better than a few hundred images could make them.
-  config.train.relations.task.update(boxes=48, pairs=256, box_weight=0.0)
-  config.train.relations.validate_every = 5
+  config.train.relations.task.update(boxes=48, pairs=512, box_weight=0)
+  config.train.relations.validate_every = 10
   if model == "frequency":
     config.model.overlap = True
   elif model == "message_passing":

@@ -1,4 +1,4 @@
-"""The networks that learn from captions to name, describe and relate boxes."""
+"""The networks that learn to name, describe and relate a detector's boxes."""
 
 import math
 
@@ -11,7 +11,7 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.models._message_passing import MessagePassing
 from sgcap_jax.models._parser import Parser
-from sgcap_jax.structs import Candidates, Parse
+from sgcap_jax.structs import Candidates, Detected, Parse
 
 # The first weights of `box_evidence`. With little data, they stay near these values.
 _FIRST_WEIGHTS = (0.85, 0.0, 0.65, 0.35, 0.0)
@@ -59,6 +59,30 @@ class Mentions(nn.Module):
     x = nn.relu(nn.Dense(self.hidden, name="context")(Dropout(self.dropout)(context)))
     head = nn.Dense(nouns, use_bias=False, kernel_init=zeros, name="nouns")
     return logits + head(Dropout(self.dropout)(x)) / 4
+
+
+class AnnotatedNames(nn.Module):
+  """Predicts whether annotators would draw a box, and call it by each class.
+
+    logit_kc = (w + w_c)' x_kc + b + b_c + (S softmax(l_k))_c + (W e_k)_c / 20
+
+  x_kc is the `box_evidence`, l_k the detector's logits and e_k the box's embedding. S
+  learns that what the detector calls "person" is often annotated as "man".
+  """
+
+  @nn.compact
+  def __call__(self, detected: Detected) -> Array:
+    """Corrects the detector's [K, C] logits."""
+    logits, zeros = detected.class_logits, nn.initializers.zeros
+    assert logits is not None
+    classes, evidence = logits.shape[1], box_evidence(detected.boxes, logits)
+    shared = self.param("w", lambda _: jnp.array([*_FIRST_WEIGHTS, -2.0]))
+    sizes, biases = self.param("w_c", zeros, 2 * classes).reshape(2, classes)
+    x = jnp.hstack([nn.softmax(logits), detected.embeddings / 20])
+    learned = nn.Dense(classes, use_bias=False, kernel_init=zeros, name="S_W")(x)
+    return (
+      evidence @ shared[:-1] + shared[-1] + sizes * evidence[..., 3] + biases + learned
+    )
 
 
 class Attributes(nn.Module):

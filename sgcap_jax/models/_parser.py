@@ -14,7 +14,6 @@ from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Detected, Parse, SceneGraph
 
 _INPUTS = ("pixels", "labels", "geometry")
-_LEARNED_GAIN = 0.1
 _IOU_GAIN = 12.0  # A tenth more IoU outweighs a logit more of a detector's confidence.
 
 
@@ -108,25 +107,9 @@ def class_logits(x: Array, classes: int, candidates: Candidates) -> Array:
   if not isinstance(detected := candidates.features, Detected):
     return nn.Dense(classes, name="classes")(x)
   assert detected.class_logits is not None
-  detectors = matches(detected, candidates.boxes) @ detected.class_logits
-  return _Correction(name="classes")(x, detectors)
-
-
-class _Correction(nn.Module):
-  """Turns a detector's logits l of C - 1 classes into C, with the background first.
-
-    logits = [0; a l + b max(l)] + c + W x / 10
-
-  W starts at zero and counts little, or a few hundred images would be memorised.
-  """
-
-  @nn.compact
-  def __call__(self, x: Array, logits: Array) -> Array:
-    classes, zeros = logits.shape[1] + 1, nn.initializers.zeros
-    a, b = self.param("gains", lambda _: jnp.array([2.0, -1.0]))
-    logits = jnp.pad(a * logits + b * logits.max(1, keepdims=True), [(0, 0), (1, 0)])
-    learned = nn.Dense(classes, use_bias=False, kernel_init=zeros, name="W")(x)
-    return logits + 5 * self.param("c", zeros, (classes,)) + _LEARNED_GAIN * learned
+  logits = matches(detected, candidates.boxes) @ detected.class_logits
+  correction = nn.Dense(classes, kernel_init=nn.initializers.zeros, name="classes")(x)
+  return jnp.pad(logits, [(0, 0), (1, 0)]) + correction / 2  # The background is first.
 
 
 def box_deltas(x: Array, classes: int) -> Array:

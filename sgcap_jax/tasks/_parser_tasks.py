@@ -81,6 +81,11 @@ class Proposals:
     self._anchors, self._border_anchors = anchors, border_anchors
     self.constants = frozen
 
+  def init(self, key: Array, features: Array) -> Params:
+    """Initialises the proposal network's parameters, for feature maps like this one."""
+    assert self._parsing.proposals is not None
+    return self._parsing.proposals.init(key, features)["params"]
+
   def loss(
     self, params: Params, constants: PyTree, batch: GraphBatch, key: Array, epoch: Array
   ) -> dict[str, Totals]:

@@ -134,11 +134,16 @@ class Parsing:
     assert parse.deltas is not None
     deltas = parse.deltas[jnp.arange(len(labels)), labels]
     boxes = _boxes.decode(deltas * DELTA_SCALE, boxes)
-    if self.object_nms < 1:
-      live = jnp.where(mask, scores, -jnp.inf)
-      kept, is_kept = _boxes.nms(boxes, live, self.object_nms, len(boxes), labels)
-      mask = jnp.zeros_like(mask).at[kept].max(is_kept)
-    return Objects(boxes, labels, scores, mask), parse
+    return self.without_repeats(Objects(boxes, labels, scores, mask)), parse
+
+  def without_repeats(self, objects: Objects) -> Objects:
+    """Masks the objects that `object_nms` merges into a better one of their class."""
+    if self.object_nms >= 1:
+      return objects
+    boxes, labels, scores, mask = objects
+    live = jnp.where(mask, scores, -jnp.inf)
+    kept, is_kept = _boxes.nms(boxes, live, self.object_nms, len(boxes), labels)
+    return objects._replace(mask=jnp.zeros_like(mask).at[kept].max(is_kept))
 
   def rank(
     self,

@@ -32,6 +32,7 @@ from sgcap_jax.metrics import _recall
 from sgcap_jax.models import FrequencyBaseline
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
+from sgcap_jax.tasks._detector_parsing import DetectorParsing, DetectorProposals
 from sgcap_jax.tasks._parser_tasks import Proposals, Relations
 from sgcap_jax.tasks._parsing import Parsing
 from sgcap_jax.vision import _backbones, _owl
@@ -61,8 +62,7 @@ def run(
   config = ancestry.pinned(config, corpus.fingerprints)
   settings = ParserSettings.read(config)
   parallel = parallel or Parallel(settings.train.parallel)
-  proposes = corpus.reads_pixels and not settings.detector.weights
-  for stage in PARSER_STAGES if proposes else PARSER_STAGES[1:]:
+  for stage in PARSER_STAGES if corpus.reads_pixels else PARSER_STAGES[1:]:
     if not settings.train.stages[stage].epochs:
       raise UserError(f"train.{stage}.epochs is 0, but this parser needs that stage.")
   with Journal(workdir.path, parallel.devices).kept() as journal:
@@ -152,9 +152,8 @@ def _train(
       params["queries"] = frozen["queries"] = np.array(queries, np.float32)
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
     features = jax.tree.map(lambda x: np.zeros(x.shape[1:], np.float32), one)
-  if parsing.proposals:
-    task = Proposals(parsing, dict(frozen), **settings.train.stages["proposals"].task)
-    fit("proposals", task, jax.jit(parsing.proposals.init)(key, features)["params"])
+    task = proposal_task(settings, parsing, dict(frozen))
+    fit("proposals", task, jax.jit(task.init)(key, features))
     frozen["proposals"] = params["proposals"]
 
   model = parsing.model
@@ -167,6 +166,15 @@ def _train(
   relations = Relations(parsing, frozen, classes, predicates, **options)
   fit("relations", relations, model.initial_params(first, graphs(), fc_layers))
   return params, frozen
+
+
+def proposal_task(
+  settings: ParserSettings, parsing: Parsing, frozen: PyTree
+) -> Proposals | DetectorProposals:
+  """Builds the first stage's task, which learns where the objects are."""
+  if isinstance(parsing, DetectorParsing):
+    return DetectorProposals(parsing, frozen)
+  return Proposals(parsing, frozen, **settings.train.stages["proposals"].task)
 
 
 def _measure_channels(
