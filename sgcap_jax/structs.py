@@ -97,7 +97,7 @@ class GraphBatch:
 
 @struct.dataclass
 class Detected:
-  """A detector's K boxes in an image, which a parser reads in place of a feature map."""
+  """A detector's K boxes in an image, which a parser reads in place of a map."""
 
   boxes: Array  # [K, 4]
   embeddings: Array  # [K, D] of about unit variance

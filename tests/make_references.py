@@ -95,6 +95,39 @@ def vits():
         yield f"{kind}.{height}.pooled", pooled
 
 
+def owls():
+  """The small one, at two sizes, and the published one."""
+  with tempfile.TemporaryDirectory() as folder:
+    small, published = networks.write_owl(Path(folder)), "google/owlvit-base-patch32"
+    for name, place, side in (
+      ("owl.64", small, 64),
+      ("owl.96", small, 96),
+      ("owl.real", published, 768),
+    ):
+      model, report = transformers.OwlViTForObjectDetection.from_pretrained(
+        place, output_loading_info=True
+      )
+      assert not any(report.values()), report
+      tokenizer = transformers.CLIPTokenizer.from_pretrained(
+        place, pad_token="<|endoftext|>"
+      )
+      texts = tokenizer(
+        networks.OWL_TEXTS,
+        padding="max_length",
+        max_length=16,
+        truncation=True,
+        return_tensors="pt",
+      )
+      processor = transformers.OwlViTImageProcessor(do_resize=False)
+      pixels = processor(networks.pixels(side, side)[0], return_tensors="pt")
+      outputs = model.eval()(**texts, **pixels, interpolate_pos_encoding=side == 96)
+      yield f"{name}.logits", outputs.logits[0]
+      yield (
+        f"{name}.boxes",
+        torchvision.ops.box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy"),
+      )
+
+
 def boxes():
   features, boxes, scores = map(torch.tensor, networks.boxes_on_a_map())
   cells, maps = boxes * torch.tensor([13, 9, 13, 9]), features.permute(2, 0, 1)[None]
@@ -108,7 +141,7 @@ def boxes():
 def main():
   libraries = torch, torchvision, timm, transformers
   found = {"made_with": {x.__name__: x.__version__ for x in libraries}}
-  for name, x in (*resnets(), *vgg16(), *detr(), *vits(), *boxes()):
+  for name, x in (*resnets(), *vgg16(), *detr(), *vits(), *owls(), *boxes()):
     values = [float(f"{value:.6g}") for value in networks.sample(x)]
     found[name] = {"shape": list(np.shape(x)), "values": values}
   lines = (f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in found.items())

@@ -20,6 +20,9 @@ for _part, _layers in (("encoder", 2), ("decoder", 3)):
 VITS = ("siglip", "clip", "dinov2", "vit")
 VIT = dict(hidden_size=24, num_hidden_layers=2, num_attention_heads=3)
 VIT |= dict(intermediate_size=96, patch_size=16, image_size=64)
+OWL_TEXT = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
+OWL_TEXT |= dict(intermediate_size=32, max_position_embeddings=16)
+OWL_TEXTS = ["a photo of a dog", "Two dogs' 12 cafés!", "", "the " * 30]
 _PERIOD = 100_003  # A prime. Longer tensors repeat, since fc6 would take seconds.
 
 
@@ -219,4 +222,57 @@ def write_detr(folder):
     tensors |= _layer(f"bbox_predictor.layers.{number}", outputs, width)
   (folder / "config.json").write_text(json.dumps(DETR))
   safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+  return folder
+
+
+def write_owl(folder):
+  """A small OWL-ViT, in the files of the published one. Its tokens are mostly bytes."""
+  folder.mkdir(parents=True, exist_ok=True)
+  printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+  letters = [*map(chr, printable), *(chr(256 + i) for i in range(256 - len(printable)))]
+  merges = ["d o", "do g</w>", "t h", "th e</w>", "o f</w>", "p h", "o t", "ph ot"]
+  tokens = [
+    *letters,
+    *(f"{x}</w>" for x in letters),
+    *(x.replace(" ", "") for x in merges),
+  ]
+  tokens += ["<|startoftext|>", "<|endoftext|>"]
+  (folder / "vocab.json").write_text(json.dumps({x: i for i, x in enumerate(tokens)}))
+  (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
+
+  width, narrow, tensors = VIT["hidden_size"], OWL_TEXT["hidden_size"], {}
+  for tower, sizes in (("vision", VIT), ("text", OWL_TEXT)):
+    outer, inner = sizes["hidden_size"], sizes["intermediate_size"]
+    for number in range(sizes["num_hidden_layers"]):
+      block = f"owlvit.{tower}_model.encoder.layers.{number}"
+      for role in ("q", "k", "v", "out"):
+        tensors |= _layer(f"{block}.self_attn.{role}_proj", outer, outer)
+      tensors |= _norm(f"{block}.layer_norm1", outer) | _norm(
+        f"{block}.layer_norm2", outer
+      )
+      tensors |= _layer(f"{block}.mlp.fc1", inner, outer)
+      tensors |= _layer(f"{block}.mlp.fc2", outer, inner)
+  image, text = "owlvit.vision_model", "owlvit.text_model"
+  tensors |= _layer(f"{image}.embeddings.patch_embedding", width, 3, 16, 16, bias=False)
+  tensors |= _draw(f"{image}.embeddings.position_embedding.weight", (17, width), 0, 1)
+  tensors |= _draw(f"{image}.embeddings.class_embedding", (width,), 0, 1)
+  for name in (f"{image}.pre_layernorm", f"{image}.post_layernorm", "layer_norm"):
+    tensors |= _norm(name, width)
+  tensors |= _draw(
+    f"{text}.embeddings.token_embedding.weight", (len(tokens), narrow), 0, 1
+  )
+  tensors |= _draw(f"{text}.embeddings.position_embedding.weight", (16, narrow), 0, 1)
+  tensors |= _norm(f"{text}.final_layer_norm", narrow)
+  tensors |= _layer("owlvit.text_projection", narrow, narrow, bias=False)
+  tensors |= _layer("owlvit.visual_projection", narrow, width, bias=False)
+  tensors["owlvit.logit_scale"] = np.ones((), np.float32)
+  heads = {"box_head.dense0": width, "box_head.dense1": width, "box_head.dense2": 4}
+  heads |= {"class_head.dense0": narrow, "class_head.logit_shift": 1}
+  for name, outputs in (heads | {"class_head.logit_scale": 1}).items():
+    tensors |= _layer(name, outputs, width)
+  safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+  config = dict(model_type="owlvit", projection_dim=narrow, vision_config=VIT)
+  config["text_config"] = OWL_TEXT | {"vocab_size": len(tokens)}
+  (folder / "config.json").write_text(json.dumps(config))
+  (folder / "preprocessor_config.json").write_text(json.dumps({"resample": 3}))
   return folder

@@ -52,7 +52,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     allow_abbrev=False,
   )
   parser.add_argument("--workdir", required=True)
-  parser.add_argument("--preset", default="small", choices=("small", "detector", "full", "scenes"))
+  parser.add_argument(
+    "--preset", default="small", choices=("small", "detector", "full", "scenes")
+  )
   parser.add_argument("--model", default="fusion", help="of configs/parser.py")
   parser.add_argument("--folds", type=int, default=5)
   arguments, given = config_flags.parse(parser, argv)

@@ -176,8 +176,11 @@ class Checkpoints:
     return self._notes(step)
 
   def _notes(self, step: int) -> _Notes:
-    with self._reading(step) as (orbax, path):
-      return _Notes(**orbax.metadata(path).custom_metadata)
+    with self._reading(step) as (
+      _,
+      path,
+    ):  # This is 300 times as fast as `orbax.metadata`.
+      return _Notes(**ocp.metadata.get_step_metadata(path).custom_metadata)
 
   @contextlib.contextmanager
   def _reading(self, step: int) -> Iterator[tuple[ocp.Checkpointer, Path]]:

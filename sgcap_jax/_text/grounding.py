@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sgcap_jax._text import english, negation, phrases
 
+_NO_KINDS = ("hot dog", "teddy bear", "home plate")  # A hot dog is no kind of dog.
 _SPELLED = {digits: word for word, digits in english.NUMBERS.items()}
 
 
@@ -78,7 +79,8 @@ def _rank(noun: str, label: str, synonyms: Mapping[str, Sequence[str]]) -> int |
   """Tells how well a noun names a label: 0 is exactly, and None is not at all."""
   if noun == english.as_label(label):
     return 0
-  if noun.endswith(f" {label}") or label.endswith(f" {noun}"):
+  longer, shorter = sorted((noun, label), key=len, reverse=True)
+  if longer.endswith(f" {shorter}") and longer not in _NO_KINDS:
     return 1
   others = list(synonyms.get(noun, ()))
   return 2 + others.index(label) if label in others else None

@@ -126,8 +126,8 @@ class RelatedByLabels(Parser):
 
     logits_ij = MessagePassing_ij + S[l_i] + O[l_j]
 
-  S and O start from counts. Captions relate most labels too seldom for the GRUs to learn
-  that a door is not worn.
+  S and O start from counts. Captions relate most labels too seldom for the GRUs to
+  learn that a door is not worn.
 
   Attributes:
     num_classes: object classes, with the background.

@@ -145,7 +145,7 @@ class Captioning:
 
 
 def _blanked(regions: Regions, is_blank: Array) -> Regions:
-  """Zeroes an image's features if `is_blank`. The mask stays, as a model may need one."""
+  """Zeroes an image's features if `is_blank`. Its boxes and mask stay."""
   features, whole = (
     jnp.where(is_blank, 0, x) for x in (regions.features, regions.whole)
   )

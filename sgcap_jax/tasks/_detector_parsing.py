@@ -1,6 +1,5 @@
 """Runs a parser on OWL-ViT's boxes, in place of a backbone's map and proposals."""
 
-from sgcap_jax.structs import Parse
 import dataclasses
 
 import jax
@@ -12,19 +11,19 @@ from jax import Array
 from sgcap_jax import _boxes
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.models._naming import AnnotatedNames
-from sgcap_jax.structs import Detected, GraphBatch, SceneGraph, Totals
+from sgcap_jax.structs import Detected, GraphBatch, Parse, SceneGraph, Totals
 from sgcap_jax.tasks._parsing import Objects, Parsing
 from sgcap_jax.vision import Backbone, Maps, Owl, OwlBoxes
 
-# Annotators draw several boxes around one thing, under several names. So only boxes that
-# are nearly the same are merged.
+# Annotators draw several boxes around one thing, under several names. So only boxes
+# that are nearly the same are merged.
 _DUPLICATE_IOU = 0.85
 _MATCH_IOU = 0.5
 _HEADS = 6  # A box's row starts with its four corners, its shift and its scale.
 
 
 class DetectorBackbone(Backbone):
-  """Presents OWL-ViT's K best boxes as a [1, K, 6 + D] map, to be cached as maps are."""
+  """Presents OWL-ViT's K best boxes as a [1, K, 6 + D] map, so that they are cached."""
 
   @classmethod
   def of(cls, owl: Owl) -> "DetectorBackbone":
@@ -46,8 +45,8 @@ class DetectorBackbone(Backbone):
 class DetectorParsing(Parsing):
   """A parser whose candidates and features are a detector's, queried for its classes.
 
-  An image's `features` are a `Detected`. `frozen` has the classes' [C, D] `queries` too,
-  and its `proposals` are the parameters of `AnnotatedNames`, once that is trained.
+  An image's `features` are a `Detected`. `frozen` has the classes' [C, D] `queries`
+  too, and its `proposals` are the parameters of `AnnotatedNames`, once that is trained.
   """
 
   @property
@@ -76,7 +75,9 @@ class DetectorParsing(Parsing):
     scores = jax.nn.sigmoid(features.objectness[kept])
     return Objects(features.boxes[kept], labels, scores, mask)
 
-  def detect(self, params: Params, frozen: PyTree, features: PyTree) -> tuple[Objects, Parse]:
+  def detect(
+    self, params: Params, frozen: PyTree, features: PyTree
+  ) -> tuple[Objects, Parse]:
     """Parses the detector's `max_objects` best objects, with its labels and scores."""
     objects = self.candidates(frozen, features, self.max_objects)
     return self.without_repeats(objects), self.parse(params, features, objects)

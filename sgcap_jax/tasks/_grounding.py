@@ -72,8 +72,8 @@ def _scores(
 ) -> Array:
   """Estimates the probability that each of K boxes is true, and has a true name.
 
-  It is logistic in the detector's logit for that name, the log-probability of a mention,
-  the box's log area, and how far its logit is below the best box's of the same name.
+  It is logistic in the detector's logit for that name, the log-probability of a
+  mention, the box's log area, and how far its logit is below the best of the same name.
   Where the first two are low, the weights were not fitted, and the score is 0.
   """
   gaps = logits - jnp.where(names[:, None] == names, logits, -jnp.inf).max(axis=1)
@@ -133,8 +133,13 @@ def find_objects(
   live = jnp.where((scores >= threshold) & (areas > 0), scores, -jnp.inf)
   kept, mask = _boxes.take_greedily(live, repeats, MOST_OBJECTS)
   objects = Objects(boxes.boxes[kept], names[kept] + 1, scores[kept], mask)
-  embeddings = boxes.embeddings[kept] - tables.embedding_mean
-  return Found(objects, embeddings * embeddings.shape[1] ** 0.5, logits[kept])
+  embeddings = standardised_embeddings(tables, boxes.embeddings[kept])
+  return Found(objects, embeddings, logits[kept])
+
+
+def standardised_embeddings(tables: Tables, embeddings: Array) -> Array:
+  """Centres [N, D] unit vectors, and scales them to about unit variance."""
+  return (embeddings - tables.embedding_mean) * embeddings.shape[1] ** 0.5
 
 
 def as_detected(boxes: Array, embeddings: Array, mask: Array) -> Detected:

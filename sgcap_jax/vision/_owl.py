@@ -64,8 +64,8 @@ class OwlBoxes(NamedTuple):
     """Keeps one square image's `KEPT` likeliest boxes, best first, and clips them.
 
     No query is known yet, so a box is ranked by its logit for a typical cosine. With
-    fewer patches along a side than the `trained_side`, the box head gives boxes that are
-    too large, and too far right and down. That is corrected here.
+    fewer patches along a side than the `trained_side`, the box head gives boxes that
+    are too large, and too far right and down. That is corrected here.
     """
     order = jnp.argsort(-(_TYPICAL_COSINE + self.shifts) * self.scales)[:KEPT]
     boxes, side = self.boxes[order], math.isqrt(len(self.boxes))

@@ -143,6 +143,12 @@ def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
     assert "cublas" in (tmp_path / f"{name}.hlo").read_text()
 
 
+@pytest.mark.usefixtures("slow", "downloads")
+def test_owl_vit_fits_in_16_gb_of_an_h100():
+  (detector,) = compile_stages_for_h100("--only=detector").values()
+  assert detector["fits"] and detector["launches"] > 50
+
+
 @pytest.mark.usefixtures("slow")
 @runs.exhaustive
 def test_eight_h100s_reduce_each_gradient_once():

@@ -155,6 +155,27 @@ def test_real_detr_on_real_photographs(downloads, real_photos):
   assert vision.detr_classes(DETR) == names
 
 
+def test_real_owl_vit_on_real_photographs(downloads, real_photos):
+  name = "google/owlvit-base-patch32"
+  texts = [
+    f"a photo of a {x}" for x in ("person", "toilet", "kitchen", "bicycle", "cat")
+  ]
+  model = transformers.OwlViTForObjectDetection.from_pretrained(name).eval()
+  processor = transformers.OwlViTProcessor.from_pretrained(name, backend="pil")
+  owl, queries = vision.load_owl(name), vision.owl_queries(texts, name)
+  for image in map(photos.load, real_photos[:3]):
+    expected = model(**processor(text=[texts], images=image, return_tensors="pt"))
+    found = jax.jit(vision.Owl.__call__)(owl, owl.resize(image, 768))
+    boxes = torchvision.ops.box_convert(expected.pred_boxes[0], "cxcywh", "xyxy")
+    assert_close("boxes", found.boxes, boxes)
+    likeliest = expected.logits[0].max(1).values.topk(20).indices
+    assert_close(
+      "logits", found.logits(queries)[likeliest.numpy()], expected.logits[0, likeliest]
+    )
+    probabilities = jax.nn.sigmoid(found.logits(queries))
+    np.testing.assert_allclose(probabilities, expected.logits[0].sigmoid(), atol=1e-3)
+
+
 def test_roi_align_and_nms_are_torchvisions():
   rng = np.random.default_rng(0)
   features = rng.standard_normal((9, 13, 5), np.float32)

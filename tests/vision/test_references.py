@@ -87,6 +87,25 @@ def test_vision_transformers(tmp_path, kind):
     assert_agrees(f"{kind}.{height}.pooled", maps.pooled)
 
 
+def assert_owl_agrees(name, weights, side):
+  boxes = jax.jit(vision.Owl.__call__)(
+    vision.load_owl(weights), networks.pixels(side, side)[0]
+  )
+  assert_agrees(
+    f"{name}.logits", boxes.logits(vision.owl_queries(networks.OWL_TEXTS, weights))
+  )
+  assert_agrees(f"{name}.boxes", boxes.boxes)
+
+
+@pytest.mark.parametrize("side", [64, 96])
+def test_owl_vit(tmp_path, side):
+  assert_owl_agrees(f"owl.{side}", networks.write_owl(tmp_path), side)
+
+
+def test_the_published_owl_vit(downloads):
+  assert_owl_agrees("owl.real", "google/owlvit-base-patch32", 768)
+
+
 def test_roi_align_iou_and_nms():
   features, boxes, scores = networks.boxes_on_a_map()
   assert_agrees("roi_align", jax.jit(lambda: vision.roi_align(features, boxes, 7))())

@@ -21,7 +21,7 @@ class Catalogue:
   options: dict[str, Any]  # `dtype`, `skip_padding` and `unroll`
   peer: Callable[[str], Peer | None]  # by the name of its model
   folder: Path  # for stores
-  with_transformers: bool = False  # as the peer of `vit_N`
+  with_transformers: bool = False  # as the peer of `vit_N` and `owl_N`
 
   def __getitem__(self, name: str) -> Workload:
     if name in graphs.CAPTIONERS:
@@ -45,6 +45,7 @@ class Catalogue:
       "parser": graphs.parser,
       "grid": lambda: extraction.grid(number),
       "vit": lambda: extraction.vit(number, self.with_transformers),
+      "owl": lambda: extraction.owl(number, self.with_transformers),
       "detr": lambda: extraction.detections(number, self.sizes.regions),
     }
     return makers[kind]()

@@ -1,4 +1,4 @@
-"""From pixels to regions, in float32. Random weights spare a download."""
+"""From pixels to regions, in float32. But for OWL-ViT's, the weights are random."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import flops, siglip, timing
+from benchmarks import flops, timing, torch_vision
 from sgcap_jax import vision
 
 _COCO_CLASSES = 91
@@ -28,13 +28,25 @@ def vit(side: int, with_transformers: bool) -> timing.Workload:
   network = vision.ViT(trained_side=side // 16)
   backbone = vision.Backbone(network, _weights(network))
   work = _workload(vision.grid_regions, backbone, side)
-  if not with_transformers:
-    return work
+  return _beside_transformers(work, "siglip", side) if with_transformers else work
+
+
+def owl(side: int, with_transformers: bool) -> timing.Workload:
+  """OWL-ViT's image tower and heads, with its published weights."""
+  work = _workload(vision.Owl.__call__, vision.load_owl(), side)
+  return _beside_transformers(work, "owl", side) if with_transformers else work
+
+
+def _beside_transformers(
+  work: timing.Workload, name: str, side: int
+) -> timing.Workload:
   pool = futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
   device = "cpu" if jax.default_backend() == "cpu" else "cuda"
 
   def theirs() -> tuple[float, None]:
-    return pool.submit(siglip.seconds, side, work.items, device).result(), None
+    return pool.submit(
+      torch_vision.seconds, name, side, work.items, device
+    ).result(), None
 
   return dataclasses.replace(work, peer=theirs)
 

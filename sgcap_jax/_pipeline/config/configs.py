@@ -25,6 +25,7 @@ from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
+from sgcap_jax.vision import _owl
 
 # Older releases saved a `data.version` of 1 or 2 in place of these image settings.
 _PIXELS: dict[object, dict[str, object]] = {
@@ -266,6 +267,13 @@ def pins(key: str, value: object, name: object) -> bool:
 def is_default_detector(name: str) -> bool:
   """Tells whether `name` is the default of `detector.weights`, at any revision."""
   return name.partition("@")[0] == defaults.captioning().detector.weights
+
+
+def names_owl(name: str) -> bool:
+  """Tells whether `detector.weights` is an OWL-ViT. A known name needs no download."""
+  if name.partition("@")[0] == _owl.PUBLISHED:
+    return True
+  return not is_default_detector(name) and _owl.is_owl(name, "detector.weights")
 
 
 def changes(old: ConfigDict, new: ConfigDict, harmless: Effect) -> list[str]:

@@ -79,7 +79,7 @@ class Describer:
   def request(
     self, seen: Perceived, given: GivenGraph | None, focus: np.ndarray | None
   ) -> Request:
-    """Combines a photograph with any graph and focus. Raises if the model cannot read it.
+    """Combines a photograph with any graph and focus. Raises if they are unreadable.
 
     A model that was trained to obey is not shown the regions under an edited graph. If
     there is no focus, the edit becomes one, which the search does not force.
@@ -137,7 +137,7 @@ class Describer:
   def _describe(
     self, requests: Sequence[Request], count: int | None, seed: int, index: np.ndarray
   ) -> list[Description]:
-    """Captions requests that differ only in their photographs and their focuses' words."""
+    """Captions requests of one kind, whose focuses have one shape."""
     photos, first = [x.seen for x in requests], requests[0]
     batch, rows = self._batch(photos, index)
     steering: Fields = {}

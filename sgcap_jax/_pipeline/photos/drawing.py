@@ -78,9 +78,9 @@ def draw(
 ) -> Image.Image:
   """Draws the photograph with its boxes, its scene graph and any caption.
 
-  It shows the seven best triples, and eight objects at most. A phrase of the caption has
-  the colour of its box. Any thread may call it, and it changes
-  none of Matplotlib's settings.
+  It shows the seven best triples, and eight objects at most. A phrase of the caption
+  has the colour of its box. Any thread may call it, and it changes none of Matplotlib's
+  settings.
 
   Args:
     photo: the photograph, in any form that a captioner takes. It may be downscaled.

@@ -1,4 +1,4 @@
-"""Reads the file of `caption --graphs`: the lines that `parse` printed, perhaps edited."""
+"""Reads the file of `caption --graphs`: what `parse` printed, perhaps edited."""
 
 import collections
 import json
@@ -27,8 +27,8 @@ class GivenLine(NamedTuple):
 def read(file: Path, photos: Sequence[Path] = ()) -> list[GivenLine]:
   """Lists what to caption: every graph in `file`, or else the graphs of `photos`.
 
-  A graph belongs to the photograph that its `file` names. If that is not among `photos`,
-  it belongs to the only one of them with that base name.
+  A graph belongs to the photograph that its `file` names. If there is no such file,
+  it belongs to the only one of `photos` with that base name.
   """
   lines = [
     GivenLine(Path(fields.field(graph, "file", str, where)).expanduser(), graph, where)

@@ -122,13 +122,10 @@ def _learned_source(config: ConfigDict) -> str:
 
   They are grounded, unless the run has imported features or a DETR for its regions.
   """
-  has_detr = config.regions.source == "detr" and not _names_owl(config)
+  has_detr = config.regions.source == "detr" and not configs.names_owl(
+    config.detector.weights
+  )
   return "captions" if has_detr or config.regions.source == "files" else "grounded"
-
-
-def _names_owl(config: ConfigDict) -> bool:
-  name = config.detector.weights
-  return not configs.is_default_detector(name) and _owl.is_owl(name, "detector.weights")
 
 
 def _fit_to_graph_source(config: ConfigDict) -> None:
@@ -143,9 +140,9 @@ def _fit_to_graph_source(config: ConfigDict) -> None:
       )
     detector.weights = _owl.PUBLISHED
   if detector.image_size is None:
-    detector.image_size = (_OWL_SIZES if _names_owl(config) else _DETR_SIZES)[
-      detector.quick
-    ]
+    detector.image_size = (
+      _OWL_SIZES if configs.names_owl(config.detector.weights) else _DETR_SIZES
+    )[detector.quick]
   if detector.threshold is None:
     detector.threshold = _SURE if sources.grounds_graphs else _LIKELY
   if config.train.graph_only is None:

@@ -1,4 +1,4 @@
-"""Makes scene graphs with boxes, by networks that learned from the training captions."""
+"""Makes scene graphs with boxes, by networks that learned from captions."""
 
 import functools
 import itertools

@@ -20,8 +20,8 @@ from sgcap_jax.metrics import _chair
 from sgcap_jax.vision import Owl, OwlBoxes, PerImage, _owl
 
 _DUPLICATE_IOU = 0.5
-# OWL-ViT gives a clear object a probability of about 0.15, where DETR gives nearly 1. Its
-# logits are rescaled, so that one `detector.threshold` suits both.
+# OWL-ViT gives a clear object a probability of about 0.15, where DETR gives nearly 1.
+# Its logits are rescaled, so that one `detector.threshold` suits both.
 _GAIN, _SHIFT = 2.0, 4.0
 
 

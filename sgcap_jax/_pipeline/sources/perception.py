@@ -30,7 +30,6 @@ from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Graph, Record, graph_from_record
 from sgcap_jax.data._store import digests
-from sgcap_jax.vision import _owl
 
 Bytes = bytes | bytearray | memoryview
 Photo = str | os.PathLike[str] | Bytes | BinaryIO | Image.Image | np.ndarray | jax.Array
@@ -122,8 +121,7 @@ class Perception:
   def detector(self) -> regions.Detector | OwlDetector:
     """The one detector of labelled objects that the regions and the graphs share."""
     settings, count = self.settings.detector, self.settings.regions.count
-    name = settings.weights
-    if configs.is_default_detector(name) or not _owl.is_owl(name, regions.DETECTOR_KEY):
+    if not configs.names_owl(settings.weights):
       return regions.Detector(settings, count, self.cache_dir)
     parser = self.parser if self.settings.parses_relations else None
     return OwlDetector(self.boxes, count, parser)

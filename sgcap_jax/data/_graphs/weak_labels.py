@@ -94,7 +94,7 @@ def are_countable(images: Sequence[Shares], nouns: Sequence[str]) -> np.ndarray:
 
 
 def predicate_odds(images: Iterable[Shares], words: Words) -> np.ndarray:
-  """Returns [2, Q, P]: log P(predicate | noun) / P(predicate), as subject and object."""
+  """Returns [2, Q, P]: log P(predicate | noun) / P(predicate), for either role."""
   nouns, predicates = positions(words.nouns), positions(words.predicates)
   counts = np.zeros((2, len(nouns), len(predicates)), np.float32)
   for parts in (x for image in images for x in image if len(x) == 3):
