@@ -13,13 +13,22 @@ import runs
 
 from sgcap_jax import UserError, experiment, inference, main
 from sgcap_jax._pipeline.photos import edits
-from sgcap_jax._pipeline.prepare import resolve
+from sgcap_jax._pipeline.prepare import fit_grounder, resolve
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.sources.owl_boxes import OwlPass
 from sgcap_jax.data import Graph
 
 OWL = "google/owlvit-base-patch32"
 DETR = "facebook/detr-resnet-50"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_steps():
+  """A random detector has little to teach. `test_grounder.py` tests what is learned."""
+  with pytest.MonkeyPatch.context() as patch:
+    for name in ("_MENTIONS", "_ATTRIBUTES", "_RELATIONS"):
+      patch.setattr(fit_grounder, name, fit_grounder._Recipe(4, 1, 3, 1e-3, 0))
+    yield
 
 
 @pytest.fixture(scope="module")
@@ -40,17 +49,20 @@ def grounded(tmp_path_factory, owl, lengthy):
     own_photos.CHEAP | owl | {"graphs.source": "auto", "model.encoder.hidden": 8}
   )
   settings |= {
-    "train.graph_only": 0.4,
+    "train.graph_only": 0.2,
+    "graphs.max_relations": 2,
+    "vectors.width": 8,
+    "model.dropout": 0.1,
     "data.dir": top / "data",
     "graphs.max_objects": 4,
   }
   assert main.main(own_photos.command(top / "photos", top / "run", settings)) == 0
-  red = next(path for path, text in captions.items() if "red" in text)
+  green = next(path for path, text in captions.items() if "green" in text)
   return types.SimpleNamespace(
     top=top,
     workdir=top / "run",
     settings=settings,
-    red=red,
+    green=green,
     captioner=inference.load(top / "run"),
   )
 
@@ -60,27 +72,27 @@ def test_graphs_have_boxes_and_captions_are_tied_to_them(grounded):
   graph = {
     "objects": [
       {"label": "table", "box": [0, 30, 48, 48]},
-      {"label": "disc", "attributes": ["green"], "box": [3, 3, 44, 44]},
+      {"label": "disc", "attributes": ["blue"], "box": [3, 3, 44, 44]},
     ]
   }
-  described = grounded.captioner(grounded.red, graph=graph)
+  described = grounded.captioner(grounded.green, graph=graph)
   assert described.grounding == [
-    {"words": "a green disc", "object": 1},
+    {"words": "a blue disc", "object": 1},
     {"words": "a table", "object": 0},
   ]
-  drawing = inference.draw_svg(grounded.red, described)
-  assert 'fill="#2b8a3e"' in next(
-    x for x in drawing.splitlines() if ">a green disc<" in x
+  drawing = inference.draw_svg(grounded.green, described)
+  assert 'fill="#1864ab"' in next(
+    x for x in drawing.splitlines() if ">a blue disc<" in x
   )
-  objects = grounded.captioner(grounded.red).objects
+  objects = grounded.captioner(grounded.green).objects
   assert objects and {x["label"] for x in objects} <= {"disc", "table"}
   assert all(0 <= side <= 48 for x in objects for side in x["box"])
 
 
 def test_an_edit_wins_against_the_pixels_and_no_edit_changes_nothing(grounded):
-  seen = grounded.captioner.perceive(grounded.red)
+  seen = grounded.captioner.perceive(grounded.green)
   plain = grounded.captioner(seen, count=2)
-  assert plain.caption == "a red disc lies on a table"
+  assert plain.caption == "a green disc lies on a table"
   assert grounded.captioner(seen, graph=plain, count=2) == plain
   for colour in ("blue", "yellow"):
     graph = {
@@ -95,8 +107,11 @@ def test_an_edit_wins_against_the_pixels_and_no_edit_changes_nothing(grounded):
 
 
 def test_the_command_takes_back_what_parse_printed(grounded, sgcap, tmp_path):
-  workdir, other = f"--workdir={grounded.workdir}", grounded.red.with_name("shot1.png")
-  line = sgcap("parse", workdir, grounded.red)
+  workdir, other = (
+    f"--workdir={grounded.workdir}",
+    grounded.green.with_name("shot1.png"),
+  )
+  line = sgcap("parse", workdir, grounded.green)
   blue = {**line, "objects": [{"label": "disc", "attributes": ["blue"]}], "triples": []}
   unknown = {**blue, "objects": ["zebra"]}
   text = f"{json.dumps(line)}\r\n{json.dumps(blue, indent=1)}\n\n{json.dumps(unknown)}"
@@ -107,9 +122,12 @@ def test_the_command_takes_back_what_parse_printed(grounded, sgcap, tmp_path):
     lines = map(json.loads, sgcap.out.splitlines())
     return [x.get("caption", "").split()[1:2] or x["error"] for x in lines]
 
-  red, edited, error = printed()
-  assert (red, edited) == (["red"], ["blue"]) and "line 16: graph has 'zebra'" in error
-  assert "has no graph of this photograph" in printed(other, grounded.red)[0]
+  green, edited, error = printed()
+  assert (green, edited) == (
+    ["green"],
+    ["blue"],
+  ) and "line 16: graph has 'zebra'" in error
+  assert "has no graph of this photograph" in printed(other, grounded.green)[0]
   file.write_text(text[:-5])
   assert "line 16 is not JSON" in sgcap(
     "caption", workdir, f"--graphs={file}", fails=True
@@ -161,7 +179,7 @@ def test_an_export_captions_alike_and_holds_no_image(grounded, tmp_path, owl):
   exported = inference.load(
     tmp_path / "model", {"detector.weights": owl["detector.weights"]}
   )
-  assert exported(grounded.red) == grounded.captioner(grounded.red)
+  assert exported(grounded.green) == grounded.captioner(grounded.green)
   grounder, images = (
     model_in(tmp_path / "model").grounder(),
     len(experiment.open(grounded.workdir).dataset("train")),

@@ -16,6 +16,7 @@ from sgcap_jax.data._records import Graph
 _MOST_NOUNS, _MOST_ATTRIBUTES, _MOST_PREDICATES = 600, 48, 64
 _FEW_IMAGES = 50  # From this many images on, a word must be said of two of them.
 _LEAST_PLURAL_SHARE = 0.04  # A noun that is plural less often names stuff, like "snow".
+_USUAL_PLURAL_SHARE = 0.1  # Of all the nouns in COCO's captions, twice as many are.
 _MATCH_MARGIN = 1.0  # A noun fits a box within this many logits of the box's own name.
 _LEAST_SYNONYM_SHARE = 0.1
 _SMOOTHING = 5  # A noun's predicates are counted with so many more of the usual ones.
@@ -89,8 +90,10 @@ def are_countable(images: Sequence[Shares], nouns: Sequence[str]) -> np.ndarray:
     said.update(x[0] for x in image if len(x) == 1)
     pairs = (x for x in image if len(x) == 2)
     plural.update({noun for noun, x in pairs if x == "several" or x.isdecimal()})
+  # Captions that seldom have any plural tell nothing of what is stuff.
+  least = _LEAST_PLURAL_SHARE * (plural.total() >= _USUAL_PLURAL_SHARE * said.total())
   # Adding one keeps a rare noun countable, since little is known of it.
-  return np.array([plural[x] + 1 >= _LEAST_PLURAL_SHARE * said[x] for x in nouns])
+  return np.array([plural[x] + 1 >= least * said[x] for x in nouns])
 
 
 def predicate_odds(images: Iterable[Shares], words: Words) -> np.ndarray:
