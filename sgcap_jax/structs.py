@@ -102,9 +102,7 @@ class Detected:
   boxes: Array  # [K, 4]
   embeddings: Array  # [K, D] of about unit variance
   objectness: Array  # [K] the logit that the box holds an object
-  class_logits: Array | None = (
-    None  # [K, classes - 1] the detector's, without background
-  )
+  class_logits: Array | None = None  # [K, classes - 1] without the background
 
 
 @struct.dataclass

@@ -47,7 +47,8 @@ _KEPT = {
   "graph_index.safetensors": "A feature vector of each of up to 32,768 training "
   "images, with all the objects, attributes and triples that its captions state",
   "grounder.safetensors": "The commonest nouns, attributes and predicates of the "
-  "training captions, and the weights that find them. It has nothing of any one image",
+  "training captions, and the weights that find them. It has no image's own features "
+  "or tuples, though with few images a word may come from just one",
   "document_frequencies.safetensors": "Each run of one to four words that the captions "
   "of two or more training images share, and its count",
   "trained_on.json": "Short hashes of the training photographs and of their names and "

@@ -176,10 +176,8 @@ class Checkpoints:
     return self._notes(step)
 
   def _notes(self, step: int) -> _Notes:
-    with self._reading(step) as (
-      _,
-      path,
-    ):  # This is 300 times as fast as `orbax.metadata`.
+    # `orbax.metadata` would also open every array, which takes 300 times as long.
+    with self._reading(step) as (_, path):
       return _Notes(**ocp.metadata.get_step_metadata(path).custom_metadata)
 
   @contextlib.contextmanager

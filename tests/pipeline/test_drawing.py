@@ -86,3 +86,16 @@ def test_threads_neither_change_nor_follow_the_settings_of_matplotlib(monkeypatc
         pool.submit(x, PHOTO, graph) for x in (inference.draw, inference.draw_svg) * 2
       ]
   assert tuple(job.result() for job in jobs) == expected * 2 and not changed
+
+
+def test_each_phrase_has_the_colour_of_its_own_boxes():
+  objects = [{"label": x, "box": [0, 0, 9, 9]} for x in ("man", "man", "dog", "dog")]
+  words = ["a man", "a man", "dogs", "dogs"]
+  grounding = [{"words": x, "object": i} for i, x in enumerate(words)]
+  shown = drawing._select(objects, [], grounding)
+  first, second, third, fourth = shown.colours
+  assert len({first, second, third}) == 3 and third == fourth
+  colours = drawing._word_colours(
+    ["a", "man", "and", "a", "man", "with", "dogs"], shown.phrases
+  )
+  assert colours == [first, first, drawing._INK, second, second, drawing._INK, third]

@@ -102,6 +102,7 @@ def test_an_edit_wins_against_the_pixels_and_no_edit_changes_nothing(grounded):
       grounded.captioner(seen, graph=graph).caption
       == f"a {colour} disc lies on a table"
     )
+  assert grounded.captioner(seen, graph={"objects": []}).caption == plain.caption
   with pytest.raises(UserError, match="'zebra', which this run does not know"):
     grounded.captioner(seen, graph={"objects": ["zebra"]})
 
@@ -198,6 +199,22 @@ def test_fine_tuning_on_the_same_things_keeps_the_grounder(grounded, tmp_path):
   prepared = experiment.prepare("custom.py", settings | {"data.dir": tmp_path / "data"})
   assert prepared.summary()["train"]["images"]
   assert not (tmp_path / "data" / "sgcap_grounders").exists()
+
+
+def test_fine_tuning_on_other_graphs_does_not_inherit_the_detector(grounded):
+  settings = {"train.init_from": grounded.workdir, "graphs.source": "spatial"}
+  config = resolve.without_data(experiment.load_config("custom.py", settings))
+  assert (config.detector.weights, config.detector.image_size) == (DETR, 320)
+  assert (config.detector.threshold, config.train.graph_only) == (0.5, 0)
+
+
+def test_data_without_training_images_get_graphs(grounded, tmp_path):
+  for number, split in enumerate(("val", "test")):
+    own_photos.write(tmp_path / "new" / split, count=3, first=40 + 10 * number)
+  scores = experiment.evaluate(
+    grounded.workdir, "test", {"data.root": tmp_path / "new"}
+  )
+  assert scores["images"] == 3 and "objects" in scores["graph_tuples"]
 
 
 def test_the_tool_that_measures_obedience_judges_captions():

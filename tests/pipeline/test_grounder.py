@@ -76,7 +76,7 @@ def grounder(lengthy):
   examples = fit_grounder.TrainingImages(
     stated, np.arange(IMAGES) % 3, wholes, images.__getitem__
   )
-  return fit_grounder.fit(examples, embed, 0.75, {}, "")
+  return fit_grounder.fit(examples, embed, 0.75, {})
 
 
 def graph_of(grounder, *objects, fold=None):
@@ -161,4 +161,4 @@ def test_a_stated_triple_goes_to_the_pair_that_touches():
 def test_captions_without_nouns_are_refused():
   examples = fit_grounder.TrainingImages([{}], np.zeros(1), np.zeros((1, 4)), None)
   with pytest.raises(UserError, match="name no object"):
-    fit_grounder.fit(examples, embed, 0.5, {}, "")
+    fit_grounder.fit(examples, embed, 0.5, {})

@@ -217,7 +217,7 @@ class Sources:
 
   @property
   def detects_regions(self) -> bool:
-    """Whether the region features come from the DETR detector."""
+    """Whether the region features come from the detector, DETR or OWL-ViT."""
     return self.regions.source == "detr"
 
   @property
@@ -265,7 +265,7 @@ class Sources:
     return self.parses_relations or self.needs_parser_boxes
 
   def detects_objects(self, parser_reads_pixels: bool) -> bool:
-    """Whether the scene graphs' objects are detected by DETR."""
+    """Whether the scene graphs' objects come from the detector."""
     is_detr = {"auto": not parser_reads_pixels, "detr": True, "parser": False}
     return self.computes_graphs and is_detr[self.graphs.objects]
 

@@ -49,7 +49,8 @@ def key_of(config: ConfigDict, corpus: Corpus) -> str:
   """Hashes the settings, code and data that determine a parser's weights."""
   settings = configs.flatten(config.to_dict())
   keys = schema.lacking(schema.Effect.RESUMABLE, settings, "parsing")
-  deciding = {key: settings[key] for key in keys}
+  unused = () if config.detector.weights else ("detector.",)
+  deciding = {key: settings[key] for key in keys if not key.startswith(unused)}
   deciding |= own_code.hashes(trust.targets(config))
   return digests.of_value([deciding, [r.key for r in corpus.fingerprints.values()]])
 

@@ -29,7 +29,8 @@ This run needs a scene-graph parser. Add one of:
   --config.graphs.root=FOLDER      annotated graphs to train one on, in the files of
 {textwrap.indent(annotations.CHOICES, "    ")}
 Or do without, if regions.source is detr, grid or files:
-  --config.graphs.source=captions  graphs learned from English training captions
+  --config.graphs.source=grounded  graphs with boxes, learned from English captions
+  --config.graphs.source=captions  graphs without boxes, from similar images' captions
   --config.graphs.source=spatial   relations from the geometry of detected boxes
   --config.graphs.source=files     graphs that you have, named by graphs.files
   --config.graphs.source=none      no graphs"""

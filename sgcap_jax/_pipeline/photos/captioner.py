@@ -93,7 +93,8 @@ class Describer:
     graph = descriptions.read_graph(given, seen.size)
     if any(graph.attributes) and not self._sources.graphs.attributes:
       raise UserError("This run was trained without graphs.attributes: it reads none.")
-    obeys = self._model.obeys_graphs and not edits.says_the_same(graph, seen.graph)
+    is_edit = bool(graph.labels) and not edits.says_the_same(graph, seen.graph)
+    obeys = is_edit and self._model.obeys_graphs
     request = Request(dataclasses.replace(seen, graph=graph), focus, obeys)
     # Accept labels from the predicted graph too, even if they are out of vocabulary.
     known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}

@@ -27,6 +27,7 @@ from sgcap_jax._pipeline.photos.descriptions import (
 )
 from sgcap_jax._pipeline.sources.perception import Photo, load_photo
 from sgcap_jax._runtime.terminal import escaped
+from sgcap_jax._text import english
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Json
 
@@ -214,10 +215,12 @@ def _select(objects: Entries, triples: Entries, grounding: Entries) -> _Shown:
   ]
   colours, phrases = _colours(chosen), []
   for words, entries in itertools.groupby(grounding, lambda x: x["words"]):
-    first, *others = (order.index(x["object"]) for x in entries)
-    for other in others:  # The objects of a plural share its colour.
-      colours[other] = colours[first]
-    phrases.append((words, colours[first]))
+    positions = [order.index(x["object"]) for x in entries]
+    if english.is_plural(words.rpartition(" ")[2]):  # Its objects share its colour.
+      for position in positions:
+        colours[position] = colours[positions[0]]
+      positions = positions[:1]
+    phrases += [(words, colours[position]) for position in positions]
   return _Shown(chosen, names, colours, renumbered, phrases)
 
 

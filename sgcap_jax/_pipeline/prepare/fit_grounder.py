@@ -79,7 +79,6 @@ def fit(
   embed: Callable[[Sequence[str]], np.ndarray],
   threshold: float,
   settings: Record,
-  captions_hash: str,
 ) -> Grounder:
   """Trains a grounder on one device: first the names, then attributes and relations.
 
@@ -87,8 +86,7 @@ def fit(
     images: the training images.
     embed: gives the detector's queries for a list of labels.
     threshold: the least score of an object.
-    settings: the detector's, which the grounder records, as it does `captions_hash`.
-    captions_hash: tells these captions from others.
+    settings: those of the vision networks, which the grounder records.
   """
   words = Words.count(images.stated)
   if not words.nouns:
@@ -122,7 +120,7 @@ def fit(
   params["relations"] = labelled.fit_relations(images.stated)
   vocabulary = words.nouns, words.attributes, words.predicates
   synonyms = weak_labels.synonyms(matched)
-  return Grounder(settings, captions_hash, *vocabulary, synonyms, tables, params)
+  return Grounder(settings, *vocabulary, synonyms, tables, params)
 
 
 def _noun_examples(

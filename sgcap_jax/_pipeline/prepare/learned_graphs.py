@@ -32,6 +32,7 @@ from sgcap_jax.data._store.store import Store
 _log = logging.getLogger(__name__)
 # A fine-tuned run keeps its parent's grounder if that knows this share of its nouns.
 _LEAST_KNOWN = 2 / 3
+_NO_IMAGES = "Graphs are learned from training images, and there are none."
 
 
 def fill_grounded(
@@ -56,10 +57,10 @@ def fill_grounded(
   folds = {
     i: int(FOLDS * hashed_fraction(first_of.get(i, i), "fold")) for i in captions
   }
-  captions_hash = digests.of_value(captions)
 
   def train() -> Grounder:
-    ids = list(captions)
+    if not (ids := list(captions)):
+      raise UserError(_NO_IMAGES)
     examples = fit_grounder.TrainingImages(
       [weak_labels.stated(x) for x in captions.values()],
       np.array([folds[i] for i in ids]),
@@ -67,20 +68,17 @@ def fill_grounded(
       lambda position: boxes_from_record(boxes[rows[ids[position]]]),
     )
     threshold, settings = sources.detector.threshold, untrained.input_settings
-    return fit_grounder.fit(
-      examples, untrained.boxes.queries, threshold, settings, captions_hash
-    )
+    return fit_grounder.fit(examples, untrained.boxes.queries, threshold, settings)
 
   features = digests.of_value([boxes.fingerprint.key, regions.fingerprint.key])
   if not (
     grounder := _earlier_grounder(sources, workdir, untrained.input_settings, captions)
   ):
-    deciding = [captions_hash, folds, sources.detector.threshold, fit_grounder.VERSION]
+    deciding = [captions, folds, sources.detector.threshold, fit_grounder.VERSION]
     key = digests.of_value([features, *deciding])
     file = files.data_dir / "sgcap_grounders" / f"{key}.safetensors"
     hosts.on_leader(lambda: Grounder.cache(file, train))
     grounder = Grounder.read(file)
-  folds = folds if grounder.captions_hash == captions_hash else {}
 
   source = GroundedGraphs(sources, untrained.boxes, untrained.backbone, grounder)
   inputs = {
@@ -154,7 +152,8 @@ def fill_retrieved(
   if workdir and workdir.is_started() and (index := workdir.graph_index()):
     workdir.require_inputs(index.settings, network)
   else:
-    captions = _captions_to_learn_from(images)
+    if not (captions := _captions_to_learn_from(images)):
+      raise UserError(_NO_IMAGES)
     _log.info(
       "Finding the objects and relations in %d images' captions.", len(captions)
     )
@@ -186,8 +185,6 @@ def _captions_to_learn_from(images: Mapping[str, Record]) -> dict[str, list[str]
   """Returns the English captions of up to `MOST_IMAGES` training images, by id."""
   ids = [i for i, image in images.items() if image["split"] == "train"]
   ids = sorted(ids, key=lambda i: hashed_fraction(i, "index"))[: retrieval.MOST_IMAGES]
-  if not ids:
-    raise UserError("Graphs are learned from training images, and there are none.")
   kept: dict[str, list[str]] = collections.defaultdict(list)
   others: list[str] = []
   for image_id in ids:
@@ -205,7 +202,7 @@ def _captions_to_learn_from(images: Mapping[str, Record]) -> dict[str, list[str]
 
 
 def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
-  """Groups the ids of related images, which must not retrieve each other's captions.
+  """Groups the ids of related images, which must not learn from each other's captions.
 
   Images are related if they share a `group` value or are near-duplicates.
   """

@@ -24,10 +24,8 @@ _FOCUS = 0.3  # the share of training captions that are paired with a focus phra
 _GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
 # These are each detector's own image size, and the one for `detector.quick`.
 _DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
-_SURE, _LIKELY = (
-  0.75,
-  0.5,
-)  # the least score of an object in grounded graphs, and in others
+# These are the least score of an object in grounded graphs, and in others.
+_SURE, _LIKELY = 0.75, 0.5
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
@@ -120,12 +118,12 @@ def _graph_source(config: ConfigDict, files: Importer, is_english: bool) -> str:
 def _learned_source(config: ConfigDict) -> str:
   """Chooses how graphs are learned from English captions.
 
-  They are grounded, unless the run has imported features or a DETR for its regions.
+  They are grounded, unless the run has imported features, or uses or names a DETR.
   """
-  has_detr = config.regions.source == "detr" and not configs.names_owl(
-    config.detector.weights
-  )
-  return "captions" if has_detr or config.regions.source == "files" else "grounded"
+  name, regions = config.detector.weights, config.regions.source
+  is_free = configs.is_default_detector(name) and regions != "detr"
+  can_ground = regions != "files" and (is_free or configs.names_owl(name))
+  return "grounded" if can_ground else "captions"
 
 
 def _fit_to_graph_source(config: ConfigDict) -> None:

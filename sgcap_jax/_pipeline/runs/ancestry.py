@@ -67,7 +67,9 @@ def inherit_settings(
     run = model_in(storage.absolute(str(parent)))
     if run.config().job != config.job:
       raise UserError(f"train.init_from: {run.path} holds a parser, not a captioner.")
-    config = _inherited(config, run)
+    own, config = config, _inherited(config, run)
+    if settings.get("graphs.source", config.graphs.source) != config.graphs.source:
+      config = _without_fitted_detector(config, own)
     _log.info(
       "The model, its features and its graphs are set as in %s, but for any flags.",
       run.path,
@@ -102,6 +104,17 @@ def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
     keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
     _log.info("The run keeps its train.batch_size of %d.", stored.train.batch_size)
   return configs.with_keys_of(config, stored, keys.__contains__)
+
+
+def _without_fitted_detector(config: ConfigDict, own: ConfigDict) -> ConfigDict:
+  """Takes back `own` values of the keys that a parent fitted to its source of graphs.
+
+  The parent's detector stays if its regions come from it.
+  """
+  keys = ["train.graph_only", "detector.threshold"]
+  if config.regions.source != "detr":
+    keys += ["detector.weights", "detector.image_size"]
+  return configs.with_keys_of(config, own, keys.__contains__)
 
 
 def _inherited(config: ConfigDict, run: Workdir) -> ConfigDict:

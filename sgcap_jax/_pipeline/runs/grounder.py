@@ -26,11 +26,10 @@ _TEXT = "text"  # The array of this name holds the fields that are not arrays, a
 class Grounder:
   """The vocabulary and the networks that turn a detector's boxes into a scene graph.
 
-  It holds weights and word lists, and nothing of any one training image.
+  It holds weights and word lists, but no image's own features or tuples.
 
   Attributes:
     settings: those of the detector and the backbone, whose outputs it learned on.
-    captions_hash: tells the training captions that it learned from.
     nouns: the detector's queries, commonest first, as are the next two lists.
     synonyms: for a noun of the captions, the other labels that its box has had.
     tables: the nouns' and the attributes' embeddings and frequencies.
@@ -38,7 +37,6 @@ class Grounder:
   """
 
   settings: Record
-  captions_hash: str
   nouns: list[str]
   attributes: list[str]
   predicates: list[str]

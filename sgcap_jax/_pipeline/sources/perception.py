@@ -197,8 +197,8 @@ class Perception:
   def extract(self, images: Sequence[Resized]) -> list[Perceived]:
     """Computes each image's region features and scene graph.
 
-    If the run uses no graphs, a graph holds only DETR's objects, or without DETR is
-    empty.
+    If the run uses no graphs, a graph holds only the detector's objects, or without
+    a detector is empty.
     """
     records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
     for source in self.steps:

@@ -20,9 +20,7 @@ class Inputs(NamedTuple):
   # What an earlier step computed for this image, such as the detected objects that a
   # scene graph is built from. It is None if the source needs only the pixels.
   record: Record | None
-  whole: np.ndarray | None = (
-    None  # the whole image's vector, from the source's `context`
-  )
+  whole: np.ndarray | None = None  # the image's vector, from the source's `context`
 
 
 class Source(abc.ABC):
