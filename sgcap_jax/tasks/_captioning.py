@@ -268,7 +268,8 @@ class SelfCritical(CaptionTask):
 
   Where a batch has `focus`, half of the images draw one of their captions. If that has
   a focus, all K samples are given it, and their reward is a fifth of their CIDEr-D
-  against that caption alone. The image's other captions would reward ignoring it.
+  against that caption alone. The image's other captions would reward ignoring it. Only
+  those images stay `graph_only`, since the others' rewards count in full.
 
   Args:
     captioning: the model and how it is run.
@@ -320,6 +321,9 @@ class SelfCritical(CaptionTask):
     dropout_key, sampling_key = jax.random.split(key)
     captioning = self.captioning.with_constants(constants)
     focus, reward = self._focus_and_reward(constants, batch, jax.random.fold_in(key, 2))
+    if focus is not None and batch.graph_only is not None:
+      has_focus = focus.any(axis=(1, 2, 3, 4))
+      batch = dataclasses.replace(batch, graph_only=batch.graph_only & has_focus)
     decoder, encoding = captioning.encode(
       params, None, batch, dropout_key if self._dropout else None
     )

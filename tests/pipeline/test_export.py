@@ -13,6 +13,7 @@ from stand_ins import hub
 from sgcap_jax import UserError, experiment, inference, main
 from sgcap_jax._pipeline import export
 from sgcap_jax._pipeline.photos.captioner import Describer
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs import ancestry, exports
 from sgcap_jax._pipeline.runs.workdir import GRAPH_INDEX
 from sgcap_jax.data._graphs import retrieval
@@ -88,7 +89,8 @@ def test_the_card_has_the_scores_and_accounts_for_each_file(trained, model):
 
 def test_a_local_network_keeps_only_its_name_and_a_needed_path_is_refused(tmp_path):
   settings = {"regions.backbone": tmp_path, "graphs.source": "spatial"}
-  config = export._without_paths(experiment.load_config("coco.py", settings))
+  config = resolve.without_data(experiment.load_config("coco.py", settings))
+  config = export._without_paths(config)
   text = export._card(
     config, [], experiment.Checkpoint("self_critical", 1, 0), {}, None
   )

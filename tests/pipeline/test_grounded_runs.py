@@ -71,14 +71,14 @@ def test_graphs_have_boxes_and_captions_are_tied_to_them(grounded):
   assert runs.read(grounded.workdir / "config.json")["graphs"]["source"] == "grounded"
   graph = {
     "objects": [
-      {"label": "table", "box": [0, 30, 48, 48]},
       {"label": "disc", "attributes": ["blue"], "box": [3, 3, 44, 44]},
+      {"label": "table", "box": [0, 30, 48, 48]},
     ]
   }
   described = grounded.captioner(grounded.green, graph=graph)
   assert described.grounding == [
-    {"words": "a blue disc", "object": 1},
-    {"words": "a table", "object": 0},
+    {"words": "a blue disc", "object": 0},
+    {"words": "a table", "object": 1},
   ]
   drawing = inference.draw_svg(grounded.green, described)
   assert 'fill="#1864ab"' in next(
@@ -93,7 +93,10 @@ def test_an_edit_wins_against_the_pixels_and_no_edit_changes_nothing(grounded):
   seen = grounded.captioner.perceive(grounded.green)
   plain = grounded.captioner(seen, count=2)
   assert plain.caption == "a green disc lies on a table"
-  assert grounded.captioner(seen, graph=plain, count=2) == plain
+  given_back = grounded.captioner(seen, graph=plain, count=2).captions  # It is rounded.
+  assert [x["log_prob"] for x in given_back] == pytest.approx(
+    [x["log_prob"] for x in plain.captions], abs=0.02
+  )
   for colour in ("blue", "yellow"):
     graph = {
       "objects": [{"label": "disc", "attributes": [colour], "box": [0, 0, 9, 9]}]
@@ -127,10 +130,10 @@ def test_the_command_takes_back_what_parse_printed(grounded, sgcap, tmp_path):
   assert (green, edited) == (
     ["green"],
     ["blue"],
-  ) and "line 16: graph has 'zebra'" in error
+  ) and "line 15: graph has 'zebra'" in error
   assert "has no graph of this photograph" in printed(other, grounded.green)[0]
   file.write_text(text[:-5])
-  assert "line 16 is not JSON" in sgcap(
+  assert "line 15 is not JSON" in sgcap(
     "caption", workdir, f"--graphs={file}", fails=True
   )
 

@@ -49,7 +49,8 @@ def subjects(given: Graph, seen: Graph) -> Iterator[Triple]:
   )
   yield from ((name,) for name in new_objects)
   yield from triples
-  yield from ((name,) for name in names)
+  for label, words in zip(given.labels, given.attributes, strict=True):
+    yield (" ".join([*words[:1], label]),)
 
 
 def _new_attributes(given: Graph, seen: Graph, position: int) -> Sequence[str]:

@@ -50,10 +50,11 @@ _FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
 
 def fitted(config: ConfigDict) -> ConfigDict:
   """Infers unset config keys from the training data, except `decode.min_length`."""
-  open_keys = [x for x in configs.open_keys(config) if x != _MIN_LENGTH]
   config = copy.deepcopy(config)
-  if not open_keys:
+  open_keys = [x for x in configs.open_keys(config) if x != _MIN_LENGTH]
+  if config.graphs.source != "auto":
     _fit_to_graph_source(config)
+  if not set(open_keys) & set(configs.open_keys(config)):  # No data need be read.
     return config
   files = Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
@@ -61,7 +62,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
   is_english = retrieval.is_english_enough([image["captions"] for image in images])
   if config.graphs.source == "auto":
     config.graphs.source = _graph_source(config, files, is_english)
-  _fit_to_graph_source(config)
+    _fit_to_graph_source(config)
   if config.train.focus is None:
     reads_focus = config.train.cross_entropy.task.target == _CROSS_ENTROPY
     config.train.focus = _FOCUS if is_english and reads_focus else 0.0

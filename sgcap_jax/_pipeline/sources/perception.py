@@ -164,8 +164,10 @@ class Perception:
     numbered = enumerate(loaded)
     while batch := dict(itertools.islice(numbered, size)):
       readable = {i: x for i, x in batch.items() if isinstance(x, Resized)}
-      seen = self.extract([*readable.values()]) if readable else []
-      results = iter(describe(dict(zip(readable, seen, strict=True))))
+      results: Iterator[T] = iter(())
+      if readable:
+        seen = self.extract([*readable.values()])
+        results = iter(describe(dict(zip(readable, seen, strict=True))))
       yield from (
         next(results) if isinstance(x, Resized) else x for x in batch.values()
       )
