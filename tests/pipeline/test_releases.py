@@ -55,7 +55,9 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
   added = {k: now[k] for k in now.keys() - was.keys() if not k.endswith(HARMLESS)}
   for key in [x for x in added if x.endswith(("warmup_steps", "decode.min_length"))]:
     assert added.pop(key) == 0
-  assert added.pop("graphs.maker.target") == ""
+  assert added.pop("graphs.maker.target") == added.pop("parser.detector.weights") == ""
+  assert added.pop("train.graph_only") == 0
+  del added["detector.quick"], added["parser.detector.image_size"]  # Both are unused.
   if "data.version" in was:
     assert added == {"data.deep_pixels": "extremes", "data.reduce_jpegs": True}
     return
