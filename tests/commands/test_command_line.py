@@ -44,7 +44,7 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
     (["caption", "--workdir=nowhere"], "needs photographs or folders"),
     (["--config=configs/parser.py"], "Set data.root to a folder with one of"),
     (["--config=configs/parser.py:labels,factorizable"], "reads pixels"),
-    (["--config=configs/parser.py:big"], "labels, full, small, scenes"),
+    (["--config=configs/parser.py:big"], "labels, full, small, detector, scenes"),
     (["--config=parser.py", "--config.model.inputs=sound"], "pixels, labels, geometry"),
     (["--config=parser.py", "--config.proposals.sizes=8;16"], "Write positive numbers"),
     ([DEMO, "--config.job=parsing"], "job is not a config key"),
@@ -158,7 +158,8 @@ def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
 def test_every_unset_key_takes_a_flag(name):
   for key, value in configs.flatten(configs.from_file(name).to_dict()).items():
     if value is None:
-      assert configs.override(configs.from_file(name), {key: "1"})[key]
+      value = {"detector.image_size": "64", "train.graph_only": "0.5"}.get(key, "1")
+    assert configs.override(configs.from_file(name), {key: value})[key]
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,10 @@ def test_a_papers_model_takes_the_place_of_ours(row):
   assert config.regions.source == ("none" if regions == "none" else "grid")
   flickr = configs.from_file(f"configs/flickr.py:small,{row.split()[0]}")
   assert flickr.graphs.source == graphs
-  changed = configs.differences(ours, config).keys() - {"train.focus"}
+  changed = configs.differences(ours, config).keys() - {
+    "train.focus",
+    "train.graph_only",
+  }
   assert all(key.startswith("model.") or key.endswith(".source") for key in changed)
 
 

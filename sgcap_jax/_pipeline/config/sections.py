@@ -79,7 +79,6 @@ class DetectorSettings:
   weights: str
   image_size: int
   threshold: float
-  quick: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,7 @@ _PLACES = ("data.root", "data.captions", "regions.files", "graphs.files")
 _NOT_STORED = (
   *_PLACES,
   *("data.dir", "data.download", "data.genome", "data.min_count", "data.max_length"),
-  *("data.count_val_words", "graphs.min_count", "graphs.corrupt.", "detector.quick"),
+  *("data.count_val_words", "graphs.min_count", "graphs.corrupt."),
 )
 _CAPTION_KEYS = (
   *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),

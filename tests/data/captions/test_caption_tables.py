@@ -355,7 +355,7 @@ def test_the_threshold_and_lengths_are_fitted(tmp_path):
   (tmp_path / "captions.csv").write_text("image,caption\n" + "".join(rows))
   config = writers.config_for(tmp_path, {"graphs.source": "auto"}, "custom.py")
   assert (config.data.max_length, config.decode.max_length) == (23, 27)
-  assert config.graphs.source == "captions"
+  assert config.graphs.source == "grounded"
   for words, expected in (20, 1), (60, 5):
     text = "".join(rows).replace("a " * 20, "a " * words)
     (tmp_path / "captions.csv").write_text("image,caption\n" + text)

@@ -255,7 +255,7 @@ def test_other_features_and_other_languages_are_refused(home, sgcap, tmp_path):
 
 @pytest.mark.parametrize(
   ("caption", "source", "focus"),
-  [("A {} disc lies on paper.", "captions", 0.3), ("Круг цвета {}.", "spatial", 0)],
+  [("A {} disc lies on paper.", "grounded", 0.3), ("Круг цвета {}.", "spatial", 0)],
 )
 def test_the_language_decides_what_is_left_open(
   tmp_path, caplog, caption, source, focus
