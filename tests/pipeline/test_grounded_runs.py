@@ -138,6 +138,18 @@ def test_the_command_takes_back_what_parse_printed(grounded, sgcap, tmp_path):
   )
 
 
+def test_training_hides_the_regions_of_a_share_of_the_images_under_a_focus(grounded):
+  run = experiment.open(grounded.workdir)
+  train = run.dataset("train")
+  batches = [train.load(np.arange(len(train)), epoch) for epoch in range(40)]
+  assert np.mean([x.graph_only for x in batches]) == pytest.approx(0.2, abs=0.04)
+  assert all(x.focus[x.graph_only].any(axis=(1, 2, 3, 4)).all() for x in batches)
+  batch = next(x for x in batches if x.graph_only.any())
+  regions, _ = run.captioning.inputs(batch)
+  np.testing.assert_array_equal(regions.features.any(axis=(1, 2)), ~batch.graph_only)
+  assert run.dataset("val").load(np.arange(1)).graph_only is None
+
+
 def graphs_and_grounder(root, settings):
   prepared = experiment.prepare("custom.py", settings | {"data.root": root})
   prepared.export_graphs(file := root.with_suffix(".jsonl"))
