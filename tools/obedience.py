@@ -141,7 +141,7 @@ def measure(run: experiment.Run, split: str, examples: int) -> dict[str, object]
 def _without_last(graph: data.Graph) -> data.Graph:
   """Removes the least sure object, which is about the smallest edit that there is."""
   count = max(len(graph.labels) - 1, 0)
-  kept = (graph.pairs < count).all(axis=1)
+  kept = graph.pairs.max(axis=1) < count
   return data.Graph(
     graph.labels[:count],
     graph.boxes[:count],

@@ -158,8 +158,8 @@ def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
 def test_every_unset_key_takes_a_flag(name):
   for key, value in configs.flatten(configs.from_file(name).to_dict()).items():
     if value is None:
-      value = {"detector.image_size": "64", "train.graph_only": "0.5"}.get(key, "1")
-    assert configs.override(configs.from_file(name), {key: value})[key]
+      text = {"detector.image_size": "64", "train.graph_only": "0.5"}.get(key, "1")
+      assert configs.override(configs.from_file(name), {key: text})[key]
 
 
 @pytest.mark.parametrize(

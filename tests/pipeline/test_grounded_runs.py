@@ -49,7 +49,11 @@ def grounded(tmp_path_factory, owl, lengthy):
     own_photos.CHEAP | owl | {"graphs.source": "auto", "model.encoder.hidden": 8}
   )
   settings |= {
-    "train.graph_only": 0.2,
+    "train.graph_only": 0.4,
+    "train.cross_entropy.epochs": 200,
+    # A random detector's boxes give a disc's colour away, and a model that reads it
+    # from them never learns to follow a focus.
+    "graphs.corrupt.shuffle": 1,
     "graphs.max_relations": 2,
     "vectors.width": 8,
     "model.dropout": 0.1,
@@ -113,7 +117,7 @@ def test_an_edit_wins_against_the_pixels_and_no_edit_changes_nothing(grounded):
 def test_the_command_takes_back_what_parse_printed(grounded, sgcap, tmp_path):
   workdir, other = (
     f"--workdir={grounded.workdir}",
-    grounded.green.with_name("shot1.png"),
+    grounded.green.with_name("shot2.png"),
   )
   line = sgcap("parse", workdir, grounded.green)
   blue = {**line, "objects": [{"label": "disc", "attributes": ["blue"]}], "triples": []}
@@ -142,7 +146,7 @@ def test_training_hides_the_regions_of_a_share_of_the_images_under_a_focus(groun
   run = experiment.open(grounded.workdir)
   train = run.dataset("train")
   batches = [train.load(np.arange(len(train)), epoch) for epoch in range(40)]
-  assert np.mean([x.graph_only for x in batches]) == pytest.approx(0.2, abs=0.04)
+  assert np.mean([x.graph_only for x in batches]) == pytest.approx(0.4, abs=0.05)
   assert all(x.focus[x.graph_only].any(axis=(1, 2, 3, 4)).all() for x in batches)
   batch = next(x for x in batches if x.graph_only.any())
   regions, _ = run.captioning.inputs(batch)

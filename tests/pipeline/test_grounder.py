@@ -70,7 +70,7 @@ def grounder(lengthy):
       f"The {kind} sits on the sofa.",
     ]
     stated.append(
-      weak_labels.stated(captions + ["This is an animal."] * (number % 5 == 0))
+      weak_labels.stated(captions + ["An animal on a sofa."] * (number % 5 == 0))
     )
   wholes = rng.normal(size=(IMAGES, 4)).astype(np.float32)
   examples = fit_grounder.TrainingImages(

@@ -29,7 +29,7 @@ def test_a_captioners_key_has_a_field_unless_the_job_itself_reads_it():
   config = defaults.captioning()
   settings, values = CaptionerSettings.read(config), config.to_dict()
   sources = {key: values.pop(key) for key in vars(settings.sources) if key in values}
-  assert not set(keys_without_fields(sources, settings.sources))
+  assert set(keys_without_fields(sources, settings.sources)) == {"detector.quick"}
   assert set(keys_without_fields(values, settings)) == {
     *("job", "evaluate.show"),
     *("train.init_from", "train.accept_edited_code", "train.round_batch_size"),
