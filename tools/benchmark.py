@@ -24,11 +24,11 @@ DEFAULT = (
   "xe_10,xe_50,scst_10,beam,reward,input,combined,no_graph,parser,grid_224,detr_320"
 )
 _NAME = re.compile(
-  r"(xe|scst|coco_xe|coco_scst|coco_beam|grid|vit|detr|input|resident"
+  r"(xe|scst|coco_xe|coco_scst|coco_beam|grid|vit|owl|detr|input|resident"
   r"|transformer_xe|transformer_scst|transformer_beam)_[1-9]\d*"
   r"|beam|reward|input|resident|combined|no_graph|cascade|hierarchical|parser"
 )
-_ALWAYS_FLOAT32 = ("parser", "grid", "vit", "detr")
+_ALWAYS_FLOAT32 = ("parser", "grid", "vit", "owl", "detr")
 _COLUMNS = (
   *("ms", "per_s", "peer_ms", "ratio", "gflop", "matmul_share", "compile_s", "peak_mb"),
 )
@@ -47,7 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
   )
   add = parser.add_argument
   add("--peer", type=Path, help="a checkout of ruotianluo/ImageCaptioning.pytorch")
-  add("--transformers", action="store_true", help="as the peer of vit_N")
+  add("--transformers", action="store_true", help="as the peer of vit_N and owl_N")
   add("--only", default=DEFAULT, help=f"by default {DEFAULT.replace(',', ', ')}")
   add("--rounds", type=int, default=3, help="of which the median is taken")
   add("--dtype", choices=("float32", "bfloat16"), default="float32")
