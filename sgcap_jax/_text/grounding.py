@@ -15,6 +15,12 @@ class NounPhrase(NamedTuple):
   attributes: list[str]
 
 
+def find_phrase(words: list[str], phrase: list[str], start: int) -> int | None:
+  """Returns where `phrase` first occurs in `words` from `start` on, if it does."""
+  places = range(start, len(words))
+  return next((i for i in places if words[i : i + len(phrase)] == phrase), None)
+
+
 def noun_phrases(caption: str) -> Iterator[NounPhrase]:
   """Yields the noun phrases of a caption that is in lower case, without punctuation."""
   words, start = caption.split(), 0
@@ -22,8 +28,7 @@ def noun_phrases(caption: str) -> Iterator[NounPhrase]:
     noun = phrase.text.split()
     if phrase.kind is not phrases.Kind.NOUN:
       continue
-    places = (i for i in range(start, len(words)) if words[i : i + len(noun)] == noun)
-    if (first := next(places, None)) is None:
+    if (first := find_phrase(words, noun, start)) is None:
       continue
     end = first + len(noun)
     modifiers = {w for x in phrase.attributes for w in _SPELLED.get(x, x).split()}

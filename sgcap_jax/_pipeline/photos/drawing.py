@@ -28,6 +28,7 @@ from sgcap_jax._pipeline.photos.descriptions import (
 from sgcap_jax._pipeline.sources.perception import Photo, load_photo
 from sgcap_jax._runtime.terminal import escaped
 from sgcap_jax._text import english
+from sgcap_jax._text.grounding import find_phrase
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Json
 
@@ -181,10 +182,7 @@ def _word_colours(words: list[str], phrases: Sequence[tuple[str, str]]) -> list[
   colours, start = [_INK] * len(words), 0
   for text, colour in phrases:
     phrase = text.split()
-    places = (
-      i for i in range(start, len(words)) if words[i : i + len(phrase)] == phrase
-    )
-    if (first := next(places, None)) is not None:
+    if (first := find_phrase(words, phrase, start)) is not None:
       start = first + len(phrase)
       colours[first:start] = [colour] * len(phrase)
   return colours

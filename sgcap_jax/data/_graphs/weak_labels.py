@@ -27,6 +27,7 @@ _NOT_LOOKS = {
 }
 # These predicates say why or when, which no pair of boxes shows.
 _NOT_PLACES = {"for", "to", "from", "during", "of", "show", "include", "do", "make"}
+_VAGUE_NOUNS = english.PLACES | english.QUANTITIES
 
 
 def stated(captions: Sequence[str]) -> dict[Tuple, float]:
@@ -43,7 +44,7 @@ def stated(captions: Sequence[str]) -> dict[Tuple, float]:
 
 def _has_box(noun: str) -> bool:
   head = noun.split()[-1]
-  is_vague = head in english.UNBOXABLE or noun in english.PLACES | english.QUANTITIES
+  is_vague = head in english.UNBOXABLE or noun in _VAGUE_NOUNS
   parts_of_speech = english.lemmas(head).keys()
   return not is_vague and (not parts_of_speech or "NOUN" in parts_of_speech)
 
@@ -117,7 +118,7 @@ def positions(words: Sequence[str]) -> dict[str, int]:
 class Matched(NamedTuple):
   """An image's detected objects, with what its captions say of them."""
 
-  graph: Graph  # the objects, and the stated relations with their weights as scores
+  graph: Graph  # the objects, and the relations that the captions state
   objects: dict[str, int]  # the object that each noun of the captions most likely names
   attributes: dict[int, dict[str, float]]  # for those, the share of each attribute
 
@@ -143,7 +144,7 @@ def match(
 
   best = {noun: int(scores.argmax()) for noun, scores in fits.items()}
   attributes: dict[int, dict[str, float]] = {position: {} for position in best.values()}
-  relations: dict[tuple[int, str, int], float] = {}
+  relations: list[tuple[int, str, int]] = []
   closeness = _closeness(objects.boxes)
   for parts, share in sorted(image.items()):
     if not fits.keys() >= {*parts[::2]}:
@@ -154,8 +155,8 @@ def match(
       pairs = fits[parts[0]][:, None] + fits[parts[2]] + closeness
       if np.isfinite(pairs.max()):
         subject, target = divmod(int(pairs.argmax()), len(pairs))
-        relations[subject, parts[1], target] = 1.0
-  graph = Graph.certain(objects.labels, objects.boxes, list(relations))
+        relations.append((subject, parts[1], target))
+  graph = Graph.certain(objects.labels, objects.boxes, list(dict.fromkeys(relations)))
   return Matched(graph, best, attributes)
 
 
