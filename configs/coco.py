@@ -1,7 +1,7 @@
 """The combined captioner on COCO, as `configs/coco.py:SIZE[,MODEL]`.
 
-SIZE is `full` or, for a laptop, `small`. MODEL is `transformer`, or one of the papers'
-captioners, which gets the same features, graphs, width and training.
+SIZE is `full` or, for a laptop, `small`. MODEL is `pretrained`, `transformer`, or one
+of the papers' captioners, which gets the same features, graphs, width and training.
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +16,8 @@ def get_config(preset: str = "full") -> ConfigDict:
   size, _, model = (part.strip() for part in preset.lower().partition(","))
   if size not in ("full", "small"):
     raise UserError(f"The sizes are full and small, not {size!r}.")
+  if model == "pretrained":
+    return _pretrained(size)
   config = defaults.captioning()
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
   config.graphs.update(source="auto", attributes=True)
@@ -41,6 +43,15 @@ def get_config(preset: str = "full") -> ConfigDict:
     _use_the_transformer(config, size)
   elif model not in ("", "combined"):
     _use_a_papers_model(config, model)
+  return config
+
+
+def _pretrained(size: str) -> ConfigDict:
+  config = defaults.pretrained()
+  if size == "full":
+    config.data.max_val_images = None
+    config.detector.quick = False
+    config.train.batch_size, config.evaluate.batch_size = 16, 32
   return config
 
 
@@ -72,7 +83,7 @@ def _use_a_papers_model(config: ConfigDict, variant: str) -> None:
   elif variant in _WANG:
     name, encoder = "CascadeCaptioner", config.model.encoder
   else:
-    known = ", ".join(("combined", "transformer", *_LI, *_WANG))
+    known = ", ".join(("combined", "pretrained", "transformer", *_LI, *_WANG))
     raise UserError(f"There is no model {variant!r}. Choose one of: {known}.")
   config.model = dict(
     target=f"sgcap_jax.models:{name}",

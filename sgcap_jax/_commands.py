@@ -94,7 +94,8 @@ def report(flags: Namespace) -> None:
 def export(flags: Namespace) -> None:
   from sgcap_jax import experiment
 
-  _print_json(experiment.export(flags.workdir, flags.out, checkpoint=flags.checkpoint))
+  options = dict(checkpoint=flags.checkpoint, peft=bool(flags.peft))
+  _print_json(experiment.export(flags.workdir, flags.out, **options))
 
 
 def score(flags: Namespace) -> None:
@@ -126,7 +127,8 @@ def compare(flags: Namespace) -> None:
 def caption(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.photos import graphs_file
-  from sgcap_jax._pipeline.photos.captioner import Request, load_describer
+  from sgcap_jax._pipeline.photos.captioner import Request
+  from sgcap_jax._pipeline.photos.loading import load_describer
 
   startup.cache_compilations()
   files, given = _photographs(flags), None
@@ -160,17 +162,17 @@ def caption(flags: Namespace) -> None:
 
 def parse(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
-  from sgcap_jax._pipeline.model import TrainedModel
   from sgcap_jax._pipeline.photos.descriptions import printed
+  from sgcap_jax._pipeline.photos.loading import load_perception
 
   startup.cache_compilations()
-  model = TrainedModel.load_for_photos(flags.workdir, flags.settings)
-  perception = model.graph_perception(flags.settings)
+  files = _photographs(flags)
+  perception = load_perception(flags.workdir, flags.settings)
 
   def describe(photos: "dict[int, Perceived]") -> list[Line]:
     return [printed(x.graph, x.size, perception.has_boxes) for x in photos.values()]
 
-  _print_each_photograph(flags, _photographs(flags), perception, describe, "graph")
+  _print_each_photograph(flags, files, perception, describe, "graph")
 
 
 def _photographs(flags: Namespace) -> list[Path]:
@@ -194,7 +196,8 @@ def _print_each_photograph(
   from sgcap_jax._pipeline.runs.outputs import Album
 
   startup.advise_on_cards()
-  by = str(storage.absolute(flags.workdir)) + ("" if what == "caption" else f" {what}")
+  by = str(storage.absolute(flags.workdir)) if flags.workdir else "no run"
+  by += "" if what == "caption" else f" {what}"
   album = Album(storage.absolute(flags.draw), files, by) if flags.draw else None
   draw = inference.draw_svg if flags.svg else inference.draw
 

@@ -306,10 +306,16 @@ def submit(
 
 
 def export(
-  workdir: File, out: File, *, checkpoint: str | None = None, trust: Trust = ()
+  workdir: File,
+  out: File,
+  *,
+  checkpoint: str | None = None,
+  peft: bool = False,
+  trust: Trust = (),
 ) -> dict[str, object]:
   """Writes a run's model, with its card, into the new or empty folder `out`.
 
+  With `peft`, a pretrained captioner's adapter is also written for `transformers`.
   Returns the `folder`, its `files` and their `bytes`.
 
   Example:
@@ -319,7 +325,7 @@ def export(
   folder = _workdir(workdir)
   with trusted.trusting(trust), terminal.root_logger_kept():
     model = TrainedModel.load(folder, None, checkpoint)
-    return exporting.write(model, storage.absolute(out))
+    return exporting.write(model, storage.absolute(out), peft)
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> list[str]:

@@ -1,4 +1,4 @@
-"""Captions photographs with a trained run. It imports neither the trainer nor TFDS."""
+"""Captions photographs, with a run or none. It imports neither the trainer nor TFDS."""
 
 import itertools
 import os
@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import overload
 
 from sgcap_jax._pipeline.config.trust import trusting
-from sgcap_jax._pipeline.model import TrainedModel
-from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner, load_describer
+from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner
 from sgcap_jax._pipeline.photos.descriptions import (
   Description,
   Entries,
@@ -15,6 +14,7 @@ from sgcap_jax._pipeline.photos.descriptions import (
   printed,
 )
 from sgcap_jax._pipeline.photos.drawing import draw, draw_svg
+from sgcap_jax._pipeline.photos.loading import load_describer, load_perception
 from sgcap_jax._pipeline.search import Search
 from sgcap_jax._pipeline.sources.perception import Given, Perceived, Perception, is_one
 from sgcap_jax._runtime import terminal
@@ -61,18 +61,20 @@ class PhotoParser:
 
 
 def load(
-  workdir: str | os.PathLike[str],
+  workdir: str | os.PathLike[str] | None = None,
   settings: Mapping[str, object] | None = None,
   *,
   checkpoint: str | None = None,
   ensemble: Sequence[str | os.PathLike[str]] = (),
   trust: str | Iterable[str] = (),
 ) -> PhotoCaptioner:
-  """Loads a run's captioner, which needs none of its data.
+  """Loads a run's captioner, which needs none of its data, or the pretrained one.
 
   Args:
     workdir: the run's folder, an export, or the name of one on Hugging Face, as
-      `OWNER/MODEL[@REVISION]`.
+      `OWNER/MODEL[@REVISION]`. Without one, SmolVLM-256M captions as it was published,
+      and the graph is its caption's, where OWL-ViT finds the objects. The first use
+      downloads those two, 1.1 GB.
     settings: values in place of the run's, such as `{"decode.beam_size": 3}`.
     checkpoint: `STAGE[:best|last|STEP]`; by default the run's best.
     ensemble: other runs or exports to decode with. They need the same features and
@@ -90,16 +92,15 @@ def load(
 
 
 def load_parser(
-  workdir: str | os.PathLike[str],
+  workdir: str | os.PathLike[str] | None = None,
   settings: Mapping[str, object] | None = None,
   *,
   trust: str | Iterable[str] = (),
 ) -> PhotoParser:
-  """Loads a parser of photographs from a parser's or a captioner's run.
+  """Loads a parser of photographs from a parser's or a captioner's run, or from none.
 
   It takes the arguments of `load`. With a parser's run, `settings` are a captioner's
   keys for it, such as `{"graphs.max_relations": 10}`.
   """
   with trusting(trust), terminal.root_logger_kept():
-    model = TrainedModel.load_for_photos(workdir, settings or {})
-    return PhotoParser(model.graph_perception(settings or {}))
+    return PhotoParser(load_perception(workdir, settings or {}))

@@ -39,18 +39,22 @@ _FLAGS = {
   "vectors": "A word2vec or GloVe file, for WMD.",
   "spice_jars": "The folder of SPICE's extra jars, if they are not in the cache.",
   "out": "A new or empty folder.",
+  "peft": "Also write a pretrained captioner's adapter for transformers, in peft/.",
   "distributed": "Join the other hosts of a TPU pod or Slurm job.",
   "coordinator": "HOST:PORT of process 0, to join a job that JAX cannot find.",
   "num_processes": "With --coordinator, the number of processes in the job.",
   "process_id": "With --coordinator, the number of this process, from 0.",
   "dead_after": "Seconds until a silent host or job counts as dead; by default 60.",
 }
-_SWITCHES = ("svg", "distributed")  # These flags take no value.
+_SWITCHES = ("svg", "peft", "distributed")  # These flags take no value.
 _LEAST_VALUES = {"count": 1, "num_processes": 1, "process_id": 0, "dead_after": 2}
 _ADDRESS = ("coordinator", "num_processes", "process_id")
 _HOSTS = ("distributed", *_ADDRESS, "dead_after")
 _SCORING = ("metrics", "tokenizer", "vectors", "spice_jars")
-_ANY_MODEL = "A run's folder, an export, or OWNER/MODEL[@REVISION] on Hugging Face."
+_ANY_MODEL = (
+  "A run's folder, an export, or OWNER/MODEL[@REVISION] on Hugging Face. By default, "
+  "the pretrained captioner and detector, without training."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,17 +96,20 @@ COMMANDS = {
   ),
   "caption": _Command(
     "Captions photographs, or folders of them, as a line of JSON each.",
-    "--workdir=runs/demo photos/ --draw=drawn",
-    ("workdir",),
-    ("focus", "graphs", "count", "draw", "svg", "ensemble", "checkpoint", "trust"),
+    "photos/ --draw=drawn",
+    (),
+    (
+      *("workdir", "focus", "graphs", "count", "draw", "svg"),
+      *("ensemble", "checkpoint", "trust"),
+    ),
     {"workdir": _ANY_MODEL},
     paths="PATH...",
   ),
   "parse": _Command(
     "Gives the scene graphs of photographs, as a line of JSON each.",
-    "--workdir=runs/demo photos/",
-    ("workdir",),
-    ("draw", "svg", "trust"),
+    "photos/",
+    (),
+    ("workdir", "draw", "svg", "trust"),
     {"workdir": _ANY_MODEL},
     paths="PATH...",
   ),
@@ -110,7 +117,7 @@ COMMANDS = {
     "Writes a small folder with a run's model and its card, to share.",
     "--workdir=runs/demo --out=my_model",
     ("workdir", "out"),
-    ("checkpoint", "trust"),
+    ("checkpoint", "peft", "trust"),
     takes_settings=False,
   ),
   "score": _Command(
@@ -162,6 +169,7 @@ usage: sgcap [COMMAND] [FLAGS]
 
 `train` is the default. To begin:
 
+  sgcap caption photo.jpg
   sgcap --config=configs/demo.py --workdir=runs/demo
 
 `sgcap COMMAND --help` gives a command's flags, and `sgcap --version` the version.\
@@ -320,6 +328,8 @@ def _usage_mistake(name: str, flags: argparse.Namespace, unknown: list[str]) -> 
     return "needs two workdirs or two results files"
   if missing := [flag for flag in command.required if not getattr(flags, flag)]:
     return f"needs --{missing[0]}"
+  if name in ("caption", "parse") and flags.workdir == "":
+    return "was given an empty --workdir"
   if flags.settings and not command.takes_settings:
     return f"takes no --config.{min(flags.settings)}"
   return f"takes no {unknown[0].partition('=')[0]}" if unknown else ""

@@ -57,6 +57,7 @@ class SceneGraph:
   attributes: Array | None = None  # [N, A] 0 for none
   attribute_vectors: Array | None = None  # [N, A, W]
   scores: Array | None = None  # [N + E] of the objects, then the relations; None for 1
+  text: Array | None = None  # the tokens that describe it to a pretrained captioner
 
   def with_vectors(self, table: Array) -> "SceneGraph":
     """Returns a copy with its labels' word vectors, from a [labels, W] table."""
@@ -76,7 +77,8 @@ class Batch:
   regions: Regions | None
   graph: SceneGraph | None
   captions: Array  # [B, K, T] words, then EOS unless cut short, then PAD
-  focus: Array | None = None  # [B, K, 3, L, F] each caption's, from `data.FocusWords`
+  # Each caption's focus is [3, L, F] from `data.FocusWords`, or a prompt's tokens.
+  focus: Array | None = None  # [B, K, ...]
   graph_only: Array | None = None  # [B] true where the model is not shown the regions
 
 

@@ -14,9 +14,10 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import metrics
 from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline import peft_files
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.config.sections import Sources, is_pretrained
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs, workdir
@@ -53,6 +54,7 @@ _KEPT = {
   "of two or more training images share, and its count",
   "trained_on.json": "Short hashes of the training photographs and of their names and "
   "captions, so that fine-tuning never scores them as held out",
+  peft_files.FILES[1]: "The same weights",
   "parser/parser.json": "The parser's labels, and the ids, file names and hashes of "
   "the images that it saw or was kept from",
 }
@@ -72,16 +74,27 @@ _KEPT_IF_FINE_TUNED = _KEPT | {
 }
 
 
-def write(model: TrainedModel, out: Path) -> dict[str, object]:
+def write(model: TrainedModel, out: Path, peft: bool = False) -> dict[str, object]:
   """Builds the export in a scratch folder, and then copies it to `out`."""
+  sources = None if model.is_parser else model.settings.sources
+  if sources and sources.is_untrained:
+    raise UserError(
+      f"{model.folder.path} had no training image, so it has nothing to export. "
+      "`sgcap caption` without --workdir runs the same model."
+    )
+  if peft and not (sources and sources.is_pretrained):
+    raise UserError(
+      f"Only a pretrained captioner has an adapter for PEFT, and {model.folder.path} "
+      "holds another model."
+    )
   with tempfile.TemporaryDirectory(prefix="sgcap-export-") as scratch:
-    files = _build(model, Workdir(Path(scratch)))
+    files = _build(model, Workdir(Path(scratch)), peft)
     outputs.deliver(Path(scratch), files, out)
   size = sum((out / name).stat().length for name in files)
   return {"folder": str(out), "files": files, "bytes": size}
 
 
-def _build(model: TrainedModel, target: Workdir) -> list[str]:
+def _build(model: TrainedModel, target: Workdir, peft: bool) -> list[str]:
   """Writes the export's files into `target`, and returns their names.
 
   The JSON file that lists the others is written last, to mark the export as complete.
@@ -122,12 +135,15 @@ def _build(model: TrainedModel, target: Workdir) -> list[str]:
   target.describe(config, Description(fingerprints, seal, "last", code))
   ancestry.save(ancestors, target)
   files = [name for name in exports.FILES if (out / name).exists()]
-  text = _card(config, files, chosen, scores, parser, ancestors)
+  if peft:
+    peft_files.write(config, model.params(), out)
+  others = [*peft_files.FILES] if peft else []
+  text = _card(config, files + others, chosen, scores, parser, ancestors)
   storage.write_text(out / _CARD, text)
   manifest = dict(format_version=exports.FORMAT_VERSION, files=files)
   manifest["checkpoint"] = chosen and chosen._asdict()
   storage.write_json(out / workdir.MANIFEST, manifest)
-  return [*files, _CARD, workdir.MANIFEST]
+  return [*files, *others, _CARD, workdir.MANIFEST]
 
 
 def _without_ancestors_rows(index: GraphIndex, run: Workdir) -> GraphIndex:
@@ -200,9 +216,10 @@ def _card(
   pretrained = _pretrained(config, parser)
   kept = _KEPT_IF_FINE_TUNED if ancestors else _KEPT
   sections = [
-    "\n".join(_metadata(ancestors)),
+    "\n".join(_metadata(config, ancestors)),
     f"# {'An image captioner' if checkpoint else 'A scene-graph parser'}",
     *_usage(config, checkpoint, pretrained),
+    *_adapter_section(config, files),
     "## Intended use",
     "Research, and drafts of descriptions of images like those that it was trained on. "
     "It can name things that are not there, and it repeats the biases of its data, "
@@ -222,17 +239,33 @@ def _card(
   return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _metadata(ancestors: Sequence[Ancestor]) -> Iterator[str]:
+def _metadata(config: ConfigDict, ancestors: Sequence[Ancestor]) -> Iterator[str]:
   """Yields the card's YAML header.
 
   `base_model` names the latest Hugging Face model that this one was fine-tuned from.
   It never names a frozen backbone, since Hugging Face would then list the exported
-  model as a fine-tune of that backbone.
+  model as a fine-tune of that backbone. An adapter names the model that it adapts.
   """
   yield from ("---", "library_name: sgcap_jax", "pipeline_tag: image-to-text")
-  if base := next((x.name for x in ancestors if x.commit), None):
+  if is_pretrained(config) and "@" in config.regions.backbone:
+    yield f"base_model: {json.dumps(config.regions.backbone.partition('@')[0])}"
+    yield "base_model_relation: adapter"
+  elif base := next((x.name for x in ancestors if x.commit), None):
     yield f"base_model: {json.dumps(base)}"
   yield "---"
+
+
+def _adapter_section(config: ConfigDict, files: Sequence[str]) -> Iterator[str]:
+  if is_pretrained(config):
+    yield f"Its weights are a LoRA adapter of {_code(config.regions.backbone)}."
+  if peft_files.FILES[0] in files:
+    yield (
+      f"`{peft_files.FOLDER}/` has that adapter for PEFT. In `transformers`, give the "
+      "processor `do_image_splitting=False`, and after the image this prompt: "
+      f"{_code(config.model.prompt)}."
+    )
+    if config.model.get("own_graph"):
+      yield "It was trained with each photograph's graph after that prompt."
 
 
 def _ancestors_section(ancestors: Sequence[Ancestor]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ from sgcap_jax import defaults
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, Sources
-from sgcap_jax._pipeline.runs import exports, networks
+from sgcap_jax._pipeline.runs import exports, language_model, networks
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
@@ -23,10 +24,12 @@ from sgcap_jax._pipeline.sources.scene_graphs import network_settings
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax._text.vocabulary import UNK, Vocabulary
+from sgcap_jax._text.vocabulary import EOS, PAD, UNK, Vocabulary
+from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.models import Ensemble
 from sgcap_jax.tasks import Captioning
 
+_log = logging.getLogger(__name__)
 Place = str | os.PathLike[str]  # a folder, or the name of a model on Hugging Face
 
 
@@ -71,6 +74,8 @@ class TrainedModel:
     chosen = hosts.on_leader(choose) if on_all_hosts else choose()
     model = cls(folder, model.config, Checkpoint(*chosen), others)
     words = model.members[0].lexicon.words.words  # This refuses an edited file.
+    if others and any(x.settings.sources.is_pretrained for x in model.members):
+      raise UserError("A pretrained captioner cannot be a member of an ensemble.")
     for other in others:
       other.folder.check_same_features(folder.fingerprints())
       if other.lexicon.words.words != words:
@@ -90,7 +95,7 @@ class TrainedModel:
     config = configs.override(config, settings)
     for key in schema.lacking(schema.Effect.CAPTION, settings):
       raise UserError(
-        f"A caption cannot change {key}, only decode, seed, train.dtype, and the "
+        f"A caption cannot change {key}, only decode, seed, the two dtypes, and the "
         "places of the pretrained networks."
       )
     return cls(folder, config)
@@ -135,8 +140,8 @@ class TrainedModel:
 
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
-    """The caption vocabulary, together with its tokeniser."""
-    return Vocabulary(self.lexicon.words.words, self.settings.sources.tokenizer())
+    """The words or the sub-words that the model writes, with their tokeniser."""
+    return language_model.tokens_of(self.settings.sources, self.lexicon.words)
 
   @functools.cached_property
   def parser(self) -> TrainedParser | None:
@@ -183,7 +188,7 @@ class TrainedModel:
   @functools.cached_property
   def takes_focus(self) -> bool:
     return all(
-      member.settings.train.focus and member.captioning().model.can_steer
+      member.settings.takes_focus and member.captioning().model.can_steer
       for member in self.members
     )
 
@@ -193,10 +198,23 @@ class TrainedModel:
 
   def search(self, parallel: Parallel) -> Search:
     """Puts the weights on the devices, and returns the configured caption decoder."""
-    words, decode = len(self.lexicon.words), self.settings.decode
+    words, decode = len(self.vocabulary), self.settings.decode
     return Search(
-      self.captioning(), self.params(), words, decode, parallel, self.folder.frequencies
+      self.captioning(), self.params(), words, decode, parallel, self.frequencies
     )
+
+  def frequencies(self) -> DocumentFrequencies:
+    return self.folder.frequencies()
+
+  def warn_of_cuts(self, tokens: np.ndarray) -> None:
+    """Logs how many of a pretrained captioner's [..., T] captions did not end."""
+    cut = int((~np.isin(tokens[..., -1], (EOS, PAD))).sum())
+    if cut and self.settings.sources.is_pretrained:
+      _log.warning(
+        "%d of %d captions reached decode.max_length=%d, and may stop in the middle of "
+        "a sentence. Raise that limit, or decode.no_repeat_ngram if they repeat.",
+        *(cut, tokens[..., 0].size, tokens.shape[-1]),
+      )
 
   def perception(self) -> Perception:
     """Builds the region and graph extractors. Raises if they differ from training."""

@@ -27,6 +27,7 @@ from sgcap_jax._pipeline.runs.parser import (
 from sgcap_jax._pipeline.runs.workdir import STAGES
 from sgcap_jax._pipeline.search import Search
 from sgcap_jax._pipeline.sources.perception import Perception
+from sgcap_jax._pipeline.sources.regions import Grid
 from sgcap_jax._pipeline.sources.source import Source
 from sgcap_jax._pipeline.trial import Trial, zeros_like
 from sgcap_jax._pytrees import Params, PyTree
@@ -142,6 +143,9 @@ def _captioner(
   regions, train = settings.sources.regions, settings.train
   cells = (regions.image_size // _CELL) ** 2
   count = cells if regions.source == "grid" else regions.count
+  if settings.sources.is_pretrained:  # Its language model takes only its own tower's.
+    shape = Grid(regions, None).settings
+    count, features = shape["count"], shape["width"]
   trial, size = Trial(settings, words, count, features), settings.evaluate.batch_size
   captioning, one = trial.captioning(parallel.platform), trial.batch
   params = _zeros(captioning.init, jax.random.key(0), one)

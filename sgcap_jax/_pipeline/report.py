@@ -4,6 +4,7 @@ import base64
 import hashlib
 import importlib.resources
 import io
+import itertools
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,8 +92,13 @@ def _attention(
   captioning, params = model.captioning(), model.params()
   data, images = assembly.batches(split), []
   tokens = np.zeros((len(rows), assembly.settings.decode.max_length), np.int32)
+  starts = []  # A word of several tokens is shown with the attention of its first.
   for row, words in zip(tokens, captions, strict=True):
-    row[: len(words)] = assembly.lexicon.words.encode(words)
+    ids = [model.vocabulary.encode([word]) for word in words]
+    firsts = np.cumsum([0, *map(len, ids)])[:-1]
+    starts.append(np.minimum(firsts, len(row) - 1))
+    joined = [*itertools.chain.from_iterable(ids)][: len(row)]
+    row[: len(joined)] = joined
 
   @jax.jit
   def attend(
@@ -110,7 +116,7 @@ def _attention(
     for place, position in enumerate(part.tolist()):
       image, on = jax.tree.map(lambda x, i=place: np.asarray(x[i]), (batch, weights))
       example = data.examples[rows[position]]
-      seen = _image_attention(example, image, on, len(captions[position]))
+      seen = _image_attention(example, image, on, starts[position])
       images.append(seen)
       if seen["regions"]:  # DETR's regions have labels too.
         record = assembly.prepared.stores["regions"][example.regions_row or 0]
@@ -122,10 +128,14 @@ def _attention(
 
 
 def _image_attention(
-  example: StoredExample, batch: PyTree, weights: Mapping[str, np.ndarray], words: int
+  example: StoredExample,
+  batch: PyTree,
+  weights: Mapping[str, np.ndarray],
+  words: np.ndarray,
 ) -> Record:
+  """Describes an image, and its attention at the times of these `words`."""
   seen: Record = dict(regions=[], objects=[], relations=[], choice=None)
-  over = {_ITEMS[name]: x[:words] for name, x in weights.items() if name in _ITEMS}
+  over = {_ITEMS[name]: x[words] for name, x in weights.items() if name in _ITEMS}
   attention, graph = {}, example.graph
   if graph:
     has_boxes = (graph.boxes != (0, 0, 1, 1)).any()
@@ -146,7 +156,7 @@ def _image_attention(
     if "nodes" in over and over["nodes"].shape[1] == len(mask):
       attention["nodes"] = over["nodes"][:, mask]
     if "triples" in over and "triple_relations" in weights:
-      by_relation = np.zeros((words, len(batch.graph.relation_mask)))
+      by_relation = np.zeros((len(words), len(batch.graph.relation_mask)))
       by_relation[:, weights["triple_relations"]] = over["triples"]
       attention["triples"] = by_relation[:, batch.graph.relation_mask]
   regions = batch.regions
@@ -162,7 +172,7 @@ def _image_attention(
       {"box": box, "object": i} for box, i in zip(_rounded(boxes), same, strict=True)
     ]
   for name in _CHOICES.keys() & weights.keys():
-    seen["choice"], attention["choice"] = _CHOICES[name], weights[name][:words]
+    seen["choice"], attention["choice"] = _CHOICES[name], weights[name][words]
   return seen | {"attention": {name: _rounded(x) for name, x in attention.items()}}
 
 
@@ -184,9 +194,8 @@ def gather(evaluation: Evaluation, results: Results, count: int) -> Record:
   order = np.argsort([-row[ranked_by] for row in scores], kind="stable")
   ranks = np.unique(np.linspace(0, len(order) - 1, count).round().astype(int))
   chosen = [examples[row] for row in order[ranks]]
-  captions = [
-    assembly.tokenizer.split(results.captions[example.image_id]) for example in chosen
-  ]
+  split_caption = assembly.tokens.tokenizer.split
+  captions = [split_caption(results.captions[x.image_id]) for x in chosen]
   captions = [words[: assembly.settings.decode.max_length] for words in captions]
   seen = _attention(evaluation, split, order[ranks], captions)
   paths = _photo_paths(assembly, chosen)

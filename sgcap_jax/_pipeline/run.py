@@ -26,7 +26,7 @@ from sgcap_jax._pipeline.parsing import job
 from sgcap_jax._pipeline.parsing.corpus import Corpus
 from sgcap_jax._pipeline.prepare import leaks, prepare, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
-from sgcap_jax._pipeline.runs import journal, outputs
+from sgcap_jax._pipeline.runs import journal, language_model, outputs
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
@@ -269,7 +269,7 @@ class PreparedData(_ReadsLater):
   @functools.cached_property
   def vocabulary(self) -> Vocabulary:
     """The caption vocabulary that a run on these data would use."""
-    return Vocabulary(self._lexicon.words.words, self._sources.tokenizer())
+    return language_model.tokens_of(self._sources, self._lexicon.words)
 
   @property
   def labels(self) -> Vocabulary:

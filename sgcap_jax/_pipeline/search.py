@@ -17,6 +17,7 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import Mapped, Parallel
 from sgcap_jax.decoding import Decoder, Encoding
 from sgcap_jax.metrics import CiderD, DocumentFrequencies
+from sgcap_jax.models import PretrainedCaptioner
 from sgcap_jax.models._ensemble import Guided
 from sgcap_jax.structs import Batch
 
@@ -50,7 +51,7 @@ def _consensus(
   keys: Array,
   count: int,
   *,
-  cider: CiderD,
+  similarity: Callable[[Array, Array], Array],
   voters: int,
   voter_temperature: float,
   beam_size: int,
@@ -67,7 +68,7 @@ def _consensus(
   samples = decoding.sample(
     decoder, encoding, keys, count=voters, temperature=voter_temperature, **rules
   )
-  return decoding.consensus(cider.pairwise, samples, candidates)[0][:, :count]
+  return decoding.consensus(similarity, samples, candidates)[0][:, :count]
 
 
 class Method(NamedTuple):
@@ -98,7 +99,8 @@ class Search:
   """Generates captions for sharded batches, on any number of devices.
 
   A batch's optional [B, 1, 3, L, F] `focus`, from `data.FocusWords`, steers each
-  image's captions towards an object or a relation.
+  image's captions towards an object or a relation. For a pretrained captioner it is
+  [B, 1, F], from the method `focus` of its vocabulary.
 
   Args:
     captioning: the model and how it is run.
@@ -122,9 +124,11 @@ class Search:
     parallel: Parallel,
     frequencies: Callable[[], DocumentFrequencies] | None = None,
   ) -> None:
+    captioning, params = captioning.merged(params)
     self._captioning, self._parallel = captioning.for_inference(), parallel
     self._method, self._options = METHODS[decode.method].decode, options_of(decode)
-    self._guidance = decode.guidance
+    is_prompted = isinstance(captioning.model, PretrainedCaptioner)
+    self._guidance = 0 if is_prompted else decode.guidance
 
     def precompute(params: Params, constants: PyTree) -> PyTree:
       decoder = self._captioning.with_constants(constants).decoder(params)
@@ -174,7 +178,10 @@ class Search:
     decoder = dataclasses.replace(decoder, precomputed=tables)
     keys = tasks.example_keys(key, batch.index)
     encoded = decoder, encoding.focused(batch.focus, is_forced)
-    return self._method(*encoded, keys, count=count, **scorers, **self._options)
+    options = dict(self._options)
+    if cider := scorers.get("cider"):
+      options["similarity"] = lambda *both: cider.pairwise(*map(captioning.words, both))
+    return self._method(*encoded, keys, count=count, **options)
 
   def _score(self, params: Params, constants: PyTree, batch: Batch) -> Array:
     plain = dataclasses.replace(self._captioning, skip_padding=False)

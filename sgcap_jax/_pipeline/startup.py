@@ -8,7 +8,7 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE
+from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE, is_pretrained
 from sgcap_jax._pipeline.runs.networks import compute_type
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hardware, hosts, storage
@@ -27,9 +27,8 @@ def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
   _check_hosts_agree(job, config, workdir)
   if job in ("train", "prepare"):
     _check_new_backbones(config, workdir)
-  dtype = compute_type(
-    "float32" if job == "prepare" else config.get("train.dtype", "float32")
-  )
+  dtype = "float32" if job == "prepare" else config.get("train.dtype", "float32")
+  dtype = compute_type(dtype, is_pretrained=is_pretrained(config))
   _log.info("Devices: %s. Compute type: %s.", hardware.describe(jax.devices()), dtype)
   advise_on_cards()
 

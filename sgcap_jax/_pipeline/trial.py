@@ -12,7 +12,7 @@ from sgcap_jax._pipeline.runs import networks
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax._text import focus
+from sgcap_jax._text import focus, subwords
 from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 from sgcap_jax._text.word_vectors import WordVectors
 from sgcap_jax.data._batches.random_batches import random_batch
@@ -66,6 +66,9 @@ class Trial:
       scores=np.ones((images, objects + relations), np.float32),
       attributes=attributes if sources.graphs.attributes else None,
     )
+    if sources.is_pretrained:
+      text = np.full((images, subwords.GRAPH_TOKENS), NUM_SPECIAL, np.int32)
+      graph = graph.replace(text=text)
     self.batch: Batch = batch.replace(
       regions=batch.regions if sources.uses_regions else None,
       graph=graph if sources.uses_graphs else None,
@@ -85,7 +88,9 @@ class Trial:
       batch = dataclasses.replace(batch, graph_only=shown)
     if not (self._settings.train.focus and self.captioning().model.can_steer):
       return batch
-    empty: PyTree = np.zeros((*batch.captions.shape[:2], *focus.SHAPE), np.int32)
+    is_pretrained = self._settings.sources.is_pretrained
+    shape = (subwords.FOCUS_TOKENS,) if is_pretrained else focus.SHAPE
+    empty: PyTree = np.zeros((*batch.captions.shape[:2], *shape), np.int32)
     return dataclasses.replace(batch, focus=empty)
 
   def steps(

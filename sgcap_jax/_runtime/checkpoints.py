@@ -119,15 +119,18 @@ class Checkpoints:
     self.check(waits=True)
     self._writer.shutdown()
 
-  def best(self) -> tuple[float, int] | None:
-    """Returns the best validation score and its step, as of the latest checkpoint."""
+  def best(self) -> tuple[float | None, int] | None:
+    """Returns the best validation score and its step, as of the latest checkpoint.
+
+    Only weights that are never trained are saved at step 0. They need no score.
+    """
     for step in self.steps():
       try:
         best_step, best_score, *_ = self._verified_notes(step)
       except UserError as error:
         _log.warning("%s It is passed over.", error)
       else:
-        return None if best_score is None else (best_score, best_step)
+        return None if step and best_score is None else (best_score, best_step)
     return None
 
   def params(self, step: int) -> Params:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import pathlib
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -11,6 +12,7 @@ from sgcap_jax._errors import UserError
 
 # NVIDIA's driver makes the first file on Linux, and the second under WSL.
 _NVIDIA_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")
+_CPU_INFO = pathlib.Path("/proc/cpuinfo")
 
 
 def describe(devices: Sequence[jax.Device]) -> str:
@@ -35,6 +37,16 @@ def unused_card_advice() -> str | None:
     "GTX 1080. `nvidia-smi --query-gpu=driver_version,compute_cap --format=csv` shows "
     "both."
   )
+
+
+def multiplies_bfloat16(platform: str | None = None) -> bool:
+  """Tells whether matmuls are faster in bfloat16 on `platform`, by default JAX's own.
+
+  They are on an accelerator, and on an x86 CPU that has instructions for them.
+  """
+  if (platform or jax.default_backend()) != "cpu":
+    return True
+  return _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text()
 
 
 def memory_limit(device: jax.Device) -> int | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sgcap_jax._text import english, negation, phrases
 
 _NO_KINDS = ("hot dog", "teddy bear", "home plate")  # A hot dog is no kind of dog.
+_PUNCTUATION = '.,;:!?"()\u201c\u201d'
 _SPELLED = {digits: word for word, digits in english.NUMBERS.items()}
 
 
@@ -16,14 +17,23 @@ class NounPhrase(NamedTuple):
 
 
 def find_phrase(words: list[str], phrase: list[str], start: int) -> int | None:
-  """Returns where `phrase` first occurs in `words` from `start` on, if it does."""
+  """Returns where `phrase` first occurs in `words` from `start` on, if it does.
+
+  Case does not count, nor does the punctuation around a word.
+  """
+  words, phrase = [*map(_plain, words)], [*map(_plain, phrase)]
   places = range(start, len(words))
   return next((i for i in places if words[i : i + len(phrase)] == phrase), None)
 
 
+def _plain(word: str) -> str:
+  return word.lower().strip(_PUNCTUATION)
+
+
 def noun_phrases(caption: str) -> Iterator[NounPhrase]:
-  """Yields the noun phrases of a caption that is in lower case, without punctuation."""
-  words, start = caption.split(), 0
+  """Yields the noun phrases of a caption."""
+  written, start = caption.split(), 0
+  words = [*map(_plain, written)]
   for phrase in negation.without_denied(phrases.split(caption)):
     noun = phrase.text.split()
     if phrase.kind is not phrases.Kind.NOUN:
@@ -43,7 +53,8 @@ def noun_phrases(caption: str) -> Iterator[NounPhrase]:
       first -= 1
     if first > start and words[first - 1] == phrase.determiner:
       first -= 1
-    yield NounPhrase(" ".join(words[first:end]), phrase.text, phrase.attributes)
+    text = " ".join(written[first:end]).strip(_PUNCTUATION)
+    yield NounPhrase(text, phrase.text, phrase.attributes)
     start = end
 
 
@@ -60,7 +71,7 @@ def ground(
   it counts, or all. A phrase that names no object is left out.
 
   Args:
-    caption: in lower case, without punctuation.
+    caption: a sentence, or several.
     labels: the graph's objects, best first.
     attributes: those of each object.
     synonyms: for a noun, the other labels that it can name, best first.

@@ -73,7 +73,7 @@ def beam_search(
   batch_size = _bound.batch_size(encoding)
   images = jnp.arange(batch_size)[:, None]
   step = decoder.stepper(encoding, beams=True)
-  ban = _rules.Rules(no_repeat_ngram, min_length, encoding.forced_focus)
+  ban = _rules.Rules.of(decoder.model, encoding, no_repeat_ngram, min_length)
 
   def can_win(beams: _Beams) -> Array:
     # Log-probabilities only fall, so the most favourable length bounds a beam's score.
@@ -148,7 +148,7 @@ def diverse_beam_search(
   batch_size, slots = _bound.batch_size(encoding), groups * beam_size
   images = jnp.arange(batch_size)[:, None]
   step = decoder.stepper(encoding, beams=True)
-  ban = _rules.Rules(no_repeat_ngram, min_length, encoding.forced_focus)
+  ban = _rules.Rules.of(decoder.model, encoding, no_repeat_ngram, min_length)
 
   def choose(scores: Array, words: Array) -> tuple[Array, Array, Array]:
     """Picks each beam's parent, word and score from one image's continuations."""

@@ -10,10 +10,10 @@ from flax import struct, traverse_util
 from jax import Array
 from jax.typing import DTypeLike
 
+from sgcap_jax import _jaxprs
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import PAD
-from sgcap_jax.decoding import _jaxprs
 from sgcap_jax.models import Captioner
 from sgcap_jax.structs import Totals
 
@@ -43,6 +43,7 @@ class Encoding:
     focus: [B, K, 3, L, F] what each caption should be about, or [B, 1, 3, L, F] for
       all of an image's; None for nothing. The model must have `steer`. A search then
       names a focus's subject before its object, and does not end before both.
+      A pretrained captioner takes [B, K or 1, F] prompt tokens, and is never forced.
     is_forced: if false, a search leaves it to the model to follow the focus.
   """
 
@@ -64,7 +65,8 @@ class Encoding:
   @property
   def forced_focus(self) -> Array | None:
     """The focus whose words a search must say, if there is one."""
-    return self.focus if self.is_forced else None
+    has_words = self.focus is not None and self.focus.shape[2:-2] == (3,)
+    return self.focus if self.is_forced and has_words else None
 
 
 def batch_size(encoding: Encoding) -> int:

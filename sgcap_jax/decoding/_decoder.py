@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 from sgcap_jax import _precision
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.decoding._bound import BoundModel, Encoding
+from sgcap_jax.decoding._packing import PromptStepper, SkippingPromptStepper
 from sgcap_jax.decoding._stepper import Stepper
-from sgcap_jax.models import Captioner
+from sgcap_jax.models import Captioner, PretrainedCaptioner
 from sgcap_jax.structs import Regions, SceneGraph
 
 
@@ -24,7 +25,7 @@ class Decoder:
     params: its parameters, in float32.
     skip_padding: in float32, its dense layers do no work for finished captions, which
       pays on a CPU. The results are the same, but only `jax.grad`, once, can
-      differentiate them.
+      differentiate them. A pretrained captioner skips its padding in any type.
     dtype: the compute type, which is that of its matmuls' operands. All else, the
       logits and the sums of gradients included, stays in float32.
     unroll: teacher forcing, sampling and greedy decoding are compiled without a loop
@@ -92,6 +93,8 @@ class Decoder:
     return self._stepper_type()(bind(self), encoding, beams)
 
   def _stepper_type(self) -> type[Stepper]:
+    if isinstance(self.model, PretrainedCaptioner):
+      return SkippingPromptStepper if self.skip_padding else PromptStepper
     if self.skip_padding and jnp.dtype(self.dtype) == jnp.float32:
       from sgcap_jax.decoding._skip_padding import SkippingStepper
 

@@ -1,12 +1,15 @@
 """Constraints on decoding: the words that it may not choose."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from sgcap_jax._text.vocabulary import BOS, EOS, PAD, UNK
+from sgcap_jax.decoding._bound import Encoding
+from sgcap_jax.models import Captioner, PretrainedCaptioner
 
 
 class Rules(NamedTuple):
@@ -15,6 +18,14 @@ class Rules(NamedTuple):
   no_repeat_ngram: int = 0
   min_length: int = 0
   focus: Array | None = None  # [B, 1 or K, 3, L, F]
+  allowed: Callable[[Array, Array], Array] | None = None  # the model's own rule
+
+  @classmethod
+  def of(
+    cls, model: Captioner, encoding: Encoding, no_repeat_ngram: int, min_length: int
+  ) -> "Rules":
+    allowed = model.allowed if isinstance(model, PretrainedCaptioner) else None
+    return cls(no_repeat_ngram, min_length, encoding.forced_focus, allowed)
 
   def __call__(self, scores: Array, tokens: Array, t: Array) -> Array:
     """Sets banned words to minus infinity in the [B, K, V] scores of time t.
@@ -25,6 +36,8 @@ class Rules(NamedTuple):
     if self.min_length:
       is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < self.min_length)
       scores = jnp.where(is_early_end, -jnp.inf, scores)
+    if self.allowed:
+      scores = _where_possible(self.allowed(tokens, t), scores)
     if self.focus is None:
       return scores
     return ban_off_focus(scores, tokens, t, self.focus)
@@ -42,9 +55,13 @@ def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array
     functools.partial(_allowed_by_focus, t=t, vocab_size=scores.shape[-1]),
     signature="(t),(p,l,f)->(v)",
   )(tokens, focus)
-  steered = jnp.where(is_allowed, scores, -jnp.inf)
-  # The ban on repeats may have taken the only word that could follow.
-  return jnp.where(jnp.isfinite(steered).any(-1, keepdims=True), steered, scores)
+  return _where_possible(is_allowed, scores)
+
+
+def _where_possible(is_allowed: Array, scores: Array) -> Array:
+  """Bans all other words, unless earlier bans have taken every allowed one."""
+  kept = jnp.where(is_allowed, scores, -jnp.inf)
+  return jnp.where(jnp.isfinite(kept).any(-1, keepdims=True), kept, scores)
 
 
 def _allowed_by_focus(tokens: Array, focus: Array, t: Array, vocab_size: int) -> Array:

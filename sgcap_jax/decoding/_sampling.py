@@ -11,7 +11,7 @@ from sgcap_jax.decoding import _bound
 from sgcap_jax.decoding._bound import Encoding
 from sgcap_jax.decoding._decoder import Decoder
 from sgcap_jax.decoding._rules import Rules
-from sgcap_jax.decoding._stepper import Choose, Forward
+from sgcap_jax.decoding._stepper import Choose, Pass
 
 _BLOCK = 128  # Sampling first picks a block of this many words, then one within it.
 
@@ -39,7 +39,7 @@ def greedy(
   Example:
     tokens = decoding.greedy(decoder, encoding, max_length=8)
   """
-  ban = Rules(no_repeat_ngram, min_length, encoding.forced_focus)
+  ban = Rules.of(decoder.model, encoding, no_repeat_ngram, min_length)
 
   def choose(logits: Array, tokens: Array, t: Array) -> Array:
     return ban(logits, tokens, t).argmax(-1)
@@ -81,7 +81,7 @@ def sample(
     keys = tasks.example_keys(jax.random.key(0), batch.index)
     tokens = decoding.sample(decoder, encoding, keys, max_length=8, count=3, top_p=0.9)
   """
-  ban = Rules(no_repeat_ngram, min_length, encoding.forced_focus)
+  ban = Rules.of(decoder.model, encoding, no_repeat_ngram, min_length)
   choose = _sampler(keys, count, max_length, ban, temperature, top_k, top_p)
   return decoder.stepper(encoding).generate(choose, count, max_length)
 
@@ -93,7 +93,7 @@ def rollout(
   max_length: int,
   count: int,
   temperature: float,
-) -> tuple[Array, Forward]:
+) -> tuple[Array, Pass]:
   """Samples captions, and returns their forward pass too, for a policy gradient.
 
   A focus bans no word here, so that the model learns to follow it unaided.

@@ -20,9 +20,10 @@ from flax.linen.module import InterceptorContext
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
+from sgcap_jax import _jaxprs
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import PAD
-from sgcap_jax.decoding import _bound, _jaxprs, _time_loop
+from sgcap_jax.decoding import _bound, _time_loop
 from sgcap_jax.decoding._bound import BoundModel, Encoding
 from sgcap_jax.decoding._stepper import Choose, Forward, Stepper, at_time, words_before
 
@@ -194,7 +195,9 @@ class SkippingStepper(Stepper):
     logits, readout_losses = replay("readout", alive, keys, known, outputs)
     logits = logits.astype(jnp.float32)
     sown = _bound.add_losses([embed_losses, step_losses, readout_losses])
-    return Forward(logits, _bound.sum_losses(self._encoding.sown, sown, captions))
+    return Forward(
+      logits, _bound.sum_losses(self._encoding.sown, sown, captions), captions
+    )
 
   def _replay_method(
     self,

@@ -6,7 +6,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,41 @@ from sgcap_jax.models._captioner import has_current_method
 
 # Picks [B, K] words, given [B, K, V] logits, the [B, K, T] tokens so far, and the time.
 Choose = Callable[[Array, Array, Array], Array]
+# Maps [..., V] logits and [...] tokens to [...] losses.
+TokenLoss = Callable[[Array, Array], Array]
+
+
+class Pass(Protocol):
+  """A differentiable forward pass over whole captions."""
+
+  @property
+  def logits(self) -> Array:
+    """The [T, B, K, V] logits of each token. A stepper may leave those of PAD wrong."""
+
+  @property
+  def sown(self) -> _bound.Sown:
+    """The model's own losses, summed over the images and all tokens but PAD."""
+
+  def token_losses(self, token_loss: TokenLoss) -> Array:
+    """Returns the [T, B, K] losses of the captions' tokens, and 0 at PAD."""
+
+  def total(self, token_loss: TokenLoss, weights: Array) -> Array:
+    """Sums those losses, with a [B, K] weight for each caption."""
 
 
 class Forward(NamedTuple):
-  """The results of a differentiable forward pass over whole captions."""
+  """A `Pass` that has computed all its logits, of these [B, K, T] captions."""
 
-  logits: Array  # [T, B, K, V] for each token; a stepper may leave those of PAD wrong
-  sown: _bound.Sown  # summed over the images and all tokens but PAD
+  logits: Array
+  sown: _bound.Sown
+  captions: Array
+
+  def token_losses(self, token_loss: TokenLoss) -> Array:
+    targets = jnp.moveaxis(self.captions, 2, 0)
+    return jnp.where(targets == PAD, 0, token_loss(self.logits, targets))
+
+  def total(self, token_loss: TokenLoss, weights: Array) -> Array:
+    return jnp.sum(self.token_losses(token_loss) * weights)
 
 
 class Stepper:
@@ -76,10 +104,10 @@ class Stepper:
     logits, _ = model.method("readout", 2)(keys, output)
     return state, logits.astype(jnp.float32)
 
-  def teacher_force(self, captions: Array, history: Array) -> Forward:
+  def teacher_force(self, captions: Array, history: Array) -> Pass:
     """Predicts each token of [B, K, T] captions from those of `history` before it."""
     if self._can_use_forward():
-      return self._in_one_pass(history)
+      return self._in_one_pass(captions, history)
     return self._teacher_force_steps(captions, history)
 
   def _can_use_forward(self) -> bool:
@@ -96,7 +124,7 @@ class Stepper:
 
     return not jax.eval_shape(losses_of_a_step, self._encoding)
 
-  def _in_one_pass(self, history: Array) -> Forward:
+  def _in_one_pass(self, captions: Array, history: Array) -> Forward:
     """Reads all words of [B, K, T] captions at once, by the model's `forward`."""
     encoding, words = self._encoding, words_before(history)
 
@@ -117,7 +145,7 @@ class Stepper:
     batch_logits = jax.vmap(jax.vmap(caption_logits, (None, 0, state_axis, 0)))
     logits = batch_logits(encoding.memory, keys, states, jnp.moveaxis(words, 0, 2))
     logits = jnp.moveaxis(logits, 2, 0)
-    return Forward(logits, _bound.sum_losses(encoding.sown, {}, history))
+    return Forward(logits, _bound.sum_losses(encoding.sown, {}, history), captions)
 
   def _teacher_force_steps(self, captions: Array, history: Array) -> Forward:
     """Reads captions word by word, with only the model's `step` in the time loop."""
@@ -142,7 +170,7 @@ class Stepper:
       return self._to_full_length(choose, slots, length)[0]
     return self._until_all_end(choose, slots, length)[0]
 
-  def rollout(self, choose: Choose, slots: int, length: int) -> tuple[Array, Forward]:
+  def rollout(self, choose: Choose, slots: int, length: int) -> tuple[Array, Pass]:
     """Generates captions, and returns their differentiable forward pass too.
 
     The model's `forward` would draw other dropout masks than the steps that chose the
@@ -151,7 +179,7 @@ class Stepper:
     if self._encoding.dropout_keys is not None or not self._can_use_forward():
       return self._rollout_steps(choose, slots, length)
     tokens = self.generate(choose, slots, length)
-    return tokens, self._in_one_pass(tokens)
+    return tokens, self._in_one_pass(tokens, tokens)
 
   def _rollout_steps(
     self, choose: Choose, slots: int, length: int
@@ -166,7 +194,7 @@ class Stepper:
     logits, readout_losses = self._model.method("readout", 3)(keys, outputs)
     per_token = _bound.add_losses([sown, readout_losses])
     sown = _bound.sum_losses(self._encoding.sown, per_token, captions)
-    return Forward(logits.astype(jnp.float32), sown)
+    return Forward(logits.astype(jnp.float32), sown, captions)
 
   def _differentiable_step(self, slots: int) -> Callable[..., PyTree]:
     """Returns the model's `step` as a function of [B, K] keys, states and embeddings.

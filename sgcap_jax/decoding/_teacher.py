@@ -1,6 +1,6 @@
 """Teacher forcing: a model reads given captions, for their loss or its attention."""
 
-from collections.abc import Callable
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,15 @@ import optax
 from flax import traverse_util
 from jax import Array
 
+from sgcap_jax import _jaxprs
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.vocabulary import BOS, PAD
-from sgcap_jax.decoding import _bound, _jaxprs, _time_loop
+from sgcap_jax.decoding import _bound, _time_loop
 from sgcap_jax.decoding._bound import Encoding
 from sgcap_jax.decoding._decoder import Decoder, as_inputs, bind
 from sgcap_jax.decoding._sampling import draw
-from sgcap_jax.decoding._stepper import Forward, Stepper, words_before
+from sgcap_jax.decoding._stepper import Pass, TokenLoss, words_before
 from sgcap_jax.structs import Regions, SceneGraph, Totals
-
-# Maps [..., V] logits and [...] tokens to [...] losses.
-TokenLoss = Callable[[Array, Array], Array]
 
 
 def teacher_forcing(
@@ -40,7 +38,8 @@ def teacher_forcing(
   Example:
     logits, sown = decoding.teacher_forcing(decoder, encoding, batch.captions)
   """
-  forward = Stepper(bind(decoder), encoding).teacher_force(captions, captions)
+  plain = dataclasses.replace(decoder, skip_padding=False)
+  forward = plain.stepper(encoding).teacher_force(captions, captions)
   return jnp.moveaxis(forward.logits, 0, 2), forward.sown
 
 
@@ -77,11 +76,10 @@ def token_log_probs(decoder: Decoder, encoding: Encoding, captions: Array) -> Ar
     log_probs = decoding.token_log_probs(decoder, encoding, batch.captions)
     likeliest = log_probs.sum(axis=-1).argmax(axis=-1)  # of each image's captions
   """
-  tokens = jnp.moveaxis(captions, 2, 0)
-  logits, sown = decoder.stepper(encoding).teacher_force(captions, captions)
-  token_nll = optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
-  log_probs = jnp.moveaxis(jnp.where(tokens == PAD, 0, -token_nll), 0, 2)
-  return _forbid_gradient(log_probs, sown, "token_log_probs")
+  forward = decoder.stepper(encoding).teacher_force(captions, captions)
+  token_nll = forward.token_losses(optax.softmax_cross_entropy_with_integer_labels)
+  log_probs = jnp.moveaxis(0 - token_nll, 0, 2)
+  return _forbid_gradient(log_probs, forward.sown, "token_log_probs")
 
 
 def teacher_forced_loss(
@@ -145,14 +143,12 @@ def teacher_forced_totals(
 
 
 def loss_totals(
-  forward: Forward, captions: Array, weights: Array | None, token_loss: TokenLoss
+  forward: Pass, captions: Array, weights: Array | None, token_loss: TokenLoss
 ) -> dict[str, Totals]:
   """Computes `teacher_forced_totals` from a forward pass over the captions."""
-  targets = jnp.moveaxis(captions, 2, 0)
-  losses = jnp.where(targets == PAD, 0, token_loss(forward.logits, targets))
-  if weights is not None:
-    losses *= jax.lax.stop_gradient(weights)
-  return {"loss": Totals(jnp.sum(losses), jnp.sum(captions != PAD))} | forward.sown
+  weights = jnp.ones(()) if weights is None else jax.lax.stop_gradient(weights)
+  total = forward.total(token_loss, weights)
+  return {"loss": Totals(total, jnp.sum(captions != PAD))} | forward.sown
 
 
 def _forbid_gradient(result: Array, dropped: _bound.Sown, function: str) -> Array:

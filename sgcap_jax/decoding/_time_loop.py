@@ -18,8 +18,8 @@ from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
+from sgcap_jax import _jaxprs
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax.decoding import _jaxprs
 
 Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 _MOST_UNROLLED = 32  # steps. Each unrolled step adds to the compile time.

@@ -2,5 +2,6 @@
 
 from sgcap_jax.defaults._jobs import captioning, parsing
 from sgcap_jax.defaults._papers import li2019, wang2019
+from sgcap_jax.defaults._pretrained import pretrained
 
-__all__ = ["captioning", "li2019", "parsing", "wang2019"]
+__all__ = ["captioning", "li2019", "parsing", "pretrained", "wang2019"]

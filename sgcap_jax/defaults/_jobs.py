@@ -45,6 +45,8 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     subset="all",
     genome=placeholder(str),
     max_images=placeholder(int),
+    max_train_images=placeholder(int),
+    max_val_images=placeholder(int),
     split_seed=0,
     val_fraction=0.1,
     test_fraction=0.1,
@@ -61,6 +63,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     backbone="timm/resnet50.a1_in1k",
     network=dict(target="sgcap_jax.vision:Backbone.load"),
     image_size=224,
+    dtype="float32",
   )
   config.detector = dict(
     weights="facebook/detr-resnet-50",

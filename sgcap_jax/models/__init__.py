@@ -24,6 +24,7 @@ from sgcap_jax.models._lstm import (
 )
 from sgcap_jax.models._message_passing import FactorizableNet, MessagePassing
 from sgcap_jax.models._parser import Parser
+from sgcap_jax.models._pretrained import PretrainedCaptioner
 from sgcap_jax.models._transformer import TransformerCaptioner
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
   "MessagePassing",
   "MultiHeadAttention",
   "Parser",
+  "PretrainedCaptioner",
   "Projection",
   "TransformerCaptioner",
   "TripleEncoder",

@@ -17,7 +17,7 @@ from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.decoding import _rules, _sampling, _teacher
 from sgcap_jax.metrics import CiderD
 from sgcap_jax.metrics._cider import References
-from sgcap_jax.models import Captioner
+from sgcap_jax.models import Captioner, PretrainedCaptioner
 from sgcap_jax.structs import Batch, Regions, SceneGraph, Totals
 from sgcap_jax.tasks._task import example_keys
 
@@ -33,7 +33,7 @@ class Captioning:
 
   Attributes:
     model: the captioner.
-    score: maps the [I, T] word ids of the validation images' greedy captions to a
+    score: maps the [I, T] token ids of the validation images' greedy captions to a
       score; None for a task that is not validated.
     max_length: T.
     label_vectors: [labels, W] frozen word vectors of the graphs' labels; None to leave
@@ -44,7 +44,7 @@ class Captioning:
     frozen: the model's Flax collection `frozen`, if it has one. It is no part of the
       parameters, so it is never differentiated, optimised or saved.
     to_words: for a model whose tokens are not words. It maps a NumPy array of [..., T]
-      token ids to as many word ids, then EOS, then PAD, for rewards and `score`.
+      token ids to as many word ids, then EOS, then PAD, for rewards.
     score_name: what the log calls `score`, such as "CIDEr-D of greedy captions".
 
   Example:
@@ -143,6 +143,16 @@ class Captioning:
     """Returns a copy without `unroll`, whose compile time only training repays."""
     return dataclasses.replace(self, unroll=False)
 
+  def merged(self, params: Params) -> tuple["Captioning", Params]:
+    """Folds any adapter into the frozen weights, which makes decoding faster.
+
+    Returns a copy and its parameters. They write the same captions, but cannot learn.
+    """
+    if not (isinstance(self.model, PretrainedCaptioner) and self.model.rank):
+      return self, params
+    model, frozen = self.model.merged(self.frozen, params)
+    return dataclasses.replace(self, model=model, frozen=frozen), {}
+
 
 def _blanked(regions: Regions, is_blank: Array) -> Regions:
   """Zeroes an image's features if `is_blank`. Its boxes and mask stay."""
@@ -168,6 +178,7 @@ class CaptionTask:
   def predict(self, params: Params, constants: PyTree, batch: Batch) -> Array:
     """Decodes [B, T] greedy captions, without dropout."""
     captioning = self.captioning.with_constants(constants).for_inference()
+    captioning, params = captioning.merged(params)
     encoded = captioning.encode(params, None, batch)
     return decoding.greedy(*encoded, max_length=captioning.max_length)
 
@@ -176,11 +187,14 @@ class CaptionTask:
 
     It has no dropout or label smoothing, and so is the same measure in every stage.
     """
-    plain = dataclasses.replace(self.captioning, skip_padding=False, unroll=False)
-    encoded = plain.with_constants(constants).encode(params, None, batch)
-    # The logits are large, so a CPU takes one caption of each image at a time. An
-    # accelerator takes them all, in fewer launches.
-    pieces = 1 if self.captioning.unroll else batch.captions.shape[1]
+    captioning, params = self.captioning.with_constants(constants).merged(params)
+    packs = isinstance(captioning.model, PretrainedCaptioner)
+    skips = packs and captioning.skip_padding
+    plain = dataclasses.replace(captioning, skip_padding=skips, unroll=False)
+    encoded = plain.encode(params, None, batch)
+    # The logits are large, so a CPU takes one caption of each image at a time, unless
+    # they are packed. An accelerator takes them all, in fewer launches.
+    pieces = 1 if packs or captioning.unroll else batch.captions.shape[1]
     log_probs = jax.lax.map(
       lambda captions: decoding.token_log_probs(*encoded, captions),
       jnp.stack(jnp.split(batch.captions, pieces, axis=1)),
@@ -195,8 +209,7 @@ class CaptionTask:
         "This task cannot be validated: its Captioning has no score function. "
         "Pass Captioning(model, score=...), which maps [I, T] captions to a number."
       )
-    to_words = self.captioning.to_words
-    return self.captioning.score(to_words(predictions) if to_words else predictions)
+    return self.captioning.score(predictions)
 
 
 class CrossEntropy(CaptionTask):
@@ -322,7 +335,7 @@ class SelfCritical(CaptionTask):
     captioning = self.captioning.with_constants(constants)
     focus, reward = self._focus_and_reward(constants, batch, jax.random.fold_in(key, 2))
     if focus is not None and batch.graph_only is not None:
-      has_focus = focus.any(axis=(1, 2, 3, 4))
+      has_focus = _has_focus(focus)[:, 0]
       batch = dataclasses.replace(batch, graph_only=batch.graph_only & has_focus)
     decoder, encoding = captioning.encode(
       params, None, batch, dropout_key if self._dropout else None
@@ -359,7 +372,7 @@ class SelfCritical(CaptionTask):
   def _focus_and_reward(
     self, constants: PyTree, batch: Batch, key: Array
   ) -> tuple[Array | None, Callable[[Array], Array]]:
-    """Draws each image's [B, 1, 3, L, F] focus, if the batch has any.
+    """Draws each image's [B, 1, ...] focus, if the batch has any.
 
     Returns:
       The focuses, and the function that maps [B, K, T] tokens to their [B, K] rewards.
@@ -378,12 +391,16 @@ class SelfCritical(CaptionTask):
     focus = jnp.asarray(batch.focus)[chosen]
     reference = words(jnp.asarray(batch.captions)[chosen])
     is_used = jax.vmap(jax.random.uniform)(coin_keys) < _FOCUS_SHARE
-    focus *= is_used.reshape(-1, 1, 1, 1, 1)
+    focus *= jnp.expand_dims(is_used, range(1, focus.ndim))
 
     def focused_or_plain(tokens: Array) -> Array:
       captions = words(tokens)
       focused = _FOCUS_WEIGHT * cider.pairwise(captions, reference)[..., 0]
-      has_focus = focus.any(axis=(2, 3, 4))
-      return jnp.where(has_focus, focused, reward(captions, batch.index))
+      return jnp.where(_has_focus(focus), focused, reward(captions, batch.index))
 
     return focus, focused_or_plain
+
+
+def _has_focus(focus: Array) -> Array:
+  """Marks the [B, K] captions whose [B, K, ...] focus is not empty."""
+  return focus.reshape(*focus.shape[:2], -1).any(axis=-1)

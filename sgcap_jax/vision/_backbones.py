@@ -26,7 +26,7 @@ from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._images import photos as photos_lib
 from sgcap_jax.structs import Regions
-from sgcap_jax.vision import _vit, _weights
+from sgcap_jax.vision import _smolvlm, _vit, _weights
 from sgcap_jax.vision._convnets import FullyConnected, resnet_from_torch, vgg_from_torch
 from sgcap_jax.vision._maps import Maps, roi_mean
 from sgcap_jax.vision._weights import StateDict
@@ -125,6 +125,21 @@ class ViTBackbone(Backbone):
     return roi_mean(maps.fine, boxes)
 
 
+class SmolVlmBackbone(Backbone):
+  """A backbone whose cells are the tokens that SmolVLM's language model reads."""
+
+  resample: Image.Resampling = struct.field(False, default=Image.Resampling.LANCZOS)
+
+  def resize(self, image: Image.Image, side: int) -> np.ndarray:
+    """Resizes to the model's own tile, since it gives false captions at other sizes."""
+    return _smolvlm.tile(image, cast(_smolvlm.SmolVlmTower, self.module), self.resample)
+
+
+def _smolvlm_backbone(tensors: StateDict, *settings: _vit.Settings | None) -> Backbone:
+  module, params, resample = _smolvlm.from_torch(tensors, *settings)
+  return SmolVlmBackbone(module, params, resample=resample)
+
+
 def _vit_backbone(tensors: StateDict, *settings: _vit.Settings | None) -> Backbone:
   module, params, resample = _vit.from_torch(tensors, *settings)
   return ViTBackbone(module, params, resample=resample)
@@ -140,6 +155,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = (
+  Family("SmolVLM", _smolvlm.MARKERS, _smolvlm_backbone, _vit.FILES),
   Family("SigLIP, CLIP, DINOv2, ViT", _vit.MARKERS, _vit_backbone, _vit.FILES),
   Family("ResNet", ("conv1.weight",), lambda x: Backbone(*resnet_from_torch(x))),
   Family("VGG-16", ("features.0.weight",), lambda x: VGGBackbone(*vgg_from_torch(x))),
@@ -163,7 +179,7 @@ class TinyBackbone(nn.Module):
 
 
 def load_backbone(name: str | os.PathLike[str]) -> Backbone:
-  """Loads a pretrained SigLIP, CLIP, DINOv2, ViT, ResNet or VGG-16.
+  """Loads a pretrained SigLIP, CLIP, DINOv2, ViT, ResNet, VGG-16 or SmolVLM's tower.
 
   The Transformers are read as `transformers` saves them, and the others as timm or
   torchvision do. None needs PyTorch.
@@ -236,7 +252,8 @@ def load(name: str, key: str = "regions.backbone") -> Backbone:
 def from_torch(tensors: StateDict, *settings: _vit.Settings | None) -> Backbone:
   """Converts a state dict of any family, given the contents of its settings files."""
   backbone = _family(tensors).convert(tensors, *settings)
-  _weights.check_fit(backbone.module, backbone.params, _SMALLEST_BATCH)
+  pixels = backbone.resize(Image.new("RGB", (_STRIDE, _STRIDE)), _STRIDE)
+  _weights.check_fit(backbone.module, backbone.params, (1, *pixels.shape))
   return backbone
 
 

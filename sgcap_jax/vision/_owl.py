@@ -4,6 +4,7 @@ Its image tower never sees the queries. So a photograph's box embeddings can be 
 and scored against any queries later.
 """
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ _TEXT = "owlvit.text_model."
 _START, _END = "<|startoftext|>", "<|endoftext|>"
 # CLIP splits a text into contractions, words, single digits and runs of other signs.
 _PIECES = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
-_TEXTS_AT_ONCE = 64
+_TEXTS_AT_ONCE, _FEW_TEXTS = 64, 8
 KEPT = 100  # So many of an image's boxes are stored.
 _TYPICAL_COSINE = 0.1
 # These were fitted to the boxes at 768 pixels, from those at 384, 448 and 512.
@@ -232,16 +233,28 @@ def load(name: str, key: str) -> Owl:
 def embed(texts: Sequence[str], name: str, key: str) -> np.ndarray:
   """Embeds texts as `owl_queries` does. Errors name the setting `key`."""
   path, config, _, vocabulary, merges = locate(name, key)
-  with _weights.reading(path, key, _EXPECTED) as tensors:
-    module, params = _text_tower(tensors, storage.read_json(config)["text_config"])
+  module, variables = _loaded_text_tower(path, config, key, _weights.versions(path))
   if not texts:
     return np.zeros((0, module.query_width), np.float32)
   ids = token_ids(texts, vocabulary, merges, module.longest)
-  ids = np.pad(ids, [(0, -len(ids) % _TEXTS_AT_ONCE), (0, 0)])
-  apply, variables = jax.jit(module.apply), jax.device_put({"params": params})
+  size = _TEXTS_AT_ONCE if len(ids) > _FEW_TEXTS else _FEW_TEXTS
+  ids = np.pad(ids, [(0, -len(ids) % size), (0, 0)])
   with jax.default_matmul_precision("highest"):
-    batches = [apply(variables, x) for x in np.split(ids, len(ids) // _TEXTS_AT_ONCE)]
+    batches = [_embed(module, variables, x) for x in np.split(ids, len(ids) // size)]
   return np.concatenate(cast(list[Array], batches))[: len(texts)]
+
+
+@functools.lru_cache(1)
+def _loaded_text_tower(
+  path: Path, config: Path, key: str, _: tuple[int, ...]
+) -> tuple[OwlTextTower, Params]:
+  """Loads the text tower once, since graphs without training ask for each new noun."""
+  with _weights.reading(path, key, _EXPECTED) as tensors:
+    module, params = _text_tower(tensors, storage.read_json(config)["text_config"])
+  return module, jax.device_put({"params": params})
+
+
+_embed = jax.jit(OwlTextTower.apply, static_argnums=0)
 
 
 def token_ids(

@@ -50,6 +50,8 @@ class ViT(nn.Module):
     clip_norms: as in CLIP, a layer norm comes before the blocks, and the one after them
       is for the class token alone.
     norm_patches: with `clip_norms`, the last norm is for the patches too (OWL-ViT).
+    pooling_head: without a class token, whether it has SigLIP's attention pooling. If
+      not, it gives no pooled vector (SmolVLM).
   """
 
   width: int = 768
@@ -65,6 +67,7 @@ class ViT(nn.Module):
   class_token: bool = False
   clip_norms: bool = False
   norm_patches: bool = False
+  pooling_head: bool = True
 
   @nn.compact
   def __call__(self, pixels: Array) -> Maps:
@@ -81,7 +84,9 @@ class ViT(nn.Module):
     )
     x = blocks(blocks.norm("first_norm", x) if self.clip_norms else x)
     normed = blocks.norm("last_norm", x)
-    pooled = normed[:, 0] if self.class_token else self._pool(blocks, normed)
+    pooled = normed[:, 0] if self.class_token else None
+    if self.pooling_head and not self.class_token:
+      pooled = self._pool(blocks, normed)
     is_raw = self.clip_norms and not self.norm_patches
     tokens = (x if is_raw else normed)[:, -rows * columns :]
     fine = tokens.reshape(-1, rows, columns, self.width)
@@ -153,7 +158,10 @@ def _bicubic_weights(old: int, new: int) -> np.ndarray:
 Settings = Mapping[str, Any]  # the contents of a JSON file
 FILES = ("config.json", "preprocessor_config.json")
 # The names of an image tower's tensors start with one of these.
-_PREFIXES = ("vision_model.", "owlvit.vision_model.", "vit.", "dinov2.", "")
+_PREFIXES = (
+  *("vision_model.", "owlvit.vision_model.", "model.vision_model."),
+  *("vit.", "dinov2.", ""),
+)
 
 
 class _ModelType(NamedTuple):
@@ -185,10 +193,13 @@ _IMAGENET = _pixels(IMAGENET_MEAN, IMAGENET_STD)
 _OPENAI = _pixels(
   (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 )
+_SIGLIP = _ModelType(
+  "encoder.layers", CLIP_LAYERS, "post_layernorm", "gelu_pytorch_tanh", 1e-6, _HALVES
+)
+SMOLVLM_TYPES = ("idefics3", "smolvlm")
 _MODEL_TYPES = {
-  "siglip": _ModelType(
-    "encoder.layers", CLIP_LAYERS, "post_layernorm", "gelu_pytorch_tanh", 1e-6, _HALVES
-  ),
+  "siglip": _SIGLIP,
+  **dict.fromkeys(SMOLVLM_TYPES, _SIGLIP._replace(pixels=None)),
   "clip": _ModelType(
     "encoder.layers", CLIP_LAYERS, "post_layernorm", "quick_gelu", 1e-5, _OPENAI
   ),
@@ -227,7 +238,7 @@ def from_torch(
   params["last_norm"] = torch_norm(tensors, tower + kind.last_norm)
   blocks, depth = torch_blocks(tensors, tower + kind.blocks, kind.layers)
   params |= blocks
-  if "token" not in params:
+  if "token" not in params and model_type not in SMOLVLM_TYPES:
     params |= _head(tensors, f"{tower}head.")
   for first_norm in ("pre_layernorm", "pre_layrnorm"):  # The typo is CLIP's.
     if f"{tower}{first_norm}.weight" in tensors:
@@ -250,6 +261,7 @@ def from_torch(
     class_token="token" in params,
     clip_norms="first_norm" in params,
     norm_patches=model_type == "owlvit",
+    pooling_head=model_type not in SMOLVLM_TYPES,
   )
   return module, params, resample
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -19,6 +20,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
 
+_log = logging.getLogger(__name__)
 WEIGHTS = "model.safetensors"
 StateDict: TypeAlias = Mapping[str, np.ndarray]  # tensors by their PyTorch names
 
@@ -42,6 +44,12 @@ def find(name: str, key: str, file: str = WEIGHTS) -> Path:
   return download(repository, file, subject, revision or None)
 
 
+def versions(*files: Path) -> tuple[int, ...]:
+  """Returns numbers that change when the files do, for the key of a cache in memory."""
+  stats = map(os.stat, files)
+  return tuple(x for stat in stats for x in (stat.st_size, stat.st_mtime_ns))
+
+
 def pinned(name: str) -> str:
   """Appends `@COMMIT` to a hub name whose weights are cached. Other names are kept."""
   if Path(name).is_absolute() or Path(name).exists():
@@ -60,10 +68,25 @@ def download(name: str, file: str, subject: str, revision: str | None = None) ->
   On failure, the message is `subject`, and then "available on Hugging Face" and why.
   """
   try:
+    if file == WEIGHTS:
+      _announce(name, revision)
     return Path(_hub().hf_hub_download(name, file, revision=revision))
   except Exception as error:  # The hub's client raises many kinds.
     why = str(error).partition("\n")[0] or type(error).__name__
     raise UserError(f"{subject} available on Hugging Face: {why}") from error
+
+
+def _announce(name: str, revision: str | None) -> None:
+  """Says how large a model's weights are, if they are about to be downloaded."""
+  hub = _hub()
+  if not hub.try_to_load_from_cache(name, WEIGHTS, revision=revision):
+    size = hub.get_hf_file_metadata(
+      hub.hf_hub_url(name, WEIGHTS, revision=revision)
+    ).size
+    _log.warning(
+      "Downloading %s from Hugging Face, once: %.0f MB, into %s.",
+      *(name, (size or 0) / 1e6, hub.constants.HF_HUB_CACHE),
+    )
 
 
 def _hub() -> ModuleType:

@@ -18,12 +18,14 @@ from sgcap_jax._pipeline import stages
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
+from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.lexicon import Lexicon, encoded
 from sgcap_jax._pipeline.runs.networks import make_captioning
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.trial import Trial
 from sgcap_jax._pytrees import Params
+from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import Batches
@@ -55,7 +57,7 @@ class Assembly:
     return Batches(
       self.prepared.splits[split][:most],
       self.prepared.stores.get("regions"),
-      words=Vocabulary(self.lexicon.words.words, self.tokenizer),
+      words=self.tokens,
       labels=self.lexicon.labels,
       max_length=sources.data.max_length,
       max_objects=sources.graphs.max_objects,
@@ -72,12 +74,18 @@ class Assembly:
     captions = [text for example in train.examples for text in example.captions]
     stated = CaptionTuples.cached(captions, self.prepared.data_dir)
     return train.with_focuses(
-      Focuses(stated, len(captions), self.lexicon.words, share, self.settings.seed)
+      Focuses(stated, len(captions), self.tokens, share, self.settings.seed)
     )
 
   @functools.cached_property
   def first_image(self) -> Batch:
-    return self.batches("train", most=1).load(np.zeros(1, int))
+    split = "val" if self.settings.sources.is_untrained else "train"
+    return self.batches(split, most=1).load(np.zeros(1, int))
+
+  @functools.cached_property
+  def tokens(self) -> Vocabulary:
+    """What the model writes: the lexicon's words, or a language model's sub-words."""
+    return language_model.tokens_of(self.settings.sources, self.lexicon.words)
 
   @functools.cached_property
   def tokenizer(self) -> Tokenizer:
@@ -117,9 +125,15 @@ class Assembly:
     """A function that scores the validation split's captions by CIDEr-D."""
     validation, known = self.batches("val").examples, self.lexicon.words.words
     seen = {word for e in validation for text in e.tokens for word in text.split()}
-    every_word = Vocabulary([*known, *sorted(seen.difference(known))])
+    every_word = Vocabulary([*known, *sorted(seen.difference(known))], self.tokenizer)
     cider = CiderD.from_references(encoded(validation, every_word), count_eos=False)
-    return lambda captions: float(_mean_score(cider, captions))
+
+    def score(captions: np.ndarray) -> float:
+      if isinstance(self.tokens, Subwords):
+        captions = self.tokens.to_words(every_word, captions)
+      return float(_mean_score(cider, captions))
+
+    return score
 
 
 @jax.jit

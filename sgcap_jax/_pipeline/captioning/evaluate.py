@@ -175,9 +175,9 @@ class Evaluation:
     """Returns the split's captions, by image id."""
     data, size = self.assembly.batches(split), self.model.settings.evaluate.batch_size
     tokens = predict_all(self.parallel, self._search, data, size)[:, 0]
-    words, join = self.model.lexicon.words, self.assembly.tokenizer.join
-    rows = zip(data.examples, tokens, strict=True)
-    return {example.image_id: words.decode(row, join) for example, row in rows}
+    self.model.warn_of_cuts(tokens)
+    texts = self.model.vocabulary.decode(tokens)
+    return {x.image_id: text for x, text in zip(data.examples, texts, strict=True)}
 
   @functools.cached_property
   def _search(self) -> Predict:
@@ -217,8 +217,7 @@ class Evaluation:
     rows = [{"image_id": coco.json_id(i), **row} for i, row in per_image]
     if not prepared.is_benchmark:  # Test-only data have no training captions.
       texts = {text for example in prepared.splits["train"] for text in example.tokens}
-      trained_on = {tokenizer.join(text.split()) for text in texts}
-      novel = sum(caption not in trained_on for caption in captions.values())
+      novel = sum(" ".join(tokenizer.split(x)) not in texts for x in captions.values())
       scores["novel_captions"] = novel / len(captions)
     root = prepared.sources.data.root
     scores |= _grounding_scores(prepared.splits[split], captions, root) | method

@@ -1,8 +1,10 @@
 """Runs a captioner's whole job: prepares, trains both stages, and evaluates."""
 
+import contextlib
 import logging
 
 import jax
+import optax
 from ml_collections import ConfigDict
 
 from sgcap_jax import _targets
@@ -19,17 +21,18 @@ from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
-from sgcap_jax._pipeline.runs import ancestry, outputs
+from sgcap_jax._pipeline.runs import ancestry, language_model, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.lexicon import encoded
+from sgcap_jax._pipeline.runs.lexicon import frequencies
 from sgcap_jax._pipeline.runs.workdir import CaptionerFiles, TrainedOn, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
 from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._records import SPLITS
-from sgcap_jax.metrics import DocumentFrequencies
+from sgcap_jax.training import TrainState
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +50,10 @@ def run(
       _check_settings(config, workdir)
       config, prepared = _prepare(config, workdir, parallel)
       assembly = Assembly(prepared, workdir.lexicon(), CaptionerSettings.read(config))
-    _train(assembly, workdir, parallel, journal)
+    if assembly.settings.sources.is_untrained:
+      _keep_untrained(assembly, workdir)
+    else:
+      _train(assembly, workdir, parallel, journal)
     with journal.timing("evaluate"):
       changes = configs.changes(workdir.config(), config, Effect.NEUTRAL)
       model = TrainedModel.load(workdir, config, on_all_hosts=True)
@@ -69,15 +75,18 @@ def _prepare(
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
     stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
   images, captions = files.subset()[0].values(), {}
-  for split in SPLITS:
+  needed = SPLITS[1:] if sources.is_untrained else SPLITS
+  for split in needed:
     tokens = [x["tokens"] for x in images if x["split"] == split]
-    check_has_images(split, len(tokens))
-    captions[split] = tokens[: sources.data.max_images]
+    captions[split] = tokens[: sources.data.most_images(split)]
+    check_has_images(split, len(captions[split]))
   ancestors = leaks.ancestors_images(sources, workdir)
-  plan = TrainingForecast(settings, workdir, parallel, captions)
+  plan = None
+  if not sources.is_untrained:
+    plan = TrainingForecast(settings, workdir, parallel, captions)
   prepared, changes = binding.prepare(plan)
   stages.check_same_data(config, workdir, changes)
-  for split in SPLITS:
+  for split in needed:
     check_has_images(split, len(prepared.splits[split]))
   prepared = leaks.without(prepared, ancestors)
   if workdir.is_started():
@@ -88,7 +97,7 @@ def _prepare(
   config = resolve.with_min_length(config, texts)
   trained_on = TrainedOn(leaks.training_images(prepared), ancestors)
   hosts.on_leader(lambda: _open(workdir, config, prepared, trained_on))
-  _warn_of_cuts(texts, sources.data.max_length)
+  _warn_of_cuts(prepared, language_model.tokens_of(sources, Vocabulary([])))
   return config, prepared
 
 
@@ -123,6 +132,17 @@ def _train(
       trainer.run(stage, params)
 
 
+def _keep_untrained(assembly: Assembly, workdir: Workdir) -> None:
+  """Saves the adapter that changes nothing as step 0, so that the run can be scored."""
+  if hosts.on_leader(workdir.is_started):
+    return
+  seal = workdir.description().seal
+  checkpoints = Checkpoints(workdir.checkpoints(STAGES[0]), seal.key if seal else None)
+  with contextlib.closing(checkpoints):
+    checkpoints.save(TrainState.create(assembly.first_params(), optax.identity()))
+  hosts.wait()
+
+
 def _first_params(
   assembly: Assembly, workdir: Workdir, stage: str, earlier: list[str]
 ) -> Params:
@@ -145,7 +165,12 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   configs.check_trainable(config)
   settings = CaptionerSettings.read(config)
   train, sources = settings.train, settings.sources
-  if not any(stage.epochs for stage in train.stages.values()):
+  if sources.data.max_train_images == 0 and not sources.is_pretrained:
+    raise UserError(
+      "data.max_train_images is 0, and only a pretrained captioner works without "
+      "training. Use configs/pretrained.py, or raise that limit."
+    )
+  if not (sources.is_untrained or any(x.epochs for x in train.stages.values())):
     raise UserError("Both stages have 0 epochs. Set one stage's epochs above 0.")
   evaluate.check_settings(settings)
   for name, stage in train.stages.items():
@@ -180,13 +205,16 @@ def _warn_of_lost_checkpoint(workdir: Workdir) -> None:
     )
 
 
-def _warn_of_cuts(captions: list[str], max_length: int) -> None:
-  lengths = [len(text.split()) for text in captions]
+def _warn_of_cuts(prepared: Prepared, tokens: Vocabulary) -> None:
+  max_length = prepared.sources.data.max_length
+  texts = (text for x in prepared.splits["train"] for text in x.texts_for(tokens))
+  lengths = [len(tokens.encode(text.split())) for text in texts]
   if cut := sum(length > max_length for length in lengths):
     _log.warning(
       "%d of the %d training captions are cut at data.max_length=%d. The longest has "
-      "%d words; raise data.max_length and decode.max_length to learn them whole.",
+      "%d %s; raise data.max_length and decode.max_length to learn them whole.",
       *(cut, len(lengths), max_length, max(lengths)),
+      "tokens" if prepared.sources.is_pretrained else "words",
     )
 
 
@@ -205,13 +233,13 @@ def _open(
       config = configs.with_keys_of(config, stored, lambda key: key.startswith(scoring))
     workdir.resume(config)
     if not workdir.has_frequencies():  # Release 0.1.0 saved no n-gram frequencies.
-      ngrams = DocumentFrequencies.of(encoded(train, workdir.lexicon().words))
+      ngrams = frequencies(train, workdir.lexicon().words)
       workdir.save_frequencies(ngrams)
     return
   if parent := config.train.init_from:
     model_in(parent).check_same_features(prepared.fingerprints)
   lexicon, parser = prepared.fit_lexicon(), prepared.parser
-  ngrams = DocumentFrequencies.of(encoded(train, lexicon.words))
+  ngrams = frequencies(train, lexicon.words)
   files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index, prepared.grounder)
   hashes = files.hashes() | ({workdir.parser.name: parser.checksum} if parser else {})
   workdir.begin(config, prepared.fingerprints, hashes, len(prepared.splits["val"]))

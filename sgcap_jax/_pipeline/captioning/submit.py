@@ -85,7 +85,13 @@ def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
   checkpoints = [member.checkpoint for member in model.members]
   source = [run.fingerprints()["captions"].key, checkpoints, changes]
   hosts.on_leader(lambda: outputs.check_may_write(path, None, source))
-  all_images = dataclasses.replace(sources.data, max_images=None, subset="all")
+  all_images = dataclasses.replace(
+    sources.data,
+    max_images=None,
+    max_train_images=None,
+    max_val_images=None,
+    subset="all",
+  )
   files = _ServerImages(sources := dataclasses.replace(sources, data=all_images))
   warnings = []
   for name, part in files.parts.items():

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from sgcap_jax._errors import UserError, check_choice
 
-MAX_LENGTH = 256
+MAX_LENGTH = 256  # the most captions of an image, and the most words chosen for one
+MAX_TOKENS = 1024  # the most tokens of a caption
 
 
 class Effect(enum.Flag):
@@ -46,6 +47,7 @@ _POSITIVE = (Bound("above 0", lambda x: x > 0),)
 _FRACTION = (Bound("below 1", lambda x: x < 1),)
 _SHARE, _EPOCHS, _PAIR = (_most(1),), (_most(1e6),), (_least(2),)
 _SMALL, _LENGTH = (_least(1e-6), _most(1e6)), (*_POSITIVE, _most(MAX_LENGTH))
+_TOKENS = (*_POSITIVE, _most(MAX_TOKENS))
 _OBJECTS = (*_POSITIVE, _most(512))
 _SIDE = (Bound("between 32 and 2048", lambda x: 32 <= x <= 2048),)
 _GRAPH_SOURCES = (
@@ -82,10 +84,11 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("data.root data.captions data.photos data.dir data.genome", _ANY, _INPUT),
   ("data.download", _ANY, _FREE),
   ("data.skip_bad data.count_val_words data.split_seed", _ANY, _NONE),
-  ("data.max_images data.scenes", _POSITIVE, _NONE),
+  ("data.max_images data.max_val_images data.scenes", _POSITIVE, _NONE),
+  ("data.max_train_images", _ANY, _NONE),
   ("data.val_fraction data.test_fraction", _FRACTION, _NONE),
   ("data.min_count", _POSITIVE, _FITTED),
-  ("data.max_length", _LENGTH, _FITTED),
+  ("data.max_length", _TOKENS, _FITTED),
   ("regions.source", ("grid", "detr", "rpn", "parser", "files", "none"), _WEIGHTS),
   ("regions.files graphs.files", _ANY, _INPUT),
   ("regions.join_by graphs.join_by", _JOINS, _SEALED),
@@ -112,11 +115,12 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("model.pool_size model.fc_width model.subgraphs", _POSITIVE, _MODEL),
   ("model.heads model.mlp_ratio", _POSITIVE, _MODEL),
   ("model.dropout model.token_dropout", _FRACTION, _MODEL),
+  ("model.rank", (_most(1024),), _MODEL),
   ("model.*", _ANY, _MODEL),
   ("train.init_from", _ANY, Effect.PATH | _RESUMABLE),
   ("train.focus", _SHARE, _MODEL | _FITTED),
   ("train.graph_only", _FRACTION, _MODEL | _FITTED),
-  ("train.dtype", ("auto", "float32", "bfloat16"), Effect.CAPTION),
+  ("train.dtype regions.dtype", ("auto", "float32", "bfloat16"), Effect.CAPTION),
   ("train.parallel", ("shard_map", "pmap"), _FREE),
   ("train.accept_edited_code", _ANY, _FREE),
   ("train.batch_size train.max_steps", _POSITIVE, _NONE),
@@ -144,7 +148,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("train.*.decay_every", (*_POSITIVE, *_EPOCHS), _NONE),
   ("train.*.learning_rate train.*.patience train.*.warmup_steps", _ANY, _NONE),
   ("decode.method", ("beam", "greedy", "sample", "diverse", "consensus"), _DECODE),
-  ("decode.max_length", _LENGTH, _DECODE | _FITTED),
+  ("decode.max_length", _TOKENS, _DECODE | _FITTED),
   ("decode.min_length", (_most(MAX_LENGTH),), _DECODE | _FITTED),
   ("decode.beam_size", _LENGTH, _DECODE),
   ("decode.voters", (*_PAIR, _most(MAX_LENGTH)), _DECODE),

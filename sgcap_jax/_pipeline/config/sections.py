@@ -7,6 +7,7 @@ that are inferred from the data are None until `prepare.resolve` fills them in.
 
 import dataclasses
 import operator
+import pkgutil
 import typing
 from collections.abc import Mapping
 from typing import NamedTuple, Self, TypeVar
@@ -18,10 +19,13 @@ from sgcap_jax._targets import Spec
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._images.photos import PixelRules
 from sgcap_jax.data._records import Json
+from sgcap_jax.models import PretrainedCaptioner
 
 STAGES = ("cross_entropy", "self_critical")
 PARSER_STAGES = ("proposals", "relations")
 PRETRAINED_BACKBONE = "sgcap_jax.vision:Backbone.load"  # the default `regions.network`
+# This key names a cache of features, but weights trained with any value of it fit all.
+DTYPE_KEY = "regions.dtype"
 T = TypeVar("T")
 
 
@@ -56,6 +60,13 @@ class DataSettings(_Data):
   min_count: int
   count_val_words: bool
   max_length: int
+  max_train_images: int | None
+  max_val_images: int | None
+
+  def most_images(self, split: str) -> int | None:
+    """Returns how many of a split's images are used, or None for all."""
+    own = {"train": self.max_train_images, "val": self.max_val_images}.get(split)
+    return min((x for x in (own, self.max_images) if x is not None), default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +78,7 @@ class RegionSettings:
   backbone: str
   network: Spec
   image_size: int
+  dtype: str
 
   @property
   def has_own_backbone(self) -> bool:
@@ -188,6 +200,8 @@ class Sources:
     parser: the config of a parser to be trained for the run.
     seed: the seed of the parser, the word vectors and `graphs.corrupt`.
     parent: the run being fine-tuned, whose parser and vocabulary are reused.
+    is_pretrained: whether the captioner is a `PretrainedCaptioner`, which writes
+      sub-words and reads its graphs and focuses as text.
   """
 
   data: DataSettings
@@ -198,13 +212,20 @@ class Sources:
   parser: Mapping[str, Json]
   seed: int
   parent: str | None
+  is_pretrained: bool = False
 
   @classmethod
   def of(cls, config: ConfigDict) -> Self:
-    return _read(cls, config.to_dict() | {"parent": config.train.init_from})
+    derived = {"parent": config.train.init_from, "is_pretrained": is_pretrained(config)}
+    return _read(cls, config.to_dict() | derived)
 
   def __getitem__(self, key: str) -> Json:
     return operator.attrgetter(key)(self)
+
+  @property
+  def is_untrained(self) -> bool:
+    """Whether a pretrained captioner is used as it is, with no training image."""
+    return self.is_pretrained and self.data.max_train_images == 0
 
   @property
   def uses_regions(self) -> bool:
@@ -295,6 +316,11 @@ class CaptionerSettings(JobSettings):
   decode: DecodeSettings
 
   @property
+  def takes_focus(self) -> bool:
+    """Whether the model learns to follow a focus, or needs no training for that."""
+    return bool(self.train.focus) or self.sources.is_untrained
+
+  @property
   def obeys_graphs(self) -> bool:
     """Whether the model learns to write from a graph alone, though it has regions."""
     has_both = self.sources.uses_graphs and self.sources.uses_regions
@@ -356,6 +382,15 @@ class ParserSettings(JobSettings):
         "detector.weights", self.detector.weights, self.detector.image_size
       )
     return Network("regions.backbone", self.regions.backbone, self.regions.image_size)
+
+
+def is_pretrained(config: ConfigDict) -> bool:
+  """Tells whether `model.target` names `PretrainedCaptioner` or a subclass of it."""
+  try:
+    model = pkgutil.resolve_name(config.model.target)
+  except (ImportError, AttributeError, ValueError):
+    return False  # Building the model gives a clear error.
+  return isinstance(model, type) and issubclass(model, PretrainedCaptioner)
 
 
 def _read(section: type[T], values: Mapping[str, Json]) -> T:

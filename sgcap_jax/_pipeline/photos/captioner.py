@@ -5,17 +5,16 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast, overload
 
 import jax
 import numpy as np
 
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.model import Place, TrainedModel
+from sgcap_jax._pipeline.config import schema
+from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.photos import descriptions, edits
 from sgcap_jax._pipeline.photos.descriptions import (
   Description,
@@ -23,13 +22,13 @@ from sgcap_jax._pipeline.photos.descriptions import (
   GivenGraph,
   RankedDescription,
 )
-from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.search import METHODS
-from sgcap_jax._pipeline.sources.perception import Given, Perceived, is_one
+from sgcap_jax._pipeline.sources.perception import Given, Perceived, Perception, is_one
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text import english, grounding
 from sgcap_jax._text.focus import FocusWords
+from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
@@ -44,9 +43,16 @@ class Request(NamedTuple):
   """What one caption is to be written from."""
 
   seen: Perceived  # with the user's graph, if one was given
-  focus: np.ndarray | None = None  # word ids, as `FocusWords` gives them
+  focus: np.ndarray | None = None  # word ids as `FocusWords` gives them, or tokens
   is_edited: bool = False  # whether the graph says something else than the photograph's
   is_forced: bool = True  # whether the search must say the focus
+
+
+class Written(NamedTuple):
+  """One photograph's captions, best first."""
+
+  texts: list[str]
+  log_probs: list[float]  # 0 unless a count of captions was asked for
 
 
 class Describer:
@@ -55,10 +61,13 @@ class Describer:
   def __init__(self, model: TrainedModel) -> None:
     self._model, self._sources = model, model.settings.sources
     self.seed = model.settings.seed
-    self.perception = model.perception()
+    self.perception = self._perception()
     self.vocabulary = model.vocabulary
     self._parallel = Parallel(devices=jax.local_devices())
     self._search = model.search(self._parallel)
+
+  def _perception(self) -> Perception:
+    return self._model.perception()
 
   def focus_ids(self, focus: Focus | None) -> np.ndarray | None:
     """Encodes `focus`, the phrase that a caption should be about, as word ids."""
@@ -70,11 +79,17 @@ class Describer:
         f"{subject} was not trained to take a focus. That needs English captions, "
         "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
       )
-    return self._focus_words.encode(descriptions.read_focus(focus))
+    return self._encode_focus(descriptions.read_focus(focus))
 
   @functools.cached_property
-  def _focus_words(self) -> FocusWords:
-    return FocusWords(self.vocabulary)
+  def _encode_focus(self) -> Callable[[Sequence[str]], np.ndarray]:
+    if isinstance(self.vocabulary, Subwords):
+      return self.vocabulary.focus
+    return FocusWords(self.vocabulary).encode
+
+  @property
+  def _reads_graphs(self) -> bool:
+    return self._sources.uses_graphs or self._model.obeys_graphs
 
   def request(
     self, seen: Perceived, given: GivenGraph | None, focus: np.ndarray | None
@@ -86,7 +101,7 @@ class Describer:
     """
     if given is None:
       return Request(seen, focus)
-    if not self._sources.uses_graphs:
+    if not self._reads_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
       )
@@ -98,6 +113,13 @@ class Describer:
     request = Request(dataclasses.replace(seen, graph=graph), focus, obeys)
     # Accept labels from the predicted graph too, even if they are out of vocabulary.
     known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
+    if self._sources.is_pretrained:  # It reads any label, as text.
+      known = set(graphs.all_labels([graph]))
+      if is_edit and not (obeys or self._model.settings.model.get("own_graph")):
+        raise UserError(
+          "This run would not read the graph: it was trained with train.graph_only=0 "
+          "and without model.own_graph."
+        )
     if obeys and focus is None and self._model.takes_focus:
       subject, focus = self._first_sayable(edits.subjects(graph, seen.graph))
       request = request._replace(focus=focus, is_forced=False)
@@ -112,7 +134,7 @@ class Describer:
     """Returns the first of `subjects` that the model has the words for, and its ids."""
     for subject in subjects:
       with contextlib.suppress(UserError):
-        return subject, self._focus_words.encode(subject)
+        return subject, self._encode_focus(subject)
     return (), None
 
   def describe(
@@ -139,8 +161,25 @@ class Describer:
     self, requests: Sequence[Request], count: int | None, seed: int, index: np.ndarray
   ) -> list[Description]:
     """Captions requests of one kind, whose focuses have one shape."""
+    described: list[Description] = []
+    captions = self._write(requests, count, seed, index)
+    for (seen, *_), (texts, log_probs) in zip(requests, captions, strict=True):
+      graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
+      graph["grounding"] = self._grounding(texts[0], seen.graph)
+      if count:
+        pairs = zip(texts, log_probs, strict=True)
+        ranked = [{"caption": text, "log_prob": x} for text, x in pairs]
+        described.append(RankedDescription(texts[0], **graph, captions=ranked))
+      else:
+        described.append(Description(texts[0], **graph))
+    return described
+
+  def _write(
+    self, requests: Sequence[Request], count: int | None, seed: int, index: np.ndarray
+  ) -> list[Written]:
+    """Decodes the captions of requests of one kind."""
     photos, first = [x.seen for x in requests], requests[0]
-    batch, rows = self._batch(photos, index)
+    batch, rows = self._batch(photos, index, first.is_edited)
     steering: Fields = {}
     if first.focus is not None:
       steering["focus"] = np.array([[requests[i].focus] for i in rows])
@@ -154,24 +193,17 @@ class Describer:
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
       totals = self._score(batch, np.concatenate([tokens, ends], axis=-1)).sum(-1)
     is_ranked = METHODS[self._model.settings.decode.method].ranks
-    described: list[Description] = []
-    for seen, captions, log_probs in zip(photos, tokens, totals, strict=False):
+    self._model.warn_of_cuts(tokens[: len(photos)])
+    written = []
+    for captions, log_probs in zip(tokens[: len(photos)], totals, strict=False):
       order = np.argsort(
         np.arange(len(captions)) if is_ranked else -log_probs, kind="stable"
       )
-      texts = [self.vocabulary.decode(caption) for caption in captions]
-      ranked = [
-        {"caption": texts[i], "log_prob": float(log_probs[i])}
-        for i in order
-        if captions[i, 0] != PAD  # A tiny vocabulary may give fewer than `count`.
-      ]
-      graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
-      graph["grounding"] = self._grounding(best := texts[order[0]], seen.graph)
-      if count:
-        described.append(RankedDescription(best, **graph, captions=ranked))
-      else:
-        described.append(Description(best, **graph))
-    return described
+      # A tiny vocabulary may give fewer than `count`.
+      order = order[(captions[order, 0] != PAD) | (order == order[0])]
+      texts = self.vocabulary.decode(captions[order])
+      written.append(Written(texts, log_probs[order].tolist()))
+    return written
 
   def _grounding(self, caption: str, graph: Graph) -> Entries:
     if not (graph.labels and english.is_english(caption)):
@@ -191,9 +223,9 @@ class Describer:
     batch, _ = self._batch(photos, np.arange(len(photos)))
     ids = [[[*self.vocabulary.encode(text), EOS] for text in image] for image in texts]
     longest = max((len(caption) for image in ids for caption in image), default=1)
-    if longest > schema.MAX_LENGTH:
+    if longest > schema.MAX_TOKENS:
       raise UserError(
-        f"A caption has {longest:,} tokens; the most is {schema.MAX_LENGTH}."
+        f"A caption has {longest:,} tokens; the most is {schema.MAX_TOKENS:,}."
       )
     count = len(ids[0])
     slots = min(_power_of_two(count), _MOST_SENTENCES)
@@ -211,7 +243,7 @@ class Describer:
     ]
 
   def _batch(
-    self, photos: Sequence[Perceived], index: np.ndarray
+    self, photos: Sequence[Perceived], index: np.ndarray, is_edited: bool = False
   ) -> tuple[Batch, np.ndarray]:
     """Builds a batch, padded to a power of two per device to limit recompilation.
 
@@ -224,31 +256,18 @@ class Describer:
     if source := self.perception.regions:
       records = (photos[i].regions or {} for i in rows)
       parts["regions"] = batching.stack_regions(records, size, source.settings)
-    if self._sources.uses_graphs:
-      encode, limits = self._model.lexicon.labels.encode, self._sources.graphs.limits
-      shown = [photos[i].graph for i in rows]
-      parts["graph"] = graphs.stack(shown, encode, encode, *limits, True)
+    if self._sources.uses_graphs or is_edited:
+      vocabularies = self.vocabulary, self._model.lexicon.labels
+      shown, limits = [photos[i].graph for i in rows], self._sources.graphs.limits
+      parts["graph"] = batching.stack_graphs(
+        shown, *vocabularies, limits, not is_edited
+      )
     parts["index"] = index[rows].astype(np.int32)
     return Batch(**parts), rows
 
   def _score(self, batch: Batch, tokens: PyTree) -> np.ndarray:
     sharded = self._parallel.shard(dataclasses.replace(batch, captions=tokens))
     return np.concatenate(np.asarray(self._search.log_probs(sharded)))
-
-
-def load_describer(
-  place: Place,
-  settings: configs.Settings,
-  checkpoint: str | None,
-  ensemble: Sequence[Place],
-) -> Describer:
-  """Loads a captioner from the arguments of `inference.load`."""
-  model = TrainedModel.load_for_photos(place, settings).as_captioner()
-  names = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
-  others = [exports.model_in(exports.locate(name)) for name in names if name]
-  for other in others:
-    other.warn_of_edits(other.config())
-  return Describer(TrainedModel.load(model.folder, model.config, checkpoint, others))
 
 
 def _power_of_two(least: int) -> int:
@@ -262,7 +281,7 @@ class PhotoCaptioner:
   image, a uint8 array ([H, W, 3] or [H, W]), or what `perceive` returned for one.
 
   Attributes:
-    vocabulary: the words that the model can write.
+    vocabulary: the words, or a pretrained model's sub-words, that it can write.
 
   Example:
     captioner = inference.load("run")
@@ -350,7 +369,8 @@ class PhotoCaptioner:
   ) -> np.ndarray | list[np.ndarray]:
     """Returns the log-probability of each word of `caption`, and of the end token.
 
-    Their sum is the caption's `log_prob`. An unknown word counts as `<unk>`.
+    Their sum is the caption's `log_prob`. An unknown word counts as `<unk>`. A
+    pretrained captioner scores its sub-words, so case and punctuation count.
     A list of captions, of photographs, or of both (paired up) returns a list.
     """
     texts = [caption] if isinstance(caption, str) else list(caption)

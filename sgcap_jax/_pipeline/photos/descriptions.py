@@ -32,7 +32,7 @@ class Description:
   """A photograph's caption and scene graph.
 
   Attributes:
-    caption: in lower case, without punctuation.
+    caption: in lower case and without punctuation, unless the model is pretrained.
     objects: best first, each with its `label`, `attributes`, `score` and `box`: left,
       top, right and bottom in pixels of the upright photograph, or None if it has none.
     triples: best first, each with its `subject`, `predicate`, `object` and `score`,

@@ -19,7 +19,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs
-from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.config.sections import DTYPE_KEY, Sources
 from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.prepare import prepare as preparation
@@ -35,7 +35,6 @@ from sgcap_jax.data._io import listing
 from sgcap_jax.data._store import builders, digests
 from sgcap_jax.data._store.digests import Fingerprint, input_hashes
 from sgcap_jax.data._store.store import Store
-from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 _PLACES = ("data.root", "data.captions", "regions.files", "graphs.files")
@@ -187,7 +186,7 @@ def _differences(prepared: Prepared, run: Workdir) -> Iterator[str]:
   if trained_on and trained_on.own != leaks.training_images(prepared):
     yield "training images"
   elif run.has_frequencies():
-    ngrams = DocumentFrequencies.of(lexicon.encoded(prepared.splits["train"], words))
+    ngrams = lexicon.frequencies(prepared.splits["train"], words)
     if frequencies_hash(ngrams) != frequencies_hash(run.frequencies()):
       yield "training captions"
   elif not sources.parent and (  # A fine-tuned run also has inherited words.
@@ -213,6 +212,7 @@ def check_features(sources: Sources, run: Workdir, graphs_too: bool = False) -> 
     for kind in ("regions", "graphs") if graphs_too else ("regions",):
       settings = fingerprints[kind].settings if kind in fingerprints else {}
       was |= {key: value for key, value in settings.items() if "." in key}
+    was.pop(DTYPE_KEY, None)
     was.pop("graphs.label_map", None)  # It is saved in a form that cannot be compared.
     if stored.regions.source in ("detr", "rpn", "parser"):
       was["regions.count"] = stored.regions.count

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from etils.epath import Path
 
@@ -13,7 +13,7 @@ from sgcap_jax._pipeline.forecast import TrainingForecast
 from sgcap_jax._pipeline.parsing import load_parser
 from sgcap_jax._pipeline.prepare import filling, learned_graphs
 from sgcap_jax._pipeline.prepare.importing import Importer, Kept
-from sgcap_jax._pipeline.runs import lexicon, outputs
+from sgcap_jax._pipeline.runs import language_model, lexicon, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.grounder import Grounder
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
@@ -207,8 +207,8 @@ def _take_stores(data: Prepared, kept: Kept, images: Images) -> Images:
 def _chosen(
   images: Images, given_graphs: Store | None, sources: Sources, issues: DataIssues
 ) -> Images:
-  """Filters `images` according to `graphs.missing` and `data.max_images`."""
-  most, missing = sources.data.max_images, sources.graphs.missing
+  """Filters `images` according to `graphs.missing` and the limits of the splits."""
+  most, missing = sources.data.most_images, sources.graphs.missing
   if given_graphs is None:
     return _select(images, most)
   issues.add(graph_issues := given_graphs.issues)
@@ -247,12 +247,12 @@ def _only(images: Images, ids: Container[str], issues: DataIssues) -> Images:
   raise issues.error("No image is left with everything that it needs.")
 
 
-def _select(images: Images, most: int | None) -> Images:
-  """Samples up to `most` images per split. Raising `most` only adds images."""
+def _select(images: Images, most: Callable[[str], int | None]) -> Images:
+  """Samples up to `most(split)` images of each. Raising a limit only adds images."""
   kept: set[str] = set()
   for split in SPLITS:
     ids = [image_id for image_id, image in images.items() if image["split"] == split]
-    kept.update(sorted(ids, key=lambda i: hashed_fraction(i, "sample"))[:most])
+    kept.update(sorted(ids, key=lambda i: hashed_fraction(i, "sample"))[: most(split)])
   return {image_id: image for image_id, image in images.items() if image_id in kept}
 
 
@@ -306,7 +306,8 @@ def summarise(prepared: Prepared) -> Record:
   """Returns what `sgcap prepare` prints: counts, issues and a few examples."""
   sources = prepared.sources
   data_dir, longest = prepared.data_dir, sources.data.max_length
-  words = lexicon.count_words(prepared.splits, sources.data)
+  counted = lexicon.count_words(prepared.splits, sources.data)
+  words = language_model.tokens_of(sources, counted)
   regions = _region_counts(x, data_dir) if (x := prepared.stores.get("regions")) else []
   shown = sorted(
     prepared.splits["train"], key=lambda x: hashed_fraction(x.image_id, "example")
@@ -347,7 +348,8 @@ def _region_counts(store: Store, data_dir: Path) -> list[int]:
 def _counts(
   examples: Sequence[StoredExample], regions: list[int], words: Vocabulary, longest: int
 ) -> Record:
-  captions = [words.encode(text.split()) for x in examples for text in x.tokens]
+  texts = (text for x in examples for text in x.texts_for(words))
+  captions = [words.encode(text.split()) for text in texts]
   graphs = [example.graph for example in examples if example.graph]
   unknown = sum(caption.count(UNK) for caption in captions)
   return {
@@ -388,12 +390,12 @@ def _duplicates(prepared: Prepared) -> Record | None:
 def _decoded(
   example: StoredExample, regions: list[int], words: Vocabulary, sources: Sources
 ) -> Record:
-  ids = words.encode(example.tokens[0].split())[: sources.data.max_length]
+  ids = words.encode(example.texts_for(words)[0].split())[: sources.data.max_length]
   shown: Record = {
     "image_id": example.image_id,
     "file_name": example.file_name,
     "caption": example.captions[0],
-    "as_learned": words.decode(ids, sources.tokenizer().join),
+    "as_learned": words.decode(ids),
   }
   if example.regions_row is not None:
     shown["regions"] = regions[example.regions_row]

@@ -14,7 +14,9 @@ from sgcap_jax import defaults
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare import pretrained_recipe
 from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.vision import _owl
@@ -37,6 +39,7 @@ _EPOCHS = _VALIDATIONS = 15
 # Fine-tuning uses a low learning rate on data that resemble the parent run's: those
 # in which at most this share of the tokens are outside the parent's vocabulary.
 _MOST_NEW = 0.1
+_LIKE_COCO = 100_000, [" ".join("a" * 27)]  # its images, and its longest usual caption
 _CPU_PIECE = 16  # On a CPU, larger microbatches cost memory and gain little speed.
 
 
@@ -52,10 +55,15 @@ def fitted(config: ConfigDict) -> ConfigDict:
   """Infers unset config keys from the training data, except `decode.min_length`."""
   config = copy.deepcopy(config)
   open_keys = [x for x in configs.open_keys(config) if x != _MIN_LENGTH]
+  if (sources := Sources.of(config)).is_pretrained:
+    language_model.load(sources.regions)  # An unknown model is refused before any work.
+  if sources.is_untrained:
+    pretrained_recipe.fit_untrained(config)
   if config.graphs.source != "auto":
     _fit_to_graph_source(config)
-  if not set(open_keys) & set(configs.open_keys(config)):  # No data need be read.
-    return config
+  lacks_prompt = sources.is_pretrained and not config.model.get("prompt", True)
+  if not (lacks_prompt or set(open_keys) & set(configs.open_keys(config))):
+    return config  # No data need be read.
   files = Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
   captions = [text.split() for image in images for text in image["tokens"]]
@@ -68,15 +76,12 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.train.focus = _FOCUS if is_english and reads_focus else 0.0
   if config.data.min_count is None:
     config.data.min_count = _min_count(captions)
-  if config.data.max_length is None:
-    words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
-    config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
-  if config.decode.max_length is None:
-    length = config.data.max_length + _SPARE_WORDS
-    if parent := config.train.init_from:  # Allow the initial model's length too.
-      length = max(length, model_in(parent).config().decode.max_length)
-    config.decode.max_length = min(length, schema.MAX_LENGTH)
-  _fit_schedule(config, len(images[: config.data.max_images]), captions)
+  used = len(images[: sources.data.most_images("train")])
+  if sources.is_pretrained:
+    texts = [text for image in images for text in image["captions"]]
+    pretrained_recipe.fit(config, used, texts)
+  _fit_lengths(config, captions)
+  _fit_schedule(config, used, captions)
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
   return config
@@ -90,6 +95,8 @@ def without_data(config: ConfigDict) -> ConfigDict:
   _fit_to_graph_source(config)
   if config.train.focus is None:
     config.train.focus = _FOCUS
+  if Sources.of(config).is_pretrained:
+    pretrained_recipe.fit(config, *_LIKE_COCO)
   open_keys = configs.open_keys(config)
   return configs.with_keys_of(config, defaults.captioning(), open_keys.__contains__)
 
@@ -147,6 +154,18 @@ def _fit_to_graph_source(config: ConfigDict) -> None:
   if config.train.graph_only is None:
     has_both = sources.grounds_graphs and sources.uses_regions
     config.train.graph_only = _GRAPH_ONLY if has_both else 0.0
+
+
+def _fit_lengths(config: ConfigDict, captions: list[list[str]]) -> None:
+  """Fills in the most words of a training caption and of a decoded one, if unset."""
+  if config.data.max_length is None:
+    words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
+    config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
+  if config.decode.max_length is None:
+    length = config.data.max_length + _SPARE_WORDS
+    if parent := config.train.init_from:  # Allow the initial model's length too.
+      length = max(length, model_in(parent).config().decode.max_length)
+    config.decode.max_length = min(length, schema.MAX_LENGTH)
 
 
 def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) -> None:

@@ -19,6 +19,7 @@ from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._graphs import graphs as graph_ops
 from sgcap_jax.data._io import limits
 from sgcap_jax.data._store import digests
+from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
@@ -43,6 +44,8 @@ class Lexicon:
     if parent:
       words = parent.words.extended(words)
       limits.check(len(words.words), "words in a vocabulary", "With train.init_from")
+    if sources.is_pretrained:  # It reads labels as text, and only scores need words.
+      return cls(words, Vocabulary([]), None)
     if not words.words:
       raise UserError(
         f"No word occurs {sources.data.min_count} times in the training captions. "
@@ -115,6 +118,16 @@ def encoded(
 ) -> list[list[list[int]]]:
   """Returns each image's captions as word ids."""
   return [[words.encode(text.split()) for text in e.tokens] for e in examples]
+
+
+def frequencies(
+  examples: Sequence[StoredExample], words: Vocabulary
+) -> DocumentFrequencies:
+  """Counts the n-grams of the images' captions. With no image, all weigh the same."""
+  if examples:
+    return DocumentFrequencies.of(encoded(examples, words))
+  none = np.zeros(0, np.uint64), np.zeros(0, np.int32)
+  return DocumentFrequencies(*none, images=np.array(2, np.int32))
 
 
 def count_words(splits: Splits, data: DataSettings) -> Vocabulary:

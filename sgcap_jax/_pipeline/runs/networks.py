@@ -1,5 +1,6 @@
 """Builds a captioner's or a parser's networks from their settings."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -10,7 +11,10 @@ import numpy as np
 from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import CaptionerSettings, ParserSettings
+from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
+from sgcap_jax._runtime import hardware
+from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.models import Captioner, Parser
 from sgcap_jax.tasks import Captioning
 from sgcap_jax.tasks._detector_parsing import DetectorBackbone, DetectorParsing
@@ -29,26 +33,46 @@ def make_captioning(
 
   `platform` is a JAX backend such as `gpu`, and defaults to the backend in use.
   """
-  train, on_cpu = settings.train, (platform or jax.default_backend()) == "cpu"
-  sizes = dict(vocab_size=len(lexicon.words), num_labels=len(lexicon.labels))
-  model = _targets.build_instance(
-    settings.model, "model", Captioner, **sizes, steerable=bool(train.focus)
+  train, sources = settings.train, settings.sources
+  on_cpu = (platform or jax.default_backend()) == "cpu"
+  dtype = compute_type(train.dtype, platform, sources.is_pretrained)
+  offered: dict[str, object] = dict(
+    vocab_size=len(lexicon.words),
+    num_labels=len(lexicon.labels),
+    steerable=settings.takes_focus,
   )
+  frozen = to_words = None
+  if sources.is_pretrained:
+    offered["base"] = base = language_model.load(sources.regions)
+    frozen = language_model.weights(sources.regions, dtype)
+    words = Vocabulary(lexicon.words.words, sources.tokenizer())
+    to_words = functools.partial(base.tokens.to_words, words)
+  skips = on_cpu or sources.is_pretrained
   return Captioning(
-    model=model,
+    model=_targets.build_instance(settings.model, "model", Captioner, **offered),
     score=score,
     max_length=settings.decode.max_length,
     label_vectors=lexicon.label_vectors(),
-    dtype=jnp.dtype(compute_type(train.dtype, platform)),
-    skip_padding=on_cpu if train.skip_padding is None else train.skip_padding,
+    dtype=jnp.dtype(dtype),
+    skip_padding=skips if train.skip_padding is None else train.skip_padding,
     unroll=not on_cpu if train.unroll is None else train.unroll,
+    frozen=frozen,
+    to_words=to_words,
   )
 
 
-def compute_type(dtype: str, platform: str | None = None) -> str:
-  """Returns the dtype for matmuls. `auto` is float32 on a CPU, otherwise bfloat16."""
-  automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
-  return automatic if dtype == "auto" else dtype
+def compute_type(
+  dtype: str, platform: str | None = None, is_pretrained: bool = False
+) -> str:
+  """Returns the dtype for matmuls. `auto` is bfloat16 on an accelerator.
+
+  On a CPU it is float32, but for a pretrained captioner where bfloat16 is faster.
+  """
+  if dtype != "auto":
+    return dtype
+  on_cpu = (platform or jax.default_backend()) == "cpu"
+  is_faster = hardware.multiplies_bfloat16(platform) if is_pretrained else not on_cpu
+  return "bfloat16" if is_faster else "float32"
 
 
 def reads_pixels(settings: ParserSettings) -> bool:

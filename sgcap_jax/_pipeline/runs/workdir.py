@@ -16,7 +16,12 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline.config import configs, trust
-from sgcap_jax._pipeline.config.sections import PARSER_STAGES, STAGES, Sources
+from sgcap_jax._pipeline.config.sections import (
+  DTYPE_KEY,
+  PARSER_STAGES,
+  STAGES,
+  Sources,
+)
 from sgcap_jax._pipeline.runs import lexicon, own_code
 from sgcap_jax._pipeline.runs.grounder import Grounder
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
@@ -347,8 +352,8 @@ class Workdir:
   ) -> None:
     """Raises if the input settings `now` differ from `was`, those used in training."""
     configs.require_same(
-      was,
-      now,
+      {**was, DTYPE_KEY: None},
+      {**now, DTYPE_KEY: None},
       f"The weights in {self.path} were trained on other features",
       advice or f"Use the files and settings that its {CONFIG} names.",
     )

@@ -22,7 +22,7 @@ from sgcap_jax.vision import Owl, OwlBoxes, PerImage, _owl
 _DUPLICATE_IOU = 0.5
 # OWL-ViT gives a clear object a probability of about 0.15, where DETR gives nearly 1.
 # Its logits are rescaled, so that one `detector.threshold` suits both.
-_GAIN, _SHIFT = 2.0, 4.0
+GAIN, SHIFT = 2.0, 4.0
 
 
 class OwlPass(Source):
@@ -125,7 +125,7 @@ class OwlDetector(Source):
   def _detect(self, queries: jax.Array, boxes: OwlBoxes) -> PyTree:
     logits = boxes.logits(queries)
     kept, mask = _boxes.nms(boxes.boxes, logits.max(1), _DUPLICATE_IOU, self._count)
-    scores = jax.nn.sigmoid(_GAIN * logits[kept].max(1) + _SHIFT)
+    scores = jax.nn.sigmoid(GAIN * logits[kept].max(1) + SHIFT)
     return kept, mask, logits[kept].argmax(1), scores
 
   def __call__(self, images: Iterable[Inputs]) -> Iterator[Record]:

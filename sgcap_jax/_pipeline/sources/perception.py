@@ -33,6 +33,7 @@ from sgcap_jax.data._store import digests
 
 Bytes = bytes | bytearray | memoryview
 Photo = str | os.PathLike[str] | Bytes | BinaryIO | Image.Image | np.ndarray | jax.Array
+Records = dict[Source | None, Sequence[Record | None]]  # each step's, image by image
 T = TypeVar("T")
 
 
@@ -109,8 +110,12 @@ class Perception:
     )
     self.steps = [*dict.fromkeys(filter(None, steps))]
     self.has_boxes = self.graphs.has_boxes if self.graphs else True
+
+  @property
+  def decoding(self) -> photos.Decoding:
+    """How files are decoded, so that each step has all the pixels that it reads."""
     side = max((source.side for source in self.steps), default=0)
-    self.decoding = photos.Decoding(side, settings.data.pixel_rules)
+    return photos.Decoding(side, self.settings.data.pixel_rules)
 
   @functools.cached_property
   def boxes(self) -> OwlPass:
@@ -202,13 +207,20 @@ class Perception:
     If the run uses no graphs, a graph holds only the detector's objects, or without
     a detector is empty.
     """
-    records: dict[Source | None, Sequence[Record | None]] = {None: [None] * len(images)}
+    return self._perceived(images, self._records(images))
+
+  def _records(self, images: Sequence[Resized]) -> Records:
+    """Runs every step on the images."""
+    records: Records = {None: [None] * len(images)}
     for source in self.steps:
       pixels = (image.pixels[source] for image in images)
       wholes = (
         record["whole"] if record else None for record in records[source.context]
       )
       records[source] = list(source(map(Inputs, pixels, records[source.reads], wholes)))
+    return records
+
+  def _perceived(self, images: Sequence[Resized], records: Records) -> list[Perceived]:
     features = records[self.regions]
     if self.graphs:
       graphs = [graph_from_record(x) for x in records[self.graphs] if x]

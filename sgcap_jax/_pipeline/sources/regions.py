@@ -11,9 +11,13 @@ import numpy as np
 from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax import _targets
+from sgcap_jax import _jaxprs, _targets
 from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config.sections import DetectorSettings, RegionSettings
+from sgcap_jax._pipeline.config.sections import (
+  DTYPE_KEY,
+  DetectorSettings,
+  RegionSettings,
+)
 from sgcap_jax._pipeline.runs.parser import RunningParser, backbone_files_hash
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
@@ -74,6 +78,16 @@ def _probe(backbone: Backbone, side: int) -> list[list[float]]:
   return summaries
 
 
+def _rounded_if_kernel(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+  """Rounds a matmul's weights once, so that it is not done for each photograph."""
+  return x.astype(jnp.bfloat16) if getattr(path[-1], "key", "") == "kernel" else x
+
+
+def _grid_regions_in_bfloat16(backbone: Backbone, pixels: jax.Array) -> PyTree:
+  extract = functools.partial(grid_regions, backbone, pixels)
+  return _jaxprs.autocast(extract, jnp.bfloat16, "exact_results")
+
+
 class Grid(Source):
   """Extracts one region for each position in the backbone's last feature map."""
 
@@ -88,14 +102,19 @@ class Grid(Source):
 
   @functools.cached_property
   def network(self) -> PerImage:
-    return PerImage(grid_regions, self._backbone)
+    dtype = self._regions.dtype
+    if dtype == "float32" or (dtype == "auto" and not hardware.multiplies_bfloat16()):
+      return PerImage(grid_regions, self._backbone)
+    rounded = jax.tree.map_with_path(_rounded_if_kernel, self._backbone)
+    return PerImage(_grid_regions_in_bfloat16, rounded)
 
   @functools.cached_property
   def settings(self) -> Record:
     side = self._regions.image_size
     pixels = self._backbone.resize(Image.new("RGB", (side, side)), side)
     count, width = jax.eval_shape(grid_regions, self._backbone, pixels)[0].shape
-    return {
+    dtype = self._regions.dtype
+    return ({} if dtype == "float32" else {DTYPE_KEY: dtype}) | {
       "regions.source": "grid",
       "regions.image_size": side,
       _BACKBONE_KEY: backbone_hash(self._regions, self._cache_dir),

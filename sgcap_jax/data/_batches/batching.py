@@ -14,6 +14,7 @@ from etils.epath import Path
 from numpy.typing import DTypeLike
 
 from sgcap_jax._runtime.prefetching import grain
+from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._batches.focuses import Focuses
 from sgcap_jax.data._graphs import graphs
@@ -39,6 +40,10 @@ class StoredExample:
   graph: Graph | None
   regions_row: int | None
   file_name: str = ""
+
+  def texts_for(self, vocabulary: Vocabulary) -> list[str]:
+    """Returns the captions as a model learns them: as written, if it has sub-words."""
+    return self.captions if isinstance(vocabulary, Subwords) else self.tokens
 
 
 class Shapes(NamedTuple):
@@ -123,8 +128,8 @@ class CaptionBatches(Batched[Batch]):
       self._captions[row, : len(ids)] = ids
     self._graphs = None
     if scene_graphs:
-      layout = labels.encode, labels.encode, shapes.objects, shapes.relations
-      self._graphs = graphs.stack(scene_graphs, *layout, for_captioner=True)
+      limits = shapes.objects, shapes.relations
+      self._graphs = stack_graphs(scene_graphs, words, labels, limits)
     self._reads_regions = True
     self._focuses: Focuses | None = None
     self._graph_only: Callable[[int], np.ndarray] | None = None
@@ -193,7 +198,7 @@ class Batches(CaptionBatches):
     max_relations: int,
   ) -> None:
     self.examples, self._store = examples, regions
-    tokens = [example.tokens for example in examples]
+    tokens = [example.texts_for(words) for example in examples]
     scene_graphs = [example.graph for example in examples if example.graph is not None]
     # Pad to the 99th percentile of captions per image, and not to the maximum, since
     # only a few COCO images have a sixth caption.
@@ -225,6 +230,24 @@ class Batches(CaptionBatches):
     rows = (self.examples[i].regions_row for i in index)
     records = (store[row] for row in rows if row is not None)
     return stack_regions(records, len(index), store.fingerprint.settings)
+
+
+def stack_graphs(
+  scene_graphs: Sequence[Graph],
+  words: Vocabulary,
+  labels: Vocabulary,
+  limits: tuple[int, int],
+  is_cut: bool = True,
+) -> SceneGraph:
+  """Stacks graphs for a captioner, and if its `words` are sub-words, writes them out.
+
+  If `is_cut`, a graph's text loses its last phrases until it has the usual length.
+  """
+  stacked = graphs.stack(scene_graphs, labels.encode, labels.encode, *limits, True)
+  if not isinstance(words, Subwords):
+    return stacked
+  text: Fields = {"text": words.graphs(map(graphs.phrases, scene_graphs), is_cut)}
+  return dataclasses.replace(stacked, **text)
 
 
 def stack_regions(

@@ -4,13 +4,14 @@ import array
 import base64
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._text.focus import WordForms
+from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.tuples import caption_tuples
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._store import digests
@@ -59,7 +60,7 @@ class Focuses:
   Args:
     tuples: the captions' objects and triples. Those with unknown nouns are dropped.
     count: the number of captions.
-    words: the vocabulary.
+    words: the vocabulary, or a pretrained captioner's sub-words.
     share: the probability that a caption gets a focus, if it has any candidate.
     seed: determines the samples, together with the epoch and the caption's index.
   """
@@ -67,14 +68,7 @@ class Focuses:
   def __init__(
     self, tuples: CaptionTuples, count: int, words: Vocabulary, share: float, seed: int
   ) -> None:
-    forms = WordForms(words)
-    nouns, predicates = (
-      np.stack([forms.encode_part(x.split(), is_predicate) for x in tuples.names])
-      for is_predicate in (False, True)
-    )
-    self._parts = np.stack([nouns, predicates, nouns])  # [3, names, L, F]
-    is_usable = nouns[:, -1, 0] != 0
-    is_usable[0] = True
+    self._encode, is_usable = _encoder(tuples.names, words)
     rows = tuples.rows[is_usable[tuples.rows[:, 1::2]].all(axis=1)]
     self._tuples = np.vstack([rows[:, 1:], np.zeros(3, np.int32)])  # -1 means no focus.
     weights = np.where(rows[:, 2] == 0, 1, _TRIPLE_WEIGHT)
@@ -91,14 +85,14 @@ class Focuses:
     `positions` is [B, K] caption indices, with -1 for padding. `epochs` is [B], each
     image's epoch. The captions of the [B] images marked `always` all get a focus.
     The result is [B, K, 3, L, F]: subject, predicate and object, each
-    with L words in F inflected forms.
+    with L words in F inflected forms. With sub-words it is [B, K, F] tokens.
     """
     chosen, is_drawn = np.empty_like(positions), np.empty_like(positions, bool)
     for epoch in np.unique(epochs).tolist():
       rows = epochs == epoch
       chosen[rows], is_drawn[rows] = (x[positions[rows]] for x in self._drawn(epoch))
     chosen = np.where(is_drawn | np.reshape(always, (-1, 1)), chosen, -1)
-    return self._parts[np.arange(3), self._tuples[chosen]]
+    return self._encode(self._tuples[chosen])
 
   def _draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
     """Samples each caption's row of `_tuples`, or -1, and whether it is to be used."""
@@ -107,3 +101,28 @@ class Focuses:
     places = np.cumsum(totals) - totals + np.floor(point * totals)
     rows = np.searchsorted(self._cumulative_weights, places, side="right")
     return np.where(totals > 0, rows, -1), coin < self._share
+
+
+def _encoder(
+  names: Sequence[str], words: Vocabulary
+) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+  """Returns the function that encodes [B, K, 3] indices into `names` as focuses.
+
+  It also marks the names that the vocabulary can say as nouns.
+  """
+  if isinstance(words, Subwords):
+
+    def as_text(tuples: np.ndarray) -> np.ndarray:
+      parts = ([names[i] for i in row if i] for row in tuples.reshape(-1, 3))
+      return words.focuses(parts).reshape(*tuples.shape[:2], -1)
+
+    return as_text, np.ones(len(names), bool)
+  forms = WordForms(words)
+  nouns, predicates = (
+    np.stack([forms.encode_part(x.split(), is_predicate) for x in names])
+    for is_predicate in (False, True)
+  )
+  parts = np.stack([nouns, predicates, nouns])  # [3, names, L, F]
+  is_usable = nouns[:, -1, 0] != 0
+  is_usable[0] = True
+  return lambda tuples: parts[np.arange(3), tuples], is_usable

@@ -134,6 +134,15 @@ def all_labels(graphs: Iterable[Graph]) -> Iterator[str]:
     yield from (x for words in graph.attributes for x in words[:MOST_ATTRIBUTES])
 
 
+def phrases(graph: Graph) -> list[str]:
+  """Writes a graph's triples, and then its other objects, as in "brown dog on sofa"."""
+  objects = zip(graph.attributes, graph.labels, strict=True)
+  names = [" ".join([*words, label]) for words, label in objects]
+  relations = zip(graph.pairs, graph.predicates, strict=True)
+  triples = [f"{names[s]} {predicate} {names[o]}" for (s, o), predicate in relations]
+  return triples + [name for i, name in enumerate(names) if i not in graph.pairs]
+
+
 def sentences(graphs: Sequence[Graph]) -> list[list[str]]:
   """Returns each triple as a list of words for word2vec. Large inputs are sampled."""
   total = sum(len(graph.predicates) for graph in graphs)

@@ -1,0 +1,72 @@
+"""Chooses a pretrained captioner's prompt, lengths and schedule, to suit the data."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from sgcap_jax._pipeline.config import schema
+from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.runs import language_model
+
+# docs/pretrained.md says how these were chosen.
+_PROMPT = "Write a short caption."
+_PROMPT_FOR_PARAGRAPHS, _LONGEST_SHORT = "Describe this image in detail.", 40
+_UNTRAINED_MODEL = dict(
+  prompt="Describe this image in one short sentence.",
+  first_words="A",
+  one_sentence=True,
+)
+_UNTRAINED_LENGTH = 48
+_LEARNING_RATE, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 5e-4, 2, 40, 10
+_STEPS_BETWEEN_VALIDATIONS = 500
+# Captions are learned whole, unless they are this much longer than 99% of the others.
+_USUAL, _SLACK = 0.99, 1.25
+_MOST_COUNTED = 20_000  # The lengths are those of a sample of so many captions.
+
+
+def fit_untrained(config: ConfigDict) -> None:
+  """Fills in the open keys of a captioner that has no training image."""
+  if not config.model.get("prompt", True):
+    config.model.update(_UNTRAINED_MODEL)
+  if config.graphs.source == "auto":
+    config.graphs.source = "none"
+  values = {
+    "data.max_length": _UNTRAINED_LENGTH,
+    "decode.max_length": _UNTRAINED_LENGTH,
+    "decode.min_length": 2,
+    "train.focus": 0.0,
+    "train.cross_entropy.epochs": 0,
+    "train.cross_entropy.learning_rate": _LEARNING_RATE,
+    "train.cross_entropy.validate_every": 1,
+  }
+  config.update_from_flattened_dict(
+    {key: x for key, x in values.items() if config[key] is None}
+  )
+
+
+def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
+  """Fills in the open keys, for so many training images and captions like these."""
+  tokens = language_model.load(Sources.of(config).regions).tokens
+  sample = captions[:: 1 + len(captions) // _MOST_COUNTED]
+  lengths = [len(tokens.encode(caption)) + 1 for caption in sample] or [1]
+  if not config.model.get("prompt", True):
+    is_short = np.median(lengths) <= _LONGEST_SHORT
+    config.model.prompt = _PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
+  if config.data.max_length is None:
+    usual = np.quantile(lengths, _USUAL, method="higher")
+    config.data.max_length = min(max(lengths), int(_SLACK * usual), schema.MAX_TOKENS)
+  if config.decode.max_length is None:
+    longest = max(config.data.max_length + 8, int(_SLACK * config.data.max_length))
+    config.decode.max_length = min(longest, schema.MAX_TOKENS)
+
+  stage = config.train.cross_entropy
+  steps = max(1, math.ceil(images / config.train.batch_size))
+  if stage.learning_rate is None:
+    stage.learning_rate = _LEARNING_RATE
+  if stage.epochs is None:
+    stage.epochs = min(max(_EPOCHS, math.ceil(_FEWEST_STEPS / steps)), _MOST_EPOCHS)
+  if stage.validate_every is None:
+    # A validation costs as much as many steps, so a short stage has one, at its end.
+    stage.validate_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)
