@@ -11,8 +11,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import peft
 import random_networks as networks
 import timm
+import tiny_smolvlm
 import torch
 import torchvision
 import transformers
@@ -128,6 +130,46 @@ def owls():
       )
 
 
+def smolvlm():
+  """The logits of the answers in `TURNS`, and a greedy one, with and without LoRA."""
+  with tempfile.TemporaryDirectory() as folder:
+    model, report = transformers.Idefics3ForConditionalGeneration.from_pretrained(
+      tiny_smolvlm.write(Path(folder)), output_loading_info=True
+    )
+    assert not any(report.values()), report
+    processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+  image = processor(
+    [[tiny_smolvlm.photograph()]], do_image_splitting=False, return_tensors="pt"
+  )
+  code = tiny_smolvlm.tokenizer()
+
+  def prompt(question):
+    marks = f"<fake_token_around_image><global-img>{'<image>' * 4}"
+    turn = f"{marks}<fake_token_around_image>{question}<end_of_utterance>"
+    return code.encode(f"<|im_start|>User:{turn}\nAssistant:").ids
+
+  def outputs(name, model):
+    for number, (question, answer) in enumerate(tiny_smolvlm.TURNS):
+      asked, said = prompt(question), code.encode(f" {answer}").ids
+      logits = model(input_ids=torch.tensor([asked + said]), **image).logits
+      yield f"{name}.logits{number}", logits[0, len(asked) - 1 :, :256]
+    ids = torch.tensor([prompt(tiny_smolvlm.INSTRUCTION)])
+    written = model.generate(input_ids=ids, **image, max_new_tokens=12, do_sample=False)
+    yield f"{name}.greedy", written[0, ids.shape[1] :]
+
+  yield from outputs("smolvlm", model.eval())
+  settings = peft.LoraConfig(
+    r=tiny_smolvlm.RANK,
+    lora_alpha=tiny_smolvlm.ALPHA,
+    target_modules=r"model\.text_model\..*_proj",
+  )
+  adapted = peft.get_peft_model(model, settings)
+  tensors = {name: torch.tensor(x) for name, x in tiny_smolvlm.adapter().items()}
+  assert tensors.keys() == peft.get_peft_model_state_dict(adapted).keys()
+  peft.set_peft_model_state_dict(adapted, tensors)
+  yield from outputs("smolvlm.lora", adapted.eval())
+
+
 def boxes():
   features, boxes, scores = map(torch.tensor, networks.boxes_on_a_map())
   cells, maps = boxes * torch.tensor([13, 9, 13, 9]), features.permute(2, 0, 1)[None]
@@ -139,9 +181,17 @@ def boxes():
 
 @torch.no_grad()
 def main():
-  libraries = torch, torchvision, timm, transformers
+  libraries = torch, torchvision, timm, transformers, peft
   found = {"made_with": {x.__name__: x.__version__ for x in libraries}}
-  for name, x in (*resnets(), *vgg16(), *detr(), *vits(), *owls(), *boxes()):
+  for name, x in (
+    *resnets(),
+    *vgg16(),
+    *detr(),
+    *vits(),
+    *owls(),
+    *smolvlm(),
+    *boxes(),
+  ):
     values = [float(f"{value:.6g}") for value in networks.sample(x)]
     found[name] = {"shape": list(np.shape(x)), "values": values}
   lines = (f"  {json.dumps(name)}: {json.dumps(x)}" for name, x in found.items())

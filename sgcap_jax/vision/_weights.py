@@ -84,7 +84,7 @@ def _announce(name: str, revision: str | None) -> None:
       hub.hf_hub_url(name, WEIGHTS, revision=revision)
     ).size
     _log.warning(
-      "Downloading %s from Hugging Face, once: %.0f MB, into %s.",
+      "Downloading %s from Hugging Face, once: %.1f MB, into %s.",
       *(name, (size or 0) / 1e6, hub.constants.HF_HUB_CACHE),
     )
 
