@@ -12,6 +12,7 @@ from typing import NamedTuple
 from etils.epath import Path
 from ml_collections import ConfigDict
 
+from sgcap_jax import defaults
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline import export as exporting
 from sgcap_jax._pipeline import report as reporting
@@ -23,15 +24,21 @@ from sgcap_jax._pipeline.check import check
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config import trust as trusted
 from sgcap_jax._pipeline.config.configs import Settings
-from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
+from sgcap_jax._pipeline.config.sections import (
+  CaptionerSettings,
+  ParserSettings,
+  Sources,
+)
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.parsing import job as parsing_job
 from sgcap_jax._pipeline.parsing.corpus import Corpus
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.programs import programs
 from sgcap_jax._pipeline.report import plot
 from sgcap_jax._pipeline.results_files import score
 from sgcap_jax._pipeline.run import ParserRun, PreparedData, PreparedGraphs, Run
-from sgcap_jax._pipeline.runs import ancestry, lease, outputs
+from sgcap_jax._pipeline.runs import ancestry, lease, networks, outputs
+from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
 from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
@@ -40,6 +47,7 @@ from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._captions import captions
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import metric_names
+from sgcap_jax.tasks import Captioning
 
 __all__ = [
   "Checkpoint",
@@ -56,6 +64,7 @@ __all__ = [
   "evaluate",
   "export",
   "load_config",
+  "load_pretrained",
   "open",
   "plot",
   "prepare",
@@ -92,6 +101,17 @@ def load_config(
   folder = Workdir(storage.absolute(workdir)) if workdir else None
   with _configured(config, settings, folder, trust) as loaded:
     return loaded
+
+
+def load_pretrained(settings: Settings | None = None) -> Captioning:
+  """Builds the pretrained captioner with its frozen weights, for a loop of your own.
+
+  `settings` change `defaults.pretrained()`, as `{"model.rank": 16}` does. The result's
+  `init` makes an adapter, `model.base.tokens` is its vocabulary, and its regions are
+  the grid of `vision.load_backbone`, given the name in `regions.backbone`.
+  """
+  config = resolve.without_data(configs.override(defaults.pretrained(), settings or {}))
+  return networks.make_captioning(CaptionerSettings.read(config), Lexicon.empty())
 
 
 def train(

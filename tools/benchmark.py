@@ -2,7 +2,7 @@
 
   python tools/benchmark.py [--peer=DIR] [--only=xe_10,beam] [--json]
 
-It needs no data and no network. `docs/performance.md` describes each workload.
+It needs no data. `docs/performance.md` describes each workload.
 """
 
 import argparse
@@ -25,6 +25,7 @@ DEFAULT = (
 )
 _NAME = re.compile(
   r"(xe|scst|coco_xe|coco_scst|coco_beam|grid|vit|owl|detr|input|resident"
+  r"|vlm_tower|vlm_xe|vlm_greedy|vlm_beam"
   r"|transformer_xe|transformer_scst|transformer_beam)_[1-9]\d*"
   r"|beam|reward|input|resident|combined|no_graph|cascade|hierarchical|parser"
 )
@@ -47,7 +48,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
   )
   add = parser.add_argument
   add("--peer", type=Path, help="a checkout of ruotianluo/ImageCaptioning.pytorch")
-  add("--transformers", action="store_true", help="as the peer of vit_N and owl_N")
+  add("--transformers", action="store_true", help="as the peer of vit_N, owl_N, vlm_*")
   add("--only", default=DEFAULT, help=f"by default {DEFAULT.replace(',', ', ')}")
   add("--rounds", type=int, default=3, help="of which the median is taken")
   add("--dtype", choices=("float32", "bfloat16"), default="float32")

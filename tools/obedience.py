@@ -18,7 +18,7 @@ from typing import NamedTuple
 import lemminflect
 import numpy as np
 from PIL import Image
-from steering import place_of
+from steering import place_of, words_of
 
 import sgcap_jax
 from sgcap_jax import UserError, data, experiment, inference, metrics
@@ -64,7 +64,7 @@ class Editor:
     attributes[main] = [new, *(x for x in attributes[main] if x not in _COLOURS)]
     change = f"{graph.labels[main]} -> {new} {graph.labels[main]}"
     edited = dataclasses.replace(graph, attributes=attributes)
-    return Edit(edited, change, lambda text: new in text.split())
+    return Edit(edited, change, lambda text: new in words_of(text))
 
   def new_predicate(self, graph: data.Graph) -> Edit | None:
     """Gives the main triple another predicate that its subject has had."""
@@ -83,7 +83,7 @@ def says(predicate: str, text: str) -> bool:
   def forms(word: str) -> set[str]:
     return {word, *lemminflect.getAllLemmas(word).get("VERB", ())}
 
-  wanted, words = predicate.split(), [forms(word) for word in text.split()]
+  wanted, words = predicate.split(), [forms(word) for word in words_of(text)]
   return any(
     all(x in y for x, y in zip(wanted, words[start:], strict=False))
     for start in range(len(words) - len(wanted) + 1)

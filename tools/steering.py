@@ -18,7 +18,15 @@ import lemminflect
 import numpy as np
 
 import sgcap_jax
-from sgcap_jax import UserError, data, experiment, inference, metrics, training
+from sgcap_jax import (
+  UserError,
+  data,
+  experiment,
+  inference,
+  metrics,
+  tokenizers,
+  training,
+)
 
 Triple = tuple[str, ...]
 Focused = Mapping[int, Triple]  # by the image's position
@@ -30,9 +38,14 @@ def singular(word: str) -> str:
   return min(lemminflect.getAllLemmas(word).get("NOUN", [word]), key=len)
 
 
+def words_of(caption: str) -> list[str]:
+  """Splits a caption as the scores do, since a pretrained captioner punctuates."""
+  return tokenizers.UnicodeTokenizer().split(caption)
+
+
 def place_of(label: str, caption: str) -> int | None:
   """Where a caption names the label's head noun, in the singular or the plural."""
-  words, head = [*map(singular, caption.split())], singular(label.split()[-1])
+  words, head = [*map(singular, words_of(caption))], singular(label.split()[-1])
   return words.index(head) if head in words else None
 
 
@@ -45,7 +58,13 @@ class Writer:
 
   def __init__(self, run: experiment.Run, split: str) -> None:
     self._run, self._images = run, run.dataset(split)
-    self._words, self._parallel = data.FocusWords(run.vocabulary), training.Parallel()
+    self._parallel = training.Parallel()
+    # A pretrained captioner's vocabulary writes a focus as text.
+    as_text = getattr(run.vocabulary, "focus", None)
+    self._encode = as_text or data.FocusWords(run.vocabulary).encode
+    self._none = np.zeros_like(
+      self._encode(["dog"] if as_text else run.vocabulary.words[:1])
+    )
     self._search = inference.Search(
       *(run.captioning, run.params, len(run.vocabulary), run.config.decode),
       self._parallel,
@@ -54,16 +73,16 @@ class Writer:
 
   def knows(self, triple: Triple) -> bool:
     with contextlib.suppress(UserError):
-      return self._words.encode(triple).any().item()
+      return self._encode(triple).shape == self._none.shape
     return False
 
   def __call__(self, focuses: Focused) -> dict[int, str]:
-    none = np.zeros_like(self._words.encode(self._run.vocabulary.words[:1]))
-    size, vocabulary = 64 * len(self._parallel.devices), self._run.vocabulary
+    size = self._run.config.evaluate.batch_size * len(self._parallel.devices)
+    vocabulary = self._run.vocabulary
     found: dict[int, str] = {}
     for start in range(0, len(focuses), size):
       index = np.resize(list(focuses)[start : start + size], size)
-      ids = [self._words.encode(focuses[i]) if focuses[i] else none for i in index]
+      ids = [self._encode(focuses[i]) if focuses[i] else self._none for i in index]
       focus = jnp.asarray(np.stack(ids)[:, None])
       batch = dataclasses.replace(self._images.load(index), focus=focus)
       tokens = np.asarray(self._search(self._parallel.shard(batch))).reshape(size, -1)

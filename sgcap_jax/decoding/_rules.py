@@ -18,7 +18,7 @@ class Rules(NamedTuple):
   no_repeat_ngram: int = 0
   min_length: int = 0
   focus: Array | None = None  # [B, 1 or K, 3, L, F]
-  allowed: Callable[[Array, Array], Array] | None = None  # the model's own rule
+  allowed: Callable[[Array, Array, int], Array] | None = None  # the model's own rule
 
   @classmethod
   def of(
@@ -37,7 +37,7 @@ class Rules(NamedTuple):
       is_early_end = (jnp.arange(scores.shape[-1]) == EOS) & (t < self.min_length)
       scores = jnp.where(is_early_end, -jnp.inf, scores)
     if self.allowed:
-      scores = _where_possible(self.allowed(tokens, t), scores)
+      scores = _where_possible(self.allowed(tokens, t, self.min_length), scores)
     if self.focus is None:
       return scores
     return ban_off_focus(scores, tokens, t, self.focus)

@@ -16,6 +16,7 @@ from sgcap_jax.models._captioner import Captioner
 from sgcap_jax.models._llama import KeysAndValues
 from sgcap_jax.structs import Regions, SceneGraph
 
+PROMPT = "Provide a one-sentence caption for the provided image."
 _NEVER = -1e3  # This is the logit of a token that a caption cannot have.
 _FULL_STOPS = (".", '."', "!", "?")
 
@@ -63,7 +64,7 @@ class PretrainedCaptioner(Captioner):
   """
 
   base: LanguageModel
-  prompt: str = "Write a short caption."
+  prompt: str = PROMPT
   rank: int = 8
   alpha: float = 16.0
   own_graph: bool = False
@@ -257,15 +258,16 @@ class PretrainedCaptioner(Captioner):
     return Prefix(cache, start + (rows != PAD).sum(), memory.regions)
 
   @nn.nowrap
-  def allowed(self, tokens: Array, t: Array) -> Array:
+  def allowed(self, tokens: Array, t: Array, min_length: int) -> Array:
     """Marks the [..., V] tokens that a search may add at time t to [..., T] tokens."""
     code, ids = self.base.tokens, jnp.arange(len(self.base.tokens))
     allowed = jnp.ones(len(ids), bool)
     if first := [code.encode(word)[0] for word in self.first_words.split()]:
       allowed = (t > 0) | jnp.isin(ids, jnp.array(first))
     if self.one_sentence:
-      stops = [i for i, token in enumerate(code.tokens) if token in _FULL_STOPS]
-      has_stopped = jnp.isin(tokens, jnp.array(stops, int)).any(axis=-1, keepdims=True)
+      stops = jnp.array([i for i, x in enumerate(code.tokens) if x in _FULL_STOPS], int)
+      allowed &= (t + 1 >= min_length) | ~jnp.isin(ids, stops)
+      has_stopped = jnp.isin(tokens, stops).any(axis=-1, keepdims=True)
       allowed = jnp.where(has_stopped, ids == EOS, allowed)
     return allowed
 

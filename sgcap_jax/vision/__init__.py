@@ -7,6 +7,7 @@ Boxes are (left, top, right, bottom) as fractions of the image.
 from sgcap_jax._boxes import iou, nms, roi_align
 from sgcap_jax.vision._backbones import (
   Backbone,
+  grid_extractor,
   grid_features,
   grid_regions,
   load_backbone,
@@ -30,6 +31,7 @@ __all__ = [
   "ViT",
   "detect",
   "detr_classes",
+  "grid_extractor",
   "grid_features",
   "grid_regions",
   "iou",

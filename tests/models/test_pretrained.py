@@ -45,7 +45,11 @@ def regions(base):
 def captioning(base, adapted=True, dtype="float32", skips=False, **options):
   rank = tiny_smolvlm.RANK if adapted else 0
   model = models.PretrainedCaptioner(
-    language_model.load(base), rank=rank, alpha=tiny_smolvlm.ALPHA, **options
+    language_model.load(base),
+    tiny_smolvlm.INSTRUCTION,
+    rank=rank,
+    alpha=tiny_smolvlm.ALPHA,
+    **options,
   )
   frozen = language_model.weights(base, dtype)
   options = dict(frozen=frozen, dtype=jnp.dtype(dtype), skip_padding=skips)
@@ -210,12 +214,15 @@ def test_a_search_begins_with_the_first_words_and_ends_after_a_sentence(
   def samples():
     encoded = model.encode(params, None, Batch(np.arange(8), many, None, None))
     keys = tasks.example_keys(jax.random.key(0), jnp.arange(8))
-    return decoding.sample(*encoded, keys, max_length=40, count=8, temperature=20.0)
+    return decoding.sample(
+      *encoded, keys, max_length=40, count=8, temperature=20.0, min_length=20
+    )
 
   captions = np.asarray(samples()).reshape(-1, 40)
   assert set(captions[:, 0]) == set(tokens.encode("red blue"))
   stops = np.isin(captions, [tokens.tokens.index(x) for x in ".!?"])[:, :-1]
-  assert stops.sum() > 5 and (captions[:, 1:][stops] == EOS).all()
+  assert not stops[:, :19].any()
+  assert stops.sum() > 2 and (captions[:, 1:][stops] == EOS).all()
 
 
 def test_text_keeps_its_case_and_punctuation_and_marks_stay_text(tokens):

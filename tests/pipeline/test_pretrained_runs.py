@@ -237,7 +237,7 @@ def test_without_a_training_image_the_base_is_scored(folder, tmp_path, sgcap):
   assert scores["splits"]["train"] == 0 and scores["checkpoint"]["step"] == 0
   assert sgcap(*arguments) == scores
   captions = experiment.open(tmp_path / "run").captions().values()
-  assert all(text.startswith("A") for text in captions)
+  assert all(text.startswith(("A", "T", "S")) for text in captions)
   flags = f"--workdir={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"
   assert "nothing to export" in sgcap("export", *flags, fails=True)
   scratch = own_photos.command(folder.root, tmp_path / "scratch")
@@ -255,7 +255,7 @@ def test_paragraphs_get_room_and_a_prompt_of_their_own(folder, tmp_path):
     )
     for root in (folder.root, tmp_path)
   )
-  assert (short.data.max_length, short.model.prompt) == (8, tiny_smolvlm.INSTRUCTION)
+  assert short.data.max_length == 8 and "one-sentence" in short.model.prompt
   assert "in detail" in long.model.prompt
   assert long.decode.max_length > long.data.max_length > 256
   prepared = experiment.prepare(long)
@@ -277,7 +277,9 @@ def test_a_photograph_is_captioned_and_parsed_without_a_run(
 ):
   photo, flags = next(iter(folder.captions)), runs.flags(networks)
   line = sgcap("caption", photo, f"--draw={tmp_path}", *flags)
-  assert line["caption"].startswith("A") and line["drawing"].endswith(".png")
+  assert line["caption"].startswith(("A", "T", "S")) and line["drawing"].endswith(
+    ".png"
+  )
   assert sgcap("parse", photo, *flags)["objects"] == line["objects"]
   captioner = inference.load(settings=networks)
   seen = captioner.perceive(photo)

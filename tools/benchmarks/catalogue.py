@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import captioning, coco, extraction, feeding, graphs
+from benchmarks import captioning, coco, extraction, feeding, graphs, pretrained
 from benchmarks.peer import Peer
 from benchmarks.sizes import Sizes
 from benchmarks.timing import Workload
@@ -21,7 +21,7 @@ class Catalogue:
   options: dict[str, Any]  # `dtype`, `skip_padding` and `unroll`
   peer: Callable[[str], Peer | None]  # by the name of its model
   folder: Path  # for stores
-  with_transformers: bool = False  # as the peer of `vit_N` and `owl_N`
+  with_transformers: bool = False  # as the peer of `vit_N`, `owl_N` and `vlm_*`
 
   def __getitem__(self, name: str) -> Workload:
     if name in graphs.CAPTIONERS:
@@ -46,6 +46,10 @@ class Catalogue:
       "grid": lambda: extraction.grid(number),
       "vit": lambda: extraction.vit(number, self.with_transformers),
       "owl": lambda: extraction.owl(number, self.with_transformers),
+      "vlm_tower": lambda: self._pretrained.tower(number),
+      "vlm_xe": lambda: self._pretrained.cross_entropy(number),
+      "vlm_greedy": lambda: self._pretrained.greedy(number),
+      "vlm_beam": lambda: self._pretrained.beam(number),
       "detr": lambda: extraction.detections(number, self.sizes.regions),
     }
     return makers[kind]()
@@ -66,6 +70,11 @@ class Catalogue:
   @functools.cached_property
   def _coco(self) -> coco.CocoWorkloads:
     return coco.CocoWorkloads(self.sizes, self.options)
+
+  @functools.cached_property
+  def _pretrained(self) -> pretrained.PretrainedWorkloads:
+    dtype = self.options["dtype"].name
+    return pretrained.PretrainedWorkloads(dtype, self.with_transformers)
 
   def _matmul(self) -> Workload:
     """An accelerator needs a larger matmul than a CPU to reach its rate."""

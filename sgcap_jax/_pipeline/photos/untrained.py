@@ -5,11 +5,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from sgcap_jax import defaults
-from sgcap_jax._errors import UserError
-from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.photos.captioner import Describer, Request, Written
@@ -20,32 +17,9 @@ from sgcap_jax._pipeline.sources.owl_boxes import boxes_from_record
 from sgcap_jax._pipeline.sources.perception import Perceived, Perception, Resized
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
-from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._store import digests
 from sgcap_jax.metrics import DocumentFrequencies
-from sgcap_jax.vision import _owl
-
-# The caption has named the object already, so the detector need not be as sure of it.
-_THRESHOLD = 0.05
-_OWN_KEYS = (
-  *("model.prompt", "model.first_words", "model.one_sentence"),
-  *("detector.image_size", "detector.threshold"),
-)
-
-
-def config_of(settings: configs.Settings) -> ConfigDict:
-  """Returns the config of the pretrained captioner without training, and `settings`."""
-  config = defaults.pretrained()
-  config.data.max_train_images = config.model.rank = 0
-  config.detector.update(weights=_owl.PUBLISHED, threshold=_THRESHOLD)
-  config = configs.override(config, settings)
-  for key in schema.lacking(schema.Effect.CAPTION, settings.keys() - set(_OWN_KEYS)):
-    raise UserError(
-      f"Without a workdir, a caption cannot change {key}, only decode, seed, the two "
-      f"dtypes, the pretrained networks, and {', '.join(_OWN_KEYS)}."
-    )
-  return resolve.fitted(config)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,7 +83,7 @@ class _UntrainedModel(TrainedModel):
 
   @functools.cached_property
   def lexicon(self) -> Lexicon:
-    return Lexicon(Vocabulary([]), Vocabulary([]), None)
+    return Lexicon.empty()
 
   def params(self) -> Params:
     return {}
@@ -126,7 +100,7 @@ class UntrainedDescriber(Describer):
   """Captions photographs with the pretrained captioner as it was published."""
 
   def __init__(self, settings: configs.Settings) -> None:
-    super().__init__(_UntrainedModel(None, config_of(settings)))  # type: ignore[arg-type]
+    super().__init__(_UntrainedModel(None, resolve.without_a_run(settings)))  # type: ignore[arg-type]
 
   def _perception(self) -> Perception:
     def write(photos: Sequence[Perceived]) -> list[Written]:

@@ -9,16 +9,14 @@ from ml_collections import ConfigDict
 from sgcap_jax._pipeline.config import schema
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs import language_model
+from sgcap_jax.models._pretrained import PROMPT
 
 # docs/pretrained.md says how these were chosen.
-_PROMPT = "Write a short caption."
 _PROMPT_FOR_PARAGRAPHS, _LONGEST_SHORT = "Describe this image in detail.", 40
 _UNTRAINED_MODEL = dict(
-  prompt="Describe this image in one short sentence.",
-  first_words="A",
-  one_sentence=True,
+  prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
 )
-_UNTRAINED_LENGTH = 48
+_UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
 _LEARNING_RATE, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 5e-4, 2, 40, 10
 _STEPS_BETWEEN_VALIDATIONS = 500
 # Captions are learned whole, unless they are this much longer than 99% of the others.
@@ -28,14 +26,14 @@ _MOST_COUNTED = 20_000  # The lengths are those of a sample of so many captions.
 
 def fit_untrained(config: ConfigDict) -> None:
   """Fills in the open keys of a captioner that has no training image."""
-  if not config.model.get("prompt", True):
+  if has_our_prompt := not config.model.get("prompt", True):
     config.model.update(_UNTRAINED_MODEL)
   if config.graphs.source == "auto":
     config.graphs.source = "none"
   values = {
     "data.max_length": _UNTRAINED_LENGTH,
     "decode.max_length": _UNTRAINED_LENGTH,
-    "decode.min_length": 2,
+    "decode.min_length": _SHORTEST_SENTENCE if has_our_prompt else 1,
     "train.focus": 0.0,
     "train.cross_entropy.epochs": 0,
     "train.cross_entropy.learning_rate": _LEARNING_RATE,
@@ -53,7 +51,7 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   lengths = [len(tokens.encode(caption)) + 1 for caption in sample] or [1]
   if not config.model.get("prompt", True):
     is_short = np.median(lengths) <= _LONGEST_SHORT
-    config.model.prompt = _PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
+    config.model.prompt = PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
   if config.data.max_length is None:
     usual = np.quantile(lengths, _USUAL, method="higher")
     config.data.max_length = min(max(lengths), int(_SLACK * usual), schema.MAX_TOKENS)

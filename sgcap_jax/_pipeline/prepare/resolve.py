@@ -28,6 +28,11 @@ _GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
 _DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
 # These are the least score of an object in grounded graphs, and in others.
 _SURE, _LIKELY = 0.75, 0.5
+_STATED = 0.05  # An object that the photograph's own caption states needs only this.
+_FREE_WITHOUT_A_RUN = (
+  *("model.prompt", "model.first_words", "model.one_sentence"),
+  *("detector.image_size", "detector.threshold"),
+)
 _CROSS_ENTROPY = "sgcap_jax.tasks:CrossEntropy"
 _MIN_LENGTH = "decode.min_length"
 _MOST_UNKNOWN = 0.02  # the share of the training words that may become <unk>
@@ -85,6 +90,22 @@ def fitted(config: ConfigDict) -> ConfigDict:
   chosen = ", ".join(f"{key}={config[key]}" for key in open_keys)
   _log.info("Chosen for these data: %s.", chosen)
   return config
+
+
+def without_a_run(settings: configs.Settings) -> ConfigDict:
+  """Returns the config of the pretrained captioner without training, and `settings`."""
+  config = defaults.pretrained()
+  config.data.max_train_images = config.model.rank = 0
+  config.detector.update(weights=_owl.PUBLISHED, threshold=_STATED)
+  config = configs.override(config, settings)
+  for key in schema.lacking(
+    schema.Effect.CAPTION, settings.keys() - set(_FREE_WITHOUT_A_RUN)
+  ):
+    raise UserError(
+      f"Without a workdir, a caption cannot change {key}, only decode, seed, the two "
+      f"dtypes, the pretrained networks, and {', '.join(_FREE_WITHOUT_A_RUN)}."
+    )
+  return fitted(config)
 
 
 def without_data(config: ConfigDict) -> ConfigDict:

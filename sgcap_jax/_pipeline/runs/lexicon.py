@@ -33,6 +33,11 @@ class Lexicon:
   vectors: word_vectors.WordVectors | None  # None without graphs
 
   @classmethod
+  def empty(cls) -> "Lexicon":
+    """Returns the lexicon of a pretrained captioner that has had no training data."""
+    return cls(Vocabulary([]), Vocabulary([]), None)
+
+  @classmethod
   def fit(
     cls, splits: Splits, sources: Sources, parent: "Lexicon | None" = None
   ) -> "Lexicon":

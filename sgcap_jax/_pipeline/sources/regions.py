@@ -11,7 +11,7 @@ import numpy as np
 from etils.epath import Path
 from PIL import Image
 
-from sgcap_jax import _jaxprs, _targets
+from sgcap_jax import _targets
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import (
   DTYPE_KEY,
@@ -25,7 +25,15 @@ from sgcap_jax._runtime import hardware
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
-from sgcap_jax.vision import Backbone, PerImage, _detr, _owl, _weights, grid_regions
+from sgcap_jax.vision import (
+  Backbone,
+  PerImage,
+  _detr,
+  _owl,
+  _weights,
+  grid_extractor,
+  grid_regions,
+)
 
 _BACKBONE_KEY, _NETWORK_KEY = "regions.backbone", "regions.network"
 _PROJECTIONS, _DECIMALS = 2, 2
@@ -78,16 +86,6 @@ def _probe(backbone: Backbone, side: int) -> list[list[float]]:
   return summaries
 
 
-def _rounded_if_kernel(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
-  """Rounds a matmul's weights once, so that it is not done for each photograph."""
-  return x.astype(jnp.bfloat16) if getattr(path[-1], "key", "") == "kernel" else x
-
-
-def _grid_regions_in_bfloat16(backbone: Backbone, pixels: jax.Array) -> PyTree:
-  extract = functools.partial(grid_regions, backbone, pixels)
-  return _jaxprs.autocast(extract, jnp.bfloat16, "exact_results")
-
-
 class Grid(Source):
   """Extracts one region for each position in the backbone's last feature map."""
 
@@ -102,11 +100,7 @@ class Grid(Source):
 
   @functools.cached_property
   def network(self) -> PerImage:
-    dtype = self._regions.dtype
-    if dtype == "float32" or (dtype == "auto" and not hardware.multiplies_bfloat16()):
-      return PerImage(grid_regions, self._backbone)
-    rounded = jax.tree.map_with_path(_rounded_if_kernel, self._backbone)
-    return PerImage(_grid_regions_in_bfloat16, rounded)
+    return grid_extractor(self._backbone, self._regions.dtype)
 
   @functools.cached_property
   def settings(self) -> Record:
