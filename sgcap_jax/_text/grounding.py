@@ -19,7 +19,7 @@ class NounPhrase(NamedTuple):
 def find_phrase(words: list[str], phrase: list[str], start: int) -> int | None:
   """Returns where `phrase` first occurs in `words` from `start` on, if it does.
 
-  Case does not count, nor does the punctuation around a word.
+  Case does not count, nor does a possessive or the punctuation around a word.
   """
   words, phrase = [*map(_plain, words)], [*map(_plain, phrase)]
   places = range(start, len(words))
@@ -27,7 +27,7 @@ def find_phrase(words: list[str], phrase: list[str], start: int) -> int | None:
 
 
 def _plain(word: str) -> str:
-  return word.lower().strip(_PUNCTUATION)
+  return word.lower().strip(_PUNCTUATION).removesuffix("'s")
 
 
 def noun_phrases(caption: str) -> Iterator[NounPhrase]:

@@ -1,5 +1,7 @@
 """The tokens of a pretrained language model, and the prompts written in them."""
 
+import functools
+import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -10,12 +12,16 @@ from numpy.typing import ArrayLike
 from sgcap_jax._errors import UserError
 from sgcap_jax._text.focus import refuse_denial
 from sgcap_jax._text.tokenizers import Tokenizer
+from sgcap_jax._text.unicode_words import ABBREVIATIONS
 from sgcap_jax._text.vocabulary import EOS, NUM_SPECIAL, PAD, UNK, Texts, Vocabulary
 
 # A focus and a graph are padded to a multiple of these numbers of tokens.
 FOCUS_TOKENS, GRAPH_TOKENS = 16, 64
 _END = "<end_of_utterance>"
 _AROUND_IMAGE = "<fake_token_around_image>"
+_FULL_STOPS = (".", '."', "!", "?")
+# In a token, "Ġ" stands for the space before a word.
+_ABBREVIATION = re.compile(rf"Ġ?(\d+|[A-Z])|Ġ(?=[A-Z])(?i:{ABBREVIATIONS})")
 _MOST_WORD_IDS = 2**16  # CIDEr-D takes no more.
 
 
@@ -119,23 +125,39 @@ class Subwords(Vocabulary):
     return _padded(rows, GRAPH_TOKENS)
 
   def to_words(self, words: Vocabulary, tokens: np.ndarray) -> np.ndarray:
-    """Converts [..., T] captions to the ids of their `words`, then EOS, then PAD.
+    """Converts [..., T] captions to their `word_ids`, then EOS, then PAD.
 
-    A word that `words` lacks gets an id beyond its own, by a hash. So it matches no
-    reference, but does match itself in another caption. Words past the T-th are lost.
+    Words past the T-th are lost.
     """
-    spare = _MOST_WORD_IDS - len(words)
     rows = tokens.reshape(-1, tokens.shape[-1])
     converted = np.full(rows.shape, PAD, np.int32)
     for row, caption in zip(converted, rows, strict=True):
-      said = words.tokenizer.split(self.decode(caption))
-      ids = [
-        len(words) + zlib.crc32(word.encode()) % spare if i == UNK and spare > 0 else i
-        for word, i in zip(said, words.encode(said), strict=True)
-      ]
+      ids = word_ids(words, words.tokenizer.split(self.decode(caption)))
       ids = [*ids, *[EOS] * (EOS in caption)][: len(row)]
       row[: len(ids)] = ids
     return converted.reshape(tokens.shape)
+
+  @functools.cached_property
+  def full_stops(self) -> list[int]:
+    """The ids of the tokens that can end a sentence."""
+    return [self._ids[x] for x in _FULL_STOPS if x in self._ids]
+
+  @functools.cached_property
+  def abbreviations(self) -> list[int]:
+    """The ids of the tokens after which a full stop need not end a sentence."""
+    return [i for token, i in self._ids.items() if _ABBREVIATION.fullmatch(token)]
+
+
+def word_ids(words: Vocabulary, said: Sequence[str]) -> list[int]:
+  """Encodes words, and gives each that `words` lacks an id beyond its own, by a hash.
+
+  A language model can write any word. As UNK, all the new ones would match each other.
+  """
+  spare = _MOST_WORD_IDS - len(words)
+  return [
+    len(words) + zlib.crc32(word.encode()) % spare if i == UNK and spare > 0 else i
+    for word, i in zip(said, words.encode(said), strict=True)
+  ]
 
 
 def focus_text(parts: Sequence[str]) -> str:

@@ -135,7 +135,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
         temperature=1.0,
         dropout=True,
       ),
-      epochs=15.0,
+      epochs=FieldReference(15.0),
       learning_rate=5e-5,
       warmup_epochs=0.05,
     ),

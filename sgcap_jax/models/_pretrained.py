@@ -18,7 +18,6 @@ from sgcap_jax.structs import Regions, SceneGraph
 
 PROMPT = "Provide a one-sentence caption for the provided image."
 _NEVER = -1e3  # This is the logit of a token that a caption cannot have.
-_FULL_STOPS = (".", '."', "!", "?")
 
 
 class LanguageModel(NamedTuple):
@@ -59,7 +58,8 @@ class PretrainedCaptioner(Captioner):
     own_graph: whether the prompt has the graph even where the image is shown.
     first_words: if given, a search begins each caption with one of these words, which
       spaces separate. An untrained model needs that, to write a sentence.
-    one_sentence: whether a search ends each caption at its first full stop.
+    one_sentence: whether a search ends each caption at its first full stop, other than
+      one after a number or an abbreviation.
     steerable: whether it takes a focus.
   """
 
@@ -265,9 +265,12 @@ class PretrainedCaptioner(Captioner):
     if first := [code.encode(word)[0] for word in self.first_words.split()]:
       allowed = (t > 0) | jnp.isin(ids, jnp.array(first))
     if self.one_sentence:
-      stops = jnp.array([i for i, x in enumerate(code.tokens) if x in _FULL_STOPS], int)
-      allowed &= (t + 1 >= min_length) | ~jnp.isin(ids, stops)
-      has_stopped = jnp.isin(tokens, stops).any(axis=-1, keepdims=True)
+      stops, short = (jnp.array(x, int) for x in (code.full_stops, code.abbreviations))
+      # This marks the places where a full stop would end the sentence.
+      is_final = ~jnp.isin(jnp.roll(tokens, 1, axis=-1), short)
+      is_early = (t + 1 < min_length) & is_final[..., t, None]
+      allowed &= ~(is_early & jnp.isin(ids, stops))
+      has_stopped = (jnp.isin(tokens, stops) & is_final).any(axis=-1, keepdims=True)
       allowed = jnp.where(has_stopped, ids == EOS, allowed)
     return allowed
 

@@ -33,7 +33,7 @@ class Captioning:
 
   Attributes:
     model: the captioner.
-    score: maps the [I, T] token ids of the validation images' greedy captions to a
+    score: maps the [I, T] word ids of the validation images' greedy captions to a
       score; None for a task that is not validated.
     max_length: T.
     label_vectors: [labels, W] frozen word vectors of the graphs' labels; None to leave
@@ -44,7 +44,7 @@ class Captioning:
     frozen: the model's Flax collection `frozen`, if it has one. It is no part of the
       parameters, so it is never differentiated, optimised or saved.
     to_words: for a model whose tokens are not words. It maps a NumPy array of [..., T]
-      token ids to as many word ids, then EOS, then PAD, for rewards.
+      token ids to as many word ids, then EOS, then PAD, for rewards and `score`.
     score_name: what the log calls `score`, such as "CIDEr-D of greedy captions".
 
   Example:
@@ -209,7 +209,8 @@ class CaptionTask:
         "This task cannot be validated: its Captioning has no score function. "
         "Pass Captioning(model, score=...), which maps [I, T] captions to a number."
       )
-    return self.captioning.score(predictions)
+    to_words = self.captioning.to_words
+    return self.captioning.score(to_words(predictions) if to_words else predictions)
 
 
 class CrossEntropy(CaptionTask):

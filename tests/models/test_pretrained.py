@@ -220,9 +220,13 @@ def test_a_search_begins_with_the_first_words_and_ends_after_a_sentence(
 
   captions = np.asarray(samples()).reshape(-1, 40)
   assert set(captions[:, 0]) == set(tokens.encode("red blue"))
-  stops = np.isin(captions, [tokens.tokens.index(x) for x in ".!?"])[:, :-1]
+  stops = np.isin(captions, [tokens.tokens.index(x) for x in ".!?"])
+  stops &= ~np.isin(np.roll(captions, 1, axis=1), tokens.abbreviations)
   assert not stops[:, :19].any()
-  assert stops.sum() > 2 and (captions[:, 1:][stops] == EOS).all()
+  assert stops.sum() > 2 and (captions[:, 1:][stops[:, :-1]] == EOS).all()
+  for text, may_go_on in {"A disc.": False, "A 3.": True, "A U.S.": True}.items():
+    written = jnp.array([*tokens.encode(text), PAD])
+    assert (model.model.allowed(written, len(written) - 1, 0).sum() > 1) == may_go_on
 
 
 def test_text_keeps_its_case_and_punctuation_and_marks_stay_text(tokens):

@@ -182,6 +182,7 @@ def short(folder, trained):
   return folder.settings | {
     "train.init_from": trained.workdir,
     "train.batch_size": 8,
+    "train.skip_padding": True,
     "train.checkpoint_every": 2,
     "train.cross_entropy.epochs": 2,
     "train.self_critical.task.temperature": 2,
@@ -211,6 +212,7 @@ def test_a_killed_run_resumes_exactly(unbroken, short, tmp_path):
   killed = jobs.run(arguments, faults=[jobs.fault(jobs.STEP, "SIGKILL", call=5)])
   assert killed.status == -9
   resumed = jobs.run(arguments)
+  assert "Chosen for these data" not in resumed.err
   assert resumed.scores() and "resuming after step" in resumed.err
   for stage in STAGES:
     saved = [Checkpoints(x / "checkpoints" / stage) for x in (tmp_path, unbroken)]
@@ -246,6 +248,29 @@ def test_without_a_training_image_the_base_is_scored(folder, tmp_path, sgcap):
   )
 
 
+def test_another_data_set_is_scored_whole_whatever_the_limits(folder, tmp_path):
+  settings = folder.settings | {"data.max_train_images": 0, "data.max_val_images": 1}
+  run = experiment.train("pretrained.py", tmp_path / "run", settings)
+  own_photos.write(tmp_path / "other", CAPTION, count=16, first=100)
+  assert (
+    experiment.evaluate(run, settings={"data.root": tmp_path / "other"})["images"] == 16
+  )
+  same = experiment.evaluate(run, settings={"regions.dtype": "bfloat16"})
+  assert same["images"] == run.scores()["images"]
+  with pytest.raises(UserError, match="has learned nothing"):
+    experiment.train(
+      "pretrained.py",
+      tmp_path / "child",
+      folder.settings | {"train.init_from": run.workdir},
+    )
+
+
+def test_a_users_graphs_are_in_the_prompt(folder, tmp_path):
+  settings = folder.settings | {"graphs.source": "files", "graphs.files": tmp_path}
+  config = resolve.fitted(experiment.load_config("pretrained.py", settings))
+  assert config.model.own_graph and config.train.graph_only
+
+
 def test_paragraphs_get_room_and_a_prompt_of_their_own(folder, tmp_path):
   paragraph = " ".join(["The {0} disc lies on paper and a table is under it."] * 17)
   own_photos.write(tmp_path, paragraph)
@@ -257,6 +282,10 @@ def test_paragraphs_get_room_and_a_prompt_of_their_own(folder, tmp_path):
   )
   assert short.data.max_length == 8 and "one-sentence" in short.model.prompt
   assert "in detail" in long.model.prompt
+  assert [resolve.for_devices(x, 1, "cpu").train.accumulate for x in (short, long)] == [
+    1,
+    4,
+  ]
   assert long.decode.max_length > long.data.max_length > 256
   prepared = experiment.prepare(long)
   assert prepared.summary()["train"]["captions_cut_short"] == 0
@@ -287,6 +316,8 @@ def test_a_photograph_is_captioned_and_parsed_without_a_run(
   assert captioner(seen, count=2).caption == line["caption"]
   edited = captioner(seen, graph={"triples": ["zebra, on, Mars"]})
   assert [x["label"] for x in edited.objects] == ["zebra", "mars"]
+  other = inference.load(settings=networks | {"model.first_words": "red"})
+  assert other(photo).caption.startswith("red")
   assert "cannot change model.rank" in sgcap(
     "caption", photo, "--config.model.rank=2", fails=True
   )

@@ -30,3 +30,12 @@ def test_phrases_and_their_objects(caption, expected):
 
 def test_a_graph_without_objects_grounds_nothing():
   assert grounding.ground("a dog", [], [], {}) == []
+
+
+def test_a_caption_may_have_capitals_punctuation_and_possessives():
+  caption = "A man's hat lies on a sofa. The Dog, too."
+  assert grounding.ground(caption, ["dog", "sofa", "man"], [[]] * 3, {}) == [
+    ("A man's", 2),
+    ("a sofa", 1),
+    ("The Dog", 0),
+  ]

@@ -25,7 +25,7 @@ from sgcap_jax._pipeline.runs.networks import make_captioning
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.trial import Trial
 from sgcap_jax._pytrees import Params
-from sgcap_jax._text.subwords import Subwords
+from sgcap_jax._text.subwords import Subwords, word_ids
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
 from sgcap_jax.data._batches.batching import Batches
@@ -123,17 +123,15 @@ class Assembly:
   @functools.cached_property
   def validation_cider(self) -> Callable[[np.ndarray], float]:
     """A function that scores the validation split's captions by CIDEr-D."""
-    validation, known = self.batches("val").examples, self.lexicon.words.words
-    seen = {word for e in validation for text in e.tokens for word in text.split()}
-    every_word = Vocabulary([*known, *sorted(seen.difference(known))], self.tokenizer)
-    cider = CiderD.from_references(encoded(validation, every_word), count_eos=False)
-
-    def score(captions: np.ndarray) -> float:
-      if isinstance(self.tokens, Subwords):
-        captions = self.tokens.to_words(every_word, captions)
-      return float(_mean_score(cider, captions))
-
-    return score
+    validation, words = self.batches("val").examples, self.lexicon.words
+    if isinstance(self.tokens, Subwords):
+      references = [[word_ids(words, x.split()) for x in e.tokens] for e in validation]
+    else:
+      seen = {word for e in validation for text in e.tokens for word in text.split()}
+      every_word = Vocabulary([*words.words, *sorted(seen.difference(words.words))])
+      references = encoded(validation, every_word)
+    cider = CiderD.from_references(references, count_eos=False)
+    return lambda captions: float(_mean_score(cider, captions))
 
 
 @jax.jit

@@ -129,6 +129,8 @@ class Evaluation:
       x for m in model.members for x in leaks.learned_images(m.folder, prepared)
     ]
     if data_changes and _is_benchmark(run, prepared, learned):
+      if (data := sources.data.without_split_limits()) != sources.data:
+        prepared, _ = Binding(dataclasses.replace(sources, data=data), run).prepare()
       images = [x for examples in prepared.splits.values() for x in examples]
       note = f"No file splits these {len(images):,} images, so all of them are scored."
       _log.info("%s", note)
@@ -258,6 +260,10 @@ def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) ->
   stored, sources = run.sources(), prepared.sources
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
   if any(stored[key] != sources[key] for key in keys):
+    return False
+  if sources.is_untrained and (
+    prepared.fingerprints["captions"] == run.fingerprints()["captions"]
+  ):
     return False
   training = leaks.identify(prepared, "train")
   if 2 * len(image_hashes.shared(training, learned)) > len(training):

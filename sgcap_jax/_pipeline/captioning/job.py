@@ -165,11 +165,7 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   configs.check_trainable(config)
   settings = CaptionerSettings.read(config)
   train, sources = settings.train, settings.sources
-  if sources.data.max_train_images == 0 and not sources.is_pretrained:
-    raise UserError(
-      "data.max_train_images is 0, and only a pretrained captioner works without "
-      "training. Use configs/pretrained.py, or raise that limit."
-    )
+  _check_pretrained(settings)
   if not (sources.is_untrained or any(x.epochs for x in train.stages.values())):
     raise UserError("Both stages have 0 epochs. Set one stage's epochs above 0.")
   evaluate.check_settings(settings)
@@ -186,9 +182,28 @@ def _check_settings(config: ConfigDict, workdir: Workdir) -> None:
   elif sources.parent:
     parent = model_in(sources.parent)
     parent.best()
+    if parent.sources().is_untrained:
+      raise UserError(f"{parent.path} has learned nothing. Leave out train.init_from.")
     parent.warn_of_edits(config)
     binding.check_features(sources, parent)
     check_fits_parent(settings, parent)
+
+
+def _check_pretrained(settings: CaptionerSettings) -> None:
+  """Checks the settings that only a pretrained captioner has, or may have."""
+  sources = settings.sources
+  if sources.data.max_train_images == 0 and (
+    sources.parent or not sources.is_pretrained
+  ):
+    raise UserError(
+      "data.max_train_images is 0, and only a pretrained captioner without "
+      "train.init_from works without training. `sgcap evaluate` scores a trained run."
+    )
+  if sources.is_pretrained and settings.model.get("rank") == 0:
+    raise UserError(
+      "model.rank is 0, which leaves a run no weights. To score the model without "
+      "training, give --config.data.max_train_images=0 in its place."
+    )
 
 
 def _warn_of_lost_checkpoint(workdir: Workdir) -> None:

@@ -86,11 +86,7 @@ def submit(model: TrainedModel, out: Path | None) -> dict[str, object]:
   source = [run.fingerprints()["captions"].key, checkpoints, changes]
   hosts.on_leader(lambda: outputs.check_may_write(path, None, source))
   all_images = dataclasses.replace(
-    sources.data,
-    max_images=None,
-    max_train_images=None,
-    max_val_images=None,
-    subset="all",
+    sources.data.without_split_limits(), max_images=None, subset="all"
   )
   files = _ServerImages(sources := dataclasses.replace(sources, data=all_images))
   warnings = []

@@ -22,7 +22,7 @@ from sgcap_jax import _targets, defaults
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pipeline.config import schema, trust
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.config.sections import Sources, is_pretrained
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._store import digests
 from sgcap_jax.vision import _owl
@@ -229,6 +229,11 @@ def open_keys(config: ConfigDict) -> list[str]:
   """Lists the config keys whose values have yet to be inferred from the data."""
   keys = [key for key, x in values_having(Effect.FITTED, config).items() if x is None]
   return [*keys, "graphs.source"] if config.get("graphs.source") == "auto" else keys
+
+
+def lacks_prompt(config: ConfigDict) -> bool:
+  """Tells whether a pretrained captioner's prompt has yet to be chosen for the data."""
+  return config.model.get("prompt") == "" and is_pretrained(config)
 
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, str]:

@@ -138,7 +138,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("train.*.task.boxes", (*_PAIR, _most(512)), _NONE),
   ("train.*.task.pairs", _PAIR, _NONE),
   ("train.*.task.*", _ANY, _NONE),
-  ("train.cross_entropy.epochs", _EPOCHS, _FITTED),
+  ("train.cross_entropy.epochs train.self_critical.epochs", _EPOCHS, _FITTED),
   ("train.cross_entropy.validate_every", _SMALL, _FITTED),
   ("train.cross_entropy.learning_rate", _ANY, _FITTED),
   ("train.*.epochs train.*.warmup_epochs", _EPOCHS, _NONE),

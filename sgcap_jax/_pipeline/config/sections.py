@@ -63,6 +63,9 @@ class DataSettings(_Data):
   max_train_images: int | None
   max_val_images: int | None
 
+  def without_split_limits(self) -> Self:
+    return dataclasses.replace(self, max_train_images=None, max_val_images=None)
+
   def most_images(self, split: str) -> int | None:
     """Returns how many of a split's images are used, or None for all."""
     own = {"train": self.max_train_images, "val": self.max_val_images}.get(split)

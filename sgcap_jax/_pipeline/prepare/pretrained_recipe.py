@@ -6,36 +6,43 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from sgcap_jax._pipeline.config import schema
+from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs import language_model
+from sgcap_jax._text.subwords import FOCUS_TOKENS
 from sgcap_jax.models._pretrained import PROMPT
 
 # docs/pretrained.md says how these were chosen.
 _PROMPT_FOR_PARAGRAPHS, _LONGEST_SHORT = "Describe this image in detail.", 40
-_UNTRAINED_MODEL = dict(
+UNTRAINED_MODEL = dict(
   prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
 )
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
-_LEARNING_RATE, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 5e-4, 2, 40, 10
+_LEARNING_RATE = 5e-4
+# Cross-entropy has one epoch if that is long enough. Otherwise it has two, or as many
+# as give the fewest steps.
+_LONG_EPOCH, _FEWEST_STEPS, _MOST_EPOCHS = 200, 40, 10
 _STEPS_BETWEEN_VALIDATIONS = 500
 # Captions are learned whole, unless they are this much longer than 99% of the others.
 _USUAL, _SLACK = 0.99, 1.25
+# A step on so many tokens of captions, five for each image, fits in 8 or 16 GB.
+_TOKENS_ON_A_CPU, _TOKENS_ON_AN_ACCELERATOR, _CAPTIONS = 2048, 6144, 5
 _MOST_COUNTED = 20_000  # The lengths are those of a sample of so many captions.
 
 
 def fit_untrained(config: ConfigDict) -> None:
   """Fills in the open keys of a captioner that has no training image."""
-  if has_our_prompt := not config.model.get("prompt", True):
-    config.model.update(_UNTRAINED_MODEL)
+  if configs.lacks_prompt(config):
+    config.model.update(UNTRAINED_MODEL)
   if config.graphs.source == "auto":
     config.graphs.source = "none"
   values = {
     "data.max_length": _UNTRAINED_LENGTH,
     "decode.max_length": _UNTRAINED_LENGTH,
-    "decode.min_length": _SHORTEST_SENTENCE if has_our_prompt else 1,
+    "decode.min_length": _SHORTEST_SENTENCE if config.model.get("one_sentence") else 1,
     "train.focus": 0.0,
     "train.cross_entropy.epochs": 0,
+    "train.self_critical.epochs": 0,
     "train.cross_entropy.learning_rate": _LEARNING_RATE,
     "train.cross_entropy.validate_every": 1,
   }
@@ -49,9 +56,11 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   tokens = language_model.load(Sources.of(config).regions).tokens
   sample = captions[:: 1 + len(captions) // _MOST_COUNTED]
   lengths = [len(tokens.encode(caption)) + 1 for caption in sample] or [1]
-  if not config.model.get("prompt", True):
+  if configs.lacks_prompt(config):
     is_short = np.median(lengths) <= _LONGEST_SHORT
     config.model.prompt = PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
+    if config.graphs.source in ("files", "own"):  # The user's graphs are to be read.
+      config.model.own_graph = True
   if config.data.max_length is None:
     usual = np.quantile(lengths, _USUAL, method="higher")
     config.data.max_length = min(max(lengths), int(_SLACK * usual), schema.MAX_TOKENS)
@@ -64,7 +73,15 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   if stage.learning_rate is None:
     stage.learning_rate = _LEARNING_RATE
   if stage.epochs is None:
-    stage.epochs = min(max(_EPOCHS, math.ceil(_FEWEST_STEPS / steps)), _MOST_EPOCHS)
+    least = 1 if steps >= _LONG_EPOCH else 2
+    stage.epochs = min(max(least, math.ceil(_FEWEST_STEPS / steps)), _MOST_EPOCHS)
   if stage.validate_every is None:
     # A validation costs as much as many steps, so a short stage has one, at its end.
     stage.validate_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)
+
+
+def fewest_pieces(config: ConfigDict, images: int, platform: str) -> int:
+  """Returns how many pieces a device's `images` need, for a step to fit in memory."""
+  length = (config.data.max_length or _UNTRAINED_LENGTH) + FOCUS_TOKENS
+  most = _TOKENS_ON_A_CPU if platform == "cpu" else _TOKENS_ON_AN_ACCELERATOR
+  return math.ceil(images / max(1, most // (_CAPTIONS * length)))

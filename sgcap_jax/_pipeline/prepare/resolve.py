@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from sgcap_jax import defaults
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.config.sections import Sources, is_pretrained
 from sgcap_jax._pipeline.prepare import pretrained_recipe
 from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.runs import language_model
@@ -66,8 +66,8 @@ def fitted(config: ConfigDict) -> ConfigDict:
     pretrained_recipe.fit_untrained(config)
   if config.graphs.source != "auto":
     _fit_to_graph_source(config)
-  lacks_prompt = sources.is_pretrained and not config.model.get("prompt", True)
-  if not (lacks_prompt or set(open_keys) & set(configs.open_keys(config))):
+  is_open = set(open_keys) & set(configs.open_keys(config))
+  if not (is_open or configs.lacks_prompt(config)):
     return config  # No data need be read.
   files = Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
@@ -97,6 +97,8 @@ def without_a_run(settings: configs.Settings) -> ConfigDict:
   config = defaults.pretrained()
   config.data.max_train_images = config.model.rank = 0
   config.detector.update(weights=_owl.PUBLISHED, threshold=_STATED)
+  if not settings.get("model.prompt"):
+    config.model.update(pretrained_recipe.UNTRAINED_MODEL)
   config = configs.override(config, settings)
   for key in schema.lacking(
     schema.Effect.CAPTION, settings.keys() - set(_FREE_WITHOUT_A_RUN)
@@ -173,7 +175,8 @@ def _fit_to_graph_source(config: ConfigDict) -> None:
   if detector.threshold is None:
     detector.threshold = _SURE if sources.grounds_graphs else _LIKELY
   if config.train.graph_only is None:
-    has_both = sources.grounds_graphs and sources.uses_regions
+    is_read = sources.uses_graphs if sources.is_pretrained else sources.grounds_graphs
+    has_both = is_read and sources.uses_regions
     config.train.graph_only = _GRAPH_ONLY if has_both else 0.0
 
 
@@ -207,6 +210,8 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
     stage.epochs = max(_EPOCHS, math.ceil(schedule.fewest_steps / steps))
   if stage.validate_every is None:
     stage.validate_every = max(1, stage.epochs // _VALIDATIONS)
+  if config.train.self_critical.epochs is None:
+    config.train.self_critical.epochs = stage.epochs / 2 or 1
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
@@ -220,6 +225,9 @@ def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
     most = rows // _CPU_PIECE if platform == "cpu" else 1
     even = (n for n in range(1, most + 1) if rows % n == 0)
     config.train.accumulate = max(even, default=1)
+    if is_pretrained(config):
+      pieces = pretrained_recipe.fewest_pieces(config, rows, platform)
+      config.train.accumulate = max(config.train.accumulate, pieces)
   return config
 
 

@@ -21,6 +21,7 @@ from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.vision import _weights
 
 _log = logging.getLogger(__name__)
+_OF_PROMPT = ("prompt", "first_words", "one_sentence", "own_graph")
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
@@ -60,6 +61,7 @@ def inherit_settings(
     ):
       settled.append("detector.weights")  # The run took OWL-ViT in the default's place.
     config = configs.with_keys_of(config, stored, settled.__contains__)
+    _take_chosen_prompt(config, stored)
     if parent and stored.get("train.init_from"):
       # The run in `train.init_from` may be gone, so use the settings saved here.
       config = _inherited(config, workdir)
@@ -104,6 +106,12 @@ def _as_started(config: ConfigDict, stored: ConfigDict) -> ConfigDict:
     keys += ["train.round_batch_size", "train.batch_size", "parser.train.batch_size"]
     _log.info("The run keeps its train.batch_size of %d.", stored.train.batch_size)
   return configs.with_keys_of(config, stored, keys.__contains__)
+
+
+def _take_chosen_prompt(config: ConfigDict, stored: ConfigDict) -> None:
+  """Gives a pretrained captioner without a prompt the one that its run began with."""
+  if configs.lacks_prompt(config):
+    config.model.update({x: stored.model[x] for x in _OF_PROMPT if x in stored.model})
 
 
 def _without_fitted_detector(config: ConfigDict, own: ConfigDict) -> ConfigDict:

@@ -35,15 +35,17 @@ def load(regions: RegionSettings) -> LanguageModel:
       "A pretrained captioner reads the tokens of its own tower. Leave "
       "regions.source=grid and regions.network as they are in configs/pretrained.py."
     )
-  # The weights are found first, since all other files then come from their commit.
-  _weights.find(regions.backbone, _KEY)
   config = _weights.find(regions.backbone, _KEY, _vit.FILES[0])
   with _parsing(config):
     if storage.read_json(config).get("model_type") not in _vit.SMOLVLM_TYPES:
       raise UserError(
         f"{_KEY} is {regions.backbone}, but a pretrained captioner needs {_EXPECTED}."
       )
-  tokenizer = _weights.find(regions.backbone, _KEY, _smolvlm.TOKENIZER)
+  # The weights are found first, since the other files then come from their commit.
+  _, config, tokenizer = (
+    _weights.find(regions.backbone, _KEY, file)
+    for file in (_weights.WEIGHTS, _vit.FILES[0], _smolvlm.TOKENIZER)
+  )
   return _load(config, tokenizer, _weights.versions(config, tokenizer))
 
 
