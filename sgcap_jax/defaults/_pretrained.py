@@ -39,7 +39,7 @@ def pretrained() -> ConfigDict:
     epochs=None, validate_every=None, learning_rate=None, warmup_epochs=0.1
   )
   config.train.cross_entropy.task.label_smoothing = 0.0
-  config.train.self_critical.update(epochs=None, learning_rate=1e-4, validate_every=2)
+  config.train.self_critical.update(epochs=None, learning_rate=1e-4)
   config.train.self_critical.task.update(temperature=0.5, dropout=False)
   config.decode.update(max_length=None, beam_size=3)
   config.evaluate.batch_size = 16

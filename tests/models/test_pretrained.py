@@ -12,7 +12,16 @@ import pytest
 import random_networks
 import tiny_smolvlm
 
-from sgcap_jax import UserError, data, decoding, defaults, models, tasks, vision
+from sgcap_jax import (
+  UserError,
+  data,
+  decoding,
+  defaults,
+  models,
+  tasks,
+  training,
+  vision,
+)
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax.data._batches import batching
@@ -176,6 +185,22 @@ def test_the_gradient_is_that_of_finite_differences(base, tokens, regions):
 
   rounded = loss_and_gradient(captioning(base, dtype="bfloat16")[0], params, batch)[1]
   assert 1e-4 < optax.tree.norm(optax.tree.sub(rounded, gradient)) / norm < 0.05
+
+
+def test_the_self_critical_stage_raises_a_reward_that_counts_words(
+  base, tokens, regions
+):
+  (model, params), words = captioning(base), data.Vocabulary(["disc"])
+  model = dataclasses.replace(model, to_words=functools.partial(tokens.to_words, words))
+  reward = jax.tree_util.Partial(lambda ids, _: (ids == 4).any(axis=-1).astype(float))
+  task = tasks.SelfCritical(model, reward, samples=64, temperature=2.0, dropout=False)
+  batch = Batch(np.zeros(1, int), regions, None, np.zeros((1, 1, 6), np.int32))
+  step = jax.jit(training.make_step(task, optimizer := optax.adam(0.03)))
+  state, rewards = training.TrainState.create(params, optimizer), []
+  for _ in range(80):
+    state, means = step(state, batch)
+    rewards.append(means["reward"])
+  assert np.mean(rewards[:3]) < 0.1 and np.mean(rewards[-3:]) > 0.3
 
 
 @pytest.mark.parametrize("own_graph", [False, True])

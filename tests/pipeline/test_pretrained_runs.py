@@ -43,6 +43,7 @@ def folder(tmp_path_factory, smolvlm):
     "train.dtype": "float32",
     "train.skip_padding": False,  # Its steps take several times as long to compile.
     "train.log_every": 1,
+    "train.self_critical.epochs": 1,
     "evaluate.metrics": "Bleu,CIDEr",
     "evaluate.batch_size": 4,
   }

@@ -144,6 +144,12 @@ def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
 
 
 @pytest.mark.usefixtures("slow", "downloads")
+def test_the_pretrained_captioners_stages_fit_in_16_gb_of_an_h100():
+  steps = compile_stages_for_h100("--config=configs/coco.py:full,pretrained")
+  assert len(steps) == 2 and all(step["fits"] for step in steps.values())
+
+
+@pytest.mark.usefixtures("slow", "downloads")
 def test_owl_vit_fits_in_16_gb_of_an_h100():
   (detector,) = compile_stages_for_h100("--only=detector").values()
   assert detector["fits"] and detector["launches"] > 50

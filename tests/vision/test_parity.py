@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sgcap_jax import vision
+from sgcap_jax import data, decoding, defaults, experiment, vision
+from sgcap_jax._pipeline import peft_files
 from sgcap_jax.data._images import photos
 
 WHY = "needs PyTorch: install the extra `parity`"
@@ -174,6 +175,57 @@ def test_real_owl_vit_on_real_photographs(downloads, real_photos):
     )
     probabilities = jax.nn.sigmoid(found.logits(queries))
     np.testing.assert_allclose(probabilities, expected.logits[0].sigmoid(), atol=1e-3)
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_real_smolvlm_on_real_photographs(downloads, real_photos, tmp_path, is_adapted):
+  peft = pytest.importorskip("peft", reason=WHY)
+  config = defaults.pretrained()
+  name = config.regions.backbone
+  model = transformers.AutoModelForImageTextToText.from_pretrained(
+    name, dtype=torch.float32
+  )
+  captioning = experiment.load_pretrained({"train.dtype": "float32"})
+  params = captioning.init(jax.random.key(0), data.random_batch(1))
+  if is_adapted:
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(
+      lambda x: np.float32(x + rng.normal(0, 0.01, x.shape)), params
+    )
+    peft_files.write(config, params, tmp_path)
+    model = peft.PeftModel.from_pretrained(model, tmp_path / peft_files.FOLDER)
+  processor = transformers.AutoProcessor.from_pretrained(
+    name, do_image_splitting=False, backend="pil"
+  )
+  turn = [{"type": "image"}, {"type": "text", "text": captioning.model.prompt}]
+  prompt = processor.apply_chat_template(
+    [{"role": "user", "content": turn}], add_generation_prompt=True
+  )
+  grids = vision.grid_features(vision.load_backbone(name), real_photos[:3])
+  merged, no_params = captioning.merged(params)
+
+  @jax.jit
+  def outputs(frozen, regions):
+    decoder = merged.with_constants({"frozen": frozen}).decoder(no_params)
+    encoding = decoder.encode(regions, None)
+    tokens = decoding.greedy(decoder, encoding, max_length=16)
+    return tokens[0], decoding.teacher_forced_logits(decoder, encoding, tokens[None])[
+      0, 0
+    ]
+
+  for file, grid in zip(real_photos, grids, strict=False):
+    inputs = processor(text=prompt, images=[photos.load(file)], return_tensors="pt")
+    expected = model.eval().generate(
+      **inputs, max_new_tokens=16, output_logits=True, return_dict_in_generate=True
+    )
+    stored = jax.tree.map(lambda x: x[None], grid)
+    tokens, logits = jax.device_get(outputs(merged.frozen, stored))
+    answer = expected.sequences[0, inputs.input_ids.shape[1] :]
+    text = processor.decode(answer, skip_special_tokens=True).strip()
+    assert merged.model.base.tokens.decode(tokens) == text
+    theirs = torch.cat(expected.logits)[:, :-1]  # The last one is the end token's.
+    largest = theirs.abs().max().item()
+    assert_close("logits", logits[: len(theirs), 4:-1] / largest, theirs / largest)
 
 
 def test_roi_align_and_nms_are_torchvisions():

@@ -19,8 +19,8 @@ UNTRAINED_MODEL = dict(
 )
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
 _LEARNING_RATE = 5e-4
-# Cross-entropy has one epoch if that is long enough. Otherwise it has two, or as many
-# as give the fewest steps.
+# Cross-entropy has one epoch if that is so many steps. Otherwise it has two, or as many
+# as give the fewest steps, and there is no self-critical stage, as it gains nothing.
 _LONG_EPOCH, _FEWEST_STEPS, _MOST_EPOCHS = 200, 40, 10
 _STEPS_BETWEEN_VALIDATIONS = 500
 # Captions are learned whole, unless they are this much longer than 99% of the others.
@@ -75,6 +75,8 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   if stage.epochs is None:
     least = 1 if steps >= _LONG_EPOCH else 2
     stage.epochs = min(max(least, math.ceil(_FEWEST_STEPS / steps)), _MOST_EPOCHS)
+  if config.train.self_critical.epochs is None:
+    config.train.self_critical.epochs = 0.5 if steps >= _LONG_EPOCH else 0
   if stage.validate_every is None:
     # A validation costs as much as many steps, so a short stage has one, at its end.
     stage.validate_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)
