@@ -239,6 +239,17 @@ def is_plural(noun: str) -> bool:
   return singular(noun) != noun or noun in ("people", "sheep", "cattle")
 
 
+def with_participle(predicate: str) -> str:
+  """Puts a predicate's verb in -ing, if it is in its base form: "sitting on"."""
+  first, *rest = predicate.split()
+  is_preposition = not PREPOSITIONS.isdisjoint([first, "_".join([first, *rest[:1]])])
+  if is_preposition or verb(first) != first or first in ("be", "have"):
+    return predicate
+  import lemminflect
+
+  return " ".join([lemminflect.getInflection(first, "VBG")[0], *rest])
+
+
 def verb(word: str) -> str | None:
   """Returns the verb of which a word is a form, such as "ride" for "rode", or None."""
   return next(iter(lemmas(word).get("VERB", ())), None)

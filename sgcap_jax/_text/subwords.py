@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._text import english
 from sgcap_jax._text.focus import refuse_denial
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.unicode_words import ABBREVIATIONS
@@ -105,6 +106,8 @@ class Subwords(Vocabulary):
       refuse_denial(part)
     if not all(part.split() for part in parts):
       raise UserError("A focus needs words. Write 'red car', or 'dog, on, sofa'.")
+    # A model that has seen few focuses copies their words, as in "a dog sit on a sofa".
+    parts = [english.with_participle(x) if i == 1 else x for i, x in enumerate(parts)]
     return _padded([self.encode(focus_text(parts))], FOCUS_TOKENS)[0]
 
   def focuses(self, focuses: Iterable[Sequence[str]]) -> np.ndarray:
