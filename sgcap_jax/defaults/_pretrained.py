@@ -41,6 +41,6 @@ def pretrained() -> ConfigDict:
   config.train.cross_entropy.task.label_smoothing = 0.0
   config.train.self_critical.update(epochs=None, learning_rate=1e-4)
   config.train.self_critical.task.update(temperature=0.5, dropout=False)
-  config.decode.update(max_length=None, beam_size=3)
+  config.decode.update(max_length=None, beam_size=None)
   config.evaluate.batch_size = 16
   return config

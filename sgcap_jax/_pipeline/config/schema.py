@@ -150,7 +150,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("decode.method", ("beam", "greedy", "sample", "diverse", "consensus"), _DECODE),
   ("decode.max_length", _TOKENS, _DECODE | _FITTED),
   ("decode.min_length", (_most(MAX_LENGTH),), _DECODE | _FITTED),
-  ("decode.beam_size", _LENGTH, _DECODE),
+  ("decode.beam_size", _LENGTH, _DECODE | _FITTED),
   ("decode.voters", (*_PAIR, _most(MAX_LENGTH)), _DECODE),
   ("decode.diversity", (_most(1e6),), _DECODE),
   ("decode.length_penalty decode.guidance", (_most(10),), _DECODE),

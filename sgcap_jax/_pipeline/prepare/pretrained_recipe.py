@@ -18,7 +18,7 @@ UNTRAINED_MODEL = dict(
   prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
 )
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
-_LEARNING_RATE = 5e-4
+_LEARNING_RATE, _BEAMS = 5e-4, 3
 # Cross-entropy has one epoch if that is so many steps. Otherwise it has two, or as many
 # as give the fewest steps, and there is no self-critical stage, as it gains nothing.
 _LONG_EPOCH, _FEWEST_STEPS, _MOST_EPOCHS = 200, 40, 10
@@ -39,6 +39,7 @@ def fit_untrained(config: ConfigDict) -> None:
   values = {
     "data.max_length": _UNTRAINED_LENGTH,
     "decode.max_length": _UNTRAINED_LENGTH,
+    "decode.beam_size": _BEAMS,
     "decode.min_length": _SHORTEST_SENTENCE if config.model.get("one_sentence") else 1,
     "train.focus": 0.0,
     "train.cross_entropy.epochs": 0,
@@ -56,8 +57,10 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   tokens = language_model.load(Sources.of(config).regions).tokens
   sample = captions[:: 1 + len(captions) // _MOST_COUNTED]
   lengths = [len(tokens.encode(caption)) + 1 for caption in sample] or [1]
+  is_short = np.median(lengths) <= _LONGEST_SHORT
+  if config.decode.beam_size is None:  # Each beam of a paragraph has a large cache.
+    config.decode.beam_size = _BEAMS if is_short else 1
   if configs.lacks_prompt(config):
-    is_short = np.median(lengths) <= _LONGEST_SHORT
     config.model.prompt = PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
     if config.graphs.source in ("files", "own"):  # The user's graphs are to be read.
       config.model.own_graph = True

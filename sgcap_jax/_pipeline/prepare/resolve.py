@@ -181,7 +181,9 @@ def _fit_to_graph_source(config: ConfigDict) -> None:
 
 
 def _fit_lengths(config: ConfigDict, captions: list[list[str]]) -> None:
-  """Fills in the most words of a training caption and of a decoded one, if unset."""
+  """Fills in any unset lengths of captions, and the width of the beam."""
+  if config.decode.beam_size is None:
+    config.decode.beam_size = defaults.captioning().decode.beam_size
   if config.data.max_length is None:
     words = np.quantile([*map(len, captions)] or [1], _UNCUT, method="higher")
     config.data.max_length = min(int(words) + 1, schema.MAX_LENGTH)
