@@ -85,24 +85,18 @@ class PackedForward:
     """Returns the [T, B, K, ...] results of `token_loss`, which are 0 at PAD."""
     params, cache = inputs
     memory = self.encoding.memory._replace(cache=cache)
-    model, length = (
-      dataclasses.replace(self.model, params=params),
-      self.history.shape[2],
-    )
+    model = dataclasses.replace(self.model, params=params)
 
     def of_image(memory: PyTree, rows: Array, captions: Array) -> Array:
-      lead = rows.shape[1] - length
+      lead = rows.shape[1] - captions.shape[1]  # the room for a focus
       read = functools.partial(model.apply, "read", size=size)
       places, outputs, _ = read(memory, rows, rows[:, :lead].any(axis=1))
       targets = jnp.pad(captions, [(0, 0), (lead, 0)]).ravel()[places]
-      # The logits are large, so the tokens of the focuses are dropped first, as far as
-      # the size shows that there must be some.
+      # Logits are large, so no more are computed than the captions have room for.
       kept = jnp.argsort(targets == PAD)[: captions.size]
       places, targets = places[kept], targets[kept]
       packed = token_loss(model.apply("readout", outputs[kept]), targets)
-      packed = jnp.where(
-        (targets != PAD).reshape(-1, *[1] * (packed.ndim - 1)), packed, 0
-      )
+      packed = jnp.where(targets != PAD, packed.T, 0).T
       losses = jnp.zeros((rows.size, *packed.shape[1:])).at[places].set(packed)
       return losses.reshape(*rows.shape, *packed.shape[1:])[:, lead:]
 

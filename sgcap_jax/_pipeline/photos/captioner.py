@@ -36,6 +36,7 @@ from sgcap_jax.data._records import Fields, Graph, Json, Triple
 from sgcap_jax.structs import Batch
 
 _MOST_SENTENCES = 32  # the most captions per photograph that are scored in one call
+_MOST_PACKED = 256  # the same in tokens, which a pretrained captioner reads as one text
 Focus = str | Sequence[str] | Mapping[str, Json]
 
 
@@ -227,16 +228,16 @@ class Describer:
       raise UserError(
         f"A caption has {longest:,} tokens; the most is {schema.MAX_TOKENS:,}."
       )
-    count = len(ids[0])
-    slots = min(_power_of_two(count), _MOST_SENTENCES)
-    shape = len(batch.index), count + slots, max(16, _power_of_two(longest))
-    tokens, scores = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    shape = (
+      len(batch.index),
+      _power_of_two(len(ids[0])),
+      max(16, _power_of_two(longest)),
+    )
+    tokens = np.zeros(shape, np.int32)
     for row, captions in enumerate(ids):
       for slot, caption in enumerate(captions):
         tokens[row, slot, : len(caption)] = caption
-    for start in range(0, count, slots):
-      part = np.s_[:, start : start + slots]
-      scores[part] = self._score(batch, tokens[part])
+    scores = self._score(batch, tokens)
     return [
       [scores[row, slot, : len(caption)] for slot, caption in enumerate(captions)]
       for row, captions in enumerate(ids)
@@ -265,9 +266,19 @@ class Describer:
     parts["index"] = index[rows].astype(np.int32)
     return Batch(**parts), rows
 
-  def _score(self, batch: Batch, tokens: PyTree) -> np.ndarray:
-    sharded = self._parallel.shard(dataclasses.replace(batch, captions=tokens))
-    return np.concatenate(np.asarray(self._search.log_probs(sharded)))
+  def _score(self, batch: Batch, tokens: np.ndarray) -> np.ndarray:
+    """Returns the log-probabilities of [B, K, T] tokens, a few captions at a time."""
+    _, count, length = tokens.shape
+    most = _MOST_PACKED // length if self._sources.is_pretrained else _MOST_SENTENCES
+    slots = max(1, min(count, most))
+    padded: PyTree = np.pad(tokens, [(0, 0), (0, -count % slots), (0, 0)])
+    scores = []
+    for start in range(0, count, slots):
+      part = dataclasses.replace(batch, captions=padded[:, start : start + slots])
+      scores.append(
+        np.concatenate(np.asarray(self._search.log_probs(self._parallel.shard(part))))
+      )
+    return np.concatenate(scores, axis=1)[:, :count]
 
 
 def _power_of_two(least: int) -> int:

@@ -12,7 +12,7 @@ from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._text.subwords import FOCUS_TOKENS
 from sgcap_jax.models._pretrained import PROMPT
 
-# docs/pretrained.md says how these were chosen.
+# docs/results.md says how these were chosen.
 _PROMPT_FOR_PARAGRAPHS, _LONGEST_SHORT = "Describe this image in detail.", 40
 UNTRAINED_MODEL = dict(
   prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
