@@ -40,6 +40,12 @@ def test_a_plural_gets_a_box_for_each_object_and_a_singular_one():
   assert graph_of("A dog.", *dogs).labels == ["dog"]
 
 
+def test_the_man_in_front_is_preferred_to_a_surer_one_far_behind():
+  far = (0.9, 0, 1, 0.1)
+  graph = graph_of("A man.", (far, {"man": -1}), (LOW, {"man": -2}))
+  np.testing.assert_allclose(graph.boxes, [LOW])
+
+
 def test_a_box_has_one_name():
   both = {"man": -1, "woman": -1.5}
   graph = graph_of("A woman and a man.", (LEFT, both), (RIGHT, {"woman": -2}))

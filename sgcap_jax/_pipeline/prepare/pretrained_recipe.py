@@ -20,9 +20,10 @@ UNTRAINED_MODEL = dict(
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
 _LEARNING_RATE, _BEAMS = 5e-4, 3
 # Cross-entropy has one epoch if that is so many steps. Otherwise it has two, or as many
-# as give the fewest steps, and there is no self-critical stage, as it gains nothing.
+# as give the fewest steps.
 _LONG_EPOCH, _FEWEST_STEPS, _MOST_EPOCHS = 200, 40, 10
 _STEPS_BETWEEN_VALIDATIONS = 500
+_SELF_CRITICAL_EPOCH = 1000  # With shorter epochs, that stage was seen to gain nothing.
 # Captions are learned whole, unless they are this much longer than 99% of the others.
 _USUAL, _SLACK = 0.99, 1.25
 # A step on so many tokens of captions, five for each image, fits in 8 or 16 GB.
@@ -79,7 +80,7 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
     least = 1 if steps >= _LONG_EPOCH else 2
     stage.epochs = min(max(least, math.ceil(_FEWEST_STEPS / steps)), _MOST_EPOCHS)
   if config.train.self_critical.epochs is None:
-    config.train.self_critical.epochs = 0.5 if steps >= _LONG_EPOCH else 0
+    config.train.self_critical.epochs = 0.5 if steps >= _SELF_CRITICAL_EPOCH else 0
   if stage.validate_every is None:
     # A validation costs as much as many steps, so a short stage has one, at its end.
     stage.validate_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)

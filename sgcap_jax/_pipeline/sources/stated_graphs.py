@@ -14,6 +14,7 @@ from sgcap_jax.vision import OwlBoxes
 
 _SAME_BOX = 0.7  # Two nouns do not get boxes with a higher IoU.
 _NESTED = 0.6  # Nor does one noun get two boxes that share this much of the smaller.
+_SIZE_WEIGHT = 0.5  # A caption's man is more likely the large one than one behind him.
 _MOST_OF_A_PLURAL = 4
 _FURTHER_MARGIN = 1.0  # A plural's further boxes are within so many logits of its best.
 
@@ -77,6 +78,7 @@ def _best_boxes(
   """Picks up to `count` free boxes, of different objects, best first."""
   rows: list[int] = []
   areas = _boxes.area(boxes)
+  logits = logits + _SIZE_WEIGHT * np.log(np.maximum(areas, 1e-9))
   while is_free.any() and len(rows) < count:
     rows.append(row := int(np.where(is_free, logits, -np.inf).argmax()))
     shared = np.asarray(_boxes.intersection(boxes, boxes[row]))
