@@ -5,15 +5,21 @@ import math
 import shlex
 from collections.abc import Callable, Sequence
 
+import jax
 from ml_collections import ConfigDict
 
 from sgcap_jax import _targets, training
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import JobSettings, TrainSettings
+from sgcap_jax._pipeline.config.sections import (
+  CaptionerSettings,
+  JobSettings,
+  TrainSettings,
+)
 from sgcap_jax._pipeline.runs import lease
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.workdir import CONFIG, PARSER_STAGES, STAGES, Workdir
+from sgcap_jax._runtime import tuning
 from sgcap_jax.tasks import Captioning, Task
 
 _log = logging.getLogger(__name__)
@@ -139,7 +145,14 @@ def make_trainer(
       len(splits[1] or ()),
     )
 
+  # A language model's step has gigabytes of scratch space, and takes seconds.
+  is_large = isinstance(settings, CaptionerSettings) and settings.sources.is_pretrained
+  heap = tuning.HeapTrimmer() if is_large and parallel.platform == "cpu" else None
+
   def on_step(step: int, metrics: object) -> None:
+    if heap:
+      jax.block_until_ready(metrics)
+      heap.after_step()
     lease.check(workdir.path)
     journal.note_step()
     note_step(step)

@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import pathlib
 import platform
 import sys
 from typing import Any
@@ -22,6 +23,7 @@ _ALL_BUT_REDUCE = (
   "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 )
 _MOST_THREADS_PER_CORE = 8  # Training was measured to be no slower with this many.
+_SETTLING_STEPS, _MOST_CREEP = 2, 2**29  # steps after a trim; bytes
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # See glibc's malloc.h.
 
 
@@ -89,6 +91,29 @@ def keep_freed_memory() -> None:
   if platform.libc_ver()[0] == "glibc" and not is_tuned and _is_cpu_run():
     for setting in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
       ctypes.CDLL(None).mallopt(*setting)
+
+
+class HeapTrimmer:
+  """Gives freed memory back to the system, whenever a loop's use of it has crept up.
+
+  Under `keep_freed_memory`, a small allocation can split a step's freed scratch space.
+  The next step then takes new space, and with steps of gigabytes that soon adds up.
+  """
+
+  def __init__(self) -> None:
+    self._steps_since, self._usual = _SETTLING_STEPS, 0
+
+  def after_step(self) -> None:
+    if platform.libc_ver()[0] != "glibc":
+      return
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    resident = pages * os.sysconf("SC_PAGE_SIZE")
+    self._steps_since += 1
+    if self._steps_since <= _SETTLING_STEPS:
+      self._usual = max(self._usual, resident)
+    elif resident > self._usual + _MOST_CREEP:
+      ctypes.CDLL(None).malloc_trim(0)
+      self._steps_since = self._usual = 0
 
 
 def _is_cpu_run() -> bool:
