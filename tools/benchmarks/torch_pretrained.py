@@ -40,7 +40,7 @@ class Peer:
       self._model.device, self._model.dtype
     )
     with torch.inference_mode():
-      self._model.get_image_features(pixels).pooler_output.cpu()
+      self._model.get_image_features(pixels).pooler_output[0].cpu()
 
   def step(self, captions: Sequence[str]) -> None:
     texts = [f"{self._prompt} {caption}<end_of_utterance>" for caption in captions]

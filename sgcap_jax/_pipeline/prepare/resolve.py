@@ -5,7 +5,7 @@ import copy
 import logging
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -15,11 +15,13 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.sections import Sources, is_pretrained
 from sgcap_jax._pipeline.prepare import pretrained_recipe
-from sgcap_jax._pipeline.prepare.importing import Importer
 from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.vision import _owl
+
+if TYPE_CHECKING:
+  from sgcap_jax._pipeline.prepare.importing import Importer
 
 _log = logging.getLogger(__name__)
 _FOCUS = 0.3  # the share of training captions that are paired with a focus phrase
@@ -69,6 +71,9 @@ def fitted(config: ConfigDict) -> ConfigDict:
   is_open = set(open_keys) & set(configs.open_keys(config))
   if not (is_open or configs.lacks_prompt(config)):
     return config  # No data need be read.
+  # This imports TFDS, which a caption without a run does not need.
+  from sgcap_jax._pipeline.prepare.importing import Importer
+
   files = Importer(Sources.of(config))
   images = [image for image in files.images.values() if image["split"] == "train"]
   captions = [text.split() for image in images for text in image["tokens"]]
@@ -131,7 +136,7 @@ def _named_graph_source(graphs: ConfigDict) -> str | None:
   return "parser" if graphs.parser or graphs.root else None
 
 
-def _graph_source(config: ConfigDict, files: Importer, is_english: bool) -> str:
+def _graph_source(config: ConfigDict, files: "Importer", is_english: bool) -> str:
   if named := _named_graph_source(config.graphs):
     return named
   if config.graphs.files or files.survey["has_triples"]:
