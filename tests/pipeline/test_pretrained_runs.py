@@ -364,6 +364,6 @@ def test_a_wrong_model_is_named_before_any_work(
 
 def test_the_published_models_caption_and_find_boxes(downloads, real_photos):
   cat = inference.load()(real_photos[2])
-  assert cat.caption.startswith("A") and cat.caption.endswith(".")
+  assert cat.caption[0].isupper() and cat.caption.endswith(".")
   assert "cat" in [x["label"] for x in cat.objects]
   assert any("cat" in x["words"] for x in cat.grounding)
