@@ -56,7 +56,8 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
   for key in [x for x in added if x.endswith(("warmup_steps", "decode.min_length"))]:
     assert added.pop(key) == 0
   assert added.pop("graphs.maker.target") == added.pop("parser.detector.weights") == ""
-  assert added.pop("train.graph_only") == 0
+  assert added.pop("train.graph_only") == 0 and added.pop("regions.dtype") == "float32"
+  assert added.pop("data.max_train_images") is added.pop("data.max_val_images") is None
   del added["detector.quick"], added["parser.detector.image_size"]  # Both are unused.
   if "data.version" in was:
     assert added == {"data.deep_pixels": "extremes", "data.reduce_jpegs": True}

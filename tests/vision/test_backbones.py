@@ -67,5 +67,5 @@ def test_other_files_are_refused(tmp_path):
   (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1")
   safetensors.numpy.save_file({"cls_token": np.ones(3)}, tmp_path / "unknown")
   for name in ("other", "text", "unknown"):
-    with pytest.raises(UserError, match=r"is not a SigLIP, .* ResNet or VGG-16"):
+    with pytest.raises(UserError, match=r"is not a .*SigLIP, .* ResNet or VGG-16"):
       vision.load_backbone(tmp_path / name)
