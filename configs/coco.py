@@ -83,7 +83,7 @@ def _use_a_papers_model(config: ConfigDict, variant: str) -> None:
   elif variant in _WANG:
     name, encoder = "CascadeCaptioner", config.model.encoder
   else:
-    known = ", ".join(("combined", "pretrained", "transformer", *_LI, *_WANG))
+    known = ", ".join(("combined", "transformer", *_LI, *_WANG, "pretrained"))
     raise UserError(f"There is no model {variant!r}. Choose one of: {known}.")
   config.model = dict(
     target=f"sgcap_jax.models:{name}",

@@ -1,5 +1,6 @@
 """Traces a config's JAX programs without data, even for devices that are absent."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -148,6 +149,8 @@ def _captioner(
     count, features = shape["count"], shape["width"]
   trial, size = Trial(settings, words, count, features), settings.evaluate.batch_size
   captioning, one = trial.captioning(parallel.platform), trial.batch
+  # A call back to the host cannot be compiled for a device that is absent.
+  captioning = dataclasses.replace(captioning, to_words=None)
   params = _zeros(captioning.init, jax.random.key(0), one)
 
   def stage(name: str) -> Stage:
