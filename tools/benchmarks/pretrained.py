@@ -6,6 +6,7 @@ import multiprocessing
 from concurrent import futures
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -53,14 +54,13 @@ class PretrainedWorkloads:
     batch = self._batch(images)
     params = jax.jit(self._captioning.init)(jax.random.key(0), batch)
     captioning, params = self._captioning.merged(params)
-    lengths = dict(max_length=NEW_TOKENS, min_length=NEW_TOKENS)
+    beam_search = functools.partial(decoding.beam_search, beam_size=beams)
+    method = decoding.greedy if beams == 1 else beam_search
 
     @jax.jit
-    def search(constants: dict[str, jax.Array], batch: Batch) -> jax.Array:
+    def search(constants: dict[str, jax.Array], batch: Batch) -> object:
       encoded = captioning.with_constants(constants).encode(params, None, batch)
-      if beams == 1:
-        return decoding.greedy(*encoded, **lengths)
-      return decoding.beam_search(*encoded, beam_size=beams, **lengths)[0]
+      return method(*encoded, max_length=NEW_TOKENS, min_length=NEW_TOKENS)
 
     inputs = jax.device_put((captioning.constants, batch))
     work = timing.Workload(lambda: search(*inputs), images)
@@ -79,9 +79,10 @@ class PretrainedWorkloads:
       ids = [*tokens.encode(text), decoding.EOS]
       row[: len(ids)] = ids
     batch = data.random_batch(images, regions=64, width=576)
-    regions = batch.regions.replace(mask=np.ones((images, 64), bool))
-    captions = captions.reshape(images, CAPTIONS, _ROOM)
-    return batch.replace(regions=regions, graph=None, captions=captions)
+    assert batch.regions is not None
+    regions = dataclasses.replace(batch.regions, mask=jnp.ones((images, 64), bool))
+    by_image = jnp.asarray(captions.reshape(images, CAPTIONS, _ROOM))
+    return dataclasses.replace(batch, regions=regions, graph=None, captions=by_image)
 
   def _beside_peer(
     self, work: timing.Workload, name: str, *arguments: object
