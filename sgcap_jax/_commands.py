@@ -7,6 +7,8 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import logging
+import re
 import shlex
 import sys
 from argparse import Namespace
@@ -15,15 +17,22 @@ from typing import TYPE_CHECKING, Any
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
+from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import hosts, storage, terminal
 from sgcap_jax._runtime.terminal import escaped
 
 if TYPE_CHECKING:
   from ml_collections import ConfigDict
 
+  from sgcap_jax._pipeline.photos.caption_writers import Writer
+  from sgcap_jax._pipeline.photos.graphs_file import GivenLine
   from sgcap_jax._pipeline.sources.perception import Perceived, Perception
 
+_log = logging.getLogger(__name__)
+_ROW = re.compile(
+  r"(?:(?P<name>.*?)=)??(?P<config>[^=]+?\.(?:py(?::[^=]*?)?|json))"
+  r"(?P<settings>(?: +(?:--config\.)?[\w.]+=.*)?)"
+)
 Line = dict[str, Any]  # the JSON that is printed for one photograph
 _EXAMPLES = 5  # `compare` prints this many example images on a terminal.
 _FEW = 16  # With at most this many photos, the progress bar is erased at the end.
@@ -124,17 +133,61 @@ def compare(flags: Namespace) -> None:
     _print_json(comparison)
 
 
+def table(flags: Namespace) -> None:
+  from sgcap_jax import experiment, papers
+
+  out, options = flags.out or "runs/tables", {"baseline": flags.baseline}
+  options["seeds"] = flags.seeds or (0, 1, 2)
+  if len(flags.paths) == 1 and not re.search(r"[.=]", name := flags.paths[0]):
+    if flags.split not in (None, "test"):
+      raise UserError("A paper's table is of the test split. Leave out --split.")
+    result = papers.table(name, out, flags.settings, rows=flags.rows, **options)
+  else:
+    if flags.rows:
+      raise UserError("--rows chooses among the rows of a paper's table.")
+    if len(rows := dict(map(_table_row, flags.paths))) < len(flags.paths):
+      raise UserError("Two rows have the same name. Write each as NAME=CONFIG.")
+    options["split"] = flags.split or "test"
+    result = experiment.table(rows, out, flags.settings, **options).markdown()
+  _print_lines([result.rstrip()])
+
+
+def _table_row(text: str) -> tuple[str, tuple[str, dict[str, str]]]:
+  """Parses `NAME=CONFIG KEY=VALUE...` into the row's name, config and own settings."""
+  if not (match := _ROW.fullmatch(text.strip())):
+    raise UserError(
+      f"The row {text!r} names no config. Write it as 'NAME=FILE.py KEY=VALUE...'."
+    )
+  _, *parts = re.split(r" +(?:--config\.)?([\w.]+)=", match["settings"])
+  settings = dict(zip(parts[::2], parts[1::2], strict=True))
+  return (match["name"] or text).strip(), (match["config"].strip(), settings)
+
+
+def serve(flags: Namespace) -> None:
+  from sgcap_jax import inference
+  from sgcap_jax._pipeline import startup
+
+  startup.cache_compilations()
+  inference.serve(
+    flags.workdir,
+    flags.settings,
+    host=flags.host or "127.0.0.1",
+    port=8000 if flags.port is None else flags.port,
+    checkpoint=flags.checkpoint,
+    ensemble=flags.ensemble or (),
+  )
+
+
 def caption(flags: Namespace) -> None:
   from sgcap_jax._pipeline import startup
-  from sgcap_jax._pipeline.photos import graphs_file
+  from sgcap_jax._pipeline.photos import caption_writers
   from sgcap_jax._pipeline.photos.captioner import Request
   from sgcap_jax._pipeline.photos.loading import load_describer
 
   startup.cache_compilations()
-  files, given = _photographs(flags), None
-  if flags.graphs:
-    given = graphs_file.read(Path(flags.graphs).expanduser(), files)
-    files = [line.photo for line in given]
+  files, given, writer = _to_caption(flags)
+  if not files:
+    return
   ensemble = flags.ensemble or ()
   describer = load_describer(flags.workdir, flags.settings, flags.checkpoint, ensemble)
   focus = describer.focus_ids(flags.focus)
@@ -157,7 +210,51 @@ def caption(flags: Namespace) -> None:
     lines = map(dataclasses.asdict, described)
     return [next(lines) if isinstance(x, Request) else x for x in requests]
 
-  _print_each_photograph(flags, files, describer.perception, describe, "caption")
+  def finish(file: Path, line: Line) -> Line:
+    line = caption_writers.with_prefix(line, flags.prefix or "")
+    if not writer:
+      return line
+    shown = {key: line[key] for key in ("text", "drawing") if key in line}
+    return shown | {"saved_in": str(writer.save(file, line))}
+
+  perception = describer.perception
+  _print_each_photograph(flags, files, perception, describe, "caption", finish)
+
+
+def _to_caption(
+  flags: Namespace,
+) -> "tuple[list[Path], list[GivenLine], Writer | None]":
+  """Returns the photographs to caption, any graphs given for them, and any writer."""
+  from sgcap_jax._pipeline.photos import caption_writers, graphs_file
+
+  files, given = _photographs(flags), []
+  if flags.graphs:
+    given = graphs_file.read(Path(flags.graphs).expanduser(), files)
+    files = [line.photo for line in given]
+  named = [Path(path).expanduser() for path in flags.paths] or files
+  if writer := caption_writers.writer(flags.format, named, flags.out):
+    left = _without_captions(files, writer)
+    files, given = [files[i] for i in left], given and [given[i] for i in left]
+  return files, given, writer
+
+
+def _without_captions(files: list[Path], writer: "Writer") -> list[int]:
+  """Prints a line for each photograph that has a caption, and lists the others' places.
+
+  A photograph that is named twice is captioned once.
+  """
+  left: dict[str, int] = {}
+  passed = []
+  for position, file in enumerate(files):
+    if earlier := writer.earlier(file):
+      passed.append(file)
+      _print_json({"file": str(file), "passed_over": str(earlier)}, indent=None)
+    else:
+      left.setdefault(writer.name(file), position)
+  if passed:
+    counts = f"{len(passed):,} of {len(files):,}"
+    _log.info("Passed over %s, which have a caption: %s.", counts, some(passed))
+  return list(left.values())
 
 
 def parse(flags: Namespace) -> None:
@@ -189,8 +286,12 @@ def _print_each_photograph(
   perception: "Perception",
   describe: Callable[["dict[int, Perceived]"], Iterable[Line | UserError]],
   what: str,
+  finish: Callable[[Path, Line], Line] = lambda file, line: line,
 ) -> None:
-  """Prints one line of JSON per photo. Raises at the end if any photo failed."""
+  """Prints one line of JSON per photo. Raises at the end if any photo failed.
+
+  `finish` may save a photograph's line, and returns what to print of it.
+  """
   from sgcap_jax import inference
   from sgcap_jax._pipeline import startup
   from sgcap_jax._pipeline.runs.outputs import Album
@@ -204,13 +305,13 @@ def _print_each_photograph(
   def line_of(file: Path, result: Line | UserError) -> Line:
     if isinstance(result, UserError):
       return {"error": str(result)}
-    if not album:
-      return result
-    try:  # Reload the photo, as the model's copy is small. The file may have changed.
-      image, size = perception.decoding.load(file)
+    try:
+      if album:  # Reload the photo, as the model's copy is small. It may have changed.
+        image, size = perception.decoding.load(file)
+        result = result | {"drawing": str(album.add(file, draw(image, result, size)))}
+      return finish(file, result)
     except UserError as error:
       return {"error": str(error)}
-    return result | {"drawing": str(album.add(file, draw(image, result, size)))}
 
   failed, results = 0, perception.stream(files, describe)
   with terminal.progress_bar(what, len(files), "photo", leave=len(files) > _FEW) as bar:

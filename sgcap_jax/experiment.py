@@ -5,8 +5,9 @@
 """
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from etils.epath import Path
@@ -14,9 +15,9 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import defaults
 from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import ablation, results_files, startup, typesetting
 from sgcap_jax._pipeline import export as exporting
 from sgcap_jax._pipeline import report as reporting
-from sgcap_jax._pipeline import results_files, startup
 from sgcap_jax._pipeline.captioning import job as captioning_job
 from sgcap_jax._pipeline.captioning import submit as submission
 from sgcap_jax._pipeline.captioning.evaluate import Evaluation, Results
@@ -41,6 +42,7 @@ from sgcap_jax._pipeline.runs import ancestry, lease, networks, outputs
 from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
+from sgcap_jax._pipeline.typesetting import Table
 from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
@@ -57,6 +59,7 @@ __all__ = [
   "Results",
   "Run",
   "Sources",
+  "Table",
   "build",
   "check",
   "compare",
@@ -72,6 +75,7 @@ __all__ = [
   "report",
   "score",
   "submit",
+  "table",
   "train",
 ]
 
@@ -273,6 +277,54 @@ def compare(
   names = [x.workdir if isinstance(x, Run) else x for x in compared]
   with results_files.naming(names, references or "their references"):
     return results_files.compare(systems, truths, options, examples)
+
+
+def table(
+  rows: Mapping[str, File | ConfigDict | tuple[File | ConfigDict, Settings]],
+  out: File,
+  settings: Settings | None = None,
+  *,
+  seeds: Iterable[int] = (0, 1, 2),
+  baseline: str | None = None,
+  split: str = "test",
+  trust: Trust = (),
+) -> Table:
+  """Trains each row with each seed, and compares them. Called again, it does the rest.
+
+  Args:
+    rows: by the row's name, a config as for `train`, or a config and its own settings.
+    out: a folder for `table.md`, `table.tex`, `table.csv` and the workdirs `ROW/seedN`.
+    settings: values for every row that has their keys. A row's own go before them.
+    seeds: the seeds to train each row with.
+    baseline: the row that the others are tested against; by default the first.
+    split: `test`, or `val` while you are still choosing.
+    trust: modules in which stored settings may name any target.
+
+  Example:
+    rows = {"mine": "run/config.json"}
+    print(experiment.table(rows, "ablation", {"train.max_steps": 1}, seeds=[0]))
+  """
+  folder, settings, planned = storage.absolute(out), settings or {}, {}
+  unused = set(settings)
+  for name, row in rows.items():
+    config, own = row if isinstance(row, tuple) else (row, {})
+    config = config if isinstance(config, ConfigDict) else os.fspath(config)
+    try:  # Every row is checked before any is trained.
+      keys = configs.flatten(load_config(config, own, trust=trust).to_dict())
+      applied = {key: x for key, x in settings.items() if key in keys} | dict(own)
+      configs.check_trainable(load_config(config, applied, trust=trust))
+    except UserError as error:
+      raise UserError(f"{name}: {error}") from error
+    unused -= keys.keys()
+    place = folder / ablation.folder_name(str(name))
+    planned[name] = ablation.Row(str(name), config, applied, place)
+  if planned and unused:
+    raise UserError(f"{min(unused)} is not a config key of any row of this table.")
+  result = ablation.compare(
+    [*planned.values()], seeds, baseline, split, functools.partial(train, trust=trust)
+  )
+  hosts.on_leader(lambda: typesetting.save(result, folder, "table"))
+  return result
 
 
 def report(

@@ -1,10 +1,13 @@
 """Captions photographs, with a run or none. It imports neither the trainer nor TFDS."""
 
+import importlib.util
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import overload
 
+from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.trust import trusting
 from sgcap_jax._pipeline.photos.captioner import PhotoCaptioner
 from sgcap_jax._pipeline.photos.descriptions import (
@@ -30,6 +33,7 @@ __all__ = [
   "draw_svg",
   "load",
   "load_parser",
+  "serve",
 ]
 
 
@@ -56,7 +60,9 @@ class PhotoParser:
   ) -> dict[str, Entries] | list[dict[str, Entries]]:
     """Parses a photograph, given as to a captioner. A list gives a list."""
     seen = itertools.chain.from_iterable(self._perception.batches(photo))
-    graphs = [printed(x.graph, x.size, self._perception.has_boxes) for x in seen]
+    graphs: list[dict[str, Entries]] = [
+      printed(x.graph, x.size, self._perception.has_boxes) for x in seen
+    ]
     return graphs[0] if is_one(photo) else graphs
 
 
@@ -104,3 +110,39 @@ def load_parser(
   """
   with trusting(trust), terminal.root_logger_kept():
     return PhotoParser(load_perception(workdir, settings or {}))
+
+
+def serve(
+  workdir: str | os.PathLike[str] | None = None,
+  settings: Mapping[str, object] | None = None,
+  *,
+  host: str = "127.0.0.1",
+  port: int = 8000,
+  checkpoint: str | None = None,
+  ensemble: Sequence[str | os.PathLike[str]] = (),
+  trust: str | Iterable[str] = (),
+) -> None:
+  """Serves a web page and a JSON endpoint to try a captioner, until it is interrupted.
+
+  It takes the arguments of `load`, and needs the extra `serve`. It prints its address
+  once it is ready, and `port` 0 takes any free one. The server has no password, so on
+  another `host` anyone who can reach it can use it.
+  """
+  if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+    raise UserError(
+      "Serving needs the extra `serve`, which `pip install starlette uvicorn` adds."
+    )
+  from sgcap_jax._pipeline.web import server, uploads
+
+  with server.listen(host, port) as listener:
+    with trusting(trust), terminal.root_logger_kept():
+      photos = uploads.Uploads(
+        load_describer(workdir, settings or {}, checkpoint, ensemble)
+      )
+      photos.warm_up()
+    if not server.is_local(listener):
+      print("Anyone who can reach this machine can use the server.", file=sys.stderr)
+    print(
+      f"Open {server.address_of(listener)} in a browser. Ctrl-C stops it.", flush=True
+    )
+    server.make_server(photos, listener, host).run([listener])

@@ -30,6 +30,14 @@ _FLAGS = {
   "count": "The number of captions for each photograph, at most 256.",
   "draw": "A folder for a picture of each photograph with its graph.",
   "svg": "With --draw, write SVG in place of PNG.",
+  "format": "jsonl, the default; txt, a file for each photograph; or metadata, Hugging "
+  "Face's metadata.jsonl. A photograph that already has its caption is passed over.",
+  "prefix": "Text to put before each caption.",
+  "seeds": "The seeds to train each row with, separated by commas; by default 0,1,2.",
+  "baseline": "The row that the others are tested against; by default the first.",
+  "rows": "Of a paper's table, only these rows, separated by commas.",
+  "host": "The address to listen on; by default 127.0.0.1, for this machine alone.",
+  "port": "The port to listen on; by default 8000. With 0, any free one.",
   "export_graphs": "A .jsonl file to write the graphs to.",
   "results": "A COCO results file.",
   "references": "The true captions, in any format that training reads.",
@@ -47,7 +55,14 @@ _FLAGS = {
   "dead_after": "Seconds until a silent host or job counts as dead; by default 60.",
 }
 _SWITCHES = ("svg", "peft", "distributed")  # These flags take no value.
-_LEAST_VALUES = {"count": 1, "num_processes": 1, "process_id": 0, "dead_after": 2}
+_LEAST_VALUES = {
+  "count": 1,
+  "num_processes": 1,
+  "process_id": 0,
+  "dead_after": 2,
+  "port": 0,
+}
+_MOST_VALUES = {"count": 1000, "port": 2**16 - 1}
 _ADDRESS = ("coordinator", "num_processes", "process_id")
 _HOSTS = ("distributed", *_ADDRESS, "dead_after")
 _SCORING = ("metrics", "tokenizer", "vectors", "spice_jars")
@@ -95,14 +110,18 @@ COMMANDS = {
     ("split", "ensemble", "checkpoint", "trust", *_HOSTS),
   ),
   "caption": _Command(
-    "Captions photographs, or folders of them, as a line of JSON each.",
+    "Captions photographs or folders, as lines of JSON or as files.",
     "photos/ --draw=drawn",
     (),
     (
       *("workdir", "focus", "graphs", "count", "draw", "svg"),
-      *("ensemble", "checkpoint", "trust"),
+      *("format", "out", "prefix", "ensemble", "checkpoint", "trust"),
     ),
-    {"workdir": _ANY_MODEL},
+    {
+      "workdir": _ANY_MODEL,
+      "out": "A folder to save the captions in, which mirrors the subfolders. For txt "
+      "and metadata it is by default the photographs' own.",
+    },
     paths="PATH...",
   ),
   "parse": _Command(
@@ -112,6 +131,13 @@ COMMANDS = {
     ("workdir", "draw", "svg", "trust"),
     {"workdir": _ANY_MODEL},
     paths="PATH...",
+  ),
+  "serve": _Command(
+    "Serves a web page and a JSON endpoint, to try a model and edit its graphs.",
+    "--workdir=runs/demo",
+    (),
+    ("workdir", "host", "port", "ensemble", "checkpoint", "trust"),
+    {"workdir": _ANY_MODEL},
   ),
   "export": _Command(
     "Writes a small folder with a run's model and its card, to share.",
@@ -134,6 +160,19 @@ COMMANDS = {
     ("references", "split", "trust", *_SCORING),
     paths="A B",
     takes_settings=False,
+  ),
+  "table": _Command(
+    "Trains several rows over several seeds, or a paper's table, and compares them.",
+    "--out=runs/ablation --config.data.root=COCO GCN=configs/coco.py:small "
+    "'no graphs=configs/coco.py:small graphs.source=none'",
+    (),
+    ("out", "seeds", "baseline", "split", "rows", "trust", *_HOSTS),
+    {
+      "out": "A folder for the runs and the table; by default runs/tables.",
+      "split": "val or, by default, test.",
+    },
+    paths="'NAME=CONFIG [KEY=VALUE...]'... | PAPERS_TABLE",
+    when_stopped="Stopped. The same command goes on from the last save.",
   ),
   "report": _Command(
     "Writes a page of captions, graphs and attention.",
@@ -297,8 +336,13 @@ def _parser(name: str) -> argparse.ArgumentParser:
     if flag in _SWITCHES:
       add(action="store_true")
     elif flag in _LEAST_VALUES:
-      most = (256 if name == "caption" else 1000) if flag == "count" else 86_400
+      is_beam = (name, flag) == ("caption", "count")
+      most = 256 if is_beam else _MOST_VALUES.get(flag, 86_400)
       add(type=functools.partial(_integer, _LEAST_VALUES[flag], most), metavar="N")
+    elif flag == "seeds":
+      add(
+        type=lambda text: [_integer(0, 2**31 - 1, x.strip()) for x in text.split(",")]
+      )
     elif flag in ("metrics", "ensemble"):
       add(type=lambda names: [x.strip() for x in names.split(",")] if names else [])
     else:
@@ -324,12 +368,15 @@ def _usage_mistake(name: str, flags: argparse.Namespace, unknown: list[str]) -> 
     return f"takes only flags, but was given {flags.paths[0]!r}"
   if name in ("caption", "parse") and not (flags.paths or flags.graphs):
     return "needs photographs or folders"
+  if name == "table" and not flags.paths:
+    return "needs rows, or the name of a paper's table"
   if name == "compare" and len(flags.paths) != 2:
     return "needs two workdirs or two results files"
   if missing := [flag for flag in command.required if not getattr(flags, flag)]:
     return f"needs --{missing[0]}"
-  if name in ("caption", "parse") and flags.workdir == "":
-    return "was given an empty --workdir"
+  empty = [flag for flag in ("workdir", "out", "host") if getattr(flags, flag) == ""]
+  if empty and name in ("caption", "parse", "serve"):
+    return f"was given an empty --{empty[0]}"
   if flags.settings and not command.takes_settings:
     return f"takes no --config.{min(flags.settings)}"
   return f"takes no {unknown[0].partition('=')[0]}" if unknown else ""

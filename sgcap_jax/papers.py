@@ -1,10 +1,10 @@
 """The two papers' tables, trained on your data and set beside the published figures."""
 
-import logging
+import functools
 import os
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from etils.epath import Path
@@ -12,15 +12,14 @@ from ml_collections import ConfigDict
 
 from sgcap_jax import defaults, experiment
 from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._pipeline import ablation, typesetting
+from sgcap_jax._pipeline.ablation import Row
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.configs import Settings
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._runtime import hosts, storage
 
 __all__ = ["table"]
-
-_log = logging.getLogger(__name__)
 
 
 class _Table(NamedTuple):
@@ -32,17 +31,6 @@ class _Table(NamedTuple):
   splits: tuple[int, int, int]  # The numbers of training, validation and test images.
   metrics: tuple[str, ...]
   rows: dict[str, tuple[float, ...]]  # A row is empty if the paper gives only a plot.
-
-
-class _Row(NamedTuple):
-  """A table row to reproduce, with the test scores of each seed trained so far."""
-
-  name: str
-  preset: str
-  settings: Settings  # The user's settings that apply to this row.
-  config: ConfigDict
-  changed_keys: list[str]  # The keys in which the config differs from the preset.
-  scores: list[Scores]
 
 
 _WANG = ("Bleu_4", "METEOR", "ROUGE_L", "CIDEr", "SPICE")
@@ -117,15 +105,6 @@ _TABLES = {
     },
   ),
 }
-_LATEX_ESCAPES = {x: f"\\{x}" for x in "&%$#_{}"} | {
-  "\\": r"\textbackslash{}",
-  "~": r"\textasciitilde{}",
-  "^": r"\textasciicircum{}",
-  "<": r"\textless{}",
-  ">": r"\textgreater{}",
-  "|": r"\textbar{}",
-  "±": r"$\pm$",
-}
 
 
 def table(
@@ -135,59 +114,53 @@ def table(
   *,
   seeds: Iterable[int] = (0, 1, 2),
   rows: Iterable[str] | str | None = None,
+  baseline: str | None = None,
 ) -> str:
   """Trains each row of a table with each seed. Called again, it does only what is left.
 
   Args:
     name: `li-vg-coco`, `li-triples`, `li-coco`, `wang-coco` or `wang-coco-gt`.
-    out: a folder for `NAME.md`, `NAME.tex` and the workdirs, `NAME/ROW/seedN`.
+    out: a folder for `NAME.md`, `.tex` and `.csv`, and the workdirs `NAME/ROW/seedN`.
     settings: config values by dotted key. Each goes to the rows that have a use for it.
     seeds: the seeds to train each row with. A cell has their mean and deviation.
     rows: the rows to train, as a list or separated by commas; by default all.
+    baseline: the row that the others are tested against; by default the first.
 
   Returns:
     The table in Markdown.
   """
   check_choice("The table", name, _TABLES)
-  published = _TABLES[name]
-  folder = storage.absolute(out)
-  if not (seeds := list(dict.fromkeys(seeds))):
-    raise UserError("A table needs at least one seed.")
+  published, folder = _TABLES[name], storage.absolute(out)
   if isinstance(rows, str):
     rows = rows.split(",")
-  planned = _plan(published, published.rows if rows is None else rows, settings or {})
-  for seed in seeds:
-    for row in planned:
-      row.scores.append(_train_and_score(row, seed, folder / name))
-
+  names = published.rows if rows is None else rows
+  planned = _plan(published, names, settings or {}, folder / name)
+  against = ablation.find_baseline(planned, baseline)
+  seeds = ablation.run(planned, seeds, "test", experiment.train)
   ours = "Mean ± standard deviation over seeds" if seeds[1:] else "One run, of seed"
   caption = (
     f"{published.title}: test scores times 100. {ours} {', '.join(map(str, seeds))}; "
     "in brackets, quoted from the paper."
   )
-  parts = caption, _cells(published, planned), _notes(published, planned)
-  markdown = _markdown(*parts)
-  if hosts.is_leader():
-    storage.write_text(folder / f"{name}.md", markdown)
-    storage.write_text(folder / f"{name}.tex", _latex(*parts))
-  return markdown
+  cell, notes = (functools.partial(x, published) for x in (_cell, _differences))
+  result = ablation.tabulate(planned, against, caption, published.metrics, cell, notes)
+  hosts.on_leader(lambda: typesetting.save(result, folder, name))
+  return result.markdown()
 
 
-def _plan(published: _Table, names: Iterable[str], settings: Settings) -> list[_Row]:
-  """Builds the config of each table row, so that mistakes show before any training."""
-  if "seed" in settings:
-    raise UserError("A table takes no `seed`. Name its seeds with --seeds or `seeds=`.")
+def _plan(
+  published: _Table, names: Iterable[str], settings: Settings, folder: Path
+) -> list[Row]:
+  """Checks the config of each table row, so that mistakes show before any training."""
   rows = []
   for name in dict.fromkeys(map(str.strip, names)):
     check_choice("The row", name, published.rows)
     preset = f"configs/{published.config}.py:{name},{published.data}"
     original = experiment.load_config(preset)
     applied = {key: value for key, value in settings.items() if _applies(key, original)}
-    config = experiment.load_config(original, applied)
-    changed_keys = list(experiment.differences(original, config))
-    rows.append(_Row(name, preset, applied, config, changed_keys, scores=[]))
-  if not rows:
-    raise UserError("A table needs at least one row.")
+    experiment.load_config(original, applied)
+    plain = re.sub("[^a-z0-9]+", "_", name.lower()).strip("_")
+    rows.append(Row(name, preset, applied, folder / plain))
   known = configs.flatten(defaults.captioning().to_dict())
   if unknown := set(settings).difference(known, *(row.settings for row in rows)):
     raise UserError(f"{min(unknown)} is not a config key of any row of this table.")
@@ -211,51 +184,21 @@ def _applies(key: str, preset: ConfigDict) -> bool:
   return key in configs.flatten(preset.to_dict())
 
 
-def _train_and_score(row: _Row, seed: int, folder: Path) -> Scores:
-  name = re.sub("[^a-z0-9]+", "_", row.name.lower()).strip("_")
-  workdir = folder / name / f"seed{seed}"
-  _log.info("Training row %s with seed %s, in %s.", row.name, seed, workdir)
-  try:
-    run = experiment.train(row.preset, workdir, {**row.settings, "seed": seed})
-  except UserError as error:
-    raise UserError(f"{row.name}, seed {seed}: {error}") from error
-  return run.scores("test")
+def _cell(published: _Table, row: Row, metric: str) -> str:
+  """Formats a score as "35.1 ± 0.2 (34.5)", with the paper's figure in brackets."""
+  figures = dict(zip(published.metrics, published.rows[row.name], strict=False))
+  quoted = f" ({figures[metric]:.1f})" if figures else ""
+  if not (values := [100 * score for score in row.values(metric)]):
+    return f"n/a{quoted}"
+  spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+  return f"{statistics.mean(values):.1f}{spread}{quoted}"
 
 
-def _cells(published: _Table, rows: Sequence[_Row]) -> list[list[str]]:
-  """Returns the header and the rows, with cells such as "35.1 ± 0.2 (34.5)"."""
-
-  def cell(row: _Row, column: int, metric: str) -> str:
-    figures = published.rows[row.name]
-    quoted = f" ({figures[column]:.1f})" if figures else ""
-    if not all(metric in scores for scores in row.scores):
-      return f"n/a{quoted}"
-    values = [100 * scores[metric] for scores in row.scores]
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.1f}{spread}{quoted}"
-
-  header = (x.replace("Bleu_", "B").replace("_", "-") for x in published.metrics)
-  columns = list(enumerate(published.metrics))
-  body = ([row.name, *(cell(row, *column) for column in columns)] for row in rows)
-  return [["Model", *header], *body]
-
-
-def _notes(published: _Table, rows: Sequence[_Row]) -> list[str]:
-  """Lists how our runs differ from the paper's, naming the rows if only some differ."""
-  rows_by_note: dict[str, list[str]] = {}
-  for row in rows:
-    for note in dict.fromkeys(_differences(published, row)):
-      rows_by_note.setdefault(note, []).append(row.name)
-  return [
-    note if len(names) == len(rows) else f"{', '.join(names)}: {note}"
-    for note, names in rows_by_note.items()
-  ]
-
-
-def _differences(published: _Table, row: _Row) -> Iterator[str]:
+def _differences(published: _Table, row: Row) -> Iterator[str]:
   """Yields a sentence for each difference between our runs of `row` and the paper's."""
-  config = row.config
-  for scores in row.scores:
+  preset = experiment.load_config(row.config)
+  config = experiment.load_config(preset, row.settings)
+  for scores, *_ in row.outcomes:
     if (sizes := tuple(scores["splits"].values())) != published.splits:
       ours, theirs = (
         " / ".join(f"{n:,}" for n in x) for x in (sizes, published.splits)
@@ -264,11 +207,11 @@ def _differences(published: _Table, row: _Row) -> Iterator[str]:
         f"The data differ from the paper's: {ours} images to train on, validate and "
         f"test, where it has {theirs}."
       )
-  yield from (f"Unlike the preset, {x} is {config[x]}." for x in row.changed_keys)
-  for scores in row.scores:
-    yield from (f"{x} did not run: {why}." for x, why in scores["unavailable"].items())
-    if scores["tokenizer"] != "official":
-      yield "The tokeniser was not the official one."
+  for key in experiment.differences(preset, config):
+    yield f"Unlike the preset, {key} is {config[key]}."
+  yield from ablation.remarks(row)
+  if any(scores["tokenizer"] != "official" for scores, *_ in row.outcomes):
+    yield "The tokeniser was not the official one."
   if config.data.subset in ("vg_coco", "coco_gt"):
     yield "The paper does not list its images, so ours follow a rule of our own."
   if Sources.of(config).needs_parser:
@@ -276,28 +219,3 @@ def _differences(published: _Table, row: _Row) -> Iterator[str]:
   reads_word_vectors = published.config == "li2019" and "encoder" in config.model
   if reads_word_vectors and not config.vectors.file:
     yield "The word vectors were trained here, and are not word2vec's own."
-
-
-def _markdown(caption: str, cells: list[list[str]], notes: list[str]) -> str:
-  def escape(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
-
-  header, *body = cells
-  rows = [header, ["---", *["---:"] * (len(header) - 1)], *body]
-  grid = "".join(f"| {' | '.join(map(escape, row))} |\n" for row in rows)
-  return f"{escape(caption)}\n\n{grid}\n" + "".join(f"- {escape(x)}\n" for x in notes)
-
-
-def _latex(caption: str, cells: list[list[str]], notes: list[str]) -> str:
-  """Typesets the table for LaTeX, which needs the packages booktabs and graphicx."""
-
-  def escape(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))
-
-  header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in cells)
-  lines = [r"\begin{table*}", rf"\caption{{{escape(caption)}}}"]
-  lines += [r"\resizebox{\linewidth}{!}{%"]
-  lines += [rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}", r"\toprule", header]
-  lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", ""]
-  lines += [rf"{{\footnotesize {escape(' '.join(notes))}}}", r"\end{table*}"]
-  return "\n".join(lines) + "\n"

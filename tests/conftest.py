@@ -119,3 +119,19 @@ def slow(lengthy, optimized):
 @pytest.fixture(scope="session")
 def real_photos(real_data):
   return sorted((real_data / "specimens" / "coco2017" / "val2017").glob("*.jpg"))
+
+
+_QUIET = (
+  *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+  *("--disable-background-networking", "--disable-component-update"),
+  "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+  playwright = pytest.importorskip("playwright.sync_api")
+  if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+    pytest.skip("needs Chromium on the PATH")
+  with playwright.sync_playwright() as driver:
+    yield driver.chromium.launch(executable_path=path, args=_QUIET)

@@ -1,11 +1,13 @@
 """Whole runs, small enough for a test."""
 
+import contextlib
 import json
 import os
 
 import pytest
 
 from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.prepare import fit_grounder
 
 # For a costly case whose code another case runs too.
 exhaustive = pytest.mark.skipif(
@@ -78,3 +80,12 @@ def write(path, value):
   path.parent.mkdir(parents=True, exist_ok=True)
   path.write_text(json.dumps(value))
   return path
+
+
+@contextlib.contextmanager
+def brief_grounder():
+  """A random detector has little to teach. `test_grounder.py` tests what is learned."""
+  with pytest.MonkeyPatch.context() as patch:
+    for name in ("_MENTIONS", "_ATTRIBUTES", "_RELATIONS"):
+      patch.setattr(fit_grounder, name, fit_grounder._Recipe(4, 1, 3, 1e-3, 0))
+    yield

@@ -6,8 +6,10 @@ import types
 import little_coco
 import own_photos
 import pytest
+import random_networks
+import runs
 
-from sgcap_jax import main
+from sgcap_jax import inference, main
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +40,44 @@ def coco_run(tmp_path_factory, lengthy):
   root = little_coco.write(tmp_path_factory.mktemp("coco"))
   assert main.main(little_coco.command(root, root / "a")) == 0
   return root / "a"
+
+
+@pytest.fixture(scope="session")
+def owl(tmp_path_factory):
+  weights = random_networks.write_owl(tmp_path_factory.mktemp("owl"))
+  return {
+    "detector.weights": weights,
+    "detector.image_size": 64,
+    "detector.threshold": 0,
+  }
+
+
+@pytest.fixture(scope="session")
+def grounded(tmp_path_factory, owl, lengthy):
+  top = tmp_path_factory.mktemp("grounded")
+  captions = own_photos.write(top / "photos", "A {} disc lies on a table.", count=24)
+  settings = (
+    own_photos.CHEAP | owl | {"graphs.source": "auto", "model.encoder.hidden": 8}
+  )
+  settings |= {
+    "train.graph_only": 0.4,
+    "train.cross_entropy.epochs": 200,
+    # A random detector's boxes give a disc's colour away, and a model that reads it
+    # from them never learns to follow a focus.
+    "graphs.corrupt.shuffle": 1,
+    "graphs.max_relations": 2,
+    "vectors.width": 8,
+    "model.dropout": 0.1,
+    "data.dir": top / "data",
+    "graphs.max_objects": 4,
+  }
+  with runs.brief_grounder():
+    assert main.main(own_photos.command(top / "photos", top / "run", settings)) == 0
+  green = next(path for path, text in captions.items() if "green" in text)
+  return types.SimpleNamespace(
+    top=top,
+    workdir=top / "run",
+    settings=settings,
+    green=green,
+    captioner=inference.load(top / "run"),
+  )

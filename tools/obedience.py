@@ -130,9 +130,11 @@ def measure(run: experiment.Run, split: str, examples: int) -> dict[str, object]
       (x, edit) for x in photos if x.graph.predicates and (edit := make(x.graph))
     ]
     written = [(edit, captioner(x, graph=edit.graph).caption) for x, edit in edits]
+    obeyed = metrics.estimate([edit.is_obeyed(text) for edit, text in written] or [0])
     figures[make.__name__] = {
       "edits": len(edits),
-      "obeyed": float(np.mean([edit.is_obeyed(text) for edit, text in written])),
+      "obeyed": obeyed.mean if written else None,
+      "interval": obeyed.interval,
       "examples": [f"{edit.change}: {text}" for edit, text in written[:examples]],
     }
   return figures

@@ -6,7 +6,7 @@ Each image is tested on in one fold. A fold has three runs, each in a folder of 
 which a second start reuses: the parser, the same with each graph given another image's
 photograph, and the frequency baseline, which has the parser's proposals. The figures
 go to standard output as JSON: R@50 over all the images, and the parser's lead with its
-95% interval, by a paired bootstrap over them.
+95% interval, by a paired t-test over them.
 """
 
 import argparse
@@ -18,17 +18,9 @@ import config_flags
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax import UserError, experiment
+from sgcap_jax import UserError, experiment, metrics
 
-_RESAMPLES = 10_000
 Recalls = Mapping[str, Mapping[str, float]]  # by image id, and then by score
-
-
-def interval(differences: np.ndarray) -> list[float]:
-  """The 95% percentile interval of the mean of the images' differences."""
-  rng, count = np.random.default_rng(0), len(differences)
-  means = [rng.choice(differences, count).mean() for _ in range(_RESAMPLES)]
-  return np.quantile(means, [0.025, 0.975]).tolist()
 
 
 def summary(runs: Mapping[str, Recalls]) -> dict[str, object]:
@@ -39,7 +31,10 @@ def summary(runs: Mapping[str, Recalls]) -> dict[str, object]:
     found = {name: np.array([x[i][score] for i in ids]) for name, x in runs.items()}
     leads = {name: found["parser"] - x for name, x in found.items() if name != "parser"}
     figures[score] = {name: x.mean() for name, x in found.items()} | {
-      f"lead over {name}": {"difference": x.mean(), "interval": interval(x)}
+      f"lead over {name}": {
+        "difference": x.mean(),
+        "interval": metrics.estimate(x).interval,
+      }
       for name, x in leads.items()
     }
   return figures

@@ -118,11 +118,17 @@ def measure(run: experiment.Run, split: str) -> dict[str, object]:
   pairs = [(ranks[n][i], x) for n, own in enumerate(written) for i, x in own.items()]
   places = [[place_of(end, x) for end in triple[::2]] for triple, x in pairs]
   named = [(s, o) for s, o in places if s is not None and o is not None]
+  shares = [
+    np.mean([names_both(ranks[n][i], x[i]) for n, x in enumerate(written) if i in x])
+    for i in ranks[0]
+  ]
+  by_image = metrics.estimate(shares)  # An image's focuses are not independent.
   five = {i: [own[i] for own in written] for i in ranks[-1]}
   return {
     "images": len(ranks[0]),
     "focuses": len(pairs),
     "names_both": len(named) / len(pairs),
+    "names_both_by_image": dict(mean=by_image.mean, interval=by_image.interval),
     "subject_first": sum(s <= o for s, o in named) / max(len(named), 1),
     "CIDEr": sum(map(total_cider, written)) / len(pairs),
     "plain_CIDEr": sum(total_cider({i: plain[i] for i in x}) for x in written)

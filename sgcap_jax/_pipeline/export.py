@@ -44,6 +44,8 @@ _DATA = {
 _KEPT = {
   "model.safetensors": "The weights, which can reproduce training captions",
   "vocabulary.json": "The words of the training captions, and the graphs' labels",
+  "spelling.json": "How those words are capitalised, and the pairs of them that have "
+  "their own capitals or punctuation, such as names. A pair may come from one caption",
   "word_vectors.npz": "Vectors of those words and labels",
   "graph_index.safetensors": "A feature vector of each of up to 32,768 training "
   "images, with all the objects, attributes and triples that its captions state",
@@ -119,7 +121,7 @@ def _build(model: TrainedModel, target: Workdir, peft: bool) -> list[str]:
     trained_on = leaks.trained_on(run, run.sources())
     ngrams = run.frequencies() if run.has_frequencies() else None
     beside = workdir.CaptionerFiles(
-      run.lexicon(), trained_on, ngrams, index, run.grounder()
+      run.lexicon(), trained_on, ngrams, index, run.grounder(), run.spelling()
     )
     beside.save(target)
     storage.write_bytes(

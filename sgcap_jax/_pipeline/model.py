@@ -24,6 +24,7 @@ from sgcap_jax._pipeline.sources.scene_graphs import network_settings
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import hosts
 from sgcap_jax._runtime.parallel import Parallel
+from sgcap_jax._text.spelling import Spelling
 from sgcap_jax._text.vocabulary import EOS, PAD, UNK, Vocabulary
 from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.models import Ensemble
@@ -142,6 +143,15 @@ class TrainedModel:
   def vocabulary(self) -> Vocabulary:
     """The words or the sub-words that the model writes, with their tokeniser."""
     return language_model.tokens_of(self.settings.sources, self.lexicon.words)
+
+  @functools.cached_property
+  def _spelling(self) -> Spelling | None:
+    return None if self.settings.sources.is_pretrained else self.folder.spelling()
+
+  def spelled(self, caption: str) -> str:
+    """Gives a caption the case and punctuation of the training captions."""
+    spelling = self._spelling
+    return spelling.write(caption, self.vocabulary.tokenizer) if spelling else caption
 
   @functools.cached_property
   def parser(self) -> TrainedParser | None:

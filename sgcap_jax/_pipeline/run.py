@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from etils.epath import Path
 from ml_collections import ConfigDict
 
-from sgcap_jax._errors import UserError, check_choice
+from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline.captioning import evaluate
 from sgcap_jax._pipeline.captioning.assembly import Assembly
 from sgcap_jax._pipeline.captioning.evaluate import Results
@@ -36,11 +36,15 @@ from sgcap_jax._runtime.parallel import Data
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import Batches
 from sgcap_jax.data._captions.formats import coco
+from sgcap_jax.data._io import names
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.decoding import Decoder
 from sgcap_jax.models import Captioner, Parser
 from sgcap_jax.structs import Batch
 from sgcap_jax.tasks import Captioning
+
+if TYPE_CHECKING:
+  from matplotlib.figure import Figure
 
 T = TypeVar("T")
 
@@ -193,6 +197,40 @@ class Run(_Stored):
       if split not in self._results:
         self._results[split] = self._evaluation.results(split)
       return self._results[split]
+
+  def show(self, image_id: str | int) -> "Figure":
+    """Draws an image's photograph, graph, caption and references, and its attention.
+
+    Each word has a copy of the photograph that is lit where the model looked, and its
+    weights on the graph's triples. The Matplotlib figure shows in a notebook.
+
+    Args:
+      image_id: the id of an image of any split, or its photograph's file name.
+
+    Example:
+      run = experiment.open("run")
+      run.show(next(iter(run.captions("test")))).savefig("figure.pdf")
+    """
+    from sgcap_jax._pipeline import figure  # It imports Matplotlib, which is slow.
+
+    splits, name = self._evaluation.prepared.splits, str(image_id)
+    places = [
+      (x, split, row) for split in SPLITS[::-1] for row, x in enumerate(splits[split])
+    ]
+    matches = [x for x in places if x[0].image_id == names.canonical_id(name)][:1]
+    matches = matches or names.ByPath((x[0].file_name or "", x) for x in places).named(
+      name
+    )
+    if len({example.image_id for example, *_ in matches}) != 1:
+      ids = some([example.image_id for example, *_ in matches or places], 3)
+      raise UserError(
+        f"{name!r} is not one image of this run. Give an id, such as {ids}."
+      )
+    example, split, row = matches[0]
+    saved = self._stored(split, outputs.CAPTIONS, coco.read_results) or {}
+    with self._reading():
+      caption = saved.get(example.image_id) or self._evaluation.decode_one(split, row)
+      return figure.show(self._evaluation, split, row, caption)
 
   def _stored(self, split: str, name: str, read: Callable[[Path], T]) -> T | None:
     """Reads the saved results file `name` of a split, using `read`.

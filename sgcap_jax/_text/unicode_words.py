@@ -119,7 +119,7 @@ _TURKISH = re.compile("[\u0130\u0131\u011e\u011f\u015e\u015f]")
 _ROMANIAN = re.compile("[\u0103\u0163\u021b]", re.IGNORECASE)
 
 # Patterns for `join`.
-_BRACKET_BY_TOKEN = {token: bracket for bracket, token in BRACKETS.items()}
+BRACKET_BY_TOKEN = {token: bracket for bracket, token in BRACKETS.items()}
 _NAME = re.compile(r"[a-z]+(?:[&+][a-z]+)+")  # `split` keeps at&t whole only as AT&T.
 _TSHEG = "\u0f0b"  # This mark separates Tibetan's syllables.
 _IS_IDEOGRAPHIC, _IS_UNSPACED = pattern(_IDEOGRAPHIC), pattern(_UNSPACED)
@@ -220,7 +220,7 @@ def join(words: Sequence[str]) -> str:
   A space is left out, as in "dog's", only if `split` would recover the same words.
   """
   spelled = [
-    x.upper() if _NAME.fullmatch(x) else _BRACKET_BY_TOKEN.get(x, x) for x in words
+    x.upper() if _NAME.fullmatch(x) else BRACKET_BY_TOKEN.get(x, x) for x in words
   ]
   ideographs = sum(bool(_IS_IDEOGRAPHIC.match(word)) for word in words)
   is_ideographic = 2 * ideographs >= len(words)

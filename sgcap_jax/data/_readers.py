@@ -12,7 +12,7 @@ from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._runtime import storage
 from sgcap_jax._text.tokenizers import UnicodeTokenizer
 from sgcap_jax.data._captions import caption_files, captions, splits
-from sgcap_jax.data._captions.formats import triples
+from sgcap_jax.data._captions.formats import columns, triples
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._images import joining, photo_files, sizes
 from sgcap_jax.data._io import names
@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 _REMEDIES = {
   "--config.data.skip_bad=True": "skip_bad=True",
   "--config.data.captions=FILE": "its path",
+  "--config.data.file_column": "file_column",
+  "--config.data.caption_column": "caption_column",
   "--config.graphs.files=FILE": "its path",
   "--config.graphs.join_by": "join_by",
   "Point graphs.files at": "Name",
@@ -35,7 +37,12 @@ _REMEDIES = {
 
 
 def read_captions(
-  path: PathLike, *, root: PathLike | None = None, skip_bad: bool = False
+  path: PathLike,
+  *,
+  root: PathLike | None = None,
+  file_column: str | None = None,
+  caption_column: str | None = None,
+  skip_bad: bool = False,
 ) -> list[Example]:
   """Reads a file of captions, or a data set's folder, in any format of docs/data.md.
 
@@ -43,6 +50,8 @@ def read_captions(
     path: one file, or a folder in which the files of all splits are looked for.
     root: the folder with the photographs and any split lists. By default it is `path`
       or the file's folder. For a file in `annotations/`, it is that folder's parent.
+    file_column: names the column of photographs, if it is not recognised.
+    caption_column: likewise, the column of captions.
     skip_bad: leaves out and logs bad records, which otherwise raise a `UserError`.
 
   Returns:
@@ -62,11 +71,12 @@ def read_captions(
       raise UserError(f"root is {folder}, which is not a folder.")
   elif place != folder and folder.name == "annotations":
     folder = folder.parent
+  naming = columns.CAPTIONS.choosing(file_column, caption_column)
   with _python_remedies():
     if place.is_dir():
-      files = caption_files.find(place, None, "custom")
+      files = caption_files.find(place, None, "custom", naming)
     else:
-      files = caption_files.find(folder, place, "custom")
+      files = caption_files.find(folder, place, "custom", naming)
       files = dataclasses.replace(files, files=files.files[:1])  # Read this file alone.
     assigned = captions.with_given_splits(files, issues)
     images = captions.tokenize(assigned.images, UnicodeTokenizer(), issues)

@@ -10,6 +10,7 @@ from etils.epath import Path
 from numpy.typing import ArrayLike
 
 from sgcap_jax._errors import UserError, some
+from sgcap_jax._text import notebooks
 from sgcap_jax.data._io import arguments
 
 SPLITS = ("train", "val", "test")
@@ -29,6 +30,7 @@ class CaptionedImage:
   where: str  # the file and entry that it was read from, for error messages
   split: str | None = None
   file_split: str | None = None  # the split that its caption file's path suggests
+  is_in_side_split: bool = False  # as `qual_test` is, which `test` goes before
   group: str | None = None  # Images with the same group always share a split.
   size: list[float] | None = None  # width and height
   coco_id: str | None = None
@@ -121,6 +123,11 @@ class Graph:
     """Lists each relation as the labels of its subject, predicate and object."""
     relations = zip(self.pairs, self.predicates, strict=True)
     return [(self.labels[s], name, self.labels[o]) for (s, o), name in relations]
+
+  def _repr_html_(self) -> str:
+    relations = zip(self.pairs.tolist(), self.predicates, strict=True)
+    triples = [(s, name, o) for (s, o), name in relations]
+    return notebooks.block(notebooks.graph_html(self.labels, self.attributes, triples))
 
 
 def checked_graph(graph: Graph, whose: str) -> Graph:

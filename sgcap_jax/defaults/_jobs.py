@@ -39,6 +39,8 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     tokenizer=dict(target="sgcap_jax.tokenizers:UnicodeTokenizer"),
     root=placeholder(str),
     captions=placeholder(str),
+    file_column=placeholder(str),
+    caption_column=placeholder(str),
     download=False,
     skip_bad=False,
     dir=placeholder(str),

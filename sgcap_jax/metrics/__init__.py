@@ -14,6 +14,7 @@ from sgcap_jax.metrics._coco import (
   score_captions,
 )
 from sgcap_jax.metrics._diversity import diversity
+from sgcap_jax.metrics._intervals import Estimate, estimate
 from sgcap_jax.metrics._measures import fetch_spice
 
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
   "SCORES",
   "CiderD",
   "DocumentFrequencies",
+  "Estimate",
   "chair",
   "compare_captions",
   "diversity",
+  "estimate",
   "fetch_spice",
   "metric_names",
   "score_captions",

@@ -1,13 +1,14 @@
 """The presets are the papers', and every row of their tables runs."""
 
 import statistics
+from pathlib import Path
 
 import little_coco
 import pytest
 import runs
 import tables
 
-from sgcap_jax import UserError, _targets, defaults, main, models, papers
+from sgcap_jax import UserError, _targets, defaults, experiment, main, models, papers
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.prepare.prepare import prepare
@@ -85,7 +86,8 @@ EXPECTED = {
 
 @pytest.mark.parametrize(("table", "row"), ROWS)
 def test_settings_are_the_papers(table, row):
-  config = papers._plan(papers._TABLES[table], [row], {})[0].config
+  (planned,) = papers._plan(papers._TABLES[table], [row], {}, Path())
+  config = experiment.load_config(planned.config)
   model, regions, graphs, backbone = EXPECTED[row]
   built = _targets.build(config.model.to_dict(), "model", vocab_size=9, num_labels=7)
   assert built == model.clone(dropout=built.dropout)  # Neither paper gives a rate.
@@ -264,9 +266,9 @@ def test_every_row_trains_and_scores(sgcap, tiny, tmp_path, no_java, table, row)
   flags = [x for x in tiny if "encoder.hidden" not in x or "G" in row]
   flags = [x for x in flags if "regions.files" not in x or table.startswith("wang")]
   settings = dict(x.removeprefix("--config.").split("=") for x in flags)
-  (planned,) = papers._plan(papers._TABLES[table], [row], settings)
+  (planned,) = papers._plan(papers._TABLES[table], [row], settings, tmp_path)
   scores = sgcap(
-    f"--config={planned.preset}", *runs.flags(planned.settings), f"--workdir={tmp_path}"
+    f"--config={planned.config}", *runs.flags(planned.settings), f"--workdir={tmp_path}"
   )
   assert scores["images"] == scores["splits"]["test"] > 0 and "CIDEr" in scores
   losses = runs.logged(tmp_path, "loss", "cross_entropy")

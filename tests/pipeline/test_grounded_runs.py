@@ -2,18 +2,16 @@
 
 import json
 import shutil
-import types
 
 import numpy as np
 import obedience
 import own_photos
 import pytest
-import random_networks
 import runs
 
-from sgcap_jax import UserError, experiment, inference, main
+from sgcap_jax import UserError, experiment, inference
 from sgcap_jax._pipeline.photos import edits
-from sgcap_jax._pipeline.prepare import fit_grounder, resolve
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.sources.owl_boxes import OwlPass
 from sgcap_jax.data import Graph
@@ -24,51 +22,8 @@ DETR = "facebook/detr-resnet-50"
 
 @pytest.fixture(scope="module", autouse=True)
 def _few_steps():
-  """A random detector has little to teach. `test_grounder.py` tests what is learned."""
-  with pytest.MonkeyPatch.context() as patch:
-    for name in ("_MENTIONS", "_ATTRIBUTES", "_RELATIONS"):
-      patch.setattr(fit_grounder, name, fit_grounder._Recipe(4, 1, 3, 1e-3, 0))
+  with runs.brief_grounder():
     yield
-
-
-@pytest.fixture(scope="module")
-def owl(tmp_path_factory):
-  weights = random_networks.write_owl(tmp_path_factory.mktemp("owl"))
-  return {
-    "detector.weights": weights,
-    "detector.image_size": 64,
-    "detector.threshold": 0,
-  }
-
-
-@pytest.fixture(scope="module")
-def grounded(tmp_path_factory, owl, lengthy):
-  top = tmp_path_factory.mktemp("grounded")
-  captions = own_photos.write(top / "photos", "A {} disc lies on a table.", count=24)
-  settings = (
-    own_photos.CHEAP | owl | {"graphs.source": "auto", "model.encoder.hidden": 8}
-  )
-  settings |= {
-    "train.graph_only": 0.4,
-    "train.cross_entropy.epochs": 200,
-    # A random detector's boxes give a disc's colour away, and a model that reads it
-    # from them never learns to follow a focus.
-    "graphs.corrupt.shuffle": 1,
-    "graphs.max_relations": 2,
-    "vectors.width": 8,
-    "model.dropout": 0.1,
-    "data.dir": top / "data",
-    "graphs.max_objects": 4,
-  }
-  assert main.main(own_photos.command(top / "photos", top / "run", settings)) == 0
-  green = next(path for path, text in captions.items() if "green" in text)
-  return types.SimpleNamespace(
-    top=top,
-    workdir=top / "run",
-    settings=settings,
-    green=green,
-    captioner=inference.load(top / "run"),
-  )
 
 
 def test_graphs_have_boxes_and_captions_are_tied_to_them(grounded):

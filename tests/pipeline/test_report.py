@@ -23,11 +23,6 @@ from sgcap_jax._pipeline.config import configs
 HOSTILE = (
   '</script><script>window.hacked = 1</script><img src=x onerror="hacked=1"><!--'
 )
-QUIET = (
-  *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-  *("--disable-background-networking", "--disable-component-update"),
-  "--host-resolver-rules=MAP * ~NOTFOUND",
-)
 MODELS = {
   "combined": None,
   "hierarchical": dict(target="sgcap_jax.models:HierarchicalCaptioner", hidden=8),
@@ -63,15 +58,6 @@ def test_weights_are_those_of_the_equations(name, monkeypatch):
     t, number = divmod(call, len(ORDERS[name]))
     weights = np.asarray(found[ORDERS[name][number]][0, t])
     np.testing.assert_allclose(weights[weights > 0], np.exp(log_softmax(scores)), 1e-4)
-
-
-@pytest.fixture(scope="module")
-def browser():
-  playwright = pytest.importorskip("playwright.sync_api")
-  if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
-    pytest.skip("needs Chromium on the PATH")
-  with playwright.sync_playwright() as driver:
-    yield driver.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -7,6 +7,7 @@ import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 from etils.epath import Path
 
 from sgcap_jax import metrics
@@ -180,6 +181,12 @@ class Evaluation:
     self.model.warn_of_cuts(tokens)
     texts = self.model.vocabulary.decode(tokens)
     return {x.image_id: text for x, text in zip(data.examples, texts, strict=True)}
+
+  def decode_one(self, split: str, row: int) -> str:
+    """Returns the caption of the image in `row` of a split."""
+    batch = self.assembly.batches(split).load(np.full(len(self.parallel.devices), row))
+    tokens = np.asarray(self._search(self.parallel.shard(batch)))
+    return self.model.vocabulary.decode(tokens[0, 0, 0])
 
   @functools.cached_property
   def _search(self) -> Predict:

@@ -24,7 +24,7 @@ from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs import ancestry, language_model, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
-from sgcap_jax._pipeline.runs.lexicon import frequencies
+from sgcap_jax._pipeline.runs.lexicon import frequencies, spelling
 from sgcap_jax._pipeline.runs.workdir import CaptionerFiles, TrainedOn, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
@@ -255,7 +255,14 @@ def _open(
     model_in(parent).check_same_features(prepared.fingerprints)
   lexicon, parser = prepared.fit_lexicon(), prepared.parser
   ngrams = frequencies(train, lexicon.words)
-  files = CaptionerFiles(lexicon, trained_on, ngrams, prepared.index, prepared.grounder)
+  style = None
+  if not prepared.sources.is_pretrained:
+    style = spelling(
+      train, lexicon.words, model_in(parent).spelling() if parent else None
+    )
+  files = CaptionerFiles(
+    lexicon, trained_on, ngrams, prepared.index, prepared.grounder, style
+  )
   hashes = files.hashes() | ({workdir.parser.name: parser.checksum} if parser else {})
   workdir.begin(config, prepared.fingerprints, hashes, len(prepared.splits["val"]))
   files.save(workdir)

@@ -82,6 +82,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("data.tokenizer.*target", _ANY, Effect.INHERITED),
   ("data.tokenizer.*", _ANY, _WEIGHTS),
   ("data.root data.captions data.photos data.dir data.genome", _ANY, _INPUT),
+  ("data.file_column data.caption_column", _ANY, _NONE),
   ("data.download", _ANY, _FREE),
   ("data.skip_bad data.count_val_words data.split_seed", _ANY, _NONE),
   ("data.max_images data.max_val_images data.scenes", _POSITIVE, _NONE),

@@ -53,6 +53,8 @@ class _Data:
 @dataclasses.dataclass(frozen=True)
 class DataSettings(_Data):
   captions: str | None
+  file_column: str | None
+  caption_column: str | None
   tokenizer: Spec
   download: bool
   subset: str

@@ -18,7 +18,6 @@ from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.photos import descriptions, edits
 from sgcap_jax._pipeline.photos.descriptions import (
   Description,
-  Entries,
   GivenGraph,
   RankedDescription,
 )
@@ -26,13 +25,12 @@ from sgcap_jax._pipeline.search import METHODS
 from sgcap_jax._pipeline.sources.perception import Given, Perceived, Perception, is_one
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime.parallel import Parallel
-from sgcap_jax._text import english, grounding
 from sgcap_jax._text.focus import FocusWords
 from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.vocabulary import EOS, PAD
 from sgcap_jax.data._batches import batching
 from sgcap_jax.data._graphs import graphs
-from sgcap_jax.data._records import Fields, Graph, Json, Triple
+from sgcap_jax.data._records import Fields, Json, Triple
 from sgcap_jax.structs import Batch
 
 _MOST_SENTENCES = 32  # the most captions per photograph that are scored in one call
@@ -60,7 +58,7 @@ class Describer:
   """Decodes and scores captions, given photographs' extracted regions and graphs."""
 
   def __init__(self, model: TrainedModel) -> None:
-    self._model, self._sources = model, model.settings.sources
+    self.model, self._sources = model, model.settings.sources
     self.seed = model.settings.seed
     self.perception = self._perception()
     self.vocabulary = model.vocabulary
@@ -68,14 +66,14 @@ class Describer:
     self._search = model.search(self._parallel)
 
   def _perception(self) -> Perception:
-    return self._model.perception()
+    return self.model.perception()
 
   def focus_ids(self, focus: Focus | None) -> np.ndarray | None:
     """Encodes `focus`, the phrase that a caption should be about, as word ids."""
     if focus is None:
       return None
-    if not self._model.takes_focus:
-      subject = "A member of this ensemble" if self._model.others else "This run"
+    if not self.model.takes_focus:
+      subject = "A member of this ensemble" if self.model.others else "This run"
       raise UserError(
         f"{subject} was not trained to take a focus. That needs English captions, "
         "train.focus above 0, and a model with `steer`, as configs/coco.py's have."
@@ -89,8 +87,8 @@ class Describer:
     return FocusWords(self.vocabulary).encode
 
   @property
-  def _reads_graphs(self) -> bool:
-    return self._sources.uses_graphs or self._model.obeys_graphs
+  def reads_graphs(self) -> bool:
+    return self._sources.uses_graphs or self.model.obeys_graphs
 
   def request(
     self, seen: Perceived, given: GivenGraph | None, focus: np.ndarray | None
@@ -102,7 +100,7 @@ class Describer:
     """
     if given is None:
       return Request(seen, focus)
-    if not self._reads_graphs:
+    if not self.reads_graphs:
       raise UserError(
         "This run was trained with graphs.source=none: it reads no graph."
       )
@@ -110,18 +108,18 @@ class Describer:
     if any(graph.attributes) and not self._sources.graphs.attributes:
       raise UserError("This run was trained without graphs.attributes: it reads none.")
     is_edit = bool(graph.labels) and not edits.says_the_same(graph, seen.graph)
-    obeys = is_edit and self._model.obeys_graphs
+    obeys = is_edit and self.model.obeys_graphs
     request = Request(dataclasses.replace(seen, graph=graph), focus, obeys)
     # Accept labels from the predicted graph too, even if they are out of vocabulary.
-    known = {*self._model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
+    known = {*self.model.lexicon.labels.words, *graphs.all_labels([seen.graph])}
     if self._sources.is_pretrained:  # It reads any label, as text.
       known = set(graphs.all_labels([graph]))
-      if is_edit and not (obeys or self._model.settings.model.get("own_graph")):
+      if is_edit and not (obeys or self.model.settings.model.get("own_graph")):
         raise UserError(
           "This run would not read the graph: it was trained with train.graph_only=0 "
           "and without model.own_graph."
         )
-    if obeys and focus is None and self._model.takes_focus:
+    if obeys and focus is None and self.model.takes_focus:
       subject, focus = self._first_sayable(edits.subjects(graph, seen.graph))
       request = request._replace(focus=focus, is_forced=False)
       said = f" {' '.join(subject)} "  # A focus needs only words that captions have.
@@ -166,13 +164,20 @@ class Describer:
     captions = self._write(requests, count, seed, index)
     for (seen, *_), (texts, log_probs) in zip(requests, captions, strict=True):
       graph = descriptions.printed(seen.graph, seen.size, self.perception.has_boxes)
-      graph["grounding"] = self._grounding(texts[0], seen.graph)
+      graph["grounding"] = descriptions.grounded(
+        texts[0], seen.graph, self.perception.grounder
+      )
+      spelled = [*map(self.model.spelled, texts)]
+      best: Fields = dict(caption=texts[0], text=spelled[0], **graph)
       if count:
-        pairs = zip(texts, log_probs, strict=True)
-        ranked = [{"caption": text, "log_prob": x} for text, x in pairs]
-        described.append(RankedDescription(texts[0], **graph, captions=ranked))
+        keys, rows = (
+          ("caption", "text", "log_prob"),
+          zip(texts, spelled, log_probs, strict=True),
+        )
+        ranked = [dict(zip(keys, row, strict=True)) for row in rows]
+        described.append(RankedDescription(**best, captions=ranked))
       else:
-        described.append(Description(texts[0], **graph))
+        described.append(Description(**best))
     return described
 
   def _write(
@@ -193,8 +198,8 @@ class Describer:
     if count:  # A caption that was cut short is scored with an end token.
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
       totals = self._score(batch, np.concatenate([tokens, ends], axis=-1)).sum(-1)
-    is_ranked = METHODS[self._model.settings.decode.method].ranks
-    self._model.warn_of_cuts(tokens[: len(photos)])
+    is_ranked = METHODS[self.model.settings.decode.method].ranks
+    self.model.warn_of_cuts(tokens[: len(photos)])
     written = []
     for captions, log_probs in zip(tokens[: len(photos)], totals, strict=False):
       order = np.argsort(
@@ -205,14 +210,6 @@ class Describer:
       texts = self.vocabulary.decode(captions[order])
       written.append(Written(texts, log_probs[order].tolist()))
     return written
-
-  def _grounding(self, caption: str, graph: Graph) -> Entries:
-    if not (graph.labels and english.is_english(caption)):
-      return []
-    grounder = self.perception.grounder
-    synonyms = grounder.synonyms if grounder else {}
-    pairs = grounding.ground(caption, graph.labels, graph.attributes, synonyms)
-    return [{"words": words, "object": position} for words, position in pairs]
 
   def log_probs(
     self, photos: Sequence[Perceived], texts: Sequence[Sequence[str]]
@@ -258,7 +255,7 @@ class Describer:
       records = (photos[i].regions or {} for i in rows)
       parts["regions"] = batching.stack_regions(records, size, source.settings)
     if self._sources.uses_graphs or is_edited:
-      vocabularies = self.vocabulary, self._model.lexicon.labels
+      vocabularies = self.vocabulary, self.model.lexicon.labels
       shown, limits = [photos[i].graph for i in rows], self._sources.graphs.limits
       parts["graph"] = batching.stack_graphs(
         shown, *vocabularies, limits, not is_edited

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._text import english, phrases
+from sgcap_jax._pipeline.runs.grounder import Grounder
+from sgcap_jax._text import english, grounding, notebooks, phrases
 from sgcap_jax._text.focus import refuse_denial
 from sgcap_jax._text.phrases import Phrase
 from sgcap_jax._text.tuples import caption_tuples
@@ -33,6 +34,8 @@ class Description:
 
   Attributes:
     caption: in lower case and without punctuation, unless the model is pretrained.
+    text: the caption for people to read, with the case and punctuation of the training
+      captions.
     objects: best first, each with its `label`, `attributes`, `score` and `box`: left,
       top, right and bottom in pixels of the upright photograph, or None if it has none.
     triples: best first, each with its `subject`, `predicate`, `object` and `score`,
@@ -42,9 +45,17 @@ class Description:
   """
 
   caption: str
+  text: str = dataclasses.field(default="", kw_only=True)
   objects: Entries
   triples: Entries
   grounding: Entries = dataclasses.field(default_factory=list, kw_only=True)
+
+  def _repr_html_(self) -> str:
+    phrases = [(x["words"], x["object"]) for x in self.grounding]
+    others = [x["text"] for x in getattr(self, "captions", [])[1:]]
+    captions = notebooks.caption_html(text_of(vars(self)), phrases)
+    captions += "".join(map(notebooks.caption_html, others))
+    return notebooks.block(captions + _graph_html(self.objects, self.triples))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +63,38 @@ class RankedDescription(Description):
   """A `Description` with several ranked captions, returned when `count` is given.
 
   Attributes:
-    captions: best first, each with its `caption` and `log_prob`. The order may differ
-      from `log_prob`'s: beam search adds a length penalty, and consensus decoding
-      ranks captions by their agreement with other captions.
+    captions: best first, each with its `caption`, `text` and `log_prob`. The order may
+      differ from `log_prob`'s: beam search adds a length penalty, and consensus
+      decoding ranks captions by their agreement with other captions.
   """
 
   captions: Entries
 
 
-def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
+class PrintedGraph(dict[str, Entries]):
+  """A dict of `objects` and `triples` that shows itself in a notebook."""
+
+  def _repr_html_(self) -> str | None:
+    try:
+      return notebooks.block(_graph_html(self["objects"], self["triples"]))
+    except (LookupError, TypeError):  # An edit may have added an entry in a short form.
+      return None
+
+
+def _graph_html(objects: Entries, triples: Entries) -> str:
+  labels, attributes = ([x[key] for x in objects] for key in ("label", "attributes"))
+  relations = [(x["pair"][0], x["predicate"], x["pair"][1]) for x in triples]
+  return notebooks.graph_html(labels, attributes, relations)
+
+
+def text_of(parts: Mapping[str, Json]) -> str:
+  """Returns a description's `text`, or its `caption` if that has other words."""
+  caption, text = (str(parts.get(key, "")) for key in ("caption", "text"))
+  letters = [[*filter(str.isalnum, x.casefold())] for x in (caption, text)]
+  return text if letters[0] == letters[1] or not caption else caption
+
+
+def printed(graph: Graph, size: Size, has_boxes: bool) -> PrintedGraph:
   """Converts a graph to a `Description`'s objects and triples."""
   pixels = (graph.boxes.astype(float) * (size + size)).round(1).tolist()
   objects = [
@@ -85,7 +119,16 @@ def printed(graph: Graph, size: Size, has_boxes: bool) -> dict[str, Entries]:
     }
     for (s, o), predicate, score in zip(*relations, strict=True)
   ]
-  return {"objects": objects, "triples": triples}
+  return PrintedGraph(objects=objects, triples=triples)
+
+
+def grounded(caption: str, graph: Graph, grounder: Grounder | None) -> Entries:
+  """Ties an English caption's phrases to objects, as a `Description`'s `grounding`."""
+  if not (graph.labels and english.is_english(caption)):
+    return []
+  synonyms = grounder.synonyms if grounder else {}
+  pairs = grounding.ground(caption, graph.labels, graph.attributes, synonyms)
+  return [{"words": words, "object": position} for words, position in pairs]
 
 
 GivenGraph = Mapping[str, Json] | Description | Graph
@@ -96,9 +139,11 @@ _IGNORED_KEYS = (
   "file_name",
   "file",
   "caption",
+  "text",
   "captions",
   "grounding",
   "drawing",
+  "photo",
 )
 _OBJECT_KEYS = ("label", "attributes", "score", "box")
 _RELATION_KEYS = ("subject", "predicate", "object", "score", "pair")

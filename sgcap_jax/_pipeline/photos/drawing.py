@@ -27,12 +27,13 @@ from sgcap_jax._pipeline.photos.descriptions import (
 )
 from sgcap_jax._pipeline.sources.perception import Photo, load_photo
 from sgcap_jax._runtime.terminal import escaped
-from sgcap_jax._text import english
+from sgcap_jax._text import english, notebooks
 from sgcap_jax._text.grounding import find_phrase
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._records import Json
 
 if TYPE_CHECKING:
+  from matplotlib.figure import Figure
   from matplotlib.patches import Patch
   from matplotlib.text import Text
 
@@ -42,16 +43,6 @@ _CELL = np.array([176, 112])  # the width and height of one graph node's grid ce
 _WIDEST_LABEL = 126
 _BASELINE = 0.27  # A text's baseline lies this share of its size below its middle.
 _MOST_OBJECTS, _MOST_TRIPLES = 8, 7
-_COLOURS = dict(
-  red="#c92a2a",
-  blue="#1864ab",
-  green="#2b8a3e",
-  orange="#d9480f",
-  purple="#862e9c",
-  teal="#0b7285",
-  pink="#a61e4d",
-  yellow="#997404",
-)
 _INK, _GREY = "#212529", "#6c757d"
 # Matplotlib ships the first font. The others, if installed, add other scripts.
 _FONTS = (
@@ -99,12 +90,12 @@ def draw_svg(
 ) -> str:
   """Returns the same picture as `draw`, as SVG with editable text and shapes."""
   image = load_photo(photo, _upright)
-  with writing_svg():
+  with locked():
     return compose(image, description, full_size).svg()
 
 
 @contextlib.contextmanager
-def writing_svg() -> Iterator[None]:
+def locked() -> Iterator[None]:
   """Locks Matplotlib, which is not thread-safe, and hides its warnings about fonts."""
   with _LOCK, warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Glyph .* missing")  # SVG viewers supply fonts.
@@ -133,9 +124,17 @@ def _as_printed(description: GivenGraph, size: Size) -> Mapping[str, Json]:
 
 
 def compose(
-  photo: Image.Image, description: GivenGraph, full_size: Size | None
-) -> _Canvas:
-  """Lays out the photograph, its boxes, the graph and the caption on a canvas."""
+  photo: Image.Image,
+  description: GivenGraph,
+  full_size: Size | None,
+  least_width: int = _SIDE,
+  below: int = 0,
+  kind: type[Figure] | None = None,
+) -> Canvas:
+  """Lays out the photograph, its boxes, the graph and the caption on a canvas.
+
+  The canvas has `below` free pixels under them, and is a figure of the class `kind`.
+  """
   full_size = full_size or photo.size
   scale = _SIDE / max(full_size)
   parts = _as_printed(description, full_size)
@@ -152,13 +151,13 @@ def compose(
   panel = (cells.max(axis=0, initial=-1) + 1) * _CELL
   left = max(width, _SIDE // 2)  # The graph's panel starts here.
   bottom = max(height, int(panel[1]))
-  full_width = max(_SIDE, left + int(panel[0]) + (2 * _MARGIN if count else 0))
-  caption = str(parts.get("caption", ""))
+  full_width = max(least_width, left + int(panel[0]) + (2 * _MARGIN if count else 0))
+  caption = descriptions.text_of(parts)
   letters = (full_width - 2 * _MARGIN) // (15 if caption.isascii() else 27)
   lines = textwrap.wrap(caption, letters)
   footer = _CAPTION_LINE * len(lines) + 2 * _MARGIN if lines else 0
 
-  canvas = _Canvas(full_width, bottom + footer)
+  canvas = Canvas(full_width, bottom + footer + below, kind)
   canvas.axes.imshow(
     photo.resize((width, height)),
     extent=(0, width, height, 0),
@@ -224,7 +223,7 @@ def _select(objects: Entries, triples: Entries, grounding: Entries) -> _Shown:
 
 def _colours(objects: Entries) -> list[str]:
   """Gives each object a distinct colour. A "red car" gets red, if that is free."""
-  free = dict(_COLOURS)
+  free = dict(notebooks.COLOURS)
   named = []
   for item in objects:
     words = (*item["label"].split(), *item.get("attributes", ()))
@@ -233,16 +232,17 @@ def _colours(objects: Entries) -> list[str]:
   return [colour or next(rest) for colour in named]
 
 
-class _Canvas:
+class Canvas:
   """A Matplotlib figure whose coordinates are pixels from the top left."""
 
-  def __init__(self, width: int, height: int) -> None:
+  def __init__(self, width: int, height: int, kind: type[Figure] | None) -> None:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from matplotlib.font_manager import get_font_names
 
     inches = (width + 0.01) / 72, (height + 0.01) / 72
-    self.figure = Figure(inches, 72, facecolor="white", frameon=True)
+    self.height = height
+    self.figure = (kind or Figure)(inches, 72, facecolor="white", frameon=True)
     self.figure.set_layout_engine("none")
     self._raster = FigureCanvasAgg(self.figure)
     installed = set(get_font_names())

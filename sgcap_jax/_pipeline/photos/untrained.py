@@ -107,13 +107,13 @@ class UntrainedDescriber(Describer):
       requests, index = [Request(x) for x in photos], np.zeros(len(photos), int)
       return self._write(requests, None, self.seed, index)
 
-    return _StatedPerception(self._model.settings, write)
+    return _StatedPerception(self.model.settings, write)
 
   def _write(
     self, requests: Sequence[Request], count: int | None, seed: int, index: np.ndarray
   ) -> list[Written]:
     """Reuses the captions that the graphs were made of, for a plain request."""
-    first, is_sampled = requests[0], self._model.settings.decode.method == "sample"
+    first, is_sampled = requests[0], self.model.settings.decode.method == "sample"
     is_plain = not (count or is_sampled or first.is_edited) and first.focus is None
     earlier = [x.seen.written for x in requests if isinstance(x.seen, _Captioned)]
     if is_plain and len(earlier) == len(requests):

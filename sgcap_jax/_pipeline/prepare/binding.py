@@ -46,6 +46,7 @@ _NOT_STORED = (
 )
 _CAPTION_KEYS = (
   *("data.source", "data.scenes", "data.skip_bad", "data.tokenizer."),
+  *("data.file_column", "data.caption_column"),
   *("data.split_seed", "data.val_fraction", "data.test_fraction"),
 )
 # Fingerprint inputs with these names are hashes of derived values, not of files.

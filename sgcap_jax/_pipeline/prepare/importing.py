@@ -13,9 +13,9 @@ from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.workdir import RULES
 from sgcap_jax._runtime import hosts
 from sgcap_jax.data import _regions
-from sgcap_jax.data._captions import caption_files, captions, splits
+from sgcap_jax.data._captions import caption_files, captions, shard_sets, splits
 from sgcap_jax.data._captions.caption_files import CaptionFiles
-from sgcap_jax.data._captions.formats import triples
+from sgcap_jax.data._captions.formats import columns, triples
 from sgcap_jax.data._datasets import scenes, subsets
 from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import visual_genome
@@ -87,7 +87,8 @@ class _CaptionReader:
     data = self._sources.data
     named = Path(data.captions) if data.captions else None
     layout = "coco" if data.source == "scenes" else data.source
-    return caption_files.find(self.root, named, layout)
+    naming = columns.CAPTIONS.choosing(data.file_column, data.caption_column)
+    return caption_files.find(self.root, named, layout, naming)
 
   def _fingerprint(self) -> Fingerprint:
     data, photos = self._sources.data, self._photographs
@@ -136,6 +137,11 @@ class _CaptionReader:
     if any(file.photo or file.folders for file in files):
       places = [[file.split, file.photo, file.folders] for file in files]
       inputs["the files' places"] = digests.of_value(places)
+    if shards := [x.path for x in files if shard_sets.is_shard(x.path)]:
+      inner = [str(path).removeprefix(f"{self.root}/") for path in shards]
+      inputs["the files' paths"] = digests.of_value(inner)
+    if chosen := self.caption_files.naming.chosen:
+      inputs["the files' columns"] = digests.of_value(chosen)
     return inputs
 
   @functools.cached_property

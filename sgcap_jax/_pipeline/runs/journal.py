@@ -51,6 +51,7 @@ class Journal(logging.Handler):
     self._stem = workdir / _FOLDER / f"{_PREFIX}{now:%Y%m%d-%H%M%S-%f}"
     self._lines: list[str] = []
     self._saved: float | None = None
+    self._running: tuple[str, float] | None = None  # the timed part, and its start
     self._shown_from: int | None = None  # the lowest level passed to the root logger
     self._record: Start = {
       "started": now.isoformat(timespec="seconds"),
@@ -87,10 +88,16 @@ class Journal(logging.Handler):
 
   @contextlib.contextmanager
   def timing(self, part: str) -> Iterator[None]:
-    start = time.monotonic()
+    self._running = part, time.monotonic()
     try:
       yield
     finally:
+      self._count_seconds()
+      self._running = None
+
+  def _count_seconds(self) -> None:
+    if self._running:
+      part, start = self._running
       self._record["seconds"][part] = round(time.monotonic() - start, 1)
 
   def note_step(self) -> None:
@@ -105,6 +112,7 @@ class Journal(logging.Handler):
 
   def _save(self) -> None:
     self._saved = time.monotonic()
+    self._count_seconds()  # A killed run then keeps the time that it had taken.
     try:
       storage.write_json(self._stem.with_suffix(".json"), self._record)
       storage.write_text(self._stem.with_suffix(".log"), "".join(self._lines))

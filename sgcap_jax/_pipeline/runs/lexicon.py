@@ -14,6 +14,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import DataSettings, Sources
 from sgcap_jax._runtime import storage
 from sgcap_jax._text import word_vectors
+from sgcap_jax._text.spelling import Spelling
 from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._batches.batching import StoredExample
 from sgcap_jax.data._graphs import graphs as graph_ops
@@ -23,6 +24,7 @@ from sgcap_jax.metrics import DocumentFrequencies
 
 _log = logging.getLogger(__name__)
 FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
+_MOST_SPELLED = 100_000  # Case and punctuation are learned from so many captions.
 Splits = Mapping[str, Sequence[StoredExample]]
 
 
@@ -133,6 +135,18 @@ def frequencies(
     return DocumentFrequencies.of(encoded(examples, words))
   none = np.zeros(0, np.uint64), np.zeros(0, np.int32)
   return DocumentFrequencies(*none, images=np.array(2, np.int32))
+
+
+def spelling(
+  examples: Sequence[StoredExample], words: Vocabulary, parent: Spelling | None
+) -> Spelling:
+  """Learns how the images' captions are written. A `parent` run's names are kept."""
+  pairs = [x for e in examples for x in zip(e.captions, e.tokens, strict=True)]
+  sample = [(text, x.split()) for text, x in pairs[:: 1 + len(pairs) // _MOST_SPELLED]]
+  learned = Spelling.fit(sample, words.words)
+  if not parent:
+    return learned
+  return learned.with_forms_of(parent, {word for _, x in sample for word in x})
 
 
 def count_words(splits: Splits, data: DataSettings) -> Vocabulary:

@@ -28,6 +28,7 @@ from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints
+from sgcap_jax._text.spelling import Spelling
 from sgcap_jax.data._graphs.retrieval import GraphIndex
 from sgcap_jax.data._store import digests
 from sgcap_jax.data._store.digests import Fingerprint
@@ -43,6 +44,7 @@ CONFIG, DATA, TRAINED_ON = "config.json", "data.json", "trained_on.json"
 FREQUENCIES = "document_frequencies.safetensors"
 GRAPH_INDEX = "graph_index.safetensors"
 GROUNDER = "grounder.safetensors"
+SPELLING = "spelling.json"  # A pretrained captioner has none, nor has an older run.
 ANCESTORS = "ancestors.json"  # Only a fine-tuned run has it.
 MANIFEST = "export.json"  # Only an export has it.
 MODEL_FILES = (
@@ -50,6 +52,7 @@ MODEL_FILES = (
   GRAPH_INDEX,
   GROUNDER,
   FREQUENCIES,
+  SPELLING,
   TRAINED_ON,
   ANCESTORS,
 )
@@ -135,6 +138,7 @@ class CaptionerFiles(NamedTuple):
   frequencies: DocumentFrequencies | None
   graph_index: GraphIndex | None
   grounder: Grounder | None
+  spelling: Spelling | None
 
   def hashes(self) -> dict[str, str]:
     """Returns each file's checksum, by file name."""
@@ -146,6 +150,8 @@ class CaptionerFiles(NamedTuple):
       hashes[GRAPH_INDEX] = self.graph_index.checksum
     if self.grounder:
       hashes[GROUNDER] = self.grounder.checksum
+    if self.spelling:
+      hashes[SPELLING] = digests.of_value(vars(self.spelling))
     return hashes
 
   def save(self, workdir: "Workdir") -> None:
@@ -157,6 +163,8 @@ class CaptionerFiles(NamedTuple):
       storage.write_bytes(folder / GRAPH_INDEX, self.graph_index.to_bytes())
     if self.grounder:
       storage.write_bytes(folder / GROUNDER, self.grounder.to_bytes())
+    if self.spelling:
+      storage.write_json(folder / SPELLING, vars(self.spelling), indent=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -388,6 +396,15 @@ class Workdir:
     grounder = Grounder.read(file)
     self.check_contents({GROUNDER: grounder.checksum})
     return grounder
+
+  def spelling(self) -> Spelling | None:
+    """Loads the case and punctuation of the training captions, if the run kept them."""
+    seal = self.description().seal
+    if not seal or SPELLING not in seal.files:
+      return None
+    with storage.parsing_json(self.path / SPELLING) as tables:
+      self.check_contents({SPELLING: digests.of_value(tables)})
+      return Spelling(**tables)
 
   def has_frequencies(self) -> bool:
     return (self.path / FREQUENCIES).exists()

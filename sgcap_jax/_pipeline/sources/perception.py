@@ -195,10 +195,10 @@ class Perception:
     """Decodes and resizes a photograph exactly as data preparation does."""
     if isinstance(photo, Image.Image):
       image = photos.upright(photo, rules=self.decoding.rules)
-      return self._resized(photos.Photo(image, image.size))
-    return self.decoding.decode(photo, self._resized)
+      return self.resize(photos.Photo(image, image.size))
+    return self.decoding.decode(photo, self.resize)
 
-  def _resized(self, photo: photos.Photo) -> Resized:
+  def resize(self, photo: photos.Photo) -> Resized:
     return Resized(photo.size, {x: x.resize(photo.image) for x in self.steps})
 
   def extract(self, images: Sequence[Resized]) -> list[Perceived]:

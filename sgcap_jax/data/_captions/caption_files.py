@@ -15,10 +15,10 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions import caption_formats, split_lists
+from sgcap_jax.data._captions import caption_formats, shard_sets, split_lists
 from sgcap_jax.data._captions.formats import columns, table, text_lines
 from sgcap_jax.data._datasets import tfds_coco
-from sgcap_jax.data._io import listing, names, streams
+from sgcap_jax.data._io import fields, listing, names, streams
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ class CaptionFiles:
     named_lists: other split lists, recognised by file names such as `train.txt`.
     candidates: possible split lists, used only if their entries match the images.
     shards: the TFDS shard files, if the captions come from TFDS.
+    naming: how the columns of a table are recognised.
   """
 
   files: list[CaptionFile]
@@ -92,6 +93,7 @@ class CaptionFiles:
   named_lists: split_lists.Lists = dataclasses.field(default_factory=dict)
   candidates: Sequence[split_lists.Candidate] = ()
   shards: Sequence[Path] = ()
+  naming: columns.Naming = columns.CAPTIONS
 
   @property
   def captions(self) -> list[Path]:
@@ -111,7 +113,12 @@ class CaptionFiles:
     return [*self.captions, *self.shards, *lists]
 
 
-def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
+def find(
+  root: Path | None,
+  captions: Path | None,
+  source: str,
+  naming: columns.Naming = columns.CAPTIONS,
+) -> CaptionFiles:
   """Finds the caption and split files under `root`.
 
   If `captions` is given, that caption file is used instead of searching for one.
@@ -124,7 +131,7 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     raise UserError(f"data.captions is {captions}, which is not a file.")
   if not (folder := root or (captions and captions.parent)):
     raise nothing_found(root, source)
-  finder = _CaptionSearch(listing.Listing(folder), source)
+  finder = _CaptionSearch(listing.Listing(folder), source, naming)
   if not (files := finder.with_other_splits(captions) if captions else finder.best()):
     raise nothing_found(root, source)
   first, paths = files[0].path, [file.path for file in files]
@@ -152,6 +159,7 @@ def find(root: Path | None, captions: Path | None, source: str) -> CaptionFiles:
     karpathy_lists=dict(zip(karpathy, ("val", "test"), strict=False)),
     named_lists=named,
     candidates=lists.by_contents([*named, *karpathy, *foreign], depth),
+    naming=naming,
   )
 
 
@@ -186,17 +194,22 @@ def _all_or_none(root: Path | None, list_names: Sequence[str]) -> list[Path]:
 class _CaptionSearch:
   """Finds the caption files in one folder, with a method for each known layout."""
 
-  def __init__(self, files: listing.Listing, source: str) -> None:
+  def __init__(
+    self, files: listing.Listing, source: str, naming: columns.Naming
+  ) -> None:
     self.listing, self._root, self._split_of = files, files.root, files.split_of
-    self._source = source
+    self._source, self._naming = source, naming
+    self._probe = functools.partial(caption_formats.probe, naming=naming)
 
   def best(self) -> list[CaptionFile]:
     """Returns the caption files of the highest-priority folder layout that matches."""
     layouts = (
       self._near_root,
       lambda: self._describe(self._published),
-      lambda: self._one_set(_with_captions(self._below_root)),
+      lambda: self._one_set(self._with_captions(self._below_root)),
       self._beside_photographs,
+      lambda: self._describe(shard_sets.best(self.listing, self._naming)),
+      self._refuse_relations,
       lambda: self._one_set(self._doubtful),
       self._unreadable,
     )
@@ -204,10 +217,17 @@ class _CaptionSearch:
 
   def with_other_splits(self, path: Path) -> list[CaptionFile]:
     """Returns `path` and, if it is a training file, the matching val and test files."""
+    if shard_sets.is_shard(path):
+      return self._describe(shard_sets.containing(self.listing, path))
     is_cocos = self._source == "coco" and path.name in COCO_NAMES
     is_training = self._split_of(path) == "train" and not is_cocos
     siblings = self._siblings(path) if is_training else []
-    return self._describe([path, *filter(caption_formats.probe, siblings)])
+    return self._describe([path, *filter(self._probe, siblings)])
+
+  def _with_captions(self, paths: list[Path]) -> list[Path]:
+    """Keeps the files that hold captions, except model output like `results.json`."""
+    inputs = (path for path in paths if not listing.is_output(path))
+    return [x for x in inputs if caption_formats.holds_captions(x, self._naming)]
 
   def _near_root(self) -> list[CaptionFile]:
     """Finds caption files in the root or in a folder such as `annotations/`.
@@ -221,7 +241,7 @@ class _CaptionSearch:
     if self._published:
       tables = (*table.TEXT_SUFFIXES, *columns.WORKBOOKS)
       paths = [path for path in paths if path.suffix.lower() in tables]
-    readable = _with_captions(paths)
+    readable = self._with_captions(paths)
     called = list(filter(caption_formats.is_called_captions, paths))
     if called and readable and not set(called) & set(readable):
       raise UserError(
@@ -279,7 +299,14 @@ class _CaptionSearch:
   def _doubtful(self) -> list[Path]:
     """Files near the root that parse as captions, but may be predictions or labels."""
     near = (path for path in self._below_root if path in self._near)
-    return list(filter(caption_formats.probe, near))
+    return list(filter(self._probe, near))
+
+  def _refuse_relations(self) -> list[CaptionFile]:
+    """Raises for Open Images' relations, whose lists of labels look like captions."""
+    for path in (x for x in self._near if x.suffix == ".csv"):
+      if b"RelationshipLabel" in storage.read_range(path, 0, 256):
+        raise UserError(f"{path} has relations, not captions. {fields.OTHER_GRAPHS}")
+    return []
 
   def _unreadable(self) -> list[CaptionFile]:
     """Picks the likeliest caption file when none parses, to get a helpful error."""
@@ -288,6 +315,8 @@ class _CaptionSearch:
       x for x in self._near if x.suffix != ".txt" or "caption" in x.name.lower()
     ]
     tables = [path for path in likely if path.suffix != ".json"]
+    if tables:  # Of train.csv and val.csv, the first shows what is wrong with both.
+      tables = [files[0] for files in self._sets(tables)]
     return self._describe(self._only_one(called or tables or likely))
 
   @functools.cached_property
@@ -435,9 +464,3 @@ def _worth_opening(paths: Iterable[Path]) -> list[Path]:
   uncrowded = set(listing.without_crowds(files))
   kept = (x for x in files if x in uncrowded or names.parse_split_name(x.stem).split)
   return [path for path in kept if path.is_file()]
-
-
-def _with_captions(paths: list[Path]) -> list[Path]:
-  """Keeps the files that hold captions, except model output like `results.json`."""
-  inputs = (path for path in paths if not listing.is_output(path))
-  return list(filter(caption_formats.holds_captions, inputs))

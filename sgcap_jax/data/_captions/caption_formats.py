@@ -1,5 +1,6 @@
 """Lists the supported caption file formats, and detects which one a file uses."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,16 +9,22 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions.formats import coco, table, text_lines
-from sgcap_jax.data._captions.formats.columns import WORKBOOKS, CaptionSource
+from sgcap_jax.data._captions.formats import coco, packed, table, text_lines
+from sgcap_jax.data._captions.formats.columns import (
+  CAPTIONS,
+  WORKBOOKS,
+  CaptionSource,
+  Naming,
+)
 from sgcap_jax.data._datasets import tfds_coco
+from sgcap_jax.data._io import containers
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
 _LARGE_JSON_BYTES = 2**22  # `probe` reads only the start and end of a larger file.
 _END_BYTES = 2**16
 _CAPTION_KEY = re.compile(
-  rb'"(?:captions?|caption_str|sentences|report|text)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
+  rb'"(?:captions?|caption_str|sentences|report|text|conversations?|messages)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
   re.IGNORECASE,
 )
 
@@ -35,6 +42,10 @@ class Format(NamedTuple):
 FORMATS = {
   "sidecar": Format(lambda source: source.photo is not None, text_lines.read_sidecar),
   "workbook": Format(table.is_workbook, table.read_workbook, WORKBOOKS),
+  "Parquet": Format(
+    lambda source: containers.is_parquet(source.path), packed.read_parquet
+  ),
+  "tar": Format(lambda source: containers.is_tar(source.path), packed.read_tar),
   "TFDS": Format(lambda source: tfds_coco.is_info(source.path), coco.read_tfds),
   "Karpathy": Format(coco.is_karpathy, coco.read_karpathy, (".json",)),
   "COCO": Format(coco.is_annotations, coco.read_annotations, (".json",)),
@@ -49,7 +60,7 @@ def read(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   return FORMATS[_detect(source) or _nearest_format(source)].read(source, issues)
 
 
-def probe(path: Path) -> str | None:
+def probe(path: Path, naming: Naming = CAPTIONS) -> str | None:
   """Returns the name of a file's caption format, or None if it has none.
 
   A damaged table is reported as "table", so that its reader can explain the damage.
@@ -57,17 +68,21 @@ def probe(path: Path) -> str | None:
   suffix = path.suffix.lower()
   if suffix == ".json" and (length := path.stat().length) > _LARGE_JSON_BYTES:
     ends = (storage.read_range(path, at, _END_BYTES) for at in (0, length - _END_BYTES))
-    return "JSON" if _CAPTION_KEY.search(b"".join(ends)) else None
+    text, chosen = b"".join(ends), naming.caption_column
+    has_key = (
+      json.dumps(chosen).encode() in text if chosen else _CAPTION_KEY.search(text)
+    )
+    return "JSON" if has_key else None
   try:
-    return _detect(CaptionSource(path))
+    return _detect(CaptionSource(path, naming))
   except UserError:
     is_table = suffix in (*table.TEXT_SUFFIXES, ".xlsx") and suffix != ".txt"
     return "table" if is_table else None
 
 
-def holds_captions(path: Path) -> bool:
+def holds_captions(path: Path, naming: Naming = CAPTIONS) -> bool:
   """Tells whether a file surely holds captions, rather than, say, class names."""
-  kind = probe(path)
+  kind = probe(path, naming)
   if kind == "headerless" and not is_called_captions(path):
     return text_lines.starts_with_file_name(CaptionSource(path))
   return bool(kind)
@@ -87,5 +102,8 @@ def _nearest_format(source: CaptionSource) -> str:
     return "workbook"
   if source.json is None:
     return "table"
-  is_coco = isinstance(source.json, dict) and not table.json_has_rows(source)
+  keys = source.json if isinstance(source.json, dict) else ()
+  is_coco = ("images" in keys or "annotations" in keys) and not table.json_has_rows(
+    source
+  )
   return "COCO" if is_coco else "JSON rows"

@@ -15,10 +15,10 @@ from sgcap_jax._text import markers
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._captions import caption_formats, splits
 from sgcap_jax.data._captions.caption_files import CaptionFile, CaptionFiles
-from sgcap_jax.data._captions.formats import coco, columns, rows
+from sgcap_jax.data._captions.formats import coco, columns, packed, rows
 from sgcap_jax.data._captions.formats.columns import CaptionSource
 from sgcap_jax.data._captions.splits import Images
-from sgcap_jax.data._io import fields, limits, names
+from sgcap_jax.data._io import fields, limits, names, packed_photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage, Record
 
@@ -87,7 +87,12 @@ def read_images(path: Path, issues: DataIssues) -> Images:
 
 def read_files(files: CaptionFiles, issues: DataIssues) -> Images:
   """Reads every caption file, and returns one entry for each distinct image."""
-  parts = [(file, _read_file(file, files.root, issues)) for file in files.files]
+  parts = [(file, _read_file(file, files, issues)) for file in files.files]
+  kept = packed.merged(
+    _without_side_splits([x for _, part in parts for x in part], issues)
+  )
+  is_kept = set(map(id, kept))
+  parts = [(file, [x for x in part if id(x) in is_kept]) for file, part in parts]
   whole = [image for file, images in parts if not file.split for image in images]
   by_split = [images for file, images in parts if file.split]
   _make_ids_unique(by_split or [images for _, images in parts])
@@ -179,15 +184,30 @@ def _keep_captions(image: CaptionedImage, words: list[str], issues: DataIssues) 
     issues.note("images without a caption: left out", image.where)
 
 
-def _read_file(file: CaptionFile, root: Path | None, issues: DataIssues) -> Images:
+def _without_side_splits(images: Images, issues: DataIssues) -> Images:
+  """Drops the images of a split such as `qual_test`, if there is a plain `test`."""
+  plain = {x.split or x.file_split for x in images if not x.is_in_side_split}
+  kept = []
+  for image in images:
+    if image.is_in_side_split and image.split in plain:
+      issues.note(f"images of a further {image.split} split: left out", image.where)
+    else:
+      kept.append(image)
+  return kept
+
+
+def _read_file(file: CaptionFile, files: CaptionFiles, issues: DataIssues) -> Images:
   """Reads the images in a caption file, and makes their paths relative to `root`."""
-  images = caption_formats.read(CaptionSource(file.path, photo=file.photo), issues)
+  source, root = CaptionSource(file.path, files.naming, file.photo), files.root
+  images = caption_formats.read(source, issues)
   sample = [x.file_name for x in images[:20] if not names.coco_id(x.file_name)]
   places = itertools.product(file.folders, sample)
   folder = next((x for x, name in places if root and (root / x / name).is_file()), None)
   for image in images:
     image.file_split = file.split
-    if folder:
+    if packed_photos.digest_in(image.file_name):
+      image.file_name = image.file_name.removeprefix(f"{root}/")
+    elif folder:
       image.file_name = names.clean_path(f"{folder}/{image.file_name}")
   return images
 
@@ -200,9 +220,14 @@ def _make_ids_unique(files: list[Images]) -> None:
       uses[image.image_id].append((number, image.file_name))
   sides = (zip(*pairs, strict=True) for pairs in uses.values())
   if any(len(set(numbers)) > 1 and len(set(photos)) > 1 for numbers, photos in sides):
-    for image in (image for images in files for image in images):
-      image.image_id, image.has_own_id = names.id_of_photo(image.file_name), False
-      image.coco_id = names.coco_id(image.file_name)
+    everything = [image for images in files for image in images]
+    stems = collections.Counter(
+      map(names.id_of_photo, {x.file_name for x in everything})
+    )
+    for image in everything:
+      stem = names.id_of_photo(image.file_name)  # a.jpg and a.png keep their suffixes.
+      image.image_id = stem if stems[stem] == 1 else image.file_name
+      image.has_own_id, image.coco_id = False, names.coco_id(image.file_name)
 
 
 class References(dict[str, list[str]]):

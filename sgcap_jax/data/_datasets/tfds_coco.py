@@ -123,7 +123,9 @@ def images(info: Path) -> Iterator[IndexedImage]:
     if len(rows) != length:
       raise shard.damaged(f"it has {len(rows):,} records, and {INFO} says {length:,}")
     for number, (position, digest, coco_id, name, captions) in enumerate(rows):
-      photo = packed_photos.path_of(shard.path, shard.format, position, digest, name)
+      photo = shard.path / packed_photos.inner_path(
+        shard.format, [position], digest, name
+      )
       where = f"{shard.path}, record {number}"
       yield IndexedImage(coco_id, name, captions, split, photo, where)
 

@@ -14,7 +14,7 @@ from sgcap_jax.data._graphs import graph_files, graphs
 from sgcap_jax.data._graphs.formats import relation_datasets
 from sgcap_jax.data._graphs.formats.graph_format import GraphFiles
 from sgcap_jax.data._images import photo_files
-from sgcap_jax.data._io import names
+from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._io.listing import Place
 from sgcap_jax.data._records import SPLITS, AnnotatedImage, Annotations
@@ -31,7 +31,10 @@ def find(root: Path, key: str) -> GraphFiles:
   for kind in _FORMATS:
     if not place.is_file and (paths := kind.detect(place)):
       return kind.with_side_files(GraphFiles(kind.name, paths))
-  raise UserError(f"{key} is {root}, which is not a folder with one of:\n{CHOICES}")
+  raise UserError(
+    f"{key} is {root}, which is not a folder with one of:\n{CHOICES}\n"
+    + fields.OTHER_GRAPHS
+  )
 
 
 def read(files: GraphFiles, issues: DataIssues) -> Annotations:

@@ -11,7 +11,7 @@ from sgcap_jax.data._graphs.formats.graph_lines import GraphLines, TriplesTable
 from sgcap_jax.data._graphs.formats.predictions import SceneGraphBenchmark, Sgae
 from sgcap_jax.data._graphs.formats.relation_datasets import CocoRelations, Vrd
 from sgcap_jax.data._graphs.formats.visual_genome import VisualGenome
-from sgcap_jax.data._io import listing, streams
+from sgcap_jax.data._io import fields, listing, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import AnnotatedImage, Annotations
 
@@ -32,13 +32,15 @@ def find(path: Path, with_attributes: bool = False) -> GraphFiles:
     raise UserError(f"{path} is one of SGAE's files. Name the folder of its graphs.")
   detected = (GraphFiles(x.name, paths) for x in _ORDER if (paths := x.detect(place)))
   if (first := next(detected, None)) is None:
-    raise UserError(
-      f"{path} is in none of the formats of graphs in docs/features.md: its first "
-      f"entry has the keys {some(streams.first_keys(path)) or 'none'}."
+    keys = streams.first_keys(path) if place.suffix == ".json" else []
+    problem = (
+      f"{path} is in none of the formats of graphs in docs/features.md"
+      + (f": its first entry has the keys {some(keys)}." if keys else ".")
       if place.is_file
       else f"Found no scene graphs in {path}. Point graphs.files at their file or "
       "folder (docs/features.md lists the formats), or choose another graphs.source."
     )
+    raise UserError(f"{problem} {fields.OTHER_GRAPHS}")
   if not place.is_file and (others := list(detected)):
     raise UserError(
       f"{path} has several sets of graphs: "

@@ -24,6 +24,7 @@ from scipy.spatial import KDTree
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._images import photos
+from sgcap_jax.data._io import packed_photos
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def find(paths: Mapping[str, Path], data_dir: Path) -> list[list[str]]:
   for image_id, digest in zip(paths, hashes, strict=True):
     by_bytes[digest].append(image_id)
   files = {digest: paths[ids[0]] for digest, ids in sorted(by_bytes.items())}
-  keys = list(files)
+  keys = sorted(files, key=lambda digest: packed_photos.reading_order(files[digest]))
 
   def load(position: int) -> Picture:
     try:

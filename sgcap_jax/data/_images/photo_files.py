@@ -14,7 +14,7 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._datasets import tfds_coco
 from sgcap_jax.data._graphs.formats import visual_genome
 from sgcap_jax.data._images import photos
-from sgcap_jax.data._io import names
+from sgcap_jax.data._io import names, packed_photos
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
@@ -96,13 +96,16 @@ def search(
   """Looks for each image's photograph under `root`. `data_dir` caches files' hashes.
 
   Returns:
-    Two dicts by image id: the paths found, and an error message for each other image.
+    Two dicts by image id: the paths found, in the order that is fastest to read, and an
+    error message for each other image.
   """
   folders = sorted(usual_folders(root), key=lambda folder: folder != root)
   is_file = storage.file_finder()
   matches = {}
   for image_id, image in images.items():
-    if files := list(filter(is_file, (x / image["file_name"] for x in folders))):
+    if packed_photos.digest_in(image["file_name"]):
+      matches[image_id] = [root / image["file_name"]]
+    elif files := list(filter(is_file, (x / image["file_name"] for x in folders))):
       matches[image_id] = files
   paths = {image_id: files[0] for image_id, files in matches.items()}
   # If the caption file lists both a.jpg and images/a.jpg, they are separate images, so
@@ -125,7 +128,9 @@ def search(
       listed = some([f"{images[i]['file_name']} ({images[i]['split']})" for i in ids])
       why = f"{listed} are all the photograph {file}. List it under one name."
       problems |= dict.fromkeys(ids, why)
-  return {i: paths[i] for i in images if i not in problems}, problems
+  ids = [image_id for image_id in images if image_id not in problems]
+  ids.sort(key=lambda image_id: packed_photos.reading_order(paths[image_id]))
+  return {image_id: paths[image_id] for image_id in ids}, problems
 
 
 def _search_elsewhere(
@@ -163,6 +168,8 @@ def _search_elsewhere(
       problems[image_id] = f"{name} could be any of {some(alike)}. Give its folder too."
     elif path := next(iter(alike), genome_copies.get(image_id)):
       paths[image_id] = path
+    elif name.startswith(("http://", "https://")):
+      problems[image_id] = f"{name} is a web address. {names.DOWNLOAD_FIRST}"
     else:
       problems[image_id] = f"The photograph {name} is not under {root}."
   return paths, problems

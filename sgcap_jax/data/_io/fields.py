@@ -15,6 +15,10 @@ from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import Json
 
 T = TypeVar("T")
+OTHER_GRAPHS = (
+  "Scene graphs in a format that is not read, such as PSG's or Open Images', can be "
+  "written as our JSON Lines (docs/features.md), on which a parser can train."
+)
 _JSON_NAMES: dict[type, str] = {list: "a list", str: "text", dict: "an object"}
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _TRUE = ("true", "1", "1.0", "yes", "y", "t", "x")

@@ -8,6 +8,7 @@ _MOST = {
   "words in a caption": 4000,
   "captions of an image": 1000,
   "characters in a name": 1000,
+  "bytes in a packed photograph": 2**30,
   "boxes": 2000,
   "relations": 100_000,
   "numbers in a feature": 16_384,

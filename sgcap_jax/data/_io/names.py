@@ -23,6 +23,10 @@ RAW_SUFFIXES = {
   *(".orf", ".rw2", ".rwl", ".raw", ".pef", ".srw", ".x3f", ".3fr", ".fff", ".iiq"),
   *(".erf", ".kdc", ".dcr", ".mef", ".mos", ".mrw", ".gpr"),
 }
+DOWNLOAD_FIRST = (
+  "The photographs must be downloaded first, since sgcap_jax fetches none. img2dataset "
+  "does that, and its tars, Parquet files and folders are read as they are."
+)
 _TSV_NAME = re.compile(r"[^.].*\.tsv(\.\d+)?", re.IGNORECASE)
 _NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 _COCO_STEM = re.compile(r"(?:coco_\w+_)?([0-9]{12})", re.IGNORECASE)

@@ -110,7 +110,7 @@ def of_many(paths: Sequence[Path], cache_dir: Path) -> list[str]:
 def of_files(paths: Sequence[Path], cache_dir: Path | None) -> list[str]:
   """Returns each file's hash. Hashes of unchanged files are cached in `cache_dir`.
 
-  A photograph inside a TFDS shard is not read, since its path contains its hash.
+  A photograph inside a shard is not read, since its path contains its hash.
   """
   packed = list(map(packed_photos.digest_in, paths))
   names = [_full_name(x) for x, digest in zip(paths, packed, strict=True) if not digest]

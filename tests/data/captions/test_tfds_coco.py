@@ -154,7 +154,7 @@ def test_a_shard_is_read_through_again_only_if_it_was_written(
   write_shard(changed := folder / FIRST_SHARD.format(file_format), [10, 25])
   assert next(iter(records(folder))) == "10"
   assert read[5:] == [changed.name]
-  with pytest.raises(UserError, match="it has changed since it was indexed"):
+  with pytest.raises(UserError, match="has changed since it was indexed"):
     photos.load(paths["9"])
 
 

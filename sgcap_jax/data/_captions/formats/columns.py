@@ -4,38 +4,60 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from etils.epath import Path
 
-from sgcap_jax._errors import UserError
+from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._io import streams
+from sgcap_jax.data._io import containers, fields, streams
 
-JSON_LINES = (".jsonl", ".ndjson")
+JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
 JSON_SUFFIXES = (".json", *JSON_LINES)
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 Roles = dict[str, list[int]]  # column indices by role, such as {"caption": [1, 2]}
 NEEDED = {"file_name", "caption"}
 _PHOTO = "(?:image|img|photo|photograph|picture)"
 _MAY_REPEAT = ("caption", "triples")
+_ADVICE = (
+  " To choose the columns, give --config.data.file_column=NAME and "
+  "--config.data.caption_column=NAME."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Naming:
   """Patterns for the column names of each role, such as `caption` or `split`.
 
-  A role's patterns are tried in order, and the first to match any column is used.
+  A role's patterns are tried in order, and the first to match any column is used. The
+  user may name the `file_column` or the `caption_column` instead.
   """
 
   patterns: Mapping[str, tuple[str, ...]]
+  file_column: str | None = None
+  caption_column: str | None = None
 
-  @functools.lru_cache(256)  # noqa: B019 (Every `Naming` is a constant.)
+  def choosing(self, file_column: str | None, caption_column: str | None) -> "Naming":
+    return Naming(self.patterns, file_column or None, caption_column or None)
+
+  @property
+  def chosen(self) -> dict[str, str]:
+    """The names that the user gave, by role."""
+    by_role = {"file_name": self.file_column, "caption": self.caption_column}
+    return {role: name for role, name in by_role.items() if name}
+
+  @functools.lru_cache(256)  # noqa: B019 (There are few `Naming`s, and they are small.)
   def roles(self, header: tuple[str, ...]) -> Roles:
     plain = [re.sub(r"\([^()]*\)|[\W_]", "", name[:100].lower()) for name in header]
     roles = {}
+    for role, name in self.chosen.items():
+      if positions := _positions_of(name, header):
+        roles[role] = positions
+        plain = ["" if i in positions else x for i, x in enumerate(plain)]
     for role, patterns in self.patterns.items():
-      for pattern in patterns:
+      if role == "caption" and "filepath" in plain:
+        patterns = (*patterns, "title")  # OpenCLIP's tables have those two columns.
+      for pattern in () if role in self.chosen else patterns:
         if positions := [i for i, x in enumerate(plain) if re.fullmatch(pattern, x)]:
           roles[role] = positions
           break
@@ -46,18 +68,43 @@ class Naming:
   def fits(self, header: tuple[str, ...]) -> bool:
     return self.roles(header).keys() >= NEEDED
 
-  def check_distinct(self, header: tuple[str, ...], where: str) -> None:
+  def lacks(self, role: str, header: Sequence[str], where: str) -> UserError:
+    """Makes the error for a row or a table that has no column for `role`."""
+    problem = f"{where} has no {self.chosen.get(role, role)!r}"
+    is_graph = role == "caption" and "triples" in self.roles(tuple(header))
+    advice = f" {fields.OTHER_GRAPHS}" if is_graph else self.advice
+    keys = some([*map(fields.shown, header)], 30)
+    return UserError(f"{problem}; its keys are [{keys}].{advice}")
+
+  @property
+  def advice(self) -> str:
+    """A sentence on how to choose columns, which only data to train on allow."""
+    return _ADVICE if self.patterns is CAPTIONS.patterns else ""
+
+  def check_distinct(
+    self, header: tuple[str, ...], where: str, exempt: Sequence[str] = ()
+  ) -> None:
     """Raises if two columns compete for one role, as `text` and `comment` would."""
     for role, positions in self.roles(header).items():
       titles = [header[i].strip() for i in positions]
       if role == "file_name" and sorted("path" in x.lower() for x in titles) == [0, 1]:
         continue  # A path column and a name column are compared row by row instead.
       kinds = {re.sub(r"[\W\d_]|s\b", "", name.lower()) for name in titles}
-      if role != "flag" and len(kinds if role in _MAY_REPEAT else titles) > 1:
+      if (
+        role not in ("flag", *exempt)
+        and len(kinds if role in _MAY_REPEAT else titles) > 1
+      ):
         raise UserError(
           f"{where}: the columns {' and '.join(map(repr, titles))} could each be the "
-          f"{role}. Keep one, and rename the other."
+          f"{role}. Keep one, and rename the other.{self.advice * (role in NEEDED)}"
         )
+
+
+def _positions_of(name: str, header: tuple[str, ...]) -> list[int]:
+  """Finds the columns called `name`. Letter case counts only if it tells them apart."""
+  exact = [i for i, x in enumerate(header) if x.strip() == name.strip()]
+  folded = name.strip().casefold()
+  return exact or [i for i, x in enumerate(header) if x.strip().casefold() == folded]
 
 
 _REFERENCE = r"(?:reference|ref|groundtruth|gt|gold|target)(?:caption|text)?s?\d*"
@@ -124,7 +171,8 @@ class CaptionSource:
 
   @property
   def is_text(self) -> bool:
-    return self.suffix not in (*JSON_SUFFIXES, *WORKBOOKS)
+    is_container = containers.is_parquet(self.path) or containers.is_tar(self.path)
+    return not (is_container or self.suffix in (*JSON_SUFFIXES, *WORKBOOKS))
 
   @functools.cached_property
   def top_lines(self) -> list[str]:

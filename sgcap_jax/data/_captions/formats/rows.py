@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sgcap_jax._errors import UserError
-from sgcap_jax.data._captions.formats import columns, triples
+from sgcap_jax.data._captions.formats import columns, conversations, triples
 from sgcap_jax.data._io import fields, names
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import SPLITS, CaptionedImage, Json
@@ -18,6 +18,7 @@ Cells = dict[str, list[Json]]  # a row's values by column role, such as "caption
 Row = tuple[str, Cells]  # a row's location for error messages, and its cells
 FAILED = "results that are an error and no caption: left out"
 FLAGGED = "captions flagged as precanned or rejected: left out"
+NO_PHOTOGRAPH = "rows without a photograph: left out"
 _PYTHON_LITERAL = re.compile(
   r"""\[\s*(?:[\[({'"].*[\])}'"]\s*)?\]|\{['"]\w+['"]:.*\}""", re.DOTALL
 )
@@ -40,14 +41,39 @@ def from_objects(
   records: Iterable[tuple[str, object]], naming: columns.Naming, issues: DataIssues
 ) -> Iterator[Row]:
   """Turns (location, JSON object) pairs into rows keyed by role, like "caption"."""
-  roles: dict[tuple[str, ...], columns.Roles] = {}
+  objects = Objects(naming, issues)
   for where, record in records:
-    with issues.record():
-      record = fields.as_object(record, where)
-      keys, cells = tuple(record), list(record.values())
-      if keys not in roles:
-        roles[keys] = _checked_roles(keys, where, naming, issues)
-      yield where, {role: [cells[i] for i in at] for role, at in roles[keys].items()}
+    if cells := objects.cells(record, where):
+      yield where, cells
+
+
+class Objects:
+  """Sorts the values of JSON objects by role. Each set of keys is checked only once."""
+
+  def __init__(self, naming: columns.Naming, issues: DataIssues) -> None:
+    self.naming, self._issues = naming, issues
+    self._roles: dict[tuple[tuple[str, ...], bool], columns.Roles] = {}
+
+  def cells(self, record: object, where: str, is_packed: bool = False) -> Cells | None:
+    """Returns a record's values by role, or None if it is left out.
+
+    With `is_packed`, the record has its photograph beside it, and need not name a file.
+    """
+    with self._issues.record():
+      row = conversations.as_row(fields.as_object(record, where), self.naming)
+      keys, values = tuple(row), list(row.values())
+      if not (roles := self._roles.get((keys, is_packed))):
+        roles = _checked_roles(keys, where, self.naming, self._issues, is_packed)
+        self._roles[keys, is_packed] = roles
+      cells = {role: [values[i] for i in at] for role, at in roles.items()}
+      if (
+        row is record
+        or is_packed
+        or any(x not in (None, "", []) for x in cells["file_name"])
+      ):
+        return cells
+      self._issues.note(NO_PHOTOGRAPH, where)  # Conversations may be of text alone.
+    return None
 
 
 def read(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
@@ -99,15 +125,18 @@ def gather(rows: Iterable[Row], issues: DataIssues) -> list[CaptionedImage]:
 
 
 def _checked_roles(
-  header: tuple[str, ...], where: str, naming: columns.Naming, issues: DataIssues
+  header: tuple[str, ...],
+  where: str,
+  naming: columns.Naming,
+  issues: DataIssues,
+  is_packed: bool = False,
 ) -> columns.Roles:
   """Maps roles like "caption" to column indices. Raises if a needed one is absent."""
   roles = naming.roles(header)
   needed = columns.NEEDED - ({"caption"} if "error" in roles else set())
-  if missing := needed - roles.keys():
-    keys = fields.shown(list(header))
-    raise UserError(f"{where} has no {min(missing)!r}; its keys are {keys}.")
-  naming.check_distinct(header, where)
+  if missing := needed - roles.keys() - ({"file_name"} if is_packed else set()):
+    raise naming.lacks(min(missing), header, where)
+  naming.check_distinct(header, where, ("file_name",) if is_packed else ())
   used = {i for positions in roles.values() for i in positions}
   for i, name in enumerate(header):
     if name and i not in used:
@@ -151,6 +180,8 @@ def _parse_row(cells: Cells, where: str, issues: DataIssues) -> CaptionedImage:
     image.captions = []
   for value in filled.get("triples", ()):
     image.triples += triples.parse(value, where)
+  if side_splits := [*filter(None, map(_side_split, filled.get("split", ())))]:
+    filled["split"], image.is_in_side_split = [*side_splits], True
   image.split = _split(filled, where)
   if "group" in first:
     image.group = " ".join(fields.identifier(first, "group", where).casefold().split())
@@ -218,6 +249,15 @@ def _file_name(values: list[Json], where: str, issues: DataIssues) -> str:
   if names.has_suffix(other) or "/" in name or not names.has_suffix(name):
     raise UserError(f"{where} names both {other} and {name}. Keep one of the columns.")
   return posixpath.join(other, name)
+
+
+def _side_split(value: Json) -> str | None:
+  """Returns the split in a held-out name with a qualifier, such as `qual_test`."""
+  name = names.parse_split_name(value[:100] if isinstance(value, str) else "")
+  is_denied = not name.subject.isdisjoint(("no", "not", "non"))
+  return (
+    name.split if name.subject and name.split != "train" and not is_denied else None
+  )
 
 
 def _split(filled: Cells, where: str) -> str | None:

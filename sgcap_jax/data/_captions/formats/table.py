@@ -12,7 +12,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax._runtime import storage
-from sgcap_jax.data._captions.formats import columns, rows
+from sgcap_jax.data._captions.formats import columns, conversations, rows
 from sgcap_jax.data._captions.formats.columns import CaptionSource, Naming
 from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
@@ -87,12 +87,23 @@ def _find_header(path: Path, naming: Naming) -> _Header:
     if header and header.line < number and line.strip(",;|\t \r\n"):
       break
   if not header:
-    first = next((line.strip() for line in top if line.strip()), "")
-    raise UserError(
-      f"{path} has no header with the columns file_name and caption. Add one, or "
-      f"rename them. The file begins: {fields.shown(first)}."
-    )
+    raise _no_header(path, next(filter(None, map(str.strip, top)), ""), naming)
   return header
+
+
+def _no_header(path: Path, first: str, naming: Naming) -> UserError:
+  """Makes the error for a table without the needed columns, given its first line."""
+  if re.search(r"(?:^|[,;\t|])[ \"]*https?://", first):
+    return UserError(f"{path} has a column of web addresses. {names.DOWNLOAD_FIRST}")
+  cells = max(
+    (next(csv.reader([first[:10_000]], delimiter=x), []) for x in ",;\t|"), key=len
+  )
+  needed = [naming.chosen.get(role, role) for role in ("file_name", "caption")]
+  return UserError(
+    f"{path} has no header with the columns {' and '.join(needed)}. Add one, or rename "
+    f"them. Its first line has: {some([*map(fields.shown, cells)], 30) or 'nothing'}."
+    f"{naming.advice}"
+  )
 
 
 def _delimited_rows(
@@ -244,6 +255,7 @@ def _json_sections(source: CaptionSource) -> dict[str, object]:
   sections = {}
   for key, value in source.json.items() if isinstance(source.json, dict) else ():
     top = value[:_TOP_ROWS] if isinstance(value, list) else []
+    top = [conversations.as_row(x, source.naming) for x in top]
     has_rows = any(isinstance(x, dict) and source.naming.fits(tuple(x)) for x in top)
     is_split = isinstance(value, dict) and names.split_of_word(key)
     if has_rows or (is_split and _is_json_table(value, source.naming)):
@@ -256,6 +268,7 @@ def _is_json_table(content: object, naming: Naming) -> bool:
   if not isinstance(content, list | dict) or not content:
     return False
   for _, row in itertools.islice(_json_objects(content, ""), _TOP_ROWS):
+    row = conversations.as_row(row, naming)
     if isinstance(row, dict) and naming.fits(keys := tuple(row)):
       texts = list(rows.texts_in(row[keys[naming.roles(keys)["caption"][0]]]))
       if texts and all(isinstance(text, str) for text in texts):
@@ -296,9 +309,11 @@ def is_workbook(source: CaptionSource) -> bool:
 def read_workbook(source: CaptionSource, issues: DataIssues) -> list[CaptionedImage]:
   """Reads a workbook with one sheet of captions, or with a sheet for each split."""
   if not (sheets := _caption_sheets(source)):
+    tops = [x for top in cells_by_sheet(source.path, 1).values() if top for x in top[0]]
     raise UserError(
       f"No sheet of {source.path} has a header with the columns file_name and caption. "
-      "Add one, or rename them."
+      f"Add one, or rename them. They begin: {fields.shown(tops)}."
+      + source.naming.advice
     )
   parts = {}
   for title, (start, lines) in sheets.items():

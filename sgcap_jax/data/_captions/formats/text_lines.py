@@ -19,7 +19,7 @@ from sgcap_jax.data._io import fields, names, streams
 from sgcap_jax.data._io.issues import DataIssues
 from sgcap_jax.data._records import CaptionedImage
 
-_SIDECAR_SUFFIXES = (".txt", ".caption")
+SIDECAR_SUFFIXES = (".txt", ".caption")
 _TOKEN = re.compile(
   r"([^#\t]+\.[^#\t.]+|[^#\s,;|]+)(?:#\w+)?#\d+(?:\s(.*))?", re.DOTALL
 )
@@ -36,7 +36,7 @@ def match_sidecars(files: list[str]) -> dict[str, str]:
   sidecars = {}
   for file in files:
     name, suffix = posixpath.splitext(file)
-    is_text = suffix.lower() in _SIDECAR_SUFFIXES
+    is_text = suffix.lower() in SIDECAR_SUFFIXES
     if is_text and (photos := by_stem[names.stem(name).casefold()]):
       sidecars[file] = name if name in photos else _nearest_photo(file, photos)
   return sidecars
@@ -145,9 +145,13 @@ def _separator(source: CaptionSource) -> str | None:
     has_suffixes = any(names.has_suffix(cells[0]) for cells in lines)
     named = [x for x in lines if len(x) > 1 and _is_name(x[0], mark, has_suffixes)]
     if named and named[0] is lines[0] and 2 * len(named) > len(lines):
-      pairs = sum(len(cells) == 2 and bool(_LETTER.search(cells[1])) for cells in named)
+      pairs = sum(len(cells) == 2 and _may_be_caption(cells[1]) for cells in named)
       return mark if 2 * pairs >= len(named) else None
   return None
+
+
+def _may_be_caption(cell: str) -> bool:
+  return bool(_LETTER.search(cell)) and not re.fullmatch(r"https?://\S+", cell)
 
 
 def _is_name(cell: str, mark: str, has_suffixes: bool) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax.data._captions import captions
+from sgcap_jax.data._captions import caption_formats, captions
 from sgcap_jax.data._captions.formats import coco, columns, table, triples
 from sgcap_jax.data._graphs.formats.graph_format import GraphFormat
 from sgcap_jax.data._io import boxes, fields, names, streams
@@ -125,6 +125,11 @@ class TriplesTable(GraphFormat):
   def images(self) -> Iterator[AnnotatedImage]:
     rows_by_image = collections.defaultdict(list)
     for path in self.files.graphs:
+      if not caption_formats.probe(path):
+        raise UserError(
+          f"{path} is no table with the columns file_name, caption and triples. "
+          + fields.OTHER_GRAPHS
+        )
       # Problems in this file are not logged here, since the caption reader logs them.
       for row in captions.read_images(path, DataIssues(self.issues.skips)):
         rows_by_image[row.image_id, row.file_name].append(row)

@@ -1,0 +1,70 @@
+"""Finds the Parquet files or tars that together make one data set."""
+
+import collections
+import logging
+import re
+from collections.abc import Hashable
+
+from etils.epath import Path
+
+from sgcap_jax._errors import UserError, some
+from sgcap_jax.data._captions.formats import packed
+from sgcap_jax.data._captions.formats.columns import CaptionSource, Naming
+from sgcap_jax.data._io import containers, listing, names
+
+_log = logging.getLogger(__name__)
+# Hugging Face names a shard like train-00000-of-00002, perhaps with a hash after it.
+_COUNT = re.compile(r"(\d+)-of-(\d+)(?:-[0-9a-f]{8,})?")
+
+
+def is_shard(path: Path) -> bool:
+  return containers.is_parquet(path) or containers.is_tar(path)
+
+
+def best(files: listing.Listing, naming: Naming) -> list[Path]:
+  """Returns the shards with photographs and captions, or else a table in Parquet.
+
+  A table beside tars, which img2dataset writes, lists failed downloads too.
+  """
+  sets = list(_sets(files).values())
+  with_photos = [x for x in sets if packed.has_photos(CaptionSource(x[0], naming))]
+  tables = [
+    x for x in sets if containers.is_parquet(x[0]) and not listing.is_output(x[0])
+  ]
+  if len(rivals := with_photos or tables) > 1:
+    raise UserError(
+      f"The captions in {files.root} could be in any of "
+      f"{some([x[0] for x in rivals])}, each with the shards that are named like it. "
+      "Name one with --config.data.captions=FILE."
+    )
+  return _whole(rivals[0]) if rivals else []
+
+
+def containing(files: listing.Listing, path: Path) -> list[Path]:
+  """Returns `path`, and the shards whose names differ only in number and split."""
+  alike = next((x for x in _sets(files).values() if path in x), [])
+  if files.split_of(path) not in (None, "train"):  # A held-out file brings no others.
+    alike = [x for x in alike if files.split_of(x) == files.split_of(path)]
+  return [path, *(other for other in alike if other != path)]
+
+
+def _sets(files: listing.Listing) -> dict[Hashable, list[Path]]:
+  sets = collections.defaultdict(list)
+  for name in files.walk(files.root, listing.DEEPEST):
+    if name.lower().endswith((*containers.PARQUET_SUFFIXES, *containers.TAR_SUFFIXES)):
+      parts = (names.parse_split_name(x).rest for x in _COUNT.sub("", name).split("/"))
+      words = (word for part in parts for word in part if not word.isdecimal())
+      sets[tuple(words)].append(files.root / name)
+  return sets
+
+
+def _whole(shards: list[Path]) -> list[Path]:
+  """Returns `shards`, and warns if their names show that others are missing."""
+  present: collections.Counter[tuple[Path, str, int]] = collections.Counter()
+  for path in shards:
+    if match := _COUNT.search(path.name):
+      present[path.parent, path.name[: match.start()], int(match[2])] += 1
+  for (folder, start, total), count in present.items():
+    if count < total:
+      _log.warning("%s has only %d of the %d shards %s*.", folder, count, total, start)
+  return shards
