@@ -1,6 +1,7 @@
 """Times `sgcap prepare` on generated files of real sizes, and its peak memory.
 
   python tools/benchmark_import.py FOLDER [--tsv_gb=5] [--graph_images=108077]
+    [--packed_photos=10000]
 
 Each is also run at a tenth, and with three images, which shows the cost of starting.
 FOLDER needs twice the TSV's size free, and is left as it was.
@@ -8,23 +9,34 @@ FOLDER needs twice the TSV's size free, and is left as it was.
 
 import argparse
 import base64
+import concurrent.futures
+import io
 import json
 import os
 import random
 import shlex
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet
+from PIL import Image
 
 _ROW_BYTES = 394_000  # 36 boxes of 2,048 features, in base64
 _OBJECTS, _RELATIONS = 23.3, 21.4  # of a mean image in Visual Genome 1.4
 _SIZE = {"width": 640, "height": 480}
+_TINY_GRID = {
+  "regions.source": "grid",
+  "regions.backbone": "tiny",
+  "regions.image_size": 32,
+}
+Settings = dict[str, object]
 
 
 def write_list(path: Path, entries: Iterable[Any]) -> None:
@@ -42,7 +54,8 @@ def write_captions(root: Path, count: int) -> None:
   (root / "captions_train2014.json").write_text(content)
 
 
-def write_tsv(root: Path, count: int) -> str:
+def write_tsv(root: Path, count: int) -> Settings:
+  write_captions(root, count)
   rng = np.random.default_rng(0)
   boxes = np.sort(480 * rng.random((36, 4), "f4"))
   with (root / "features.tsv").open("wb") as file:
@@ -50,10 +63,10 @@ def write_tsv(root: Path, count: int) -> str:
       features = rng.standard_normal((36, 2048), "f4").clip(0)
       corners, values = (base64.b64encode(x.tobytes()) for x in (boxes, features))
       file.write(b"%d\t640\t480\t36\t%b\t%b\r\n" % (image_id, corners, values))
-  return "regions"
+  return {"regions.source": "files"}
 
 
-def write_genome(root: Path, count: int) -> str:
+def write_genome(root: Path, count: int) -> Settings:
   def objects(image_id: int) -> list[dict[str, Any]]:
     rng = random.Random(image_id)
     return [
@@ -72,12 +85,47 @@ def write_genome(root: Path, count: int) -> str:
       for i in range(int(_RELATIONS + rng.random()))
     ]
 
+  write_captions(root, count)
   ids = range(count)
   write_list(root / "image_data.json", (dict(id=i, coco_id=i, **_SIZE) for i in ids))
   for part in (objects, relationships):
     name = part.__name__
     write_list(root / f"{name}.json", ({"image_id": i, name: part(i)} for i in ids))
-  return "graphs"
+  return {"graphs.source": "files"}
+
+
+def photographs(count: int) -> Iterator[tuple[str, bytes]]:
+  """Yields different JPEGs of about 50 kB, with names in no order."""
+  rng = np.random.default_rng(0)
+  grain = rng.integers(0, 64, (320, 320, 3), np.uint8)
+  for number in rng.permutation(count):
+    blobs = Image.fromarray(rng.integers(0, 192, (8, 8, 3), np.uint8)).resize(
+      (320, 320)
+    )
+    Image.fromarray(np.asarray(blobs) + grain).save(
+      file := io.BytesIO(), "JPEG", quality=90
+    )
+    yield f"photo{number}", file.getvalue()
+
+
+def write_parquet(root: Path, count: int) -> Settings:
+  """Writes one file with one row group, which is the hardest to read a part of."""
+  rows = [
+    {"image": {"bytes": content, "path": f"{name}.jpg"}, "text": "A man on a horse."}
+    for name, content in photographs(count)
+  ]
+  pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), root / "all.parquet")
+  return {**_TINY_GRID}
+
+
+def write_tar(root: Path, count: int) -> Settings:
+  with tarfile.open(root / "00000.tar", "w") as tar:
+    for name, photo in photographs(count):
+      for suffix, content in (("jpg", photo), ("txt", b"A man on a horse.")):
+        member = tarfile.TarInfo(f"{name}.{suffix}")
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+  return {**_TINY_GRID}
 
 
 def run_sgcap(flags: list[str], settings: dict[str, Any]) -> tuple[float, float]:
@@ -95,21 +143,19 @@ def run_sgcap(flags: list[str], settings: dict[str, Any]) -> tuple[float, float]
   return time.perf_counter() - began, peak
 
 
-def measure(folder: Path, write: Callable[[Path, int], str], count: int) -> None:
+def measure(folder: Path, write: Callable[[Path, int], Settings], count: int) -> None:
   with tempfile.TemporaryDirectory(dir=folder) as name:
-    write_captions(root := Path(name), count)
-    kind = write(root, count)
+    # A child's peak memory starts from its parent's, so another process writes.
+    with concurrent.futures.ProcessPoolExecutor(1) as writer:
+      own = writer.submit(write, root := Path(name), count).result()
     megabytes = sum(path.stat().st_size for path in root.iterdir()) / 1e6
     os.sync()
-    settings = {"regions.source": "none", "graphs.source": "none"}
-    settings |= {
-      f"{kind}.source": "files",
-      "data.root": name,
-      "data.dir": f"{name}/out",
-    }
+    settings = {"regions.source": "none", "graphs.source": "none", **own}
+    settings |= {"data.root": name, "data.dir": f"{name}/out"}
     seconds, peak = run_sgcap(["prepare"], settings)
   print(
-    f"{kind}: {count:,} images, {megabytes:,.0f} MB in {seconds:.1f} s "
+    f"{write.__name__.removeprefix('write_')}: {count:,} images, "
+    f"{megabytes:,.0f} MB in {seconds:.1f} s "
     f"({megabytes / seconds:.0f} MB/s), at most {peak:,.0f} MB of memory",
     flush=True,
   )
@@ -122,9 +168,12 @@ def main() -> None:
   parser.add_argument("folder", type=Path)
   parser.add_argument("--tsv_gb", type=float, default=5, help="0 leaves it out")
   parser.add_argument("--graph_images", type=int, default=108_077, help="the same")
+  parser.add_argument("--packed_photos", type=int, default=10_000, help="the same")
   arguments = parser.parse_args()
   rows = round(arguments.tsv_gb * 1e9 / _ROW_BYTES)
-  for write, count in ((write_tsv, rows), (write_genome, arguments.graph_images)):
+  counts = {write_tsv: rows, write_genome: arguments.graph_images}
+  counts |= dict.fromkeys((write_parquet, write_tar), arguments.packed_photos)
+  for write, count in counts.items():
     for part in (3, max(3, count // 10), count) if count else ():
       measure(arguments.folder.resolve(), write, part)
 

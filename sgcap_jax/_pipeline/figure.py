@@ -20,7 +20,7 @@ _WIDTH, _MARGIN, _GUTTER, _LINE = 1280, 16, 240, 24  # All sizes are in pixels.
 _TILE, _GAP, _WORDS_IN_A_ROW = 120, 8, 8
 _MOST_WORDS, _MOST_ITEMS, _MOST_REFERENCE_LINES = 48, 6, 24
 _REFERENCE_LETTERS = 100
-_DIM, _GREY, _GREEN = 0.2, "#6c757d", "#2b8a3e"
+_DIM, _GREY, _GREEN = 0.3, "#6c757d", "#2b8a3e"
 _NO_PHOTO = Image.new("RGB", (640, 480), "#ced4da")
 
 
@@ -50,7 +50,7 @@ def show(evaluation: Evaluation, split: str, row: int, caption: str) -> Figure:
   tile = photo.copy()
   tile.thumbnail((2 * _TILE, 2 * _TILE))
   tile_height = tile.height * _TILE / max(tile.size) if seen["regions"] else 0
-  block = round(_LINE * (len(names) + 1.75) + tile_height)
+  block = round(_LINE * (len(names) + 2) + tile_height)
   shown = words[:_MOST_WORDS] if names or seen["regions"] else []
   below = _LINE * (len(references) + 2) + block * math.ceil(
     len(shown) / _WORDS_IN_A_ROW
@@ -104,18 +104,13 @@ def _graph_attention(seen: Record) -> tuple[list[str], np.ndarray]:
 
 
 def _lit(tile: Image.Image, regions: list[Record], weights: list[float]) -> np.ndarray:
-  """Dims a photograph, except in the regions that have more than an even share.
-
-  The scale is the report's: log(N * weight) / log N among N regions.
-  """
-  count, light = len(regions), np.zeros(tile.size[::-1])
-  strengths = np.log(np.maximum(count * np.array(weights), 1)) / np.log(max(count, 2))
-  for region, strength in zip(regions, strengths if count > 1 else [1], strict=True):
-    left, top, right, bottom = np.round(region["box"] * np.tile(tile.size, 2)).astype(
-      int
-    )
-    light[top:bottom, left:right] = light[top:bottom, left:right].clip(strength)
-  light = _DIM + (1 - _DIM) * np.sqrt(light)
+  """Dims each region of a photograph by its weight, relative to the greatest."""
+  light, strengths = np.zeros(tile.size[::-1]), np.divide(weights, max(*weights, 1e-9))
+  for region, strength in zip(regions, strengths, strict=True):
+    corners = np.round(region["box"] * np.tile(tile.size, 2)).astype(int)
+    inside = light[corners[1] : corners[3], corners[0] : corners[2]]
+    np.maximum(inside, strength, out=inside)
+  light = _DIM + (1 - _DIM) * light
   return (np.asarray(tile) * light[..., None]).astype(np.uint8)
 
 

@@ -77,11 +77,15 @@ def ground(
     synonyms: for a noun, the other labels that it can name, best first.
   """
   pairs: list[tuple[str, int]] = []
+  # A label may hold an attribute, as "red circle" does.
+  described = [
+    {*x, *label.split()} for label, x in zip(labels, attributes, strict=True)
+  ]
   for phrase in noun_phrases(caption):
     taken = {position for _, position in pairs}
     ranks = [_rank(english.as_label(phrase.noun), x, synonyms) for x in labels]
     named = [
-      (i in taken, rank, set(phrase.attributes).isdisjoint(attributes[i]), i)
+      (i in taken, rank, set(phrase.attributes).isdisjoint(described[i]), i)
       for i, rank in enumerate(ranks)
       if rank == 0 or (rank is not None and i not in taken)
     ]

@@ -20,6 +20,7 @@ _PAUSES = ",;:\u2013\u2014\u3001\uff0c\uff1b\uff1a\u060c\u061b-"
 _NOT_A_MARK = re.compile(f"[^ {_STOPS}{_PAUSES}]")
 _FEWEST_FOR_A_MARK = 3  # One word implies a mark only if it was seen with so many.
 _USUAL_SHARE = 0.1  # A pair seen once counts if its form has this share of the word's.
+_BY_CHANCE = 0.001  # An erratic word's pair counts if its votes are this unlikely.
 _FEWEST_IN_A_TITLE = 3
 _Votes = Mapping[str, collections.Counter[str]]
 
@@ -181,11 +182,20 @@ def _fit_forms(sentences: list[list[_Piece]]) -> list[dict[str, str]]:
   befores = _tally((f"{word} {then}", form) for _, word, then, form in varied if then)
   afters = _tally((f"{last} {word}", form) for last, word, _, form in varied if last)
   tables = [{word: form for word, form in usual.items() if form.lower() != form}]
+  # A word is erratic if its form varies even before one word, as "TV" and "tv" do.
+  unexplained = collections.Counter[str]()
+  for pair, votes in befores.items():
+    unexplained[pair.split()[0]] += votes.total() - max(votes.values())
   for position, by_pair in enumerate((befores, afters)):
     tables.append({})
     for pair, votes in by_pair.items():
-      word = pair.split()[position]
-      if (form := _majority(votes, by_word[word])) not in (None, usual[word]):
+      forms = by_word[word := pair.split()[position]]
+      if not (form := _majority(votes, forms)) or form == usual[word]:
+        continue
+      is_erratic = unexplained[word] > _USUAL_SHARE * (
+        forms.total() - forms[usual[word]]
+      )
+      if not is_erratic or (forms[form] / forms.total()) ** votes[form] < _BY_CHANCE:
         tables[-1][pair] = form
   # The word before counts only if it has a capital, as in "Empire State". Were it
   # "in", which may mostly come before "New", it would change "in new shoes" too.

@@ -52,7 +52,7 @@ def test_a_figure_shows_the_models_own_weights_on_the_triples(coco_run):
 def test_a_photograph_is_lit_where_the_attention_is():
   regions = [{"box": [0, 0, 0.5, 1]}, {"box": [0.5, 0, 1, 1]}]
   lit = figure._lit(Image.new("RGB", (8, 4), "white"), regions, [0, 1])
-  assert (lit[:, :4] == 51).all() and (lit[:, 4:] == 255).all()
+  assert (lit[:, :4] == 76).all() and (lit[:, 4:] == 255).all()
 
 
 def test_captions_and_graphs_show_themselves_as_text():

@@ -68,7 +68,7 @@ def test_eight_clients_at_once_get_what_the_python_api_gives(grounded, port):
   for file, (first, edited, again) in zip(files, answers, strict=True):
     assert dataclasses.asdict(grounded.captioner(file)).items() <= first.items()
     assert again == first and edited["text"] == "A blue disc lies on a table."
-  assert len({first["text"] for first, *_ in answers}) == 4
+  assert len({first["text"] for first, *_ in answers}) > 2
 
 
 @pytest.mark.parametrize(

@@ -39,3 +39,10 @@ def test_a_caption_may_have_capitals_punctuation_and_possessives():
     ("a sofa", 1),
     ("The Dog", 0),
   ]
+
+
+def test_an_attribute_inside_a_label_tells_objects_apart():
+  labels = ["red circle", "green circle"]
+  assert grounding.ground("a green circle", labels, [(), ()], {}) == [
+    ("a green circle", 1)
+  ]

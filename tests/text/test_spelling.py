@@ -61,6 +61,11 @@ def test_a_few_odd_captions_change_nothing():
   assert spelling.write("a dog on a red sofa", TOKENIZER) == "A dog on a red sofa."
 
 
+def test_a_word_that_people_spell_both_ways_gets_one_form():
+  texts = ["A TV on a desk."] * 5 + ["A tv on a desk."] * 2 + ["A tv stand."]
+  assert fit(texts).write("a tv stand", TOKENIZER) == "A TV stand."
+
+
 def test_words_outside_the_vocabulary_are_not_recorded():
   assert "smith" not in str(fit(["A dog of Ann Smith, asleep."], ["smith"])).lower()
 

@@ -119,9 +119,10 @@ class Describer:
           "This run would not read the graph: it was trained with train.graph_only=0 "
           "and without model.own_graph."
         )
-    if obeys and focus is None and self.model.takes_focus:
-      subject, focus = self._first_sayable(edits.subjects(graph, seen.graph))
-      request = request._replace(focus=focus, is_forced=False)
+    if obeys and self.model.takes_focus:
+      subject, ids = self._first_sayable(edits.subjects(graph, seen.graph))
+      if focus is None:
+        request = request._replace(focus=ids, is_forced=False)
       said = f" {' '.join(subject)} "  # A focus needs only words that captions have.
       known |= {label for label in graphs.all_labels([graph]) if f" {label} " in said}
     descriptions.check_fits(graph, known, self._sources.graphs.limits)
@@ -257,9 +258,8 @@ class Describer:
     if self._sources.uses_graphs or is_edited:
       vocabularies = self.vocabulary, self.model.lexicon.labels
       shown, limits = [photos[i].graph for i in rows], self._sources.graphs.limits
-      parts["graph"] = batching.stack_graphs(
-        shown, *vocabularies, limits, not is_edited
-      )
+      stacked = batching.stack_graphs(shown, *vocabularies, limits, not is_edited)
+      parts["graph"] = graphs.with_all_fields(stacked, self._sources.graphs.attributes)
     parts["index"] = index[rows].astype(np.int32)
     return Batch(**parts), rows
 

@@ -102,7 +102,8 @@ function startOver() {
 // A red car is drawn in red. Other objects take the colour that is used least.
 function addObject(item) {
   const uses = (colour) => objects.filter((x) => x.colour === colour).length;
-  const named = item.attributes.filter((x) => Object.hasOwn(COLOURS, x)).map((x) => COLOURS[x]);
+  const words = [...item.label.split(" "), ...item.attributes];
+  const named = words.filter((x) => Object.hasOwn(COLOURS, x)).map((x) => COLOURS[x]);
   const [colour] = [...named, ...Object.values(COLOURS)].sort((a, b) => uses(a) - uses(b));
   objects.push({ ...item, colour });
   return objects.at(-1);
@@ -222,6 +223,16 @@ function showBoxes() {
     node.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
     return node;
   }));
+  const taken = []; // A name that would cover an earlier one moves to its right.
+  for (const name of byId("boxes").querySelectorAll("span")) {
+    const start = name.getBoundingClientRect().left;
+    for (const other of taken.toSorted((a, b) => a.left - b.left)) {
+      const { left, top, right, bottom } = name.getBoundingClientRect();
+      const covers = left < other.right && other.left < right && top < other.bottom && other.top < bottom;
+      if (covers) name.style.left = `${other.right - start + 2}px`;
+    }
+    taken.push(name.getBoundingClientRect());
+  }
 }
 
 function showEditor() {

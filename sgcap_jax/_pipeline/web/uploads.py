@@ -68,7 +68,7 @@ class Uploads:
 
   def warm_up(self) -> None:
     """Compiles each kind of request, so that no visitor waits for the compiler."""
-    _log.info("Compiling the model, which the next start need not do.")
+    _log.info("Compiling the model. Later starts will be faster.")
     seen = self._captioner.perceive(Image.new("RGB", (64, 64), "grey"))
     self._captioner(seen)
     known = self._describer.model.lexicon.labels.words or ("dog",)
@@ -89,7 +89,7 @@ class Uploads:
     def resized_and_shown(photo: photos.Photo) -> tuple[Resized, bytes]:
       resized = perception.resize(photo)
       photo.image.thumbnail((_SIDE, _SIDE))
-      photo.image.save(file := io.BytesIO(), "JPEG", quality=90)
+      photo.image.save(file := io.BytesIO(), "JPEG", quality=95)
       return resized, file.getvalue()
 
     def decode(file: Path | Image.Image) -> tuple[Resized, bytes]:

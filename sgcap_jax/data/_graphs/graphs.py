@@ -127,6 +127,17 @@ def stack(
   return SceneGraph(**arrays)
 
 
+def with_all_fields(stacked: SceneGraph, has_attributes: bool) -> SceneGraph:
+  """Fills in the fields that `stack` left out, so that all batches share a program."""
+  (count, objects), relations = stacked.labels.shape, stacked.predicates.shape[1]
+  arrays: Fields = {}
+  if stacked.scores is None:
+    arrays["scores"] = np.ones((count, objects + relations), np.float32)
+  if stacked.attributes is None and has_attributes:
+    arrays["attributes"] = np.zeros((count, objects, MOST_ATTRIBUTES), np.int32)
+  return dataclasses.replace(stacked, **arrays)
+
+
 def all_labels(graphs: Iterable[Graph]) -> Iterator[str]:
   """Yields every object, predicate and attribute label, for building a vocabulary."""
   for graph in graphs:
