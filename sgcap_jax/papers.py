@@ -142,7 +142,8 @@ def table(
     f"{published.title}: test scores times 100. {ours} {', '.join(map(str, seeds))}; "
     "in brackets, quoted from the paper."
   )
-  cell, notes = (functools.partial(x, published) for x in (_cell, _differences))
+  cell = functools.partial(_cell, published)
+  notes = functools.partial(_differences, published)
   result = ablation.tabulate(planned, against, caption, published.metrics, cell, notes)
   hosts.on_leader(lambda: typesetting.save(result, folder, name))
   return result.markdown()

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from sgcap_jax.data._store import digests
 _log = logging.getLogger(__name__)
 # Rows are tested on the first of these that all have. Each is a mean over images.
 _TESTED = ("CIDEr", "SPICE", "ROUGE_L", "WMD")
-Config = str | ConfigDict
+Config: TypeAlias = str | ConfigDict
 Train = Callable[[Config, Path, Settings], Run | ParserRun]
 
 
@@ -182,7 +182,7 @@ def tabulate(
         *(cell(row, metric) for metric in columns),
         *(_gain_cells(gain) if tested else ()),
         f"{parameters / 1e6:.2f}M" if parameters >= 1e5 else f"{parameters:,.0f}",
-        _duration(np.mean([outcome.seconds for outcome in row.outcomes])),
+        _duration(sum(outcome.seconds for outcome in row.outcomes) / len(row.outcomes)),
       ]
     )
   return Table(caption, cells, _merged(notes_by_row), figures)

@@ -21,7 +21,9 @@ def with_prefix(line: Record, prefix: str) -> Record:
   """Puts `prefix` before each caption of a line, with a space if it lacks one."""
   if prefix and prefix[-1].isascii() and not prefix[-1].isspace():
     prefix += " "
-  texts = {key: prefix + line[key] for key in ("caption", "text") if key in line}
+  texts: Record = {
+    key: prefix + line[key] for key in ("caption", "text") if key in line
+  }
   if "captions" in line:
     texts["captions"] = [with_prefix(x, prefix) for x in line["captions"]]
   return line | texts

@@ -98,7 +98,7 @@ class Uploads:
 
     resized, jpeg = load_photo(content, decode)
     photo_id = secrets.token_hex(16)
-    self._latest[photo_id] = _Upload(*perception.extract([resized]), jpeg)
+    self._latest[photo_id] = _Upload(perception.extract([resized])[0], jpeg)
     while len(self._latest) > KEPT:
       self._latest.popitem(last=False)
     return self.caption(photo_id, {})

@@ -3,7 +3,6 @@
 import collections
 import logging
 import re
-from collections.abc import Hashable
 
 from etils.epath import Path
 
@@ -48,7 +47,7 @@ def containing(files: listing.Listing, path: Path) -> list[Path]:
   return [path, *(other for other in alike if other != path)]
 
 
-def _sets(files: listing.Listing) -> dict[Hashable, list[Path]]:
+def _sets(files: listing.Listing) -> dict[tuple[str, ...], list[Path]]:
   sets = collections.defaultdict(list)
   for name in files.walk(files.root, listing.DEEPEST):
     if name.lower().endswith((*containers.PARQUET_SUFFIXES, *containers.TAR_SUFFIXES)):

@@ -94,9 +94,10 @@ def content_of(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
 
 @contextlib.contextmanager
 def _reporting_damage(path: Path, *kinds: type[Exception]) -> Iterator[None]:
+  kinds += (OSError, UnicodeError)
   try:
     yield
-  except (OSError, UnicodeError, *kinds) as error:
+  except kinds as error:
     reason = " ".join(str(error).split()).rstrip(".")
     raise UserError(
       f"{path} is cut short, damaged or unreadable: {reason}. Get it again."
