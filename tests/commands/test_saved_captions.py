@@ -68,6 +68,14 @@ def test_out_mirrors_the_subfolders_and_copies_nothing(caption, album, tmp_path)
   assert runs.contents(album) == before
 
 
+@pytest.mark.parametrize("paths", [["."], ["top.png", "sub"], ["../album"]])
+def test_relative_paths_are_mirrored_alike(caption, album, monkeypatch, paths):
+  monkeypatch.chdir(album)
+  caption(*paths, "--format=metadata", "--out=../out")
+  lines = (album.parent / "out/metadata.jsonl").read_text().splitlines()
+  assert {json.loads(x)["file_name"] for x in lines} >= {*NAMES.values()}
+
+
 def test_one_photograph_inside_out_gets_its_text_beside_it(caption, album):
   caption(album / "sub/twin.png", "--format=txt", f"--out={album}")
   assert (album / "sub/twin.png.txt").read_text() == "A green disc lies on paper.\n"
@@ -100,8 +108,11 @@ def test_a_table_of_the_users_is_left_alone(caption, sgcap, album, name):
   assert name in sgcap.err and runs.contents(album) == before
 
 
-def test_datasets_loads_the_metadata_as_an_image_folder(caption, album, tmp_path):
+def test_datasets_loads_the_metadata_as_an_image_folder(
+  caption, album, tmp_path, monkeypatch
+):
   datasets = pytest.importorskip("datasets")
+  monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
   caption(album, "--format=metadata")
   options = dict(data_dir=str(album), cache_dir=str(tmp_path / "cache"), split="train")
   rows = datasets.load_dataset("imagefolder", **options)

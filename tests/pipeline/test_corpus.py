@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import runs
 from etils.epath import Path
 
+from sgcap_jax import UserError, data, experiment
 from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.sections import ParserSettings
 from sgcap_jax._pipeline.parsing.corpus import Corpus
@@ -73,3 +75,40 @@ def test_a_bare_number_is_not_a_name_of_cocos():
   join = Join({"7": {"file_name": "000000000007.jpg", "coco_id": "7", "imgid": ""}})
   assert join.lookup({"file_name": "7.jpg"}) == {}
   assert join.lookup({"file_name": "a/000000000007.jpg"}) == {"file_name": "7"}
+
+
+def test_a_parser_learns_from_json_lines_with_their_photographs(root, tmp_path):
+  graphs = list(data.read_graphs(root).values())[:20]
+  (own := tmp_path / "own" / "shots").mkdir(parents=True)
+  rows = []
+  for n, (graph, file) in enumerate(
+    zip(graphs, sorted(root.glob("images/*")), strict=False)
+  ):
+    shutil.copy(file, own / f"{n}.png")
+    objects = [
+      dict(label=x, box=box)
+      for x, box in zip(graph.labels, graph.boxes.tolist(), strict=True)
+    ]
+    pairs = zip(graph.pairs.tolist(), graph.predicates, strict=True)
+    relations = [dict(subject=s, predicate=name, object=o) for (s, o), name in pairs]
+    rows.append(dict(file_name=f"shots/{n}.png", objects=objects, relations=relations))
+
+  def prepare():
+    for split, part in dict(train=rows[:12], val=rows[12:16], test=rows[16:]).items():
+      (own.parent / f"{split}.jsonl").write_text("\n".join(map(json.dumps, part)))
+    settings = {"data.source": "files", "data.root": own.parent}
+    return experiment.prepare("parser.py:scenes", settings)
+
+  prepared = prepare()
+  assert [len(prepared.dataset(x)) for x in ("train", "val", "test")] == [12, 4, 4]
+  batch = prepared.dataset("test").load(np.arange(1))
+  assert (
+    batch.graph.object_mask.sum() == len(graphs[16].labels) and batch.pixels.std() > 0
+  )
+  assert set(prepared.predicates) == {
+    x for graph in graphs[:12] for x in graph.predicates
+  }
+  for item in (item for row in rows for item in row["objects"]):
+    del item["box"]
+  with pytest.raises(UserError, match="need boxes"):
+    prepare().summary()

@@ -208,9 +208,10 @@ class _CaptionSearch:
       lambda: self._describe(self._published),
       lambda: self._one_set(self._with_captions(self._below_root)),
       self._beside_photographs,
-      lambda: self._describe(shard_sets.best(self.listing, self._naming)),
+      self._in_containers,
       self._refuse_relations,
       lambda: self._one_set(self._doubtful),
+      lambda: self._describe(shard_sets.tables(self.listing)),
       self._unreadable,
     )
     return next(filter(None, (layout() for layout in layouts)), [])
@@ -300,6 +301,15 @@ class _CaptionSearch:
     """Files near the root that parse as captions, but may be predictions or labels."""
     near = (path for path in self._below_root if path in self._near)
     return list(filter(self._probe, near))
+
+  def _in_containers(self) -> list[CaptionFile]:
+    """Finds the tars or Parquet files that hold photographs and their captions."""
+    try:
+      return self._describe(shard_sets.with_photos(self.listing))
+    except UserError:
+      if self._doubtful:  # A damaged archive may be unrelated to those captions.
+        return []
+      raise
 
   def _refuse_relations(self) -> list[CaptionFile]:
     """Raises for Open Images' relations, whose lists of labels look like captions."""

@@ -8,7 +8,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions.formats import packed
-from sgcap_jax.data._captions.formats.columns import CaptionSource, Naming
+from sgcap_jax.data._captions.formats.columns import CaptionSource
 from sgcap_jax.data._io import containers, listing, names
 
 _log = logging.getLogger(__name__)
@@ -20,17 +20,20 @@ def is_shard(path: Path) -> bool:
   return containers.is_parquet(path) or containers.is_tar(path)
 
 
-def best(files: listing.Listing, naming: Naming) -> list[Path]:
-  """Returns the shards with photographs and captions, or else a table in Parquet.
+def with_photos(files: listing.Listing) -> list[Path]:
+  """Returns the shards that hold photographs and their captions, if there are any."""
+  sets = _sets(files).values()
+  return _only_set(files, [x for x in sets if packed.has_photos(CaptionSource(x[0]))])
 
-  A table beside tars, which img2dataset writes, lists failed downloads too.
-  """
-  sets = list(_sets(files).values())
-  with_photos = [x for x in sets if packed.has_photos(CaptionSource(x[0], naming))]
-  tables = [
-    x for x in sets if containers.is_parquet(x[0]) and not listing.is_output(x[0])
-  ]
-  if len(rivals := with_photos or tables) > 1:
+
+def tables(files: listing.Listing) -> list[Path]:
+  """Returns the Parquet files that may be a table of captions, if there are any."""
+  sets = (x for x in _sets(files).values() if containers.is_parquet(x[0]))
+  return _only_set(files, [x for x in sets if not listing.is_output(x[0])])
+
+
+def _only_set(files: listing.Listing, rivals: list[list[Path]]) -> list[Path]:
+  if len(rivals) > 1:
     raise UserError(
       f"The captions in {files.root} could be in any of "
       f"{some([x[0] for x in rivals])}, each with the shards that are named like it. "

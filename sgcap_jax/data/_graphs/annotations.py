@@ -41,6 +41,8 @@ def read(files: GraphFiles, issues: DataIssues) -> Annotations:
   """Reads all the graphs into a list, dropping the images skipped as invalid."""
   annotations = graph_files.read(files, issues)
   images = [image for image in annotations.images if image.graph]
+  if images and all((image.graph.boxes == (0, 0, 1, 1)).all() for image in images):
+    raise UserError(f"The objects in {files.graphs[0]} need boxes, to train a parser.")
   for image in images:
     for s, o in image.graph.pairs.tolist():
       if s == o:

@@ -166,6 +166,14 @@ def test_two_data_sets_of_shards_are_not_mixed(tmp_path):
     data.read_captions(tmp_path)
 
 
+def test_unrelated_containers_do_not_hide_a_plain_table(tmp_path):
+  (tmp_path / "0.png").write_bytes(png(0))
+  (tmp_path / "results.csv").write_text(f"file_name,caption\n0.png,{text(0)}\n")
+  (tmp_path / "backup.tar").write_text("Its download failed.")
+  parquet(tmp_path / "vectors.parquet", [dict(vector=[0.5])])
+  assert read(tmp_path) == expected(dict(train=[0]))
+
+
 def test_a_cursor_gives_any_order_and_reads_once_in_a_rough_order():
   starts = []
 

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from etils.epath import Path
@@ -23,6 +22,7 @@ class GraphLines(GraphFormat):
   """Reads this package's graph format: JSON Lines with one image per line."""
 
   name = "JSON Lines"
+  files_for_parsers = "graphs.jsonl or {train,val,test}.jsonl (docs/features.md)"
 
   @staticmethod
   def detect(place: Place) -> list[Path]:
@@ -32,20 +32,23 @@ class GraphLines(GraphFormat):
     return [path for path in paths if not table.has_columns(path)]
 
   def images(self) -> Iterator[AnnotatedImage]:
-    for path in self.files.graphs:
+    for path, split in self.files.splits().items():
       for where, entry in streams.json_lines(path, self.issues):
-        name = photo = graph = None
+        image = None
         with self.issues.record():
           key = fields.first_key(entry, "image_id", "file_name")
           name = fields.identifier(entry, key, where)
+          image = AnnotatedImage.with_any_id(name, names.stem(name), None, where)
           photo_key = fields.first_key(entry, "file_name", key)
-          photo = fields.identifier(entry, photo_key, where)
-          graph = self._parse_graph(entry, where)
-        if name:
-          image = AnnotatedImage.with_any_id(name, names.stem(name), graph, where)
-          yield dataclasses.replace(image, file_name=photo)
+          image.file_name = image.photo = fields.identifier(entry, photo_key, where)
+          image.folders = path.parent, path.parent / "images"
+          image.split, image.coco_id = split, names.coco_id(image.photo)
+          image.size = fields.size(entry, where) if "width" in entry else (1, 1)
+          image.graph = self._parse_graph(entry, image.size, where)
+        if image:
+          yield image
 
-  def _parse_graph(self, entry: Json, where: str) -> Graph:
+  def _parse_graph(self, entry: Json, size: Sequence[float], where: str) -> Graph:
     def score(item: Json, at: str) -> float:
       return fields.number(item, "score", at) if "score" in item else 1
 
@@ -62,7 +65,6 @@ class GraphLines(GraphFormat):
         )
     if 0 < len(corners) < len(labels):
       raise UserError(f"{where}: give every object a box, or none.")
-    size = fields.size(entry, where) if "width" in entry else (1, 1)
     fractions = (
       boxes.checked(corners, size, where) if corners else boxes.whole(len(labels))
     )
