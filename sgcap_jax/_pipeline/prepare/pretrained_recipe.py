@@ -18,7 +18,7 @@ UNTRAINED_MODEL = dict(
   prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
 )
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
-_LEARNING_RATE, _BEAMS = 5e-4, 3
+_LEARNING_RATE, _BEAMS, _UNTRAINED_BEAMS = 5e-4, 5, 3
 # Cross-entropy has one epoch if that is so many steps. Otherwise it has two, or as many
 # as give the fewest steps.
 _LONG_EPOCH, _FEWEST_STEPS, _MOST_EPOCHS = 200, 40, 10
@@ -40,7 +40,7 @@ def fit_untrained(config: ConfigDict) -> None:
   values = {
     "data.max_length": _UNTRAINED_LENGTH,
     "decode.max_length": _UNTRAINED_LENGTH,
-    "decode.beam_size": _BEAMS,
+    "decode.beam_size": _UNTRAINED_BEAMS,
     "decode.min_length": _SHORTEST_SENTENCE if config.model.get("one_sentence") else 1,
     "train.focus": 0.0,
     "train.cross_entropy.epochs": 0,

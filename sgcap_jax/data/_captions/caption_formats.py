@@ -24,7 +24,8 @@ from sgcap_jax.data._records import CaptionedImage
 _LARGE_JSON_BYTES = 2**22  # `probe` reads only the start and end of a larger file.
 _END_BYTES = 2**16
 _CAPTION_KEY = re.compile(
-  rb'"(?:captions?|caption_str|sentences|report|text|conversations?|messages)"\s*:|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
+  rb'"(?:captions?|caption_str|sentences|report|text|conversations?|messages)"\s*:'
+  rb'|\.(?:jpe?g|png)"\s*:\s*\[?\s*"',
   re.IGNORECASE,
 )
 
@@ -103,7 +104,5 @@ def _nearest_format(source: CaptionSource) -> str:
   if source.json is None:
     return "table"
   keys = source.json if isinstance(source.json, dict) else ()
-  is_coco = ("images" in keys or "annotations" in keys) and not table.json_has_rows(
-    source
-  )
-  return "COCO" if is_coco else "JSON rows"
+  is_coco = "images" in keys or "annotations" in keys
+  return "COCO" if is_coco and not table.json_has_rows(source) else "JSON rows"

@@ -12,8 +12,8 @@ from sgcap_jax.data._captions.formats.columns import CaptionSource
 from sgcap_jax.data._io import containers, listing, names
 
 _log = logging.getLogger(__name__)
-# Hugging Face names a shard like train-00000-of-00002, perhaps with a hash after it.
-_COUNT = re.compile(r"(\d+)-of-(\d+)(?:-[0-9a-f]{8,})?")
+_COUNT = re.compile(r"(\d+)-of-(\d+)")  # as in train-00000-of-00002
+_HASH = re.compile(r"\b[0-9a-f]{8,}(?:-[0-9a-f]{4,})*\b")  # or a UUID
 
 
 def is_shard(path: Path) -> bool:
@@ -33,6 +33,12 @@ def tables(files: listing.Listing) -> list[Path]:
 
 
 def _only_set(files: listing.Listing, rivals: list[list[Path]]) -> list[Path]:
+  held_out = [x for x in rivals if {*map(files.split_of, x)} <= {"val", "test"}]
+  others = [shards for shards in rivals if shards not in held_out]
+  if held_out and len(others) == 1 and "test" in map(files.split_of, others[0]):
+    # They are further splits, as `qual_test` is beside `train` and `test`.
+    _log.info("These further splits are not read: %s.", some([x[0] for x in held_out]))
+    rivals = others
   if len(rivals) > 1:
     raise UserError(
       f"The captions in {files.root} could be in any of "
@@ -54,7 +60,10 @@ def _sets(files: listing.Listing) -> dict[tuple[str, ...], list[Path]]:
   sets = collections.defaultdict(list)
   for name in files.walk(files.root, listing.DEEPEST):
     if name.lower().endswith((*containers.PARQUET_SUFFIXES, *containers.TAR_SUFFIXES)):
-      parts = (names.parse_split_name(x).rest for x in _COUNT.sub("", name).split("/"))
+      parts = (
+        names.parse_split_name(x).rest
+        for x in _HASH.sub("", _COUNT.sub("", name)).split("/")
+      )
       words = (word for part in parts for word in part if not word.isdecimal())
       sets[tuple(words)].append(files.root / name)
   return sets

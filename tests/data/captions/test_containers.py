@@ -72,6 +72,7 @@ ROWS = {
 NAMES = {
   "hub": "data/{split}-{number:05d}-of-00002.parquet",
   "hashed": "data/{split}-{number:05d}-of-00002-{number}9e3d1f0a{number}bc.parquet",
+  "spark": "{split}/{number}fa2b3cd-1a2b-4c{number}d-aaaa-0123456789ab.parquet",
   "converted": "default/{split}/{number:04d}.parquet",
 }
 
@@ -164,6 +165,12 @@ def test_two_data_sets_of_shards_are_not_mixed(tmp_path):
       parquet(tmp_path / f"{language}/{split}-0.parquet", [ROWS["nameless"](n)])
   with pytest.raises(UserError, match=r"could be in any of .*de/.*en/"):
     data.read_captions(tmp_path)
+
+
+def test_the_shards_of_a_further_split_are_left_out(tmp_path):
+  for n, split in enumerate(("train", "test", "extra_test")):
+    parquet(tmp_path / f"{split}-0.parquet", [ROWS["nameless"](n)])
+  assert read(tmp_path) == expected(dict(train=[0], test=[1]))
 
 
 def test_unrelated_containers_do_not_hide_a_plain_table(tmp_path):
