@@ -40,7 +40,7 @@ def test_without_data_it_says_what_to_get_and_how_to_point_at_it(
 @pytest.mark.parametrize(
   ("arguments", "message"),
   [
-    (["fit", DEMO], "choose one of: train, prepare, evaluate, caption, parse, export"),
+    (["fit", DEMO], "choose one of: train, prepare, evaluate, caption, parse, serve"),
     (["caption", "--workdir=nowhere"], "needs photographs or folders"),
     (["--config=configs/parser.py"], "Set data.root to a folder with one of"),
     (["--config=configs/parser.py:labels,factorizable"], "reads pixels"),

@@ -41,7 +41,7 @@ def test_graphs_have_boxes_and_captions_are_tied_to_them(grounded):
   ]
   drawing = inference.draw_svg(grounded.green, described)
   assert 'fill="#1864ab"' in next(
-    x for x in drawing.splitlines() if ">a blue disc<" in x
+    x for x in drawing.splitlines() if ">A blue disc<" in x
   )
   objects = grounded.captioner(grounded.green).objects
   assert objects and {x["label"] for x in objects} <= {"disc", "table"}

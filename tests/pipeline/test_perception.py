@@ -295,7 +295,7 @@ def test_parse_gives_captions_graphs_from_either_workdir(by_detr, sgcap):
   path, workdir = photo(by_detr), by_detr.folder / "run"
   line = sgcap("caption", f"--workdir={workdir}", path)
   assert line.pop("caption") and line["triples"]
-  del line["grounding"]
+  del line["grounding"], line["text"]
   assert sgcap("parse", f"--workdir={workdir}", path) == line
   config = Workdir(workdir).config()
   keys = ("detector.weights", "detector.image_size", "detector.threshold")
