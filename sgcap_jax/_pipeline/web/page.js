@@ -179,6 +179,7 @@ function showCaption(described, sent) {
     rest = rest.slice(match.index + match[0].length);
   }
   byId("caption").replaceChildren(...pieces, rest);
+  byId("caption").classList.toggle("long", described.text.length > 200);
 }
 
 function showGraph() {
@@ -223,13 +224,13 @@ function showBoxes() {
     node.style.inset = `${top}% ${100 - right}% ${100 - bottom}% ${left}%`;
     return node;
   }));
-  const taken = []; // A name that would cover an earlier one moves to its right.
+  const taken = []; // A name that would cover an earlier one moves down its box's side.
   for (const name of byId("boxes").querySelectorAll("span")) {
-    const start = name.getBoundingClientRect().left;
-    for (const other of taken.toSorted((a, b) => a.left - b.left)) {
+    const start = name.getBoundingClientRect().top;
+    for (const other of taken.toSorted((a, b) => a.top - b.top)) {
       const { left, top, right, bottom } = name.getBoundingClientRect();
       const covers = left < other.right && other.left < right && top < other.bottom && other.top < bottom;
-      if (covers) name.style.left = `${other.right - start + 2}px`;
+      if (covers) name.style.top = `${other.bottom - start + 1}px`;
     }
     taken.push(name.getBoundingClientRect());
   }
