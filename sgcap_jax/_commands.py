@@ -27,6 +27,7 @@ if TYPE_CHECKING:
   from sgcap_jax._pipeline.photos.caption_writers import Writer
   from sgcap_jax._pipeline.photos.graphs_file import GivenLine
   from sgcap_jax._pipeline.sources.perception import Perceived, Perception
+  from sgcap_jax.experiment import ParserRun, Run
 
 _log = logging.getLogger(__name__)
 _ROW = re.compile(
@@ -41,24 +42,42 @@ _FEW = 16  # With at most this many photos, the progress bar is erased at the en
 def train(flags: Namespace) -> None:
   """Trains, then prints a table of scores, or JSON if stdout is not a terminal."""
   from sgcap_jax import experiment
+  from sgcap_jax._pipeline import finished
+  from sgcap_jax._pipeline.config import configs, schema
+  from sgcap_jax.data._store import builders
 
-  dead_after = flags.dead_after or hosts.DEAD_AFTER
-  run = experiment.train(
-    flags.config, flags.workdir, flags.settings, dead_after=dead_after
-  )
+  dead_after, note = flags.dead_after or hosts.DEAD_AFTER, finished.Note(flags)
+  with note.watching():
+    run = experiment.train(
+      flags.config, flags.workdir, flags.settings, dead_after=dead_after
+    )
+  _print_lines(lines := [*_closing_lines(run)])
+  if not (flags.distributed or flags.coordinator):
+    named = configs.values_having(
+      schema.Effect.PATH | schema.Effect.NETWORK, run.config
+    )
+    inputs = [str(x) for key, x in named.items() if x and key != "data.dir"]
+    written = [
+      str(run.workdir),
+      str(storage.absolute(builders.data_dir(run.config.data.dir))),
+    ]
+    note.save(lines, [str(run.workdir), *inputs], written)
+
+
+def _closing_lines(run: "Run | ParserRun") -> Iterator[str]:
+  from sgcap_jax.experiment import Run
+
   if not sys.stdout.isatty():
-    _print_json(run.scores("test"))
-  if isinstance(run, experiment.Run):
+    yield _json_text(run.scores("test"))
+  if isinstance(run, Run):
     results = run.results("test")
     for image_id in itertools.islice(results.captions, run.config.evaluate.show):
       caption = {"caption": results.captions[image_id]}
-      _print_lines(_image_lines(image_id, caption, results.references[image_id]))
+      yield from _image_lines(image_id, caption, results.references[image_id])
   if sys.stdout.isatty():
-    scores = (
-      {"Validation": run.scores("val")} if isinstance(run, experiment.Run) else {}
-    )
-    scores["Test"] = run.scores("test")
-    _print_lines([*_score_table(scores), *_next_steps(run.workdir, run.config)])
+    scores = {"Validation": run.scores("val")} if isinstance(run, Run) else {}
+    yield from _score_table(scores | {"Test": run.scores("test")})
+    yield from _next_steps(run.workdir, run.config)
 
 
 def prepare(flags: Namespace) -> None:
@@ -407,7 +426,11 @@ def _image_lines(
 
 
 def _print_json(value: object, indent: int | None = 1) -> None:
-  _print_lines([json.dumps(value, indent=indent, ensure_ascii=False)])
+  _print_lines([_json_text(value, indent)])
+
+
+def _json_text(value: object, indent: int | None = 1) -> str:
+  return json.dumps(value, indent=indent, ensure_ascii=False)
 
 
 def _print_lines(lines: Iterable[str]) -> None:

@@ -22,7 +22,7 @@ from sgcap_jax._pipeline.captioning import job as captioning_job
 from sgcap_jax._pipeline.captioning import submit as submission
 from sgcap_jax._pipeline.captioning.evaluate import Evaluation, Results
 from sgcap_jax._pipeline.check import check
-from sgcap_jax._pipeline.config import configs, schema
+from sgcap_jax._pipeline.config import config_files, configs, schema
 from sgcap_jax._pipeline.config import trust as trusted
 from sgcap_jax._pipeline.config.configs import Settings
 from sgcap_jax._pipeline.config.sections import (
@@ -428,12 +428,18 @@ def _train_parser(config: ConfigDict, workdir: Workdir) -> ParserRun:
   return ParserRun(TrainedModel.load(workdir, config))
 
 
+def _evaluate_captioner(model: TrainedModel, split: str) -> Scores:
+  evaluation = Evaluation.load(model)
+  with evaluation.scorers_started():
+    return evaluation.results(split, again=True).scores
+
+
 _JOBS = {
   "captioning": _Job(
     PreparedData,
     lambda config, workdir: Run(*captioning_job.run(config, workdir)),
     Run,
-    lambda model, split: Evaluation.load(model).results(split, again=True).scores,
+    _evaluate_captioner,
   ),
   "parsing": _Job(
     lambda config, _: PreparedGraphs(config),
@@ -461,7 +467,7 @@ def _configured(
       is_stored, has_inherited = False, True
       config = configs.from_values(config.to_dict())
     else:
-      is_stored = has_inherited = configs.is_stored(os.fspath(config))
+      is_stored = has_inherited = config_files.is_stored(os.fspath(config))
       config = configs.from_file(os.fspath(config))
     named = [str(x) for key, x in settings.items() if key.endswith(".target")]
     named += () if is_stored else trusted.targets(config).values()
@@ -505,7 +511,7 @@ def _default_workdir(config: File | ConfigDict) -> str:
   """Returns `runs/<config name>`, or the run's folder for a run's `config.json`."""
   if isinstance(config, ConfigDict):
     raise UserError("A config that has no file needs a workdir.")
-  if not configs.is_stored(name := os.fspath(config)):
+  if not config_files.is_stored(name := os.fspath(config)):
     return f"runs/{Path(name.replace('.py:', '_')).name.removesuffix('.py')}"
   file = storage.absolute(name)
   is_own = file.name == CONFIG and (file.parent / DATA).exists()

@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import os
 import re
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 import sgcap_jax
 from sgcap_jax._errors import UserError, check_choice, explain
@@ -250,6 +252,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
   """Runs a command. JAX is imported only here, to keep help and usage errors fast."""
   sgcap_jax.tune_process()
+  if name == "train" and not (flags.distributed or flags.coordinator):
+    from sgcap_jax._pipeline import finished
+
+    if lines := finished.Note(flags).printed():
+      print(
+        "This run is finished, and nothing that it read has changed.", file=sys.stderr
+      )
+      return print(escaped("\n".join(lines)))
   from sgcap_jax import _commands
   from sgcap_jax._pipeline.config import trust
   from sgcap_jax._runtime import hosts
@@ -396,5 +406,16 @@ def _check_address(flags: argparse.Namespace) -> None:
     raise UserError("--process_id counts from 0, and must be below --num_processes.")
 
 
+def run_and_exit() -> NoReturn:
+  """Runs `sys.argv` as the whole process, which is what the `sgcap` program does."""
+  status = main()
+  if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+    with contextlib.suppress(OSError):
+      sys.stdout.flush()
+    os._exit(status)  # Python would wait for any compilation in the background.
+  gc.freeze()  # Otherwise the last collection of garbage takes most of a second.
+  sys.exit(status)
+
+
 if __name__ == "__main__":
-  sys.exit(main())
+  run_and_exit()

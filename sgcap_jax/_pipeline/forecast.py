@@ -44,8 +44,9 @@ _SECOND_COMPILATION = 2  # the second stage's compile time, relative to the firs
 _LONGEST_PERIOD = 2000  # the most steps over which an accelerator is timed
 _SCORING_SECONDS = 60  # to compile decoding, and to start Java for the metrics
 _KEPT_CHECKPOINTS = 3  # per stage: the two latest and the best
-# Training is timed before feature extraction only if at least this many images remain.
-_FEWEST_TO_REHEARSE = 2000
+# Timing a training step costs a compilation, so it is done during feature extraction
+# only if that has at least this many seconds left.
+_SECONDS_TO_REHEARSE = 300
 _REHEARSED_STEPS = 4
 
 
@@ -215,21 +216,21 @@ class TrainingForecast:
     self._checkpoint_bytes = 0
     self._rehearsed: float | None = None
 
-  def later_parts(self, regions: Record | None, images_left: int) -> list[Part]:
+  def later_parts(self, regions: Record | None, seconds_left: float) -> list[Part]:
     """Estimates the time and disk use of the training and scoring that remain.
 
     On a CPU, it may first time a few training steps on made-up data.
 
     Args:
       regions: the `count` and `width` of an image's regions, if it has any.
-      images_left: the images still to be processed, summed over the extraction steps.
+      seconds_left: the wait before training can start.
     """
     count, width = (regions["count"], regions["width"]) if regions else (1, 1)
     trial = Trial(self._settings, self._vocabulary_size, count, width)
     params = jax.eval_shape(trial.captioning().init, jax.random.key(0), trial.batch)
     self.note_size(params)
     is_one_cpu = self._on_cpu and not self._parallel.spans_hosts
-    if is_one_cpu and images_left >= _FEWEST_TO_REHEARSE and self._rehearsed is None:
+    if is_one_cpu and seconds_left >= _SECONDS_TO_REHEARSE and self._rehearsed is None:
       _log.info("Timing a few training steps, to tell what this run will cost.")
       self._rehearsed = self._rehearse(trial, zeros_like(params))
     saved = {x: Checkpoints(self._workdir.checkpoints(x)).steps() for x in STAGES}

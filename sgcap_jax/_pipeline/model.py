@@ -22,7 +22,7 @@ from sgcap_jax._pipeline.search import Search
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._pipeline.sources.scene_graphs import network_settings
 from sgcap_jax._pytrees import Params
-from sgcap_jax._runtime import hosts
+from sgcap_jax._runtime import hosts, storage
 from sgcap_jax._runtime.parallel import Parallel
 from sgcap_jax._text.spelling import Spelling
 from sgcap_jax._text.vocabulary import EOS, PAD, UNK, Vocabulary
@@ -235,9 +235,13 @@ class TrainedModel:
           f"{path} was trained on {kind} imported from files, and a bare photograph "
           f"has none. Train with a {kind}.source that computes them."
         )
-    parser = RunningParser.loaded(self.parser, sources) if self.parser else None
+    parser = (
+      RunningParser.loaded(self.parser, sources, storage.cache_dir())
+      if self.parser
+      else None
+    )
     index, grounder = self.folder.graph_index(), self.folder.grounder()
-    perception = Perception(sources, parser, None, index, grounder)
+    perception = Perception(sources, parser, storage.cache_dir(), index, grounder)
     fingerprints = self.folder.fingerprints()
     if index and perception.graphs and perception.graphs.reads:
       features = network_settings(perception.graphs.reads.settings)
@@ -277,8 +281,8 @@ class TrainedModel:
     sources = Sources.of(configs.override(config, settings))
     if sources.needs_parser_boxes and not self.parser.backbone:
       raise UserError("This parser reads no pixels, so graphs.objects must be detr.")
-    parser = RunningParser.loaded(self.parser, sources)
-    perception = Perception(sources, parser)
+    parser = RunningParser.loaded(self.parser, sources, storage.cache_dir())
+    perception = Perception(sources, parser, storage.cache_dir())
     _ = [source.settings for source in perception.steps]  # Bad settings raise here.
     if parser.side:
       parser.backbone_name()

@@ -15,6 +15,7 @@ from sgcap_jax._runtime import hardware, hosts, storage
 from sgcap_jax.vision import _backbones
 
 _log = logging.getLogger(__name__)
+_WORTH_KEEPING = 0.1  # seconds of compiling. JAX's default is 1.
 
 
 def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
@@ -77,3 +78,5 @@ def cache_compilations() -> None:
   folder = jax.config.jax_compilation_cache_dir or default  # type: ignore[attr-defined]
   is_used = all(hosts.gather(bool(folder))) and not hosts.blind_to(Path(folder))
   jax.config.update("jax_compilation_cache_dir", folder if is_used else None)
+  if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING)

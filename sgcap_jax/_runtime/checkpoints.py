@@ -105,9 +105,13 @@ class Checkpoints:
     return state
 
   def save(self, state: _Saveable) -> None:
+    """Starts to save `state`, whose arrays the next training step may overwrite.
+
+    They are copied on their device, so no step waits while they travel to the host.
+    """
     if hosts.is_leader():
       self.check(waits=True)
-      self._saving = self._writer.submit(self._write, jax.tree.map(np.array, state))
+      self._saving = self._writer.submit(self._write, jax.tree.map(_copy, state))
 
   def check(self, waits: bool = False) -> None:
     """Raises if the last background save failed. With `waits`, waits for it first."""
@@ -196,6 +200,7 @@ class Checkpoints:
 
   def _write(self, state: _Saveable) -> None:
     """Saves a checkpoint, then deletes outdated and partly written checkpoints."""
+    state = jax.tree.map(np.asarray, state)
     step, best = int(state.step), int(state.best_step)
     path = self._directory / str(step)
     checksums = {"state": _checksum(state), "params": _checksum(state.params)}
@@ -219,6 +224,13 @@ class Checkpoints:
       is_unfinished = f".{ending}".startswith(ocp.utils.TMP_DIR_SUFFIX)
       if number.isdecimal() and (is_unfinished or not (ending or int(number) in kept)):
         old.rmtree()
+
+
+def _copy(x: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+  """Copies an array. Of one that every device holds, it takes this host's first."""
+  if isinstance(x, jax.Array) and x.is_fully_replicated:
+    return jax.device_put(x.addressable_data(0), may_alias=False)
+  return np.array(x)
 
 
 def _restore_args(like: PyTree, is_part: bool) -> ocp.args.PyTreeRestore:

@@ -1,6 +1,7 @@
 """Runs per-device functions on all hosts' devices, over a batch or a whole split."""
 
 import collections
+import concurrent.futures
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from sgcap_jax import _precision
 from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import PyTree
-from sgcap_jax._runtime import hardware, hosts, prefetching, terminal
+from sgcap_jax._runtime import compiling, hardware, hosts, prefetching, terminal
 from sgcap_jax._runtime.prefetching import grain
 
 AXIS = "images"
@@ -53,6 +54,11 @@ class Mapped:
     self._spans_hosts = parallel.spans_hosts
     self._most_queued = 1 if parallel.platform == "cpu" else _QUEUED_CALLS
     self._queued: collections.deque[PyTree] = collections.deque()
+    self._compiling: list[concurrent.futures.Future[object]] = []
+
+  def compile_ahead(self, state: PyTree, constants: PyTree, batch: PyTree) -> None:
+    """Starts to compile in the background, for a later call with such arguments."""
+    self._compiling.append(compiling.in_background(self.lower(state, constants, batch)))
 
   def trace(self, *args: PyTree) -> jax.stages.Traced:
     """Traces the function, so that it can be lowered for another platform.
@@ -62,6 +68,8 @@ class Mapped:
     return self._compiled.trace(*args)
 
   def __call__(self, state: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
+    while self._compiling:
+      self._compiling.pop().result()
     if self._spans_hosts and not self._queued:
       # A collective would time out while it waited for a host that still compiles.
       self.lower(state, constants, batch).compile()
@@ -106,6 +114,14 @@ class Parallel:
     self.replicated = NamedSharding(self._mesh, PartitionSpec())
     self.sharded = NamedSharding(self._mesh, PartitionSpec(AXIS))
 
+  @property
+  def compiles_ahead(self) -> bool:
+    """Whether programs may be compiled while others run.
+
+    An accelerator's compiler times kernels on the device, together with other hosts.
+    """
+    return self.platform == "cpu" and not self.spans_hosts
+
   def own_rows(self, batch_size: int) -> slice:
     """Returns the slice of each global batch that this host reads.
 
@@ -123,6 +139,14 @@ class Parallel:
   def replicate(self, tree: PyTree) -> PyTree:
     """Copies arrays to every device. Every host must pass the same values."""
     return jax.tree.map(functools.partial(_place, self.replicated), tree)
+
+  def as_replicated(self, tree: PyTree) -> PyTree:
+    """Returns the shapes of what `replicate` would return, and copies nothing."""
+
+    def placed(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+      return x.update(sharding=self.replicated)
+
+    return jax.tree.map(placed, jax.eval_shape(lambda x: x, tree))
 
   def shard(self, batch: PyTree, batch_size: int | None = None) -> PyTree:
     """Puts this host's rows on its devices, as [devices, B / devices, ...] arrays.
@@ -214,12 +238,25 @@ def _place(sharding: NamedSharding, x: PyTree) -> Array:
   return jax.make_array_from_process_local_data(sharding, np.asarray(x))
 
 
+def even_size(parallel: Parallel, examples: int, most: int) -> int:
+  """Returns the batch size that covers `examples` with the least padding.
+
+  It divides among the devices, and takes no more batches than a size of `most` would.
+  """
+  devices, batches = len(parallel.devices), -(-examples // most)
+  return devices * -(-examples // (batches * devices))
+
+
 def predictions(
-  parallel: Parallel, predict: Predict, data: Data, batch_size: int
+  parallel: Parallel, predict: Predict, data: Data, batch_size: int, like: int = 0
 ) -> Iterator[PyTree]:
-  """Runs `predict` over `data`, and yields each batch's results on every host."""
-  devices = len(parallel.devices)
-  size = devices * -(-min(batch_size, len(data)) // devices)
+  """Runs `predict` over `data`, and yields each batch's results on every host.
+
+  The batches are sized for `like` examples if that is a little more, so that splits of
+  different sizes can share one compiled program.
+  """
+  is_near = len(data) < like <= 2 * len(data)  # Otherwise, the padding would cost more.
+  size = even_size(parallel, like if is_near else len(data), batch_size)
   batches = data.in_order(size, parallel.own_rows(size))
 
   def without_padding(start: int, sharded: jax.Array) -> np.ndarray:
@@ -238,8 +275,8 @@ def predictions(
 
 
 def predict_all(
-  parallel: Parallel, predict: Predict, data: Data, batch_size: int
+  parallel: Parallel, predict: Predict, data: Data, batch_size: int, like: int = 0
 ) -> PyTree:
   """Runs `predict` over all batches of `data`, and concatenates the results."""
-  parts = predictions(parallel, predict, data, batch_size)
+  parts = predictions(parallel, predict, data, batch_size, like)
   return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

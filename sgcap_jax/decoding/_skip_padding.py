@@ -4,17 +4,22 @@ The model first runs without gradients, and each dense layer's input and result 
 recorded. For gradients it is replayed under ordinary autodiff, with its states and the
 results of its matmuls read from the record, so the compiler keeps only the backward
 pass. There too matmuls skip finished captions, and each kernel's gradient is one matmul
-over all times. The plain `Stepper` computes the same results, and needs nothing here.
+over all times. An attention's pooling counts as a dense layer, whose kernel is the
+image's items. The plain `Stepper` computes the same results, and needs nothing here.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import NoneType
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from flax import traverse_util
 from flax.linen.module import InterceptorContext
 from jax import Array
@@ -25,16 +30,15 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._text.vocabulary import PAD
 from sgcap_jax.decoding import _bound, _time_loop
 from sgcap_jax.decoding._bound import BoundModel, Encoding
+from sgcap_jax.decoding._live_rows import multiply_live, outer_sum
 from sgcap_jax.decoding._stepper import Choose, Forward, Stepper, at_time, words_before
+from sgcap_jax.models import Attention
 
-# Compiling takes time, so a matrix gets one compiled row count per this many weights.
-_WEIGHTS_PER_COUNT = 2**18
-_MOST_COUNTS = 16
-_ROW_BLOCK = 8  # floats in a vector register
-_FEW_ROWS = 64  # For this many rows or fewer, a CPU computes (W @ x.T).T faster.
+_FEW_VECTORS = 2  # A dense layer on no more is recorded, as in `Attention.choose`.
+_MEMORY = "<memory>"
 
 LayerPath = tuple[str, ...]
-# A tape has each dense layer's x and x @ kernel, for each time that a method calls it.
+# A tape has each dense layer's input and result, for each time that a method calls it.
 Tape = dict[LayerPath, list[tuple[Array, Array]]]
 LayerResults = dict[LayerPath, list[Array]]  # a tape without its inputs x
 
@@ -130,19 +134,20 @@ class SkippingStepper(Stepper):
     """Runs the model's method `name` on each token, and records its tape."""
     model, share = self._detached_model, self._beams and name == "step"
     in_loop = alive.ndim == 2  # Outside the loop, a transposed kernel would not pay.
-    matrices = self._tables.transposed if in_loop else _kernels(model.params)
 
     def on_token(memory: PyTree, per_token: PyTree) -> tuple[PyTree, Tape]:
       alive, key, args = per_token
       tape: Tape = {}
 
-      def matmul(path: LayerPath, x: Array) -> Array:
-        matrix = matrices[path]
-        y = _multiply_live(x, matrix, alive, transposed=in_loop, share=share)
+      def dense(path: LayerPath, x: Array, kernel: Array, bias: Array | None) -> Array:
+        transposed = in_loop and path in self._tables.transposed
+        matrix = self._tables.transposed[path] if transposed else kernel
+        y = multiply_live(x, matrix, alive, transposed=transposed, share=share)
+        y = y if bias is None else y + bias
         tape.setdefault(path, []).append((x, y))
         return y
 
-      with _intercepting_dense(model.params, matmul):
+      with _intercepting_layers(model.params, memory, dense):
         return model.method(name)(key, *memory, *args)[0], tape
 
     memory = (self._detached_encoding.memory,) if name == "step" else ()
@@ -157,15 +162,18 @@ class SkippingStepper(Stepper):
     row repeats its first token, since what was recorded for it belongs to other rows,
     and a model may have no finite derivative there.
     """
-    kernels = _kernels(self._model.params)
+    params = traverse_util.flatten_dict(self._model.params)
+    items = _matrices_in((self._encoding.memory,))
+
+    def via_weights(path: LayerPath, x: Array, y: Array) -> Array:
+      if path in items:  # Each image has its own, and the images are on axis 1.
+        of_images = jax.vmap(_via_weights, (1, 0, None, 1, 1), 1)
+        return of_images(y, items[path].astype(y.dtype), None, x, alive)
+      weights = params[*path, "kernel"], params.get((*path, "bias"))
+      return _via_weights(y, *optax.tree.cast(weights, y.dtype), x, alive)
 
     def results(tape: Tape) -> LayerResults:
-      return {
-        path: [
-          _via_kernel(y, kernels[path].astype(y.dtype), x, alive) for x, y in calls
-        ]
-        for path, calls in tape.items()
-      }
+      return {path: [via_weights(path, *x) for x in tape[path]] for path in tape}
 
     def fill_dead(tree: PyTree, t: Array | slice = slice(None)) -> PyTree:
       def choose(x: Array) -> Array:
@@ -208,16 +216,15 @@ class SkippingStepper(Stepper):
     *args: PyTree,
   ) -> tuple[PyTree, _bound.Sown]:
     """Runs the model's method `name` on each token, given its dense layers' results."""
-    kernels = _kernels(self._model.params)
 
     def on_token(memory: PyTree, per_token: PyTree) -> PyTree:
       alive, key, known, args = per_token
 
-      def matmul(path: LayerPath, x: Array) -> Array:
-        y, kernel = known[path].pop(0), jax.lax.stop_gradient(kernels[path])
+      def dense(path: LayerPath, x: Array, kernel: Array, _: Array | None) -> Array:
+        y, kernel = known[path].pop(0), jax.lax.stop_gradient(kernel)
         return _via_input(y, x.astype(y.dtype), kernel.astype(y.dtype), alive)
 
-      with _intercepting_dense(self._model.params, matmul):
+      with _intercepting_layers(self._model.params, memory, dense):
         return self._model.method(name)(key, *memory, *args)
 
     memory = (self._encoding.memory,) if name == "step" else ()
@@ -242,11 +249,36 @@ def _transposed(params: Params) -> dict[LayerPath, Array]:
   return {k: jax.lax.optimization_barrier(x.T) for k, x in _kernels(params).items()}
 
 
-def _intercepting_dense(
-  params: Params, matmul: Callable[[LayerPath, Array], Array]
+def _matrices_in(memory: PyTree) -> dict[LayerPath, Array]:
+  """Gives each array of a memory a path, like that of a layer."""
+  return {(_MEMORY, str(n)): x for n, x in enumerate(jax.tree.leaves(memory))}
+
+
+def _intercepting_layers(
+  params: Params,
+  memory: PyTree,
+  dense: Callable[[LayerPath, Array, Array, Array | None], Array],
 ) -> AbstractContextManager[None]:
-  """Returns a context in which `matmul(path, x)` replaces `nn.Dense`'s `x @ kernel`."""
-  trace, kernels = get_opaque_trace_state(), _kernels(params)
+  """Returns a context in which `dense(path, x, kernel, bias)` computes the matmuls.
+
+  They are those of `nn.Dense`, and of an `Attention` that pools an array of `memory`.
+  """
+  trace, weights = get_opaque_trace_state(), traverse_util.flatten_dict(params)
+  paths = {id(x): path for path, x in _matrices_in(memory).items()}
+
+  def is_plain(layer: nn.Dense) -> bool:
+    names = "kernel", "bias"
+    stored = [layer.get_variable("params", name) for name in names]
+    return (
+      layer.promote_dtype is nn.Dense.promote_dtype
+      and layer.dot_general is layer.dot_general_cls is None
+      and layer.dtype is layer.precision is None
+      and all(
+        x is weights.get((*layer.path, k)) for k, x in zip(names, stored, strict=True)
+      )
+      and isinstance(stored[0], Array | np.ndarray)
+      and isinstance(stored[1], Array | np.ndarray if layer.use_bias else NoneType)
+    )
 
   def interceptor(
     method: Callable[..., PyTree],
@@ -254,39 +286,49 @@ def _intercepting_dense(
     kwargs: PyTree,
     context: InterceptorContext,
   ) -> PyTree:
-    layer = context.module
+    layer, name = context.module, context.method_name
     # Anything unusual, or inside the model's own transformation or interceptor, is left
     # as it is. So is a layer on a matrix, which would be recorded again for each token.
+    if method is not context.orig_method or get_opaque_trace_state() != trace:
+      return method(*args, **kwargs)
     if (
       type(layer) is nn.Dense
-      and context.method_name == "__call__"
-      and method is context.orig_method
-      and [jnp.ndim(x) for x in args] == [1]
-      and layer.promote_dtype is nn.Dense.promote_dtype
-      and layer.dot_general is layer.dot_general_cls is None
-      and layer.dtype is layer.precision is None
-      and get_opaque_trace_state() == trace
-      and layer.get_variable("params", "kernel") is kernels.get(layer.path, ())
+      and name == "__call__"
+      and len(args) == 1
+      and math.prod(jnp.shape(args[0])[:-1]) <= _FEW_VECTORS
+      and is_plain(layer)
     ):
-      y = matmul(layer.path, args[0])
-      return y + layer.get_variable("params", "bias") if layer.use_bias else y
+      path = layer.path
+      return dense(
+        path, args[0], weights[*path, "kernel"], weights.get((*path, "bias"))
+      )
+    if type(layer) is Attention and name == "_score":
+      return args[0] @ layer.w  # As a sum, its gradient would read down the columns.
+    if type(layer) is Attention and name == "_pool" and id(args[1]) in paths:
+      return dense(paths[id(args[1])], args[0], args[1], None)
     return method(*args, **kwargs)
 
   return nn.intercept_methods(interceptor)
 
 
 @jax.custom_vjp
-def _via_kernel(y: Array, kernel: Array, x: Array, alive: Array) -> Array:
-  """Returns the recorded y = x @ kernel, and passes its gradient to the kernel."""
+def _via_weights(
+  y: Array, kernel: Array, bias: Array | None, x: Array, alive: Array
+) -> Array:
+  """Returns the recorded y = x @ kernel + bias, and passes its gradient to both."""
   return y
 
 
-def _kernel_gradient(saved: PyTree, d_y: Array) -> PyTree:
-  x, alive = saved
-  return None, _outer_sum(x.astype(d_y.dtype), d_y, alive), None, None
+def _weight_gradients(saved: PyTree, d_y: Array) -> PyTree:
+  bias, x, alive = saved
+  d_kernel = outer_sum(x.astype(d_y.dtype), d_y, alive)
+  # A CPU sums columns several times as fast in a matmul as in a reduction.
+  rows = d_y.reshape(-1, d_y.shape[-1])
+  d_bias = None if bias is None else jnp.ones(len(rows), rows.dtype) @ rows
+  return None, d_kernel, d_bias, None, None
 
 
-_via_kernel.defvjp(lambda y, _, x, alive: (y, (x, alive)), _kernel_gradient)
+_via_weights.defvjp(lambda y, _, *saved: (y, saved), _weight_gradients)
 
 
 @jax.custom_vjp
@@ -299,7 +341,7 @@ def _input_gradient(saved: PyTree, d_y: Array) -> PyTree:
   kernel, alive = saved
   # A second derivative would take the record for a constant, and so be wrong.
   final = _jaxprs.without_derivative(d_y, "Second derivatives need skip_padding=False.")
-  d_x = _multiply_live(final, kernel, alive, transposed=True)
+  d_x = multiply_live(final, kernel, alive, transposed=True)
   return d_y, jnp.where(alive, d_x, 0), None, None
 
 
@@ -313,119 +355,3 @@ def _recorded(computed: PyTree, recorded: PyTree) -> PyTree:
 
 
 _recorded.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
-
-
-def _multiply_live(
-  x: Array, matrix: Array, alive: Array, *, transposed: bool, share: bool = False
-) -> Array:
-  """Computes x @ matrix for the live rows. A dead row gets some other row's result.
-
-  Shapes are fixed at compile time, so the matmul is compiled for a few row counts, and
-  runs with the least that holds the live rows. It may be called for one row under
-  `vmap`, and still sees all of them.
-
-  Args:
-    x: [..., inputs].
-    matrix: [inputs, outputs].
-    alive: true on the rows to compute. Its axes are the leading ones of `x`.
-    transposed: the matrix is [outputs, inputs], which is faster for few rows.
-    share: equal rows along the last axis of `alive` are multiplied once.
-  """
-
-  def matmul(x: Array, matrix: Array) -> Array:
-    return jnp.inner(x, matrix) if transposed else x @ matrix
-
-  if (counts := _row_counts(matrix.size)) < 2:
-    return matmul(x, matrix)
-
-  @jax.custom_batching.custom_vmap
-  def multiply_rows(x: Array, matrix: Array, alive: Array) -> Array:
-    def multiply_block(x: Array) -> Array:
-      if transposed and len(x) <= _FEW_ROWS:
-        return jax.lax.optimization_barrier(jnp.inner(matrix, x)).T
-      return matmul(x, matrix)
-
-    if alive.ndim == 0:
-      return matmul(x, matrix)
-    return _on_live_rows(multiply_block, x, alive, counts, share)
-
-  @multiply_rows.def_vmap
-  def _(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
-    x, matrix, alive = (
-      a if is_batched else jnp.broadcast_to(a, (size, *a.shape))
-      for a, is_batched in zip(args, batched, strict=True)
-    )
-    if batched[1]:  # In a mapped ensemble, each member has its own matrix.
-      return jax.lax.map(lambda xs: multiply_rows(*xs), (x, matrix, alive)), True
-    return multiply_rows(x, args[1], alive), True
-
-  return multiply_rows(x, matrix, alive)
-
-
-def _outer_sum(x: Array, y: Array, alive: Array) -> Array:
-  """Computes x.T @ y over all leading axes, given that y is zero in the dead rows."""
-  x, y, alive = _rows(x, alive), _rows(y, alive), alive.ravel()
-  x = jax.vmap(jnp.where, (0, 0, None))(alive, x, 0)  # A dead row may hold anything.
-
-  def matmul(x: Array, y: Array) -> Array:
-    return x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, y.shape[-1])
-
-  if (counts := _row_counts(x.shape[-1] * y.shape[-1])) < 2:
-    return matmul(x, y)
-  return _on_enough_rows(lambda i: matmul(_take(x, i), _take(y, i)), alive, counts)
-
-
-def _row_counts(weights: int) -> int:
-  """Returns how many row counts to compile for a matrix with this many weights."""
-  return min(_MOST_COUNTS, weights // _WEIGHTS_PER_COUNT)
-
-
-def _on_live_rows(
-  matmul: Callable[[Array], Array], x: Array, alive: Array, counts: int, share: bool
-) -> Array:
-  """Applies `matmul` to the live rows; with `share`, to equal ones only once."""
-  positions = jnp.arange(alive.size)
-  source = _first_equal(x, alive) if share else positions
-  needed = alive.ravel() & (source == positions)
-  place = jnp.maximum(jnp.cumsum(needed) - 1, 0)[source]
-  rows = _rows(x, alive)
-
-  def multiply_chosen(chosen: Array) -> Array:
-    y = matmul(_take(rows, chosen).reshape(-1, x.shape[-1]))
-    return _take(y.reshape(len(chosen), -1), place)
-
-  return _on_enough_rows(multiply_chosen, needed, counts).reshape(*x.shape[:-1], -1)
-
-
-def _first_equal(x: Array, alive: Array) -> Array:
-  """Finds, for each row, the flat position of its image's first equal live row."""
-  size = alive.shape[-1]
-  groups = x.reshape(alive.size // size, size, -1)
-  same = (groups[:, :, None] == groups[:, None]).all(-1) & alive.reshape(-1, 1, size)
-  first = jnp.argmax(same | jnp.eye(size, dtype=bool), axis=-1)
-  return (first + size * jnp.arange(len(groups))[:, None]).ravel()
-
-
-def _on_enough_rows(
-  function: Callable[[Array], Array], needed: Array, counts: int
-) -> Array:
-  """Calls `function` on the needed rows' positions, padded to one of `counts` sizes."""
-  rows = len(needed)
-  step = _ROW_BLOCK * -(-rows // (_ROW_BLOCK * counts))
-  order = jnp.argsort(~needed, stable=True)
-
-  def on_first(width: int) -> Array:
-    return function(order[:width])
-
-  branches = [functools.partial(on_first, w) for w in (*range(step, rows, step), rows)]
-  return jax.lax.switch((needed.sum() - 1) // step, branches)
-
-
-def _rows(x: Array, alive: Array) -> Array:
-  return x.reshape(alive.size, *x.shape[alive.ndim :])
-
-
-def _take(x: Array, rows: Array) -> Array:
-  """Returns `x[rows]` with positions clipped. It traces faster than indexing does."""
-  axes = jax.lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), (0,))
-  return jax.lax.gather(x, rows[:, None], axes, (1, *x.shape[1:]), mode="clip")

@@ -4,6 +4,8 @@ BLEU and METEOR are not means over images, so their formulas are reimplemented h
 functions of summed per-image counts, which a bootstrap can resample.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import importlib.resources
 import json
@@ -15,7 +17,8 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from etils.epath import Path
@@ -24,6 +27,9 @@ from sgcap_jax._errors import UnavailableError, UserError
 from sgcap_jax._runtime import storage
 from sgcap_jax._text import word_vectors
 from sgcap_jax._text.english import STOP_WORDS
+
+if TYPE_CHECKING:
+  from sgcap_jax.metrics._meteor_process import CountingMeteor
 
 _log = logging.getLogger(__name__)
 Tokenized = dict[Hashable, list[str]]  # captions with spaces between words, by image
@@ -87,40 +93,30 @@ def _bleu_from_totals(totals: np.ndarray) -> dict[str, np.ndarray]:
   return dict(zip(BLEU, np.moveaxis(scores, -1, 0), strict=True))
 
 
-def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]:
-  """Computes METEOR 1.5 for all systems in one Java process, which is slow to start.
+_started = contextvars.ContextVar["CountingMeteor"]("meteor")
 
-  The counts and the clean-up need `Meteor._stat`, `lock` and `meteor_p`, which are
-  internal, so pycocoevalcap's version is pinned.
-  """
-  from pycocoevalcap.meteor.meteor import Meteor
 
-  counts: list[list[float]] = []
+@contextlib.contextmanager
+def meteor_started() -> Iterator[None]:
+  """Starts METEOR's Java, which takes seconds to load, for every score in the block."""
+  with contextlib.ExitStack() as stack:
+    with contextlib.suppress(UnavailableError, OSError, ImportError):  # `meteor` tells.
+      stack.callback(_started.reset, _started.set(stack.enter_context(_new_meteor())))
+    yield
 
-  class Counting(Meteor):
-    def _stat(self, caption: str, truths: list[str]) -> str:
-      # The jar reads "|||" as a separator.
-      caption, *truths = (x.replace("|||", "| | |") for x in (caption, *truths))
-      line = super()._stat(caption, truths)
-      counts.append([float(count) for count in line.split()])
-      return line
+
+def _new_meteor() -> "contextlib.closing[CountingMeteor]":
+  from sgcap_jax.metrics._meteor_process import CountingMeteor
 
   _require_java()
-  scorer = Counting()
-  try:
-    return [
-      _meteor_measure(scorer.compute_score(references, x), np.array(counts[-len(x) :]))
-      for x in systems
-    ]
-  except (OSError, ValueError) as error:
-    raise UnavailableError(f"its Java process failed ({error})") from error
-  finally:
-    # Clean up here: after a failure, the scorer's `__del__` would hang on its lock, or
-    # raise on the broken pipe.
-    if scorer.lock.locked():
-      scorer.lock.release()
-    scorer.meteor_p.kill()
-    scorer.meteor_p.communicate()
+  return contextlib.closing(CountingMeteor())
+
+
+def meteor(references: Tokenized, systems: Sequence[Tokenized]) -> list[Measure]:
+  """Computes METEOR 1.5 for all systems in one Java process."""
+  with contextlib.ExitStack() as stack:
+    scorer = _started.get(None) or stack.enter_context(_new_meteor())
+    return [_meteor_measure(*scorer.measure(references, x)) for x in systems]
 
 
 def _meteor_measure(scores: tuple[float, list[float]], counts: np.ndarray) -> Measure:

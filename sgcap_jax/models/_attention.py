@@ -81,14 +81,20 @@ class Attention(nn.Module):
 
   def __call__(self, items: KeyedItems, query: Array) -> Array:
     """Pools [N, D] items into [D] for a [Q] query; zero if there are none."""
-    # The product with w is a sum and not a matmul, so it fuses with the activation.
-    terms = self.activation(items.keys + self.query(query)) * self.w
-    weights = jax.nn.softmax(terms.sum(axis=-1, dtype=jnp.float32), where=items.mask)
+    scores = self._score(self.activation(items.keys + self.query(query)))
+    weights = jax.nn.softmax(scores, where=items.mask)
     self.sow("intermediates", "weights", weights)
-    weights = weights.astype(items.values.dtype)
+    return self._pool(weights.astype(items.values.dtype), items.values)
+
+  # On a CPU, `decoding` puts matmuls of its own in place of the next two methods.
+  def _score(self, terms: Array) -> Array:
+    # The product with w is a sum and not a matmul, so it fuses with the activation.
+    return jnp.sum(terms * self.w, axis=-1, dtype=jnp.float32)
+
+  def _pool(self, weights: Array, values: Array) -> Array:
     if len(weights) <= _FEW_ITEMS:
-      return jnp.sum(weights[:, None] * items.values, axis=0)
-    return weights @ items.values
+      return jnp.sum(weights[:, None] * values, axis=0)
+    return weights @ values
 
   def choose(self, contexts: list[Array], query: Array) -> Array:
     """Pools [D] contexts into one for a [Q] query: Li and Jiang's second level.

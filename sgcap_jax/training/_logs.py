@@ -10,13 +10,11 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from etils.epath import Path
-from tensorboardX import record_writer, summary
-from tensorboardX.proto import event_pb2
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import PyTree
@@ -30,6 +28,28 @@ _SKIPPED = 5  # A trace starts after this many steps, which compile and fill the
 _TRACED = 10  # A trace covers this many steps.
 Speed = dict[str, float]  # `images_per_second` and `input_wait`, or empty
 Metrics = dict[str, PyTree]  # scalars, on the device or not
+
+
+class _Event(NamedTuple):
+  step: int
+  time: float
+  name: str
+  value: float
+
+
+def _write_events(file: Path, events: Iterable[_Event]) -> None:
+  """Writes a file for TensorBoard, whose library is slow to import."""
+  from tensorboardX import record_writer, summary
+  from tensorboardX.proto.event_pb2 import Event
+
+  with storage.replacing(file) as scratch:
+    records = record_writer.RecordWriter(str(scratch))
+    records.write(Event(file_version="brain.Event:2").SerializeToString())
+    for x in events:
+      scalar = summary.scalar(x.name, x.value)
+      event = Event(wall_time=x.time, step=x.step, summary=scalar)
+      records.write(event.SerializeToString())
+    records.close()
 
 
 class Logs:
@@ -46,7 +66,7 @@ class Logs:
     self.board = workdir / "tensorboard" / stage
     self._pending: collections.deque[tuple[int, Metrics, Speed]] = collections.deque()
     self._lines: dict[str, list[str]] = collections.defaultdict(list)  # by stage
-    self._events: list[event_pb2.Event] = []
+    self._events: list[_Event] = []
     self._flushed = time.monotonic()
     if self._writes:
       self._read_up_to(start)
@@ -94,9 +114,7 @@ class Logs:
     row = {"stage": self._stage, "step": step, **values}
     self._lines[self._stage].append(json.dumps(row))
     for name, value in (values | speed).items():
-      scalar = summary.scalar(f"{self._stage}/{name}", value)
-      event = event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
-      self._events.append(event)
+      self._events.append(_Event(step, time.time(), f"{self._stage}/{name}", value))
     shown: dict[str, str] = {
       name: f"{values[name]:.3f}" for name in ("loss", "reward") if name in values
     }
@@ -111,11 +129,7 @@ class Logs:
       scratch.write_text("".join(f"{line}\n" for line in lines))
     if self._events:
       name = f"{_EVENTS}{self._events[0].step:010d}"
-      with storage.replacing(self.board / name) as scratch:
-        records = record_writer.RecordWriter(str(scratch))
-        for event in [event_pb2.Event(file_version="brain.Event:2"), *self._events]:
-          records.write(event.SerializeToString())
-        records.close()
+      _write_events(self.board / name, self._events)
     self._events, self._flushed = [], time.monotonic()
 
   def _read_up_to(self, step: int) -> None:

@@ -18,9 +18,16 @@ from etils.epath import Path
 
 from sgcap_jax._errors import Stopped, UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hardware, hosts, storage, terminal
+from sgcap_jax._runtime import compiling, hardware, hosts, storage, terminal
 from sgcap_jax._runtime.checkpoints import Checkpoints
-from sgcap_jax._runtime.parallel import Data, Mapped, Parallel, Predict, predict_all
+from sgcap_jax._runtime.parallel import (
+  Data,
+  Mapped,
+  Parallel,
+  Predict,
+  even_size,
+  predict_all,
+)
 from sgcap_jax.tasks import Task
 from sgcap_jax.training._feeding import Feeder, WithRegions
 from sgcap_jax.training._logs import Logs, Profiler, Speed, Throughput
@@ -162,6 +169,40 @@ class Trainer:
     with terminal.root_logger_kept():
       return self._run(stage, params, storage.absolute(self.workdir))
 
+  def compile_ahead(self, stage: Stage, params: Params) -> None:
+    """Starts to compile a stage's programs, so that an earlier stage hides the wait.
+
+    It needs only the shapes of `params`. It does nothing on an accelerator.
+    """
+    parallel, size = self.parallel, self.batch_size
+    if not parallel.compiles_ahead:
+      return
+    update, validate = self._programs_of(stage)
+    state = jax.eval_shape(functools.partial(_new_state, stage), params)
+    state, key, constants = parallel.as_replicated(
+      (state, jax.random.key(self.seed), stage.task.constants)
+    )
+    batch = self.train.shuffled(size, 0, slice(None))[0]
+    update.compile_ahead(state, (key, constants), parallel.shard(batch, size))
+    if self.validation is not None:
+      size = even_size(parallel, len(self.validation), self.validation_batch_size)
+      batch = self.validation.in_order(size, slice(None))[0]
+      validate.compile_ahead(state.params, constants, parallel.shard(batch, size))
+
+  @functools.cached_property
+  def _programs(self) -> list[tuple[Stage, Mapped, Mapped]]:
+    return []
+
+  def _programs_of(self, stage: Stage) -> tuple[Mapped, Mapped]:
+    """Returns a stage's update and validation, which are made once."""
+    for known, update, validate in self._programs:
+      if known is stage:
+        return update, validate
+    sizes = self.steps_per_epoch, self.accumulate, self.batch_size
+    update = stage.compile_update(self.parallel, *sizes)
+    self._programs.append((stage, update, stage.compile_validation(self.parallel)))
+    return self._programs[-1][1:]
+
   @functools.cached_property
   def _feeder(self) -> Feeder:
     return Feeder(self.train, self.parallel, self.batch_size, self.resident_features)
@@ -194,14 +235,11 @@ class Trainer:
     self, stage: Stage, checkpoints: Checkpoints, params: Params
   ) -> TrainState | None:
     """Returns the restored or new training state, or None if training has ended."""
-
-    def create(params: Params) -> TrainState:
-      return TrainState.create(params, stage.optimizer, stage.number)
-
+    create = functools.partial(_new_state, stage)
     parallel = self.parallel
     state = checkpoints.resume(jax.eval_shape(create, params))
     if state is None:
-      create_on_devices = jax.jit(create, out_shardings=parallel.replicated)
+      create_on_devices = compiling.brief(create, out_shardings=parallel.replicated)
       state = create_on_devices(parallel.replicate(params))
     start = int(state.step)
     if is_over(stage.schedule, start, int(state.stale), self.steps_per_epoch):
@@ -220,8 +258,7 @@ class Trainer:
     should_stop: Callable[[], bool],
   ) -> None:
     schedule, parallel, epoch = stage.schedule, self.parallel, self.steps_per_epoch
-    update = stage.compile_update(parallel, epoch, self.accumulate, self.batch_size)
-    validate = stage.compile_validation(parallel)
+    update, validate = self._programs_of(stage)
     key = jax.random.key(self.seed)
     key, constants = parallel.replicate((key, stage.task.constants))
     start = int(state.step)
@@ -305,6 +342,10 @@ class Trainer:
       if stage.schedule.plateau and state.stale % stage.schedule.plateau == 0:
         state = state.replace(rate_scale=state.rate_scale * stage.schedule.decay)
     return self.parallel.replicate(state)
+
+
+def _new_state(stage: Stage, params: Params) -> TrainState:
+  return TrainState.create(params, stage.optimizer, stage.number)
 
 
 @contextlib.contextmanager

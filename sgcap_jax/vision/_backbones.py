@@ -24,7 +24,7 @@ from sgcap_jax import _boxes, _jaxprs
 from sgcap_jax._boxes import Boxes
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hardware, storage
+from sgcap_jax._runtime import compiling, hardware, storage
 from sgcap_jax.data._images import photos as photos_lib
 from sgcap_jax.structs import Regions
 from sgcap_jax.vision import _smolvlm, _vit, _weights
@@ -236,7 +236,9 @@ def load(name: str, key: str = "regions.backbone") -> Backbone:
   """Loads a backbone as `load_backbone` does. Errors name the setting `key`."""
   if name == TINY:
     tiny, pixels = TinyBackbone(), np.zeros(_SMALLEST_BATCH, np.float32)
-    return Backbone(tiny, jax.jit(tiny.init)(jax.random.key(0), pixels)["params"])
+    return Backbone(
+      tiny, compiling.brief(tiny.init)(jax.random.key(0), pixels)["params"]
+    )
   path = _weights.find(name, key)
   with _reading(name, path, key) as tensors:
     files = {x: _weights.beside(name, key, x) for x in _family(tensors).files}

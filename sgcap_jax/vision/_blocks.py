@@ -1,7 +1,8 @@
 """The Transformer blocks of image and text towers, and their PyTorch weights."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu_pytorch_tanh": nn.gelu,
   "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
 }
+_LAYERS = ("norm1", "qkv", "out", "norm2", "fc1", "fc2")
 # These are the names of a block's layers in CLIP, SigLIP and OWL-ViT.
 CLIP_LAYERS = (
   "layer_norm1",
@@ -39,15 +41,16 @@ class Blocks(NamedTuple):
   activation: str
   epsilon: float
 
-  def __call__(self, x: Array, causal: bool = False) -> Array:
+  def __call__(self, parent: nn.Module, x: Array, causal: bool = False) -> Array:
     """Maps [B, N, D] tokens to new ones. A `causal` token sees no later token."""
-    width = x.shape[-1]
-    for block in range(self.depth):
-      name = f"block{block}"
-      qkv = dense(f"{name}.qkv", 3 * width, self.norm(f"{name}.norm1", x))
-      queries, keys, values = jnp.split(qkv, 3, axis=-1)
-      x += dense(f"{name}.out", width, self.attend(queries, keys, values, causal))
-      x += self.mlp(name, x)
+    block = _Block(self, causal, parent=None)
+    for number in range(self.depth):
+      names = {f"block.{layer}": f"block{number}.{layer}" for layer in _LAYERS}
+      if parent.is_initializing():
+        for layer, value in _init(block, parent.make_rng("params"), x).items():
+          parent.put_variable("params", names[layer], value)
+      params = {k: parent.get_variable("params", name) for k, name in names.items()}
+      x = _apply(block, params, x)
     return x
 
   def norm(self, name: str, x: Array) -> Array:
@@ -71,6 +74,32 @@ class Blocks(NamedTuple):
     return (nn.softmax(logits) @ v).swapaxes(1, 2).reshape(queries.shape)
 
 
+class _Block(nn.Module):
+  """One block of a stack. It is traced once, however deep the stack is."""
+
+  stack: Blocks
+  causal: bool
+
+  @nn.compact
+  def __call__(self, x: Array) -> Array:
+    stack, width = self.stack, x.shape[-1]
+    qkv = dense("block.qkv", 3 * width, stack.norm("block.norm1", x))
+    queries, keys, values = jnp.split(qkv, 3, axis=-1)
+    x += dense("block.out", width, stack.attend(queries, keys, values, self.causal))
+    return x + stack.mlp("block", x)
+
+
+# These are inlined, so that `autocast` finds their matmuls.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _init(block: _Block, key: Array, x: Array) -> Params:
+  return block.init(key, x)["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _apply(block: _Block, params: Params, x: Array) -> Array:
+  return cast(Array, block.apply({"params": params}, x))
+
+
 def dense(name: str, width: int, x: Array) -> Array:
   """Applies a dense layer as one plain matmul, whatever the leading axes."""
   y = nn.Dense(width, name=name)(x.reshape(-1, x.shape[-1]))
@@ -91,7 +120,8 @@ def torch_dense(tensors: StateDict, *names: str) -> Params:
     weight = tensors[f"{name}.weight"]
     kernels.append(np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T)
     biases.append(tensors.get(f"{name}.bias", 0 * kernels[-1][0]))
-  return {"kernel": np.hstack(kernels), "bias": np.hstack(biases)}
+  kernel = np.hstack(kernels) if len(kernels) > 1 else kernels[0]  # Joining copies.
+  return {"kernel": kernel, "bias": np.hstack(biases)}
 
 
 def torch_blocks(

@@ -127,7 +127,7 @@ class OwlTextTower(nn.Module):
     positions = self.param(
       "positions", nn.initializers.zeros, (self.longest, self.width)
     )
-    x = self.blocks(x + positions[: ids.shape[1]], causal=True)
+    x = self.blocks(self, x + positions[: ids.shape[1]], causal=True)
     ends = x[jnp.arange(len(ids)), ids.argmax(axis=1)]
     queries = dense("projection", self.query_width, self.blocks.norm("last_norm", ends))
     return queries / jnp.linalg.norm(queries, axis=-1, keepdims=True)

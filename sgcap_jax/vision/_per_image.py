@@ -18,6 +18,7 @@ from sgcap_jax._runtime.parallel import AXIS, mesh_of
 _MEMORY_SHARE = 0.4  # A batch may take this share of a device's memory.
 _LIVE_ARRAYS = 4  # An image's scratch space is about this many times its largest array.
 _MOST_IMAGES = 64  # A batch has no more, since a larger one needs more padding.
+_CPU_MEMORY, _MOST_ON_A_CPU = 40 * 2**20, 8  # A CPU's batch should stay in its caches.
 _Numbered = list[tuple[int, PyTree]]  # inputs of one shape, with their positions
 
 
@@ -25,7 +26,7 @@ class PerImage:
   """Compiles `function(constants, inputs)` once for each shape of the inputs.
 
   Batches are spread over this host's devices, and are as large as their memory allows.
-  A CPU gains nothing from a batch, and takes one image at a time.
+  A CPU takes one image at a time, unless the network is so small that calls dominate.
 
   Example:
     extract = vision.PerImage(vision.grid_regions, vision.load_backbone("tiny"))
@@ -68,12 +69,15 @@ class PerImage:
         wanted += 1
 
   def images_per_device(self, one: PyTree, memory: int | None) -> int:
-    """Returns how many inputs like `one` fit in `memory` bytes, as a power of two."""
-    if memory is None:
-      return 1
+    """Returns how many inputs like `one` fit in `memory` bytes, as a power of two.
+
+    A CPU's `memory` is None.
+    """
+    most = _MOST_IMAGES if memory else _MOST_ON_A_CPU
     traced = jax.make_jaxpr(self._function)(self._constants, one)
-    fitting = _MEMORY_SHARE * memory / (_LIVE_ARRAYS * _largest_array(traced.jaxpr))
-    return 2 ** int(np.log2(np.clip(fitting, 1, _MOST_IMAGES)))
+    needed = _LIVE_ARRAYS * _largest_array(traced.jaxpr)
+    fitting = _MEMORY_SHARE * (memory or _CPU_MEMORY) / needed
+    return 2 ** int(np.log2(np.clip(fitting, 1, most)))
 
   def trace(
     self, one: PyTree, device: jax.Device, memory: int | None

@@ -82,7 +82,7 @@ class ViT(nn.Module):
     blocks = Blocks(
       self.depth, self.heads, self.mlp_width, self.activation, self.epsilon
     )
-    x = blocks(blocks.norm("first_norm", x) if self.clip_norms else x)
+    x = blocks(self, blocks.norm("first_norm", x) if self.clip_norms else x)
     normed = blocks.norm("last_norm", x)
     pooled = normed[:, 0] if self.class_token else None
     if self.pooling_head and not self.class_token:

@@ -16,7 +16,7 @@ from samples import assert_close
 
 from sgcap_jax import UserError, decoding, metrics, models, tasks
 from sgcap_jax._text.vocabulary import EOS, PAD
-from sgcap_jax.decoding import _skip_padding
+from sgcap_jax.decoding import _live_rows, _skip_padding
 from sgcap_jax.structs import Batch
 
 KEYS = jax.random.split(jax.random.key(1), 3)
@@ -69,7 +69,7 @@ MODELS = samples.MODELS | dict(
 def _treat_small_layers_as_large(monkeypatch):
   settings = dict(_WEIGHTS_PER_COUNT=12, _MOST_COUNTS=3, _ROW_BLOCK=2, _FEW_ROWS=4)
   for name, value in settings.items():
-    monkeypatch.setattr(_skip_padding, name, value)
+    monkeypatch.setattr(_live_rows, name, value)
 
 
 def loss(model, inputs, skip_padding, params, captions, weights=None):
@@ -163,9 +163,7 @@ def test_a_matmul_is_right_in_every_live_row(transposed):
 
   def of_row(x, alive):
     given = matrix.T if transposed else matrix
-    return _skip_padding._multiply_live(
-      x, given, alive, transposed=transposed, share=True
-    )
+    return _live_rows.multiply_live(x, given, alive, transposed=transposed, share=True)
 
   of_all = jax.jit(jax.vmap(jax.vmap(of_row)))
   for share in np.linspace(0, 1, 50):
@@ -176,7 +174,7 @@ def test_a_matmul_is_right_in_every_live_row(transposed):
 def test_a_matmul_leaves_out_dead_and_repeated_rows():
   x = np.float32([[1, 2, 1, 3, 2, 1], [4, 5, 6, 7, 8, 9]])[..., None]
   alive = np.arange(6) < np.array([[6], [1]])
-  rows = _skip_padding._on_live_rows(lambda x: x * 0 + len(x), x, alive, 3, share=True)
+  rows = _live_rows._on_live_rows(lambda x: x * 0 + len(x), x, alive, 3, share=True)
   assert rows.max() == 4
 
 
@@ -208,13 +206,13 @@ def test_a_second_derivative_is_refused():
 def test_each_matmul_is_made_once_and_only_for_live_rows(monkeypatch):
   model, inputs = MODELS["i"], samples.inputs("", 0)
   captions, counts = samples.captions(0, [[5, 2], [3, 1], [1, 4]], 5), []
-  choose = _skip_padding._on_enough_rows
+  choose = _live_rows._on_enough_rows
 
   def counting(function, needed, *args):
     jax.debug.callback(lambda count: counts.append(int(count)), needed.sum())
     return choose(function, needed, *args)
 
-  monkeypatch.setattr(_skip_padding, "_on_enough_rows", counting)
+  monkeypatch.setattr(_live_rows, "_on_enough_rows", counting)
   gradient = jax.grad(functools.partial(loss, model, inputs, True))
   jax.block_until_ready(jax.jit(gradient)(samples.params(model, *inputs), captions))
   jax.effects_barrier()

@@ -12,7 +12,7 @@ import samples
 from flax import struct
 
 from sgcap_jax import UserError, decoding, defaults, models, tasks
-from sgcap_jax.decoding import _skip_padding
+from sgcap_jax.decoding import _live_rows
 from sgcap_jax.structs import Batch, GraphBatch, Parse, Totals
 
 KEY = jax.random.key(0)
@@ -134,7 +134,7 @@ PATHS = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def _treat_small_layers_as_large(monkeypatch):
   for name, value in dict(_WEIGHTS_PER_COUNT=6, _MOST_COUNTS=2, _ROW_BLOCK=2).items():
-    monkeypatch.setattr(_skip_padding, name, value)
+    monkeypatch.setattr(_live_rows, name, value)
 
 
 @PATHS

@@ -25,6 +25,7 @@ from sgcap_jax._pipeline.runs.networks import make_captioning
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pipeline.trial import Trial
 from sgcap_jax._pytrees import Params
+from sgcap_jax._runtime import compiling
 from sgcap_jax._text.subwords import Subwords, word_ids
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
@@ -109,7 +110,10 @@ class Assembly:
 
   def random_params(self) -> Params:
     key = jax.random.key(self.settings.seed)
-    return jax.jit(self.captioning.init)(key, self.first_image)
+    return compiling.initialised(self.captioning.init, key, self.first_image)
+
+  def param_shapes(self) -> Params:
+    return jax.eval_shape(self.captioning.init, jax.random.key(0), self.first_image)
 
   def task(self, stage: str) -> Task:
     return stages.make_task(
@@ -131,10 +135,10 @@ class Assembly:
       every_word = Vocabulary([*words.words, *sorted(seen.difference(words.words))])
       references = encoded(validation, every_word)
     cider = CiderD.from_references(references, count_eos=False)
-    return lambda captions: float(_mean_score(cider, captions))
+    mean_score = compiling.brief(_mean_score)
+    return lambda captions: float(mean_score(cider, captions))
 
 
-@jax.jit
 def _mean_score(cider: CiderD, captions: jax.Array) -> jax.Array:
   def score(row: tuple[jax.Array, jax.Array]) -> jax.Array:
     caption, image = row

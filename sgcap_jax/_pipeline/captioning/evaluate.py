@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from etils.epath import Path
@@ -34,7 +35,7 @@ from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.data._io import names
 from sgcap_jax.data._records import SPLITS, Graph, Json
 from sgcap_jax.data._store import digests
-from sgcap_jax.metrics import _chair
+from sgcap_jax.metrics import _chair, _measures
 
 _log = logging.getLogger(__name__)
 _KINDS = {"objects": 1, "attributes": 2, "triples": 3}  # the tuple length of each kind
@@ -144,6 +145,12 @@ class Evaluation:
   def assembly(self) -> Assembly:
     return Assembly(self.prepared, self.model.lexicon, self.model.settings)
 
+  def scorers_started(self) -> AbstractContextManager[None]:
+    """Returns a context in which METEOR loads once, while the captions are decoded."""
+    names = metrics.metric_names(self.model.settings.evaluate.metrics)
+    is_needed = "METEOR" in names and hosts.is_leader()
+    return _measures.meteor_started() if is_needed else nullcontext()
+
   def results(self, split: str, again: bool = False) -> Results:
     """Scores a split, and saves the results.
 
@@ -177,7 +184,8 @@ class Evaluation:
   def decode(self, split: str) -> dict[str, str]:
     """Returns the split's captions, by image id."""
     data, size = self.assembly.batches(split), self.model.settings.evaluate.batch_size
-    tokens = predict_all(self.parallel, self._search, data, size)[:, 0]
+    like = max(len(self.prepared.splits[name]) for name in SPLITS[1:])
+    tokens = predict_all(self.parallel, self._search, data, size, like)[:, 0]
     self.model.warn_of_cuts(tokens)
     texts = self.model.vocabulary.decode(tokens)
     return {x.image_id: text for x, text in zip(data.examples, texts, strict=True)}

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 
-import jax
 import optax
 from ml_collections import ConfigDict
 
@@ -58,7 +57,8 @@ def run(
       changes = configs.changes(workdir.config(), config, Effect.NEUTRAL)
       model = TrainedModel.load(workdir, config, on_all_hosts=True)
       evaluation = evaluate.Evaluation(model, prepared, changes, parallel)
-      return model, {split: evaluation.results(split) for split in ("val", "test")}
+      with evaluation.scorers_started():
+        return model, {split: evaluation.results(split) for split in ("val", "test")}
 
 
 def _prepare(
@@ -122,13 +122,21 @@ def _train(
     settings.decode.method,
   )
   # All the tasks are built now, so that a mistake in a later one shows at once.
-  for position, task in enumerate([*map(assembly.task, names)]):
-    name, earlier = names[position], names[:position]
-    stage = stages.make_stage(settings.train, name, task, len(train), workdir)
+  planned = [
+    stages.make_stage(settings.train, name, assembly.task(name), len(train), workdir)
+    for name in names
+  ]
+  if not workdir.is_started():  # A resumed run finds its programs in XLA's cache.
+    shapes = assembly.param_shapes()
+    plan.note_size(shapes)
+    plan.check_checkpoints_fit()
+    with journal.timing("trace"):
+      for stage in planned:
+        trainer.compile_ahead(stage, shapes)
+  for position, stage in enumerate(planned):
+    name, earlier = stage.name, names[:position]
     with journal.timing(name):
       plan.note_size(params := _first_params(assembly, workdir, name, earlier))
-      if not workdir.is_started():
-        plan.check_checkpoints_fit()
       trainer.run(stage, params)
 
 
@@ -154,7 +162,7 @@ def _first_params(
   if earlier:  # A later stage restarts if all of its checkpoints are damaged.
     hosts.on_leader(lambda: None if stored.owners() else stored.set_aside())
   if stored.steps():
-    return jax.eval_shape(assembly.random_params)
+    return assembly.param_shapes()
   if earlier:
     return workdir.params(workdir.best(earlier))
   return assembly.first_params()

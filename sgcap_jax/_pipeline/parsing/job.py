@@ -23,7 +23,7 @@ from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Workdir
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hosts
+from sgcap_jax._runtime import compiling, hosts
 from sgcap_jax._runtime.parallel import Data, Parallel, predictions
 from sgcap_jax.data._batches.batching import Batched
 from sgcap_jax.data._records import SPLITS
@@ -131,6 +131,8 @@ def _train(
   def fit(name: str, task: Task, first: Params) -> None:
     stage = stages.make_stage(settings.train, name, task, len(train), workdir)
     with journal.timing(name):
+      if not workdir.has_checkpoints(name):
+        trainer.compile_ahead(stage, first)
       trainer.run(stage, first)
     params[name] = workdir.params(workdir.best([name]))
 
@@ -154,11 +156,11 @@ def _train(
     one = jax.eval_shape(parsing.batch_features, frozen, train.load(np.zeros(1, int)))
     features = jax.tree.map(lambda x: np.zeros(x.shape[1:], np.float32), one)
     task = proposal_task(settings, parsing, dict(frozen))
-    fit("proposals", task, jax.jit(task.init)(key, features))
+    fit("proposals", task, compiling.initialised(task.init, key, features))
     frozen["proposals"] = params["proposals"]
 
   model = parsing.model
-  first = jax.jit(parsing.init)(key, features)
+  first = compiling.initialised(parsing.init, key, features)
   classes, predicates = np.zeros(model.num_classes), np.zeros(model.num_predicates)
   for graph in graphs():
     np.add.at(classes, graph.labels, 1)
@@ -315,7 +317,9 @@ class _Scorer:
     per_image = []
     mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
     ranks = functools.partial(mapped, *parallel.replicate(weights))
-    for rows in predictions(parallel, ranks, data, self.settings.evaluate.batch_size):
+    like = max(self.corpus.summary()[split]["images"] for split in SPLITS[1:])
+    size = self.settings.evaluate.batch_size
+    for rows in predictions(parallel, ranks, data, size, like):
       for places, predicates, mask in zip(*rows, strict=True):
         for tally, row in zip(tallies, places, strict=True):
           tally.add(row[mask], predicates[mask])

@@ -1,7 +1,7 @@
 """Computes and caches the region features and scene graphs of every image."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from etils.epath import Path
 
@@ -61,11 +61,14 @@ def fill_stores(
   ]
   regions = imported_regions.fingerprint.settings if imported_regions else None
   regions = perception.regions.settings if perception.regions else regions
-  forecast.check_disk(parts + (plan.later_parts(regions, 0) if plan else []))
-  if plan:  # This may time training steps, which is slow, so it follows the disk check.
-    parts += plan.later_parts(regions, sum(x.to_compute for x in left.values()))
+
+  def later(seconds_left: float) -> list[Part]:
+    return plan.later_parts(regions, seconds_left) if plan else []
+
+  forecast.check_disk(parts + later(0))
   for position, source in enumerate(waiting):
-    report = functools.partial(_report, parts[position:], left[source].to_compute)
+    images = left[source].to_compute
+    report = functools.partial(_report, parts[position:], later, images)
     with hardware.if_out_of_memory(_SMALLER):
       _fill(source, stores, paths, perception.decoding, forecast.ImageTimer(report))
   return stores
@@ -97,13 +100,19 @@ def _fill(
   stores[source].write(list(paths), make_records, one_input_each=True)
 
 
-def _report(parts: Sequence[Part], images: int, seconds_each: float, done: int) -> None:
-  """Logs the time left for each phase of the run in `parts`.
+def _report(
+  parts: Sequence[Part],
+  later: Callable[[float], list[Part]],
+  images: int,
+  seconds_each: float,
+  done: int,
+) -> None:
+  """Logs the time left for each phase of the run in `parts`, and for `later` ones.
 
   The first phase is under way, and has processed `done` of its `images` images.
   """
   seconds = seconds_each * max(0, images / hosts.count() - done)
-  forecast.report([parts[0]._replace(seconds=seconds), *parts[1:]])
+  forecast.report([parts[0]._replace(seconds=seconds), *parts[1:], *later(seconds)])
 
 
 def _record_bytes(source: Source) -> int:

@@ -16,7 +16,7 @@ from sgcap_jax import training
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.runs.grounder import FOLDS, Grounder, fold_shares
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import terminal
+from sgcap_jax._runtime import compiling, terminal
 from sgcap_jax.data._batches.batching import GraphBatches
 from sgcap_jax.data._graphs import annotations, weak_labels
 from sgcap_jax.data._graphs.retrieval import Shares
@@ -253,7 +253,7 @@ def _fit_on_arrays(
   def load(index: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(x[index] for x in examples)
 
-  new_params = jax.jit(task.init)
+  new_params = compiling.brief(task.init)
 
   def init(fold: int, batch: PyTree) -> Params:
     return new_params(jax.random.key(fold), batch)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # It imports a subpackage, which is slow, only at its first use.
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import GraphSettings, Sources
@@ -214,7 +214,7 @@ def _families(files: Importer, images: Mapping[str, Record]) -> list[list[str]]:
   if files.root:
     paths, _ = photo_files.search(files.root, images, data_dir=files.data_dir)
     joined += copies.find(paths, files.data_dir)
-  sets = DisjointSet(images)
+  sets = scipy.cluster.hierarchy.DisjointSet(images)
   for first, *others in joined:
     for image_id in others:
       sets.merge(first, image_id)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy.special
+import scipy
 
 from sgcap_jax import _boxes
 from sgcap_jax._pipeline.sources.owl_boxes import GAIN, SHIFT

@@ -13,8 +13,8 @@ import logging
 import posixpath
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import scipy  # It imports a subpackage, which is slow, only at its first use.
 from etils.epath import Path
-from scipy.cluster.hierarchy import DisjointSet
 
 from sgcap_jax._errors import UserError, some
 from sgcap_jax.data._captions import list_entries, split_lists
@@ -397,7 +397,7 @@ def _inseparable(images: Images, copies: Iterable[Sequence[str]]) -> dict[str, I
   Each group's key is the name that is hashed to choose its split.
   """
   stable_names = _stable_names(images)
-  sets = DisjointSet(stable_names.values())
+  sets = scipy.cluster.hierarchy.DisjointSet(stable_names.values())
   for ids in copies:
     for pair in itertools.pairwise(stable_names[i] for i in ids if i in stable_names):
       sets.merge(*pair)

@@ -16,11 +16,9 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+import scipy  # It imports a subpackage, which is slow, only at its first use.
 from etils.epath import Path
 from PIL import Image
-from scipy import ndimage
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial import KDTree
 
 from sgcap_jax._errors import UserError
 from sgcap_jax.data._images import photos
@@ -95,7 +93,7 @@ def shrink(image: Image.Image) -> np.ndarray:
 
 def find_in_pictures(count: int, load: Load) -> list[list[int]]:
   """Returns groups of indices of near-duplicate pictures. Grouping is transitive."""
-  sets = DisjointSet(range(count))
+  sets = scipy.cluster.hierarchy.DisjointSet(range(count))
   firsts: dict[bytes, int] = {}
   thumbnails = np.zeros((count, *_THUMBNAIL_SIZE), np.uint8)
   detailed, signatures = [], []
@@ -126,7 +124,7 @@ def _load_all(count: int, load: Load) -> Iterator[tuple[int, bytes, np.ndarray]]
 
 
 def _merge_near_copies(
-  sets: DisjointSet,
+  sets: "scipy.cluster.hierarchy.DisjointSet",
   positions: np.ndarray,
   signatures: np.ndarray,
   thumbnails: np.ndarray,
@@ -200,7 +198,7 @@ def _candidates(
   signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray
 ) -> np.ndarray:
   """Returns [P, 2] index pairs: each of `asking` with its neighbours in `searched`."""
-  _, nearest = KDTree(signatures[searched]).query(
+  _, nearest = scipy.spatial.KDTree(signatures[searched]).query(
     signatures[asking], 1 + _CANDIDATES, eps=1, distance_upper_bound=_MOST_DISTANCE
   )
   rows, ranks = np.nonzero(nearest < len(searched))
@@ -248,7 +246,7 @@ def _planes(picture: np.ndarray) -> np.ndarray:
 
 
 def _blurred(planes: np.ndarray, width: float) -> np.ndarray:
-  return ndimage.gaussian_filter(
+  return scipy.ndimage.gaussian_filter(
     planes, (0, width, width), output=np.float32, truncate=3
   )
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
-from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._runtime import file_versions, hosts, storage
 from sgcap_jax.data._io import packed_photos
 
 _log = logging.getLogger(__name__)
@@ -155,16 +155,15 @@ def _full_name(path: Path) -> str:
 def _file_versions(names: Sequence[str]) -> dict[str, list[Any]]:
   """Returns metadata for each file, as a list that changes when the file is written.
 
-  The last item is the file's ctime, or 0 in a cloud bucket. ctime reveals even an
-  overwrite that keeps the size and mtime, as `cp -p` and `rsync -t` can.
+  The last item is the file's ctime, or 0 in a cloud bucket.
   """
+  file_versions.note(names)
   list_folder = functools.cache(storage.versions)
 
   def version(name: str) -> list[Any]:
     if storage.is_remote(name):
       return [list_folder(Path(name).parent).get(Path(name).name), 0]
-    status = os.stat(name)
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return file_versions.of(name)
 
   return {name: version(name) for name in names}
 

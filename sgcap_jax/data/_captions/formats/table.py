@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import openpyxl
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError, some
@@ -346,6 +345,8 @@ def cells_by_sheet(path: Path, most_rows: int | None = None) -> dict[str, _Sheet
   """Reads the cells of a workbook's visible sheets as text."""
   if path.suffix.lower() not in (".xlsx", ".xlsm"):
     raise UserError(f"{path} cannot be read. Save it as .xlsx or 'CSV UTF-8'.")
+  import openpyxl  # Only a workbook needs this slow import.
+
   sheets = {}
   try:
     # openpyxl warns of styles and extensions, which do not matter here.

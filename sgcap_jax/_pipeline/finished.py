@@ -1,0 +1,123 @@
+"""Remembers that a `train` command has finished, so that its repeat needs no JAX.
+
+A note in the cache holds what the command printed, and a hash of the versions of all
+that it read: the data, the networks, the workdir and the code. If anything differs, the
+command runs as usual, and its own checks say what has changed.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Collection, Iterable, Iterator
+
+from etils.epath import Path
+
+from sgcap_jax._errors import UserError
+from sgcap_jax._pipeline.config import config_files
+from sgcap_jax._runtime import file_versions, storage
+
+_VARIABLES = ("TFDS_", "HF_", "JAX_")  # These choose the data, networks and devices.
+_MOST_FILES = 10**6  # Under a larger folder, the usual checks are quicker.
+Versions = dict[str, list[int] | None]  # by path; None for a missing file
+
+
+class Note:
+  """The note of one `train` command line, given its flags."""
+
+  def __init__(self, flags: Namespace) -> None:
+    self._flags = flags
+    variables = {k: x for k, x in os.environ.items() if k.startswith(_VARIABLES)}
+    context = os.getcwd(), sys.path, sys.stdout.isatty(), variables
+    self._file = Path(storage.cache_dir(), "finished", _hash([vars(flags), context]))
+
+  def printed(self) -> list[str] | None:
+    """Returns what the command printed when it ended, if nothing has changed since."""
+    with (
+      contextlib.suppress(UserError, OSError),
+      storage.parsing_json(self._file) as note,
+    ):
+      versions = _versions(note["files"], note["folders"])
+      if note["hash"] == _hash([self._config(), versions, note["lines"]]):
+        return note["lines"]
+    return None
+
+  @contextlib.contextmanager
+  def watching(self) -> Iterator[None]:
+    """Notes the config, and the files that the job in the block depends on."""
+    self._began, self._given = time.time_ns(), self._config()
+    with file_versions.watching() as self._read:
+      yield
+
+  def save(
+    self, lines: list[str], places: Collection[str], written: Collection[str]
+  ) -> None:
+    """Saves the note, unless the job's inputs are remote or changed while it ran.
+
+    Args:
+      lines: what the command printed.
+      places: the workdir, and the files and folders that the config names.
+      written: the folders that the job itself writes to.
+    """
+    if any(map(storage.is_remote, (*self._read, *places, *written))):
+      return
+    code = (getattr(x, "__dict__", {}).get("__file__") for x in [*sys.modules.values()])
+    places = [x for x in places if os.path.isabs(x)]  # The others are on Hugging Face.
+    folders = [x for x in places if os.path.isdir(x)]
+    inputs = [x for x in (*self._read, *places) if not _is_in(x, folders)]
+    # A file's folder changes when another is put beside it, such as a list of a split.
+    beside = {os.path.dirname(x) for x in inputs}
+    files = sorted({*inputs, *beside, *(x for x in code if isinstance(x, str))})
+    with contextlib.suppress(UserError):
+      versions = _versions(files, folders)
+      if all(_is_in(x, written) for x in _changed_after(self._began, versions)):
+        note = dict(files=files, folders=folders, lines=lines)
+        digest = _hash([self._given, versions, lines])
+        storage.write_json(self._file, note | {"hash": digest}, indent=None)
+
+  def _config(self) -> object:
+    if config_files.is_stored(name := self._flags.config):
+      return storage.read_json(storage.absolute(name))
+    return config_files.run(name).to_dict()
+
+
+def _versions(files: Iterable[str], folders: Iterable[str]) -> Versions:
+  """Returns the versions of `files`, and of everything under `folders`."""
+  names = [*files, *itertools.islice(_everything_in(folders), _MOST_FILES)]
+  if len(names) >= _MOST_FILES:
+    raise UserError(f"The run depends on more than {_MOST_FILES:,} files.")
+  versions: Versions = dict.fromkeys(names)
+  for name in names:
+    with contextlib.suppress(OSError):
+      versions[name] = file_versions.of(name)
+  return versions
+
+
+def _everything_in(folders: Iterable[str]) -> Iterator[str]:
+  """Yields the folders and all under them. It follows links, but enters none twice."""
+  entered = set()
+  for top in folders:
+    for folder, inner, files in os.walk(top, followlinks=True):
+      if (real_folder := os.path.realpath(folder)) in entered:
+        inner.clear()
+        files = []
+      entered.add(real_folder)
+      inner.sort()
+      yield from (folder, *(os.path.join(folder, name) for name in files))
+
+
+def _changed_after(time_ns: int, versions: Versions) -> Iterator[str]:
+  return (name for name, x in versions.items() if x and x[-1] >= time_ns)
+
+
+def _is_in(name: str, folders: Iterable[str]) -> bool:
+  return any(f"{name}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _hash(value: object) -> str:
+  text = json.dumps(value, sort_keys=True, default=repr)
+  return hashlib.sha256(text.encode()).hexdigest()[:24]
