@@ -13,11 +13,12 @@ def get_config(inputs: str = "all") -> ConfigDict:
   if inputs not in ("all", "graph"):
     raise UserError(f"configs/demo.py has the inputs all and graph, not {inputs!r}.")
   config = defaults.captioning(defaults.parsing("scenes"))
-  config.data.update(source="scenes", scenes=2000, max_length=12)
+  config.data.update(source="scenes", scenes=3000, max_length=12)
   config.regions.update(source="rpn", count=6, backbone="tiny", image_size=96)
   config.graphs.update(max_objects=4, max_relations=4)
   config.parser.model.rounds = 1
-  config.parser.train.relations.epochs = 4
+  config.parser.regions.cache = True
+  config.parser.train.relations.epochs = 3
   config.vectors.width = 32
   config.model.update(hidden=64, attention=32, dropout=0.0, normalize=False)
   config.model.encoder.update(hidden=64, layers=1)
@@ -25,7 +26,9 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.model.triple_encoder.pooling = "lstm"
   # The captions are all of a length, so there is little padding to skip.
   config.train.update(batch_size=16, skip_padding=False)
-  config.train.cross_entropy.update(epochs=8, learning_rate=5e-3)
+  config.train.cross_entropy.update(epochs=8, learning_rate=4e-3)
+  config.train.cross_entropy.task.label_smoothing = 0.0
+  config.train.optimizer.b2 = 0.95
   config.train.self_critical.update(epochs=0.5, learning_rate=1e-4)
   config.train.self_critical.task.temperature = 0.5
   config.decode.update(beam_size=3, max_length=14)

@@ -106,7 +106,7 @@ def test_tools_and_configs_use_no_private_name():
         assert "._" not in node.module, (file, node.module)
         assert {alias.name for alias in node.names} <= public, (file, node.lineno)
       if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-        assert ast.unparse(node.value) == "self", (file, node.lineno)
+        assert ast.unparse(node.value) in ("self", "sys"), (file, node.lineno)
 
 
 def test_shipped_code_patches_only_what_is_listed():

@@ -1,8 +1,9 @@
-"""Times the package's compiled steps on one device, beside the peer if one is given.
+"""Times the package's compiled steps beside a peer, or whole commands.
 
   python tools/benchmark.py [--peer=DIR] [--only=xe_10,beam] [--json]
+  python tools/benchmark.py --commands=COCO [--beside=CHECKOUT] [--only=demo,caption]
 
-It needs no data. `docs/performance.md` describes each workload.
+The steps need no data. `docs/performance.md` describes each workload.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # No need to install.
 
+from benchmarks import commands
 from benchmarks import sizes as problem
 from benchmarks.peer import Peer
 
@@ -49,7 +51,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
   add = parser.add_argument
   add("--peer", type=Path, help="a checkout of ruotianluo/ImageCaptioning.pytorch")
   add("--transformers", action="store_true", help="as the peer of vit_N, owl_N, vlm_*")
-  add("--only", default=DEFAULT, help=f"by default {DEFAULT.replace(',', ', ')}")
+  add("--commands", type=Path, metavar="COCO", help="time commands, on these data")
+  add("--beside", type=Path, help="with --commands, another checkout to time in turn")
+  add("--graphs", default="captions", help="with --commands, their graphs.source")
+  steps, waits = DEFAULT.replace(",", ", "), ", ".join(commands.WAITS)
+  add("--only", help=f"by default {steps}; or with --commands, {waits}")
   add("--rounds", type=int, default=3, help="of which the median is taken")
   add("--dtype", choices=("float32", "bfloat16"), default="float32")
   add(
@@ -65,9 +71,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
   add("--tiny", action="store_true", help="tiny sizes, to check that it runs")
   add("--json", action="store_true", help="print one JSON object, not a table")
   arguments = parser.parse_args(argv)
-  arguments.only = [name.strip() for name in arguments.only.split(",")]
-  if unknown := [name for name in arguments.only if not _NAME.fullmatch(name)]:
-    parser.error(f"there is no workload {unknown[0]!r}; try some of {DEFAULT}")
+  default = ",".join(commands.WAITS) if arguments.commands else DEFAULT
+  is_known = commands.WAITS.get if arguments.commands else _NAME.fullmatch
+  arguments.only = [name.strip() for name in (arguments.only or default).split(",")]
+  if unknown := [name for name in arguments.only if not is_known(name)]:
+    parser.error(f"there is no workload {unknown[0]!r}; try some of {default}")
+  if arguments.beside and not (
+    arguments.commands and (arguments.beside / "sgcap_jax").is_dir()
+  ):
+    parser.error("--beside needs --commands, and a folder that holds sgcap_jax")
   if arguments.rounds < 1:
     parser.error("--rounds must be at least 1")
   return arguments
@@ -126,6 +138,14 @@ def run(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
   }
 
 
+def run_commands(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
+  checkouts = [Path(__file__).resolve().parents[1], *filter(None, [arguments.beside])]
+  data = commands.Data(arguments.commands, folder, arguments.tiny)
+  return commands.measure(
+    checkouts, arguments.only, data, arguments.graphs, arguments.rounds
+  )
+
+
 def table(result: dict[str, Any]) -> str:
   def cell(value: float | None) -> str:
     return "" if value is None else f"{value:,.{0 if value >= 100 else 2}f}"
@@ -145,8 +165,9 @@ def table(result: dict[str, Any]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
   arguments = parse(argv)
   with tempfile.TemporaryDirectory() as folder:
-    result = run(arguments, Path(folder))
-  print(json.dumps(result) if arguments.json else table(result))
+    result = (run_commands if arguments.commands else run)(arguments, Path(folder))
+  as_table = commands.table if arguments.commands else table
+  print(json.dumps(result) if arguments.json else as_table(result))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import config_flags
 import numpy as np
 import pyarrow.parquet
 from PIL import Image
@@ -131,7 +132,7 @@ def write_tar(root: Path, count: int) -> Settings:
 def run_sgcap(flags: list[str], settings: dict[str, Any]) -> tuple[float, float]:
   """With `configs/coco.py`. Returns its seconds, and its peak memory in MB."""
   command = [sys.executable, "-m", "sgcap_jax.main", "--config=coco.py"]
-  command += [*(f"--config.{key}={value}" for key, value in settings.items()), *flags]
+  command += [*config_flags.of(settings), *flags]
   began = time.perf_counter()
   child = subprocess.Popen(
     command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def parse(
@@ -13,3 +13,8 @@ def parse(
   if odd := [x for x in flags if not re.match(r"--config\.[\w.]+=", x)]:
     parser.error(f"{odd[0]} is not --config.KEY=VALUE.")
   return arguments, dict(x.removeprefix("--config.").split("=", 1) for x in flags)
+
+
+def of(settings: Mapping[str, object]) -> list[str]:
+  """Writes settings as flags."""
+  return [f"--config.{key}={value}" for key, value in settings.items()]

@@ -72,12 +72,15 @@ class Note:
     # A file's folder changes when another is put beside it, such as a list of a split.
     beside = {os.path.dirname(x) for x in inputs}
     files = sorted({*inputs, *beside, *(x for x in code if isinstance(x, str))})
-    with contextlib.suppress(UserError):
+    with contextlib.suppress(UserError, OSError):
       versions = _versions(files, folders)
       if all(_is_in(x, written) for x in _changed_after(self._began, versions)):
         note = dict(files=files, folders=folders, lines=lines)
         digest = _hash([self._given, versions, lines])
         storage.write_json(self._file, note | {"hash": digest}, indent=None)
+        notes = sorted(storage.children(self._file.parent), key=storage.modified)
+        for old in notes[:-_MOST_NOTES]:
+          old.unlink()
 
   def _config(self) -> object:
     if config_files.is_stored(name := self._flags.config):

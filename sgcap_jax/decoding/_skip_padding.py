@@ -268,7 +268,7 @@ def _intercepting_layers(
 
   def is_plain(layer: nn.Dense) -> bool:
     names = "kernel", "bias"
-    stored = [layer.get_variable("params", name) for name in names]
+    stored: list[object] = [layer.get_variable("params", name) for name in names]
     return (
       layer.promote_dtype is nn.Dense.promote_dtype
       and layer.dot_general is layer.dot_general_cls is None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _FEW_ITEMS = 16  # Up to this many, a weighted sum is cheaper than launching a matmul.
+_MASKED = -1e30  # It is finite so that a GPU's softmax is one kernel, and not three.
 
 
 class Items(NamedTuple):
@@ -82,8 +83,10 @@ class Attention(nn.Module):
   def __call__(self, items: KeyedItems, query: Array) -> Array:
     """Pools [N, D] items into [D] for a [Q] query; zero if there are none."""
     scores = self._score(self.activation(items.keys + self.query(query)))
-    weights = jax.nn.softmax(scores, where=items.mask)
-    self.sow("intermediates", "weights", weights)
+    scores += jnp.where(items.mask, 0, _MASKED)  # An empty set's values are all zero.
+    is_pair = len(scores) == 2  # Its softmax is a sigmoid, which needs fewer kernels.
+    weights = nn.sigmoid(scores - scores[::-1]) if is_pair else nn.softmax(scores)
+    self.sow("intermediates", "weights", weights * items.mask)
     return self._pool(weights.astype(items.values.dtype), items.values)
 
   # On a CPU, `decoding` puts matmuls of its own in place of the next two methods.
@@ -103,9 +106,6 @@ class Attention(nn.Module):
     """
     items = Items(jnp.stack(contexts), jnp.ones(len(contexts), bool))
     return self(self.prepare(items), query)
-
-
-_MASKED = -1e30  # It is finite so that a GPU's softmax is one kernel, and not three.
 
 
 class KeyValues(NamedTuple):

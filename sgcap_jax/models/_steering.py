@@ -105,4 +105,6 @@ def unsaid_after(unsaid: Array, words: Array) -> Array:
 
 
 def _is_form(unsaid: Array, word: Array) -> Array:
-  return (unsaid == word).any(axis=-1, keepdims=True)
+  # A reduction would be a kernel of its own at every word.
+  forms = jnp.split(unsaid == word, unsaid.shape[-1], axis=-1)
+  return functools.reduce(jnp.logical_or, forms)

@@ -16,6 +16,7 @@ from sgcap_jax.tasks import Totals
 from sgcap_jax.training._optimizers import ConfiguredOptimizer
 
 Terms = Mapping[str, Totals]
+_SMALL_ARRAY = 2**14  # elements
 
 
 class TrainState(struct.PyTreeNode):
@@ -240,7 +241,15 @@ def _gradients(
   grads, terms = reduced(pieces.sum(lambda x: gradient(params, x), batch))
   share = 1 / jnp.maximum(terms["loss"].count, 1)
   means = {name: x.total / jnp.maximum(x.count, 1) for name, x in terms.items()}
-  return optax.tree.scale(share, grads), share * optax.tree.norm(grads), means
+  return optax.tree.scale(share, grads), share * _norm(grads), means
+
+
+def _norm(grads: Params) -> Array:
+  """Returns the global norm. Small arrays are joined, as each sum is its own kernel."""
+  leaves = jax.tree.leaves(grads)
+  small = [x.ravel() for x in leaves if x.size <= _SMALL_ARRAY]
+  large = [x for x in leaves if x.size > _SMALL_ARRAY]
+  return optax.tree.norm([*large, jnp.concatenate(small)] if small else large)
 
 
 def _is_loss(name: str) -> bool:

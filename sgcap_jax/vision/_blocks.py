@@ -49,7 +49,9 @@ class Blocks(NamedTuple):
       if parent.is_initializing():
         for layer, value in _init(block, parent.make_rng("params"), x).items():
           parent.put_variable("params", names[layer], value)
-      params = {k: parent.get_variable("params", name) for k, name in names.items()}
+      params: Params = {
+        k: parent.get_variable("params", name) for k, name in names.items()
+      }
       x = _apply(block, params, x)
     return x
 

@@ -9,10 +9,12 @@ import sys
 import jax
 import numpy as np
 import pytest
-from benchmarks import flops, generated_coco, sizes, synthetic, updown
+from benchmarks import flops, generated_coco, phases, sizes, synthetic, updown
+from etils.epath import Path
 
 from sgcap_jax import data
 from sgcap_jax._text.vocabulary import NUM_SPECIAL
+from sgcap_jax.data._datasets import scenes
 
 _WITHOUT_LARGE_PACKAGES = """
 import runpy, sys
@@ -40,6 +42,16 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
   # At this size, dropout makes the samples' lengths vary widely.
   for name, slack in {"xe_2": 2, "beam": 2, "scst_4": 4}.items():
     assert found["workloads"][name]["words"] == pytest.approx(10.4, abs=slack)
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_whole_commands_are_timed_and_split_into_phases(tmp_path):
+  coco = f"--commands={scenes.write(Path(tmp_path), 40, 0)}"
+  timed = benchmark("tools/benchmark.py", coco, "--only=train_finished,caption_first")
+  (finished,), (caption,) = timed.values()
+  assert finished["tracing"] == finished["compiling"] == finished["arithmetic"] == 0
+  assert min(caption[name] for name in ("imports", "loading", "tracing")) > 0
+  assert sum(caption[name] for name in phases.PHASES) <= caption["seconds"]
 
 
 def test_the_rehearsals_data_have_cocos_shares_and_state_triples(tmp_path):

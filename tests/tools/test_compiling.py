@@ -137,7 +137,7 @@ def compile_stages_for_h100(*arguments):
 @pytest.mark.usefixtures("slow")
 def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
   steps = compile_stages_for_h100(f"--dump={tmp_path}")
-  for name, most in {"cross_entropy": 1400, "self_critical": 2200}.items():
+  for name, most in {"cross_entropy": 1300, "self_critical": 2200}.items():
     assert steps[name]["fits"] and steps[name]["loops"] == 0
     assert 500 < steps[name]["launches"] <= most
     assert "cublas" in (tmp_path / f"{name}.hlo").read_text()

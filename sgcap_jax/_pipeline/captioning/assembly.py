@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice, some
 from sgcap_jax._pipeline import stages
-from sgcap_jax._pipeline.config import configs
+from sgcap_jax._pipeline.config import configs, trust
 from sgcap_jax._pipeline.config.sections import CaptionerSettings
 from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs import language_model
@@ -51,23 +51,38 @@ class Assembly:
   lexicon: Lexicon
   settings: CaptionerSettings
 
-  def batches(self, split: str, most: int | None = None) -> Batches:
+  def batches(
+    self, split: str, most: int | None = None, trims: bool = False
+  ) -> Batches:
+    """Returns a split's batches. With `trims`, graphs may have less padding."""
     check_choice("The split", split, SPLITS)
     check_has_images(split, len(self.prepared.splits[split]))
-    sources = self.settings.sources
+    sources, examples = self.settings.sources, self.prepared.splits[split][:most]
+    objects, relations = sources.graphs.limits
+    if trims and self._takes_any_graph_size:
+      graphs = [x.graph for x in examples if x.graph is not None]
+      objects = max([1, *(len(graph.labels) for graph in graphs)])
+      relations = max([1, *(len(graph.predicates) for graph in graphs)])
     return Batches(
-      self.prepared.splits[split][:most],
+      examples,
       self.prepared.stores.get("regions"),
       words=self.tokens,
       labels=self.lexicon.labels,
       max_length=sources.data.max_length,
-      max_objects=sources.graphs.max_objects,
-      max_relations=sources.graphs.max_relations,
+      max_objects=objects,
+      max_relations=relations,
     )
 
-  def training_batches(self) -> Batches:
+  @property
+  def _takes_any_graph_size(self) -> bool:
+    """Whether only our own code reads the batches. A user's may rely on the limits."""
+    tasks = {name: stage.task for name, stage in self.settings.train.stages.items()}
+    targets = trust.targets(ConfigDict(tasks | {"model": self.settings.model}))
+    return all(target.startswith("sgcap_jax.") for target in targets.values())
+
+  def training_batches(self, trims: bool = False) -> Batches:
     """Returns the training batches, with any focuses and hidden regions."""
-    train, share = self.batches("train"), self.settings.train.focus
+    train, share = self.batches("train", trims=trims), self.settings.train.focus
     if self.settings.obeys_graphs:
       train = train.with_graph_only(self.settings.train.graph_only, self.settings.seed)
     if not (share and self.captioning.model.can_steer):

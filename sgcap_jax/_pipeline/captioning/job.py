@@ -107,8 +107,8 @@ def _train(
   settings, splits = assembly.settings, assembly.prepared.splits
   captions = {split: [x.tokens for x in splits[split]] for split in SPLITS}
   plan = TrainingForecast(settings, workdir, parallel, captions)
-  train = assembly.training_batches()
-  validation = assembly.batches("val") if splits["val"] else None
+  train = assembly.training_batches(trims=True)
+  validation = assembly.batches("val", trims=True) if splits["val"] else None
 
   def note_step(step: int) -> None:
     plan.note_step(name, step)
