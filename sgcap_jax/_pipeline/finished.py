@@ -23,6 +23,7 @@ from sgcap_jax._runtime import file_versions, storage
 
 _VARIABLES = ("TFDS_", "HF_", "JAX_")  # These choose the data, networks and devices.
 _MOST_FILES = 10**6  # Under a larger folder, the usual checks are quicker.
+_MOST_NOTES = 100
 Versions = dict[str, list[int] | None]  # by path; None for a missing file
 
 

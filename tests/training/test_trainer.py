@@ -6,6 +6,7 @@ import json
 import math
 import re
 import signal
+import threading
 from pathlib import Path
 
 import grain
@@ -333,3 +334,17 @@ def test_the_host_runs_only_a_few_steps_ahead():
     results.append(result)
   ahead = 1 if jax.default_backend() == "cpu" else 8
   assert all(result.is_ready() for result in results[:-ahead])
+
+
+def test_a_save_keeps_its_values_while_the_next_step_takes_the_arrays(tmp_path):
+  parallel, held = Parallel(), threading.Event()
+  params = {"w": np.arange(1000, dtype=np.float32)}
+  state = parallel.replicate(TrainState.create(params, optax.identity()))
+  saved = Checkpoints(tmp_path)
+  saved._writer.submit(held.wait)
+  saved.save(state)
+  jax.jit(lambda x: -x, donate_argnums=0)(state.params["w"]).block_until_ready()
+  held.set()
+  saved.close()
+  assert state.params["w"].is_deleted()
+  np.testing.assert_array_equal(saved.params(0)["w"], np.arange(1000))
