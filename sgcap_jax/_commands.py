@@ -24,6 +24,7 @@ from sgcap_jax._runtime.terminal import escaped
 if TYPE_CHECKING:
   from ml_collections import ConfigDict
 
+  from sgcap_jax._pipeline.finished import Note
   from sgcap_jax._pipeline.photos.caption_writers import Writer
   from sgcap_jax._pipeline.photos.graphs_file import GivenLine
   from sgcap_jax._pipeline.sources.perception import Perceived, Perception
@@ -42,26 +43,28 @@ _FEW = 16  # With at most this many photos, the progress bar is erased at the en
 def train(flags: Namespace) -> None:
   """Trains, then prints a table of scores, or JSON if stdout is not a terminal."""
   from sgcap_jax import experiment
-  from sgcap_jax._pipeline import finished
-  from sgcap_jax._pipeline.config import configs, schema
-  from sgcap_jax.data._store import builders
 
-  dead_after, note = flags.dead_after or hosts.DEAD_AFTER, finished.Note(flags)
-  with note.watching():
+  dead_after = flags.dead_after or hosts.DEAD_AFTER
+  with flags.note.watching() if flags.note else contextlib.nullcontext():
     run = experiment.train(
       flags.config, flags.workdir, flags.settings, dead_after=dead_after
     )
   _print_lines(lines := [*_closing_lines(run)])
-  if not (flags.distributed or flags.coordinator):
-    named = configs.values_having(
-      schema.Effect.PATH | schema.Effect.NETWORK, run.config
-    )
+  if flags.note:
+    _save_note(flags.note, lines, run)
+
+
+def _save_note(note: "Note", lines: list[str], run: "Run | ParserRun") -> None:
+  """Remembers a finished run, unless a user's own backbone may read unknown files."""
+  from sgcap_jax._pipeline.config import configs, schema, sections
+  from sgcap_jax.data._store import builders
+
+  config, ours = run.config, sections.PRETRAINED_BACKBONE
+  if config.get("regions.network.target", ours) == ours:
+    named = configs.values_having(schema.Effect.PATH | schema.Effect.NETWORK, config)
     inputs = [str(x) for key, x in named.items() if x and key != "data.dir"]
-    written = [
-      str(run.workdir),
-      str(storage.absolute(builders.data_dir(run.config.data.dir))),
-    ]
-    note.save(lines, [str(run.workdir), *inputs], written)
+    data_dir = storage.absolute(builders.data_dir(config.data.dir))
+    note.save(lines, inputs, str(run.workdir), str(data_dir))
 
 
 def _closing_lines(run: "Run | ParserRun") -> Iterator[str]:

@@ -43,7 +43,7 @@ from sgcap_jax._pipeline.runs.lexicon import Lexicon
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.workdir import CONFIG, DATA, Checkpoint, Workdir
 from sgcap_jax._pipeline.typesetting import Table
-from sgcap_jax._runtime import history, hosts, storage, terminal, tuning
+from sgcap_jax._runtime import compiling, history, hosts, storage, terminal, tuning
 from sgcap_jax._targets import build
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax.data._captions import captions
@@ -146,7 +146,7 @@ def train(
   folder.check_is_ours()
   with _configured(config, settings, folder, trust) as config:
     startup.start("train", config, folder.path)
-    with lease.held(folder.path, dead_after):
+    with lease.held(folder.path, dead_after), compiling.cancelled_afterwards():
       return _JOBS[config.job].train(config, folder)
 
 

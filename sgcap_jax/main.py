@@ -252,10 +252,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
   """Runs a command. JAX is imported only here, to keep help and usage errors fast."""
   sgcap_jax.tune_process()
+  flags.note = None
   if name == "train" and not (flags.distributed or flags.coordinator):
     from sgcap_jax._pipeline import finished
 
-    if lines := finished.Note(flags).printed():
+    flags.note = finished.Note(flags)
+    if lines := flags.note.printed():
       print(
         "This run is finished, and nothing that it read has changed.", file=sys.stderr
       )

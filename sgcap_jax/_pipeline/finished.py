@@ -6,6 +6,7 @@ command runs as usual, and its own checks say what has changed.
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -43,46 +44,55 @@ class Note:
       storage.parsing_json(self._file) as note,
     ):
       versions = _versions(note["files"], note["folders"])
-      if note["hash"] == _hash([self._config(), versions, note["lines"]]):
+      places = {name: file_versions.resolve(name) for name in note["typed"]}
+      if note["hash"] == _hash([self._config, places, versions, note["lines"]]):
         return note["lines"]
     return None
 
   @contextlib.contextmanager
   def watching(self) -> Iterator[None]:
     """Notes the config, and the files that the job in the block depends on."""
-    self._began, self._given = time.time_ns(), self._config()
-    with file_versions.watching() as self._read:
+    self._began, _ = time.time_ns(), self._config
+    with file_versions.watching() as self._watched:
       yield
 
   def save(
-    self, lines: list[str], places: Collection[str], written: Collection[str]
+    self, lines: list[str], inputs: Collection[str], workdir: str, data_dir: str
   ) -> None:
     """Saves the note, unless the job's inputs are remote or changed while it ran.
 
     Args:
       lines: what the command printed.
-      places: the workdir, and the files and folders that the config names.
-      written: the folders that the job itself writes to.
+      inputs: the files, folders and networks that the config names.
+      workdir: the run's folder.
+      data_dir: the folder of prepared data, which the job also writes to.
     """
-    if any(map(storage.is_remote, (*self._read, *places, *written))):
+    read, typed = self._watched
+    if any(map(storage.is_remote, (*read, *inputs, workdir, data_dir))):
       return
-    code = (getattr(x, "__dict__", {}).get("__file__") for x in [*sys.modules.values()])
-    places = [x for x in places if os.path.isabs(x)]  # The others are on Hugging Face.
-    folders = [x for x in places if os.path.isdir(x)]
-    inputs = [x for x in (*self._read, *places) if not _is_in(x, folders)]
+    inputs = [x for x in inputs if os.path.isabs(x)]  # The others are on Hugging Face.
+    modules = (getattr(x, "__dict__", {}) for x in [*sys.modules.values()])
+    code = {x["__file__"] for x in modules if isinstance(x.get("__file__"), str)}
+    folders = [x for x in (workdir, *inputs) if os.path.isdir(x)]
+    others = [x for x in (*read, *inputs) if not _nearest(x, folders)]
     # A file's folder changes when another is put beside it, such as a list of a split.
-    beside = {os.path.dirname(x) for x in inputs}
-    files = sorted({*inputs, *beside, *(x for x in code if isinstance(x, str))})
+    files = sorted({*others, *map(os.path.dirname, others), *code})
+
+    def is_written_by_job(name: str) -> bool:
+      place = _nearest(name, (*inputs, workdir, data_dir))
+      return place not in (None, *inputs) and name not in code
+
     with contextlib.suppress(UserError, OSError):
       versions = _versions(files, folders)
-      if all(_is_in(x, written) for x in _changed_after(self._began, versions)):
-        note = dict(files=files, folders=folders, lines=lines)
-        digest = _hash([self._given, versions, lines])
+      if all(map(is_written_by_job, _changed_after(self._began, versions))):
+        note = dict(files=files, folders=folders, typed=[*typed], lines=lines)
+        digest = _hash([self._config, typed, versions, lines])
         storage.write_json(self._file, note | {"hash": digest}, indent=None)
         notes = sorted(storage.children(self._file.parent), key=storage.modified)
         for old in notes[:-_MOST_NOTES]:
           old.unlink()
 
+  @functools.cached_property
   def _config(self) -> object:
     if config_files.is_stored(name := self._flags.config):
       return storage.read_json(storage.absolute(name))
@@ -118,8 +128,10 @@ def _changed_after(time_ns: int, versions: Versions) -> Iterator[str]:
   return (name for name, x in versions.items() if x and x[-1] >= time_ns)
 
 
-def _is_in(name: str, folders: Iterable[str]) -> bool:
-  return any(f"{name}/".startswith(f"{folder}/") for folder in folders)
+def _nearest(name: str, places: Iterable[str]) -> str | None:
+  """Returns the innermost of `places` that is `name` or holds it, if any does."""
+  holding = (place for place in places if f"{name}/".startswith(f"{place}/"))
+  return max(holding, key=len, default=None)
 
 
 def _hash(value: object) -> str:

@@ -20,7 +20,7 @@ from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import hosts, storage, terminal
+from sgcap_jax._runtime import hardware, hosts, storage, terminal
 
 with terminal.root_logger_kept():
   import orbax.checkpoint as ocp
@@ -107,11 +107,12 @@ class Checkpoints:
   def save(self, state: _Saveable) -> None:
     """Starts to save `state`, whose arrays the next training step may overwrite.
 
-    They are copied on their device, so no step waits while they travel to the host.
+    They are copied on their device if it has room, so that no step waits while they
+    travel to the host.
     """
     if hosts.is_leader():
       self.check(waits=True)
-      self._saving = self._writer.submit(self._write, jax.tree.map(_copy, state))
+      self._saving = self._writer.submit(self._write, [_copied(state)])
 
   def check(self, waits: bool = False) -> None:
     """Raises if the last background save failed. With `waits`, waits for it first."""
@@ -198,9 +199,9 @@ class Checkpoints:
         f"The checkpoint {path} is damaged or cannot be read ({_root_cause(error)})."
       ) from error
 
-  def _write(self, state: _Saveable) -> None:
+  def _write(self, held: list[_Saveable]) -> None:
     """Saves a checkpoint, then deletes outdated and partly written checkpoints."""
-    state = jax.tree.map(np.asarray, state)
+    state = jax.tree.map(np.asarray, held.pop())  # This frees the copy on the device.
     step, best = int(state.step), int(state.best_step)
     path = self._directory / str(step)
     checksums = {"state": _checksum(state), "params": _checksum(state.params)}
@@ -226,11 +227,17 @@ class Checkpoints:
         old.rmtree()
 
 
-def _copy(x: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-  """Copies an array. Of one that every device holds, it takes this host's first."""
-  if isinstance(x, jax.Array) and x.is_fully_replicated:
-    return jax.device_put(x.addressable_data(0), may_alias=False)
-  return np.array(x)
+def _copied(state: State) -> State:
+  """Copies a state. Of an array that every device holds, it takes this host's first."""
+  size = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(state))
+  has_room = hardware.has_room(jax.local_devices()[0], size)
+
+  def copy(x: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    if has_room and isinstance(x, jax.Array) and x.is_fully_replicated:
+      return jax.device_put(x.addressable_data(0), may_alias=False)
+    return np.array(x)
+
+  return jax.tree.map(copy, state)
 
 
 def _restore_args(like: PyTree, is_part: bool) -> ocp.args.PyTreeRestore:

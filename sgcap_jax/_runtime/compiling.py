@@ -1,8 +1,10 @@
 """Shortens the wait for XLA on a CPU, where compiling is most of a small run."""
 
 import concurrent.futures
+import contextlib
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -12,11 +14,25 @@ from sgcap_jax._pytrees import PyTree
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _FEW_NUMBERS = 10**7  # So many random numbers take about a second without optimisation.
 _COMPILER = concurrent.futures.ThreadPoolExecutor(1, "compiler")
+_started = weakref.WeakSet[concurrent.futures.Future[jax.stages.Compiled]]()
 
 
-def in_background(lowered: jax.stages.Lowered) -> concurrent.futures.Future[object]:
+def in_background(
+  lowered: jax.stages.Lowered,
+) -> concurrent.futures.Future[jax.stages.Compiled]:
   """Starts to compile a program, after those that were given earlier."""
-  return _COMPILER.submit(lowered.compile)
+  _started.add(future := _COMPILER.submit(lowered.compile))
+  return future
+
+
+@contextlib.contextmanager
+def cancelled_afterwards() -> Iterator[None]:
+  """Drops the programs that still wait after the block, as when a job has failed."""
+  try:
+    yield
+  finally:
+    for future in [*_started]:
+      future.cancel()
 
 
 def brief(function: Callable[..., PyTree], **options: PyTree) -> Callable[..., PyTree]:

@@ -2,9 +2,19 @@
 
 import contextlib
 import os
+import pathlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-_watching: list[set[str]] = []
+
+class Watched(NamedTuple):
+  """What a job has depended on."""
+
+  files: set[str]
+  places: dict[str, str]  # each path as it was typed, with where its links then led
+
+
+_watching: list[Watched] = []
 
 
 def of(name: str) -> list[int]:
@@ -20,14 +30,22 @@ def of(name: str) -> list[int]:
 def note(names: Iterable[str]) -> None:
   """Tells any `watching` block that its results depend on these files."""
   if _watching:
-    _watching[-1].update(names)
+    _watching[-1].files.update(names)
+
+
+def resolve(name: str) -> str:
+  """Expands ~ and follows links, and tells any `watching` block where they led."""
+  place = str(pathlib.Path(name).expanduser().resolve())
+  if _watching:
+    _watching[-1].places.setdefault(name, place)
+  return place
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[set[str]]:
-  """Yields a set that collects the files that any thread notes during the block."""
-  _watching.append(names := set[str]())
+def watching() -> Iterator[Watched]:
+  """Collects the files that any thread notes or resolves during the block."""
+  _watching.append(watched := Watched(set(), {}))
   try:
-    yield names
+    yield watched
   finally:
     _watching.pop()

@@ -54,6 +54,15 @@ def memory_limit(device: jax.Device) -> int | None:
   return (device.memory_stats() or {}).get("bytes_limit")
 
 
+def has_room(device: jax.Device, size: int) -> bool:
+  """Tells whether `size` more bytes would fit twice beside the peak so far."""
+  limit, peak = (
+    memory_limit(device),
+    (device.memory_stats() or {}).get("peak_bytes_in_use"),
+  )
+  return limit is None or (peak is not None and peak + 2 * size <= limit)
+
+
 @contextlib.contextmanager
 def if_out_of_memory(advice: str) -> Iterator[None]:
   """Turns a device's out-of-memory error into a `UserError` that ends with `advice`."""

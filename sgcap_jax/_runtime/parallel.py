@@ -54,7 +54,7 @@ class Mapped:
     self._spans_hosts = parallel.spans_hosts
     self._most_queued = 1 if parallel.platform == "cpu" else _QUEUED_CALLS
     self._queued: collections.deque[PyTree] = collections.deque()
-    self._compiling: list[concurrent.futures.Future[object]] = []
+    self._compiling: list[concurrent.futures.Future[jax.stages.Compiled]] = []
 
   def compile_ahead(self, state: PyTree, constants: PyTree, batch: PyTree) -> None:
     """Starts to compile in the background, for a later call with such arguments."""
@@ -68,8 +68,8 @@ class Mapped:
     return self._compiled.trace(*args)
 
   def __call__(self, state: PyTree, constants: PyTree, batch: PyTree) -> PyTree:
-    while self._compiling:
-      self._compiling.pop().result()
+    while self._compiling:  # If that failed, the call compiles again, and raises.
+      concurrent.futures.wait([self._compiling.pop()])
     if self._spans_hosts and not self._queued:
       # A collective would time out while it waited for a host that still compiles.
       self.lower(state, constants, batch).compile()

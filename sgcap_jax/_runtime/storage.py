@@ -16,6 +16,7 @@ import fsspec
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
+from sgcap_jax._runtime import file_versions
 
 # Stop etils from reaching gs:// through TensorFlow, where that is installed (Colab).
 os.environ["EPATH_USE_TF"] = "0"
@@ -34,7 +35,7 @@ def absolute(name: str | os.PathLike[str]) -> Path:
     return Path(name)
   if "://" in name:
     raise UserError(f"{name} is neither in a local or mounted folder nor in gs://.")
-  return Path(pathlib.Path(name).expanduser().resolve())
+  return Path(file_versions.resolve(name))
 
 
 def cache_dir() -> pathlib.Path:

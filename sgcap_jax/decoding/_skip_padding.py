@@ -36,6 +36,8 @@ from sgcap_jax.models import Attention
 
 _FEW_VECTORS = 2  # A dense layer on no more is recorded, as in `Attention.choose`.
 _MEMORY = "<memory>"
+# A second derivative would take the record for a constant, and so be wrong.
+_ONLY_ONCE = "Second derivatives need skip_padding=False."
 
 LayerPath = tuple[str, ...]
 # A tape has each dense layer's input and result, for each time that a method calls it.
@@ -328,7 +330,12 @@ def _weight_gradients(saved: PyTree, d_y: Array) -> PyTree:
   return None, d_kernel, d_bias, None, None
 
 
-_via_weights.defvjp(lambda y, _, *saved: (y, saved), _weight_gradients)
+def _save_for_weights(y: Array, kernel: Array, *saved: Array | None) -> PyTree:
+  _jaxprs.without_derivative(kernel, _ONLY_ONCE)
+  return y, saved
+
+
+_via_weights.defvjp(_save_for_weights, _weight_gradients)
 
 
 @jax.custom_vjp
@@ -339,8 +346,7 @@ def _via_input(y: Array, x: Array, kernel: Array, alive: Array) -> Array:
 
 def _input_gradient(saved: PyTree, d_y: Array) -> PyTree:
   kernel, alive = saved
-  # A second derivative would take the record for a constant, and so be wrong.
-  final = _jaxprs.without_derivative(d_y, "Second derivatives need skip_padding=False.")
+  final = _jaxprs.without_derivative(d_y, _ONLY_ONCE)
   d_x = multiply_live(final, kernel, alive, transposed=True)
   return d_y, jnp.where(alive, d_x, 0), None, None
 

@@ -78,9 +78,23 @@ def test_lost_results_are_written_again(finished, sgcap, tmp_path):
   assert (tmp_path / "run/results/test/scores.json").exists()
 
 
+def test_a_link_that_leads_elsewhere_is_noticed(finished, sgcap, tmp_path):
+  other = shutil.copytree(tmp_path / "photos", tmp_path / "other")
+  overwrite_unseen(other / "captions.csv", b"red", b"tan")
+  (link := tmp_path / "current").symlink_to(tmp_path / "photos")
+  for _ in range(2):
+    sgcap(*(command := [*finished, f"--config.data.root={link}"]))
+  assert REMEMBERED in sgcap.err
+  link.unlink()
+  link.symlink_to(other)
+  assert "other data" in sgcap(*command, fails=True)
+
+
+@pytest.mark.parametrize("is_in_data_dir", [False, True])
 def test_data_that_change_during_the_job_leave_no_note(
-  finished, sgcap, tmp_path, monkeypatch
+  finished, sgcap, tmp_path, monkeypatch, is_in_data_dir
 ):
+  finished += [f"--config.data.dir={tmp_path}"] if is_in_data_dir else []
   shutil.rmtree(tmp_path / "cache" / "sgcap_jax" / "finished")
   train = experiment.train
 

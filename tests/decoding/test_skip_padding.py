@@ -217,7 +217,8 @@ def test_each_matmul_is_made_once_and_only_for_live_rows(monkeypatch):
   jax.block_until_ready(jax.jit(gradient)(samples.params(model, *inputs), captions))
   jax.effects_barrier()
   layers, directions, tokens = 5, 3, 16
-  assert sum(counts) == layers * directions * tokens
+  pooling = 2  # The regions are this model's items, and need no gradient.
+  assert sum(counts) == (layers * directions + pooling) * tokens
 
 
 def test_a_layer_on_the_memory_is_not_recorded_for_each_token():

@@ -56,6 +56,8 @@ def test_the_servers_images_get_graphs_from_the_training_captions(sgcap, tmp_pat
   settings = {"data.source": "coco", "data.root": root, "graphs.source": "captions"}
   settings |= {"regions.source": "none", "decode.method": "greedy", "model.dropout": 0}
   settings |= {"train.cross_entropy.epochs": 16, "train.self_critical.epochs": 0}
+  settings["train.cross_entropy.task.label_smoothing"] = 0.1
+  settings["train.optimizer.b2"] = 0.999
   sgcap(*runs.command(workdir, settings | {"train.cross_entropy.validate_every": 16}))
   with zipfile.ZipFile(sgcap("submit", f"--workdir={workdir}")["file"]) as archive:
     rows = json.loads(archive.read("captions_test2014_sgcap_results.json"))
