@@ -47,8 +47,11 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
 @pytest.mark.usefixtures("lengthy")
 def test_whole_commands_are_timed_and_split_into_phases(tmp_path):
   coco = f"--commands={scenes.write(Path(tmp_path), 40, 0)}"
-  timed = benchmark("tools/benchmark.py", coco, "--only=train_finished,caption_first")
-  (finished,), (caption,) = timed.values()
+  timed = benchmark(
+    "tools/benchmark.py", coco, "--only=train_finished,caption_first,page"
+  )
+  (finished,), (caption,), (page,) = timed.values()
+  assert page.keys() == {"seconds", "next_photo"}
   assert finished["tracing"] == finished["compiling"] == finished["arithmetic"] == 0
   assert min(caption[name] for name in ("imports", "loading", "tracing")) > 0
   assert sum(caption[name] for name in phases.PHASES) <= caption["seconds"]

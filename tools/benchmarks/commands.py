@@ -152,11 +152,11 @@ class Checkout:
       return {}  # This checkout has no page.
     began, ends = time.perf_counter(), []
     with self._start(
-      "serve", "--workdir=few", "--port=0", stderr=subprocess.PIPE
+      "serve", "--workdir=few", "--port=0", output=subprocess.PIPE
     ) as server:
       try:
         matches = (
-          re.search(r"http://127\.0\.0\.1:\d+", x) for x in server.stderr or ()
+          re.search(r"http://127\.0\.0\.1:\d+", x) for x in server.stdout or ()
         )
         address = next(filter(None, matches))[0]
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -189,21 +189,21 @@ class Checkout:
   def _sgcap(self, *arguments: object) -> Figures:
     began, log = time.perf_counter(), self.folder / "log.txt"
     with log.open("w") as file:
-      status = self._start(*arguments, stderr=file.fileno()).wait()
+      status = self._start(*arguments, output=file.fileno()).wait()
     seconds = time.perf_counter() - began
     if status:
       command = shlex.join(map(str, arguments))
       sys.exit(f"In {self.path}, `sgcap {command}` failed:\n{log.read_text()[-2000:]}")
     return {"seconds": seconds} | json.loads((self.folder / "phases.json").read_bytes())
 
-  def _start(self, *arguments: object, stderr: int) -> "subprocess.Popen[str]":
+  def _start(self, *arguments: object, output: int) -> "subprocess.Popen[str]":
     command = sys.executable, phases.__file__, self.path, "phases.json", *arguments
     return subprocess.Popen(
       [*map(str, command)],
       cwd=self.folder,
       env=_environment(self.folder),
-      stdout=subprocess.DEVNULL,
-      stderr=stderr,
+      stdout=output,
+      stderr=subprocess.STDOUT,
       text=True,
     )
 
