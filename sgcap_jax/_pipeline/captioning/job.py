@@ -126,16 +126,15 @@ def _train(
     stages.make_stage(settings.train, name, assembly.task(name), len(train), workdir)
     for name in names
   ]
+  plan.note_size(shapes := assembly.param_shapes())
   for position, stage in enumerate(planned):
     name, earlier = stage.name, names[:position]
     with journal.timing(name):
       if not workdir.is_started():  # A resumed run finds its programs in XLA's cache.
-        plan.note_size(shapes := assembly.param_shapes())
         plan.check_checkpoints_fit()
         for coming in planned:
           trainer.compile_ahead(coming, shapes)
-      plan.note_size(params := _first_params(assembly, workdir, name, earlier))
-      trainer.run(stage, params)
+      trainer.run(stage, _first_params(assembly, workdir, name, earlier))
 
 
 def _keep_untrained(assembly: Assembly, workdir: Workdir) -> None:

@@ -317,7 +317,8 @@ class _Scorer:
     per_image = []
     mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
     ranks = functools.partial(mapped, *parallel.replicate(weights))
-    like = max(self.corpus.summary()[split]["images"] for split in SPLITS[1:])
+    summary = self.corpus.summary()
+    like = max(summary[split]["images"] for split in SPLITS[1:])
     size = self.settings.evaluate.batch_size
     for rows in predictions(parallel, ranks, data, size, like):
       for places, predicates, mask in zip(*rows, strict=True):
