@@ -129,14 +129,16 @@ def write_tar(root: Path, count: int) -> Settings:
   return {**_TINY_GRID}
 
 
-def run_sgcap(flags: list[str], settings: dict[str, Any]) -> tuple[float, float]:
-  """With `configs/coco.py`. Returns its seconds, and its peak memory in MB."""
-  command = [sys.executable, "-m", "sgcap_jax.main", "--config=coco.py"]
+def run_sgcap(
+  flags: list[str], settings: Settings, module: str = "sgcap_jax.main"
+) -> tuple[float, float]:
+  """Runs a command with `configs/coco.py`. Returns its seconds and its peak MB."""
+  command = [sys.executable, "-m", module, "--config=coco.py"]
   command += [*config_flags.of(settings), *flags]
   began = time.perf_counter()
-  child = subprocess.Popen(
-    command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL
-  )
+  paths = os.pathsep.join(map(str, Path(__file__).resolve().parents[:2]))
+  environment = os.environ | {"PYTHONPATH": paths}
+  child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
   _, status, usage = os.wait4(child.pid, 0)
   if status:
     sys.exit(f"This failed: {shlex.join(command)}")

@@ -2,9 +2,10 @@
 
   python tools/rehearse.py FOLDER [--images=123287] [--steps=5] [--config.KEY=VALUE]
 
-Generated features stand in for the backbone's, and all else is as shipped. It prints
-the time, peak memory and new disk space of each part. FOLDER needs 22 GB. Run again, it
-goes on where it stopped, and a finished part shows only the cost of starting it.
+Generated features and detections stand in for SigLIP's and OWL-ViT's, and all else is
+as shipped. It prints the time, peak memory and new disk space of each part. FOLDER
+needs 27 GB. Run again, it goes on where it stopped, and a finished part shows only the
+cost of starting it.
 """
 
 import argparse
@@ -14,6 +15,8 @@ from pathlib import Path
 import config_flags
 from benchmark_import import run_sgcap
 from benchmarks import generated_coco
+
+_SGCAP = "benchmarks.generated_vision"
 
 
 def megabytes(folder: Path) -> float:
@@ -28,31 +31,27 @@ def main(argv: Sequence[str] | None = None) -> None:
   )
   parser.add_argument("folder", type=Path)
   parser.add_argument("--images", type=int, default=generated_coco.IMAGES)
-  parser.add_argument("--width", type=int, default=generated_coco.WIDTH)
   parser.add_argument("--steps", type=int, default=5, help="of each stage")
   arguments, given = config_flags.parse(parser, argv)
-  folder = arguments.folder.resolve() / f"{arguments.images}x{arguments.width}"
+  folder = arguments.folder.resolve() / str(arguments.images)
   if not (root := folder / "coco").exists():
     unfinished = folder / "unfinished"
-    generated_coco.write(unfinished, arguments.images, arguments.width)
+    generated_coco.write(unfinished, arguments.images)
     unfinished.rename(root)
 
   settings = {
     "data.root": root,
     "data.dir": folder / "prepared",
-    "regions.source": "files",
-    "regions.files": root / "features",
-    "regions.count": generated_coco.CELLS,
     "train.max_steps": arguments.steps,
   }
   parts = {
     "captions and features": ("prepare", {"graphs.source": "none", "train.focus": 0}),
-    "graphs": ("prepare", {}),
+    "detections and graphs": ("prepare", {}),
     "training and scoring": (f"--workdir={folder}/run", {}),
   }
   for name, (command, changes) in parts.items():
     before = megabytes(folder)
-    seconds, peak = run_sgcap([command], settings | changes | given)
+    seconds, peak = run_sgcap([command], settings | changes | given, _SGCAP)
     print(
       f"{name}: {seconds:,.0f} s, {peak:,.0f} MB of memory, "
       f"{megabytes(folder) - before:,.0f} MB of disk",

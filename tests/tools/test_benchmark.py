@@ -5,14 +5,26 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
 import pytest
-from benchmarks import flops, generated_coco, phases, sizes, synthetic, updown
+from benchmarks import (
+  flops,
+  generated_coco,
+  generated_vision,
+  phases,
+  sizes,
+  synthetic,
+  updown,
+)
 from etils.epath import Path
+from PIL import Image
 
 from sgcap_jax import data
+from sgcap_jax._pipeline.sources.owl_boxes import boxes_from_record
+from sgcap_jax._pipeline.sources.source import Inputs
 from sgcap_jax._text.vocabulary import NUM_SPECIAL
 from sgcap_jax.data._datasets import scenes
 
@@ -58,14 +70,26 @@ def test_whole_commands_are_timed_and_split_into_phases(tmp_path):
 
 
 def test_the_rehearsals_data_have_cocos_shares_and_state_triples(tmp_path):
-  generated_coco.write(tmp_path, 246, width=8)  # A 500th of COCO.
+  generated_coco.write(tmp_path, 246)  # A 500th of COCO.
   images = json.loads((tmp_path / "dataset_coco.json").read_text())["images"]
   splits = collections.Counter(x["split"] for x in images)
   assert splits == {"train": 165, "restval": 61, "val": 10, "test": 10}
   captions = [x["raw"] for image in images for x in image["sentences"]]
   assert len(captions) == 5 * 246 + 1
   assert np.mean([3 in map(len, data.caption_tuples(x)) for x in captions]) > 0.95
-  assert np.load(tmp_path / "features" / "245.npy").shape == (49, 8)
+
+
+def test_the_rehearsals_detector_finds_the_nouns_of_the_captions(tmp_path):
+  generated_coco.write(tmp_path, 1)
+  (image,) = json.loads((tmp_path / "dataset_coco.json").read_text())["images"]
+  pixels = np.asarray(Image.open(tmp_path / image["filepath"] / image["filename"]))
+  source = types.SimpleNamespace(settings={"count": 100, "width": 512})
+  (record,) = generated_vision.detections(source, [Inputs(pixels, None)])
+  words = {word for x in image["sentences"] for word in x["tokens"]}
+  stated = sorted(words.intersection(generated_coco.NOUNS))
+  queries = generated_vision.queries(source, [*stated, "dog"])
+  best = boxes_from_record(record).logits(queries).max(axis=0)
+  assert len(stated) >= 3 and best[:-1].min() > 0 and best[-1] < -5
 
 
 def test_the_peer_computes_what_we_do():

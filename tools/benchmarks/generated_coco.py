@@ -1,7 +1,8 @@
-"""A generated data set with COCO's counts: English-like captions, and their features.
+"""A generated data set with COCO's counts: English-like captions, and photographs.
 
-An image has a few objects. Its captions are sentences about them, which split into
-tuples. Its features are their vectors with noise, so like images have like captions.
+An image has a few objects, and its captions are sentences about them, which split into
+tuples. Its photograph is noise, with the objects' numbers in its first pixels for
+`generated_vision` to read.
 """
 
 import itertools
@@ -9,15 +10,16 @@ import json
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 IMAGES = 123_287
-CELLS, WIDTH = 49, 768  # of the default backbone's grid
 _ENDS = np.cumsum([5_000, 5_000, 30_504]) / IMAGES  # of all splits but the last
 _SPLITS = ("test", "val", "restval", "train")
 _SIXTH_CAPTION_EVERY = 372  # images, for 616,767 captions in all
 _OBJECTS = 6  # of an image
+_SIDE = 32  # pixels
 _SYLLABLES = [c + v for c in "bdfgkmnpvz" for v in "aeou"]
-_NOUNS = ["".join(x) + "k" for x in itertools.product(_SYLLABLES, repeat=3)][:30_000]
+NOUNS = ["".join(x) + "k" for x in itertools.product(_SYLLABLES, repeat=3)][:30_000]
 _SKEW, _OFFSET = 1.55, 12  # of Zipf's law. The vocabulary then has about 8,400 words.
 _ADJECTIVES = (
   *("white", "black", "red", "blue", "green", "brown", "yellow", "large", "small"),
@@ -36,32 +38,45 @@ _SENTENCES = (
 )
 
 
-def write(root: Path, count: int, width: int) -> None:
-  """Writes `dataset_coco.json`, and `features/` with an array for each image."""
-  (root / "features").mkdir(parents=True, exist_ok=True)
+def write(root: Path, count: int) -> None:
+  """Writes `dataset_coco.json`, and the photographs in `train2014` and `val2014`."""
+  for folder in ("train2014", "val2014"):
+    (root / folder).mkdir(parents=True, exist_ok=True)
   rng = np.random.default_rng(0)
-  shares = np.cumsum((_OFFSET + np.arange(len(_NOUNS))) ** -_SKEW)
-  vectors = rng.standard_normal((len(_NOUNS), width), np.float32)
+  shares = np.cumsum((_OFFSET + np.arange(len(NOUNS))) ** -_SKEW)
   images = []
   for image in range(count):
     objects = shares.searchsorted(shares[-1] * rng.random(_OBJECTS))
-    cells = vectors[rng.choice(objects, CELLS)] + 0.3 * rng.standard_normal(width, "f4")
-    np.save(root / "features" / f"{image}.npy", cells.astype(np.float16))
     captions = 5 + (image % _SIXTH_CAPTION_EVERY == 0)
     texts = [_caption(objects, rng) for _ in range(captions)]
     split = _SPLITS[_ENDS.searchsorted((image + 0.5) / count)]
     folder = "train2014" if split == "train" else "val2014"
+    name = f"COCO_{folder}_{image:012}.png"
+    _photograph(objects, rng).save(root / folder / name, compress_level=0)
     sentences = [{"raw": x, "tokens": x.lower()[:-1].split()} for x in texts]
     images.append(
-      {"filepath": folder, "filename": f"COCO_{folder}_{image:012}.jpg"}
+      {"filepath": folder, "filename": name}
       | {"imgid": image, "cocoid": image, "split": split, "sentences": sentences}
     )
   with (root / "dataset_coco.json").open("w") as file:
     json.dump({"dataset": "coco", "images": images}, file)
 
 
+def _photograph(objects: np.ndarray, rng: np.random.Generator) -> Image.Image:
+  """Draws blocks of random colours, so that no two images are near copies."""
+  blocks = rng.integers(0, 256, (4, 4, 3), np.uint8)
+  pixels = blocks.repeat(_SIDE // 4, axis=0).repeat(_SIDE // 4, axis=1)
+  pixels[0, :_OBJECTS, 0], pixels[0, :_OBJECTS, 1] = divmod(objects, 256)
+  return Image.fromarray(pixels)
+
+
+def objects_in(pixels: np.ndarray) -> np.ndarray:
+  """Reads a photograph's objects, as positions in `NOUNS`."""
+  return pixels[0, :_OBJECTS, :2] @ np.array([256, 1])
+
+
 def _caption(objects: np.ndarray, rng: np.random.Generator) -> str:
-  """The other words go with the subject, so that triples recur as real ones do."""
+  """Writes a caption whose other words go with its subject, so that triples recur."""
   chosen = rng.permutation(objects)
   sentence, *shifts = rng.integers((len(_SENTENCES), 2, 2, 2))
   adjective, verb, preposition = (
@@ -69,7 +84,7 @@ def _caption(objects: np.ndarray, rng: np.random.Generator) -> str:
     for words, shift in zip((_ADJECTIVES, _VERBS, _PREPOSITIONS), shifts, strict=True)
   )
   return _SENTENCES[sentence].format(
-    *(_NOUNS[x] for x in chosen),
+    *(NOUNS[x] for x in chosen),
     adjective=adjective,
     verb=verb,
     preposition=preposition,
