@@ -12,7 +12,7 @@ from sgcap_jax._errors import UserError
 from sgcap_jax._runtime import tuning as _tuning
 
 __all__ = ["UserError", "tune_process"]
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 _SUBPACKAGES = (
   *("experiment", "inference", "data", "training", "tasks", "decoding", "models"),
   *("vision", "metrics", "structs", "tokenizers", "defaults", "papers"),

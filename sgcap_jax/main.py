@@ -76,7 +76,7 @@ _ANY_MODEL = (
 
 @dataclasses.dataclass(frozen=True)
 class _Command:
-  """A subcommand's flags and help text. `_commands.py` implements it."""
+  """A subcommand's flags and help text. `_commands` implements it."""
 
   summary: str
   example: str
@@ -252,12 +252,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
   """Runs a command. JAX is imported only here, to keep help and usage errors fast."""
   sgcap_jax.tune_process()
-  flags.note = None
+  options = {}
   if name == "train" and not (flags.distributed or flags.coordinator):
     from sgcap_jax._pipeline import finished
 
-    flags.note = finished.Note(flags)
-    if lines := flags.note.printed():
+    options["note"] = note = finished.Note(flags)
+    if lines := note.printed():
       print(
         "This run is finished, and nothing that it read has changed.", file=sys.stderr
       )
@@ -272,7 +272,7 @@ def _run(name: str, flags: argparse.Namespace, arguments: list[str]) -> None:
       stack.enter_context(hosts.joined(flags.dead_after or hosts.DEAD_AFTER, *address))
     stack.enter_context(terminal.owned(arguments, is_quiet=not hosts.is_leader()))
     stack.enter_context(trust.trusting(",".join(flags.trust or ())))
-    getattr(_commands, name)(flags)
+    getattr(_commands, name)(flags, **options)
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:

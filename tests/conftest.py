@@ -1,5 +1,7 @@
 """Four devices, no network, and the switches for tests that need more."""
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ import pytest
 
 import sgcap_jax
 from sgcap_jax import main
+from sgcap_jax._runtime import prefetching  # noqa: F401  It imports Grain quietly.
 from sgcap_jax.metrics import _measures
 
 pytest_plugins = ["trained_runs"]
@@ -29,6 +32,11 @@ jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 4)
+# Grain takes 30 ms to shuffle an epoch, however small, and most runs share their seed.
+with contextlib.suppress(ImportError):
+  from grain._src.python.dataset.transformations.shuffle import index_shuffle
+
+  index_shuffle.index_shuffle = functools.cache(index_shuffle.index_shuffle)
 
 
 def _compile_quickly(quickly):

@@ -22,9 +22,10 @@ from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs, workdir
 from sgcap_jax._pipeline.runs.ancestry import Ancestor
+from sgcap_jax._pipeline.runs.description import Description, Seal
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
-from sgcap_jax._pipeline.runs.workdir import Checkpoint, Description, Seal, Workdir
+from sgcap_jax._pipeline.runs.workdir import Checkpoint, Workdir
 from sgcap_jax._pipeline.sources.perception import Perception
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._graphs.retrieval import GraphIndex

@@ -13,7 +13,7 @@ from PIL import Image
 from sgcap_jax._pipeline.captioning import attention
 from sgcap_jax._pipeline.captioning.evaluate import Evaluation
 from sgcap_jax._pipeline.photos import descriptions, drawing
-from sgcap_jax._pipeline.photos.drawing import Canvas
+from sgcap_jax._pipeline.photos.canvas import Canvas
 from sgcap_jax.data._records import Graph, Record
 
 _WIDTH, _MARGIN, _GUTTER, _LINE = 1280, 16, 240, 24  # All sizes are in pixels.

@@ -306,6 +306,6 @@ class TrainedModel:
     for other in self.others:
       (stage, step, _), path = other.checkpoint, other.folder.path
       changes.append(f"in an ensemble with {path}, {stage} step {step}")
-      other_data = other.folder.data_changes(self.folder.fingerprints())
+      other_data = other.folder.description().data_changes(self.folder.fingerprints())
       changes += [f"for {path.name}, {change}" for change in other_data]
     return changes

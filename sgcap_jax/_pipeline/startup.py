@@ -8,14 +8,16 @@ from etils.epath import Path
 from ml_collections import ConfigDict
 
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE, is_pretrained
+from sgcap_jax._pipeline.config.sections import has_own_backbone, is_pretrained
 from sgcap_jax._pipeline.runs.networks import compute_type
 from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._runtime import hardware, hosts, storage
 from sgcap_jax.vision import _backbones
 
 _log = logging.getLogger(__name__)
-_WORTH_KEEPING = 0.1  # seconds of compiling. JAX's default is 1.
+# A program is cached if it took this many seconds to compile, unless the user says.
+_LEAST_TIME_KEY = "jax_persistent_cache_min_compile_time_secs"
+_OUR_LEAST_TIME, _JAXS_LEAST_TIME = 0.1, 1.0
 
 
 def start(job: str, config: ConfigDict, workdir: Path | None) -> None:
@@ -44,7 +46,7 @@ def _check_new_backbones(config: ConfigDict, workdir: Path | None) -> None:
   if config.get("train.init_from") or (workdir and Workdir(workdir).is_started()):
     return
   keys = ["parser.regions.backbone"] if "parser" in config else []
-  if config.get("regions.network.target", PRETRAINED_BACKBONE) == PRETRAINED_BACKBONE:
+  if not has_own_backbone(config):
     keys.append("regions.backbone")
   for key in keys:
     _backbones.check_preprocessor(config[key], key)
@@ -78,5 +80,6 @@ def cache_compilations() -> None:
   folder = jax.config.jax_compilation_cache_dir or default  # type: ignore[attr-defined]
   is_used = all(hosts.gather(bool(folder))) and not hosts.blind_to(Path(folder))
   jax.config.update("jax_compilation_cache_dir", folder if is_used else None)
-  if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_KEEPING)
+  is_default = getattr(jax.config, _LEAST_TIME_KEY) == _JAXS_LEAST_TIME
+  if is_default and _LEAST_TIME_KEY.upper() not in os.environ:
+    jax.config.update(_LEAST_TIME_KEY, _OUR_LEAST_TIME)

@@ -77,15 +77,12 @@ class Spelling:
     )
 
   def with_forms_of(self, parent: "Spelling", words: set[str]) -> "Spelling":
-    """Adds a `parent` run's forms, for all but the `words` that were learned anew."""
-    tables = {
-      name: {
-        k: x for k, x in getattr(parent, name).items() if not {*k.split()} <= words
-      }
-      | getattr(self, name)
-      for name in ("forms", "forms_before", "forms_after")
-    }
-    return dataclasses.replace(self, **tables)
+    """Adds a `parent` run's forms, for all but the `words` that were learned anew.
+
+    Its pairs of words are left out, since they may be names from private captions.
+    """
+    inherited = {word: x for word, x in parent.forms.items() if word not in words}
+    return dataclasses.replace(self, forms=inherited | self.forms)
 
   def write(self, caption: str, tokenizer: Tokenizer) -> str:
     """Gives a caption, as `tokenizer` joined it, its case and punctuation."""

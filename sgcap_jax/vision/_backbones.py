@@ -235,10 +235,7 @@ def locate(name: str, key: str = "regions.backbone") -> list[Path]:
 def load(name: str, key: str = "regions.backbone") -> Backbone:
   """Loads a backbone as `load_backbone` does. Errors name the setting `key`."""
   if name == TINY:
-    tiny, pixels = TinyBackbone(), np.zeros(_SMALLEST_BATCH, np.float32)
-    return Backbone(
-      tiny, compiling.brief(tiny.init)(jax.random.key(0), pixels)["params"]
-    )
+    return Backbone(TinyBackbone(), jax.device_put(_tiny_params()))
   path = _weights.find(name, key)
   with _reading(name, path, key) as tensors:
     files = {x: _weights.beside(name, key, x) for x in _family(tensors).files}
@@ -251,6 +248,12 @@ def load(name: str, key: str = "regions.backbone") -> Backbone:
       missing[0],
     )
   return backbone
+
+
+@functools.cache
+def _tiny_params() -> Params:
+  init, pixels = compiling.brief(TinyBackbone().init), np.zeros(_SMALLEST_BATCH, "f4")
+  return jax.device_get(init(jax.random.key(0), pixels)["params"])
 
 
 def from_torch(tensors: StateDict, *settings: _vit.Settings | None) -> Backbone:

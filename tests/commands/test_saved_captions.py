@@ -68,6 +68,27 @@ def test_out_mirrors_the_subfolders_and_copies_nothing(caption, album, tmp_path)
   assert runs.contents(album) == before
 
 
+@pytest.mark.parametrize("format", ["txt", "jsonl", "metadata"])
+def test_another_photograph_of_the_same_name_is_not_passed_over(
+  caption, sgcap, album, tmp_path, format
+):
+  flags = f"--format={format}", f"--out={tmp_path}/out"
+  caption(album, *flags)
+  before, moved = runs.contents(tmp_path / "out"), album.rename(tmp_path / "moved")
+  assert all("passed_over" in line for line in caption(moved, *flags))
+  shutil.copy(moved / "sub/twin.png", moved / "top.png")
+  assert not caption(moved, *flags, fails=True)
+  assert "other photographs" in sgcap.err and "top.png" in sgcap.err
+  assert runs.contents(tmp_path / "out") == before
+
+
+def test_two_graphs_of_a_photograph_cannot_be_saved(caption, sgcap, album, tmp_path):
+  line = json.dumps({"file": str(album / "top.png"), "objects": ["disc"]})
+  (file := tmp_path / "graphs.jsonl").write_text(f"{line}\n{line}\n")
+  caption(f"--graphs={file}", f"--out={tmp_path}/out", fails=True)
+  assert "several graphs of one photograph" in sgcap.err
+
+
 @pytest.mark.parametrize("paths", [["."], ["top.png", "sub"], ["../album"]])
 def test_relative_paths_are_mirrored_alike(caption, album, monkeypatch, paths):
   monkeypatch.chdir(album)

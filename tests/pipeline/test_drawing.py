@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from sgcap_jax import data, inference
-from sgcap_jax._pipeline.photos import drawing
+from sgcap_jax._pipeline.photos import drawing, graph_layout
 
 PHOTO = Image.new("RGB", (640, 480), "grey")
 
@@ -44,7 +44,7 @@ def test_no_text_covers_another_or_leaves_the_picture(seed):
 
 
 def test_a_chain_is_laid_out_in_short_steps():
-  places = drawing._lay_out(9, list(itertools.pairwise(range(9))))
+  places = graph_layout.lay_out(9, list(itertools.pairwise(range(9))))
   assert len({*map(tuple, places)}) == 9
   assert np.abs(np.diff(places, axis=0)).max() == 1
 
@@ -98,4 +98,4 @@ def test_each_phrase_has_the_colour_of_its_own_boxes():
   colours = drawing._word_colours(
     ["a", "man", "and", "a", "man", "with", "dogs"], shown.phrases
   )
-  assert colours == [first, first, drawing._INK, second, second, drawing._INK, third]
+  assert colours == [first, first, drawing.INK, second, second, drawing.INK, third]

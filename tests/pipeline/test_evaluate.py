@@ -1,10 +1,16 @@
 """A finished run is scored with other data or settings."""
 
+import shutil
+
 import numpy as np
 import own_photos
 import pytest
 import runs
 from own_photos import CHEAP, command
+
+from sgcap_jax._pipeline.captioning import evaluate
+from sgcap_jax.data import Graph
+from sgcap_jax.data._batches.batching import StoredExample
 
 
 def test_another_data_set_without_splits_is_scored_whole(sgcap, own_workdir, tmp_path):
@@ -24,6 +30,14 @@ def test_a_run_whose_files_are_gone_reads_its_stores(sgcap, own_root, own_workdi
   finally:
     moved.rename(own_root)
   assert again["Bleu_1"] == scores["Bleu_1"] and "changes" not in again
+
+
+def test_stored_detections_serve_when_the_files_are_gone(sgcap, owl, tmp_path, lengthy):
+  own_photos.write(root := tmp_path / "photos")
+  settings = CHEAP | owl | {"regions.source": "detr", "train.max_steps": 1}
+  scores = sgcap(*command(root, tmp_path / "run", settings))
+  shutil.rmtree(root)
+  assert sgcap("evaluate", f"--workdir={tmp_path}/run")["Bleu_1"] == scores["Bleu_1"]
 
 
 @pytest.mark.usefixtures("lengthy")
@@ -61,3 +75,10 @@ def test_a_damaged_last_checkpoint_gives_way_to_the_one_before(sgcap, own_workdi
     file.write_bytes(file.read_bytes()[:20])
   assert sgcap("evaluate", f"--workdir={own_workdir}")["checkpoint"]["step"] == 280
   assert "300 is damaged" in sgcap.err
+
+
+def test_a_graphs_person_matches_the_references_people():
+  graph = Graph.from_relations(["person", "bench"], [(0, "on", 1)])
+  example = StoredExample("1", ["People on a bench."], [], graph, None)
+  scores = evaluate._tuple_scores([example])
+  assert scores["objects"] == scores["triples"] == {"precision": 1, "recall": 1}

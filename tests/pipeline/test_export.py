@@ -228,7 +228,10 @@ def requests(home, model, tmp_path, monkeypatch):
   manifest = runs.read(model / "export.json") | {"format_version": 3}
   runs.write(model / "export.json", manifest)
   commits = {FIRST: home / "model", SECOND: model}
-  with hub.serving("lab/discs", commits, {"main": SECOND, "v1": FIRST}) as (url, seen):
+  with hub.serving({"lab/discs": commits}, {"main": SECOND, "v1": FIRST}) as (
+    url,
+    seen,
+  ):
     hub.direct_client(monkeypatch, url, tmp_path / "hub")
     monkeypatch.chdir(tmp_path)
     yield seen

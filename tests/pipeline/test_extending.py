@@ -82,9 +82,15 @@ def test_the_backbone_trains_and_captions_until_its_code_changes(lab, tmp_path, 
   scenes.draw(scenes.invent(0, first["image_id"])).save(photo := tmp_path / "a.png")
   assert sgcap("caption", f"--workdir={workdir}", photo)["caption"] == first["caption"]
 
+  command = f"--config={workdir}/config.json", f"--workdir={workdir}"
+  for _ in range(2):  # Such a backbone may read any file, so no note vouches for it.
+    sgcap(*command)
+    assert "This run is finished" not in sgcap.err
+
   edited = FILES["lab_backbone.py"].replace("(1 - pixels)", "(0.9 - pixels)")
   (tmp_path / "lab_backbone.py").write_text(edited)
   del sys.modules["lab_backbone"]
+  assert "other features" in sgcap(*command, fails=True)
   assert "have changed" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
   assert "other features" in sgcap("caption", f"--workdir={workdir}", photo, fails=True)
 

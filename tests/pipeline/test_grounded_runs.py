@@ -167,8 +167,11 @@ def test_an_export_captions_alike_and_holds_no_image(grounded, tmp_path, owl):
     inference.load(tmp_path / "model", {"detector.weights": owl["detector.weights"]})
 
 
-def test_fine_tuning_on_the_same_things_keeps_the_grounder(grounded, tmp_path):
-  own_photos.write(tmp_path / "more", "A {} disc on the table.", first=30)
+@pytest.mark.parametrize("caption", ["A {} disc on the table.", own_photos.RUSSIAN])
+def test_fine_tuning_keeps_the_grounder_unless_it_lacks_the_nouns(
+  grounded, tmp_path, caption
+):
+  own_photos.write(tmp_path / "more", caption, first=30)
   settings = {"train.init_from": grounded.workdir, "data.root": tmp_path / "more"}
   prepared = experiment.prepare("custom.py", settings | {"data.dir": tmp_path / "data"})
   assert prepared.summary()["train"]["images"]
@@ -180,6 +183,25 @@ def test_fine_tuning_on_other_graphs_does_not_inherit_the_detector(grounded):
   config = resolve.without_data(experiment.load_config("custom.py", settings))
   assert (config.detector.weights, config.detector.image_size) == (DETR, 320)
   assert (config.detector.threshold, config.train.graph_only) == (0.5, 0)
+
+
+def test_another_data_set_gets_the_graphs_of_new_photographs(grounded, tmp_path):
+  photos = own_photos.write(tmp_path / "new", "A {} disc on a table.", 8, first=60)
+  settings = {"data.root": tmp_path / "new", "graphs.corrupt.shuffle": 0}
+  examples = experiment.open(grounded.workdir, settings).dataset("test").examples
+  assert len(examples) == len(photos)
+  for example in examples:
+    seen = grounded.captioner.perceive(tmp_path / "new" / example.file_name).graph
+    np.testing.assert_allclose(example.graph.object_scores, seen.object_scores, 1e-3)
+
+
+def test_a_run_in_which_nothing_is_detected_trains_on(grounded, tmp_path, sgcap):
+  settings = grounded.settings | {"detector.threshold": 1, "train.max_steps": 1}
+  assert sgcap(*own_photos.command(grounded.top / "photos", tmp_path, settings))[
+    "images"
+  ]
+  assert "sure of no object" in sgcap.err
+  assert inference.load(tmp_path)(grounded.green).objects == []
 
 
 def test_data_without_training_images_get_graphs(grounded, tmp_path):

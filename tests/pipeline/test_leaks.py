@@ -61,6 +61,39 @@ def test_a_child_that_has_seen_every_held_out_image_trains_unscored(
   assert Workdir(tmp_path / "child").best().step == 1
 
 
+@pytest.mark.parametrize("key", ["data.max_images=11", "regions.dtype=bfloat16", ""])
+def test_other_features_of_a_runs_own_data_keep_its_splits(
+  sgcap, own_root, own_workdir, tmp_path, key
+):
+  held_out = runs.read(own_workdir / "results/test/captions.json")
+  root = shutil.copytree(own_root, tmp_path / "photos")
+  Image.open(root / "shot0.png").copy().save(root / "shot0.png", compress_level=0)
+  flags = [f"--config.{key}"] if key else []
+  sgcap("evaluate", f"--workdir={own_workdir}", f"--config.data.root={root}", *flags)
+  (file,) = own_workdir.glob("results/test-*/captions.json")
+  assert [x["image_id"] for x in runs.read(file)] == [x["image_id"] for x in held_out]
+
+
+@pytest.mark.usefixtures("lengthy")
+def test_a_parents_images_stay_left_out_when_the_files_are_gone(
+  sgcap, own_root, own_workdir, tmp_path
+):
+  captions = own_photos.write(root := tmp_path / "photos", first=20)
+  rows = [f"{path.name},{text}," for path, text in captions.items()]
+  rows = [
+    x + split for x, split in zip(rows, ["val", "test", *["train"] * 10], strict=True)
+  ]
+  for number, path in enumerate(own_root.glob("*.png")):
+    shutil.copy(path, root / f"x{number}.png")
+    rows.append(f"x{number}.png,a round thing,test")
+  (root / "captions.csv").write_text("\n".join(["file_name,caption,split", *rows]))
+  settings = {"train.init_from": own_workdir, "train.max_steps": 1}
+  child = tmp_path / "child"
+  assert sgcap(*command(root, child, own_photos.FINE_TUNING | settings))["images"] == 3
+  shutil.rmtree(root)
+  assert sgcap("evaluate", f"--workdir={child}")["images"] == 3
+
+
 def test_copies_across_given_splits_get_a_note(sgcap, tmp_path):
   own_photos.write(tmp_path, count=3)
   shutil.copy(tmp_path / "shot0.png", tmp_path / "shot2.png")

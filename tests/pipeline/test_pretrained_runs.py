@@ -328,7 +328,10 @@ def test_the_first_use_says_what_it_downloads(
   smolvlm, networks, monkeypatch, tmp_path, caplog
 ):
   settings = networks | {"regions.backbone": "lab/tiny"}
-  with hub.serving("lab/tiny", {COMMIT: smolvlm}, {"main": COMMIT}) as (url, requests):
+  with hub.serving({"lab/tiny": {COMMIT: smolvlm}}, {"main": COMMIT}) as (
+    url,
+    requests,
+  ):
     hub.direct_client(monkeypatch, url, tmp_path)
     inference.load(settings=settings)
     assert caplog.text.count("Downloading lab/tiny from Hugging Face, once: 0.") == 1
@@ -349,7 +352,7 @@ def test_a_wrong_model_is_named_before_any_work(
     )
     (name / "tokenizer.json").write_text("{")
   settings = {"regions.backbone": name, "data.dir": tmp_path / "data"}
-  with hub.serving("lab/tiny", {}, {}) as (url, _):
+  with hub.serving({"lab/tiny": {}}, {}) as (url, _):
     if kind == "unknown":
       hub.direct_client(monkeypatch, url, tmp_path / "hub")
     else:

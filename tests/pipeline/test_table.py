@@ -81,7 +81,7 @@ def test_an_edited_table_is_kept(odd_table, tmp_path):
   ],
 )
 def test_a_row_on_the_command_line(text, row):
-  assert _commands._table_row(text) == row
+  assert _commands.runs._table_row(text) == row
 
 
 @pytest.mark.parametrize(

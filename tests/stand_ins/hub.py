@@ -12,8 +12,8 @@ _RESOLVE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
 @contextlib.contextmanager
-def serving(name, commits, branches):
-  """One model, with a folder for each commit. Yields its address and requests."""
+def serving(models, branches):
+  """Serves each model's folder for each commit. Yields the address and the requests."""
   requests = []
 
   class Handler(http.server.BaseHTTPRequestHandler):
@@ -21,7 +21,7 @@ def serving(name, commits, branches):
       requests.append(self.path)
       match = _RESOLVE.fullmatch(self.path)
       commit = match and branches.get(match[2], match[2])
-      if not match or match[1] != name:
+      if not match or (commits := models.get(match[1])) is None:
         return self.refuse("RepoNotFound")
       if commit not in commits:
         return self.refuse("RevisionNotFound")

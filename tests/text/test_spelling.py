@@ -75,6 +75,12 @@ def test_fine_tuning_keeps_the_names_that_its_own_captions_lack():
   assert child.write("a nasa tv in york", TOKENIZER) == "a NASA tv in york"
 
 
+def test_fine_tuning_keeps_no_pair_of_the_parents_words():
+  parent = fit(CITY)
+  child = fit(["a tv"]).with_forms_of(parent, {"a", "tv"})
+  assert "new york" in str(parent) and "new york" not in str(child)
+
+
 def test_real_captions_keep_their_words_and_mostly_their_spelling(real_data):
   examples = data.read_captions(real_data / "coco_val2014")
   spelling = fit(x for e in examples if e.split == "train" for x in e.captions)

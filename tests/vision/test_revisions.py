@@ -27,7 +27,7 @@ def served(tmp_path, monkeypatch):
     (tmp_path / commit).mkdir()
     commits[commit] = networks.write_vit(tmp_path / commit, "siglip")
     runs.write(commits[commit] / "preprocessor_config.json", {"resample": resample})
-  with hub.serving(NAME, commits, branches) as (url, requests):
+  with hub.serving({NAME: commits}, branches) as (url, requests):
     hub.direct_client(monkeypatch, url, tmp_path / "cache")
 
     def move_main_and_empty_the_cache():

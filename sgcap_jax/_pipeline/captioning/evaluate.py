@@ -276,9 +276,7 @@ def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) ->
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
   if any(stored[key] != sources[key] for key in keys):
     return False
-  if sources.is_untrained and (
-    prepared.fingerprints["captions"] == run.fingerprints()["captions"]
-  ):
+  if prepared.fingerprints["captions"] == run.fingerprints()["captions"]:
     return False
   training = leaks.identify(prepared, "train")
   if 2 * len(image_hashes.shared(training, learned)) > len(training):
@@ -308,7 +306,7 @@ def _tuple_scores(examples: Sequence[StoredExample]) -> dict[str, dict[str, floa
   both, held, stated = (collections.Counter[int]() for _ in range(3))
   for example in examples:
     ours = _tuples(example.graph or Graph.empty())
-    theirs = retrieval.stated(example.captions).keys()
+    theirs = {*map(retrieval.as_labels, retrieval.stated(example.captions))}
     for counter, tuples in ((both, ours & theirs), (held, ours), (stated, theirs)):
       counter.update(map(len, tuples))
   return {
@@ -324,7 +322,7 @@ def _tuples(graph: Graph) -> set[Tuple]:
     (label, x) for label, attributes in described for x in attributes
   ]
   tuples += [(s, retrieval.in_base_form(p), o) for s, p, o in graph.triples()]
-  return {*map(retrieval.in_singular, [*tuples, *zip(graph.labels)])}
+  return {*map(retrieval.as_labels, [*tuples, *zip(graph.labels)])}
 
 
 def _annotated(

@@ -73,7 +73,9 @@ def _prepare(
   files = binding.files
   if workdir.is_started() and not binding.has_own_files:
     fingerprints = workdir.fingerprints() | {"captions": files.captions.fingerprint}
-    stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+    stages.check_same_data(
+      config, workdir, workdir.description().data_changes(fingerprints)
+    )
   images, captions = files.subset()[0].values(), {}
   needed = SPLITS[1:] if sources.is_untrained else SPLITS
   for split in needed:
@@ -88,9 +90,11 @@ def _prepare(
   stages.check_same_data(config, workdir, changes)
   for split in needed:
     check_has_images(split, len(prepared.splits[split]))
-  prepared = leaks.without(prepared, ancestors)
   if workdir.is_started():
     prepared = leaks.with_note_on_ancestors(prepared, workdir)
+  else:
+    ancestors = leaks.with_aliases(prepared, ancestors)
+  prepared = leaks.without(prepared, ancestors)
   sizes = [len(prepared.splits[split]) for split in SPLITS]
   _log.info("Images: %d to train on, %d to validate, %d to test.", *sizes)
   texts = [text for example in prepared.splits["train"] for text in example.tokens]

@@ -24,6 +24,7 @@ from sgcap_jax.models import PretrainedCaptioner
 STAGES = ("cross_entropy", "self_critical")
 PARSER_STAGES = ("proposals", "relations")
 PRETRAINED_BACKBONE = "sgcap_jax.vision:Backbone.load"  # the default `regions.network`
+_STOCK_NETWORK = {"target": PRETRAINED_BACKBONE}
 # This key names a cache of features, but weights trained with any value of it fit all.
 DTYPE_KEY = "regions.dtype"
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class RegionSettings:
   @property
   def has_own_backbone(self) -> bool:
     """Whether `regions.network` replaces the built-in backbone with custom code."""
-    return self.network != {"target": PRETRAINED_BACKBONE}
+    return self.network != _STOCK_NETWORK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -387,6 +388,12 @@ class ParserSettings(JobSettings):
         "detector.weights", self.detector.weights, self.detector.image_size
       )
     return Network("regions.backbone", self.regions.backbone, self.regions.image_size)
+
+
+def has_own_backbone(config: ConfigDict) -> bool:
+  """Works like `RegionSettings.has_own_backbone`, for a parser's config too."""
+  network = config.regions.get("network")
+  return network is not None and network.to_dict() != _STOCK_NETWORK
 
 
 def is_pretrained(config: ConfigDict) -> bool:

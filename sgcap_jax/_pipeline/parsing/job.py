@@ -100,7 +100,9 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
   fingerprints = corpus.fingerprints
   if workdir.is_started():
     stages.check_same_settings(config, workdir, PARSER_STAGES)
-    stages.check_same_data(config, workdir, workdir.data_changes(fingerprints))
+    stages.check_same_data(
+      config, workdir, workdir.description().data_changes(fingerprints)
+    )
     finished = TrainedParser.find(workdir.parser)
     if finished and finished.has_settings(config):  # Otherwise, training continues.
       return finished
@@ -246,7 +248,7 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
       frozen["backbone"] = networks.load_backbone(settings).convolutions()
   changes = configs.changes(workdir.config(), config, Effect.RESUMABLE)
   changes += workdir.accepted_edits(config)
-  changes += workdir.data_changes(corpus.fingerprints)
+  changes += workdir.description().data_changes(corpus.fingerprints)
   parallel = Parallel(settings.train.parallel)
   scorer = _Scorer(settings, corpus, (parser.params["relations"], frozen), parallel)
   return scorer.score(split, workdir, changes, may_be_read_only=True)

@@ -2,10 +2,12 @@
 
 import abc
 import collections
+import contextlib
 import functools
 import json
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 
 from etils.epath import Path
 
@@ -15,6 +17,9 @@ from sgcap_jax._runtime import storage
 from sgcap_jax.data._captions.formats.text_lines import SIDECAR_SUFFIXES
 from sgcap_jax.data._io import names
 from sgcap_jax.data._records import Record
+from sgcap_jax.data._store import digests
+
+_MARKED_BYTES = 2**16
 
 
 def with_prefix(line: Record, prefix: str) -> Record:
@@ -50,6 +55,7 @@ class Writer(abc.ABC):
       raise UserError(f"--out is {out}, which is a file. Name a folder.")
     if all(top.is_relative_to(self._out) for top in self._tops.values()):
       self._common = self._out
+    self._ledger = storage.cache_dir() / "captioned" / digests.of_value(str(self._out))
 
   def _place(self, photo: Path) -> Path:
     top = next(x for x in (photo, *photo.parents) if x in self._tops)
@@ -63,9 +69,39 @@ class Writer(abc.ABC):
   def earlier(self, photo: Path) -> Path | None:
     """Returns the file that already has a caption of `photo`, if there is one."""
 
-  @abc.abstractmethod
   def save(self, photo: Path, line: Record) -> Path:
     """Saves what `caption` would print for `photo`, and returns the file."""
+    file = self._save(photo, line)
+    if self._out != self._common:
+      # Without a ledger, `check_same_photos` merely has nothing to go by.
+      with contextlib.suppress(OSError):
+        self._ledger.parent.mkdir(parents=True, exist_ok=True)
+        with self._ledger.open("a") as ledger:
+          ledger.write(f"{digests.of_value(self.name(photo))} {_mark(photo)}\n")
+    return file
+
+  @abc.abstractmethod
+  def _save(self, photo: Path, line: Record) -> Path: ...
+
+  def check_same_photos(self, passed: Iterable[Path]) -> None:
+    """Raises if `out` has the captions of other photographs under these ones' names.
+
+    Cameras repeat their names, so a ledger in the cache notes what was captioned.
+    """
+    words = self._ledger.read_text().split() if self._ledger.exists() else []
+    marks = dict(zip(words[::2], words[1::2], strict=False))
+    noted = ((x, marks.get(digests.of_value(self.name(x)))) for x in passed)
+    if others := [x for x, mark in noted if mark and mark != _mark(x)]:
+      raise UserError(
+        f"{self._out} has captions of other photographs with the names of "
+        f"{some(others)}. Name another --out."
+      )
+
+
+def _mark(photo: Path) -> str:
+  """Hashes a file's size and beginning, which tell it from others of its name."""
+  with open(photo, "rb") as file:
+    return f"{os.path.getsize(photo)}-{zlib.crc32(file.read(_MARKED_BYTES))}"
 
 
 class _Texts(Writer):
@@ -80,7 +116,7 @@ class _Texts(Writer):
     texts = self._texts_in((self._out / self.name(photo)).parent)
     return texts.get(photo.name.casefold()) or texts.get(photo.stem.casefold())
 
-  def save(self, photo: Path, line: Record) -> Path:
+  def _save(self, photo: Path, line: Record) -> Path:
     folder = (self._out / self.name(photo)).parent
     namesakes = self._stems_in(self._place(photo).parent)[photo.stem.casefold()]
     is_ambiguous = namesakes > 1 or names.has_suffix(photo.stem)
@@ -138,7 +174,7 @@ class _Lines(Writer):
   def earlier(self, photo: Path) -> Path | None:
     return self._file if names.clean_path(self.name(photo)) in self._saved else None
 
-  def save(self, photo: Path, line: Record) -> Path:
+  def _save(self, photo: Path, line: Record) -> Path:
     row = {self.name_key: self.name(photo)} | self._row(line)
     try:
       encoded = json.dumps(row, ensure_ascii=False).encode()

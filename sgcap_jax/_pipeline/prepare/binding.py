@@ -89,10 +89,7 @@ class Binding:
         return
       photos = search.photos
     self.has_own_files = True
-    stores = {
-      name: Store(BUILDERS[name], self.files.data_dir, fingerprints[name])
-      for name in sorted(names)
-    }
+    stores = {x: _store(x, fingerprints[x], self.files.data_dir) for x in sorted(names)}
     stores = {name: store for name, store in stores.items() if store.is_complete()}
     if "captions" in stores:
       _log.info("The run reads the data that it stored in %s.", self.files.data_dir)
@@ -110,7 +107,13 @@ class Binding:
         why = f"its stored captions are not in {prepared.data_dir}, and today's rules"
         return prepared, [f"{why} give other {' and '.join(differences)}"]
       prepared.fingerprints["captions"] = run.fingerprints()["captions"]
-    return prepared, run.data_changes(prepared.fingerprints)
+    return prepared, run.description().data_changes(prepared.fingerprints)
+
+
+def _store(name: str, fingerprint: Fingerprint, data_dir: Path) -> Store:
+  """Opens a run's store of captions, regions or graphs."""
+  is_detected = name == "regions" and fingerprint.settings["regions.source"] == "detr"
+  return Store(BUILDERS["detections" if is_detected else name], data_dir, fingerprint)
 
 
 def _changed_keys(stored: Sources, sources: Sources) -> list[str]:

@@ -14,14 +14,9 @@ from sgcap_jax._runtime import hardware, hosts, prefetching
 from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax.data._images import photo_files, photos
 from sgcap_jax.data._records import Record
-from sgcap_jax.data._store import builders
 from sgcap_jax.data._store.digests import Fingerprint
 from sgcap_jax.data._store.store import Store
 
-_BUILDERS = BUILDERS | {
-  "detections": builders.SgcapDetections,
-  "boxes": builders.SgcapBoxes,
-}
 _PHOTOS_AHEAD = 128
 _GRAPH_BYTES = 2000  # the rough size of a graph of 36 objects and 50 relations
 _SMALLER = (
@@ -47,7 +42,7 @@ def fill_stores(
   hashes = photo_files.fingerprints(list(paths.values()), data_dir, perception.decoding)
   inputs = dict(zip(names, hashes, strict=True))
   stores = {
-    x: Store(_BUILDERS[x.kind], data_dir, Fingerprint(x.settings, inputs), origin)
+    x: Store(BUILDERS[x.kind], data_dir, Fingerprint(x.settings, inputs), origin)
     for x in perception.steps
     if x.is_per_photo
   }

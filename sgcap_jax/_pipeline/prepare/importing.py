@@ -32,6 +32,8 @@ _log = logging.getLogger(__name__)
 BUILDERS = {
   "captions": builders.SgcapCaptions,
   "regions": builders.SgcapRegions,
+  "detections": builders.SgcapDetections,
+  "boxes": builders.SgcapBoxes,
   "graphs": builders.SgcapGraphs,
 }
 _SPLIT_KEYS = ("split_seed", "val_fraction", "test_fraction")

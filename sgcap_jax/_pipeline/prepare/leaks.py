@@ -68,6 +68,18 @@ def ancestors_images(sources: Sources, workdir: Workdir | None) -> list[str]:
   return sorted({*learned.own, *learned.ancestors})
 
 
+def with_aliases(prepared: Prepared, learned: Sequence[str]) -> list[str]:
+  """Adds to `learned` the other identifiers of the held-out images that it matches.
+
+  An image that matched by its pixels is then known by its name, even without its file.
+  """
+  known = set(learned)
+  for split in _HELD_OUT if learned else ():
+    images = identify(prepared, split)
+    known.update(joined(images, shared(images, learned)))
+  return sorted(known)
+
+
 def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
   """Returns the identifiers of the images to exclude when scoring `run`.
 

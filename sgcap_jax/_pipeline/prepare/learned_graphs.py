@@ -32,7 +32,9 @@ from sgcap_jax.data._store.store import Store
 _log = logging.getLogger(__name__)
 # A fine-tuned run keeps its parent's grounder if that knows this share of its nouns.
 _LEAST_KNOWN = 2 / 3
-_NO_IMAGES = "Graphs are learned from training images, and there are none."
+_NO_IMAGES = (
+  "Graphs are learned from training images with English captions, and there are none."
+)
 
 
 def fill_grounded(
@@ -51,12 +53,9 @@ def fill_grounded(
   boxes, regions = stores[untrained.boxes], stores[untrained.backbone]
   rows = {image_id: row for row, image_id in enumerate(boxes.ids)}
   captions = _captions_to_learn_from(images)
-  first_of = {
-    i: ids[0] for ids in _families(files, {i: images[i] for i in rows}) for i in ids
-  }
-  folds = {
-    i: int(FOLDS * hashed_fraction(first_of.get(i, i), "fold")) for i in captions
-  }
+  is_own = not _is_other_data(workdir, files)
+  usable = {i: images[i] for i in rows if i in images}
+  folds = _folds(files, usable, captions) if is_own and captions else {}
 
   def train() -> Grounder:
     if not (ids := list(captions)):
@@ -97,6 +96,26 @@ def fill_grounded(
   return store, grounder
 
 
+def _is_other_data(workdir: Workdir | None, files: Importer) -> bool:
+  """Tells whether a started run is given other captions than those it learned from."""
+  if not (workdir and workdir.is_started()):
+    return False
+  return workdir.fingerprints()["captions"].inputs != files.captions.fingerprint.inputs
+
+
+def _folds(
+  files: Importer, images: Mapping[str, Record], learned: Iterable[str]
+) -> dict[str, int]:
+  """Draws a fold for each `learned` image, which all images related to it share."""
+  first_of = {i: ids[0] for ids in _families(files, images) for i in ids}
+  firsts = {first_of.get(i, i) for i in learned}
+  return {
+    i: int(FOLDS * hashed_fraction(first, "fold"))
+    for i in images
+    if (first := first_of.get(i, i)) in firsts
+  }
+
+
 def _earlier_grounder(
   sources: Sources,
   workdir: Workdir | None,
@@ -123,8 +142,18 @@ def _earlier_grounder(
   return grounder
 
 
-def check_is_english(source: str, images: Iterable[Record]) -> None:
-  if not retrieval.is_english_enough([image["captions"] for image in images]):
+def check_can_learn(
+  sources: Sources, workdir: Workdir | None, images: Mapping[str, Record]
+) -> None:
+  """Raises if graphs would have to be learned from captions that are not English."""
+  if workdir and workdir.is_started():
+    return
+  parent = model_in(sources.parent).sources() if sources.parent else None
+  if sources.grounds_graphs and parent and parent.grounds_graphs:
+    return
+  source = sources.graphs.source
+  captions = [x["captions"] for x in images.values() if x["split"] == "train"]
+  if not retrieval.is_english_enough(captions):
     raise UserError(
       f"graphs.source={source} reads English, and fewer than a third of the training "
       "images have an English caption. Choose another graphs.source, such as spatial."

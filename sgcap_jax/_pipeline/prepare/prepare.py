@@ -98,6 +98,8 @@ def prepare(
   if not kept:
     _check_can_prepare(sources, workdir, files)
   images, subset_fingerprints = files.subset()
+  if sources.retrieves_graphs or sources.grounds_graphs:
+    learned_graphs.check_can_learn(sources, workdir, images)
   trained = {i for i, image in images.items() if image["split"] == "train"}
   held_out = {i: image for i, image in files.images.items() if i not in trained}
   images = _take_stores(data, kept, images) if kept else _import(data, files, images)
@@ -167,9 +169,6 @@ def _import(data: Prepared, files: Importer, images: Images) -> Images:
   given_graphs, given_regions = files.find_graphs(), files.find_regions()
   stores["captions"] = files.captions
   issues.add(files.captions.issues)
-  if sources.retrieves_graphs or sources.grounds_graphs:
-    train = (image for image in images.values() if image["split"] == "train")
-    learned_graphs.check_is_english(sources.graphs.source, train)
   if given_graphs:
     stores["graphs"] = files.graphs(given_graphs)
     if given_graphs.format in graph_files.WITHOUT_BOXES:

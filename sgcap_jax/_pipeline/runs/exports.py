@@ -13,6 +13,7 @@ from flax import traverse_util
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.runs import workdir
+from sgcap_jax._pipeline.runs.description import Description
 from sgcap_jax._pipeline.runs.workdir import MANIFEST, STAGES, Checkpoint, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import storage
@@ -47,7 +48,7 @@ class Export(Workdir):
         files, manifest["checkpoint"] and Checkpoint(**manifest["checkpoint"])
       )
 
-  def description(self) -> workdir.Description:
+  def description(self) -> Description:
     for file in (self.path / name for name in self.manifest().files):
       if not file.is_file():
         raise UserError(f"{file} is missing. Copy the whole export.")

@@ -25,6 +25,7 @@ from sgcap_jax.metrics import DocumentFrequencies
 _log = logging.getLogger(__name__)
 FILES = _VOCABULARY, _VECTORS = "vocabulary.json", "word_vectors.npz"
 _MOST_SPELLED = 100_000  # Case and punctuation are learned from so many captions.
+_STAND_IN_LABEL = "object"  # A lexicon without any label would mean "no graphs".
 Splits = Mapping[str, Sequence[StoredExample]]
 
 
@@ -63,6 +64,12 @@ class Lexicon:
       return cls(words, Vocabulary([]), None)
     labels = Vocabulary.count(graph_ops.all_labels(graphs), sources.graphs.min_count)
     labels = parent.labels.extended(labels) if parent else labels
+    if sources.grounds_graphs and not any(graph.labels for graph in graphs):
+      _log.warning(
+        "The detector is sure of no object in any training image, so the graphs are "
+        "empty. Lower detector.threshold, or save time with graphs.source=none."
+      )
+      labels = labels if labels.words else Vocabulary([_STAND_IN_LABEL])
     if not labels.words:
       raise UserError(
         f"No label occurs {sources.graphs.min_count} times in the training graphs. "
@@ -140,7 +147,7 @@ def frequencies(
 def spelling(
   examples: Sequence[StoredExample], words: Vocabulary, parent: Spelling | None
 ) -> Spelling:
-  """Learns how the images' captions are written. A `parent` run's names are kept."""
+  """Learns how the images' captions are written, and keeps a `parent`'s capitals."""
   pairs = [x for e in examples for x in zip(e.captions, e.tokens, strict=True)]
   sample = [(text, x.split()) for text, x in pairs[:: 1 + len(pairs) // _MOST_SPELLED]]
   learned = Spelling.fit(sample, words.words)

@@ -17,7 +17,8 @@ from sgcap_jax._pipeline.config import configs
 from sgcap_jax._pipeline.config.schema import Effect
 from sgcap_jax._pipeline.config.sections import ParserSettings, Sources
 from sgcap_jax._pipeline.runs import networks
-from sgcap_jax._pipeline.runs.workdir import FORMAT_VERSION, Seal, Workdir, check_format
+from sgcap_jax._pipeline.runs.description import FORMAT_VERSION, Seal, check_format
+from sgcap_jax._pipeline.runs.workdir import Workdir
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import storage
 from sgcap_jax.data._images import photos

@@ -52,12 +52,17 @@ def stated(captions: Sequence[str]) -> dict[Tuple, float]:
     counted = {x[0] for x in tuples if len(x) == 2 and x[1].isdecimal()}
     plurals = (x[0] for x in tuples if english.singular(x[0]) != x[0])
     tuples += [(noun, "several") for noun in set(plurals) - counted]
-    counts.update({*map(in_singular, tuples)})
+    counts.update({*map(_in_singular, tuples)})
   return {x: count / len(captions) for x, count in counts.items()}
 
 
-def in_singular(parts: Tuple) -> Tuple:
+def _in_singular(parts: Tuple) -> Tuple:
   return tuple(x if i == 1 else english.singular(x) for i, x in enumerate(parts))
+
+
+def as_labels(parts: Tuple) -> Tuple:
+  """Writes a tuple's nouns as a grounded graph has them: "people" becomes "person"."""
+  return tuple(x if i == 1 else english.as_label(x) for i, x in enumerate(parts))
 
 
 def in_base_form(predicate: str) -> str:

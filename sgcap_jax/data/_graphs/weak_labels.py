@@ -35,7 +35,7 @@ def stated(captions: Sequence[str]) -> dict[Tuple, float]:
   shares: dict[Tuple, float] = collections.defaultdict(float)
   for parts, share in retrieval.stated(captions).items():
     if all(map(_has_box, parts[::2])):
-      named = tuple(x if i == 1 else english.as_label(x) for i, x in enumerate(parts))
+      named = retrieval.as_labels(parts)
       shares[named] = min(1, shares[named] + share)
       if parts[0] == "people":
         shares["person", "several"] = share
