@@ -128,7 +128,7 @@ def hub_address(tmp_path_factory):
 
 def test_the_demo_trains_and_its_model_is_used(shell):
   (example,) = blocks("README.md", "python")
-  assert "['" in shell.python(PRELUDE + example)
+  assert "'log_prob':" in shell.python(PRELUDE + example)
   shell("sgcap export --workdir=runs/demo --out=model")
   shell("sgcap caption --workdir=model --draw=drawn MINE/dog.jpg")
   shell("sgcap report --workdir=runs/demo --out=report.html")

@@ -13,6 +13,7 @@ import concurrent.futures
 import functools
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -32,6 +33,9 @@ _SIZE, _THUMBNAIL_SIZE = (64, 64), (16, 16)
 # and layout descriptors lie within `_MOST_DISTANCE` of its own.
 _CANDIDATES, _MOST_DISTANCE = 6, 0.45
 _SIGNATURE_WIDTH = 20
+# Beyond so many pictures, the neighbour search gets this much looser at each doubling.
+# Otherwise its time would grow almost with their square.
+_FEW_PICTURES, _SLACK = 2**14, 0.7
 _AT_ONCE = 256
 _FLAT = 6  # Pixel values (0-255) that differ by at most this count as one colour.
 _MOST_STRETCH, _MOST_SHIFT = 0.4, 0.4
@@ -198,8 +202,12 @@ def _candidates(
   signatures: np.ndarray, searched: np.ndarray, asking: np.ndarray
 ) -> np.ndarray:
   """Returns [P, 2] index pairs: each of `asking` with its neighbours in `searched`."""
+  doublings = max(0, math.log2(len(searched) / _FEW_PICTURES))
   _, nearest = scipy.spatial.KDTree(signatures[searched]).query(
-    signatures[asking], 1 + _CANDIDATES, eps=1, distance_upper_bound=_MOST_DISTANCE
+    signatures[asking],
+    1 + _CANDIDATES,
+    eps=1 + _SLACK * doublings,
+    distance_upper_bound=_MOST_DISTANCE,
   )
   rows, ranks = np.nonzero(nearest < len(searched))
   pairs = np.sort([asking[rows], searched[nearest[rows, ranks]]], axis=0).T
