@@ -111,7 +111,7 @@ def _without_captions(files: list[Path], writer: "Writer") -> list[int]:
   A photograph that is named twice is captioned once.
   """
   earlier = [writer.earlier(file) for file in files]
-  passed = list(itertools.compress(files, earlier))
+  passed = {file: x for file, x in zip(files, earlier, strict=True) if x}
   writer.check_same_photos(passed)
   left: dict[str, int] = {}
   for position, (file, saved_in) in enumerate(zip(files, earlier, strict=True)):
@@ -122,7 +122,7 @@ def _without_captions(files: list[Path], writer: "Writer") -> list[int]:
       left.setdefault(writer.name(file), position)
   if passed:
     counts = f"{len(passed):,} of {len(files):,}"
-    _log.info("Passed over %s, which have a caption: %s.", counts, some(passed))
+    _log.info("Passed over %s, which have a caption: %s.", counts, some([*passed]))
   return list(left.values())
 
 

@@ -242,7 +242,8 @@ def is_plural(noun: str) -> bool:
 def with_participle(predicate: str) -> str:
   """Puts a predicate's verb in -ing, if it is in its base form: "sitting on"."""
   first, *rest = predicate.split()
-  is_preposition = not PREPOSITIONS.isdisjoint([first, predicate])
+  is_preposition = not PREPOSITIONS.isdisjoint([first, predicate.strip()])
+  is_preposition |= rest == ["of"] and (first in PLACES or first in QUANTITIES)
   if is_preposition or verb(first) != first or first in ("be", "have"):
     return predicate
   import lemminflect

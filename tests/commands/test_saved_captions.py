@@ -76,9 +76,11 @@ def test_another_photograph_of_the_same_name_is_not_passed_over(
   caption(album, *flags)
   before, moved = runs.contents(tmp_path / "out"), album.rename(tmp_path / "moved")
   assert all("passed_over" in line for line in caption(moved, *flags))
-  shutil.copy(moved / "sub/twin.png", moved / "top.png")
+  (moved / "top.png").unlink()
+  name = "TOP.PNG" if format == "txt" else "top.png"  # Both would get top.txt.
+  shutil.copy(moved / "sub/twin.png", moved / name)
   assert not caption(moved, *flags, fails=True)
-  assert "other photographs" in sgcap.err and "top.png" in sgcap.err
+  assert "other photographs" in sgcap.err and name in sgcap.err
   assert runs.contents(tmp_path / "out") == before
 
 

@@ -69,8 +69,9 @@ def test_a_line_break_shifts_no_caption(score, java, line_break):
 @pytest.mark.usefixtures("lengthy")
 def test_bars_split_no_caption(score, java):
   barred, spaced = (RESULTS | {1: f"A man {x} riding"} for x in ("|||", "| | |"))
-  found = score(barred)
-  assert found == score(spaced) and found["METEOR"] > 0
+  with _measures.meteor_started():
+    found = score(barred)
+    assert found == score(spaced) and found["METEOR"] > 0
 
 
 def test_an_empty_last_caption_keeps_its_place(java):

@@ -198,9 +198,10 @@ def test_counts_give_the_score_of_a_resample(java):
   drawn = [0, 0, 1, *random.Random(0).choices(range(40), k=37)]
   names = ["Bleu", "METEOR", "ROUGE_L"]
   other = dict.fromkeys(results, "a dog")
-  _, whole = _coco.measure([other, results], references, names, None, None)
   resample = (dict(enumerate(map(x.get, drawn))) for x in (results, references))
-  expected = metrics.score_captions(*resample, names)
+  with _measures.meteor_started():
+    _, whole = _coco.measure([other, results], references, names, None, None)
+    expected = metrics.score_captions(*resample, names)
   for measure in map(whole.measures.get, names):
     for name, score in measure.from_totals(measure.counts[drawn].sum(axis=0)).items():
       assert score == pytest.approx(expected[name], 1e-9)

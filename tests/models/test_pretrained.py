@@ -263,7 +263,8 @@ def test_text_keeps_its_case_and_punctuation_and_marks_stay_text(tokens):
     assert tokens.decode([*tokens.encode(text), EOS, 9]) == text
     assert max(tokens.encode(text)) < tokens.tokens.index("<|im_start|>")
   assert tokens.encode(" A\n\tdog ") == tokens.encode("A dog")
-  for predicate, written in {"sit on": "sitting on", "close to": "close to"}.items():
+  kept = {x: x.strip() for x in ("close to", " close to", "right of", "part of")}
+  for predicate, written in (kept | {"sit on": "sitting on"}).items():
     focus = tokens.focus(["dog", predicate, "sofa"])
     assert tokens.decode(focus) == f"Mention: dog {written} sofa."
   with pytest.raises(UserError, match="denies"):

@@ -245,19 +245,19 @@ def tiny(root):
 
 
 ONE_OF_EACH_KIND = (
-  "NIC",
-  "Rel",
-  "Obj+Rel-C",
-  "Obj-R+Rel-A+CIDEr",
-  "G ungated",
-  "I+G truth",
+  ("li-vg-coco", "NIC"),
+  ("li-coco", "Rel"),
+  ("li-vg-coco", "Obj+Rel-C"),
+  ("li-vg-coco", "Obj-R+Rel-A+CIDEr"),
+  ("wang-coco", "G ungated"),
+  ("wang-coco-gt", "I+G truth"),
 )
 
 
 @pytest.mark.parametrize(
   ("table", "row"),
   [
-    pytest.param(*x, marks=() if x[1] in ONE_OF_EACH_KIND else runs.exhaustive)
+    pytest.param(*x, marks=() if x in ONE_OF_EACH_KIND else runs.exhaustive)
     for x in ROWS
   ],
 )

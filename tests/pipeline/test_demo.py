@@ -52,7 +52,9 @@ def test_a_graph_only_model_needs_the_true_relations(
 ):
   workdir, data = tmp_path / "run", tmp_path / "data"
   flags = f"--workdir={workdir}", f"--config.data.dir={data}"
-  sgcap("--config=configs/demo.py:graph", *flags)
+  sgcap(
+    "--config=configs/demo.py:graph", *flags, "--config.train.self_critical.epochs=0"
+  )
   assert sgcap.out.count("caption:") == 4
   assert sgcap.out.count("reference:") == 20
   intact = share_true(workdir / "results" / "test" / "captions.json")

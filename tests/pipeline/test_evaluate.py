@@ -19,7 +19,7 @@ def test_another_data_set_without_splits_is_scored_whole(sgcap, own_workdir, tmp
   scores = sgcap("evaluate", *place, "--split=val")
   assert scores["images"] == 9 and "novel_captions" not in scores
   hashed = sgcap("evaluate", *place, "--split=val", "--config.data.val_fraction=0.22")
-  assert hashed["images"] == 2
+  assert hashed["images"] == 2 and "novel_captions" not in hashed
 
 
 def test_a_run_whose_files_are_gone_reads_its_stores(sgcap, own_root, own_workdir):

@@ -172,6 +172,9 @@ def test_fine_tuning_keeps_the_grounder_unless_it_lacks_the_nouns(
   grounded, tmp_path, caption
 ):
   own_photos.write(tmp_path / "more", caption, first=30)
+  if caption == own_photos.RUSSIAN:  # A stray English caption teaches nothing.
+    with (tmp_path / "more/captions.csv").open("a") as table:
+      table.write("shot30.png,A zebra under a kite.\nshot31.png,A zebra.\n")
   settings = {"train.init_from": grounded.workdir, "data.root": tmp_path / "more"}
   prepared = experiment.prepare("custom.py", settings | {"data.dir": tmp_path / "data"})
   assert prepared.summary()["train"]["images"]

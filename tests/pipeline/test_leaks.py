@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import own_photos
 import pytest
 import runs
@@ -92,6 +93,30 @@ def test_a_parents_images_stay_left_out_when_the_files_are_gone(
   assert sgcap(*command(root, child, own_photos.FINE_TUNING | settings))["images"] == 3
   shutil.rmtree(root)
   assert sgcap("evaluate", f"--workdir={child}")["images"] == 3
+
+
+def test_other_captions_of_a_runs_feature_files_keep_its_splits(
+  sgcap, tmp_path, lengthy
+):
+  (features := tmp_path / "features").mkdir()
+  for number in range(20):
+    np.save(features / f"a{number}.npy", np.random.default_rng(number).random((2, 4)))
+  rows = "".join(f"a{number}.jpg,a disc,a ball\n" for number in range(20))
+  (tmp_path / "captions.csv").write_text("file_name,caption,other\n" + rows)
+  settings = {"regions.source": "files", "regions.files": features}
+  settings |= {"train.max_steps": 1, "data.max_images": 18, "decode.method": "greedy"}
+  run = tmp_path / "run"
+  assert sgcap(*command(tmp_path, run, own_photos.CHEAP | settings))["images"] == 2
+  other = "--config.data.caption_column=other"
+  assert sgcap("evaluate", f"--workdir={run}", other)["images"] == 2
+
+  for number in range(
+    20, 50
+  ):  # Another data set is scored whole, past the run's limit.
+    np.save(features / f"b{number}.npy", np.ones((2, 4)))
+  rows = "".join(f"b{number}.jpg,a ball\n" for number in range(20, 50))
+  (tmp_path / "captions.csv").write_text("file_name,caption\n" + rows)
+  assert sgcap("evaluate", f"--workdir={run}")["images"] == 30
 
 
 def test_copies_across_given_splits_get_a_note(sgcap, tmp_path):

@@ -167,6 +167,8 @@ def test_it_is_fine_tuned_and_compared_and_joins_no_ensemble(trained, folder, tm
   settings = folder.settings | {"data.root": tmp_path / "new", "train.max_steps": 1}
   settings |= {"train.init_from": trained.workdir, "train.self_critical.epochs": 0}
   child = experiment.train("pretrained.py", tmp_path / "child", settings)
+  with pytest.raises(UserError, match=r"Use configs/pretrained\.py"):
+    experiment.load_config("custom.py", settings)
   parent = experiment.open(trained.workdir)
   jax.tree.map(
     lambda *x: np.testing.assert_allclose(*x, atol=0.01), child.params, parent.params

@@ -46,6 +46,11 @@ def test_the_man_in_front_is_preferred_to_a_surer_one_far_behind():
   np.testing.assert_allclose(graph.boxes, [LOW])
 
 
+def test_an_object_has_no_more_attributes_than_a_captioner_takes_back():
+  graph = graph_of("A large old red white blue dog.", (LEFT, {"dog": -1}))
+  assert graph.attributes == [["large", "old", "red", "white"]]
+
+
 def test_a_box_has_one_name():
   both = {"man": -1, "woman": -1.5}
   graph = graph_of("A woman and a man.", (LEFT, both), (RIGHT, {"woman": -2}))

@@ -110,7 +110,9 @@ def test_a_run_stopped_in_each_stage_ends_the_same(
     assert runs.logged(tmp_path, "loss", stage) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("method", ["beam", "sample"])
+@pytest.mark.parametrize(
+  "method", [pytest.param("beam", marks=runs.exhaustive), "sample"]
+)
 @pytest.mark.usefixtures("lengthy")
 def test_the_batch_size_of_evaluation_changes_no_caption(sgcap, workdir, method):
   def captions(batch_size):

@@ -71,7 +71,13 @@ def test_hosts_share_out_extraction_and_outwait_each_other(tmp_path):
 
 
 @pytest.mark.parametrize(
-  ("victim", "fault"), [(0, "SIGKILL"), (1, "SIGKILL"), (1, "SIGSTOP"), (0, "fill")]
+  ("victim", "fault"),
+  [
+    (0, "SIGKILL"),
+    pytest.param(1, "SIGKILL", marks=runs.exhaustive),
+    (1, "SIGSTOP"),
+    (0, "fill"),
+  ],
 )
 @pytest.mark.usefixtures("lengthy")
 def test_a_host_that_fails_ends_the_other(tmp_path, victim, fault):

@@ -48,7 +48,9 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
   names = (
     "xe_2,scst_4,beam,reward,input,resident,combined,parser,grid_32,transformer_beam_2"
   )
-  found = benchmark("-c", _WITHOUT_LARGE_PACKAGES, f"--only={names}")
+  found = benchmark(
+    "-c", _WITHOUT_LARGE_PACKAGES, f"--only={names}", "--no-skip-padding"
+  )
   assert ",".join(found["workloads"]) == names
   assert found["ratios"] == {}
   # At this size, dropout makes the samples' lengths vary widely.

@@ -86,6 +86,8 @@ def test_every_program_lowers_for_32_tpus(name, tmp_path, monkeypatch):
     *("relations", "parsing", "graphs"),
   }
   for program, trace in found.items():
+    if name == "demo" and program in ("self_critical", "validation", "decoding"):
+      continue  # The case of coco.py lowers these.
     text = trace().lower(lowering_platforms=("tpu",)).as_text()
     assert ("all_reduce" in text) == (program in UPDATES)
     if program in UPDATES[:2]:

@@ -73,7 +73,11 @@ def test_only_the_networks_in_use_are_pinned(served):
 
 @pytest.mark.usefixtures("lengthy")
 def test_a_run_and_its_export_keep_their_commit_when_main_moves(served, tmp_path):
-  settings = {"regions.backbone": NAME, "graphs.source": "captions"}
+  settings = {
+    "regions.backbone": NAME,
+    "graphs.source": "none",
+    "decode.method": "greedy",
+  }
   settings |= {"train.max_steps": 1, "train.self_critical.epochs": 0}
   config, photo = runs.tiny_config(settings), Image.new("RGB", (40, 40), "red")
   run = experiment.train(config, tmp_path / "run")

@@ -131,13 +131,16 @@ class Evaluation:
       x for m in model.members for x in leaks.learned_images(m.folder, prepared)
     ]
     if data_changes and _is_benchmark(run, prepared, learned):
-      if (data := sources.data.without_split_limits()) != sources.data:
+      data = sources.data.without_split_limits()
+      if data.max_images == run.sources().data.max_images:  # It is not the user's flag.
+        data = dataclasses.replace(data, max_images=None)
+      if data != sources.data:
         prepared, _ = Binding(dataclasses.replace(sources, data=data), run).prepare()
       images = [x for examples in prepared.splits.values() for x in examples]
       note = f"No file splits these {len(images):,} images, so all of them are scored."
       _log.info("%s", note)
       prepared.notes.append(note)
-      prepared.splits, prepared.is_benchmark = dict.fromkeys(SPLITS, images), True
+      prepared.splits = dict.fromkeys(SPLITS, images)
     parallel = Parallel(model.settings.train.parallel)
     return cls(model, leaks.without(prepared, learned), changes, parallel, True)
 
@@ -232,7 +235,7 @@ class Evaluation:
     )
     per_image = scores.pop("per_image").items()
     rows = [{"image_id": coco.json_id(i), **row} for i, row in per_image]
-    if not prepared.is_benchmark:  # Test-only data have no training captions.
+    if _has_own_training_split(self.model.folder, prepared):
       texts = {text for example in prepared.splits["train"] for text in example.tokens}
       novel = sum(" ".join(tokenizer.split(x)) not in texts for x in captions.values())
       scores["novel_captions"] = novel / len(captions)
@@ -267,6 +270,24 @@ def _stored_results(
   return scores, captions, storage.read_json(folder / PER_IMAGE)
 
 
+def _has_own_captions(run: Workdir, prepared: Prepared) -> bool:
+  return prepared.fingerprints["captions"] == run.fingerprints()["captions"]
+
+
+def _has_own_feature_files(run: Workdir, prepared: Prepared) -> bool:
+  """Tells whether imported features come from the run's files, and so its images."""
+  if prepared.sources.regions.source != "files":
+    return False
+  old, new = (x["regions"].inputs for x in (run.fingerprints(), prepared.fingerprints))
+  return all(old.get(name) == new[name] for name in new.keys() - {"the images"})
+
+
+def _has_own_training_split(run: Workdir, prepared: Prepared) -> bool:
+  old, new = run.sources().data, prepared.sources.data
+  is_cut_alike = old.most_images("train") == new.most_images("train")
+  return is_cut_alike and old.subset == new.subset and _has_own_captions(run, prepared)
+
+
 def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) -> bool:
   """Tells whether the data are a new, unsplit data set, to be scored as a whole.
 
@@ -276,7 +297,7 @@ def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) ->
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
   if any(stored[key] != sources[key] for key in keys):
     return False
-  if prepared.fingerprints["captions"] == run.fingerprints()["captions"]:
+  if _has_own_captions(run, prepared) or _has_own_feature_files(run, prepared):
     return False
   training = leaks.identify(prepared, "train")
   if 2 * len(image_hashes.shared(training, learned)) > len(training):

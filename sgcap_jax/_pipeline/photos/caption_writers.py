@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from etils.epath import Path
 
@@ -77,21 +77,26 @@ class Writer(abc.ABC):
       with contextlib.suppress(OSError):
         self._ledger.parent.mkdir(parents=True, exist_ok=True)
         with self._ledger.open("a") as ledger:
-          ledger.write(f"{digests.of_value(self.name(photo))} {_mark(photo)}\n")
+          ledger.write(f"{self._entry(photo, file)} {_mark(photo)}\n")
     return file
 
   @abc.abstractmethod
   def _save(self, photo: Path, line: Record) -> Path: ...
 
-  def check_same_photos(self, passed: Iterable[Path]) -> None:
+  def _entry(self, photo: Path, file: Path) -> str:
+    """Names the place in `file` that has the photograph's caption, for the ledger."""
+    return digests.of_value([str(file), names.clean_path(self.name(photo))])
+
+  def check_same_photos(self, passed: Mapping[Path, Path]) -> None:
     """Raises if `out` has the captions of other photographs under these ones' names.
 
-    Cameras repeat their names, so a ledger in the cache notes what was captioned.
+    `passed` maps photographs to their `earlier` files. Cameras repeat their names, so a
+    ledger in the cache notes what was captioned.
     """
     words = self._ledger.read_text().split() if self._ledger.exists() else []
     marks = dict(zip(words[::2], words[1::2], strict=False))
-    noted = ((x, marks.get(digests.of_value(self.name(x)))) for x in passed)
-    if others := [x for x, mark in noted if mark and mark != _mark(x)]:
+    noted = ((x, marks.get(self._entry(x, file))) for x, file in passed.items())
+    if others := [x for x, mark in noted if mark and x.is_file() and mark != _mark(x)]:
       raise UserError(
         f"{self._out} has captions of other photographs with the names of "
         f"{some(others)}. Name another --out."
@@ -115,6 +120,9 @@ class _Texts(Writer):
   def earlier(self, photo: Path) -> Path | None:
     texts = self._texts_in((self._out / self.name(photo)).parent)
     return texts.get(photo.name.casefold()) or texts.get(photo.stem.casefold())
+
+  def _entry(self, photo: Path, file: Path) -> str:
+    return digests.of_value(str(file))
 
   def _save(self, photo: Path, line: Record) -> Path:
     folder = (self._out / self.name(photo)).parent

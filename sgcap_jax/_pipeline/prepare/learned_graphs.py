@@ -52,7 +52,7 @@ def fill_grounded(
   """
   boxes, regions = stores[untrained.boxes], stores[untrained.backbone]
   rows = {image_id: row for row, image_id in enumerate(boxes.ids)}
-  captions = _captions_to_learn_from(images)
+  captions = _captions_to_learn_from(images) if _is_english(images) else {}
   is_own = not _is_other_data(workdir, files)
   usable = {i: images[i] for i in rows if i in images}
   folds = _folds(files, usable, captions) if is_own and captions else {}
@@ -97,8 +97,8 @@ def fill_grounded(
 
 
 def _is_other_data(workdir: Workdir | None, files: Importer) -> bool:
-  """Tells whether a started run is given other captions than those it learned from."""
-  if not (workdir and workdir.is_started()):
+  """Tells whether a run's grounder learned from other captions than these."""
+  if not (workdir and workdir.is_started() and workdir.sources().grounds_graphs):
     return False
   return workdir.fingerprints()["captions"].inputs != files.captions.fingerprint.inputs
 
@@ -142,6 +142,11 @@ def _earlier_grounder(
   return grounder
 
 
+def _is_english(images: Mapping[str, Record]) -> bool:
+  captions = [x["captions"] for x in images.values() if x["split"] == "train"]
+  return retrieval.is_english_enough(captions)
+
+
 def check_can_learn(
   sources: Sources, workdir: Workdir | None, images: Mapping[str, Record]
 ) -> None:
@@ -152,8 +157,7 @@ def check_can_learn(
   if sources.grounds_graphs and parent and parent.grounds_graphs:
     return
   source = sources.graphs.source
-  captions = [x["captions"] for x in images.values() if x["split"] == "train"]
-  if not retrieval.is_english_enough(captions):
+  if not _is_english(images):
     raise UserError(
       f"graphs.source={source} reads English, and fewer than a third of the training "
       "images have an English caption. Choose another graphs.source, such as spatial."

@@ -52,7 +52,6 @@ class Prepared:
     index: the retrieval index, if the graphs were retrieved from captions.
     grounder: what made the graphs, if they are grounded.
     emptied: the splits left empty because the model had trained on all their images.
-    is_benchmark: True for a test-only data set, where every split holds all the images.
   """
 
   sources: Sources
@@ -68,7 +67,6 @@ class Prepared:
   index: GraphIndex | None = None
   grounder: Grounder | None = None
   emptied: tuple[str, ...] = ()
-  is_benchmark: bool = False
 
   def fit_lexicon(self) -> Lexicon:
     """Builds the word and label vocabularies for a new run on these data."""

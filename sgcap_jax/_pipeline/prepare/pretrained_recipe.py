@@ -34,7 +34,8 @@ _MOST_COUNTED = 20_000  # The lengths are those of a sample of so many captions.
 def fit_untrained(config: ConfigDict) -> None:
   """Fills in the open keys of a captioner that has no training image."""
   if configs.lacks_prompt(config):
-    config.model.update(UNTRAINED_MODEL)
+    unset = {key: x for key, x in UNTRAINED_MODEL.items() if not config.model.get(key)}
+    config.model.update(unset)
   if config.graphs.source == "auto":
     config.graphs.source = "none"
   values = {

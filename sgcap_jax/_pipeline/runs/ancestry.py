@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
 from sgcap_jax._pipeline.config.schema import Effect
-from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE
+from sgcap_jax._pipeline.config.sections import PRETRAINED_BACKBONE, is_pretrained
 from sgcap_jax._pipeline.runs import exports
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.workdir import ANCESTORS, Workdir
@@ -67,8 +67,7 @@ def inherit_settings(
       config = _inherited(config, workdir)
   elif parent and config.job == "captioning":
     run = model_in(storage.absolute(str(parent)))
-    if run.config().job != config.job:
-      raise UserError(f"train.init_from: {run.path} holds a parser, not a captioner.")
+    _check_can_start_from(run, config)
     own, config = config, _inherited(config, run)
     if settings.get("graphs.source", config.graphs.source) != config.graphs.source:
       config = _without_fitted_detector(config, own)
@@ -78,6 +77,16 @@ def inherit_settings(
     )
   config = configs.override(config, settings)
   return _as_started(config, stored) if is_started else config
+
+
+def _check_can_start_from(parent: Workdir, config: ConfigDict) -> None:
+  if (stored := parent.config()).job != config.job:
+    raise UserError(f"train.init_from: {parent.path} holds a parser, not a captioner.")
+  if is_pretrained(stored) and not is_pretrained(config):
+    raise UserError(
+      f"train.init_from: {parent.path} holds a pretrained captioner, which needs its "
+      "own recipe. Use configs/pretrained.py, or the preset `pretrained`."
+    )
 
 
 def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:

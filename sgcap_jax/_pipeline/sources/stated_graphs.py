@@ -9,6 +9,7 @@ from sgcap_jax import _boxes
 from sgcap_jax._pipeline.sources.owl_boxes import GAIN, SHIFT
 from sgcap_jax._text import english
 from sgcap_jax._text.tuples import Tuple, caption_tuples
+from sgcap_jax.data._graphs.graphs import MOST_ATTRIBUTES
 from sgcap_jax.data._records import Graph
 from sgcap_jax.vision import OwlBoxes
 
@@ -96,4 +97,4 @@ def _count(noun: str, tuples: Sequence[Tuple]) -> int:
 def _attributes(noun: str, tuples: Sequence[Tuple]) -> list[str]:
   """Lists a noun's attributes, without those that count it."""
   stated = (x[1] for x in tuples if x[:-1] == (noun,))
-  return [x for x in stated if not x.isdecimal() and x != "group of"]
+  return [x for x in stated if not x.isdecimal() and x != "group of"][:MOST_ATTRIBUTES]
