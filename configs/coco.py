@@ -24,6 +24,7 @@ def get_config(preset: str = "full") -> ConfigDict:
   # These are chosen to suit the captions' language and the source of the graphs.
   config.train.focus = config.train.graph_only = None
   config.detector.image_size = config.detector.threshold = None
+  config.regions.dtype = None  # It is chosen to suit the hardware.
   config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
   config.model.encoder.scored = True
   # The rate is `small`'s over the ratio of the widths. docs/models.md says why.

@@ -11,12 +11,13 @@ from sgcap_jax import defaults
 
 def get_config() -> ConfigDict:
   config = defaults.captioning()
-  # What is None, or auto, is chosen to suit the data.
+  # What is None, or auto, is chosen to suit the data and the hardware.
   config.data.update(source="custom", min_count=None, max_length=None)
   config.decode.max_length = config.train.focus = config.train.graph_only = None
   config.graphs.update(source="auto", min_count=1, max_objects=12, max_relations=16)
   config.graphs.attributes = True
   config.regions.update(source="grid", backbone="google/siglip2-base-patch16-224")
+  config.regions.dtype = None
   config.detector.update(image_size=None, threshold=None, quick=True)
   config.vectors.width = 100
   config.model.hidden = config.model.encoder.hidden = 256

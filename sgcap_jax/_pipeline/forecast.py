@@ -47,7 +47,8 @@ _KEPT_CHECKPOINTS = 3  # per stage: the two latest and the best
 # Timing a training step costs a compilation, so it is done during feature extraction
 # only if that has at least this many seconds left.
 _SECONDS_TO_REHEARSE = 300
-_REHEARSED_STEPS = 4
+# The first of these steps compiles, and the next three may wait for fresh memory.
+_REHEARSED_STEPS = 7
 
 
 class Part(NamedTuple):
@@ -309,7 +310,7 @@ class TrainingForecast:
     batch = jax.tree.map(lambda x: np.repeat(x, size, axis=0), trial.batch)
     batch = dataclasses.replace(batch, captions=captions)
     states, seconds = trial.steps(self._parallel, trial.captioning(), params, batch), []
-    for _ in range(_REHEARSED_STEPS):  # The first step compiles.
+    for _ in range(_REHEARSED_STEPS):
       start = time.monotonic()
       jax.block_until_ready(next(states))
       seconds.append(time.monotonic() - start)

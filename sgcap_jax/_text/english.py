@@ -75,6 +75,8 @@ PLACES = _words(
   """top front side back middle edge corner center centre bottom base end left right
   rear"""
 )
+# As in "right behind" and "level with", these begin a preposition.
+_NOT_VERBS_IN_PREDICATES = _words("right close level parallel")
 # These nouns do not count as objects: in "a group of people", only "people" does.
 QUANTITIES = _words(
   """group bunch lot couple pair herd flock crowd row line stack pile piece slice set
@@ -244,6 +246,7 @@ def with_participle(predicate: str) -> str:
   first, *rest = predicate.split()
   is_preposition = not PREPOSITIONS.isdisjoint([first, predicate.strip()])
   is_preposition |= rest == ["of"] and (first in PLACES or first in QUANTITIES)
+  is_preposition |= bool(rest) and first in _NOT_VERBS_IN_PREDICATES
   if is_preposition or verb(first) != first or first in ("be", "have"):
     return predicate
   import lemminflect

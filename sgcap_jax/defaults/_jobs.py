@@ -65,7 +65,7 @@ def captioning(parser: ConfigDict | None = None) -> ConfigDict:
     backbone="timm/resnet50.a1_in1k",
     network=dict(target="sgcap_jax.vision:Backbone.load"),
     image_size=224,
-    dtype="float32",
+    dtype=FieldReference("float32"),
   )
   config.detector = dict(
     weights="facebook/detr-resnet-50",

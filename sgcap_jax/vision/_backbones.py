@@ -20,14 +20,14 @@ from flax import struct
 from jax import Array
 from PIL import Image
 
-from sgcap_jax import _boxes, _jaxprs
+from sgcap_jax import _boxes
 from sgcap_jax._boxes import Boxes
-from sgcap_jax._errors import UserError, check_choice
-from sgcap_jax._pytrees import Params, PyTree
-from sgcap_jax._runtime import compiling, hardware, storage
+from sgcap_jax._errors import UserError
+from sgcap_jax._pytrees import Params
+from sgcap_jax._runtime import compiling, storage
 from sgcap_jax.data._images import photos as photos_lib
 from sgcap_jax.structs import Regions
-from sgcap_jax.vision import _smolvlm, _vit, _weights
+from sgcap_jax.vision import _per_image, _smolvlm, _vit, _weights
 from sgcap_jax.vision._convnets import FullyConnected, resnet_from_torch, vgg_from_torch
 from sgcap_jax.vision._maps import Maps, roi_mean
 from sgcap_jax.vision._per_image import PerImage
@@ -316,19 +316,7 @@ def grid_extractor(backbone: Backbone, dtype: str = "float32") -> PerImage:
     extract = vision.grid_extractor(vision.load_backbone("tiny"), "bfloat16")
     (features, boxes, mask, whole), *_ = extract([np.zeros((32, 32, 3), np.uint8)])
   """
-  check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
-  if dtype == "float32" or (dtype == "auto" and not hardware.multiplies_bfloat16()):
-    return PerImage(grid_regions, backbone)
-
-  def rounded(path: jax.tree_util.KeyPath, x: Array) -> Array:
-    return x.astype(jnp.bfloat16) if getattr(path[-1], "key", "") == "kernel" else x
-
-  def in_bfloat16(backbone: Backbone, pixels: Array) -> PyTree:
-    extract = functools.partial(grid_regions, backbone, pixels)
-    return _jaxprs.autocast(extract, jnp.bfloat16, "exact_results")
-
-  # The matmuls' weights are rounded now, so that this is not done for each image.
-  return PerImage(in_bfloat16, jax.tree.map_with_path(rounded, backbone))
+  return _per_image.with_matmuls_in(dtype, grid_regions, backbone)
 
 
 def grid_features(

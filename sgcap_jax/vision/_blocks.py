@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
   "gelu_pytorch_tanh": nn.gelu,
   "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
 }
+_LANES = 32
 _LAYERS = ("norm1", "qkv", "out", "norm2", "fc1", "fc2")
 # These are the names of a block's layers in CLIP, SigLIP and OWL-ViT.
 CLIP_LAYERS = (
@@ -73,7 +74,27 @@ class Blocks(NamedTuple):
     logits = q * q.shape[-1] ** -0.5 @ k.swapaxes(2, 3)
     if causal:
       logits = jnp.where(np.tri(q.shape[2], dtype=bool), logits, -jnp.inf)
-    return (nn.softmax(logits) @ v).swapaxes(1, 2).reshape(queries.shape)
+    weights = jax.lax.platform_dependent(
+      logits, cpu=_softmax_in_lanes, default=nn.softmax
+    )
+    return (weights @ v).swapaxes(1, 2).reshape(queries.shape)
+
+
+def _softmax_in_lanes(logits: Array) -> Array:
+  """Computes `nn.softmax`, several times as fast on a CPU.
+
+  There XLA reduces a row one number at a time. So the row is first cut into pieces,
+  which are combined elementwise, in vector registers.
+  """
+
+  def reduced(combine: jnp.ufunc, x: Array) -> Array:
+    *pieces, rest = jnp.split(x, np.arange(_LANES, x.shape[-1], _LANES), axis=-1)
+    parts = [functools.reduce(combine, pieces), rest] if pieces else [rest]
+    totals = (combine.reduce(part, axis=-1, keepdims=True) for part in parts)
+    return functools.reduce(combine, totals)
+
+  powers = jnp.exp(logits - jax.lax.stop_gradient(reduced(jnp.maximum, logits)))
+  return powers / reduced(jnp.add, powers)
 
 
 class _Block(nn.Module):

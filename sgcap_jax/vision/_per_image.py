@@ -7,10 +7,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
+from sgcap_jax import _jaxprs
+from sgcap_jax._errors import check_choice
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._runtime import hardware
 from sgcap_jax._runtime.parallel import AXIS, mesh_of
@@ -123,6 +126,28 @@ class PerImage:
     rows = itertools.islice(itertools.cycle(one for _, one in batch), size)
     stacked = jax.tree.map(lambda *rows: np.stack(rows), *rows)
     return batch, self._program(*devices)(self._placed(*devices), stacked)
+
+
+def with_matmuls_in(
+  dtype: str, function: Callable[[PyTree, PyTree], PyTree], network: PyTree
+) -> PerImage:
+  """Makes a `PerImage` whose matmuls have operands in `dtype`, and float32 results.
+
+  `auto` is bfloat16 where that is faster, and otherwise float32.
+  """
+  check_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
+  if dtype == "float32" or (dtype == "auto" and not hardware.multiplies_bfloat16()):
+    return PerImage(function, network)
+
+  def rounded(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+    return x.astype(jnp.bfloat16) if getattr(path[-1], "key", "") == "kernel" else x
+
+  def in_bfloat16(network: PyTree, inputs: PyTree) -> PyTree:
+    call = functools.partial(function, network, inputs)
+    return _jaxprs.autocast(call, jnp.bfloat16, "exact_results")
+
+  # The matmuls' weights are rounded now, so that this is not done for each image.
+  return PerImage(in_bfloat16, jax.tree.map_with_path(rounded, network))
 
 
 def _largest_array(jaxpr: Jaxpr) -> int:

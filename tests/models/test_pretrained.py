@@ -264,6 +264,7 @@ def test_text_keeps_its_case_and_punctuation_and_marks_stay_text(tokens):
     assert max(tokens.encode(text)) < tokens.tokens.index("<|im_start|>")
   assert tokens.encode(" A\n\tdog ") == tokens.encode("A dog")
   kept = {x: x.strip() for x in ("close to", " close to", "right of", "part of")}
+  kept |= {x: x for x in ("right behind", "level with")}
   for predicate, written in (kept | {"sit on": "sitting on"}).items():
     focus = tokens.focus(["dog", predicate, "sofa"])
     assert tokens.decode(focus) == f"Mention: dog {written} sofa."

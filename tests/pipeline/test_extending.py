@@ -90,7 +90,7 @@ def test_the_backbone_trains_and_captions_until_its_code_changes(lab, tmp_path, 
   edited = FILES["lab_backbone.py"].replace("(1 - pixels)", "(0.9 - pixels)")
   (tmp_path / "lab_backbone.py").write_text(edited)
   del sys.modules["lab_backbone"]
-  assert "other features" in sgcap(*command, fails=True)
+  assert "have changed" in sgcap(*command, fails=True)
   assert "have changed" in sgcap("evaluate", f"--workdir={workdir}", fails=True)
   assert "other features" in sgcap("caption", f"--workdir={workdir}", photo, fails=True)
 

@@ -198,6 +198,17 @@ def test_another_data_set_gets_the_graphs_of_new_photographs(grounded, tmp_path)
     np.testing.assert_allclose(example.graph.object_scores, seen.object_scores, 1e-3)
 
 
+def test_training_images_keep_their_folds_when_a_caption_is_edited(grounded, tmp_path):
+  root = shutil.copytree(grounded.top / "photos", tmp_path / "photos")
+  table = (root / "captions.csv").read_text()
+  (root / "captions.csv").write_text(table.replace(" disc", " round disc", 1))
+  both = (experiment.open(grounded.workdir, x) for x in ({}, {"data.root": root}))
+  before, after = (run.dataset("train").examples for run in both)
+  assert [x.captions for x in before] != [x.captions for x in after]
+  for old, new in zip(before, after, strict=True):
+    np.testing.assert_array_equal(old.graph.object_scores, new.graph.object_scores)
+
+
 def test_a_run_in_which_nothing_is_detected_trains_on(grounded, tmp_path, sgcap):
   settings = grounded.settings | {"detector.threshold": 1, "train.max_steps": 1}
   assert sgcap(*own_photos.command(grounded.top / "photos", tmp_path, settings))[

@@ -109,14 +109,19 @@ def test_other_captions_of_a_runs_feature_files_keep_its_splits(
   assert sgcap(*command(tmp_path, run, own_photos.CHEAP | settings))["images"] == 2
   other = "--config.data.caption_column=other"
   assert sgcap("evaluate", f"--workdir={run}", other)["images"] == 2
-
-  for number in range(
-    20, 50
-  ):  # Another data set is scored whole, past the run's limit.
+  for number in range(20, 50):
     np.save(features / f"b{number}.npy", np.ones((2, 4)))
+  assert sgcap("evaluate", f"--workdir={run}", other)["images"] == 2
+
+  # Another data set is scored whole, past the run's limit, even under the same names.
   rows = "".join(f"b{number}.jpg,a ball\n" for number in range(20, 50))
   (tmp_path / "captions.csv").write_text("file_name,caption\n" + rows)
   assert sgcap("evaluate", f"--workdir={run}")["images"] == 30
+  for number in range(20):
+    np.save(features / f"a{number}.npy", np.full((2, 4), 2.0 + number))
+  rows = "".join(f"a{number}.jpg,a ball\n" for number in range(20))
+  (tmp_path / "captions.csv").write_text("file_name,caption\n" + rows)
+  assert sgcap("evaluate", f"--workdir={run}")["images"] == 20
 
 
 def test_copies_across_given_splits_get_a_note(sgcap, tmp_path):

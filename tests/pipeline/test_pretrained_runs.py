@@ -268,6 +268,11 @@ def test_another_data_set_is_scored_whole_whatever_the_limits(folder, tmp_path):
     )
 
 
+def test_it_does_not_start_from_a_captioner_of_another_kind(own_workdir):
+  with pytest.raises(UserError, match=r"Use configs/custom\.py"):
+    experiment.load_config("pretrained.py", {"train.init_from": own_workdir})
+
+
 def test_a_users_graphs_are_in_the_prompt(folder, tmp_path):
   settings = folder.settings | {"graphs.source": "files", "graphs.files": tmp_path}
   config = resolve.fitted(experiment.load_config("pretrained.py", settings))

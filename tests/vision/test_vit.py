@@ -12,17 +12,30 @@ import own_photos
 import pytest
 import random_networks as networks
 import safetensors.numpy
+import scipy.special
 from PIL import Image
 
 from sgcap_jax import UserError, defaults, experiment, vision
 from sgcap_jax._pipeline.config.sections import Sources
 from sgcap_jax._pipeline.runs.parser import backbone_files_hash
 from sgcap_jax._pipeline.sources.regions import backbone_hash
+from sgcap_jax.vision._blocks import Blocks
 
 
 def edit(file, **changes):
   old = json.loads(file.read_text()) if file.exists() else {}
   file.write_text(json.dumps(old | changes))
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 33, 64, 197])
+def test_attention_is_the_textbooks_at_any_length(tokens):
+  q, k, v = np.random.default_rng(tokens).normal(size=(3, tokens, 4)) * 30
+  logits = np.where(np.tri(tokens), q @ k.T / 2, -np.inf)  # Their exp would overflow.
+  blocks = Blocks(depth=1, heads=1, mlp_width=4, activation="gelu", epsilon=0)
+  attend = jax.jit(lambda *x: blocks.attend(*x, causal=True))
+  with jax.default_matmul_precision("highest"):
+    (actual,) = attend(q[None], k[None], v[None])
+  np.testing.assert_allclose(actual, scipy.special.softmax(logits, 1) @ v, atol=0.02)
 
 
 def test_cells_and_boxes_are_means_of_the_patches(tmp_path):

@@ -274,9 +274,10 @@ def _has_own_captions(run: Workdir, prepared: Prepared) -> bool:
   return prepared.fingerprints["captions"] == run.fingerprints()["captions"]
 
 
-def _has_own_feature_files(run: Workdir, prepared: Prepared) -> bool:
-  """Tells whether imported features come from the run's files, and so its images."""
-  if prepared.sources.regions.source != "files":
+def _may_hide_own_images(run: Workdir, prepared: Prepared) -> bool:
+  """Tells whether the run's feature files are read, but its list of images is gone."""
+  is_imported = prepared.sources.regions.source == "files"
+  if not is_imported or leaks.stores_of(run, prepared, "captions", "regions"):
     return False
   old, new = (x["regions"].inputs for x in (run.fingerprints(), prepared.fingerprints))
   return all(old.get(name) == new[name] for name in new.keys() - {"the images"})
@@ -297,7 +298,7 @@ def _is_benchmark(run: Workdir, prepared: Prepared, learned: Collection[str]) ->
   keys = ("data.split_seed", "data.val_fraction", "data.test_fraction")
   if any(stored[key] != sources[key] for key in keys):
     return False
-  if _has_own_captions(run, prepared) or _has_own_feature_files(run, prepared):
+  if _has_own_captions(run, prepared) or _may_hide_own_images(run, prepared):
     return False
   training = leaks.identify(prepared, "train")
   if 2 * len(image_hashes.shared(training, learned)) > len(training):

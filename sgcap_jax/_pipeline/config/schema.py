@@ -60,6 +60,7 @@ _GRAPH_SOURCES = (
   "auto",
   "none",
 )
+_DTYPES = ("auto", "float32", "bfloat16")
 _JOINS = ("auto", "id", "file_name", "coco_id", "imgid")
 
 _NONE, _FITTED, _FIXED = Effect.NONE, Effect.FITTED, Effect.FIXED
@@ -121,7 +122,8 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("train.init_from", _ANY, Effect.PATH | _RESUMABLE),
   ("train.focus", _SHARE, _MODEL | _FITTED),
   ("train.graph_only", _FRACTION, _MODEL | _FITTED),
-  ("train.dtype regions.dtype", ("auto", "float32", "bfloat16"), Effect.CAPTION),
+  ("train.dtype", _DTYPES, Effect.CAPTION),
+  ("regions.dtype", _DTYPES, Effect.CAPTION | _FITTED),
   ("train.parallel", ("shard_map", "pmap"), _FREE),
   ("train.accept_edited_code", _ANY, _FREE),
   ("train.batch_size train.max_steps", _POSITIVE, _NONE),

@@ -5,11 +5,12 @@ import logging
 import re
 from collections.abc import Sequence
 
+import numpy as np
 from etils.epath import Path
 
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config.sections import Sources
-from sgcap_jax._pipeline.prepare.importing import Importer
+from sgcap_jax._pipeline.prepare.importing import BUILDERS, Importer
 from sgcap_jax._pipeline.prepare.prepare import Prepared
 from sgcap_jax._pipeline.runs import image_hashes, outputs
 from sgcap_jax._pipeline.runs.exports import model_in
@@ -23,6 +24,7 @@ from sgcap_jax.data._store.store import Store
 
 _log = logging.getLogger(__name__)
 _HELD_OUT = ("val", "test")
+_COMPARED_IMAGES = 32
 _PHOTO_INPUT = re.compile(r"(.*) \(image (.*)\)")
 
 
@@ -91,7 +93,46 @@ def learned_images(run: Workdir, prepared: Prepared) -> list[str]:
   if is_same and run.sources().data.subset == sources.data.subset:
     return ancestors_images(sources, run)
   learned = trained_on(run, sources)
-  return learned.own + learned.ancestors
+  return learned.own + learned.ancestors + _namesakes_with_same_inputs(run, prepared)
+
+
+def _namesakes_with_same_inputs(run: Workdir, prepared: Prepared) -> list[str]:
+  """Identifies a run's training images by name, where there are no photographs.
+
+  Names alone may recur in another data set. So they count only if a sample of these
+  images has the imported features, or else the graphs, that the run stored for them.
+  """
+  kind = "regions" if prepared.sources.uses_regions else "graphs"
+  if prepared.photo_hashes or not (
+    stores := stores_of(run, prepared, "captions", kind)
+  ):
+    return []
+  images = stores[0].read(stores[0].ids)
+  old_ids = {x["file_name"]: i for i, x in images.items() if x["split"] == "train"}
+  has_inputs = set(stores[1].ids)
+  examples = [x for split in prepared.splits.values() for x in split]
+  namesakes = [x for x in examples if old_ids.get(x.file_name) in has_inputs]
+  sample = namesakes[:: 1 + len(namesakes) // _COMPARED_IMAGES]
+  old = stores[1].read([old_ids[x.file_name] for x in sample])
+  new = prepared.stores[kind].read([x.image_id for x in sample])
+  field = "whole" if kind == "regions" else "labels"
+  same = sum(
+    np.array_equal(old[old_ids[x.file_name]][field], new[x.image_id][field])
+    for x in sample
+    if x.image_id in new
+  )
+  if 2 * same <= len(sample):
+    return []
+  return [key for x in namesakes for key in for_captioner(x.file_name, x.captions)]
+
+
+def stores_of(run: Workdir, prepared: Prepared, *kinds: str) -> list[Store]:
+  """Opens a run's stores of these kinds, or none if any of them is gone."""
+  fingerprints = run.fingerprints()
+  if not fingerprints.keys() & prepared.stores.keys() >= set(kinds):
+    return []
+  stores = [Store(BUILDERS[x], prepared.data_dir, fingerprints[x]) for x in kinds]
+  return stores if all(store.is_complete() for store in stores) else []
 
 
 def without(prepared: Prepared, learned: Sequence[str]) -> Prepared:

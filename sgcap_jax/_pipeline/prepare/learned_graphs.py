@@ -53,7 +53,7 @@ def fill_grounded(
   boxes, regions = stores[untrained.boxes], stores[untrained.backbone]
   rows = {image_id: row for row, image_id in enumerate(boxes.ids)}
   captions = _captions_to_learn_from(images) if _is_english(images) else {}
-  is_own = not _is_other_data(workdir, files)
+  is_own = not _has_other_photos(workdir, files, regions)
   usable = {i: images[i] for i in rows if i in images}
   folds = _folds(files, usable, captions) if is_own and captions else {}
 
@@ -96,11 +96,14 @@ def fill_grounded(
   return store, grounder
 
 
-def _is_other_data(workdir: Workdir | None, files: Importer) -> bool:
-  """Tells whether a run's grounder learned from other captions than these."""
+def _has_other_photos(workdir: Workdir | None, files: Importer, regions: Store) -> bool:
+  """Tells whether most of these photographs are new to a run's grounder."""
   if not (workdir and workdir.is_started() and workdir.sources().grounds_graphs):
     return False
-  return workdir.fingerprints()["captions"].inputs != files.captions.fingerprint.inputs
+  stored, photos = workdir.fingerprints(), regions.fingerprint.inputs.items()
+  if "regions" not in stored:  # A model of graphs alone keeps no list of photographs.
+    return stored["captions"].inputs != files.captions.fingerprint.inputs
+  return 2 * len(photos & stored["regions"].inputs.items()) < len(photos)
 
 
 def _folds(

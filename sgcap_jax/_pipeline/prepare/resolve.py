@@ -13,10 +13,11 @@ from ml_collections import ConfigDict
 from sgcap_jax import defaults
 from sgcap_jax._errors import UserError
 from sgcap_jax._pipeline.config import configs, schema
-from sgcap_jax._pipeline.config.sections import Sources, is_pretrained
+from sgcap_jax._pipeline.config.sections import DTYPE_KEY, Sources, is_pretrained
 from sgcap_jax._pipeline.prepare import pretrained_recipe
 from sgcap_jax._pipeline.runs import language_model
 from sgcap_jax._pipeline.runs.exports import model_in
+from sgcap_jax._runtime import hardware, hosts
 from sgcap_jax.data._graphs import retrieval
 from sgcap_jax.vision import _owl
 
@@ -47,6 +48,7 @@ _EPOCHS = _VALIDATIONS = 15
 # in which at most this share of the tokens are outside the parent's vocabulary.
 _MOST_NEW = 0.1
 _LIKE_COCO = 100_000, [" ".join("a" * 27)]  # its images, and its longest usual caption
+_MEASURED_IN_BFLOAT16 = "google/siglip2-base-patch16-224"
 _CPU_PIECE = 16  # On a CPU, larger microbatches cost memory and gain little speed.
 
 
@@ -86,6 +88,9 @@ def fitted(config: ConfigDict) -> ConfigDict:
     config.train.focus = _FOCUS if is_english and reads_focus else 0.0
   if config.data.min_count is None:
     config.data.min_count = _min_count(captions)
+  if config.regions.dtype is None:
+    gains = all(hosts.gather(_gains_by_bfloat16(config, files)))
+    config.regions.dtype = "auto" if gains else "float32"
   used = len(images[: sources.data.most_images("train")])
   if sources.is_pretrained:
     texts = [text for image in images for text in image["captions"]]
@@ -160,6 +165,28 @@ def _learned_source(config: ConfigDict) -> str:
   is_free = configs.is_default_detector(name) and regions != "detr"
   can_ground = regions != "files" and (is_free or configs.names_owl(name))
   return "grounded" if can_ground else "captions"
+
+
+def _gains_by_bfloat16(config: ConfigDict, files: "Importer") -> bool:
+  """Tells whether extraction in bfloat16 saves time, and is known to keep the scores.
+
+  It saves none if these photographs' grids are already stored in float32.
+  """
+  from sgcap_jax.data._store import builders, store  # They import TFDS.
+
+  sources = Sources.of(config)
+  is_measured = config.regions.backbone.partition("@")[0] == _MEASURED_IN_BFLOAT16
+  is_measured &= (
+    sources.regions.source == "grid" and not sources.regions.has_own_backbone
+  )
+  return (
+    is_measured
+    and hardware.multiplies_bfloat16()
+    and not any(
+      x.settings.get("regions.source") == "grid" and DTYPE_KEY not in x.settings
+      for x in store.versions(builders.SgcapRegions, files.data_dir, files.origin)
+    )
+  )
 
 
 def _fit_to_graph_source(config: ConfigDict) -> None:

@@ -87,6 +87,11 @@ def _check_can_start_from(parent: Workdir, config: ConfigDict) -> None:
       f"train.init_from: {parent.path} holds a pretrained captioner, which needs its "
       "own recipe. Use configs/pretrained.py, or the preset `pretrained`."
     )
+  if is_pretrained(config) and not is_pretrained(stored):
+    raise UserError(
+      f"train.init_from: {parent.path} holds a captioner trained from scratch, "
+      "and this config is for a pretrained one. Use configs/custom.py."
+    )
 
 
 def pinned(config: ConfigDict, fingerprints: Mapping[str, Fingerprint]) -> ConfigDict:

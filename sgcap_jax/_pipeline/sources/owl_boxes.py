@@ -11,13 +11,17 @@ from PIL import Image
 from sgcap_jax import _boxes
 from sgcap_jax._pipeline.config.sections import DetectorSettings
 from sgcap_jax._pipeline.runs.parser import RunningParser
-from sgcap_jax._pipeline.sources.regions import DETECTOR_KEY, detector_hash
+from sgcap_jax._pipeline.sources.regions import (
+  DETECTOR_KEY,
+  detector_hash,
+  dtype_setting,
+)
 from sgcap_jax._pipeline.sources.source import Inputs, Source
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax.data._records import Record
 from sgcap_jax.data._store import digests
 from sgcap_jax.metrics import _chair
-from sgcap_jax.vision import Owl, OwlBoxes, PerImage, _owl
+from sgcap_jax.vision import Owl, OwlBoxes, PerImage, _owl, _per_image
 
 _DUPLICATE_IOU = 0.5
 # OWL-ViT gives a clear object a probability of about 0.15, where DETR gives nearly 1.
@@ -31,8 +35,10 @@ class OwlPass(Source):
   kind = "boxes"
   program = "detector"
 
-  def __init__(self, detector: DetectorSettings, cache_dir: Path | None) -> None:
-    self._detector, self._cache_dir = detector, cache_dir
+  def __init__(
+    self, detector: DetectorSettings, dtype: str, cache_dir: Path | None
+  ) -> None:
+    self._detector, self._dtype, self._cache_dir = detector, dtype, cache_dir
     self.side = detector.image_size
 
   @functools.cached_property
@@ -46,12 +52,14 @@ class OwlPass(Source):
   @functools.cached_property
   def network(self) -> PerImage:
     side = self._tower.module.vit.trained_side
-    return PerImage(lambda owl, pixels: owl(pixels).best(side), self._tower)
+    return _per_image.with_matmuls_in(
+      self._dtype, lambda owl, pixels: owl(pixels).best(side), self._tower
+    )
 
   @functools.cached_property
   def settings(self) -> Record:
     patches = max(1, round(self.side / self._layout.patch)) ** 2
-    return {
+    return dtype_setting(self._dtype) | {
       DETECTOR_KEY: detector_hash(self._detector, self._cache_dir),
       "detector.image_size": self.side,
       "count": min(_owl.KEPT, patches),

@@ -120,7 +120,7 @@ class Perception:
   @functools.cached_property
   def boxes(self) -> OwlPass:
     """The one pass of OWL-ViT that the regions and the graphs share."""
-    return OwlPass(self.settings.detector, self.cache_dir)
+    return OwlPass(self.settings.detector, self.settings.regions.dtype, self.cache_dir)
 
   @functools.cached_property
   def detector(self) -> regions.Detector | OwlDetector:

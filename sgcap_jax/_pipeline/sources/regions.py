@@ -42,6 +42,11 @@ DETECTOR_KEY = "detector.weights"
 _ASPECTS = (2 / 3, 1, 3 / 2)  # DETR is compiled once for each shape.
 
 
+def dtype_setting(dtype: str) -> Record:
+  """Returns what a store's settings say of its precision, which is nothing if full."""
+  return {} if dtype == "float32" else {DTYPE_KEY: dtype}
+
+
 def load_backbone(regions: RegionSettings) -> Backbone:
   spec, weights = regions.network, regions.backbone
   return _targets.build_instance(spec, _NETWORK_KEY, Backbone, weights=weights)
@@ -107,8 +112,7 @@ class Grid(Source):
     side = self._regions.image_size
     pixels = self._backbone.resize(Image.new("RGB", (side, side)), side)
     count, width = jax.eval_shape(grid_regions, self._backbone, pixels)[0].shape
-    dtype = self._regions.dtype
-    return ({} if dtype == "float32" else {DTYPE_KEY: dtype}) | {
+    return dtype_setting(self._regions.dtype) | {
       "regions.source": "grid",
       "regions.image_size": side,
       _BACKBONE_KEY: backbone_hash(self._regions, self._cache_dir),

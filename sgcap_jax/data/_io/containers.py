@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _ROWS_AT_ONCE, _BUFFER_BYTES = 8, 2**16
-_KEPT_PHOTOS = 64  # Threads ask for photographs in an order that is wrong by fewer.
+# Threads ask for photographs out of order, so the latest ones are kept. Small ones
+# overtake each other by more, so more of them are kept while they fit in these bytes.
+_FEWEST_KEPT, _MOST_KEPT, _KEPT_BYTES = 64, 256, 2**26
 _OPEN_STREAMS = 3
 _LOCK = threading.Lock()
 _Stream = Callable[[], Iterator[bytes]]
@@ -113,7 +115,7 @@ class _Cursor:
   def __init__(self, stream: _Stream) -> None:
     self._stream, self._lock = stream, threading.Lock()
     self._photos, self._read = stream(), 0
-    self._latest = collections.deque[bytes](maxlen=_KEPT_PHOTOS)
+    self._latest = collections.deque[bytes](maxlen=_MOST_KEPT)
 
   def photo(self, number: int) -> bytes:
     """Returns a photograph's bytes, which are empty if the stream ends before it."""
@@ -124,6 +126,10 @@ class _Cursor:
       for photo in itertools.islice(self._photos, max(0, number + 1 - self._read)):
         self._latest.append(photo)
         self._read += 1
+        while (
+          len(self._latest) > _FEWEST_KEPT and sum(map(len, self._latest)) > _KEPT_BYTES
+        ):
+          self._latest.popleft()
       return self._latest[number - self._read] if number < self._read else b""
 
 

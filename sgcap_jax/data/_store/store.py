@@ -81,6 +81,15 @@ class _Manifest(NamedTuple):
     return None
 
 
+def versions(
+  builder: type[builders.Builder], data_dir: Path, origin: str
+) -> list[Fingerprint]:
+  """Lists the fingerprints of a data set's caches of one kind, complete or not."""
+  folders = storage.children(data_dir / builder.name)
+  manifests = (_Manifest.read(folder / str(builder.VERSION)) for folder in folders)
+  return [x.fingerprint for x in manifests if x and x.origin == origin]
+
+
 class _StoreShard(NamedTuple):
   """One ArrayRecord file. After it is fully written, a marker file records its size."""
 
@@ -294,12 +303,11 @@ class Store:
 
   def _earlier_stores(self) -> list["Store"]:
     """Lists the other cached versions of this data set, newest first."""
-    stores = []
-    for folder in storage.children(self.path.parent.parent):
-      path = folder / self.path.name
-      manifest = _Manifest.read(path) if path != self.path else None
-      if manifest and manifest.origin == self._origin:
-        stores.append(Store(type(self._builder), self._data_dir, manifest.fingerprint))
+    builder = type(self._builder)
+    others = versions(builder, self._data_dir, self._origin)
+    stores = [
+      Store(builder, self._data_dir, x) for x in others if x.key != self.fingerprint.key
+    ]
     return sorted(stores, key=lambda x: -storage.modified(x.path / _MANIFEST))
 
   def _reusable_records(self, earlier: list["Store"]) -> dict[str, Callable[[], bytes]]:
