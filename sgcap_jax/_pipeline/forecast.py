@@ -3,13 +3,11 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import logging
 import math
 import os
 import pathlib
 import shutil
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -36,7 +34,8 @@ _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 # Speed is measured over this many images (or steps) or this many seconds, whichever
 # limit is reached first.
 _TIMED_IMAGES, _SECONDS_OF_IMAGES = 256, 30
-_TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90  # The first few steps are atypically slow.
+_TIMED_STEPS, _SECONDS_OF_STEPS = 20, 90
+_QUICK_SHARE = 0.15  # A step's time is this quantile of the timed ones.
 # The per-image costs of one self-critical sample, of validation and of one beam,
 # relative to cross-entropy training on five captions. They were measured on a CPU.
 _PER_SAMPLE, _VALIDATION, _PER_BEAM = 0.24, 0.5, 0.1
@@ -143,7 +142,7 @@ class ImageTimer:
 
 
 class StepTimer:
-  """Measures the median time of a stage's first steps."""
+  """Measures the usual time of a step, from a stage's first ones."""
 
   def __init__(self) -> None:
     self._ends: list[float] = []
@@ -152,8 +151,8 @@ class StepTimer:
   def tick(self) -> float | None:
     """Marks the end of a step.
 
-    Returns the median seconds per step on the call that ends the timing, and None on
-    every other call.
+    Returns the seconds per step on the call that ends the timing, and None on every
+    other call.
     """
     if self._is_done:
       return None
@@ -162,7 +161,8 @@ class StepTimer:
     if steps < _TIMED_STEPS and (steps < 3 or seconds < _SECONDS_OF_STEPS):
       return None
     self._is_done = True
-    return statistics.median(b - a for a, b in itertools.pairwise(self._ends))
+    # Most of a large model's first steps wait for fresh memory, so a median is high.
+    return float(np.quantile(np.diff(self._ends), _QUICK_SHARE))
 
 
 class CycleTimer:

@@ -1,6 +1,7 @@
 """The default config of the pretrained captioner."""
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from sgcap_jax.defaults._jobs import captioning
 
@@ -30,9 +31,9 @@ def pretrained() -> ConfigDict:
     prompt="",
     rank=8,
     alpha=16.0,
-    own_graph=False,
+    own_graph=placeholder(bool),
     first_words="",
-    one_sentence=False,
+    one_sentence=placeholder(bool),
   )
   config.train.update(batch_size=4, focus=None, graph_only=None)
   config.train.cross_entropy.update(

@@ -87,14 +87,17 @@ def _softmax_in_lanes(logits: Array) -> Array:
   which are combined elementwise, in vector registers.
   """
 
-  def reduced(combine: jnp.ufunc, x: Array) -> Array:
+  def reduced(
+    x: Array, combine: Callable[[Array, Array], Array], reduce: Callable[..., Array]
+  ) -> Array:
     *pieces, rest = jnp.split(x, np.arange(_LANES, x.shape[-1], _LANES), axis=-1)
     parts = [functools.reduce(combine, pieces), rest] if pieces else [rest]
-    totals = (combine.reduce(part, axis=-1, keepdims=True) for part in parts)
+    totals = (reduce(part, axis=-1, keepdims=True) for part in parts)
     return functools.reduce(combine, totals)
 
-  powers = jnp.exp(logits - jax.lax.stop_gradient(reduced(jnp.maximum, logits)))
-  return powers / reduced(jnp.add, powers)
+  largest = jax.lax.stop_gradient(reduced(logits, jnp.maximum, jnp.max))
+  powers = jnp.exp(logits - largest)
+  return powers / reduced(powers, jnp.add, jnp.sum)
 
 
 class _Block(nn.Module):

@@ -156,10 +156,11 @@ def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["coco.py", "custom.py", "parser.py"])
 def test_every_unset_key_takes_a_flag(name):
+  texts = {"detector.image_size": "64", "train.graph_only": "0.5"}
+  texts["regions.dtype"] = "auto"
   for key, value in configs.flatten(configs.from_file(name).to_dict()).items():
     if value is None:
-      text = {"detector.image_size": "64", "train.graph_only": "0.5"}.get(key, "1")
-      assert configs.override(configs.from_file(name), {key: text})[key]
+      assert configs.override(configs.from_file(name), {key: texts.get(key, "1")})[key]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,14 @@ def test_the_first_image_is_not_timed(clock):
   assert calls == [(2, 17)]
 
 
+def test_steps_that_wait_for_fresh_memory_do_not_set_the_pace(clock):
+  timer, answers = forecast.StepTimer(), []
+  for seconds in [30, *[4, 4, 2] * 7]:
+    clock.seconds += seconds
+    answers.append(timer.tick())
+  assert [*filter(None, answers)] == [2]
+
+
 def test_the_time_left_is_that_of_the_steps_and_validations(tmp_path, clock, log):
   settings = {"train.batch_size": 10, "train.self_critical.epochs": 2}
   config = runs.tiny_config(settings | {"train.cross_entropy.validate_every": 1})

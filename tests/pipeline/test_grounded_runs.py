@@ -201,7 +201,7 @@ def test_another_data_set_gets_the_graphs_of_new_photographs(grounded, tmp_path)
 def test_training_images_keep_their_folds_when_a_caption_is_edited(grounded, tmp_path):
   root = shutil.copytree(grounded.top / "photos", tmp_path / "photos")
   table = (root / "captions.csv").read_text()
-  (root / "captions.csv").write_text(table.replace(" disc", " round disc", 1))
+  (root / "captions.csv").write_text(table.replace("red disc", "red round disc"))
   both = (experiment.open(grounded.workdir, x) for x in ({}, {"data.root": root}))
   before, after = (run.dataset("train").examples for run in both)
   assert [x.captions for x in before] != [x.captions for x in after]

@@ -337,7 +337,8 @@ def test_other_weights_than_the_runs_are_refused_and_moved_ones_taken(
 def test_without_a_parser_or_graphs_it_names_the_choices(sgcap, tmp_path):
   root = scenes.write(tmp_path, 3, 0)
   flags = runs.flags({"data.root": root, "data.dir": tmp_path / "data"})
-  flags += runs.flags({"graphs.source": "parser", "train.focus": 0})
+  settings = {"graphs.source": "parser", "train.focus": 0, "regions.dtype": "float32"}
+  flags += runs.flags(settings)
   error = sgcap("--config=coco.py", f"--workdir={tmp_path / 'run'}", *flags, fails=True)
   for choice in ("graphs.parser=", "graphs.root=", "source=spatial", "source=none"):
     assert choice in error

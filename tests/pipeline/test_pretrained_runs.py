@@ -277,6 +277,16 @@ def test_a_users_graphs_are_in_the_prompt(folder, tmp_path):
   settings = folder.settings | {"graphs.source": "files", "graphs.files": tmp_path}
   config = resolve.fitted(experiment.load_config("pretrained.py", settings))
   assert config.model.own_graph and config.train.graph_only
+  settings |= {"model.own_graph": False}
+  config = resolve.fitted(experiment.load_config("pretrained.py", settings))
+  assert config.model.own_graph is False
+
+
+def test_the_untrained_search_keeps_a_rule_that_the_user_turns_off(folder):
+  for flags, expected in (({}, True), ({"model.one_sentence": False}, False)):
+    settings = folder.settings | {"data.max_train_images": 0} | flags
+    config = resolve.fitted(experiment.load_config("pretrained.py", settings))
+    assert config.model.one_sentence is expected
 
 
 def test_paragraphs_get_room_and_a_prompt_of_their_own(folder, tmp_path):

@@ -198,7 +198,7 @@ def test_a_changed_file_is_still_refused(stored, sgcap, monkeypatch, pattern):
 
 @first_release
 def test_its_own_settings_take_its_parser_and_data(stored, sgcap, monkeypatch):
-  monkeypatch.delattr(Trainer, "run")
+  monkeypatch.setattr(Trainer, "run", None)
   place = "--workdir=run", "--config.data.dir=prepared"
   summary = sgcap("prepare", "--config=run/config.json", *place)
   assert summary["train"]["images"] == 122

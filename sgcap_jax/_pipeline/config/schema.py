@@ -118,6 +118,7 @@ _KEYS: tuple[tuple[str, Range, Effect], ...] = (
   ("model.heads model.mlp_ratio", _POSITIVE, _MODEL),
   ("model.dropout model.token_dropout", _FRACTION, _MODEL),
   ("model.rank", (_most(1024),), _MODEL),
+  ("model.own_graph model.one_sentence", _ANY, _MODEL | _FITTED),
   ("model.*", _ANY, _MODEL),
   ("train.init_from", _ANY, Effect.PATH | _RESUMABLE),
   ("train.focus", _SHARE, _MODEL | _FITTED),

@@ -17,6 +17,7 @@ _PROMPT_FOR_PARAGRAPHS, _LONGEST_SHORT = "Describe this image in detail.", 40
 UNTRAINED_MODEL = dict(
   prompt=PROMPT, first_words="A An Two Three Several", one_sentence=True
 )
+_SWITCHES = ("own_graph", "one_sentence")
 _UNTRAINED_LENGTH, _SHORTEST_SENTENCE = 48, 8
 _LEARNING_RATE, _BEAMS, _UNTRAINED_BEAMS = 5e-4, 5, 3
 # Cross-entropy has one epoch if that is so many steps. Otherwise it has two, or as many
@@ -34,8 +35,9 @@ _MOST_COUNTED = 20_000  # The lengths are those of a sample of so many captions.
 def fit_untrained(config: ConfigDict) -> None:
   """Fills in the open keys of a captioner that has no training image."""
   if configs.lacks_prompt(config):
-    unset = {key: x for key, x in UNTRAINED_MODEL.items() if not config.model.get(key)}
-    config.model.update(unset)
+    unset = (key for key in UNTRAINED_MODEL if config.model.get(key) in (None, ""))
+    config.model.update({key: UNTRAINED_MODEL[key] for key in unset})
+  _turn_off_unset(config.model)
   if config.graphs.source == "auto":
     config.graphs.source = "none"
   values = {
@@ -64,8 +66,9 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
     config.decode.beam_size = _BEAMS if is_short else 1
   if configs.lacks_prompt(config):
     config.model.prompt = PROMPT if is_short else _PROMPT_FOR_PARAGRAPHS
-    if config.graphs.source in ("files", "own"):  # The user's graphs are to be read.
-      config.model.own_graph = True
+    if config.model.get("own_graph") is None:  # The user's own graphs are to be read.
+      config.model.own_graph = config.graphs.source in ("files", "own")
+  _turn_off_unset(config.model)
   if config.data.max_length is None:
     usual = np.quantile(lengths, _USUAL, method="higher")
     config.data.max_length = min(max(lengths), int(_SLACK * usual), schema.MAX_TOKENS)
@@ -85,6 +88,10 @@ def fit(config: ConfigDict, images: int, captions: Sequence[str]) -> None:
   if stage.validate_every is None:
     # A validation costs as much as many steps, so a short stage has one, at its end.
     stage.validate_every = math.ceil(_STEPS_BETWEEN_VALIDATIONS / steps)
+
+
+def _turn_off_unset(model: ConfigDict) -> None:
+  model.update({key: False for key in _SWITCHES if model.get(key, False) is None})
 
 
 def fewest_pieces(config: ConfigDict, images: int, platform: str) -> int:

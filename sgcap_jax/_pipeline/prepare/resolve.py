@@ -64,12 +64,8 @@ def fitted(config: ConfigDict) -> ConfigDict:
   """Infers unset config keys from the training data, except `decode.min_length`."""
   config = copy.deepcopy(config)
   open_keys = [x for x in configs.open_keys(config) if x != _MIN_LENGTH]
-  if (sources := Sources.of(config)).is_pretrained:
-    language_model.load(sources.regions)  # An unknown model is refused before any work.
-  if sources.is_untrained:
-    pretrained_recipe.fit_untrained(config)
-  if config.graphs.source != "auto":
-    _fit_to_graph_source(config)
+  sources = Sources.of(config)
+  _fit_before_reading(config)
   is_open = set(open_keys) & set(configs.open_keys(config))
   if not (is_open or configs.lacks_prompt(config)):
     return config  # No data need be read.
@@ -89,8 +85,7 @@ def fitted(config: ConfigDict) -> ConfigDict:
   if config.data.min_count is None:
     config.data.min_count = _min_count(captions)
   if config.regions.dtype is None:
-    gains = all(hosts.gather(_gains_by_bfloat16(config, files)))
-    config.regions.dtype = "auto" if gains else "float32"
+    config.regions.dtype = "float32" if _has_float32_grids(files) else "auto"
   used = len(images[: sources.data.most_images("train")])
   if sources.is_pretrained:
     texts = [text for image in images for text in image["captions"]]
@@ -134,6 +129,18 @@ def without_data(config: ConfigDict) -> ConfigDict:
   return configs.with_keys_of(config, defaults.captioning(), open_keys.__contains__)
 
 
+def _fit_before_reading(config: ConfigDict) -> None:
+  """Fills in the unset keys that do not depend on the data."""
+  if (sources := Sources.of(config)).is_pretrained:
+    language_model.load(sources.regions)  # An unknown model is refused before any work.
+  if sources.is_untrained:
+    pretrained_recipe.fit_untrained(config)
+  if config.graphs.source != "auto":
+    _fit_to_graph_source(config)
+  if config.regions.dtype is None and not _gains_by_bfloat16(config):
+    config.regions.dtype = "float32"
+
+
 def _named_graph_source(graphs: ConfigDict) -> str | None:
   """Returns the `graphs.source` implied by a custom maker or a parser, if any."""
   if graphs.maker.target:
@@ -167,26 +174,24 @@ def _learned_source(config: ConfigDict) -> str:
   return "grounded" if can_ground else "captions"
 
 
-def _gains_by_bfloat16(config: ConfigDict, files: "Importer") -> bool:
-  """Tells whether extraction in bfloat16 saves time, and is known to keep the scores.
+def _gains_by_bfloat16(config: ConfigDict) -> bool:
+  """Tells whether extraction in bfloat16 is faster, and known to keep the scores."""
+  regions = Sources.of(config).regions
+  is_measured = config.regions.backbone.partition("@")[0] == _MEASURED_IN_BFLOAT16
+  if not is_measured or regions.source != "grid" or regions.has_own_backbone:
+    return False
+  return all(hosts.gather(hardware.multiplies_bfloat16()))
 
-  It saves none if these photographs' grids are already stored in float32.
-  """
+
+def _has_float32_grids(files: "Importer") -> bool:
+  """Tells whether any host has stored these photographs' grids in float32."""
   from sgcap_jax.data._store import builders, store  # They import TFDS.
 
-  sources = Sources.of(config)
-  is_measured = config.regions.backbone.partition("@")[0] == _MEASURED_IN_BFLOAT16
-  is_measured &= (
-    sources.regions.source == "grid" and not sources.regions.has_own_backbone
+  is_stored = any(
+    x.settings.get("regions.source") == "grid" and DTYPE_KEY not in x.settings
+    for x in store.versions(builders.SgcapRegions, files.data_dir, files.origin)
   )
-  return (
-    is_measured
-    and hardware.multiplies_bfloat16()
-    and not any(
-      x.settings.get("regions.source") == "grid" and DTYPE_KEY not in x.settings
-      for x in store.versions(builders.SgcapRegions, files.data_dir, files.origin)
-    )
-  )
+  return any(hosts.gather(is_stored))
 
 
 def _fit_to_graph_source(config: ConfigDict) -> None:

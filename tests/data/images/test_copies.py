@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from sgcap_jax import experiment
 from sgcap_jax._pipeline.config.sections import Sources
+from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.prepare.prepare import prepare
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs.retrieval import GraphIndex
@@ -127,7 +128,7 @@ def split_of_frame(burst, number):
 def test_no_burst_or_group_votes_for_its_own_images(tmp_path, layout):
   root = write_bursts(tmp_path / "photos", *layout)
   config = experiment.load_config("custom.py", SETTINGS | {"data.root": root})
-  prepared = prepare(Sources.of(config))
+  prepared = prepare(Sources.of(resolve.fitted(config)))
   for examples in prepared.splits.values():
     for example in examples:
       assert example.file_name[:-5] not in example.graph.labels
