@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from benchmarks import (
+  commands,
   flops,
   generated_coco,
   generated_vision,
@@ -69,6 +70,17 @@ def test_whole_commands_are_timed_and_split_into_phases(tmp_path):
   assert finished["tracing"] == finished["compiling"] == finished["arithmetic"] == 0
   assert min(caption[name] for name in ("imports", "loading", "tracing")) > 0
   assert sum(caption[name] for name in phases.PHASES) <= caption["seconds"]
+
+
+def test_an_epoch_lies_between_a_stages_last_two_validations():
+  log = [
+    (5.0, "cross_entropy, step 10: validation score 0.1000, best 0.1000."),
+    (7.0, "cross_entropy, step 20: validation score 0.2000, best 0.2000."),
+    (10.0, "cross_entropy, step 30: validation score 0.1500, best 0.2000."),
+    (11.0, "cross_entropy took 11 s."),
+    (20.0, "self_critical, step 10: validation score 0.3000, best 0.3000."),
+  ]
+  assert commands.last_epochs(log) == {"cross_entropy_epoch": 3.0}
 
 
 def test_the_rehearsals_data_have_cocos_shares_and_state_triples(tmp_path):

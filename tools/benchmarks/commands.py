@@ -23,6 +23,7 @@ from benchmarks import phases
 Figures = dict[str, float]
 _SETTLE_SECONDS = 3  # The package caches nothing about a file that is newer than this.
 _CELLS, _WIDTH = 49, 768  # of the default backbone's grid
+_STAGES = "cross_entropy", "self_critical"
 _TINY = {
   "regions.backbone": "tiny",
   "regions.image_size": 32,
@@ -104,7 +105,7 @@ class Checkout:
     return self._sgcap(*self._custom, "--workdir=few")
 
   def train_many(self) -> Figures:
-    """One epoch of each stage of `coco.py:small`, on real captions and random grids."""
+    """Two epochs of each of `coco.py:small`'s stages, on random grids."""
     self.data.write_features()
     settings = (_TINY if self.data.is_tiny else {}) | {
       "data.root": self.data.coco,
@@ -112,8 +113,8 @@ class Checkout:
       "regions.files": self.data.features,
       "regions.count": _CELLS,
       "graphs.source": "captions",
-      "train.cross_entropy.epochs": 1,
-      "train.self_critical.epochs": 1,
+      "train.cross_entropy.epochs": 2,
+      "train.self_critical.epochs": 2,
     }
     flags = "--config=coco.py:small", *config_flags.of(settings)
     self._sgcap("prepare", *flags)
@@ -151,9 +152,7 @@ class Checkout:
     if not (self.path / "docs" / "serving.md").exists():
       return {}  # This checkout has no page.
     began, ends = time.perf_counter(), []
-    with self._start(
-      "serve", "--workdir=few", "--port=0", output=subprocess.PIPE
-    ) as server:
+    with self._start("serve", "--workdir=few", "--port=0") as server:
       try:
         matches = (
           re.search(r"http://127\.0\.0\.1:\d+", x) for x in server.stdout or ()
@@ -184,25 +183,26 @@ class Checkout:
       scores = json.loads((run / "results" / split / "scores.json").read_bytes())
       figures[f"{split}_CIDEr"] = scores["CIDEr"]
     seconds = json.loads(min(run.glob("logs/*.json")).read_bytes())["seconds"]
-    return figures | {x: seconds.get(x, 0) for x in ("cross_entropy", "self_critical")}
+    return figures | {x: seconds.get(x, 0) for x in _STAGES}
 
   def _sgcap(self, *arguments: object) -> Figures:
-    began, log = time.perf_counter(), self.folder / "log.txt"
-    with log.open("w") as file:
-      status = self._start(*arguments, output=file.fileno()).wait()
+    began = time.perf_counter()
+    with self._start(*arguments) as process:
+      log = [(time.perf_counter(), line) for line in process.stdout or ()]
     seconds = time.perf_counter() - began
-    if status:
-      command = shlex.join(map(str, arguments))
-      sys.exit(f"In {self.path}, `sgcap {command}` failed:\n{log.read_text()[-2000:]}")
-    return {"seconds": seconds} | json.loads((self.folder / "phases.json").read_bytes())
+    if process.returncode:
+      command, text = shlex.join(map(str, arguments)), "".join(x for _, x in log)
+      sys.exit(f"In {self.path}, `sgcap {command}` failed:\n{text[-2000:]}")
+    split = json.loads((self.folder / "phases.json").read_bytes())
+    return {"seconds": seconds} | split | last_epochs(log)
 
-  def _start(self, *arguments: object, output: int) -> "subprocess.Popen[str]":
+  def _start(self, *arguments: object) -> "subprocess.Popen[str]":
     command = sys.executable, phases.__file__, self.path, "phases.json", *arguments
     return subprocess.Popen(
       [*map(str, command)],
       cwd=self.folder,
       env=_environment(self.folder),
-      stdout=output,
+      stdout=subprocess.PIPE,
       stderr=subprocess.STDOUT,
       text=True,
     )
@@ -219,6 +219,20 @@ _REPEATED = (
 WAITS: dict[str, Callable[[Checkout], Figures]] = {
   wait.__name__: wait for wait in (*_ONCE, *_REPEATED)
 }
+
+
+def last_epochs(log: Sequence[tuple[float, str]]) -> Figures:
+  """Returns the seconds between each stage's last two validations in a timed log.
+
+  They hold an epoch's steps, a validation and a checkpoint, and nothing is compiled.
+  """
+  figures = {}
+  for stage in _STAGES:
+    validation = re.compile(rf"{stage}, step \d+: validation score")
+    times = [when for when, line in log if validation.search(line)]
+    if len(times) > 1:
+      figures[f"{stage}_epoch"] = times[-1] - times[-2]
+  return figures
 
 
 def _environment(folder: Path) -> dict[str, str]:
