@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,7 @@ _log = logging.getLogger(__name__)
 _CUTOFF = 50
 _COMPARED = f"PredCls/R@{_CUTOFF}"
 _MOST_COUNTS = 10**8  # A frequency baseline with this many counts takes about 1 GB.
+_Ranks = Callable[[GraphBatch], PyTree]  # `ranks_of_batch`, with its weights bound
 
 
 def key_of(config: ConfigDict, corpus: Corpus) -> str:
@@ -263,13 +265,26 @@ class _Scorer:
   weights: tuple[Params, PyTree]
   parallel: Parallel
 
+  @functools.cached_property
+  def _parsing(self) -> Parsing:
+    return networks.make_parsing(self.settings, *map(len, self.corpus.vocabulary))
+
+  @functools.cached_property
+  def _ranks(self) -> _Ranks:
+    """The parser's program, which is traced once for all the splits."""
+    return self._compiled(self._parsing, self.weights)
+
+  def _compiled(self, parsing: Parsing, weights: tuple[Params, PyTree]) -> _Ranks:
+    ranks = functools.partial(ranks_of_batch, parsing)
+    mapped = self.parallel.map(ranks, is_update=False)
+    return functools.partial(mapped, *self.parallel.replicate(weights))
+
   def score(
     self, split: str, workdir: Workdir, changes: list[str], may_be_read_only: bool
   ) -> Scores:
     """Returns a split's scores, and writes them into the workdir's `results/`."""
-    corpus, summary = self.corpus, self.corpus.summary()
-    parsing = networks.make_parsing(self.settings, *map(len, corpus.vocabulary))
-    scores, rows = self._recalls(parsing, self.weights, corpus.inputs(split))
+    corpus, summary, parsing = self.corpus, self.corpus.summary(), self._parsing
+    scores, rows = self._recalls(parsing, self._ranks, corpus.inputs(split))
     if split == "val":
       scores["frequency_baseline"] = self._baseline(parsing, scores[_COMPARED])
     scores |= {"split": split, **summary[split], "left_out": summary["left_out"]}
@@ -296,7 +311,8 @@ class _Scorer:
     model, batches = FrequencyBaseline(classes, predicates), self.corpus.graph_batches
     counts = model.initial_params({}, batches("train").graphs(), None)
     baseline = Parsing(model, max_objects=parsing.max_objects)
-    theirs = self._recalls(baseline, (counts, {}), batches("val"))[0][_COMPARED]
+    ranks = self._compiled(baseline, (counts, {}))
+    theirs = self._recalls(baseline, ranks, batches("val"))[0][_COMPARED]
     if recall < theirs:
       _log.warning(
         "This parser loses to the frequency baseline on validation: %s is %.3f against "
@@ -307,22 +323,19 @@ class _Scorer:
     return {_COMPARED: theirs}
 
   def _recalls(
-    self, parsing: Parsing, weights: tuple[Params, PyTree], data: Data
+    self, parsing: Parsing, ranks: _Ranks, data: Data
   ) -> tuple[Scores, list[dict[str, float]]]:
     """Returns the recall scores on `data`, and a list of each image's R@50.
 
     A score whose name has `ng` is computed without the graph constraint.
     """
-    parallel = self.parallel
     prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
     tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
     per_image = []
-    mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
-    ranks = functools.partial(mapped, *parallel.replicate(weights))
     summary = self.corpus.summary()
     like = max(summary[split]["images"] for split in SPLITS[1:])
     size = self.settings.evaluate.batch_size
-    for rows in predictions(parallel, ranks, data, size, like):
+    for rows in predictions(self.parallel, ranks, data, size, like):
       for places, predicates, mask in zip(*rows, strict=True):
         for tally, row in zip(tallies, places, strict=True):
           tally.add(row[mask], predicates[mask])

@@ -6,6 +6,7 @@ states one of the relations, so object labels alone are not enough to caption a 
 
 import dataclasses
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 from etils.epath import Path
 from PIL import Image, ImageDraw
@@ -106,20 +107,26 @@ def _write(root: Path, count: int, seed: int) -> None:
   captions_file = root / "annotations" / "captions_train2014.json"
   if captions_file.exists():
     return
-  images, annotations, graphs, image_data = [], [], [], []
+  images, annotations, graphs, image_data, scenes = [], [], [], [], {}
   for image_id in range(1, count + 1):
     scene, name = invent(seed, image_id), f"{image_id:06d}.png"
-    with storage.replacing(root / "images" / name) as scratch:
-      draw(scene).save(scratch)
+    scenes[root / "images" / name] = scene
     size = {"width": SIZE, "height": SIZE}
     images.append({"id": image_id, "file_name": name, **size})
     annotations += [{"image_id": image_id, "caption": text} for text in scene.captions]
     image_data.append({"image_id": image_id, "coco_id": image_id, "url": name, **size})
     graphs.append({"image_id": image_id, **_as_visual_genome(scene)})
+  with ThreadPoolExecutor() as threads:  # Most of a file's time is a wait for the disk.
+    list(threads.map(_save_picture, scenes, scenes.values()))
   storage.write_json(root / visual_genome.GRAPHS, graphs, indent=None)
   storage.write_json(root / visual_genome.IMAGE_DATA, image_data, indent=None)
   content = {"images": images, "annotations": annotations}
   storage.write_json(captions_file, content, indent=None)
+
+
+def _save_picture(path: Path, scene: Scene) -> None:
+  with storage.replacing(path) as scratch:
+    draw(scene).save(scratch)
 
 
 def _as_visual_genome(scene: Scene) -> dict[str, object]:
