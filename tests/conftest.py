@@ -13,7 +13,10 @@ import pytest
 
 import sgcap_jax
 from sgcap_jax import main
-from sgcap_jax._runtime import prefetching  # noqa: F401  It imports Grain quietly.
+from sgcap_jax._runtime import (
+  prefetching,  # noqa: F401  It imports Grain quietly.
+  storage,
+)
 from sgcap_jax.metrics import _measures
 
 pytest_plugins = ["trained_runs"]
@@ -53,9 +56,14 @@ if os.environ.get("SGCAP_TEST_OPTIMIZED") != "1":
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_data_dir():
-  with tempfile.TemporaryDirectory() as folder:
-    os.environ["TFDS_DATA_DIR"] = folder
+def _own_folders():
+  """Keeps prepared data and notes out of the user's folders, but shares downloads."""
+  cache = storage.cache_dir()
+  os.environ.setdefault("HF_HOME", str(cache.parent / "huggingface"))
+  with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as home:
+    os.environ.update(TFDS_DATA_DIR=data, XDG_CACHE_HOME=home)
+    storage.cache_dir().mkdir()
+    (storage.cache_dir() / "spice").symlink_to(cache / "spice")
     yield
 
 
