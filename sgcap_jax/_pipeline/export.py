@@ -22,6 +22,7 @@ from sgcap_jax._pipeline.model import TrainedModel
 from sgcap_jax._pipeline.prepare import leaks
 from sgcap_jax._pipeline.runs import ancestry, exports, image_hashes, outputs, workdir
 from sgcap_jax._pipeline.runs.ancestry import Ancestor
+from sgcap_jax._pipeline.runs.captioner_files import CaptionerFiles
 from sgcap_jax._pipeline.runs.description import Description, Seal
 from sgcap_jax._pipeline.runs.outputs import Scores
 from sgcap_jax._pipeline.runs.parser import RunningParser, TrainedParser
@@ -121,7 +122,7 @@ def _build(model: TrainedModel, target: Workdir, peft: bool) -> list[str]:
       fingerprints["graphs"], scores, index = Fingerprint(settings, {}), {}, kept
     trained_on = leaks.trained_on(run, run.sources())
     ngrams = run.frequencies() if run.has_frequencies() else None
-    beside = workdir.CaptionerFiles(
+    beside = CaptionerFiles(
       run.lexicon(), trained_on, ngrams, index, run.grounder(), run.spelling()
     )
     beside.save(target)

@@ -21,10 +21,11 @@ from sgcap_jax._pipeline.prepare import binding, leaks, resolve
 from sgcap_jax._pipeline.prepare.binding import Binding
 from sgcap_jax._pipeline.prepare.prepare import Prepared, check_has_images
 from sgcap_jax._pipeline.runs import ancestry, language_model, outputs
+from sgcap_jax._pipeline.runs.captioner_files import CaptionerFiles
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.runs.journal import Journal
 from sgcap_jax._pipeline.runs.lexicon import frequencies, spelling
-from sgcap_jax._pipeline.runs.workdir import CaptionerFiles, TrainedOn, Workdir
+from sgcap_jax._pipeline.runs.workdir import TrainedOn, Workdir
 from sgcap_jax._pytrees import Params
 from sgcap_jax._runtime import history, hosts, storage
 from sgcap_jax._runtime.checkpoints import Checkpoints

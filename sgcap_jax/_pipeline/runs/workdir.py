@@ -88,43 +88,6 @@ class TrainedOn(NamedTuple):
   ancestors: list[str]  # the images of the runs that it was fine-tuned from
 
 
-class CaptionerFiles(NamedTuple):
-  """What a workdir or an export stores beside a captioner's weights."""
-
-  lexicon: Lexicon
-  trained_on: TrainedOn
-  frequencies: DocumentFrequencies | None
-  graph_index: GraphIndex | None
-  grounder: Grounder | None
-  spelling: Spelling | None
-
-  def hashes(self) -> dict[str, str]:
-    """Returns each file's checksum, by file name."""
-    hashes = self.lexicon.hashes()
-    hashes[TRAINED_ON] = digests.of_value(self.trained_on._asdict())
-    if self.frequencies:
-      hashes[FREQUENCIES] = frequencies_hash(self.frequencies)
-    if self.graph_index:
-      hashes[GRAPH_INDEX] = self.graph_index.checksum
-    if self.grounder:
-      hashes[GROUNDER] = self.grounder.checksum
-    if self.spelling:
-      hashes[SPELLING] = digests.of_value(vars(self.spelling))
-    return hashes
-
-  def save(self, workdir: "Workdir") -> None:
-    self.lexicon.save(folder := workdir.path)
-    storage.write_json(folder / TRAINED_ON, self.trained_on._asdict(), indent=None)
-    if self.frequencies:
-      workdir.save_frequencies(self.frequencies)
-    if self.graph_index:
-      storage.write_bytes(folder / GRAPH_INDEX, self.graph_index.to_bytes())
-    if self.grounder:
-      storage.write_bytes(folder / GROUNDER, self.grounder.to_bytes())
-    if self.spelling:
-      storage.write_json(folder / SPELLING, vars(self.spelling), indent=None)
-
-
 @dataclasses.dataclass(frozen=True)
 class Workdir:
   path: Path
