@@ -20,9 +20,10 @@ def get_config() -> ConfigDict:
   config.regions.dtype = None
   config.detector.update(image_size=None, threshold=None, quick=True)
   config.vectors.width = 100
-  config.model.hidden = config.model.encoder.hidden = 256
-  config.model.update(attention=128, whole=True, token_dropout=0.0)
-  config.model.encoder.scored = True
+  config.model.update(hidden=128, attention=64, dropout=0.2, token_dropout=0.0)
+  config.model.update(whole=True, copies=True)
+  config.model.encoder.update(hidden=128, layers=1, scored=True)
+  config.train.optimizer.b2 = 0.95
   config.train.batch_size = 8
   config.train.cross_entropy.update(
     epochs=None, validate_every=None, learning_rate=None

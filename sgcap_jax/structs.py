@@ -44,6 +44,9 @@ class SceneGraph:
   Their word vectors are looked up on the device, so a model gets them although a batch
   may have None. `attributes` is None where no object has any. For a parser, `labels`
   and `predicates` index its classes and its predicates, each from 1.
+
+  `names` has the last L = 2 words of each object's label, as F = 2 forms such as "dog"
+  and "dogs". It is 0 for a word that the captions lack or an earlier object has.
   """
 
   labels: Array  # [N]
@@ -58,6 +61,7 @@ class SceneGraph:
   attribute_vectors: Array | None = None  # [N, A, W]
   scores: Array | None = None  # [N + E] of the objects, then the relations; None for 1
   text: Array | None = None  # the tokens that describe it to a pretrained captioner
+  names: Array | None = None  # [N, L, F] the objects' names in the captions' words
 
   def with_vectors(self, table: Array) -> "SceneGraph":
     """Returns a copy with its labels' word vectors, from a [labels, W] table."""

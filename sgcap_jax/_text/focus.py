@@ -1,7 +1,8 @@
-"""Encodes a focus, the object or triple that a caption should name, as word ids."""
+"""Encodes what a caption should name, a focus or a graph's objects, as word ids."""
 
 import collections
 import difflib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from sgcap_jax._text.vocabulary import NUM_SPECIAL, Vocabulary
 # A focus is a triple that the caption should mention. It is held as word ids, with
 # the axes: role (subject, predicate or object), word, and inflected form.
 SHAPE = _, _WORDS, _FORMS = 3, 3, 4
+NAME_SHAPE = 2, 2  # the last words of an object's name, and the forms of each
 _MOST_WORDS = 6  # A long subject or object may have up to this many words.
 _ARTICLES = ("a", "an", "the", "some")
 _SPELLED = {"1": "one"} | {digits: word for word, digits in english.NUMBERS.items()}
@@ -57,6 +59,25 @@ class WordForms:
       row[: len(forms)] = forms
     return ids
 
+  def encode_names(self, graphs: Sequence[Sequence[str]], objects: int) -> np.ndarray:
+    """Returns the [graphs, `objects`, L, F] `names` of a `SceneGraph`, given labels."""
+    length, most_forms = NAME_SHAPE
+    names = np.zeros((len(graphs), objects, *NAME_SHAPE), np.int32)
+    forms_of = functools.cache(lambda word: (*self.ids(word, False)[:most_forms],))
+    for rows, labels in zip(names, graphs, strict=True):
+      taken: set[tuple[int, ...]] = {()}
+      for row, label in zip(rows, labels, strict=False):
+        for slots, word in zip(row[::-1], label.split()[::-1][:length], strict=False):
+          if (forms := forms_of(word)) not in taken:
+            taken.add(forms)
+            slots[: len(forms)] = forms
+    return names
+
+
+@functools.lru_cache(4)
+def word_forms(vocabulary: Vocabulary) -> WordForms:
+  return WordForms(vocabulary)
+
 
 class FocusWords:
   """Encodes a focus, the object or triple that a caption should name, as word ids.
@@ -72,7 +93,7 @@ class FocusWords:
 
   def __init__(self, vocabulary: Vocabulary) -> None:
     self._vocabulary = vocabulary
-    self._forms = WordForms(vocabulary)
+    self._forms = word_forms(vocabulary)
 
   def encode(self, parts: Sequence[str]) -> np.ndarray:
     """Returns the [3, L, F] ids of an object, or of a subject, predicate and object.

@@ -9,7 +9,14 @@ from jax import Array
 
 from sgcap_jax._errors import UserError, check_choice
 from sgcap_jax.models._attention import Attention, Items, KeyedItems
-from sgcap_jax.models._captioner import Captioner, Embedded, Output, State
+from sgcap_jax.models._captioner import (
+  Captioner,
+  Embedded,
+  Output,
+  State,
+  has_current_method,
+)
+from sgcap_jax.models._copying import Copying, Naming, naming_step
 from sgcap_jax.models._graph_encoders import TripleEncoder
 from sgcap_jax.models._layers import (
   Dropout,
@@ -194,6 +201,9 @@ class CombinedCaptioner(TwoLayerCaptioner):
       where the backbone has a pooled vector of its own, as a ViT does.
     token_dropout: the share of regions that training hides.
     steerable: whether it has the weights to take a focus. `train.focus` sets it.
+    copies: it raises the logits of the graph's `names` until it has said them, which
+      pays on small data. A subclass that overrides `encode`, `embed`, `step`, `readout`
+      or `steer` does not copy.
 
   Example:
     num_labels = 1 + int(max(graph.labels.max(), graph.predicates.max()))
@@ -211,6 +221,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
   whole: bool = False
   token_dropout: float = 0.0
   steerable: bool = False
+  copies: bool = False
 
   def setup(self) -> None:
     super().setup()
@@ -224,10 +235,16 @@ class CombinedCaptioner(TwoLayerCaptioner):
     self.attend_triples = Attention(self.attention)
     self.attend_views = Attention(self.attention)
     self.steering = Steering(self.hidden, 4 * self.hidden)
+    self.copying = Copying()
+
+  @property
+  def _can_copy(self) -> bool:
+    methods = {"encode", "embed", "step", "readout", "steer"}
+    return self.copies and has_current_method(self, "_can_copy", methods)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
-  ) -> tuple[TwoLayerMemory, TwoLayerState]:
+  ) -> tuple[TwoLayerMemory, State]:
     means, items = [], {}
     if regions is not None:
       x, whole = regions.features, regions.whole[None]
@@ -250,25 +267,35 @@ class CombinedCaptioner(TwoLayerCaptioner):
       means.append(f.mean())
       items["nodes"] = self.attend_nodes.prepare(f)
       items["triples"] = self.attend_triples.prepare(r)
-    return self.start(means, items)
+    memory, state = self.start(means, items)
+    if graph is not None and self._can_copy:
+      return memory, self.copying.start(state, graph)
+    return memory, state
 
-  def steer(self, state: TwoLayerState, focus: Array) -> State:
+  def steer(self, state: State, focus: Array) -> State:
+    if isinstance(state, Naming):
+      return state._replace(inner=self.steer(state.inner, focus))
     return self.steering.start(state, focus, self.embedding(focus))
 
   def embed(self, word: Array) -> Embedded:
     gates = self.word_gates(self.drop(self.embedding(word)))
-    return (gates, word) if self.can_steer else gates
+    return (gates, word) if self.can_steer or self._can_copy else gates
 
   def step(
     self, memory: TwoLayerMemory, state: State, embedded: Embedded
   ) -> tuple[State, Output]:
     plain = functools.partial(super().step, memory)
-    if self.can_steer:
-      return steered_step(plain, state, *embedded)
-    return plain(state, embedded)
+    if not (self.can_steer or self._can_copy):
+      return plain(state, embedded)
+    gates, word = embedded
+    steered = functools.partial(steered_step, plain, embedded=gates, word=word)
+    if isinstance(state, Naming):
+      return naming_step(steered, state, word)
+    return steered(state)
 
   def readout(self, output: Output) -> Array:
-    return self.steering.readout(super().readout, output)
+    steered = functools.partial(self.steering.readout, super().readout)
+    return self.copying.readout(steered, output)
 
   def contexts(self, items: dict[str, KeyedItems], h1: Array) -> list[Array]:
     """Returns g_t and v_t, each [H]. The context of an absent input is left out."""

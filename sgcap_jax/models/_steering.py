@@ -73,13 +73,13 @@ class Steering(nn.Module):
     is_open = output.unsaid.any(axis=-1).astype(output.inner.dtype)
     logits = plain(output.inner + self.checklist(is_open))
     bonus = self.gates(jnp.concatenate([output.inner, is_open], axis=-1))
-    return _add_to_forms(logits, output.unsaid, bonus)
+    return add_to_forms(logits, output.unsaid, bonus)
 
 
 @functools.partial(jnp.vectorize, signature="(v),(j,f),(j)->(v)")
-def _add_to_forms(logits: Array, unsaid: Array, bonus: Array) -> Array:
-  """Adds each unsaid word's bonus to the logits of all its forms."""
-  forms = jnp.where(unsaid == 0, len(logits), unsaid)
+def add_to_forms(logits: Array, forms: Array, bonus: Array) -> Array:
+  """Adds each word's bonus to the logits of all its forms, of which 0 is padding."""
+  forms = jnp.where(forms == 0, len(logits), forms)
   return logits.at[forms].add(bonus[:, None], mode="drop")
 
 
@@ -93,18 +93,18 @@ def steered_step(
   if not isinstance(state, Focused):
     return plain(state, embedded)
   inner, output = plain(state.inner, embedded + state.term)
-  unsaid = jnp.where(_is_form(state.unsaid, word), 0, state.unsaid)
+  unsaid = jnp.where(is_form(state.unsaid, word), 0, state.unsaid)
   return Focused(inner, unsaid, state.term), Focused(output, unsaid)
 
 
 def unsaid_after(unsaid: Array, words: Array) -> Array:
   """Returns the [T, J, F] words of a focus that are unsaid after each of [T] words."""
-  is_read = _is_form(unsaid, words[:, None, None])
+  is_read = is_form(unsaid, words[:, None, None])
   is_earlier = jnp.tri(len(words), dtype=bool)[..., None, None]
   return jnp.where((is_earlier & is_read).any(axis=1), 0, unsaid)
 
 
-def _is_form(unsaid: Array, word: Array) -> Array:
+def is_form(unsaid: Array, word: Array) -> Array:
   # A reduction would be a kernel of its own at every word.
   forms = jnp.split(unsaid == word, unsaid.shape[-1], axis=-1)
   return functools.reduce(jnp.logical_or, forms)

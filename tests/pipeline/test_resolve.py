@@ -40,6 +40,14 @@ def test_fine_tuning_is_gentle_if_the_words_are_known(
   assert (stage.learning_rate, stage.epochs) == schedule
 
 
+@pytest.mark.parametrize(("hidden", "rate"), [(128, 5e-3), (256, 2e-3)])
+def test_a_narrow_model_learns_at_a_higher_rate(tmp_path, hidden, rate):
+  own_photos.write(tmp_path)
+  settings = {"data.root": tmp_path, "model.hidden": hidden}
+  config = resolve.fitted(experiment.load_config("custom.py", settings))
+  assert config.train.cross_entropy.learning_rate == rate
+
+
 @pytest.mark.parametrize(
   ("batch_size", "devices", "platform", "settings", "pieces"),
   [

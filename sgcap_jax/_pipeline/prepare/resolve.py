@@ -57,7 +57,10 @@ class _Schedule(NamedTuple):
   fewest_steps: int  # A small model needs this many steps even on a tiny data set.
 
 
-_FROM_SCRATCH, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
+_USUAL, _GENTLE = _Schedule(2e-3, 300), _Schedule(5e-4, 60)
+# Under Adam, a layer's output moves by the rate times its width. So a new model of at
+# most this width learns faster.
+_NARROW_WIDTH, _NARROW = 128, _Schedule(5e-3, 300)
 
 
 def fitted(config: ConfigDict) -> ConfigDict:
@@ -236,12 +239,14 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
 
   Fine-tuning on mostly known words gets a lower learning rate and fewer steps.
   """
-  schedule, stage = _FROM_SCRATCH, config.train.cross_entropy
+  schedule, stage = _USUAL, config.train.cross_entropy
   if parent := config.train.init_from:
     known = set(model_in(parent).lexicon().words.words)
     is_new = [word not in known for caption in captions for word in caption]
     if sum(is_new) <= _MOST_NEW * len(is_new):
       schedule = _GENTLE
+  elif config.model.get("hidden", math.inf) <= _NARROW_WIDTH:
+    schedule = _NARROW
   if stage.learning_rate is None:
     stage.learning_rate = schedule.learning_rate
   if stage.epochs is None:

@@ -14,6 +14,7 @@ from etils.epath import Path
 from numpy.typing import DTypeLike
 
 from sgcap_jax._runtime.prefetching import grain
+from sgcap_jax._text.focus import word_forms
 from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._batches.focuses import Focuses
@@ -239,13 +240,15 @@ def stack_graphs(
   limits: tuple[int, int],
   is_cut: bool = True,
 ) -> SceneGraph:
-  """Stacks graphs for a captioner, and if its `words` are sub-words, writes them out.
+  """Stacks graphs for a captioner, with their `names` or, in sub-words, their `text`.
 
   If `is_cut`, a graph's text loses its last phrases until it has the usual length.
   """
   stacked = graphs.stack(scene_graphs, labels.encode, labels.encode, *limits, True)
   if not isinstance(words, Subwords):
-    return stacked
+    named = [graph.labels for graph in scene_graphs]
+    names: Fields = {"names": word_forms(words).encode_names(named, limits[0])}
+    return dataclasses.replace(stacked, **names)
   text: Fields = {"text": words.graphs(map(graphs.phrases, scene_graphs), is_cut)}
   return dataclasses.replace(stacked, **text)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from etils.epath import Path
 
-from sgcap_jax._text.focus import WordForms
+from sgcap_jax._text.focus import word_forms
 from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.tuples import caption_tuples
 from sgcap_jax._text.vocabulary import Vocabulary
@@ -117,7 +117,7 @@ def _encoder(
       return words.focuses(parts).reshape(*tuples.shape[:2], -1)
 
     return as_text, np.ones(len(names), bool)
-  forms = WordForms(words)
+  forms = word_forms(words)
   nouns, predicates = (
     np.stack([forms.encode_part(x.split(), is_predicate) for x in names])
     for is_predicate in (False, True)
