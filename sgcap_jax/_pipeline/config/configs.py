@@ -13,6 +13,7 @@ from absl import flags
 from etils.epath import Path
 from flax import traverse_util
 from ml_collections import ConfigDict, config_flags
+from ml_collections.config_dict import placeholder
 
 from sgcap_jax import _targets, defaults
 from sgcap_jax._errors import UserError, check_choice
@@ -70,6 +71,7 @@ _TARGETS = (
   *("model", "parser.model", "data.tokenizer", "regions.network", "graphs.maker"),
   *("train.cross_entropy.task", "train.self_critical.task"),
 )
+_UNSET_SWITCHES = ("model.own_graph", "model.one_sentence")
 
 
 def from_file(name: str) -> ConfigDict:
@@ -168,6 +170,13 @@ def override(config: ConfigDict, settings: Settings) -> ConfigDict:
 
 def _parse_into(config: ConfigDict, texts: Mapping[str, str]) -> None:
   """Sets config keys from strings, which are parsed as command-line flags."""
+  for key in texts:
+    # An argument of a `target` has no declared type, so None or a list cannot say how
+    # to parse its flag. That is read as a Python literal, unless it is a known switch.
+    section, _, name = key.rpartition(".")
+    if section and config[section].get_type(name) in (type(None), list):
+      del config[section][name]
+      config[section][name] = placeholder(bool if key in _UNSET_SWITCHES else object)
   argv = ["sgcap", *(f"--config.{key}={text}" for key, text in texts.items())]
   values = flags.FlagValues()
   config_flags.DEFINE_config_dict(
