@@ -10,6 +10,8 @@ from jax import Array
 
 from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.focus import NAME_SHAPE
+from sgcap_jax.models._attention import Items
+from sgcap_jax.models._layers import drop_items
 from sgcap_jax.models._steering import Focused, add_to_forms, is_form
 from sgcap_jax.structs import SceneGraph
 
@@ -38,7 +40,13 @@ class Copying(nn.Module):
 
   The weights are shared by all names. So a few hundred photographs teach the model when
   to name an object, and it need not learn each noun from its own few examples.
+
+  Attributes:
+    dropout: the share of names that training hides. Without it, a model could not say a
+      noun that every training graph had, once a graph lacks it.
   """
+
+  dropout: float
 
   def setup(self) -> None:
     self.gates = nn.Dense(3 * NAME_SHAPE[0], kernel_init=nn.initializers.zeros)
@@ -47,7 +55,8 @@ class Copying(nn.Module):
     """Adds a graph's [N, L, F] `names` and its objects' scores to a first state."""
     count = len(graph.labels)
     names = jnp.zeros((count, *NAME_SHAPE), int) if graph.names is None else graph.names
-    names = jnp.where(graph.object_mask[:, None, None], names, 0)
+    is_shown = drop_items(self, Items(names, graph.object_mask), self.dropout).mask
+    names = jnp.where(is_shown[:, None, None], names, 0)
     scores = jnp.ones(count) if graph.scores is None else graph.scores[:count]
     log_scores = jnp.log(jnp.clip(jnp.where(graph.object_mask, scores, 1), 0.01, 1))
     return Naming(state, names, log_scores, jnp.zeros(names.shape[:2], bool))

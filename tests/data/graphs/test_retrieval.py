@@ -19,6 +19,7 @@ SETTINGS = own_photos.CHEAP | {
   "regions.source": "none",
   "graphs.source": "captions",
   "model.encoder.hidden": 32,
+  "model.encoder.layers": 2,
   "model.dropout": 0,
   "vectors.width": 8,
   "train.cross_entropy.epochs": 60,
