@@ -21,6 +21,11 @@ CHEAP = {
 }
 
 
+# For a run that must learn a colour from a graph or a focus. With `custom.py`'s own
+# values, so tiny a model stalls before it does from some seeds.
+STEADY = {"model.copies": False, "model.encoder.layers": 2, "train.optimizer.b2": 0.999}
+
+
 # For a run that starts from another, and takes its model's settings from there.
 FINE_TUNING = {
   "train.skip_padding": False,

@@ -59,7 +59,7 @@ def grounded(tmp_path_factory, owl, lengthy):
   settings = (
     own_photos.CHEAP | owl | {"graphs.source": "auto", "model.encoder.hidden": 8}
   )
-  settings |= {
+  settings |= own_photos.STEADY | {
     "train.graph_only": 0.4,
     "train.cross_entropy.epochs": 200,
     # A random detector's boxes give a disc's colour away, and a model that reads it

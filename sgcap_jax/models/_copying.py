@@ -17,6 +17,9 @@ from sgcap_jax.structs import SceneGraph
 
 # These are a, b and r before training, in nats.
 _FIRST_GATES = np.array([[4.0], [1.0], [-1.0]], np.float32)
+# Training hides this share of the names. Otherwise a model could not say a noun that
+# every training graph had, once a graph lacks it. Hiding a fifth lowered CIDEr.
+_HIDDEN_SHARE = 0.05
 
 
 class Naming(NamedTuple):
@@ -40,13 +43,7 @@ class Copying(nn.Module):
 
   The weights are shared by all names. So a few hundred photographs teach the model when
   to name an object, and it need not learn each noun from its own few examples.
-
-  Attributes:
-    dropout: the share of names that training hides. Without it, a model could not say a
-      noun that every training graph had, once a graph lacks it.
   """
-
-  dropout: float
 
   def setup(self) -> None:
     self.gates = nn.Dense(3 * NAME_SHAPE[0], kernel_init=nn.initializers.zeros)
@@ -55,7 +52,7 @@ class Copying(nn.Module):
     """Adds a graph's [N, L, F] `names` and its objects' scores to a first state."""
     count = len(graph.labels)
     names = jnp.zeros((count, *NAME_SHAPE), int) if graph.names is None else graph.names
-    is_shown = drop_items(self, Items(names, graph.object_mask), self.dropout).mask
+    is_shown = drop_items(self, Items(names, graph.object_mask), _HIDDEN_SHARE).mask
     names = jnp.where(is_shown[:, None, None], names, 0)
     scores = jnp.ones(count) if graph.scores is None else graph.scores[:count]
     log_scores = jnp.log(jnp.clip(jnp.where(graph.object_mask, scores, 1), 0.01, 1))

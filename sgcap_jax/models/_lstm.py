@@ -192,8 +192,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
   Attributes:
     vocab_size: V.
     hidden: width of the word embedding, both LSTMs, and the projected v_i, f_j and r_j.
-    dropout: the rate on those projections, the embedding, the names to copy, and the
-      h2_t that is read out.
+    dropout: the rate on those projections, the embedding and the h2_t that is read out.
     attention: width of the four attentions.
     encoder: maps a graph to nodes; usually `GatedGCN`.
     triple_encoder: maps a graph to triples.
@@ -236,7 +235,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     self.attend_triples = Attention(self.attention)
     self.attend_views = Attention(self.attention)
     self.steering = Steering(self.hidden, 4 * self.hidden)
-    self.copying = Copying(self.dropout)
+    self.copying = Copying()
 
   @property
   def _can_copy(self) -> bool:

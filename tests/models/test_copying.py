@@ -86,16 +86,15 @@ def test_skipping_padding_keeps_the_gradients():
   samples.assert_close(gradient(params, True), expected)
 
 
-def test_training_hides_whole_names_at_the_rate_of_dropout():
+def test_training_hides_a_few_whole_names():
   graph = jax.tree.map(lambda x: x[:1], named_inputs()[1])
   graph = dataclasses.replace(graph, names=np.full_like(graph.names, 5))
-  model = COPYING.clone(dropout=0.25)
-  decoder = decoding.Decoder(model, samples.params(model, None, graph))
+  decoder = decoding.Decoder(COPYING, samples.params(COPYING, None, graph))
   many = jax.tree.map(lambda x: x.repeat(300, axis=0), graph)
   keys = jax.random.split(jax.random.key(0), 300)
   shown = decoder.encode(None, many, keys).state.names[:, :4].reshape(-1, 4) == 5
   assert (shown.all(axis=1) == shown.any(axis=1)).all()
-  assert shown.mean() == pytest.approx(0.75, abs=0.05)
+  assert shown.mean() == pytest.approx(0.95, abs=0.02)
 
 
 def test_a_graph_without_names_has_the_same_weights_and_gets_no_bonus():

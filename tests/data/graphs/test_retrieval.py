@@ -16,10 +16,10 @@ from sgcap_jax.data._records import graph_to_record
 
 NOUNS = ("dog", "cat", "horse", "sofa", "field", "road")
 SETTINGS = own_photos.CHEAP | {
+  **own_photos.STEADY,
   "regions.source": "none",
   "graphs.source": "captions",
   "model.encoder.hidden": 32,
-  "model.encoder.layers": 2,
   "model.dropout": 0,
   "vectors.width": 8,
   "train.cross_entropy.epochs": 60,
