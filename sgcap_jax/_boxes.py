@@ -163,4 +163,6 @@ def roi_align(features: Array, boxes: Boxes, size: int, samples: int = 2) -> Arr
 
   left, top, right, bottom = jnp.asarray(boxes).T
   rows = jnp.einsum("rph,hwc->rpwc", weights(top, bottom, len(features)), features)
-  return jnp.einsum("rqw,rpwc->rpqc", weights(left, right, features.shape[1]), rows)
+  # Each row of bins gets its own weights, since `rows` is too large to transpose.
+  columns = weights(left, right, features.shape[1])[:, None].repeat(size, axis=1)
+  return columns @ rows

@@ -39,7 +39,7 @@ from sgcap_jax.data._records import Graph
 from sgcap_jax.metrics import DocumentFrequencies
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
-from sgcap_jax.tasks._parser_tasks import Relations
+from sgcap_jax.tasks._parser_tasks import Relations, ranks_of_batch
 from sgcap_jax.training import Stage, TrainState
 
 Traced = jax.stages.Traced
@@ -250,7 +250,7 @@ class _Parser:
     )
 
   def _recall(self) -> Traced:
-    ranks = functools.partial(job.ranks_of_batch, self._parsing)
+    ranks = functools.partial(ranks_of_batch, self._parsing)
     parallel, size = self._parallel, self.settings.evaluate.batch_size
     shared, batch = parallel.replicate(self._weights), parallel.batch(self._one, size)
     return parallel.map(ranks, is_update=False).trace(*shared, batch)

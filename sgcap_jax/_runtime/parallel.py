@@ -252,10 +252,10 @@ def predictions(
 ) -> Iterator[PyTree]:
   """Runs `predict` over `data`, and yields each batch's results on every host.
 
-  The batches are sized for `like` examples if that is a little more, so that splits of
-  different sizes can share one compiled program.
+  The batches are sized for `like` examples if that is within a factor of two, so that
+  splits of different sizes can share one compiled program.
   """
-  is_near = len(data) < like <= 2 * len(data)  # Otherwise, the padding would cost more.
+  is_near = len(data) / 2 <= like <= 2 * len(data)
   size = even_size(parallel, like if is_near else len(data), batch_size)
   batches = data.in_order(size, parallel.own_rows(size))
 

@@ -75,10 +75,10 @@ class _NgramTable:
     starts = (np.cumsum(sizes) - sizes).astype(np.int32)
 
     def column(x: np.ndarray) -> Array:
-      return jnp.asarray(np.pad(x[order], (0, window)))
+      return jax.device_put(np.pad(x[order], (0, window)))
 
     numbers = column(values.astype(np.float32))
-    return cls(jnp.asarray(starts), column(high), column(low), numbers, bits, window)
+    return cls(jax.device_put(starts), column(high), column(low), numbers, bits, window)
 
   def get(self, high: Array, low: Array) -> Array:
     """Returns the value of each key, or 0 where the table has none."""
@@ -132,9 +132,9 @@ class CiderD:
     def by_image(rows: np.ndarray) -> Array:
       padded = np.zeros((len(counts), counts.max(), rows.shape[1]), rows.dtype)
       padded[np.arange(counts.max()) < counts[:, None]] = rows
-      return jnp.asarray(padded)
+      return jax.device_put(padded)
 
-    per_image = by_image(tokens), by_image(norms), jnp.asarray(counts)
+    per_image = by_image(tokens), by_image(norms), jax.device_put(counts)
     return cls(*per_image, *_idf(frequencies), count_eos)
 
   @classmethod

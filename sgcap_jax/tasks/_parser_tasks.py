@@ -20,7 +20,7 @@ from sgcap_jax.vision._proposals import AnchorScores
 _POSITIVE_IOU, _NEGATIVE_IOU, _RECALL_IOU = 0.7, 0.3, 0.5
 _SMOOTH_BELOW = 1 / 9  # The anchors' box loss is quadratic below this error.
 _FOREGROUND_IOU = 0.5
-_VALIDATION_CUTOFF = 50
+CUTOFF = 50  # Parsers are validated and compared on R@50.
 
 
 def label_anchors(
@@ -310,13 +310,47 @@ class Relations:
 
   def predict(self, params: Params, constants: PyTree, batch: GraphBatch) -> Array:
     """Returns each image's graph-constrained R@50, as a [B] mean over the modes."""
-    places = jnp.stack(list(self.parsing.ranks(params, constants, batch).values()))
-    hits = (places[:, :, 0] < _VALIDATION_CUTOFF).mean(axis=0)
-    return jax.vmap(_masked_mean)(hits, batch.graph.relation_mask)
+    return ranks_of_batch(self.parsing, params, constants, batch).recalls().mean(axis=1)
 
   def score(self, predictions: np.ndarray) -> float:
     """Returns the mean recall over the images."""
     return float(predictions.mean())
+
+
+class RankedRelations(Relations):
+  """Works like `Relations`, but predicts the ranks from which every score follows.
+
+  Validation and the final scoring can then share one compiled program.
+  """
+
+  def predict(self, params: Params, constants: PyTree, batch: GraphBatch) -> PyTree:
+    return ranks_of_batch(self.parsing, params, constants, batch)
+
+  def score(self, predictions: PyTree) -> float:
+    return super().score(predictions.recalls())
+
+
+class Ranks(NamedTuple):
+  """The places of images' true triples among a parser's predictions."""
+
+  places: Array  # [B, 2 * modes, E] with the graph constraint, then without, by mode
+  predicates: Array  # [B, E]
+  mask: Array  # [B, E]; False for padding
+
+  def recalls(self) -> Array:
+    """Returns each image's graph-constrained R@50 in each mode, as [B, modes]."""
+    mask = self.mask[:, None]
+    hits = (self.places[:, ::2] < CUTOFF) & mask
+    return hits.sum(axis=2) / mask.sum(axis=2).clip(1)
+
+
+def ranks_of_batch(
+  parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
+) -> Ranks:
+  """Ranks a batch's ground-truth triples among the parser's predictions."""
+  ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
+  places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
+  return Ranks(places, graph.predicates, graph.relation_mask)
 
 
 def subsample(

@@ -189,6 +189,15 @@ class Trainer:
       batch = self.validation.in_order(size, slice(None))[0]
       validate.compile_ahead(state.params, constants, parallel.shard(batch, size))
 
+  def predictor(self, stage: Stage, params: Params) -> Predict:
+    """Returns the task's `predict` under `params`, as a function of a sharded batch.
+
+    Batches of validation's size need no further compiling.
+    """
+    validate = self._programs_of(stage)[1]
+    weights = self.parallel.replicate((params, stage.task.constants))
+    return lambda batch: validate(weights[0], weights[1], batch)[0]
+
   @functools.cached_property
   def _programs(self) -> list[tuple[Stage, Mapped, Mapped]]:
     return []

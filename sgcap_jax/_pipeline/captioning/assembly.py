@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -41,6 +40,7 @@ Shapes = dict[str, tuple[int, ...]]
 # When fine-tuning adds words, their total log-probability starts this far below that
 # of an average known word.
 _NEW_WORDS_MARGIN = 3
+_SCORED_AT_ONCE = 256  # captions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,17 +150,17 @@ class Assembly:
       every_word = Vocabulary([*words.words, *sorted(seen.difference(words.words))])
       references = encoded(validation, every_word)
     cider = CiderD.from_references(references, count_eos=False)
-    mean_score = compiling.brief(_mean_score)
-    return lambda captions: float(mean_score(cider, captions))
+    return functools.partial(_mean_score, compiling.brief(CiderD.__call__), cider)
 
 
-def _mean_score(cider: CiderD, captions: jax.Array) -> jax.Array:
-  def score(row: tuple[jax.Array, jax.Array]) -> jax.Array:
-    caption, image = row
-    return cider(caption[None, None], image[None])
-
-  rows = (captions, jnp.arange(len(captions)))
-  return jax.lax.map(score, rows, batch_size=256).mean()
+def _mean_score(
+  score: Callable[..., jax.Array], cider: CiderD, captions: np.ndarray
+) -> float:
+  """Calls `score(cider, captions, images)` on batches of one size, to compile once."""
+  count, batches = len(captions), math.ceil(len(captions) / _SCORED_AT_ONCE)
+  images = np.resize(np.arange(count), (batches, math.ceil(count / batches)))
+  scores = np.concatenate([score(cider, captions[x, None], x) for x in images])
+  return float(scores[:count].mean())
 
 
 def check_fits_parent(settings: CaptionerSettings, parent: Workdir) -> None:

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,8 @@ from sgcap_jax._errors import UserError, some
 from sgcap_jax._pipeline.config.sections import ParserDataSettings, ParserSettings
 from sgcap_jax._pipeline.runs import image_hashes, networks
 from sgcap_jax._pipeline.runs.parser import backbone_files_hash
-from sgcap_jax._runtime import hosts, storage
+from sgcap_jax._runtime import hosts, prefetching, storage
+from sgcap_jax._runtime.prefetching import grain
 from sgcap_jax.data._batches.batching import Batched, GraphBatches
 from sgcap_jax.data._datasets import scenes
 from sgcap_jax.data._graphs import annotations
@@ -31,7 +33,7 @@ from sgcap_jax.vision import _backbones
 from sgcap_jax.vision._per_image import PerImage
 
 _log = logging.getLogger(__name__)
-_LOG_EVERY = 500  # photographs
+_LOG_EVERY, _SAVED_AT_ONCE = 500, 50  # photographs
 
 
 def feature_map(backbone: _backbones.Backbone, pixels: jax.Array) -> jax.Array:
@@ -77,14 +79,17 @@ class CachedMaps(Batched[GraphBatch]):
     if not (missing := [i for i in positions if self._names[i] not in present]):
       return
     extract = PerImage(feature_map, backbone().convolutions())
-    maps = extract(map(self._photos.pixels, missing))
-    for done, (position, features) in enumerate(zip(missing, maps, strict=True)):
-      if done % _LOG_EVERY == 0:
-        _log.info("Feature maps: %d of %d, in %s.", done, len(missing), self._folder)
-      storage.write_bytes(
-        self._folder / self._names[position],
-        safetensors.numpy.save({"map": features.astype(np.float16)}),
-      )
+    pixels = grain.MapDataset.source(missing).map(self._photos.pixels)
+    maps = extract(prefetching.in_background(pixels, _SAVED_AT_ONCE))
+    with ThreadPoolExecutor() as threads:  # Saving is mostly a wait for the disk.
+      for done in range(0, len(missing), _SAVED_AT_ONCE):
+        if done % _LOG_EVERY == 0:
+          _log.info("Feature maps: %d of %d, in %s.", done, len(missing), self._folder)
+        list(threads.map(self._save, missing[done : done + _SAVED_AT_ONCE], maps))
+
+  def _save(self, position: int, features: np.ndarray) -> None:
+    contents = safetensors.numpy.save({"map": features.astype(np.float16)})
+    storage.write_bytes(self._folder / self._names[position], contents)
 
   def load(self, index: np.ndarray, epoch: np.ndarray | int = 0) -> GraphBatch:
     maps = [_read(self._folder / self._names[position]) for position in index]

@@ -3,12 +3,9 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from ml_collections import ConfigDict
 
 from sgcap_jax._errors import UserError, check_choice
@@ -25,7 +22,7 @@ from sgcap_jax._pipeline.runs.parser import TrainedParser
 from sgcap_jax._pipeline.runs.workdir import PARSER_STAGES, Workdir
 from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax._runtime import compiling, hosts
-from sgcap_jax._runtime.parallel import Data, Parallel, predictions
+from sgcap_jax._runtime.parallel import Data, Parallel, Predict, predictions
 from sgcap_jax.data._batches.batching import Batched
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.data._store import digests
@@ -34,17 +31,21 @@ from sgcap_jax.models import FrequencyBaseline
 from sgcap_jax.structs import GraphBatch
 from sgcap_jax.tasks import Task
 from sgcap_jax.tasks._detector_parsing import DetectorParsing, DetectorProposals
-from sgcap_jax.tasks._parser_tasks import Proposals, Relations
+from sgcap_jax.tasks._parser_tasks import (
+  CUTOFF,
+  Proposals,
+  RankedRelations,
+  ranks_of_batch,
+)
 from sgcap_jax.tasks._parsing import Parsing
+from sgcap_jax.training import Stage
 from sgcap_jax.vision import _backbones, _owl
 from sgcap_jax.vision._per_image import PerImage
 
 _MEASURED_IMAGES = 32
 _log = logging.getLogger(__name__)
-_CUTOFF = 50
-_COMPARED = f"PredCls/R@{_CUTOFF}"
+_COMPARED = f"PredCls/R@{CUTOFF}"
 _MOST_COUNTS = 10**8  # A frequency baseline with this many counts takes about 1 GB.
-_Ranks = Callable[[GraphBatch], PyTree]  # `ranks_of_batch`, with its weights bound
 
 
 def key_of(config: ConfigDict, corpus: Corpus) -> str:
@@ -72,8 +73,8 @@ def run(
     with journal.timing("prepare"):
       if finished := _open(config, corpus, workdir):
         return finished
-    params, frozen = _train(settings, corpus, workdir, parallel, journal)
-    scorer = _Scorer(settings, corpus, (params["relations"], frozen), parallel)
+    params, ranks = _train(settings, corpus, workdir, parallel, journal)
+    scorer = _Scorer(settings, corpus, ranks, parallel)
     with journal.timing("evaluate"):
       for split in ("val", "test"):
         scores = scorer.score(split, workdir, [], may_be_read_only=False)
@@ -121,8 +122,8 @@ def _train(
   workdir: Workdir,
   parallel: Parallel,
   journal: Journal,
-) -> tuple[dict[str, Params], dict[str, PyTree]]:
-  """Trains both stages. Returns the parameters to store, and the frozen networks."""
+) -> tuple[dict[str, Params], Predict]:
+  """Trains both stages. Returns the parameters to store, and their `ranks_of_batch`."""
   parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
   with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
@@ -132,13 +133,14 @@ def _train(
   params: dict[str, Params] = {}
   frozen: dict[str, PyTree] = {}
 
-  def fit(name: str, task: Task, first: Params) -> None:
+  def fit(name: str, task: Task, first: Params) -> Stage:
     stage = stages.make_stage(settings.train, name, task, len(train), workdir)
     with journal.timing(name):
       if not workdir.has_checkpoints(name):
         trainer.compile_ahead(stage, first)
       trainer.run(stage, first)
     params[name] = workdir.params(workdir.best([name]))
+    return stage
 
   features = fc_layers = None
   if parsing.finds_objects:
@@ -170,9 +172,9 @@ def _train(
     np.add.at(classes, graph.labels, 1)
     np.add.at(predicates, graph.predicates, 1)
   options = settings.train.stages["relations"].task
-  relations = Relations(parsing, frozen, classes, predicates, **options)
-  fit("relations", relations, model.initial_params(first, graphs(), fc_layers))
-  return params, frozen
+  relations = RankedRelations(parsing, frozen, classes, predicates, **options)
+  stage = fit("relations", relations, model.initial_params(first, graphs(), fc_layers))
+  return params, trainer.predictor(stage, params["relations"])
 
 
 def proposal_task(
@@ -252,41 +254,40 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
   changes += workdir.accepted_edits(config)
   changes += workdir.description().data_changes(corpus.fingerprints)
   parallel = Parallel(settings.train.parallel)
-  scorer = _Scorer(settings, corpus, (parser.params["relations"], frozen), parallel)
+  parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
+  ranks = _compiled_ranks(parsing, parser.params["relations"], frozen, parallel)
+  scorer = _Scorer(settings, corpus, ranks, parallel)
   return scorer.score(split, workdir, changes, may_be_read_only=True)
+
+
+def _compiled_ranks(
+  parsing: Parsing, params: Params, frozen: PyTree, parallel: Parallel
+) -> Predict:
+  mapped = parallel.map(functools.partial(ranks_of_batch, parsing), is_update=False)
+  return functools.partial(mapped, *parallel.replicate((params, frozen)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scorer:
-  """Scores a parser. `weights` holds its parameters and its frozen networks."""
+  """Scores a parser. `ranks` is its compiled `ranks_of_batch`."""
 
   settings: ParserSettings
   corpus: Corpus
-  weights: tuple[Params, PyTree]
+  ranks: Predict
   parallel: Parallel
 
   @functools.cached_property
   def _parsing(self) -> Parsing:
     return networks.make_parsing(self.settings, *map(len, self.corpus.vocabulary))
 
-  @functools.cached_property
-  def _ranks(self) -> _Ranks:
-    """The parser's program, which is traced once for all the splits."""
-    return self._compiled(self._parsing, self.weights)
-
-  def _compiled(self, parsing: Parsing, weights: tuple[Params, PyTree]) -> _Ranks:
-    ranks = functools.partial(ranks_of_batch, parsing)
-    mapped = self.parallel.map(ranks, is_update=False)
-    return functools.partial(mapped, *self.parallel.replicate(weights))
-
   def score(
     self, split: str, workdir: Workdir, changes: list[str], may_be_read_only: bool
   ) -> Scores:
     """Returns a split's scores, and writes them into the workdir's `results/`."""
-    corpus, summary, parsing = self.corpus, self.corpus.summary(), self._parsing
-    scores, rows = self._recalls(parsing, self._ranks, corpus.inputs(split))
+    corpus, summary = self.corpus, self.corpus.summary()
+    scores, rows = self._recalls(self._parsing, self.ranks, corpus.inputs(split))
     if split == "val":
-      scores["frequency_baseline"] = self._baseline(parsing, scores[_COMPARED])
+      scores["frequency_baseline"] = self._baseline(scores[_COMPARED])
     scores |= {"split": split, **summary[split], "left_out": summary["left_out"]}
     scores["checkpoint"] = workdir.best(["relations"])._asdict()
     if not corpus.reads_pixels:
@@ -300,18 +301,19 @@ class _Scorer:
     hosts.on_leader(lambda: outputs.write_results(folder, files, may_be_read_only))
     return scores
 
-  def _baseline(self, parsing: Parsing, recall: float) -> Scores | None:
+  def _baseline(self, recall: float) -> Scores | None:
     """Scores the frequency baseline on the validation split.
 
     It warns if the baseline beats `recall`, which is the parser's score.
     """
+    parsing = self._parsing
     classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
     if classes**2 * predicates > _MOST_COUNTS:
       return None
     model, batches = FrequencyBaseline(classes, predicates), self.corpus.graph_batches
     counts = model.initial_params({}, batches("train").graphs(), None)
     baseline = Parsing(model, max_objects=parsing.max_objects)
-    ranks = self._compiled(baseline, (counts, {}))
+    ranks = _compiled_ranks(baseline, counts, {}, self.parallel)
     theirs = self._recalls(baseline, ranks, batches("val"))[0][_COMPARED]
     if recall < theirs:
       _log.warning(
@@ -323,7 +325,7 @@ class _Scorer:
     return {_COMPARED: theirs}
 
   def _recalls(
-    self, parsing: Parsing, ranks: _Ranks, data: Data
+    self, parsing: Parsing, ranks: Predict, data: Data
   ) -> tuple[Scores, list[dict[str, float]]]:
     """Returns the recall scores on `data`, and a list of each image's R@50.
 
@@ -332,32 +334,17 @@ class _Scorer:
     prefixes = [f"{mode}/{kind}" for mode in parsing.modes for kind in ("", "ng")]
     tallies = [_recall.Recall(parsing.model.num_predicates) for _ in prefixes]
     per_image = []
-    summary = self.corpus.summary()
-    like = max(summary[split]["images"] for split in SPLITS[1:])
+    names = [f"{mode}/R@{CUTOFF}" for mode in parsing.modes]
+    like = self.corpus.summary()["val"]["images"]  # Validation compiled such batches.
     size = self.settings.evaluate.batch_size
     for rows in predictions(self.parallel, ranks, data, size, like):
       for places, predicates, mask in zip(*rows, strict=True):
         for tally, row in zip(tallies, places, strict=True):
           tally.add(row[mask], predicates[mask])
-        hits = (places[::2, mask] < _CUTOFF).mean(axis=1).tolist()
-        names = (f"{mode}/R@{_CUTOFF}" for mode in parsing.modes)
-        per_image.append(dict(zip(names, hits, strict=True)))
+      per_image += [dict(zip(names, x, strict=True)) for x in rows.recalls().tolist()]
     scores = {
       prefix + name: value
       for prefix, tally in zip(prefixes, tallies, strict=True)
       for name, value in tally.scores().items()
     }
     return scores, per_image
-
-
-def ranks_of_batch(
-  parsing: Parsing, params: Params, frozen: PyTree, batch: GraphBatch
-) -> tuple[Array, Array, Array]:
-  """Ranks a batch's ground-truth triples among the parser's predictions.
-
-  Returns the ranks in each mode (such as PredCls), the triples' predicate ids, and a
-  mask that is False for padding.
-  """
-  ranks, graph = parsing.ranks(params, frozen, batch), batch.graph
-  places = jnp.concatenate([ranks[mode] for mode in parsing.modes], axis=1)
-  return places, graph.predicates, graph.relation_mask
