@@ -230,7 +230,7 @@ class _Labelled:
       balance=0,
     )
 
-    new_params = jax.jit(parsing.init)
+    new_params = compiling.brief(parsing.init)
 
     def init(fold: int, batch: GraphBatch) -> Params:
       features = jax.tree.map(lambda x: x[0], batch.features)
@@ -282,7 +282,7 @@ def _fit_folds(
   step = jax.jit(training.make_step(task, optimizer), donate_argnums=0)
   constants, rng, trained = jax.device_put(task.constants), np.random.default_rng(0), []
 
-  start = jax.jit(
+  start = compiling.brief(
     lambda params, fold: training.TrainState.create(params, optimizer, fold)
   )
   with terminal.progress_bar(name, FOLDS * steps, "step", leave=False) as bar:
