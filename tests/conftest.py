@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import xdist.scheduler
 
 import sgcap_jax
 from sgcap_jax import main
@@ -53,6 +54,17 @@ if os.environ.get("SGCAP_TEST_OPTIMIZED") != "1":
   if jax.__version_info__ <= (0, 10, 2):  # Later ones abort on this flag.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
+class _ByFile(xdist.scheduler.LoadFileScheduling):
+  """Sends the two files that use the `grounded` run to one worker, to train it once."""
+
+  def _split_scope(self, nodeid):
+    return super()._split_scope(nodeid).replace("test_serve", "test_grounded_runs")
+
+
+def pytest_xdist_make_scheduler(config, log):
+  return _ByFile(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.fixture(autouse=True, scope="session")

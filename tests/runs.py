@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 
+import jax
 import pytest
 
 from sgcap_jax._pipeline.config import configs
@@ -80,6 +81,19 @@ def write(path, value):
   path.parent.mkdir(parents=True, exist_ok=True)
   path.write_text(json.dumps(value))
   return path
+
+
+@contextlib.contextmanager
+def noting_programs(names):
+  """Adds to `names` each program that is compiled, or fetched from the cache."""
+
+  def note(event, seconds, fun_name="", **_):
+    if event.endswith("backend_compile_duration"):
+      names.append(fun_name)
+
+  jax.monitoring.register_event_duration_secs_listener(note)
+  yield
+  jax.monitoring.unregister_event_duration_listener(note)
 
 
 @contextlib.contextmanager

@@ -140,6 +140,7 @@ def test_only_our_own_targets_have_their_arguments_checked(hidden, message):
   assert configs.override(config, {}).model.encoder.hidden == hidden
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_users_model_trains_from_a_users_config(sgcap, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   (tmp_path / "mine.py").write_text(

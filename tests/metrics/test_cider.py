@@ -6,6 +6,7 @@ import pytest
 from pycocoevalcap.cider.cider import Cider
 
 from sgcap_jax import UserError
+from sgcap_jax._pipeline.captioning import assembly
 from sgcap_jax._text.tokenizers import PtbTokenizer
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._captions import captions
@@ -122,3 +123,15 @@ def test_the_table_finds_its_own_keys_and_no_others():
 def test_too_many_words_are_refused():
   with pytest.raises(UserError, match="65,535"):
     CiderD.from_references([[[65536]]])
+
+
+@pytest.mark.parametrize("images", [5, 6])
+def test_validations_batches_give_the_mean_over_all_images(monkeypatch, images):
+  monkeypatch.setattr(assembly, "_SCORED_AT_ONCE", 4)
+  captions = np.random.default_rng(0).integers(4, 8, (images, 3, 6))
+  cider = CiderD.from_references(captions[:, 1:].tolist(), count_eos=False)
+  score = jax.jit(CiderD.__call__)
+  expected = score(cider, captions[:, :1], np.arange(images))
+  assert np.ptp(expected) > 0.1
+  mean = assembly._mean_score(score, cider, captions[:, 0])
+  assert mean == pytest.approx(expected.mean())

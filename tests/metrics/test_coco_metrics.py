@@ -254,6 +254,7 @@ def test_compare_refuses(sgcap, files, a, b, message):
   assert "two results files" in sgcap("compare", paths[0], references, fails=True)
 
 
+@runs.exhaustive
 def test_er_san_is_better_than_sg2caps(sgcap, real_data, java):
   folder = real_data / "metric_checks/karpathy_test"
   paths = (folder / f"{name}_vis.json" for name in ("er_san", "sg2caps"))

@@ -139,6 +139,7 @@ def loss_and_gradient(model, params, batch):
   return jax.jit(jax.value_and_grad(total))(params)
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_skipping_padding_changes_no_loss_or_gradient_at_any_length(
   base, tokens, regions
 ):
@@ -166,6 +167,7 @@ def test_skipping_padding_changes_no_loss_or_gradient_at_any_length(
     )
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_gradient_is_that_of_finite_differences(base, tokens, regions):
   (model, params), batch = captioning(base, skips=True), turns(tokens, regions)
   task = tasks.CrossEntropy(model)
@@ -187,6 +189,7 @@ def test_the_gradient_is_that_of_finite_differences(base, tokens, regions):
   assert 1e-4 < optax.tree.norm(optax.tree.sub(rounded, gradient)) / norm < 0.05
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_the_self_critical_stage_raises_a_reward_that_counts_words(
   base, tokens, regions
 ):

@@ -47,6 +47,7 @@ def test_the_references_and_relations_are_true_of_the_boxes():
 
 
 @pytest.mark.usefixtures("lengthy")
+@runs.exhaustive
 def test_a_graph_only_model_needs_the_true_relations(
   sgcap, tmp_path, no_java, optimized
 ):

@@ -39,7 +39,7 @@ def described(model, home):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(tmp_path_factory, lengthy):
   """The export, and what its workdir gave. That and the prepared data are deleted."""
   home = tmp_path_factory.mktemp("export")
   own_photos.write(home / "owner")

@@ -91,6 +91,12 @@ def test_a_fine_tuned_runs_export_lists_no_file_name_of_a_parser(finished):
   assert shared.checksum == parser.checksum
 
 
+def test_scoring_compiles_nothing_that_validation_has(sgcap, finished, tmp_path):
+  with runs.noting_programs(names := []):
+    sgcap(*command(tmp_path))
+  assert names.count("jit(per_device)") == 3  # update, validation and the baseline
+
+
 def test_a_run_says_when_it_loses_to_counting(sgcap, tmp_path):
   untrained = {"train.relations.learning_rate": 0, "train.max_steps": 1}
   sgcap(*command(tmp_path, untrained))
@@ -200,6 +206,7 @@ def test_the_full_preset_has_the_papers_shapes(model):
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(0.0, "near"), (1.0, None)])
+@pytest.mark.usefixtures("lengthy")
 def test_it_trains_on_given_images_and_their_pairs_weights(tmp_path, weight, expected):
   """A fifth of the graphs state the one relation that all their images have."""
   boxes = [[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1], [0, 0.6, 0.3, 1]]

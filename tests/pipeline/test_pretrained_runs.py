@@ -31,7 +31,7 @@ def smolvlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, smolvlm):
+def folder(tmp_path_factory, smolvlm, lengthy):
   top = tmp_path_factory.mktemp("photos")
   captions = own_photos.write(top / "photos", CAPTION, count=24)
   settings = {

@@ -43,7 +43,7 @@ SETTINGS = own_photos.CHEAP | {
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(tmp_path_factory, lengthy):
   """A folder with `photos`, and a `run` that was trained as from a notebook."""
   folder = tmp_path_factory.mktemp("home")
   captions = own_photos.write(folder / "photos", count=16)
@@ -119,7 +119,6 @@ def given(home):
   return names | {"encoding": decoder.encode(batch.regions, batch.graph)}
 
 
-@pytest.mark.usefixtures("lengthy")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_references_example_runs(home, given, copy, monkeypatch, no_java, name):
   for file in ("photos", "photo.jpg", "graphs.jsonl"):

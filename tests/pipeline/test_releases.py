@@ -104,6 +104,7 @@ def test_it_evaluates_as_it_did(stored, sgcap):
     assert found[name] == pytest.approx(scores[name])
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_it_resumes_as_it_did(stored, sgcap):
   before = {x.name for x in (stored / "run/checkpoints/self_critical").iterdir()}
   longer = runs.flags({"data.dir": "prepared", "train.self_critical.epochs": 1.5})
@@ -123,6 +124,7 @@ def assert_logged(run, expected):
 
 
 @second_release
+@pytest.mark.usefixtures("lengthy")
 def test_its_parsers_run_scores_and_resumes_as_it_did(stored, sgcap):
   scores = runs.read(stored / "parser_run/results/test/scores.json")
   place = "--workdir=parser_run", "--config.data.dir=prepared"
@@ -177,6 +179,7 @@ def test_other_rules_leave_it_its_own_splits(stored, sgcap, other_rules):
     assert sgcap(*prepare)["test"]["images"] == own - 1
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_other_records_are_named_and_scored_apart(stored, sgcap, other_rules):
   shutil.rmtree(stored / "prepared/sgcap_captions")
   before = (file := stored / "run/results/test/scores.json").read_bytes()

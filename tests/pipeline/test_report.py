@@ -61,10 +61,8 @@ def test_weights_are_those_of_the_equations(name, monkeypatch):
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def report(request, tmp_path_factory):
+def report(request, tmp_path_factory, lengthy):
   """Its name, workdir and content. The cascade's data have no photographs."""
-  if request.param != "combined":
-    request.getfixturevalue("lengthy")
   root = little_coco.write(tmp_path_factory.mktemp("coco"))
   dataset = runs.read(root / "dataset_coco.json")
   for image in dataset["images"]:

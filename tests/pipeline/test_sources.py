@@ -99,6 +99,7 @@ def test_another_kind_of_detector_is_refused(tmp_path, changes, message):
     next(detector([Inputs(detector.resize(Image.new("RGB", (8, 8))), None)]))
 
 
+@runs.exhaustive
 def test_the_real_detr_finds_the_large_objects_that_people_boxed(
   downloads, real_photos
 ):

@@ -2,7 +2,6 @@
 
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import runs
@@ -26,14 +25,9 @@ def compiled():
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, compiled):
-  def note(event, seconds, fun_name="", **_):
-    if event.endswith("backend_compile_duration"):
-      compiled.append(fun_name)
-
   folder = tmp_path_factory.mktemp("run")
-  jax.monitoring.register_event_duration_secs_listener(note)
-  assert main.main(command(folder)) == 0
-  jax.monitoring.unregister_event_duration_listener(note)
+  with runs.noting_programs(compiled):
+    assert main.main(command(folder)) == 0
   return folder
 
 
@@ -91,6 +85,7 @@ def test_run_again_it_does_nothing(sgcap, workdir):
   assert runs.contents(workdir) == before
 
 
+@pytest.mark.usefixtures("lengthy")
 def test_a_run_stopped_in_each_stage_ends_the_same(
   sgcap, finished, tmp_path, monkeypatch, caplog
 ):

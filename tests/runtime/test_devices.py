@@ -34,7 +34,7 @@ def settings_for(stage, start=None):
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
+def start(tmp_path_factory, lengthy):
   folder = tmp_path_factory.mktemp("start")
   # Beams of so young a model are all alike, and would hide a mix-up of the images.
   scored = {"data.test_fraction": 0.2, "decode.method": "sample"}
@@ -68,7 +68,6 @@ def losses(tmp_path_factory, start):
     pytest.param("self_critical", "shard_map", marks=runs.exhaustive),
   ],
 )
-@pytest.mark.usefixtures("lengthy")
 def test_four_devices_give_the_losses_of_one(losses, stage, mode):
   assert len(set(losses(stage))) == 20
   np.testing.assert_allclose(losses(stage, mode, 4), losses(stage), rtol=1e-4)
@@ -77,7 +76,6 @@ def test_four_devices_give_the_losses_of_one(losses, stage, mode):
 @pytest.mark.parametrize(
   "stage", ["cross_entropy", pytest.param("self_critical", marks=runs.exhaustive)]
 )
-@pytest.mark.usefixtures("lengthy")
 def test_a_batch_that_does_not_divide_gives_the_losses_of_one(losses, stage):
   """The three devices get 3, 3 and 2 images."""
   np.testing.assert_allclose(losses(stage, "shard_map", 3), losses(stage), rtol=1e-4)
@@ -114,7 +112,6 @@ def test_a_run_whose_batches_were_rounded_keeps_them(start, tmp_path):
     pytest.param("self_critical", "pmap", marks=runs.exhaustive),
   ],
 )
-@pytest.mark.usefixtures("lengthy")
 def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
   settings = settings_for(stage, start) | {"train.parallel": mode}
   if stage == "cross_entropy":
@@ -128,7 +125,6 @@ def test_two_hosts_give_the_losses_of_one(losses, start, tmp_path, stage, mode):
 @pytest.mark.parametrize(
   "mode", ["shard_map", pytest.param("pmap", marks=runs.exhaustive)]
 )
-@pytest.mark.usefixtures("lengthy")
 def test_two_hosts_give_the_scores_of_one(start, tmp_path, mode):
   """The test split divides neither into batches nor among the devices."""
   shutil.copytree(start, tmp_path / "run", ignore=shutil.ignore_patterns("results"))

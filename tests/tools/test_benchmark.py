@@ -10,6 +10,7 @@ import types
 import jax
 import numpy as np
 import pytest
+import runs
 from benchmarks import (
   commands,
   flops,
@@ -60,6 +61,7 @@ def test_every_kind_of_workload_runs_without_the_large_packages():
 
 
 @pytest.mark.usefixtures("lengthy")
+@runs.exhaustive
 def test_whole_commands_are_timed_and_split_into_phases(tmp_path):
   coco = f"--commands={scenes.write(Path(tmp_path), 40, 0)}"
   timed = benchmark(

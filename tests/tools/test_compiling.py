@@ -137,15 +137,19 @@ def compile_stages_for_h100(*arguments):
 
 
 @pytest.mark.usefixtures("slow")
-def test_the_two_stages_compile_to_few_launches_for_an_h100(tmp_path):
-  steps = compile_stages_for_h100(f"--dump={tmp_path}")
-  for name, most in {"cross_entropy": 1300, "self_critical": 2200}.items():
-    assert steps[name]["fits"] and steps[name]["loops"] == 0
-    assert 500 < steps[name]["launches"] <= most
-    assert "cublas" in (tmp_path / f"{name}.hlo").read_text()
+@pytest.mark.parametrize(
+  ("stage", "most"),
+  [("cross_entropy", 1300), pytest.param("self_critical", 2200, marks=runs.exhaustive)],
+)
+def test_a_stage_compiles_to_few_launches_for_an_h100(tmp_path, stage, most):
+  (step,) = compile_stages_for_h100(f"--only={stage}", f"--dump={tmp_path}").values()
+  assert step["fits"] and step["loops"] == 0
+  assert 500 < step["launches"] <= most
+  assert "cublas" in (tmp_path / f"{stage}.hlo").read_text()
 
 
 @pytest.mark.usefixtures("slow", "downloads")
+@runs.exhaustive
 def test_the_pretrained_captioners_stages_fit_in_16_gb_of_an_h100():
   steps = compile_stages_for_h100("--config=configs/coco.py:full,pretrained")
   assert len(steps) == 2 and all(step["fits"] for step in steps.values())

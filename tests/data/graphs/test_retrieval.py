@@ -129,7 +129,7 @@ def write(root, held_out="A {} disc lies on paper."):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(tmp_path_factory, lengthy):
   top = tmp_path_factory.mktemp("retrieval")
   settings = SETTINGS | {"data.dir": top / "data"}
   assert (
