@@ -134,7 +134,7 @@ def sgcap(capsys):
 
 @pytest.fixture(scope="session")
 def lengthy():
-  """For tests of many runs or processes."""
+  """For tests that train a run of their own, or start many processes."""
   if os.environ.get("SGCAP_TEST_SLOW") not in ("1", "all"):
     pytest.skip("takes minutes: set SGCAP_TEST_SLOW=1")
 
