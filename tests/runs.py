@@ -92,8 +92,10 @@ def noting_programs(names):
       names.append(fun_name)
 
   jax.monitoring.register_event_duration_secs_listener(note)
-  yield
-  jax.monitoring.unregister_event_duration_listener(note)
+  try:
+    yield
+  finally:
+    jax.monitoring.unregister_event_duration_listener(note)
 
 
 @contextlib.contextmanager

@@ -195,8 +195,8 @@ class Trainer:
     Batches of validation's size need no further compiling.
     """
     validate = self._programs_of(stage)[1]
-    weights = self.parallel.replicate((params, stage.task.constants))
-    return lambda batch: validate(weights[0], weights[1], batch)[0]
+    params, constants = self.parallel.replicate((params, stage.task.constants))
+    return lambda batch: validate(params, constants, batch)[0]
 
   @functools.cached_property
   def _programs(self) -> list[tuple[Stage, Mapped, Mapped]]:

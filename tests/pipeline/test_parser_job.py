@@ -44,9 +44,16 @@ def command(workdir, settings=()):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def compiled():
+  """The names of the programs that were compiled, or fetched from the cache."""
+  return []
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, compiled):
   folder = tmp_path_factory.mktemp("parser")
-  assert main.main(command(folder)) == 0
+  with runs.noting_programs(compiled):
+    assert main.main(command(folder)) == 0
   return folder
 
 
@@ -91,10 +98,8 @@ def test_a_fine_tuned_runs_export_lists_no_file_name_of_a_parser(finished):
   assert shared.checksum == parser.checksum
 
 
-def test_scoring_compiles_nothing_that_validation_has(sgcap, finished, tmp_path):
-  with runs.noting_programs(names := []):
-    sgcap(*command(tmp_path))
-  assert names.count("jit(per_device)") == 3  # update, validation and the baseline
+def test_scoring_compiles_nothing_that_validation_has(finished, compiled):
+  assert compiled.count("jit(per_device)") == 3  # update, validation and the baseline
 
 
 def test_a_run_says_when_it_loses_to_counting(sgcap, tmp_path):

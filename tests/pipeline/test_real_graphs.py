@@ -121,3 +121,4 @@ def test_photographs_and_graphs_to_scores(sgcap, real_data, downloads, tmp_path)
   scores = sgcap(*flags)
   assert scores["images"] == summary["test"]["images"]
   assert scores["CIDEr"] > 0.1
+  assert runs.logged(tmp_path, "validation_score", "cross_entropy")

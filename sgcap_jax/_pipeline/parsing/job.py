@@ -73,8 +73,9 @@ def run(
     with journal.timing("prepare"):
       if finished := _open(config, corpus, workdir):
         return finished
-    params, ranks = _train(settings, corpus, workdir, parallel, journal)
-    scorer = _Scorer(settings, corpus, ranks, parallel)
+    parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
+    params, ranks = _train(settings, corpus, parsing, workdir, parallel, journal)
+    scorer = _Scorer(settings, corpus, parsing, ranks, parallel)
     with journal.timing("evaluate"):
       for split in ("val", "test"):
         scores = scorer.score(split, workdir, [], may_be_read_only=False)
@@ -119,12 +120,12 @@ def _open(config: ConfigDict, corpus: Corpus, workdir: Workdir) -> TrainedParser
 def _train(
   settings: ParserSettings,
   corpus: Corpus,
+  parsing: Parsing,
   workdir: Workdir,
   parallel: Parallel,
   journal: Journal,
 ) -> tuple[dict[str, Params], Predict]:
   """Trains both stages. Returns the parameters to store, and their `ranks_of_batch`."""
-  parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
   with journal.timing("features"):
     train, val = corpus.inputs("train"), corpus.inputs("val")
   graphs = corpus.graph_batches("train").graphs
@@ -256,7 +257,7 @@ def evaluate(model: TrainedModel, split: str) -> Scores:
   parallel = Parallel(settings.train.parallel)
   parsing = networks.make_parsing(settings, *map(len, corpus.vocabulary))
   ranks = _compiled_ranks(parsing, parser.params["relations"], frozen, parallel)
-  scorer = _Scorer(settings, corpus, ranks, parallel)
+  scorer = _Scorer(settings, corpus, parsing, ranks, parallel)
   return scorer.score(split, workdir, changes, may_be_read_only=True)
 
 
@@ -273,19 +274,16 @@ class _Scorer:
 
   settings: ParserSettings
   corpus: Corpus
+  parsing: Parsing
   ranks: Predict
   parallel: Parallel
-
-  @functools.cached_property
-  def _parsing(self) -> Parsing:
-    return networks.make_parsing(self.settings, *map(len, self.corpus.vocabulary))
 
   def score(
     self, split: str, workdir: Workdir, changes: list[str], may_be_read_only: bool
   ) -> Scores:
     """Returns a split's scores, and writes them into the workdir's `results/`."""
     corpus, summary = self.corpus, self.corpus.summary()
-    scores, rows = self._recalls(self._parsing, self.ranks, corpus.inputs(split))
+    scores, rows = self._recalls(self.parsing, self.ranks, corpus.inputs(split))
     if split == "val":
       scores["frequency_baseline"] = self._baseline(scores[_COMPARED])
     scores |= {"split": split, **summary[split], "left_out": summary["left_out"]}
@@ -306,7 +304,7 @@ class _Scorer:
 
     It warns if the baseline beats `recall`, which is the parser's score.
     """
-    parsing = self._parsing
+    parsing = self.parsing
     classes, predicates = parsing.model.num_classes, parsing.model.num_predicates
     if classes**2 * predicates > _MOST_COUNTS:
       return None
