@@ -28,7 +28,7 @@ def get_config() -> ConfigDict:
   config.train.cross_entropy.update(
     epochs=None, validate_every=None, learning_rate=None
   )
-  config.train.self_critical.update(epochs=2, learning_rate=1e-4)
+  config.train.self_critical.update(epochs=None, learning_rate=1e-4)
   config.train.self_critical.task.update(temperature=0.5, dropout=False)
   config.evaluate.update(batch_size=32, show=3)
   return config

@@ -162,3 +162,11 @@ def test_captions_without_nouns_are_refused():
   examples = fit_grounder.TrainingImages([{}], np.zeros(1), np.zeros((1, 4)), None)
   with pytest.raises(UserError, match="name no object"):
     fit_grounder.fit(examples, embed, 0.5, {})
+
+
+@pytest.mark.parametrize(
+  ("examples", "expected"),
+  [(68, (8, 200, 3e-3)), (600, (18, 200, 4.5e-3)), (3200, (32, 600, 6e-3))],
+)
+def test_few_examples_make_smaller_batches_and_not_more_epochs(examples, expected):
+  assert fit_grounder._RELATIONS.fitted(examples) == pytest.approx(expected)

@@ -75,3 +75,22 @@ def test_batches_are_the_same_on_any_devices():
   for devices in (1, 4, 16):
     fitted = resolve.for_devices(config, devices, "tpu")
     assert (fitted.train.batch_size, fitted.parser.train.batch_size) == (13, 2)
+
+
+@pytest.mark.parametrize(
+  ("photos", "settings", "epochs"),
+  [
+    (12, {}, 0),
+    (280, {}, 2),
+    (12, {"graphs.source": "none"}, 2),
+    (12, {"model.copies": False}, 2),
+    (12, {"train.cross_entropy.epochs": 0}, 2),
+    (12, {"train.self_critical.epochs": 3}, 3),
+  ],
+)
+def test_a_model_that_copies_has_no_self_critical_stage_on_few_images(
+  tmp_path, photos, settings, epochs
+):
+  own_photos.write(tmp_path, count=photos)
+  config = experiment.load_config("custom.py", {"data.root": tmp_path} | settings)
+  assert resolve.fitted(config).train.self_critical.epochs == epochs

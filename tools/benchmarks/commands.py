@@ -169,6 +169,8 @@ class Checkout:
   @property
   def _custom(self) -> list[str]:
     settings = {"data.root": self.data.few, "graphs.source": self.graphs}
+    if self.graphs == "captions":  # Both sides then run the same stages.
+      settings["train.self_critical.epochs"] = 2
     tiny = _TINY if self.data.is_tiny else {}
     return ["--config=custom.py", *config_flags.of(settings | tiny)]
 

@@ -30,7 +30,7 @@ from sgcap_jax.training._step import Objective
 from sgcap_jax.vision import OwlBoxes
 
 _log = logging.getLogger(__name__)
-VERSION = 1  # Increase it when the same inputs give another grounder.
+VERSION = 2  # Increase it when the same inputs give another grounder.
 _CALIBRATION = (2.8, 0.3, 0.2, 0.16, 0.7)  # docs/graphs.md says how these were fitted.
 # A pair that no caption relates may still be related, so its "none" counts this little.
 _UNSTATED_WEIGHT = 0.2
@@ -40,6 +40,7 @@ _PAIRS = 32  # So many of an image's pairs are sampled for a step.
 
 class _Recipe(NamedTuple):
   batch_size: int
+  smallest_batch: int
   epochs: int
   fewest_steps: int
   learning_rate: float
@@ -47,10 +48,22 @@ class _Recipe(NamedTuple):
   # the nearer a network stays to the detector's own opinion.
   prior: float
 
+  def fitted(self, examples: float) -> tuple[int, int, float]:
+    """Returns the batch size, the steps and the learning rate for so many examples.
 
-_MENTIONS = _Recipe(64, 12, 100, 4e-3, 2500)
-_ATTRIBUTES = _Recipe(128, 10, 100, 3e-3, 5000)
-_RELATIONS = _Recipe(32, 6, 200, 6e-3, 300)
+    Few examples make the fewest steps in smaller batches, since more epochs would
+    overfit them. The rate falls with the root of the batch size.
+    """
+    draws = self.epochs * examples
+    size = math.ceil(draws / self.fewest_steps)
+    size = min(max(size, self.smallest_batch), self.batch_size)
+    steps = max(self.fewest_steps, math.ceil(draws / size))
+    return size, steps, self.learning_rate * math.sqrt(size / self.batch_size)
+
+
+_MENTIONS = _Recipe(64, 64, 12, 100, 4e-3, 2500)
+_ATTRIBUTES = _Recipe(128, 128, 10, 100, 3e-3, 5000)
+_RELATIONS = _Recipe(32, 8, 6, 200, 6e-3, 300)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -273,9 +286,8 @@ def _fit_folds(
 
   `folds` has the fold of each example, and `load` reads the examples at some positions.
   """
-  size, seen = recipe.batch_size, len(folds) * (FOLDS - 1) / FOLDS
-  steps = max(recipe.fewest_steps, math.ceil(recipe.epochs * seen / size))
-  rate = optax.warmup_cosine_decay_schedule(0, recipe.learning_rate, steps // 20, steps)
+  size, steps, peak_rate = recipe.fitted(len(folds) * (FOLDS - 1) / FOLDS)
+  rate = optax.warmup_cosine_decay_schedule(0, peak_rate, steps // 20, steps)
   optimizer = training.make_optimizer(
     rate, weight_decay=recipe.prior / (len(folds) + _FEW)
   )

@@ -44,6 +44,10 @@ _FEW_CAPTIONS = 200  # With fewer captions than this, every word is kept.
 _UNCUT = 0.99  # the share of the training captions that must fit data.max_length
 _SPARE_WORDS = 4  # Decoded captions may be this many words longer than training ones.
 _EPOCHS = _VALIDATIONS = 15
+_SELF_CRITICAL_EPOCHS = 2
+# On so few images, a new model that copies its captions' words from graphs was measured
+# to gain nothing from self-critical training, which takes as long to compile as ever.
+_FEW_IMAGES, _FROM_CAPTIONS = 200, ("grounded", "captions")
 # Fine-tuning uses a low learning rate on data that resemble the parent run's: those
 # in which at most this share of the tokens are outside the parent's vocabulary.
 _MOST_NEW = 0.1
@@ -255,7 +259,9 @@ def _fit_schedule(config: ConfigDict, images: int, captions: list[list[str]]) ->
   if stage.validate_every is None:
     stage.validate_every = max(1, stage.epochs // _VALIDATIONS)
   if config.train.self_critical.epochs is None:
-    config.train.self_critical.epochs = stage.epochs / 2 or 1
+    copies = config.model.get("copies") and config.graphs.source in _FROM_CAPTIONS
+    is_futile = copies and not parent and stage.epochs and images < _FEW_IMAGES
+    config.train.self_critical.epochs = 0 if is_futile else _SELF_CRITICAL_EPOCHS
 
 
 def for_devices(config: ConfigDict, devices: int, platform: str) -> ConfigDict:
