@@ -18,6 +18,7 @@ def get_config(inputs: str = "all") -> ConfigDict:
   config.graphs.update(max_objects=4, max_relations=4)
   config.parser.model.rounds = 1
   config.parser.regions.cache = True
+  config.parser.inference.max_objects = 6  # A scene has at most four.
   config.parser.train.proposals.epochs = 2
   config.parser.train.relations.epochs = 3
   config.vectors.width = 32

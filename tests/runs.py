@@ -103,5 +103,5 @@ def brief_grounder():
   """A random detector has little to teach. `test_grounder.py` tests what is learned."""
   with pytest.MonkeyPatch.context() as patch:
     for name in ("_MENTIONS", "_ATTRIBUTES", "_RELATIONS"):
-      patch.setattr(fit_grounder, name, fit_grounder._Recipe(4, 1, 3, 1e-3, 0))
+      patch.setattr(fit_grounder, name, fit_grounder._Recipe(4, 4, 1, 3, 1e-3, 0))
     yield
