@@ -136,7 +136,7 @@ def test_no_network_sees_the_images_of_its_fold():
   def init(fold, batch):
     return np.zeros(30, np.float32)
 
-  recipe = fit_grounder._Recipe(4, 2, 1, 0.1, 0)
+  recipe = fit_grounder._Recipe(4, 4, 2, 1, 0.1, 0)
   trained = fit_grounder._fit_folds(
     "", Recorder(), init, lambda rows: np.eye(30)[rows].sum(0), folds, recipe
   )
@@ -166,7 +166,7 @@ def test_captions_without_nouns_are_refused():
 
 @pytest.mark.parametrize(
   ("examples", "expected"),
-  [(68, (8, 200, 3e-3)), (600, (18, 200, 4.5e-3)), (3200, (32, 600, 6e-3))],
+  [(68, (16, 100, 6e-3 / 2**0.5)), (300, (18, 100, 4.5e-3)), (3200, (32, 600, 6e-3))],
 )
 def test_few_examples_make_smaller_batches_and_not_more_epochs(examples, expected):
   assert fit_grounder._RELATIONS.fitted(examples) == pytest.approx(expected)

@@ -135,11 +135,15 @@ def _train(
   for position, stage in enumerate(planned):
     name, earlier = stage.name, names[:position]
     with journal.timing(name):
-      if not workdir.is_started():  # A resumed run finds its programs in XLA's cache.
+      if is_new := not workdir.is_started():
         plan.check_checkpoints_fit()
+      # The weights are drawn first, since two compilations at once slow each other.
+      first = _first_params(assembly, workdir, name, earlier)
+      if is_new:  # A resumed run finds its programs in XLA's cache.
         for coming in planned:
           trainer.compile_ahead(coming, shapes)
-      trainer.run(stage, _first_params(assembly, workdir, name, earlier))
+      trainer.run(stage, first)
+      del first  # Otherwise it would take memory during the next stage.
 
 
 def _keep_untrained(assembly: Assembly, workdir: Workdir) -> None:

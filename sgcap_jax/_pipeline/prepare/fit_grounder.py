@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -63,7 +64,7 @@ class _Recipe(NamedTuple):
 
 _MENTIONS = _Recipe(64, 64, 12, 100, 4e-3, 2500)
 _ATTRIBUTES = _Recipe(128, 128, 10, 100, 3e-3, 5000)
-_RELATIONS = _Recipe(32, 8, 6, 200, 6e-3, 300)
+_RELATIONS = _Recipe(32, 16, 6, 100, 6e-3, 300)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,15 +244,17 @@ class _Labelled:
       balance=0,
     )
 
-    new_params = compiling.brief(parsing.init)
-
-    def init(fold: int, batch: GraphBatch) -> Params:
-      features = jax.tree.map(lambda x: x[0], batch.features)
+    def odds_without(fold: int) -> np.ndarray:
       others = itertools.compress(stated, self.folds != fold)
-      odds = np.pad(
-        weak_labels.predicate_odds(others, self.words), [(0, 0), (1, 0), (1, 0)]
-      )
-      return new_params(jax.random.key(fold), features) | {"odds": odds.ravel()}
+      odds = weak_labels.predicate_odds(others, self.words)
+      return np.pad(odds, [(0, 0), (1, 0), (1, 0)]).ravel()
+
+    odds = np.stack([odds_without(fold) for fold in range(FOLDS)])
+
+    def init(fold: jax.Array, batch: GraphBatch) -> Params:
+      features = jax.tree.map(lambda x: x[0], batch.features)
+      params = parsing.init(jax.random.key(fold), features)
+      return params | {"odds": jnp.asarray(odds)[fold]}
 
     return _fit_folds("relations", task, init, load, self.folds[rows], _RELATIONS)
 
@@ -266,10 +269,8 @@ def _fit_on_arrays(
   def load(index: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(x[index] for x in examples)
 
-  new_params = compiling.brief(task.init)
-
-  def init(fold: int, batch: PyTree) -> Params:
-    return new_params(jax.random.key(fold), batch)
+  def init(fold: jax.Array, batch: PyTree) -> Params:
+    return task.init(jax.random.key(fold), batch)
 
   return _fit_folds(name, task, init, load, folds, recipe)
 
@@ -277,7 +278,7 @@ def _fit_on_arrays(
 def _fit_folds(
   name: str,
   task: Objective,
-  init: Callable[[int, PyTree], Params],
+  init: Callable[[jax.Array, PyTree], Params],
   load: Callable[[np.ndarray], PyTree],
   folds: np.ndarray,
   recipe: _Recipe,
@@ -295,14 +296,14 @@ def _fit_folds(
   constants, rng, trained = jax.device_put(task.constants), np.random.default_rng(0), []
 
   start = compiling.brief(
-    lambda params, fold: training.TrainState.create(params, optimizer, fold)
+    lambda fold, batch: training.TrainState.create(init(fold, batch), optimizer, fold)
   )
   with terminal.progress_bar(name, FOLDS * steps, "step", leave=False) as bar:
     for fold in range(FOLDS):
       rows = np.flatnonzero((folds != fold) | (folds == fold).all())
       passes = [rng.permutation(rows) for _ in range(-(-steps * size // len(rows)))]
       order = np.concatenate(passes)[: steps * size].reshape(steps, size)
-      state = start(init(fold, load(order[0])), fold)
+      state = start(fold, load(order[0]))
       for index in order:
         state, _ = step(state, load(index), None, constants)
         bar.update()
