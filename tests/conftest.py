@@ -51,9 +51,11 @@ def _compile_quickly(quickly):
 # Most tests spend nearly all their time in the compiler.
 if os.environ.get("SGCAP_TEST_OPTIMIZED") != "1":
   _compile_quickly(True)
-  if jax.__version_info__ <= (0, 10, 2):  # Later ones abort on this flag.
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+  if jax.__version_info__ <= (0, 10, 2):  # Later ones abort on the first flag.
+    os.environ["XLA_FLAGS"] = (
+      "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+      + os.environ.get("XLA_FLAGS", "")
+    )
 
 
 class _ByFile(xdist.scheduler.LoadFileScheduling):
