@@ -10,7 +10,6 @@ lie its export, `model`, and a `parser_run`.
 import json
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -37,8 +36,7 @@ second_release = pytest.mark.parametrize(
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
-  with tarfile.open(request.param) as archive:
-    archive.extractall(tmp_path, filter="data")
+  shutil.unpack_archive(request.param, tmp_path)  # Python 3.11.2 takes no `filter`.
   monkeypatch.chdir(tmp_path)
   monkeypatch.delattr(Store, "write")  # Nothing may need preparing again.
   return tmp_path
