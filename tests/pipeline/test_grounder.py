@@ -166,7 +166,7 @@ def test_captions_without_nouns_are_refused():
 
 @pytest.mark.parametrize(
   ("examples", "expected"),
-  [(68, (16, 100, 6e-3 / 2**0.5)), (300, (18, 100, 4.5e-3)), (3200, (32, 600, 6e-3))],
+  [(68, (16, 100)), (300, (18, 100)), (3200, (32, 600))],
 )
 def test_few_examples_make_smaller_batches_and_not_more_epochs(examples, expected):
-  assert fit_grounder._RELATIONS.fitted(examples) == pytest.approx(expected)
+  assert fit_grounder._RELATIONS.fitted(examples) == expected

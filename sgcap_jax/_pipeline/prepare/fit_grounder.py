@@ -49,17 +49,16 @@ class _Recipe(NamedTuple):
   # the nearer a network stays to the detector's own opinion.
   prior: float
 
-  def fitted(self, examples: float) -> tuple[int, int, float]:
-    """Returns the batch size, the steps and the learning rate for so many examples.
+  def fitted(self, examples: float) -> tuple[int, int]:
+    """Returns the batch size and the number of steps for so many examples.
 
     Few examples make the fewest steps in smaller batches, since more epochs would
-    overfit them. The rate falls with the root of the batch size.
+    overfit them.
     """
     draws = self.epochs * examples
     size = math.ceil(draws / self.fewest_steps)
     size = min(max(size, self.smallest_batch), self.batch_size)
-    steps = max(self.fewest_steps, math.ceil(draws / size))
-    return size, steps, self.learning_rate * math.sqrt(size / self.batch_size)
+    return size, max(self.fewest_steps, math.ceil(draws / size))
 
 
 _MENTIONS = _Recipe(64, 64, 12, 100, 4e-3, 2500)
@@ -287,8 +286,8 @@ def _fit_folds(
 
   `folds` has the fold of each example, and `load` reads the examples at some positions.
   """
-  size, steps, peak_rate = recipe.fitted(len(folds) * (FOLDS - 1) / FOLDS)
-  rate = optax.warmup_cosine_decay_schedule(0, peak_rate, steps // 20, steps)
+  size, steps = recipe.fitted(len(folds) * (FOLDS - 1) / FOLDS)
+  rate = optax.warmup_cosine_decay_schedule(0, recipe.learning_rate, steps // 20, steps)
   optimizer = training.make_optimizer(
     rate, weight_decay=recipe.prior / (len(folds) + _FEW)
   )
