@@ -45,8 +45,8 @@ _UNCUT = 0.99  # the share of the training captions that must fit data.max_lengt
 _SPARE_WORDS = 4  # Decoded captions may be this many words longer than training ones.
 _EPOCHS = _VALIDATIONS = 15
 _SELF_CRITICAL_EPOCHS = 2
-# On so few images, a new model that copies its captions' words from graphs was measured
-# to gain nothing from self-critical training, which takes as long to compile as ever.
+# With fewer images than this, a new model that copies from such graphs skips the
+# self-critical stage. On 160 it gained nothing, and compiling it is slow at any size.
 _FEW_IMAGES, _FROM_CAPTIONS = 200, ("grounded", "captions")
 # Fine-tuning uses a low learning rate on data that resemble the parent run's: those
 # in which at most this share of the tokens are outside the parent's vocabulary.
