@@ -12,7 +12,13 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text.focus import NAME_SHAPE
 from sgcap_jax.models._attention import Items
 from sgcap_jax.models._layers import drop_items
-from sgcap_jax.models._steering import Focused, add_to_forms, is_form
+from sgcap_jax.models._steering import (
+  Focused,
+  add_to_forms,
+  is_form,
+  is_said_after,
+  steered_step,
+)
 from sgcap_jax.structs import SceneGraph
 
 # These are a, b and r before training, in nats.
@@ -59,20 +65,34 @@ class Copying(nn.Module):
     return Naming(state, names, log_scores, jnp.zeros(names.shape[:2], bool))
 
   def readout(self, plain: Callable[[PyTree], Array], output: PyTree) -> Array:
-    """Computes [V] logits by a model's `plain` readout, and adds the names' bonuses."""
+    """Computes [..., V] logits by a model's `plain` readout, and adds the bonuses."""
     if not isinstance(output, Naming):
       return plain(output)
     h = output.inner.inner if isinstance(output.inner, Focused) else output.inner
-    a, b, r = self.gates(h).reshape(3, -1) + _FIRST_GATES
+    gates = self.gates(h).reshape(*h.shape[:-1], 3, -1) + _FIRST_GATES
+    a, b, r = jnp.split(gates, 3, axis=-2)  # Each is [..., 1, L].
     bonus = jnp.where(output.is_said, r, a + b * output.log_scores[:, None])
-    forms = output.names.reshape(bonus.size, -1)
-    return add_to_forms(plain(output.inner), forms, bonus.ravel())
+    forms = output.names.reshape(-1, output.names.shape[-1])
+    return add_to_forms(plain(output.inner), forms, bonus.reshape(*h.shape[:-1], -1))
 
 
-def naming_step(
-  plain: Callable[[PyTree], tuple[PyTree, PyTree]], state: Naming, word: Array
-) -> tuple[Naming, Naming]:
-  """Runs a model's `plain` step on its own state, and ticks off the word."""
-  inner, output = plain(state.inner)
+def guided_step(
+  plain: Callable[[PyTree, Array], tuple[PyTree, Array]],
+  state: PyTree,
+  embedded: Array,
+  word: Array,
+) -> tuple[PyTree, PyTree]:
+  """Runs a model's `plain` step, and ticks off the word in any names and any focus."""
+  if not isinstance(state, Naming):
+    return steered_step(plain, state, embedded, word)
+  inner, output = steered_step(plain, state.inner, embedded, word)
   state = state._replace(is_said=state.is_said | is_form(state.names, word)[..., 0])
   return state._replace(inner=inner), state._replace(inner=output)
+
+
+def naming_forward(
+  plain: Callable[[PyTree], PyTree], state: Naming, words: Array
+) -> Naming:
+  """Runs a model's `plain` pass over [T] words, and ticks each off once read."""
+  is_said = is_said_after(state.names, words)[..., 0]
+  return state._replace(inner=plain(state.inner), is_said=is_said)

@@ -16,7 +16,7 @@ from sgcap_jax.models._captioner import (
   State,
   has_current_method,
 )
-from sgcap_jax.models._copying import Copying, Naming, naming_step
+from sgcap_jax.models._copying import Copying, Naming, guided_step
 from sgcap_jax.models._graph_encoders import TripleEncoder
 from sgcap_jax.models._layers import (
   Dropout,
@@ -26,7 +26,7 @@ from sgcap_jax.models._layers import (
   unit_embedding,
   zipf_bias,
 )
-from sgcap_jax.models._steering import Steering, steered_step
+from sgcap_jax.models._steering import Steering
 from sgcap_jax.structs import Regions, SceneGraph
 
 _NEEDS_REGIONS = "model.variant={} needs a regions.source."
@@ -287,11 +287,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     plain = functools.partial(super().step, memory)
     if not (self.can_steer or self._can_copy):
       return plain(state, embedded)
-    gates, word = embedded
-    steered = functools.partial(steered_step, plain, embedded=gates, word=word)
-    if isinstance(state, Naming):
-      return naming_step(steered, state, word)
-    return steered(state)
+    return guided_step(plain, state, *embedded)
 
   def readout(self, output: Output) -> Array:
     steered = functools.partial(self.steering.readout, super().readout)

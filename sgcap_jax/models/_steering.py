@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -99,9 +100,15 @@ def steered_step(
 
 def unsaid_after(unsaid: Array, words: Array) -> Array:
   """Returns the [T, J, F] words of a focus that are unsaid after each of [T] words."""
-  is_read = is_form(unsaid, words[:, None, None])
-  is_earlier = jnp.tri(len(words), dtype=bool)[..., None, None]
-  return jnp.where((is_earlier & is_read).any(axis=1), 0, unsaid)
+  return jnp.where(is_said_after(unsaid, words), 0, unsaid)
+
+
+def is_said_after(forms: Array, words: Array) -> Array:
+  """Tells, as [T, ..., 1], if one of [..., F] forms has been read after each word."""
+  is_read = jax.vmap(is_form, (None, 0))(forms, words)
+  is_earlier = jnp.tri(len(words), dtype=bool)
+  is_earlier = is_earlier.reshape(*is_earlier.shape, *[1] * forms.ndim)
+  return (is_earlier & is_read).any(axis=1)
 
 
 def is_form(unsaid: Array, word: Array) -> Array:

@@ -15,9 +15,16 @@ from sgcap_jax.models._attention import (
   KeyValues,
   MultiHeadAttention,
 )
-from sgcap_jax.models._captioner import Captioner, Embedded, Output, State
+from sgcap_jax.models._captioner import (
+  Captioner,
+  Embedded,
+  Output,
+  State,
+  has_current_method,
+)
+from sgcap_jax.models._copying import Copying, Naming, guided_step, naming_forward
 from sgcap_jax.models._layers import Dropout, drop_items, zipf_bias
-from sgcap_jax.models._steering import Focused, Steering, steered_step, unsaid_after
+from sgcap_jax.models._steering import Focused, Steering, unsaid_after
 from sgcap_jax.structs import Regions, SceneGraph
 
 _FIRST_CACHE = 64  # words that a cache holds before `reserve` sets its length
@@ -63,6 +70,8 @@ class TransformerCaptioner(Captioner):
     region_layers: Transformer encoder layers over the regions. A ViT's need none.
     encoder: maps a graph to nodes; usually `GatedGCN`.
     steerable: whether it has the weights to take a focus. `train.focus` sets it.
+    copies: it raises the logits of the graph's `names` until it has said them. A
+      subclass that overrides one of `Captioner`'s methods does not copy.
 
   Example:
     model = models.TransformerCaptioner(100, hidden=16, layers=1, heads=2)
@@ -81,6 +90,7 @@ class TransformerCaptioner(Captioner):
   region_layers: int = 0
   encoder: nn.Module | None = None
   steerable: bool = False
+  copies: bool = False
 
   def setup(self) -> None:
     if self.layers < 1:
@@ -102,10 +112,16 @@ class TransformerCaptioner(Captioner):
     self.region_norm, self.node_norm, self.norm = (nn.LayerNorm() for _ in range(3))
     self.drop = Dropout(self.dropout)
     self.steering = Steering(self.hidden, self.hidden)
+    self.copying = Copying()
+
+  @property
+  def _can_copy(self) -> bool:
+    methods = {"encode", "reserve", "embed", "step", "readout", "forward", "steer"}
+    return self.copies and has_current_method(self, "_can_copy", methods)
 
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
-  ) -> tuple[TransformerMemory, TransformerState]:
+  ) -> tuple[TransformerMemory, State]:
     views, whole = {}, jnp.zeros(self.hidden)
     if regions is not None:
       whole = self.project_whole(self.drop(self.standardize(regions.whole)))
@@ -119,7 +135,10 @@ class TransformerCaptioner(Captioner):
     sets = [views[name] for name in sorted(views)]
     keyed = [block.attend_image.prepare(*sets) for block in self.blocks]
     masks = {name: x.mask for name, x in views.items()}
-    return TransformerMemory(whole, keyed, masks), self._empty_state(_FIRST_CACHE)
+    state: State = self._empty_state(_FIRST_CACHE)
+    if graph is not None and self._can_copy:
+      state = self.copying.start(state, graph)
+    return TransformerMemory(whole, keyed, masks), state
 
   def _regions(self, regions: Regions, whole: Array) -> Items:
     """Returns the [R + 1, H] tokens of the regions and, last, of the whole image."""
@@ -132,27 +151,30 @@ class TransformerCaptioner(Captioner):
       v = block(v)
     return Items(self.region_norm(v.values), v.mask)
 
-  def reserve(self, state: TransformerState, length: int) -> TransformerState:
-    return self._empty_state(length)
+  def reserve(self, state: State, length: int) -> State:
+    empty = self._empty_state(length)
+    return state._replace(inner=empty) if isinstance(state, Naming) else empty
 
   def _empty_state(self, length: int) -> TransformerState:
     caches = [block.attend_words.empty_cache(length) for block in self.blocks]
     return TransformerState(jnp.int32(0), caches)
 
-  def steer(self, state: TransformerState, focus: Array) -> State:
+  def steer(self, state: State, focus: Array) -> State:
+    if isinstance(state, Naming):
+      return state._replace(inner=self.steer(state.inner, focus))
     return self.steering.start(state, focus, self.embedding(focus) * self.hidden**0.5)
 
   def embed(self, word: Array) -> Embedded:
     x = self.drop(self.embedding(word) * self.hidden**0.5)
-    return (x, word) if self.can_steer else x
+    return (x, word) if self.can_steer or self._can_copy else x
 
   def step(
     self, memory: TransformerMemory, state: State, embedded: Embedded
   ) -> tuple[State, Output]:
     plain = functools.partial(self._step, memory)
-    if self.can_steer:
-      return steered_step(plain, state, *embedded)
-    return plain(state, embedded)
+    if not (self.can_steer or self._can_copy):
+      return plain(state, embedded)
+    return guided_step(plain, state, *embedded)
 
   def _step(
     self, memory: TransformerMemory, state: TransformerState, embedded: Array
@@ -171,20 +193,27 @@ class TransformerCaptioner(Captioner):
     return TransformerState(state.t + 1, caches), x
 
   def readout(self, output: Output) -> Array:
-    return self.steering.readout(self._logits, output)
+    steered = functools.partial(self.steering.readout, self._logits)
+    return self.copying.readout(steered, output)
 
   def _logits(self, x: Array) -> Array:
     return self.norm(x) @ self.embedding.embedding.T + self.bias
 
   def forward(self, memory: TransformerMemory, state: State, words: Array) -> Array:
-    x = self.embed(words)[0] if self.can_steer else self.embed(words)
+    plain = functools.partial(self._forward, memory, words=words)
+    if isinstance(state, Naming):
+      return self.readout(naming_forward(plain, state, words))
+    return self.readout(plain(state))
+
+  def _forward(self, memory: TransformerMemory, state: State, words: Array) -> Output:
+    """Reads [T] words at once. The output is the last layer's x, [T, H]."""
+    x = self.embed(words)[0] if self.can_steer or self._can_copy else self.embed(words)
     x = x + _sinusoids(jnp.arange(words.shape[0]), self.hidden) + memory.whole
     if is_focused := isinstance(state, Focused):
       x += state.term
     for block, views in zip(self.blocks, memory.views, strict=True):
       x = block(views, x)
-    output = Focused(x, unsaid_after(state.unsaid, words)) if is_focused else x
-    return self.readout(output)
+    return Focused(x, unsaid_after(state.unsaid, words)) if is_focused else x
 
 
 class _Block(nn.Module):

@@ -1,6 +1,7 @@
 """Copying the names of a graph's objects: their words, and the logits that they get."""
 
 import dataclasses
+import functools
 
 import equations
 import jax
@@ -68,6 +69,44 @@ def test_a_focus_and_the_names_each_add_their_own_bonus():
   )
   assert abs(without).max() > 1
   samples.assert_close(with_focus, without)
+
+
+def test_the_transformer_adds_the_same_bonuses_in_one_pass_and_word_by_word():
+  inputs = named_inputs()
+  plain = models.TransformerCaptioner(
+    samples.WORDS, 8, layers=1, heads=2, encoder=PLAIN.encoder, steerable=True
+  )
+  model = plain.clone(copies=True)
+  params = samples.params(model, *inputs)
+  focus = np.zeros((3, 2, 3, 3, 4), np.int32)
+  focus[:, :, 0, -1, 0] = 5
+
+  def by_steps(model, regions, graph, focus, words):
+    memory, state = model.encode(regions, graph)
+    state, logits = model.steer(model.reserve(state, len(words)), focus), []
+    for word in words:
+      state, output = model.step(memory, state, model.embed(word))
+      logits.append(model.readout(output))
+    return logits
+
+  first = jax.tree.map(lambda x: x[0], inputs)
+  words = np.array([decoding.BOS, *CAPTIONS[0, 0, :4]])
+  stepped = jax.jit(functools.partial(model.apply, method=by_steps))(
+    {"params": params}, *first, focus[0, 0], words
+  )
+  in_one_pass = logits_of(model, params, inputs, focus)[0, 0, :5]
+  samples.assert_close(np.stack(stepped), in_one_pass)
+
+  # With constant gates, the bonuses are those of the LSTM, which has its own test.
+  lstm = samples.params(COPYING, *inputs)
+  for x in (params, lstm):
+    x["copying"]["gates"]["kernel"][:] = 0
+  params["copying"]["gates"]["bias"] = lstm["copying"]["gates"]["bias"]
+  bonuses = logits_of(model, params, inputs) - logits_of(plain, params, inputs)
+  expected = logits_of(COPYING, lstm, inputs) - logits_of(PLAIN, lstm, inputs)
+  is_word = CAPTIONS != 0
+  assert abs(expected[is_word]).max() > 1
+  samples.assert_close(bonuses[is_word], expected[is_word])
 
 
 def test_skipping_padding_keeps_the_gradients():
