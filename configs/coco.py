@@ -25,7 +25,7 @@ def get_config(preset: str = "full") -> ConfigDict:
   config.train.focus = config.train.graph_only = None
   config.detector.image_size = config.detector.threshold = None
   config.regions.dtype = None  # It is chosen to suit the hardware.
-  config.model.update(whole=True, token_dropout=0.0, dropout=0.3)
+  config.model.update(whole=True, token_dropout=0.0, dropout=0.3, copies=False)
   config.model.encoder.scored = True
   # The rate is `small`'s over the ratio of the widths. docs/models.md says why.
   config.train.cross_entropy.update(learning_rate=7.5e-4, warmup_steps=100)
@@ -66,6 +66,7 @@ def _use_the_transformer(config: ConfigDict, size: str) -> None:
     mlp_ratio=4,
     dropout=0.2,
     token_dropout=0.2,
+    copies=config.model.copies,
     region_layers=0,
     encoder=config.model.encoder.to_dict() | dict(hidden=hidden),
   )

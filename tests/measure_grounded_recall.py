@@ -5,8 +5,9 @@
 WORKDIR is a captioner with grounded graphs, and GRAPHS a folder of annotated
 photographs. The detector is queried for the annotations' labels, at its own size. Its
 boxes are related by the run's parser, and by counts of the triples in the run's
-training captions. Neither sees an annotated relation. This script uses private names,
-so it is not among the tools.
+training captions. Neither sees an annotated relation. Both say "have" for the captions'
+"with", as Visual Genome does, and the parser reads a label that it lacks as the nearest
+noun that it has. This script uses private names, so it is not among the tools.
 """
 
 import collections
@@ -29,6 +30,7 @@ from sgcap_jax.metrics import _recall
 from sgcap_jax.structs import Parse
 from sgcap_jax.tasks import _grounding
 from sgcap_jax.tasks._parsing import Objects, all_pairs
+from sgcap_jax.tasks._predicates import Predicates
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 from parser_folds import summary
@@ -62,10 +64,15 @@ def main(workdir, root, settings=()):
   predicates = [retrieval.in_base_form(x) for x in predicates]
   queries = vision.owl_queries([f"a photo of a {name}" for name in classes])
   nouns = weak_labels.positions(grounder.nouns)
-  noun_ids = np.array([nouns.get(english.as_label(x), -1) + 1 for x in classes])
-  as_annotated = np.equal.outer(grounder.predicates, predicates).astype(np.float32)
+  nearest = (queries @ grounder.tables.queries.T).argmax(axis=1)
+  noun_ids = 1 + np.array(
+    [nouns.get(english.as_label(x), y) for x, y in zip(classes, nearest, strict=True)]
+  )
+  translated = ["have" if x == "with" else x for x in grounder.predicates]
+  as_annotated = np.equal.outer(translated, predicates).astype(np.float32)
+  rules = Predicates(grounder.predicates)
   captions = [example.captions for example in run.dataset("train").examples]
-  rates = counted_rates(captions, classes, predicates)
+  rates = counted_rates(captions, classes, grounder.predicates) @ as_annotated
   parsing = _grounding.relation_parsing(len(nouns), len(grounder.predicates))
 
   @jax.jit
@@ -81,10 +88,14 @@ def main(workdir, root, settings=()):
     found = _grounding.Found(
       objects._replace(labels=noun_ids[labels]), embeddings, None
     )
-    *_, parsed = _grounding.relate(
+    parsed = _grounding.relate(
       parsing, grounder.params["relations"], found, fold_shares(None)
     )
     pairs, _ = all_pairs(mask)
+    related = 1 - parsed[:, :1]
+    chances = rules.chances(parsed[:, 1:] / related, *objects.boxes[pairs.T])
+    chosen, chances = rules.choose(chances * as_annotated.any(axis=1))
+    parsed = jax.numpy.asarray(as_annotated)[chosen] * chances[:, None] * related
     touch = _boxes.intersection(*objects.boxes[pairs.T]) > 0
     counted = rates[*labels[pairs.T]] * (touch + 1e-3)[:, None]
 
@@ -94,7 +105,7 @@ def main(workdir, root, settings=()):
       is_hit = _recall.ranks(truth, parsing.rank(objects, parse, 50).graph) < 50
       return is_hit.sum() / truth.relation_mask.sum()
 
-    return {"parser": recall(parsed[:, 1:] @ as_annotated), "counting": recall(counted)}
+    return {"parser": recall(parsed), "counting": recall(counted)}
 
   by_kind = collections.defaultdict(dict)
   for split in SPLITS:

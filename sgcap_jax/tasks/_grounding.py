@@ -19,6 +19,7 @@ from sgcap_jax._pytrees import Params, PyTree
 from sgcap_jax.models._naming import Attributes, Mentions, RelatedByLabels, box_evidence
 from sgcap_jax.structs import Detected, Totals
 from sgcap_jax.tasks._parsing import Objects, Parsing, all_pairs
+from sgcap_jax.tasks._predicates import Predicates
 from sgcap_jax.vision import OwlBoxes
 
 MOST_OBJECTS = 12
@@ -28,6 +29,7 @@ _MENTION_WEIGHT, _LEAST_EVIDENCE = 0.6, -4.6
 # A box repeats a better one above the first IoU. If one name fits both, it does so
 # above the second, or if the third share of either box lies in the other.
 _SAME_BOX, _SAME_OBJECT, _NESTED = 0.7, 0.35, 0.6
+_TRIPLE_CALIBRATION = 2.9, 1.33, 4.0  # docs/graphs.md says how these were fitted.
 
 
 class Tables(NamedTuple):
@@ -57,6 +59,14 @@ class Found(NamedTuple):
   objects: Objects
   embeddings: Array  # [N, D] standardised
   logits: Array  # [N, Q] the detector's, for every noun
+
+
+class Triples(NamedTuple):
+  """The likeliest triple of each of the E ordered pairs of one image's objects."""
+
+  pairs: Array  # [E, 2]
+  predicates: Array  # [E] counted from 0
+  scores: Array  # [E]; 0 for padding
 
 
 def noun_evidence(queries: Array, boxes: OwlBoxes) -> tuple[Array, Array]:
@@ -153,17 +163,35 @@ def relation_parsing(nouns: int, predicates: int) -> Parsing:
   return Parsing(model, max_objects=MOST_OBJECTS)
 
 
-def relate(
-  parsing: Parsing, params: Params, found: Found, shares: Array
-) -> tuple[Array, Array, Array]:
-  """Returns the [E, 2] ordered pairs, their mask, and their [E, P] probabilities."""
+def relate(parsing: Parsing, params: Params, found: Found, shares: Array) -> Array:
+  """Returns each pair's [E, 1 + P] probabilities of "none" and of each predicate."""
   objects = found.objects
   features = as_detected(objects.boxes, found.embeddings, objects.mask)
 
   def probabilities(params: Params) -> Array:
     return jax.nn.softmax(parsing.parse(params, features, objects).predicate_logits)
 
-  return *all_pairs(objects.mask), _mean_over_folds(probabilities, params, shares)
+  return _mean_over_folds(probabilities, params, shares)
+
+
+def likeliest_triples(
+  predicates: Predicates, objects: Objects, probabilities: Array
+) -> Triples:
+  """Gives each pair of `relate` a predicate, and estimates the chance that it is true.
+
+  The estimate is logistic in the logarithms of the predicate's probability, with all
+  that imply it, and of the product of the two objects' scores.
+  """
+  pairs, mask = all_pairs(objects.mask)
+  related = jnp.maximum(1 - probabilities[:, 0], 1e-6)
+  if_related = probabilities[:, 1:] / related[:, None]
+  chosen, chances = predicates.choose(
+    predicates.chances(if_related, *objects.boxes[pairs.T])
+  )
+  bias, predicate_weight, ends_weight = _TRIPLE_CALIBRATION
+  logits = bias + predicate_weight * jnp.log(related * chances)
+  logits += ends_weight * jnp.log(objects.scores[pairs].prod(axis=1))
+  return Triples(pairs, chosen, jnp.where(mask, jax.nn.sigmoid(logits), 0))
 
 
 def _attribute_inputs(

@@ -109,6 +109,27 @@ def test_boxes_get_the_captions_names_colours_and_relations(grounder):
   assert grounder.synonyms["animal"][0] in ("cat", "dog")
 
 
+def test_a_pet_beside_the_sofa_is_not_on_it(grounder):
+  beside = [0.72, 0.4, 0.92, 0.7]
+  graph = graph_of(grounder, (beside, pet("dog", "white")), (SOFA, {"sofa": 0.6}))
+  assert sorted(graph.labels) == ["dog", "sofa"] and graph.triples() == []
+
+
+@pytest.mark.parametrize(("predicate", "subjects"), [("ride", [2]), ("on", [2, 1])])
+def test_a_horse_has_one_rider(predicate, subjects):
+  sources = types.SimpleNamespace(
+    graphs=None, detector=types.SimpleNamespace(threshold=0)
+  )
+  source = GroundedGraphs(
+    sources, None, None, types.SimpleNamespace(predicates=[predicate])
+  )
+  objects = types.SimpleNamespace(
+    boxes=np.array([SOFA, ON_SOFA, ON_SOFA]), labels=[1, 2, 2]
+  )
+  triples = np.array([[1, 0], [2, 0]]), np.zeros(2, int), np.array([0.7, 0.8])
+  assert [x[0] for x in source._relations(objects, triples)] == subjects
+
+
 def test_an_image_without_objects_has_an_empty_graph(grounder):
   assert graph_of(grounder).labels == []
 

@@ -31,7 +31,7 @@ from sgcap_jax.training._step import Objective
 from sgcap_jax.vision import OwlBoxes
 
 _log = logging.getLogger(__name__)
-VERSION = 2  # Increase it when the same inputs give another grounder.
+VERSION = 3  # Increase it when the same inputs give another grounder, or other graphs.
 _CALIBRATION = (2.8, 0.3, 0.2, 0.16, 0.7)  # docs/graphs.md says how these were fitted.
 # A pair that no caption relates may still be related, so its "none" counts this little.
 _UNSTATED_WEIGHT = 0.2

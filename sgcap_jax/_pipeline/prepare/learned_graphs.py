@@ -81,7 +81,7 @@ def fill_grounded(
 
   source = GroundedGraphs(sources, untrained.boxes, untrained.backbone, grounder)
   inputs = {
-    "features": features,
+    "features": digests.of_value([features, fit_grounder.VERSION]),
     "the images' folds": digests.of_value(folds),
   }
   fingerprint = Fingerprint(source.settings, inputs)

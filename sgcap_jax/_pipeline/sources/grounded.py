@@ -18,11 +18,12 @@ from sgcap_jax._pytrees import PyTree
 from sgcap_jax._text import english
 from sgcap_jax.data._records import Graph, Record
 from sgcap_jax.tasks import _grounding
-from sgcap_jax.tasks._grounding import Seen
+from sgcap_jax.tasks._grounding import Seen, Triples
 from sgcap_jax.tasks._parsing import Objects
+from sgcap_jax.tasks._predicates import EXCLUSIVE, Predicates
 from sgcap_jax.vision import PerImage
 
-_LEAST_ATTRIBUTE, _LEAST_RELATION = 0.15, 0.58
+_LEAST_ATTRIBUTE, _LEAST_RELATION = 0.15, 0.59
 _LEAST_COLOUR, _COLOUR_SHARE = 0.05, 0.55
 _INPUT_KEYS = (
   *("detector.weights", "detector.image_size"),
@@ -35,7 +36,7 @@ class _Answer(NamedTuple):
 
   objects: Objects
   attributes: Array | None  # [N, A] probabilities
-  relations: tuple[Array, Array, Array] | None  # as `_grounding.relate` gives them
+  triples: Triples | None
 
 
 class GroundedGraphs(Source):
@@ -86,7 +87,7 @@ class GroundedGraphs(Source):
     found = _grounding.find_objects(
       params["mentions"], tables, seen, shares, self._threshold
     )
-    attributes = relations = None
+    attributes = triples = None
     if params.get("attributes"):
       attributes = _grounding.describe(
         params["attributes"], tables, found, seen.whole, shares
@@ -95,8 +96,11 @@ class GroundedGraphs(Source):
       parsing = _grounding.relation_parsing(
         len(grounder.nouns), len(grounder.predicates)
       )
-      relations = _grounding.relate(parsing, params["relations"], found, shares)
-    return _Answer(found.objects, attributes, relations)
+      probabilities = _grounding.relate(parsing, params["relations"], found, shares)
+      triples = _grounding.likeliest_triples(
+        Predicates(grounder.predicates), found.objects, probabilities
+      )
+    return _Answer(found.objects, attributes, triples)
 
   def __call__(
     self, images: Iterable[Inputs], folds: Iterable[int | None] | None = None
@@ -112,7 +116,7 @@ class GroundedGraphs(Source):
     boxes, labels, scores, mask = answer.objects
     names = [self._grounder.nouns[label - 1] for label in labels[mask]]
     relations = (
-      self._relations(answer.objects, *answer.relations) if answer.relations else {}
+      self._relations(answer.objects, answer.triples) if answer.triples else {}
     )
     attributes = [] if answer.attributes is None else answer.attributes[mask]
     described = [
@@ -137,29 +141,24 @@ class GroundedGraphs(Source):
     return _best(colours, least_colour) + _best(likely, _LEAST_ATTRIBUTE)
 
   def _relations(
-    self,
-    objects: PyTree,
-    pairs: np.ndarray,
-    mask: np.ndarray,
-    probabilities: np.ndarray,
+    self, objects: PyTree, triples: PyTree
   ) -> dict[tuple[int, str, int], float]:
-    """Scores the likely relations.
+    """Keeps the likely triples, with their scores, unless a better one excludes them.
 
     An object is related to one larger object of each label at most, since an umbrella
-    is held by one of the people near it.
+    is held by one of the people near it. Likewise a horse has one rider.
     """
-    related, likeliest = 1 - probabilities[:, 0], probabilities[:, 1:].max(axis=1)
-    # The roots bring the product near to the share of such triples that are true.
-    ends = objects.scores[pairs].prod(axis=1)
-    scores = np.sqrt(np.sqrt(related.clip(0) * likeliest) * ends) * mask
-    predicates, areas = probabilities[:, 1:].argmax(axis=1), _boxes.area(objects.boxes)
-    relations, taken = {}, set()
+    (pairs, predicates, scores), areas = triples, _boxes.area(objects.boxes)
+    relations, taken = {}, set[tuple[int, int | str]]()
     for row in np.argsort(-scores)[: (scores >= _LEAST_RELATION).sum()]:
       subject, target = pairs[row].tolist()
+      predicate = self._grounder.predicates[predicates[row]]
       smaller, larger = sorted((subject, target), key=lambda i: (areas[i], i))
-      if (key := (smaller, objects.labels[larger])) not in taken:
-        taken.add(key)
-        predicate = self._grounder.predicates[predicates[row]]
+      claims = {(smaller, objects.labels[larger])}
+      if predicate in EXCLUSIVE:
+        claims.add((target, predicate))
+      if taken.isdisjoint(claims):
+        taken |= claims
         relations[subject, predicate, target] = scores[row]
     return relations
 
