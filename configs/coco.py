@@ -32,7 +32,7 @@ def get_config(preset: str = "full") -> ConfigDict:
   # The self-critical stage pays only if its samples are near the best captions.
   config.train.self_critical.task.update(temperature=0.5, dropout=False)
   if size == "small":
-    config.model.update(hidden=256, attention=128, dropout=0.2)
+    config.model.update(hidden=256, attention=128, dropout=0.2, copies=True)
     config.model.encoder.hidden = 256
     config.detector.quick = True
     config.graphs.update(max_objects=12, max_relations=16)

@@ -196,6 +196,9 @@ _AMBIGUOUS = _words(
 _ENGLISH_PAIRS = frozenset((word, "a") for word in ("in", "on", "is", "to"))
 # `is_english` adds these scores for an English function word ("the") and a foreign one.
 _ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5
+_VOWEL_SOUND = regex.compile(
+  r"(?!uni[cfnoqtv]|u[krst][aeiou]|eu|ewe|onc?e\b)[aeiou]|hour|hon[eo][sru]|heir|8"
+)
 _WORD = regex.compile(
   r"(?:\p{Latin}\p{M}*)+|\p{Han}|[\p{L}\p{M}--\p{Latin}\p{Han}]+", regex.V1
 )
@@ -257,6 +260,11 @@ def with_participle(predicate: str) -> str:
 def verb(word: str) -> str | None:
   """Returns the verb of which a word is a form, such as "ride" for "rode", or None."""
   return next(iter(lemmas(word).get("VERB", ())), None)
+
+
+def indefinite_article(word: str) -> str:
+  """Returns "a" or "an", whichever goes before a word in lower case."""
+  return "an" if _VOWEL_SOUND.match(word) else "a"
 
 
 def has_function_words(words: Sequence[str]) -> bool:

@@ -37,7 +37,7 @@ class WordForms:
   """Finds a word's inflected forms in a vocabulary, as a noun or as a predicate."""
 
   def __init__(self, vocabulary: Vocabulary) -> None:
-    self._ids = collections.defaultdict(list)
+    self._tokens, self._ids = vocabulary.tokens, collections.defaultdict(list)
     for number, word in enumerate(vocabulary.words, NUM_SPECIAL):
       for is_predicate in (False, True):
         self._ids[_lemma(word, is_predicate), is_predicate].append(number)
@@ -54,8 +54,10 @@ class WordForms:
     """
     ids = np.zeros((length, _FORMS), np.int32)
     kept = [*words[:1], *words[1:][1 - length :]]
-    for row, word in zip(ids[::-1], kept[::-1], strict=False):
+    for from_end, (row, word) in enumerate(zip(ids[::-1], kept[::-1], strict=False)):
       forms = self.ids(word, is_predicate)[:_FORMS]
+      if from_end and word in english.COLOURS:  # An orange cat is no "oranges cat".
+        forms = [x for x in forms if self._tokens[x] == word] or forms
       row[: len(forms)] = forms
     return ids
 

@@ -472,3 +472,10 @@ def test_the_tool_measures_what_the_plain_captions_lack(home, capsys):
   found = json.loads(capsys.readouterr().out)
   assert found["focuses"] == 3 * found["images"]  # of the four things
   assert found["names_both"] == found["swap_changes"] == 1
+
+
+def test_a_colour_before_a_noun_is_not_inflected():
+  words = data.Vocabulary(["oranges", "orange", "cat"])
+  cat, fruit = (data.FocusWords(words).encode([x])[0] for x in ("orange cat", "orange"))
+  assert words.decode(cat[1:]) == ["orange", "cat"]
+  assert words.decode(fruit[-1]) == "oranges orange"

@@ -14,7 +14,7 @@ from sgcap_jax._pipeline.photos import edits
 from sgcap_jax._pipeline.prepare import resolve
 from sgcap_jax._pipeline.runs.exports import model_in
 from sgcap_jax._pipeline.sources.owl_boxes import OwlPass
-from sgcap_jax.data import Graph
+from sgcap_jax.data import Graph, Vocabulary
 
 OWL = "google/owlvit-base-patch32"
 DETR = "facebook/detr-resnet-50"
@@ -256,7 +256,7 @@ SEEN = Graph.from_relations(
     ({"labels": ["dog", "sofa", "cat"]}, ("cat", "near", "sofa")),
     ({"labels": ["cat", "sofa", "lamp"]}, ("cat", "on", "sofa")),
     ({"predicates": ["on", "behind"]}, ("lamp", "behind", "sofa")),
-    ({"attributes": [["black"], [], ["red"]]}, ("red lamp",)),
+    ({"attributes": [["black"], [], ["red"]]}, ("red lamp", "near", "sofa")),
     ({"attributes": [[], [], []]}, ("dog", "on", "sofa")),
   ],
 )
@@ -264,6 +264,17 @@ def test_a_caption_is_about_what_was_edited(change, subject):
   given = Graph(**vars(SEEN) | change)
   assert not edits.says_the_same(given, SEEN)
   assert next(edits.subjects(given, SEEN)) == subject
+
+
+@pytest.mark.parametrize(
+  "sentence",
+  ["an orange cat on a mat", "a uniform and an umbrella", "a one way sign for an hour"],
+)
+def test_the_articles_of_an_edit_suit_the_next_word(sentence):
+  words = Vocabulary(dict.fromkeys(sentence.split()))
+  swapped = [{"a": "an", "an": "a"}.get(x, x) for x in sentence.split()]
+  tokens = np.array([[words.encode(" ".join(swapped)), words.encode(sentence)]])
+  assert words.decode(edits.with_agreeing_articles(tokens, words)) == [[sentence] * 2]
 
 
 def test_the_order_and_the_scores_of_a_graph_are_no_edit():

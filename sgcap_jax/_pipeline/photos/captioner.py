@@ -195,6 +195,8 @@ class Describer:
     batch = dataclasses.replace(batch, **steering)
     search = self._search.captions(count or 1, seed, first.is_forced)
     tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
+    if first.is_edited and not isinstance(self.vocabulary, Subwords):
+      tokens = edits.with_agreeing_articles(tokens, self.vocabulary)
     totals = np.zeros(tokens.shape[:2])
     if count:  # A caption that was cut short is scored with an end token.
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)

@@ -1,8 +1,13 @@
-"""Finds what a user's graph says that the photograph's own does not."""
+"""Finds what a user's graph says that the photograph's own does not, for a caption."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from sgcap_jax._text import english
+from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._records import Graph, Triple
 
 _ROUNDING = 0.005  # A printed box is within this share of the image of the true one.
@@ -26,8 +31,9 @@ def says_the_same(given: Graph, seen: Graph) -> bool:
 def subjects(given: Graph, seen: Graph) -> Iterator[Triple]:
   """Yields what a caption of the `given` graph could be about, best first.
 
-  First come its triples that the `seen` graph lacks, then its objects with new
-  attributes or labels, and last its other triples and objects.
+  First come its triples that the `seen` graph lacks, or in which an object has a new
+  attribute. Then come its objects with new attributes or labels, and last its other
+  triples and objects.
   """
   new_words = [_new_attributes(given, seen, i) for i in range(len(given.labels))]
   names = [
@@ -42,11 +48,9 @@ def subjects(given: Graph, seen: Graph) -> Iterator[Triple]:
     for name, label in zip(names, given.labels, strict=True)
     if name != label or label in new_labels
   ]
-  yield from (
-    x
-    for x, plain in zip(triples, given.triples(), strict=True)
-    if plain not in old_triples
-  )
+  is_new = [plain not in old_triples for plain in given.triples()]
+  yield from itertools.compress(triples, is_new)
+  yield from (x for x in triples if x not in old_triples)
   yield from ((name,) for name in new_objects)
   yield from triples
   for label, words in zip(given.labels, given.attributes, strict=True):
@@ -64,3 +68,18 @@ def _new_attributes(given: Graph, seen: Graph, position: int) -> Sequence[str]:
     earlier = [int(is_same_box.argmax())]
   old = {word for i in earlier for word in seen.attributes[i]}
   return [word for word in given.attributes[position] if word not in old]
+
+
+def with_agreeing_articles(tokens: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+  """Makes each "a" or "an" in [..., T] captions suit the word after it.
+
+  A model writes the article before it copies an edit's word, as in "a orange cat".
+  """
+  ids = {x: i for i, x in enumerate(vocabulary.tokens) if x in ("a", "an")}
+  if len(ids) < 2:
+    return tokens
+  tokens = tokens.copy()
+  for *caption, t in np.argwhere(np.isin(tokens[..., :-1], [*ids.values()])):
+    following = vocabulary.tokens[tokens[*caption, t + 1]]
+    tokens[*caption, t] = ids[english.indefinite_article(following)]
+  return tokens
