@@ -59,7 +59,7 @@ def ban_off_focus(scores: Array, tokens: Array, t: Array, focus: Array) -> Array
 
 
 def _where_possible(is_allowed: Array, scores: Array) -> Array:
-  """Bans all other words, unless earlier bans have taken every allowed one."""
+  """Bans the words outside `is_allowed`, unless that would leave no word at all."""
   kept = jnp.where(is_allowed, scores, -jnp.inf)
   return jnp.where(jnp.isfinite(kept).any(-1, keepdims=True), kept, scores)
 

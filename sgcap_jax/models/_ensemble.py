@@ -14,15 +14,15 @@ from sgcap_jax.structs import Regions, SceneGraph
 class Ensemble(Captioner):
   """A captioner whose p(y_t) is the mean of its members' probabilities.
 
-  It takes a focus if every member does.
+  It takes a focus, a phrase that the caption should name, if every member does.
 
   Attributes:
     members: captioners with one vocabulary of words. The parameters of the n-th, from
       0, go under `members_n`.
     label_ids: for each member, its own id of every graph label. By default they share
       their labels.
-    vector_columns: for each member, where its word vectors start and stop among the
-      columns of the graph's. By default each reads them all.
+    vector_columns: for each member, the start and stop of the columns that it reads in
+      the graph's word vectors. By default each reads them all.
   """
 
   members: Sequence[Captioner]

@@ -204,7 +204,10 @@ def joined(adapter: Params, scale: float) -> Params:
 
 
 def merged(layers: Params, adapter: Params) -> Params:
-  """Adds a `joined` adapter to the frozen matrices: W + A B (Hu et al. 2022, eq. 3)."""
+  """Adds a LoRA adapter to the frozen matrices: W + A B (Hu et al. 2022, eq. 3).
+
+  `adapter` is in the form that the function `joined` returns.
+  """
 
   def add(matrices: tuple[Array, Array, Array]) -> Array:
     bits, a, b = matrices

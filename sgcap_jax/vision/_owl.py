@@ -35,7 +35,7 @@ _START, _END = "<|startoftext|>", "<|endoftext|>"
 # CLIP splits a text into contractions, words, single digits and runs of other signs.
 _PIECES = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _TEXTS_AT_ONCE, _FEW_TEXTS = 64, 8
-KEPT = 100  # So many of an image's boxes are stored.
+KEPT = 100  # This is the number of an image's likeliest boxes that are stored.
 _TYPICAL_COSINE = 0.1
 # These were fitted to the boxes at 768 pixels, from those at 384, 448 and 512.
 _CENTRE_BIAS, _SIZE_BIAS = 0.38, 0.33
@@ -57,7 +57,7 @@ class OwlBoxes(NamedTuple):
   scales: Array
 
   def logits(self, queries: Array | np.ndarray) -> Array:
-    """Returns the [..., N, Q] logits that each box is each of [Q, E] queries."""
+    """Scores how well each box matches each of [Q, E] queries: [..., N, Q] logits."""
     cosines = self.embeddings @ queries.T
     return (cosines + self.shifts[..., None]) * self.scales[..., None]
 

@@ -275,7 +275,10 @@ def _has_own_captions(run: Workdir, prepared: Prepared) -> bool:
 
 
 def _may_hide_own_images(run: Workdir, prepared: Prepared) -> bool:
-  """Tells whether the run's feature files are read, but its list of images is gone."""
+  """Tells whether these data could hold the run's training images unnoticed.
+
+  They could if they use its imported feature files, and its list of images is gone.
+  """
   is_imported = prepared.sources.regions.source == "files"
   if not is_imported or leaks.stores_of(run, prepared, "captions", "regions"):
     return False

@@ -29,7 +29,8 @@ _FOCUS = 0.3  # the share of training captions that are paired with a focus phra
 _GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
 # These are each detector's own image size, and the one for `detector.quick`.
 _DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
-# These are the least score of an object in grounded graphs, and in others.
+# To be kept, an object needs the score `_SURE` if graphs.source is `grounded`, and
+# `_LIKELY` otherwise.
 _SURE, _LIKELY = 0.75, 0.5
 _STATED = 0.1  # An object that the photograph's own caption states needs only this.
 _FREE_WITHOUT_A_RUN = (

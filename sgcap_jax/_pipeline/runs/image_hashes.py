@@ -47,7 +47,7 @@ def for_captioner(file_name: str, captions: Sequence[str], *hashes: str) -> set[
 def identify_captioned(
   images: Mapping[str, Record], root: Path, data_dir: Path
 ) -> Identifiers:
-  """Returns each captioned image's identifiers, in the form that parsers store."""
+  """Returns each captioned image's ids and hashes, as a parser records its own."""
   # A COCO image's id is not used as a name, since Visual Genome may have the same
   # number for a different image.
   named = {

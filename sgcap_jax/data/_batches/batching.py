@@ -240,9 +240,10 @@ def stack_graphs(
   limits: tuple[int, int],
   is_cut: bool = True,
 ) -> SceneGraph:
-  """Stacks graphs for a captioner, with their `names` or, in sub-words, their `text`.
+  """Stacks graphs into a batch for a captioner.
 
-  If `is_cut`, a graph's text loses its last phrases until it has the usual length.
+  It fills their `text` if the vocabulary is of sub-words, and otherwise their `names`.
+  If `is_cut`, a text loses its last phrases until it fits in `subwords.GRAPH_TOKENS`.
   """
   stacked = graphs.stack(scene_graphs, labels.encode, labels.encode, *limits, True)
   if not isinstance(words, Subwords):

@@ -177,7 +177,8 @@ def claim(
     entries = _all_entries(path, is_plain)
     matches = {x.name: alike for x in entries if (alike := by_name.named(x.name))}
     ids = {image.image_id for alike in matches.values() for image in alike}
-    if _is_binary_split(path):  # It may hold row indices, so assume it lists any image.
+    if _is_binary_split(path):
+      # It may hold row indices, which match no name, so it could list every image.
       unclaimed[path] = {image.image_id for image in images}
     elif not matches:
       continue
