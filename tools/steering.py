@@ -1,9 +1,9 @@
 """Measures how well a run's captions follow a focus, and prints one JSON object.
 
-  python tools/steering.py --workdir=DIR [--split=val] [--graphs=SOURCE]
+  python tools/steering.py --workdir=DIR [--split=val] [--retrieved]
 
 An image's focuses are the five best triples of its graph of which the plain caption
-lacks an end. With `--graphs`, they come from that `graphs.source`, so that runs on
+lacks an end. With `--retrieved`, they come from graphs.source=captions, so that runs on
 different graphs get the same candidates. `docs/results.md` describes the figures.
 """
 
@@ -91,11 +91,13 @@ class Writer:
     return found
 
 
-def measure(run: experiment.Run, split: str, source: str = "") -> dict[str, object]:
+def measure(
+  run: experiment.Run, split: str, retrieved: bool = False
+) -> dict[str, object]:
   write = Writer(run, split)
   examples = write.examples
-  if source:
-    prepared = experiment.prepare(run.config, {"graphs.source": source})
+  if retrieved:
+    prepared = experiment.prepare(run.config, {"graphs.source": "captions"})
     examples = prepared.dataset(split).examples
   references = {i: example.captions for i, example in enumerate(write.examples)}
   plain = write(dict.fromkeys(references, ()))
@@ -155,14 +157,14 @@ def main(argv: Sequence[str] | None = None) -> None:
   )
   parser.add_argument("--workdir", required=True)
   parser.add_argument("--split", default="val")
-  parser.add_argument("--graphs", default="", help="the source of the focuses")
+  parser.add_argument("--retrieved", action="store_true")
   arguments = parser.parse_args(argv)
   sgcap_jax.tune_process()
   try:
     run = experiment.open(arguments.workdir)
     if not isinstance(run, experiment.Run) or not run.config.train.focus:
       raise UserError(f"{arguments.workdir} was not trained to take a focus.")
-    print(json.dumps(measure(run, arguments.split, arguments.graphs), indent=1))
+    print(json.dumps(measure(run, arguments.split, arguments.retrieved), indent=1))
   except UserError as error:
     raise SystemExit(str(error)) from error
 

@@ -197,7 +197,8 @@ _ENGLISH_PAIRS = frozenset((word, "a") for word in ("in", "on", "is", "to"))
 # `is_english` adds these scores for an English function word ("the") and a foreign one.
 _ENGLISH_SCORE, _FOREIGN_SCORE = 4, -5
 _VOWEL_SOUND = regex.compile(
-  r"(?!uni[cfnoqtv]|u[krst][aeiou]|eu|ewe|onc?e\b)[aeiou]|hour|hon[eo][sru]|heir|8"
+  r"(?!uni[cfnoqtv]|u[fkrst][aeiou]|u(s[ab]?)?\b|eu|ewe|onc?e\b)[aeiou]"
+  r"|hour|hon[eo][sru]|heir|(suv|rv|lcd|x|mp3|8.*|11|18)\b|xbox"
 )
 _WORD = regex.compile(
   r"(?:\p{Latin}\p{M}*)+|\p{Han}|[\p{L}\p{M}--\p{Latin}\p{Han}]+", regex.V1

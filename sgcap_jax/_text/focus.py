@@ -102,6 +102,7 @@ class FocusWords:
 
     Each part has L = 3 rows, or 6 if the subject or object has more than 3 words. Its
     words fill the last rows, each with its F = 4 commonest inflections; the rest is 0.
+    A colour before a noun is not inflected.
     After a count, as in "two dogs", the row starts with the id of "dogs" twice. The
     repeat tells the decoder to accept no other form of the noun.
 

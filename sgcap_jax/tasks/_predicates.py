@@ -27,14 +27,18 @@ _SURE = 0.55  # A predicate yields to a vaguer one if it has less than this prob
 # What is on or in something has this share of its box's lowest quarter in that box.
 _LEAST_RESTING = 0.15
 _LEAST_POSSESSED = 0.3  # What is held or had has this share of its box in its owner's.
-# One object has no two subjects of these.
-EXCLUSIVE = {"ride", "fly", "wear", "hold", "swing", "carry", "hit", "throw", "use"}
+_EXCLUSIVE = {"ride", "fly", "wear", "hold", "swing", "carry", "hit", "throw", "use"}
 
 
 def _implied(predicate: str) -> list[str]:
   """Lists a predicate and all that it implies, with the vaguest last."""
   vaguer = _IMPLIES.get(predicate, predicate.partition(" ")[2])
   return [predicate, *(_implied(vaguer) if vaguer else [])]
+
+
+def exclusive_acts(predicate: str) -> set[str]:
+  """Returns what a predicate implies that only one subject can do to an object."""
+  return _EXCLUSIVE.intersection(_implied(predicate))
 
 
 class Predicates:

@@ -267,14 +267,20 @@ def test_a_caption_is_about_what_was_edited(change, subject):
 
 
 @pytest.mark.parametrize(
-  "sentence",
-  ["an orange cat on a mat", "a uniform and an umbrella", "a one way sign for an hour"],
+  ("written", "expected"),
+  [
+    ("a orange cat on an uniform", "an orange cat on a uniform"),
+    ("a suv with an usb cable", "an suv with a usb cable"),
+    ("the letter a on a cat", "the letter a on a cat"),
+    ("un gato junto a orange", "un gato junto a orange"),
+  ],
 )
-def test_the_articles_of_an_edit_suit_the_next_word(sentence):
-  words = Vocabulary(dict.fromkeys(sentence.split()))
-  swapped = [{"a": "an", "an": "a"}.get(x, x) for x in sentence.split()]
-  tokens = np.array([[words.encode(" ".join(swapped)), words.encode(sentence)]])
-  assert words.decode(edits.with_agreeing_articles(tokens, words)) == [[sentence] * 2]
+def test_an_article_suits_the_word_of_an_edit_that_follows(written, expected):
+  words = Vocabulary(dict.fromkeys(["a", "an", *written.split()]))
+  labels, colours = ["cat", "uniform", "suv", "usb cable"], [["orange"], [], [], []]
+  graph = Graph.from_relations(labels, [], None, colours)
+  tokens = edits.with_agreeing_articles(np.array([words.encode(written)]), graph, words)
+  assert words.decode(tokens) == [expected]
 
 
 def test_the_order_and_the_scores_of_a_graph_are_no_edit():

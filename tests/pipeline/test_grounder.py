@@ -115,7 +115,9 @@ def test_a_pet_beside_the_sofa_is_not_on_it(grounder):
   assert sorted(graph.labels) == ["dog", "sofa"] and graph.triples() == []
 
 
-@pytest.mark.parametrize(("predicate", "subjects"), [("ride", [2]), ("on", [2, 1])])
+@pytest.mark.parametrize(
+  ("predicate", "subjects"), [("ride", [2]), ("ride on", [2]), ("on", [2, 1])]
+)
 def test_a_horse_has_one_rider(predicate, subjects):
   sources = types.SimpleNamespace(
     graphs=None, detector=types.SimpleNamespace(threshold=0)

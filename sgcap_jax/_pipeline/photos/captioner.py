@@ -196,7 +196,10 @@ class Describer:
     search = self._search.captions(count or 1, seed, first.is_forced)
     tokens = np.concatenate(np.asarray(search(self._parallel.shard(batch))))
     if first.is_edited and not isinstance(self.vocabulary, Subwords):
-      tokens = edits.with_agreeing_articles(tokens, self.vocabulary)
+      for row, photo in enumerate(photos):
+        tokens[row] = edits.with_agreeing_articles(
+          tokens[row], photo.graph, self.vocabulary
+        )
     totals = np.zeros(tokens.shape[:2])
     if count:  # A caption that was cut short is scored with an end token.
       ends = np.where(np.isin(tokens[..., -1:], (EOS, PAD)), PAD, EOS).astype(np.int32)
@@ -210,6 +213,8 @@ class Describer:
       )
       # A tiny vocabulary may give fewer than `count`.
       order = order[(captions[order, 0] != PAD) | (order == order[0])]
+      if is_ranked:  # Mending an article may have made two captions the same.
+        order = order[np.sort(np.unique(captions[order], axis=0, return_index=True)[1])]
       texts = self.vocabulary.decode(captions[order])
       written.append(Written(texts, log_probs[order].tolist()))
     return written

@@ -70,16 +70,18 @@ def _new_attributes(given: Graph, seen: Graph, position: int) -> Sequence[str]:
   return [word for word in given.attributes[position] if word not in old]
 
 
-def with_agreeing_articles(tokens: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-  """Makes each "a" or "an" in [..., T] captions suit the word after it.
+def with_agreeing_articles(
+  tokens: np.ndarray, graph: Graph, vocabulary: Vocabulary
+) -> np.ndarray:
+  """Makes "a" or "an" suit a word of the graph that follows it, in [N, T] captions.
 
   A model writes the article before it copies an edit's word, as in "a orange cat".
   """
   ids = {x: i for i, x in enumerate(vocabulary.tokens) if x in ("a", "an")}
-  if len(ids) < 2:
-    return tokens
-  tokens = tokens.copy()
-  for *caption, t in np.argwhere(np.isin(tokens[..., :-1], [*ids.values()])):
-    following = vocabulary.tokens[tokens[*caption, t + 1]]
-    tokens[*caption, t] = ids[english.indefinite_article(following)]
+  phrases = [*graph.labels, *itertools.chain(*graph.attributes)]
+  copied, tokens = set(" ".join(phrases).split()), tokens.copy()
+  for row, t in np.argwhere(np.isin(tokens[:, :-1], [*ids.values()])):
+    following = vocabulary.tokens[tokens[row, t + 1]]
+    if following in copied and english.is_english(vocabulary.decode(tokens[row])):
+      tokens[row, t] = ids.get(english.indefinite_article(following), tokens[row, t])
   return tokens

@@ -81,7 +81,8 @@ def fill_grounded(
 
   source = GroundedGraphs(sources, untrained.boxes, untrained.backbone, grounder)
   inputs = {
-    "features": digests.of_value([features, fit_grounder.VERSION]),
+    "features": features,
+    "the images' graph rules": digests.of_value(fit_grounder.VERSION),
     "the images' folds": digests.of_value(folds),
   }
   fingerprint = Fingerprint(source.settings, inputs)

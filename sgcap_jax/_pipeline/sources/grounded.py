@@ -20,7 +20,7 @@ from sgcap_jax.data._records import Graph, Record
 from sgcap_jax.tasks import _grounding
 from sgcap_jax.tasks._grounding import Seen, Triples
 from sgcap_jax.tasks._parsing import Objects
-from sgcap_jax.tasks._predicates import EXCLUSIVE, Predicates
+from sgcap_jax.tasks._predicates import Predicates, exclusive_acts
 from sgcap_jax.vision import PerImage
 
 _LEAST_ATTRIBUTE, _LEAST_RELATION = 0.15, 0.59
@@ -155,8 +155,7 @@ class GroundedGraphs(Source):
       predicate = self._grounder.predicates[predicates[row]]
       smaller, larger = sorted((subject, target), key=lambda i: (areas[i], i))
       claims = {(smaller, objects.labels[larger])}
-      if predicate in EXCLUSIVE:
-        claims.add((target, predicate))
+      claims |= {(target, act) for act in exclusive_acts(predicate)}
       if taken.isdisjoint(claims):
         taken |= claims
         relations[subject, predicate, target] = scores[row]
