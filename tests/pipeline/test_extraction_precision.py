@@ -44,3 +44,7 @@ def test_other_backbones_and_processors_keep_float32(settings, monkeypatch):
   assert chosen(settings | {"regions.backbone": "tiny"}) == "float32"
   monkeypatch.setattr(hardware, "multiplies_bfloat16", lambda *_: False)
   assert chosen(settings) == "float32"
+
+
+def test_a_model_of_graphs_alone_shares_the_others_extraction(settings):
+  assert chosen(settings | {"regions.source": "none"}) == "auto"

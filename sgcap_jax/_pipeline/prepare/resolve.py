@@ -186,7 +186,9 @@ def _gains_by_bfloat16(config: ConfigDict) -> bool:
   """Tells whether extraction in bfloat16 is faster, and known to keep the scores."""
   regions = Sources.of(config).regions
   is_measured = config.regions.backbone.partition("@")[0] == _MEASURED_IN_BFLOAT16
-  if not is_measured or regions.source != "grid" or regions.has_own_backbone:
+  # A model without regions still has graphs that are made from the backbone's grids.
+  reads_grids = regions.source in ("grid", "none") and not regions.has_own_backbone
+  if not (is_measured and reads_grids):
     return False
   return all(hosts.gather(hardware.multiplies_bfloat16()))
 
