@@ -98,6 +98,7 @@ def measure(
   examples = write.examples
   if retrieved:
     prepared = experiment.prepare(run.config, {"graphs.source": "captions"})
+    assert isinstance(prepared, experiment.PreparedData)
     examples = prepared.dataset(split).examples
   references = {i: example.captions for i, example in enumerate(write.examples)}
   plain = write(dict.fromkeys(references, ()))
