@@ -47,4 +47,5 @@ def test_other_backbones_and_processors_keep_float32(settings, monkeypatch):
 
 
 def test_a_model_of_graphs_alone_shares_the_others_extraction(settings):
-  assert chosen(settings | {"regions.source": "none"}) == "auto"
+  graphs_alone = {"regions.source": "none", "graphs.source": "captions"}
+  assert chosen(settings | graphs_alone) == "auto"

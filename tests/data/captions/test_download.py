@@ -121,7 +121,8 @@ def free_space(monkeypatch, free):
 
 
 def test_the_config_key_asks_for_it(server, root):
-  settings = {"graphs.source": "spatial", "train.focus": 0}
+  # No key is left to be chosen from the captions, whatever the processor.
+  settings = {"graphs.source": "spatial", "train.focus": 0, "regions.dtype": "float32"}
   with pytest.raises(UserError, match="holds no captions"):
     Importer(Sources.of(writers.config_for(root, settings))).subset()
   assert server.asked == []
