@@ -76,7 +76,7 @@ class Copying(nn.Module):
     return add_to_forms(plain(output.inner), forms, bonus.reshape(*h.shape[:-1], -1))
 
 
-def guided_step(
+def checklist_step(
   plain: Callable[[PyTree, Array], tuple[PyTree, Array]],
   state: PyTree,
   embedded: Array,

@@ -16,7 +16,7 @@ from sgcap_jax.models._captioner import (
   State,
   has_current_method,
 )
-from sgcap_jax.models._copying import Copying, Naming, guided_step
+from sgcap_jax.models._copying import Copying, Naming, checklist_step
 from sgcap_jax.models._graph_encoders import TripleEncoder
 from sgcap_jax.models._layers import (
   Dropout,
@@ -287,7 +287,7 @@ class CombinedCaptioner(TwoLayerCaptioner):
     plain = functools.partial(super().step, memory)
     if not (self.can_steer or self._can_copy):
       return plain(state, embedded)
-    return guided_step(plain, state, *embedded)
+    return checklist_step(plain, state, *embedded)
 
   def readout(self, output: Output) -> Array:
     steered = functools.partial(self.steering.readout, super().readout)

@@ -22,7 +22,7 @@ from sgcap_jax.models._captioner import (
   State,
   has_current_method,
 )
-from sgcap_jax.models._copying import Copying, Naming, guided_step, naming_forward
+from sgcap_jax.models._copying import Copying, Naming, checklist_step, naming_forward
 from sgcap_jax.models._layers import Dropout, drop_items, zipf_bias
 from sgcap_jax.models._steering import Focused, Steering, unsaid_after
 from sgcap_jax.structs import Regions, SceneGraph
@@ -119,6 +119,11 @@ class TransformerCaptioner(Captioner):
     methods = {"encode", "reserve", "embed", "step", "readout", "forward", "steer"}
     return self.copies and has_current_method(self, "_can_copy", methods)
 
+  @property
+  def _has_checklist(self) -> bool:
+    """Whether `embed` passes the word's id on, for a focus or names to tick off."""
+    return self.can_steer or self._can_copy
+
   def encode(
     self, regions: Regions | None, graph: SceneGraph | None
   ) -> tuple[TransformerMemory, State]:
@@ -166,15 +171,15 @@ class TransformerCaptioner(Captioner):
 
   def embed(self, word: Array) -> Embedded:
     x = self.drop(self.embedding(word) * self.hidden**0.5)
-    return (x, word) if self.can_steer or self._can_copy else x
+    return (x, word) if self._has_checklist else x
 
   def step(
     self, memory: TransformerMemory, state: State, embedded: Embedded
   ) -> tuple[State, Output]:
     plain = functools.partial(self._step, memory)
-    if not (self.can_steer or self._can_copy):
+    if not self._has_checklist:
       return plain(state, embedded)
-    return guided_step(plain, state, *embedded)
+    return checklist_step(plain, state, *embedded)
 
   def _step(
     self, memory: TransformerMemory, state: TransformerState, embedded: Array
@@ -207,7 +212,7 @@ class TransformerCaptioner(Captioner):
 
   def _forward(self, memory: TransformerMemory, state: State, words: Array) -> Output:
     """Reads [T] words at once. The output is the last layer's x, [T, H]."""
-    x = self.embed(words)[0] if self.can_steer or self._can_copy else self.embed(words)
+    x = self.embed(words)[0] if self._has_checklist else self.embed(words)
     x = x + _sinusoids(jnp.arange(words.shape[0]), self.hidden) + memory.whole
     if is_focused := isinstance(state, Focused):
       x += state.term
