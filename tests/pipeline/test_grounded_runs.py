@@ -102,7 +102,9 @@ def test_training_hides_the_regions_of_a_share_of_the_images_under_a_focus(groun
   train = run.dataset("train")
   batches = [train.load(np.arange(len(train)), epoch) for epoch in range(40)]
   assert np.mean([x.graph_only for x in batches]) == pytest.approx(0.4, abs=0.05)
-  assert all(x.focus[x.graph_only].any(axis=(1, 2, 3, 4)).all() for x in batches)
+  for batch in batches:
+    has_focus = batch.focus[batch.graph_only].any(axis=(2, 3, 4))
+    np.testing.assert_array_equal(has_focus, batch.captions[batch.graph_only].any(-1))
   batch = next(x for x in batches if x.graph_only.any())
   regions, _ = run.captioning.inputs(batch)
   np.testing.assert_array_equal(regions.features.any(axis=(1, 2)), ~batch.graph_only)

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -28,8 +28,9 @@ from sgcap_jax._runtime import compiling
 from sgcap_jax._text.subwords import Subwords, word_ids
 from sgcap_jax._text.tokenizers import Tokenizer
 from sgcap_jax._text.vocabulary import UNK, Vocabulary
-from sgcap_jax.data._batches.batching import Batches
+from sgcap_jax.data._batches.batching import Batches, StoredExample
 from sgcap_jax.data._batches.focuses import CaptionTuples, Focuses
+from sgcap_jax.data._batches.graph_only import Excerpts, GraphOnly
 from sgcap_jax.data._records import SPLITS
 from sgcap_jax.metrics import CiderD
 from sgcap_jax.structs import Batch
@@ -82,16 +83,32 @@ class Assembly:
 
   def training_batches(self, trims: bool = False) -> Batches:
     """Returns the training batches, with any focuses and hidden regions."""
-    train, share = self.batches("train", trims=trims), self.settings.train.focus
-    if self.settings.obeys_graphs:
-      train = train.with_graph_only(self.settings.train.graph_only, self.settings.seed)
-    if not (share and self.captioning.model.can_steer):
-      return train
-    captions = [text for example in train.examples for text in example.captions]
-    stated = CaptionTuples.cached(captions, self.prepared.data_dir)
-    return train.with_focuses(
-      Focuses(stated, len(captions), self.tokens, share, self.settings.seed)
-    )
+    train, settings = self.batches("train", trims=trims), self.settings
+    stated = None
+    if settings.train.focus and self.captioning.model.can_steer:
+      captions = [text for example in train.examples for text in example.captions]
+      stated = CaptionTuples.cached(captions, self.prepared.data_dir)
+      train = train.with_focuses(
+        Focuses(stated, len(captions), self.tokens, settings.train.focus, settings.seed)
+      )
+    if settings.obeys_graphs:
+      train = train.with_graph_only(self._graph_only(train.examples, stated))
+    return train
+
+  def _graph_only(
+    self, examples: Sequence[StoredExample], stated: CaptionTuples | None
+  ) -> GraphOnly:
+    """Chooses what the images whose regions are hidden teach, given their focuses."""
+    share, seed = self.settings.train.graph_only, self.settings.seed
+    if stated is None:
+      return GraphOnly(len(examples), share, seed)
+    tokens, lengths = [text for x in examples for text in x.tokens], None
+    if not self.settings.sources.is_pretrained:  # Only word ids can be cut by words.
+      graphs = [x.graph for x in examples for _ in x.tokens if x.graph is not None]
+      excerpts = Excerpts.cached(stated, tokens, graphs, self.prepared.data_dir)
+      stated, lengths = excerpts.focuses, excerpts.lengths
+    focuses = Focuses(stated, len(tokens), self.tokens, 1, seed)
+    return GraphOnly(len(examples), share, seed, focuses, lengths)
 
   @functools.cached_property
   def first_image(self) -> Batch:

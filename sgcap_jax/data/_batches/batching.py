@@ -3,9 +3,8 @@
 import abc
 import copy
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -18,6 +17,7 @@ from sgcap_jax._text.focus import word_forms
 from sgcap_jax._text.subwords import Subwords
 from sgcap_jax._text.vocabulary import EOS, Vocabulary
 from sgcap_jax.data._batches.focuses import Focuses
+from sgcap_jax.data._batches.graph_only import GraphOnly
 from sgcap_jax.data._graphs import graphs
 from sgcap_jax.data._images import photos
 from sgcap_jax.data._io import arguments
@@ -133,7 +133,7 @@ class CaptionBatches(Batched[Batch]):
       self._graphs = stack_graphs(scene_graphs, words, labels, limits)
     self._reads_regions = True
     self._focuses: Focuses | None = None
-    self._graph_only: Callable[[int], np.ndarray] | None = None
+    self._graph_only: GraphOnly | None = None
 
   @abc.abstractmethod
   def _read_regions(self, index: np.ndarray) -> Regions | None: ...
@@ -154,14 +154,11 @@ class CaptionBatches(Batched[Batch]):
       captions=self._captions[rows] * (slots < counts)[..., None],
     )
     epochs = np.broadcast_to(epoch, len(index))
-    if draw := self._graph_only:
-      drawn = zip(epochs.tolist(), index, strict=True)
-      batch["graph_only"] = np.array([draw(number)[i] for number, i in drawn])
+    positions = np.where(slots < counts, rows, -1)
     if self._focuses:
-      positions = np.where(slots < counts, rows, -1)
-      batch["focus"] = self._focuses.load(
-        positions, epochs, batch.get("graph_only", False)
-      )
+      batch["focus"] = self._focuses.load(positions, epochs)
+    if self._graph_only:
+      return self._graph_only.apply(Batch(**batch), positions, epochs)
     return Batch(**batch)
 
   def references(self) -> list[list[list[int]]]:
@@ -213,16 +210,10 @@ class Batches(CaptionBatches):
     focused._focuses = focuses
     return focused
 
-  def with_graph_only(self, share: float, seed: int) -> Self:
-    """Returns a copy in which each epoch marks a `share` of the images `graph_only`."""
-
-    @functools.lru_cache(4)
-    def draw(epoch: int) -> np.ndarray:
-      # The last number tells this stream from that of the focuses.
-      return np.random.default_rng([seed, epoch, 1]).random(len(self)) < share
-
+  def with_graph_only(self, graph_only: GraphOnly) -> Self:
+    """Returns a copy in which each epoch marks some of the images `graph_only`."""
     marked: Self = copy.copy(self)
-    marked._graph_only = draw
+    marked._graph_only = graph_only
     return marked
 
   def _read_regions(self, index: np.ndarray) -> Regions | None:

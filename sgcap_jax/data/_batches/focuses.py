@@ -17,7 +17,7 @@ from sgcap_jax._text.vocabulary import Vocabulary
 from sgcap_jax.data._store import digests
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 3  # Increase it when `caption_tuples` changes, to rebuild the cache.
+_CACHE_VERSION = 3  # Increase it when `caption_tuples` or `Excerpts.find` changes.
 # A triple is this many times as likely to be sampled as an object. About 2/3 of the
 # samples are then triples.
 _TRIPLE_WEIGHT = 4
@@ -44,14 +44,29 @@ class CaptionTuples(NamedTuple):
 
   @classmethod
   def cached(cls, captions: Sequence[str], data_dir: Path) -> "CaptionTuples":
-    def compute() -> tuple[list[str], str]:
+    def compute() -> CaptionTuples:
       _log.info("Finding the objects and triples of %d captions.", len(captions))
-      names, rows = cls.parse(captions)
-      return names, base64.b64encode(rows.tobytes()).decode()
+      return cls.parse(captions)
 
-    key = "stated", _CACHE_VERSION, digests.of_value(captions)
-    names, rows = digests.remembered(data_dir, key, compute)
-    return cls(names, np.frombuffer(base64.b64decode(rows), "<i4").reshape(-1, 4))
+    names, numbers = remembered_table(data_dir, "stated", captions, compute)
+    return cls(names, numbers.reshape(-1, 4))
+
+
+def remembered_table(
+  data_dir: Path,
+  kind: str,
+  inputs: object,
+  compute: Callable[[], tuple[list[str], np.ndarray]],
+) -> tuple[list[str], np.ndarray]:
+  """Caches the names and the rows that `compute` makes of `inputs`. Rows come flat."""
+
+  def as_json() -> tuple[list[str], str]:
+    names, rows = compute()
+    return names, base64.b64encode(rows.astype("<i4").tobytes()).decode()
+
+  key = kind, _CACHE_VERSION, digests.of_value(inputs)
+  names, rows = digests.remembered(data_dir, key, as_json)
+  return names, np.frombuffer(base64.b64decode(rows), "<i4")
 
 
 class Focuses:
@@ -69,38 +84,42 @@ class Focuses:
     self, tuples: CaptionTuples, count: int, words: Vocabulary, share: float, seed: int
   ) -> None:
     self._encode, is_usable = _encoder(tuples.names, words)
-    rows = tuples.rows[is_usable[tuples.rows[:, 1::2]].all(axis=1)]
+    rows = tuples.rows
     self._tuples = np.vstack([rows[:, 1:], np.zeros(3, np.int32)])  # -1 means no focus.
     weights = np.where(rows[:, 2] == 0, 1, _TRIPLE_WEIGHT)
+    weights *= is_usable[rows[:, 1::2]].all(axis=1)
     self._cumulative_weights = np.cumsum(weights)
     self._caption_weights = np.bincount(rows[:, 0], weights, count + 1)
     self._share, self._seed = share, seed
     self._drawn = functools.lru_cache(4)(self._draw)
 
-  def load(
-    self, positions: np.ndarray, epochs: np.ndarray, always: np.ndarray | bool = False
-  ) -> np.ndarray:
+  def load(self, positions: np.ndarray, epochs: np.ndarray) -> np.ndarray:
     """Returns the word ids of the object or triple sampled for each caption.
 
     `positions` is [B, K] caption indices, with -1 for padding. `epochs` is [B], each
-    image's epoch. The captions of the [B] images marked `always` all get a focus.
-    The result is [B, K, 3, L, F]: subject, predicate and object, each
+    image's epoch. The result is [B, K, 3, L, F]: subject, predicate and object, each
     with L words in F inflected forms. With sub-words it is [B, K, F] tokens.
     """
-    chosen, is_drawn = np.empty_like(positions), np.empty_like(positions, bool)
-    for epoch in np.unique(epochs).tolist():
-      rows = epochs == epoch
-      chosen[rows], is_drawn[rows] = (x[positions[rows]] for x in self._drawn(epoch))
-    chosen = np.where(is_drawn | np.reshape(always, (-1, 1)), chosen, -1)
-    return self._encode(self._tuples[chosen])
+    return self.encode(self.choose(positions, epochs))
 
-  def _draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-    """Samples each caption's row of `_tuples`, or -1, and whether it is to be used."""
+  def choose(self, positions: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+    """Returns the [B, K] rows of the tuples that `load` samples, with -1 for none."""
+    chosen = np.empty_like(positions)
+    for epoch in np.unique(epochs).tolist():
+      chosen[epochs == epoch] = self._drawn(epoch)[positions[epochs == epoch]]
+    return chosen
+
+  def encode(self, rows: np.ndarray) -> np.ndarray:
+    """Encodes [B, K] rows of the tuples as focuses."""
+    return self._encode(self._tuples[rows])
+
+  def _draw(self, epoch: int) -> np.ndarray:
+    """Samples each caption's row of the tuples, or -1."""
     totals = self._caption_weights
     coin, point = np.random.default_rng([self._seed, epoch]).random((2, len(totals)))
     places = np.cumsum(totals) - totals + np.floor(point * totals)
     rows = np.searchsorted(self._cumulative_weights, places, side="right")
-    return np.where(totals > 0, rows, -1), coin < self._share
+    return np.where((totals > 0) & (coin < self._share), rows, -1)
 
 
 def _encoder(
