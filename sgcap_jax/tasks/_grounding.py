@@ -43,7 +43,7 @@ class Tables(NamedTuple):
   embedding_mean: Array  # [D] of the boxes
   whole_mean: Array  # [W] of the backbone's vectors for whole images
   whole_deviation: Array  # [W]
-  calibration: Array  # [5] the weights in `_scores`
+  calibration: Array  # [9] the weights in `_scores`
 
 
 class Seen(NamedTuple):
@@ -82,14 +82,26 @@ def _scores(
 ) -> Array:
   """Estimates the probability that each of K boxes is true, and has a true name.
 
-  It is logistic in the detector's logit for that name, the log-probability of a
-  mention, the box's log area, and how far its logit is below the best of the same name.
-  Where the first two are low, the weights were not fitted, and the score is 0.
+  `logits` are the detector's [K, Q], and `mentions` the [K] log-probabilities that a
+  caption has each box's name. Where both are low, the weights were not fitted, and the
+  score is 0.
   """
-  gaps = logits - jnp.where(names[:, None] == names, logits, -jnp.inf).max(axis=1)
-  terms = jnp.stack([jnp.ones_like(gaps), logits, mentions, jnp.log(areas), gaps])
-  is_plausible = logits + _MENTION_WEIGHT * mentions > _LEAST_EVIDENCE
-  return jnp.where(is_plausible, jax.nn.sigmoid(tables.calibration @ terms), 0)
+  rows = jnp.arange(len(names))
+  named = logits[rows, names]
+  terms = jnp.broadcast_arrays(
+    1.0,
+    named,
+    mentions,
+    jnp.log(areas),
+    named - jnp.where(names[:, None] == names, named, -jnp.inf).max(axis=1),
+    jax.nn.log_softmax(logits)[rows, names],  # It is low if many nouns fit the box.
+    jnp.log(logits.shape[1]),  # This makes up for the last one's fall as Q grows.
+    tables.priors[names],
+    named.max(),  # In a faint photograph, a faint box counts for more.
+  )
+  is_plausible = named + _MENTION_WEIGHT * mentions > _LEAST_EVIDENCE
+  scores = jax.nn.sigmoid(tables.calibration @ jnp.stack(terms))
+  return jnp.where(is_plausible, scores, 0)
 
 
 def _mean_over_folds(
@@ -128,7 +140,7 @@ def find_objects(
   rows, names = jnp.arange(len(logits)), jnp.where(fits, mentions, -jnp.inf).argmax(1)
   named, mentions = logits[rows, names], mentions[rows, names]
   areas = _boxes.area(boxes.boxes)
-  scores = _scores(tables, names, named, mentions, areas)
+  scores = _scores(tables, names, logits, mentions, areas)
 
   def repeats(best: Array) -> Array:
     overlap = _boxes.iou(boxes.boxes, boxes.boxes[best])

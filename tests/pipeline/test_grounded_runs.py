@@ -295,10 +295,10 @@ def test_the_order_and_the_scores_of_a_graph_are_no_edit():
 @pytest.mark.parametrize(
   ("name", "settings", "expected"),
   [
-    ("coco.py", {}, ("grounded", OWL, 768, 0.75, 0.15)),
-    ("coco.py:small", {}, ("grounded", OWL, 448, 0.75, 0.15)),
-    ("coco.py:small,g", {}, ("grounded", OWL, 448, 0.75, 0)),
-    ("custom.py", {"detector.image_size": 384}, ("grounded", OWL, 384, 0.75, 0.15)),
+    ("coco.py", {}, ("grounded", OWL, 768, 0.67, 0.15)),
+    ("coco.py:small", {}, ("grounded", OWL, 448, 0.67, 0.15)),
+    ("coco.py:small,g", {}, ("grounded", OWL, 448, 0.67, 0)),
+    ("custom.py", {"detector.image_size": 384}, ("grounded", OWL, 384, 0.67, 0.15)),
     ("coco.py:small", {"graphs.source": "spatial"}, ("spatial", DETR, 320, 0.5, 0)),
     ("coco.py", {"regions.source": "detr"}, ("captions", DETR, 640, 0.5, 0)),
     ("coco.py", {"regions.source": "files"}, ("captions", DETR, 640, 0.5, 0)),

@@ -76,14 +76,14 @@ def grounder(lengthy):
   examples = fit_grounder.TrainingImages(
     stated, np.arange(IMAGES) % 3, wholes, images.__getitem__
   )
-  return fit_grounder.fit(examples, embed, 0.75, {})
+  return fit_grounder.fit(examples, embed, 0.67, {})
 
 
 def graph_of(grounder, *objects, fold=None):
   limits = dict(source="grounded", max_objects=12, max_relations=16, attributes=True)
   sources = types.SimpleNamespace(
     graphs=types.SimpleNamespace(limits=(12, 16), **limits),
-    detector=types.SimpleNamespace(threshold=0.75),
+    detector=types.SimpleNamespace(threshold=0.67),
   )
   boxes = boxes_to_record(detected(np.random.default_rng(1), *objects))
   source = GroundedGraphs(sources, None, None, grounder)
@@ -107,6 +107,14 @@ def test_boxes_get_the_captions_names_colours_and_relations(grounder):
   }
   assert colours == {True: ["white"], False: ["black"]}
   assert grounder.synonyms["animal"][0] in ("cat", "dog")
+
+
+def test_a_box_that_many_nouns_fit_is_less_sure(grounder):
+  def score(words):
+    (only,) = graph_of(grounder, (SOFA, words)).object_scores
+    return only
+
+  assert score({"sofa": 0.6}) > score({"sofa": 0.6, "dog": 0.55, "cat": 0.55})
 
 
 def test_a_pet_beside_the_sofa_is_not_on_it(grounder):

@@ -31,8 +31,9 @@ from sgcap_jax.training._step import Objective
 from sgcap_jax.vision import OwlBoxes
 
 _log = logging.getLogger(__name__)
-VERSION = 3  # Increase it when the same inputs give another grounder, or other graphs.
-_CALIBRATION = (2.8, 0.3, 0.2, 0.16, 0.7)  # docs/graphs.md says how these were fitted.
+VERSION = 4  # Increase it when the same inputs give another grounder, or other graphs.
+# These weigh the terms of an object's score. docs/graphs.md says how they were fitted.
+_CALIBRATION = (3.4, 0.66, 0.24, 0.47, 0.93, 0.96, 0.67, 0.24, -0.48)
 # A pair that no caption relates may still be related, so its "none" counts this little.
 _UNSTATED_WEIGHT = 0.2
 _FEW = 50  # This is added to a count of examples, to bound the weight decay.

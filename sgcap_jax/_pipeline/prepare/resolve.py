@@ -31,7 +31,7 @@ _GRAPH_ONLY = 0.15  # the share of training images whose regions are hidden
 _DETR_SIZES, _OWL_SIZES = (640, 320), (768, 448)
 # To be kept, an object needs the score `_SURE` if graphs.source is `grounded`, and
 # `_LIKELY` otherwise.
-_SURE, _LIKELY = 0.75, 0.5
+_SURE, _LIKELY = 0.67, 0.5
 _STATED = 0.1  # An object that the photograph's own caption states needs only this.
 _FREE_WITHOUT_A_RUN = (
   *("model.prompt", "model.first_words", "model.one_sentence"),
