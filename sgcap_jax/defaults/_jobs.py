@@ -280,6 +280,7 @@ def _full_parser() -> ConfigDict:
         box_weight=1.0,
         smooth_boxes=False,
         balance=0.0,
+        as_annotated=False,
       ),
       epochs=4.0,
       learning_rate=1e-3,
@@ -365,15 +366,18 @@ def _read_photographs(config: ConfigDict, model: str) -> None:
 
 def _read_detections(config: ConfigDict, model: str) -> None:
   config.detector.weights = "google/owlvit-base-patch32"
-  config.proposals.count = config.inference.max_objects = 80
+  config.inference.max_objects = 80
   config.inference.object_nms = 0.4
   config.train.optimizer.weight_decay = 0.5
   config.train.proposals.update(epochs=10, learning_rate=0.015, validate_every=10)
-  # The detector's boxes are better than a few hundred images could make them.
-  config.train.relations.task.update(boxes=48, pairs=512, box_weight=0)
+  task = config.train.relations.task
+  task.update(boxes=40, pairs=512, as_annotated=True, predicate_weight=20)
+  task.box_weight = 0  # A few hundred images could not better the detector's boxes.
   config.train.relations.validate_every = 10
   if model == "frequency":
     config.model.overlap = True
+  elif model == "fusion":
+    config.model.inputs = "pixels,geometry,rivals"
   elif model == "message_passing":
     config.model.inputs = "pixels,labels,geometry"
 

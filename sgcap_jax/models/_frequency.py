@@ -14,6 +14,7 @@ from sgcap_jax.models import _parser
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
+_FUSED = ("pixels", "labels", "geometry", "rivals")
 _MIN_COUNT = 1e-12
 _APART = 1000  # With `overlap`, boxes apart are this much likelier to be unrelated.
 _PAIR_SMOOTHING, _CLASS_SMOOTHING = 30, 300  # a and b, in pairs of boxes
@@ -132,14 +133,17 @@ class Fusion(_parser.Parser):
     x_ij      = W [P_ij; g_ij] + W_s [l_i; v_i / 10] + W_o [l_j; v_j / 10]
     logits_ij = log P_ij + W_2 relu(W_1 relu(x_ij))
 
+  With `rivals`, g_ij also tells how much more i overlaps j than the other boxes of j's
+  class, and the reverse: a shirt is worn by the man whom it overlaps most.
+
   With pixels, a box's class is read from its pixels and its place alone, and stands in
   for a label that is not given.
 
   Attributes:
     num_classes: object classes, with the background.
     num_predicates: predicates, with "none".
-    inputs: any of `pixels`, `labels` and `geometry`, with commas between. The prior
-      reads the labels in any case.
+    inputs: any of `pixels`, `labels`, `geometry` and `rivals`, with commas between.
+      The prior reads the labels in any case.
     hidden: H, the width of a pair's layers.
     fc_width: with pixels, the width of a box's hidden layer.
     dropout: the rate on box features and after each hidden layer but the last.
@@ -152,7 +156,7 @@ class Fusion(_parser.Parser):
 
   @property
   def reads_pixels(self) -> bool:
-    return "pixels" in _parser.input_names(self.inputs)
+    return "pixels" in _parser.input_names(self.inputs, _FUSED)
 
   @property
   def learns_from_labels(self) -> bool:
@@ -160,7 +164,7 @@ class Fusion(_parser.Parser):
 
   @nn.compact
   def __call__(self, candidates: Candidates) -> Parse:
-    inputs = _parser.input_names(self.inputs)
+    inputs = _parser.input_names(self.inputs, _FUSED)
     boxes, labels = candidates.boxes, candidates.labels
     i, j = candidates.pairs.T
     nodes = jnp.zeros((len(boxes), 2 * self.hidden))  # as a subject, then as an object
@@ -181,6 +185,9 @@ class Fusion(_parser.Parser):
     edges = [_prior_features(prior)]
     if "geometry" in inputs:
       edges.append(_parser.pair_geometry(boxes[i], boxes[j]))
+    if "rivals" in inputs:
+      shares = _shares_among_rivals(candidates, labels)
+      edges.append(2 * jnp.stack([shares[i, j], shares[j, i]], axis=1) - 1)
     subjects, objects = jnp.split(nodes, 2, axis=1)
     x = nn.Dense(self.hidden, name="W")(jnp.concatenate(edges, axis=1))
     x = Dropout(self.dropout)(nn.relu(x + subjects[i] + objects[j]))  # [E, H]
@@ -224,6 +231,19 @@ class Fusion(_parser.Parser):
   ) -> Params:
     n = count_predicates(graphs, self.num_classes, self.num_predicates)
     return params | {"counts": n.ravel()}
+
+
+def _shares_among_rivals(candidates: Candidates, labels: Array) -> Array:
+  """Returns [N, N]: box j's share of box i's overlap with all the boxes of j's class.
+
+  An overlap is a share of the smaller box, plus 0.01, times the score of j.
+  """
+  boxes, areas = candidates.boxes, _boxes.area(candidates.boxes)
+  smaller = jnp.minimum(areas[:, None], areas).clip(1e-6)
+  overlap = _boxes.intersection(boxes[:, None], boxes) / smaller + 0.01
+  is_other = candidates.object_mask & ~jnp.eye(len(boxes), dtype=bool)
+  weights = jnp.where(is_other, overlap * candidates.scores, 0)
+  return weights / (weights @ (labels[:, None] == labels)).clip(1e-9)
 
 
 def _normalized(x: Array) -> Array:

@@ -155,6 +155,9 @@ class Relations:
     box_weight: the weight of the box regression loss.
     smooth_boxes: whether the box loss is smooth L1 in place of L1.
     balance: classes and predicates are weighted by their count to minus this power.
+    as_annotated: whether to learn how often pairs are really annotated, for ranking a
+      detector's many boxes. No proposals are then sampled, and `predicate_loss` is the
+      sum over `pairs`, so that a crowded image's pairs weigh as much as any others.
   """
 
   parsing: Parsing
@@ -169,6 +172,7 @@ class Relations:
   box_weight: float
   smooth_boxes: bool
   balance: float
+  as_annotated: bool = False
   score_name = "mean R@50"
 
   def loss(
@@ -181,7 +185,7 @@ class Relations:
     ) -> tuple[dict[str, Array], _bound.Sown]:
       draw_key, hide_key, dropout_key = jax.random.split(key, 3)
       proposed = None
-      if self.parsing.finds_objects:
+      if self.parsing.finds_objects and not self.as_annotated:
         proposed = self.parsing.propose(constants, features)
       candidates, targets = self.draw(truth, proposed, features, draw_key, weights)
       candidates, labels_hidden = self._hide_labels(candidates, hide_key)
@@ -284,6 +288,8 @@ class Relations:
     if targets.pair_weights is not None:
       pair_nll *= targets.pair_weights
     predicate_loss = _masked_mean(pair_nll, candidates.pair_mask)
+    if self.as_annotated:
+      predicate_loss *= candidates.pair_mask.sum() / self.pairs
     if parse.class_logits is None or parse.deltas is None:
       return {"loss": self.predicate_weight * predicate_loss}
 

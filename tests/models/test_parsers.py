@@ -9,7 +9,7 @@ import pytest
 from parsing_samples import CLASSES, PREDICATES, candidates, iou, truth_of
 
 from sgcap_jax import models, vision
-from sgcap_jax.models import _message_passing, _parser
+from sgcap_jax.models import _frequency, _message_passing, _parser
 
 SIZES = dict(num_classes=CLASSES, num_predicates=PREDICATES, pool_size=2)
 GRAPHS = [
@@ -32,6 +32,7 @@ PARSERS = {
   "factorizable": models.FactorizableNet(**SIZES, hidden=8, subgraphs=20),
   "frequency": models.FrequencyBaseline(**SIZES, inputs="labels,pixels", fc_width=7),
   "fusion": models.Fusion(CLASSES, PREDICATES, hidden=6, fc_width=7),
+  "rivals": models.Fusion(CLASSES, PREDICATES, "pixels,rivals", hidden=6, fc_width=7),
 }
 
 
@@ -238,6 +239,17 @@ def test_fusion_follows_its_equations():
     x = relu(affine(p["W"], read) + nodes[i, :6] + nodes[j, 6:])
     predicates.append(np.log(prior) + affine(p["W_2"], relu(affine(p["W_1"], x))))
   assert_parse(run(model, p, asked), predicates, classes, affine(p["deltas"], v))
+
+
+def test_a_shirt_is_shared_among_the_men_by_their_overlap_and_scores():
+  shirt, wearer, beside = [0.1, 0.2, 0.3, 0.4], [0, 0, 0.4, 1], [0.25, 0, 0.6, 1]
+  asked = candidates(pad=1).replace(
+    boxes=jnp.array([shirt, wearer, beside, [0.8, 0, 1, 1], shirt]),
+    scores=jnp.array([1, 0.8, 0.5, 0.9, 1]),
+  )
+  shares = _frequency._shares_among_rivals(asked, jnp.array([1, 2, 2, 3, 2]))
+  men = np.array([1.01 * 0.8, 0.26 * 0.5])
+  np.testing.assert_allclose(shares[0], [0, *men / men.sum(), 1, 0], atol=1e-5)
 
 
 def test_in_training_the_prior_is_that_of_the_other_images():

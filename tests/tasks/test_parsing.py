@@ -188,6 +188,28 @@ def test_each_pair_counts_by_its_weight_and_an_unknown_pair_not_at_all():
   assert totals["loss"].total == pytest.approx(expected, rel=1e-5)
 
 
+def test_as_annotated_every_true_pair_weighs_the_same_and_none_is_proposed():
+  class NoProposals(Parsing):
+    finds_objects = True
+
+    def propose(self, frozen, features):
+      raise AssertionError
+
+  sparse = truth_of([1, 2], random_boxes(0, 2), [(0, 1, 1)], pad=2)
+  crowded = truth_of([1, 2, 3], random_boxes(1, 3), [(0, 2, 1), (2, 3, 0)], pad=1)
+  graphs = jax.tree.map(lambda *x: np.stack(x), sparse, crowded)
+  table = np.random.default_rng(0).normal(size=(CLASSES, CLASSES, PREDICATES))
+  task = relations(pairs=12, predicate_weight=1, balance=0, as_annotated=True)
+  task.parsing = NoProposals(ByLabels(CLASSES, PREDICATES))
+  batch = GraphBatch(np.arange(2), None, graphs)
+  totals = jax.jit(task.loss)({"table": table}, {}, batch, jax.random.key(0), 0)
+
+  nll = np.log(np.exp(table).sum(-1, keepdims=True)) - table
+  related = nll[1, 2, 1] + nll[1, 2, 2] + nll[3, 1, 3]
+  unrelated = nll[[2, 2, 1, 2, 3], [1, 1, 3, 3, 2], 0].sum()
+  assert totals["loss"].total == pytest.approx((related + unrelated) / 12, rel=1e-5)
+
+
 def test_a_pair_with_a_box_that_matches_no_object_weighs_one():
   boxes = np.float32([[0, 0, 0.4, 0.4], [0.5, 0.5, 1, 1], [0, 0.6, 0.3, 1]])
   truth = truth_of([2, 3], boxes[:2], [(0, 1, 1)])

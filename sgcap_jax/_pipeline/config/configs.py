@@ -36,6 +36,7 @@ _LATER_PARSER_KEYS: dict[str, object] = {
   "data.shuffle_photos": False,
   "regions.cache": False,
   "train.proposals.task.border_anchors": False,
+  "train.relations.task.as_annotated": False,
   "train.proposals.warmup_steps": 0,
   "train.relations.warmup_steps": 0,
 }
