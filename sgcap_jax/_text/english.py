@@ -134,6 +134,12 @@ COMPOUNDING = _words("plane video home cross game country flash")
 _ALWAYS_PLURAL = _words(
   "glasses sunglasses pants jeans shorts scissors clothes goggles fries woods stairs"
 )
+# These nouns seldom follow "a" or "an".
+UNCOUNTED = _ALWAYS_PLURAL | _words(
+  """snow water grass sand dirt mud hay ice gravel pavement smoke foliage traffic food
+  meat bread rice pasta broccoli lettuce bacon toast milk hair fur luggage furniture
+  clothing equipment gear graffiti trash garbage"""
+)
 NOUNS_IN_ING = _words(
   """building ceiling painting railing clothing writing awning icing frosting topping
   lettering flooring siding bedding lighting fencing dressing drawing netting landing

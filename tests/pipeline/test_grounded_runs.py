@@ -273,13 +273,16 @@ def test_a_caption_is_about_what_was_edited(change, subject):
   [
     ("a orange cat on an uniform", "an orange cat on a uniform"),
     ("a suv with an usb cable", "an suv with a usb cable"),
+    ("a cat in a snow with a uniforms", "a cat in the snow with the uniforms"),
+    ("a orange snow on a snow suv", "the orange snow on a snow suv"),
     ("the letter a on a cat", "the letter a on a cat"),
     ("un gato junto a orange", "un gato junto a orange"),
   ],
 )
 def test_an_article_suits_the_word_of_an_edit_that_follows(written, expected):
-  words = Vocabulary(dict.fromkeys(["a", "an", *written.split()]))
-  labels, colours = ["cat", "uniform", "suv", "usb cable"], [["orange"], [], [], []]
+  words = Vocabulary(dict.fromkeys(["a", "an", "the", *written.split()]))
+  labels = ["cat", "uniform", "suv", "usb cable", "snow"]
+  colours = [["orange"], [], [], [], []]
   graph = Graph.from_relations(labels, [], None, colours)
   tokens = edits.with_agreeing_articles(np.array([words.encode(written)]), graph, words)
   assert words.decode(tokens) == [expected]

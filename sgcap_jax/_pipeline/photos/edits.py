@@ -73,15 +73,22 @@ def _new_attributes(given: Graph, seen: Graph, position: int) -> Sequence[str]:
 def with_agreeing_articles(
   tokens: np.ndarray, graph: Graph, vocabulary: Vocabulary
 ) -> np.ndarray:
-  """Makes "a" or "an" suit a word of the graph that follows it, in [N, T] captions.
+  """Makes "a" or "an" suit the graph's words that follow it, in [N, T] captions.
 
-  A model writes the article before it copies an edit's word, as in "a orange cat".
+  A model writes the article before it copies an edit's word, as in "a orange cat" or
+  "a snow". Before an uncounted noun or a plural, the article becomes "the".
   """
-  ids = {x: i for i, x in enumerate(vocabulary.tokens) if x in ("a", "an")}
+  ids = {x: i for i, x in enumerate(vocabulary.tokens) if x in ("a", "an", "the")}
   phrases = [*graph.labels, *itertools.chain(*graph.attributes)]
   copied, tokens = set(" ".join(phrases).split()), tokens.copy()
-  for row, t in np.argwhere(np.isin(tokens[:, :-1], [*ids.values()])):
-    following = vocabulary.tokens[tokens[row, t + 1]]
-    if following in copied and english.is_english(vocabulary.decode(tokens[row])):
-      tokens[row, t] = ids.get(english.indefinite_article(following), tokens[row, t])
+  is_indefinite = np.isin(tokens[:, :-1], [ids.get("a", -1), ids.get("an", -1)])
+  for row, t in np.argwhere(is_indefinite):
+    following = (vocabulary.tokens[i] for i in tokens[row, t + 1 :])
+    words = list(
+      itertools.takewhile(lambda x: {x, english.singular(x)} & copied, following)
+    )
+    if words and english.is_english(vocabulary.decode(tokens[row])):
+      is_one = words[-1] not in english.UNCOUNTED and words[-1] in copied
+      article = english.indefinite_article(words[0]) if is_one else "the"
+      tokens[row, t] = ids.get(article, tokens[row, t])
   return tokens
