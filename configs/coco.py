@@ -40,6 +40,7 @@ def get_config(preset: str = "full") -> ConfigDict:
     config.train.cross_entropy.update(epochs=6, learning_rate=3e-3, warmup_steps=0)
     config.train.self_critical.update(epochs=6, learning_rate=6e-4)
     config.evaluate.batch_size = 64
+    config.decode.guidance = 0.0  # These models follow a focus well without it.
   if model == "transformer":
     _use_the_transformer(config, size)
   elif model not in ("", "combined"):
