@@ -57,6 +57,7 @@ def test_a_key_that_the_release_lacked_takes_its_behaviour(stored):
   assert added.pop("train.graph_only") == 0 and added.pop("regions.dtype") == "float32"
   assert added.pop("data.max_train_images") is added.pop("data.max_val_images") is None
   assert added.pop("data.file_column") is added.pop("data.caption_column") is None
+  assert added.pop("parser.train.relations.task.as_annotated") is False
   del added["detector.quick"], added["parser.detector.image_size"]  # Both are unused.
   if "data.version" in was:
     assert added == {"data.deep_pixels": "extremes", "data.reduce_jpegs": True}
