@@ -14,7 +14,7 @@ from sgcap_jax.models import _parser
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Parse, SceneGraph
 
-_FUSED = ("pixels", "labels", "geometry", "rivals")
+_FUSED = (*_parser.INPUTS, "rivals")
 _MIN_COUNT = 1e-12
 _APART = 1000  # With `overlap`, boxes apart are this much likelier to be unrelated.
 _PAIR_SMOOTHING, _CLASS_SMOOTHING = 30, 300  # a and b, in pairs of boxes

@@ -13,7 +13,7 @@ from sgcap_jax._pytrees import Params
 from sgcap_jax.models._layers import Dropout
 from sgcap_jax.structs import Candidates, Detected, Parse, SceneGraph
 
-_INPUTS = ("pixels", "labels", "geometry")
+INPUTS = ("pixels", "labels", "geometry")
 _IOU_GAIN = 12.0  # A tenth more IoU outweighs a logit more of a detector's confidence.
 
 
@@ -52,7 +52,7 @@ class Parser(nn.Module):
     return params
 
 
-def input_names(inputs: str, known: Collection[str] = _INPUTS) -> set[str]:
+def input_names(inputs: str, known: Collection[str] = INPUTS) -> set[str]:
   """Splits a parser's `inputs` at its commas, and checks each name."""
   names = {name.strip() for name in inputs.split(",")}
   for name in sorted(names):

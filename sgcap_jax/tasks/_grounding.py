@@ -95,7 +95,7 @@ def _scores(
     jnp.log(areas),
     named - jnp.where(names[:, None] == names, named, -jnp.inf).max(axis=1),
     jax.nn.log_softmax(logits)[rows, names],  # It is low if many nouns fit the box.
-    jnp.log(logits.shape[1]),  # This makes up for the last one's fall as Q grows.
+    jnp.log(logits.shape[1]),  # This offsets the softmax, which falls as Q grows.
     tables.priors[names],
     named.max(),  # In a faint photograph, a faint box counts for more.
   )

@@ -156,8 +156,8 @@ class Relations:
     smooth_boxes: whether the box loss is smooth L1 in place of L1.
     balance: classes and predicates are weighted by their count to minus this power.
     as_annotated: whether to learn how often pairs are really annotated, for ranking a
-      detector's many boxes. No proposals are then sampled, and `predicate_loss` is the
-      sum over `pairs`, so that a crowded image's pairs weigh as much as any others.
+      detector's many boxes. No proposals are then sampled, and `predicate_loss` is a
+      sum divided by `pairs`, so that a crowded image's pairs weigh as much as others.
   """
 
   parsing: Parsing
